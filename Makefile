@@ -1,0 +1,55 @@
+# `make serve` and `make test` need only Python 3.11 or later. Neither compiles anything.
+
+PYTHON ?= $(shell for name in python3 python3.11 python3.12 python3.13 python3.14; do \
+	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Python compiles what it imports anyway, and compiling everything doubles the time to install.
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile \
+	--constraint constraints.txt
+
+.PHONY: serve test test-engines test-all lint llamacpp bench clean
+
+serve: $(VENV)/.base
+	@exec $(BIN)/infermux serve --config config.toml $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest tests --ignore tests/engines $(ARGS)
+
+test-engines: $(VENV)/.dev llamacpp
+	$(BIN)/pytest tests/engines $(ARGS)
+
+test-all: test test-engines
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev llamacpp
+	$(BIN)/python -m benchmarks.responsiveness
+
+llamacpp: $(VENV)/.llamacpp
+
+clean:
+	rm -rf $(VENV)
+
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed: make PYTHON=/path/to/it"; exit 2; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing infermux into $(VENV) ..."
+	@$(INSTALL) --only-binary :all: --editable .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --only-binary :all: --editable '.[dev]'
+	@touch $@ $(VENV)/.base
+
+# pip keeps the wheel that it builds in its own cache, so this compiles once for each machine.
+$(VENV)/.llamacpp: $(VENV)/.base
+	@echo "Installing llama-cpp-python. The first time, it compiles for several minutes ..."
+	$(INSTALL) --editable '.[llamacpp]'
+	@touch $@

@@ -1,0 +1,3 @@
+from infermux.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""HTTP: the Litestar app, and one folder for each dialect."""

@@ -1,0 +1,66 @@
+"""The Litestar app."""
+
+from typing import Any
+
+import structlog
+from litestar import Litestar, Request, Response
+from litestar.datastructures import State
+from litestar.exceptions import HTTPException
+from litestar.types import Message, Scope
+
+from infermux.api.chat.encode import error_body
+from infermux.api.routes import public_routes
+from infermux.config.schema import Config
+from infermux.core.errors import (
+    InfermuxError,
+    InvalidRequest,
+    MethodNotAllowed,
+    RouteNotFound,
+    quote,
+)
+from infermux.gateway.service import Gateway
+from infermux.observability.record import new_request_id
+from infermux.registry import Plugins
+
+log = structlog.get_logger()
+
+
+def create_app(config: Config, plugins: Plugins) -> Litestar:
+    gateway = Gateway(config, plugins)
+    return Litestar(
+        public_routes(gateway),
+        lifespan=[lambda _: gateway.running()],
+        state=State({"gateway": gateway}),
+        exception_handlers={Exception: _render_error},
+        before_send=[_add_request_id],
+        openapi_config=None,
+        logging_config=None,
+    )
+
+
+async def _add_request_id(message: Message, scope: Scope) -> None:
+    if message["type"] == "http.response.start":
+        headers = list(message["headers"])
+        if not any(name == b"x-request-id" for name, _ in headers):
+            message["headers"] = [*headers, (b"x-request-id", new_request_id().encode())]
+
+
+def _render_error(request: Request[Any, Any, State], raised: Exception) -> Response[bytes]:
+    error = _as_ours(raised, request.method, request.scope["path"])
+    return Response(error_body(error), status_code=error.status, media_type="application/json")
+
+
+def _as_ours(raised: Exception, method: str, path: str) -> InfermuxError:
+    if isinstance(raised, InfermuxError):
+        return raised
+    if isinstance(raised, HTTPException) and raised.status_code < 500:
+        if raised.status_code == 404:
+            return RouteNotFound(
+                f"There is no route {quote(path)}.",
+                "A base_url ends in /v1, and /schema lists the routes.",
+            )
+        if raised.status_code == 405:
+            return MethodNotAllowed(f"{quote(path)} does not take {method}.", "See /schema.")
+        return InvalidRequest(f"The request is not valid: {quote(raised.detail)}.", "See /schema.")
+    log.error("request failed", exc_info=raised)
+    return InfermuxError("The gateway failed.", "Its log has the details.")

@@ -1,0 +1,90 @@
+"""Reading a JSON request body within limits."""
+
+import codecs
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from litestar.types import Receive, Scope
+
+from infermux.config.schema import Limits
+from infermux.core.errors import InvalidRequest, RequestTooLarge
+from infermux.core.jsontools import deeper_than
+from infermux.core.units import format_size
+
+T = TypeVar("T")
+
+# An escaped backslash, a whole surrogate pair, or (captured) half of one.
+_SURROGATES = re.compile(
+    rb"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE
+)
+
+
+class Disconnected(Exception):
+    """The client left before it had sent its whole request."""
+
+
+async def read_json(scope: Scope, receive: Receive, limits: Limits) -> dict[str, Any]:
+    declared = next((int(v) for name, v in scope["headers"] if name == b"content-length"), 0)
+    chunks: list[bytes] = []
+    size, more = 0, True
+    while more and max(size, declared) <= limits.body:
+        message = await receive()
+        if message["type"] != "http.request":
+            raise Disconnected
+        chunks.append(message.get("body", b""))
+        size += len(chunks[-1])
+        more = message.get("more_body", False)
+    if max(size, declared) > limits.body:
+        raise RequestTooLarge(
+            f"The request is larger than {format_size(limits.body)}.",
+            "Send less, or raise `limits.body`.",
+        )
+    return parse_json(b"".join(chunks), limits.json_depth)
+
+
+def parse_json(data: bytes, depth: int) -> dict[str, Any]:
+    try:
+        body = _decode(data.removeprefix(codecs.BOM_UTF8))
+    except RecursionError:
+        raise _too_deep(depth) from None
+    except ValueError as error:
+        raise InvalidRequest(
+            f"The body is not valid JSON ({error}).", "Send one JSON object, as UTF-8."
+        ) from None
+    if not isinstance(body, dict):
+        raise InvalidRequest("The body is not a JSON object.", 'Send {"model": ..., ...}.')
+    if deeper_than(body, depth):
+        raise _too_deep(depth)
+    return body
+
+
+def _decode(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        # JavaScript cuts strings between the halves of an emoji. The half that is left stays in an
+        # agent's history, so refusing it would end the conversation for good.
+        return msgspec.json.decode(_SURROGATES.sub(lambda m: rb"\ufffd" if m[1] else m[0], data))
+
+
+def _too_deep(depth: int) -> InvalidRequest:
+    return InvalidRequest(
+        f"The body nests more than {depth} levels deep.",
+        "Flatten it, or raise `limits.json_depth`.",
+    )
+
+
+def typed(body: dict[str, Any], kind: type[T]) -> T:
+    """A body as a `kind`, or an error that names the field."""
+    try:
+        return msgspec.convert(body, kind)
+    except msgspec.ValidationError as error:
+        problem, _, where = str(error).rpartition(" - at `$")
+        param = where.strip(".`") if problem else None
+        subject = f"`{param}` is" if param else "The request is"
+        raise InvalidRequest(
+            f"{subject} not valid: {(problem or where)[:200]}.",
+            "See /schema for what it takes.",
+            param=param,
+        ) from None

@@ -1,0 +1,211 @@
+"""OpenAI's request bodies to `Request`s."""
+
+from typing import Any
+
+import msgspec
+
+from infermux.api.body import typed
+from infermux.api.chat import wire
+from infermux.api.chat.encode import ChatWriter, TextWriter
+from infermux.api.dialect import Call
+from infermux.api.inline_media import from_base64, from_url
+from infermux.config.schema import Limits
+from infermux.core.errors import InvalidRequest, did_you_mean, quote
+from infermux.core.request import (
+    JsonFormat,
+    Media,
+    Message,
+    Part,
+    Reasoning,
+    Request,
+    Sampling,
+    Text,
+    Tool,
+    ToolChoice,
+    ToolResult,
+    ToolUse,
+)
+from infermux.observability.record import Record
+
+# OpenAI's default for /v1/completions, where a base model would otherwise run to the window's end.
+COMPLETION_TOKENS = 16
+
+
+def decode_chat(raw: dict[str, Any], limits: Limits, record: Record) -> Call:
+    body = typed(raw, wire.ChatBody)
+    if len(body.messages) > limits.messages:
+        raise InvalidRequest(
+            f"The request has more than {limits.messages} messages.",
+            "Send fewer, or raise `limits.messages`.",
+            param="messages",
+        )
+    if raw.get("functions"):
+        raise InvalidRequest("`functions` is not supported.", "Use `tools`.", param="functions")
+    tools = _tools(body.tools or [])
+    request = Request(
+        **_common(body, raw),
+        messages=tuple(_message(item, index) for index, item in enumerate(body.messages)),
+        tools=tools,
+        tool_choice=_tool_choice(body, tools),
+        max_tokens=_cap(body.max_completion_tokens) or _cap(body.max_tokens),
+        logprobs=(body.top_logprobs or 0) if body.logprobs or body.top_logprobs else None,
+        reasoning_effort=body.reasoning_effort,
+        template_kwargs=body.chat_template_kwargs or {},
+    )
+    n = _choices(body, 1, limits)
+    writer = ChatWriter(record, n, _wants_usage(body), request.logprobs is not None)
+    return Call((request,), n, bool(body.stream), writer)
+
+
+def decode_completion(raw: dict[str, Any], limits: Limits, record: Record) -> Call:
+    body = typed(raw, wire.CompletionBody)
+    prompts = _prompts(body.prompt)
+    n = _choices(body, len(prompts), limits)
+    echoes = [prompt for prompt in prompts if isinstance(prompt, str)] if body.echo else []
+    unsupported = {
+        "suffix": body.suffix,
+        "best_of": (body.best_of or 1) > n,
+        "echo": body.echo and (body.logprobs is not None or len(echoes) < len(prompts)),
+    }
+    for name, asked in unsupported.items():
+        if asked:
+            detail = " with `logprobs` or token ids" if name == "echo" else ""
+            raise InvalidRequest(f"`{name}` is not supported{detail}.", "Leave it out.", param=name)
+    common = _common(body, raw)
+    cap = COMPLETION_TOKENS if body.max_tokens is None else _cap(body.max_tokens)
+    requests = tuple(
+        Request(**common, prompt=prompt, max_tokens=cap, logprobs=body.logprobs)
+        for prompt in prompts
+    )
+    writer = TextWriter(record, n * len(prompts), _wants_usage(body), body.logprobs is not None)
+    writer.echoes = [echo for echo in echoes for _ in range(n)]
+    return Call(requests, n, bool(body.stream), writer)
+
+
+def _common(body: wire.GenerationBody, raw: dict[str, Any]) -> dict[str, Any]:
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
+    try:
+        bias = {int(token): value for token, value in (body.logit_bias or {}).items()}
+    except ValueError:
+        raise InvalidRequest(
+            "`logit_bias` has a key that is not a number.", "Use token ids.", param="logit_bias"
+        ) from None
+    return {
+        "model": body.model or "",
+        "sampling": Sampling(**{name: getattr(body, name) for name in Sampling.__struct_fields__}),
+        "stop": tuple(stop for stop in stops if stop),
+        "logit_bias": bias,
+        "response_format": _response_format(body.response_format),
+        "extra": {key: value for key, value in raw.items() if key not in body.__struct_fields__},
+    }
+
+
+def _cap(tokens: int | None) -> int | None:
+    return min(tokens, 2**31 - 1) if tokens and tokens > 0 else None
+
+
+def _wants_usage(body: wire.GenerationBody) -> bool:
+    return bool(body.stream_options and body.stream_options.include_usage)
+
+
+def _choices(body: wire.GenerationBody, prompts: int, limits: Limits) -> int:
+    n = body.n or 1
+    if n * prompts > limits.choices:
+        raise InvalidRequest(
+            f"The request asks for more than {limits.choices} choices.",
+            "Ask for fewer, or raise `limits.choices`.",
+            param="n",
+        )
+    return n
+
+
+def _prompts(given: str | list[str | int | list[int]]) -> list[str | tuple[int, ...]]:
+    if isinstance(given, str):
+        return [given]
+    ids = tuple(item for item in given if isinstance(item, int))
+    if len(ids) == len(given):
+        return [ids]
+    if ids:
+        raise InvalidRequest(
+            "`prompt` mixes token ids with prompts.", "Send one or the other.", param="prompt"
+        )
+    return [p if isinstance(p, str) else tuple(p) for p in given if not isinstance(p, int)]
+
+
+def _response_format(given: wire.ResponseFormat | None) -> JsonFormat | None:
+    if given is None or given.type == "text":
+        return None
+    named = given.json_schema or wire.JsonSchema()
+    schema = given.schema if named.schema is None else named.schema
+    if schema is None and given.type == "json_schema":
+        raise InvalidRequest(
+            "`response_format` has no schema.",
+            'Put it in {"json_schema": {"name": ..., "schema": ...}}.',
+            param="response_format",
+        )
+    return JsonFormat({"type": "object"} if schema is None else schema, named.name)
+
+
+def _tools(given: list[wire.ToolSpec]) -> tuple[Tool, ...]:
+    tools = []
+    for index, spec in enumerate(given):
+        if function := spec.function:
+            description, parameters = function.description or "", function.parameters or {}
+            tools.append(Tool(function.name, description, parameters, bool(function.strict)))
+        elif spec.type in ("function", "custom"):
+            # Any other type is a hosted tool, which is a hint and never fails a request.
+            raise InvalidRequest(
+                f"`tools[{index}]` has no `function`.",
+                'Send {"type": "function", "function": {"name": ...}}.',
+                param=f"tools[{index}]",
+            )
+    return tuple(tools)
+
+
+def _tool_choice(body: wire.ChatBody, tools: tuple[Tool, ...]) -> ToolChoice:
+    parallel = body.parallel_tool_calls is not False
+    if isinstance(body.tool_choice, wire.NamedChoice):
+        choice = ToolChoice("required", body.tool_choice.function.name, parallel)
+    else:
+        choice = ToolChoice(body.tool_choice or "auto", None, parallel)
+    names = [tool.name for tool in tools]
+    if choice.mode == "required" and (not names or choice.name not in (None, *names)):
+        wanted = "a tool" if choice.name is None else quote(choice.name)
+        raise InvalidRequest(
+            f"`tool_choice` requires {wanted}, which `tools` does not have.",
+            did_you_mean(choice.name or "", names) or "Add it to `tools`.",
+            param="tool_choice",
+        )
+    return choice
+
+
+def _message(given: wire.ChatMessage, index: int) -> Message:
+    content: tuple[Text | Media, ...]
+    if isinstance(given.content, str):
+        content = (Text(given.content),)
+    else:
+        content = tuple(_part(part, f"messages[{index}]") for part in given.content or ())
+    if given.role == "tool":
+        return Message("tool", (ToolResult(given.tool_call_id or "", content),), given.name)
+    parts: list[Part] = [*content]
+    if reasoning := given.reasoning_content or given.reasoning:
+        parts.insert(0, Reasoning(reasoning))
+    for call in given.tool_calls or ():
+        arguments = call.function.arguments or {}
+        text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+        parts.append(ToolUse(call.id or "", call.function.name, text))
+    return Message("system" if given.role == "developer" else given.role, tuple(parts), given.name)
+
+
+def _part(part: wire.ContentPart, param: str) -> Text | Media:
+    match part:
+        case wire.TextPart():
+            return Text(part.text)
+        case wire.RefusalPart():
+            return Text(part.refusal)
+        case wire.ImagePart(image_url=link):
+            return from_url("image", link if isinstance(link, str) else link.url, param)
+        case wire.AudioUrlPart(audio_url=link):
+            return from_url("audio", link if isinstance(link, str) else link.url, param)
+        case wire.AudioPart(input_audio=audio):
+            return from_base64("audio", f"audio/{audio.format}", audio.data, param)

@@ -1,0 +1,45 @@
+"""What a dialect provides. Everything between decoding and encoding is shared."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from infermux.config.schema import Limits
+from infermux.core.errors import InfermuxError
+from infermux.core.events import Event
+from infermux.core.request import Request
+from infermux.observability.record import Record
+
+
+class Writer(Protocol):
+    """Encodes one reply, either whole or as a stream."""
+
+    def whole(self, events: Sequence[Event]) -> bytes: ...
+
+    def begin(self) -> bytes: ...
+
+    def event(self, event: Event) -> bytes: ...
+
+    def keep_alive(self) -> bytes:
+        """Something that the dialect's clients count as progress."""
+
+    def end(self) -> bytes: ...
+
+    def error(self, error: InfermuxError) -> bytes:
+        """The last event of a stream that failed."""
+
+
+class Call(Struct, frozen=True):
+    """A decoded request: `n` choices for each of its prompts."""
+
+    requests: tuple[Request, ...]
+    n: int
+    stream: bool
+    writer: Writer
+
+
+class Dialect(Struct, frozen=True):
+    name: str
+    decode: Callable[[dict[str, Any], Limits, Record], Call]
+    error_body: Callable[[InfermuxError], bytes]

@@ -1,0 +1,147 @@
+"""One request, from its first byte to its last.
+
+Litestar doesn't cancel a handler when the client leaves, and it cleans a stream up inside a
+cancelled scope. So generation routes hand everything to this ASGI response, in which one task owns
+the request through queueing, loading, prefill and decoding.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from urllib.parse import quote
+
+import structlog
+from litestar.response.base import ASGIResponse
+from litestar.types import Receive, Scope, Send
+
+from infermux.api.body import Disconnected, read_json
+from infermux.api.dialect import Call, Dialect, Writer
+from infermux.core.errors import InfermuxError, ShuttingDown
+from infermux.core.events import Event, Finish
+from infermux.gateway.service import Gateway
+from infermux.observability.record import Record
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+log = structlog.get_logger()
+
+
+class Exchange(ASGIResponse):
+    def __init__(self, gateway: Gateway, dialect: Dialect) -> None:
+        self._gateway = gateway
+        self._dialect = dialect
+        self._record = Record(api=dialect.name)
+        # Set once a stream's headers have gone out.
+        self._stream: Writer | None = None
+        self._sending = asyncio.Lock()
+        self._quiet_since = 0.0
+        self._left = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        try:
+            limits = self._gateway.config.limits
+            body = await read_json(scope, receive, limits)
+            call = self._dialect.decode(body, limits, self._record)
+            del body
+            await self._last(200, await self._serve(call, receive))
+        except InfermuxError as error:
+            await self._fail(error)
+        except Disconnected:
+            self._record.outcome = "cancelled"
+        except asyncio.CancelledError:
+            _this_task().uncancel()
+            if self._left:
+                self._record.outcome = "cancelled"
+            else:
+                await self._fail(ShuttingDown("The gateway is shutting down.", "Retry soon."))
+        except Exception:
+            log.exception("request failed", id=self._record.id)
+            await self._fail(InfermuxError("The gateway failed.", "Its log has the details."))
+        finally:
+            self._gateway.metrics.ended(self._record)
+
+    async def _serve(self, call: Call, receive: Receive) -> bytes:
+        """Run the request, and return the last bytes of its reply."""
+        events = self._gateway.generate(call.requests, call.n, self._record)
+        helpers = [asyncio.create_task(self._cancel_on_disconnect(receive, _this_task()))]
+        if call.stream:
+            helpers.append(asyncio.create_task(self._keep_alive(call.writer)))
+        async with aclosing(events):
+            try:
+                return await self._relay(call, events)
+            finally:
+                # The helpers end first, so that a disconnect cannot cut the clean-up short.
+                for helper in helpers:
+                    helper.cancel()
+
+    async def _relay(self, call: Call, events: AsyncGenerator[Event, None]) -> bytes:
+        kept = []
+        async for event in events:
+            if isinstance(event, Finish):
+                self._record.usage += event.usage
+            if call.stream:
+                await self._write(call.writer, call.writer.event(event))
+            else:
+                kept.append(event)
+        return call.writer.end() if call.stream else call.writer.whole(kept)
+
+    async def _cancel_on_disconnect(self, receive: Receive, owner: "asyncio.Task[object]") -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._left = True
+        owner.cancel()
+
+    async def _keep_alive(self, writer: Writer) -> None:
+        """Headers wait for the engine, so that errors keep their status; but not for ever."""
+        server = self._gateway.config.server
+        pause = max(server.keep_alive, 0.01)
+        while True:
+            due = self._record.arrived + server.hold_headers
+            if self._stream:
+                due = self._quiet_since + pause
+            if (wait := due - time.monotonic()) > 0:
+                await asyncio.sleep(min(wait, pause, 3600))
+            else:
+                await self._write(writer, writer.keep_alive())
+
+    async def _write(self, writer: Writer, data: bytes) -> None:
+        async with self._sending:
+            if self._stream is None:
+                await self._start(200, _STREAM_HEADERS)
+                self._stream = writer
+                data = writer.begin() + data
+            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+            self._quiet_since = time.monotonic()
+
+    async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        record = self._record
+        headers = [*headers, (b"x-request-id", record.id.encode())]
+        if record.engine:
+            for name in ("variant", "engine", "device"):
+                value = quote(getattr(record, name), safe=":,/@+")
+                headers.append((f"x-infermux-{name}".encode(), value.encode()))
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def _last(self, status: int, data: bytes) -> None:
+        if self._stream is None:
+            length = str(len(data)).encode()
+            headers = [(b"content-type", b"application/json"), (b"content-length", length)]
+            await self._start(status, headers)
+        await self._send({"type": "http.response.body", "body": data, "more_body": False})
+
+    async def _fail(self, error: InfermuxError) -> None:
+        self._record.outcome = error.code
+        encode = self._stream.error if self._stream else self._dialect.error_body
+        await self._last(error.status, encode(error))
+
+
+def _this_task() -> "asyncio.Task[object]":
+    task = asyncio.current_task()
+    assert task
+    return task

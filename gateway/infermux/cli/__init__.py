@@ -1,0 +1,26 @@
+"""The `infermux` command. Each subcommand imports what it needs, so that --help is quick."""
+
+import sys
+
+import rich_click as click
+
+from infermux import __version__
+from infermux.cli.serve import serve
+from infermux.core.errors import ConfigError, InfermuxError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def cli() -> None:
+    """One endpoint in front of every local inference engine."""
+
+
+cli.add_command(serve)
+
+
+def main() -> None:
+    try:
+        cli(prog_name="infermux")
+    except InfermuxError as error:
+        click.echo(f"error: {error}", err=True)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

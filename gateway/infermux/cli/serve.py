@@ -1,0 +1,103 @@
+"""`infermux serve`."""
+
+import asyncio
+import ipaddress
+import json
+import os
+import shlex
+import signal
+import sys
+from typing import TYPE_CHECKING
+
+import rich_click as click
+from msgspec import structs
+
+if TYPE_CHECKING:
+    from infermux.config.schema import Config
+    from infermux.server import Server
+
+QUESTION = "What is the capital of France?"
+
+
+@click.command()
+@click.argument("sources", nargs=-1, metavar="[SOURCE]...")
+@click.option("--config", "config_file", metavar="FILE", help="The config file to serve.")
+@click.option("--host", help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), help="The port. 0 picks a free one.")
+def serve(
+    sources: tuple[str, ...], config_file: str | None, host: str | None, port: int | None
+) -> None:
+    """Serve the models of a config, or each SOURCE: a hub id, a file, a folder or a URL."""
+    import structlog
+    import uvloop
+
+    from infermux.observability.logs import configure_logging
+    from infermux.registry import Plugins
+    from infermux.server import Server
+
+    configure_logging()
+    log = structlog.get_logger()
+    config = _config(sources, config_file)
+    overrides = {k: value for k, value in (("host", host), ("port", port)) if value is not None}
+    config = structs.replace(config, server=structs.replace(config.server, **overrides))
+    plugins = Plugins()
+    for name, reason in plugins.broken.items():
+        log.warning("a plugin did not load", plugin=name, reason=reason)
+    server = Server(config, plugins)
+    if not ipaddress.ip_address(server.socket.getsockname()[0]).is_loopback:
+        log.warning("the gateway checks no keys: anyone who can reach this address can use it")
+    status = uvloop.run(_run(server, needs_one=bool(sources)))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # The hub client's threads cannot be stopped, and Python would wait for a download to finish.
+    os._exit(status)
+
+
+def _config(sources: tuple[str, ...], config_file: str | None) -> "Config":
+    from infermux.config.load import find_config, load_config, parse_config, sources_config
+
+    if not sources:
+        return load_config(find_config(config_file))
+    if config_file:
+        raise click.UsageError("Give either --config or sources. A config can list any source.")
+    return parse_config({"models": sources_config(sources)}, "the command line")
+
+
+async def _run(server: "Server", *, needs_one: bool) -> int:
+    def stop() -> None:
+        if server.should_exit:
+            os._exit(130)
+        click.echo("Finishing the requests in progress. Interrupt again to quit now.", err=True)
+        server.should_exit = True
+
+    async def announce() -> bool:
+        gateway = server.gateway
+        await gateway.settled.wait()
+        for name, error in gateway.preload_errors.items():
+            click.echo(f"error: {name}: {error}", err=True)
+        working = [name for name in gateway.catalog if name not in gateway.preload_errors]
+        if needs_one and not working:
+            server.should_exit = True
+            return False
+        preloaded = [n for n in working if any(e.config.preload for e in gateway.catalog[n])]
+        click.echo(
+            _banner(server.url, list(gateway.catalog), next(iter(preloaded + working), None))
+        )
+        sys.stdout.flush()
+        return True
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+    announcing = asyncio.create_task(announce())
+    await server.run_until_stopped()
+    return 2 if announcing.done() and not announcing.result() else 0
+
+
+def _banner(url: str, models: list[str], example: str | None) -> str:
+    lines = ["", "infermux is ready.", f"  base_url: {url}/v1", f"  models:   {', '.join(models)}"]
+    if example:
+        body = {"model": example, "messages": [{"role": "user", "content": QUESTION}]}
+        data = shlex.quote(json.dumps(body))
+        header = "-H 'Content-Type: application/json'"
+        lines += ["", f"curl {shlex.quote(url + '/v1/chat/completions')} {header} -d {data}"]
+    return "\n".join([*lines, ""])

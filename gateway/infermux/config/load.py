@@ -1,0 +1,178 @@
+"""Finding, reading and checking a config."""
+
+import codecs
+import os
+import re
+from collections.abc import Iterable
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import tomli
+from msgspec import structs
+
+from infermux.config.schema import Config, ConfigFile, ModelConfig, VariantConfig
+from infermux.config.tables import child_key, convert, key_error
+from infermux.core.errors import ConfigError, InvalidModel, did_you_mean
+from infermux.core.paths import user_config
+from infermux.models.sources import parse_source, short_name
+
+_VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
+
+
+def find_config(given: str | None) -> Path | None:
+    """A config can run programs, so one in the working folder is never read unasked."""
+    if named := given or os.environ.get("INFERMUX_CONFIG"):
+        return Path(named).expanduser()
+    return user_config() if user_config().is_file() else None
+
+
+def load_config(path: Path | None) -> Config:
+    """The config in a file, or else the built-in one."""
+    if path is None:
+        text = resources.files("infermux.config").joinpath("default.toml").read_text("utf-8")
+        return parse_config(tomli.loads(text), "the built-in config")
+    try:
+        raw = tomli.loads(_read_text(path))
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}.", "Check the path.") from None
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error.cause}", error.remedy) from None
+    except RecursionError:
+        raise ConfigError(f"{path}: its tables nest too deeply.", "Flatten them.") from None
+    except tomli.TOMLDecodeError as error:
+        raise ConfigError(f"{path}: not valid TOML: {error}.", _syntax_remedy(error)) from None
+    return parse_config(raw, str(path), path.absolute().parent)
+
+
+def sources_config(sources: Iterable[str]) -> dict[str, Any]:
+    """The `models` table that serves each source under a short name."""
+    models: dict[str, Any] = {}
+    for text in sources:
+        try:
+            name = short_name(parse_source(text, Path.cwd()))
+        except InvalidModel as error:
+            raise ConfigError(error.cause, error.remedy) from None
+        models[_unused(name, models)] = {"source": text.replace("${", "$${"), "preload": True}
+    return models
+
+
+def parse_config(raw: dict[str, Any], origin: str = "config", base: Path | None = None) -> Config:
+    base = base or Path.cwd()
+    try:
+        if isinstance(version := raw.get("version"), int) and version > 1:
+            raise key_error("version", "this file is for a later release.", "Upgrade infermux.")
+        raw = _expand(raw, "")
+        file = convert(raw, ConfigFile)
+        models = {
+            name: ModelConfig(
+                aliases=table.aliases,
+                variants=_variants(raw["models"][name], child_key("models", name), base),
+            )
+            for name, table in file.models.items()
+        }
+        _check_names(models, file.server.default_model)
+    except ConfigError as error:
+        raise ConfigError(f"{origin}: {error.cause}", error.remedy) from None
+    return Config(origin=origin, base=base, server=file.server, limits=file.limits, models=models)
+
+
+def _read_text(path: Path) -> str:
+    """A file's text, however an editor saved it."""
+    data = path.read_bytes()
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"line {line} is not UTF-8.", "Save the file as UTF-8.") from None
+    return re.sub(r"\r+\n?", "\n", text)
+
+
+def _syntax_remedy(error: tomli.TOMLDecodeError) -> str:
+    line = error.doc.split("\n")[error.lineno - 1]
+    if re.search("[\u2018\u2019\u201c\u201d\u00a0]", line):
+        return "Replace the curly quotes or non-breaking spaces on that line with plain ones."
+    if "\\" in line:
+        return "Put a path with backslashes in 'single quotes'."
+    return 'Correct that line. Text, sizes and durations go in "quotes", and a key appears once.'
+
+
+def _expand(value: Any, key: str) -> Any:
+    def variable(match: re.Match[str]) -> str:
+        escaped, name, default = match.groups()
+        if escaped:
+            return match[0][1:]
+        found = os.environ.get(name)
+        if found is None and default is None:
+            raise key_error(
+                key,
+                f"the environment variable {name} is not set.",
+                f"Set it, or give a default: ${{{name}:-value}}.",
+            )
+        return found or default or ""
+
+    if isinstance(value, dict):
+        return {name: _expand(item, child_key(key, name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_expand(item, f"{key}[{index}]") for index, item in enumerate(value)]
+    return _VARIABLE.sub(variable, value) if isinstance(value, str) else value
+
+
+def _variants(table: dict[str, Any], key: str, base: Path) -> dict[str, VariantConfig]:
+    shared = {name: value for name, value in table.items() if name not in ("aliases", "variants")}
+    listed = table.get("variants")
+    listed = [listed] if isinstance(listed, dict) else listed
+    tables = {f"{key}.variants[{index}]": own for index, own in enumerate(listed or ())}
+    variants: dict[str, VariantConfig] = {}
+    for here, own in (tables or {key: {}}).items():
+        merged = shared | own
+        for name in ("defaults", "options"):
+            merged[name] = shared.get(name, {}) | own.get(name, {})
+        variant = convert(merged, VariantConfig, here)
+        taken = [other.name for other in variants.values()]
+        if variant.name in taken:
+            raise key_error(f"{here}.name", "another variant has this name.", "Rename one.")
+        variants[here] = structs.replace(
+            variant,
+            name=variant.name or _unused(variant.engine or "default", taken),
+            source=variant.source.strip(),
+            chat_template=_template(variant.chat_template, f"{here}.chat_template", base),
+        )
+    return variants
+
+
+def _unused(name: str, taken: Iterable[str]) -> str:
+    used = {other.casefold() for other in taken}
+    options = (name, *(f"{name}-{number}" for number in range(2, len(used) + 2)))
+    return next(option for option in options if option.casefold() not in used)
+
+
+def _template(given: str | None, key: str, base: Path) -> str | None:
+    if not given or "{{" in given or "{%" in given:
+        return given
+    path = base / Path(given).expanduser()
+    try:
+        return _read_text(path)
+    except (OSError, ValueError, ConfigError) as error:
+        reason = getattr(error, "strerror", error)
+        raise key_error(
+            key, f"{path} cannot be read ({reason}).", "Give a Jinja file, or the template itself."
+        ) from None
+
+
+def _check_names(models: dict[str, ModelConfig], default: str | None) -> None:
+    owners: dict[str, str] = {}
+    for name, model in models.items():
+        key = child_key("models", name)
+        for word in (name, *model.aliases):
+            if not word.strip() or not word.isprintable():
+                raise key_error(key, f"{word!r} cannot be a name.", "Use printable text.")
+            if (owner := owners.setdefault(word.casefold(), name)) != name:
+                raise key_error(
+                    key, f"{word!r} also names {owner!r}, and case doesn't count.", "Rename one."
+                )
+    if default is not None and default.casefold() not in owners:
+        raise key_error(
+            "server.default_model", f"no model is named {default!r}.", did_you_mean(default, models)
+        )

@@ -1,0 +1,72 @@
+"""Every config key. docs/configuration.md describes them."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from infermux.core.request import Sampling
+from infermux.core.units import Duration, Size, Tokens
+
+Count = Annotated[int, Meta(ge=1)]
+
+
+class Server(Struct, frozen=True, kw_only=True):
+    host: Annotated[str, Meta(min_length=1)] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535)] = 8080
+    default_model: str | None = None
+    drain_timeout: Duration = Duration(60)
+    hold_headers: Duration = Duration(120)
+    keep_alive: Duration = Duration(15)
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    body: Size = Size(64 * 2**20)
+    json_depth: Annotated[int, Meta(ge=8, le=256)] = 128
+    messages: Count = 20_000
+    choices: Count = 128
+
+
+class VariantConfig(Struct, frozen=True, kw_only=True):
+    name: str = ""
+    engine: str | None = None
+    source: str = ""
+    devices: tuple[str, ...] = ()
+    context: Tokens | None = None
+    slots: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    preload: bool = False
+    chat_template: str | None = None
+    defaults: Sampling = Sampling()
+    options: dict[str, Any] = {}
+
+
+class ModelTable(VariantConfig, frozen=True, kw_only=True):
+    """A `[models.NAME]` table. Its variant keys are its one variant, or defaults for several."""
+
+    aliases: tuple[str, ...] = ()
+    variants: tuple[VariantConfig, ...] = ()
+
+
+class ConfigFile(Struct, frozen=True, kw_only=True):
+    version: Literal[1] = 1
+    server: Server = Server()
+    limits: Limits = Limits()
+    models: dict[str, ModelTable] = {}
+
+
+class ModelConfig(Struct, frozen=True, kw_only=True):
+    aliases: tuple[str, ...]
+    # By the key that each has in the file, for messages.
+    variants: dict[str, VariantConfig]
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    """A config as the gateway uses it: every variant is named, and templates have been read."""
+
+    # The file's name, for messages.
+    origin: str
+    # Where relative paths start.
+    base: Path
+    server: Server
+    limits: Limits
+    models: dict[str, ModelConfig]

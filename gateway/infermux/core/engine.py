@@ -1,0 +1,99 @@
+"""The contract between the gateway and an engine plugin."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from infermux.core.events import Event
+from infermux.core.request import Feature, Modality, Request
+
+
+class Weights(Struct, frozen=True, kw_only=True):
+    """Model files on this machine, checked to be whole."""
+
+    format: str
+    # The file (the first one of a split GGUF) or the folder to hand to the engine.
+    path: Path
+    files: tuple[Path, ...]
+    # True in the hub cache and our own, where no file is ever rewritten in place. Mapping any
+    # other file into memory lets a `cp` over it kill the process.
+    immutable: bool = False
+
+
+class Variant(Struct, frozen=True, kw_only=True):
+    """One engine with one set of weights, as the user configured it."""
+
+    model: str
+    name: str
+    source: str = ""
+    weights: Weights | None = None
+    chat_template: str | None = None
+    # An instance of the engine's own `options` type.
+    options: Any = None
+
+
+class Capabilities(Struct, frozen=True, kw_only=True):
+    """What an engine can really do with a variant's weights."""
+
+    modalities: frozenset[Modality] = frozenset({"text"})
+    features: frozenset[Feature] = frozenset()
+    # The model's own window in tokens, if it is known.
+    context: int | None = None
+    # Request fields unknown to the API that this engine wants in `Request.extra`.
+    forward: frozenset[str] = frozenset()
+
+
+class Device(Struct, frozen=True, kw_only=True):
+    """Somewhere that a model can run: `cpu`, `cuda:0`, `intel-gpu:1`, `npu:0`, ..."""
+
+    id: str
+
+    @property
+    def kind(self) -> str:
+        return self.id.partition(":")[0]
+
+
+class Placement(Struct, frozen=True, kw_only=True):
+    """Where a variant is to be loaded, and how large."""
+
+    devices: tuple[Device, ...]
+    # Tokens in the pool that all slots share. None when neither config nor engine gave a window.
+    context: int | None
+    slots: int
+
+
+class Model(Protocol):
+    """A loaded variant. Subclass it to inherit `died`."""
+
+    def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        """Yield `Started`, content and `Finish`. Closing the generator must stop the work."""
+
+    async def died(self) -> str:
+        """Return, with the reason, once the model can no longer serve."""
+        never: asyncio.Future[str] = asyncio.Future()
+        return await never
+
+
+class Engine(Protocol):
+    """A way to run models. Subclass it to inherit the defaults."""
+
+    name: str
+    # What it reads, best first: "gguf", "openvino", "safetensors" or "url". An engine that lists
+    # none gets `source` as written, and is used only where the config names it.
+    formats: tuple[str, ...] = ()
+    # The schema of a variant's `options` table.
+    options: type[Struct] = Struct
+
+    def unavailable(self) -> str | None:
+        """Why the engine cannot run here, with the command that fixes it. Imports nothing big."""
+        return None
+
+    async def inspect(self, variant: Variant) -> Capabilities:
+        """Describe a variant without loading it, or raise `InvalidModel`."""
+
+    def open(self, variant: Variant, placement: Placement) -> AbstractAsyncContextManager[Model]:
+        """Load the variant. Leaving the context unloads it and returns its memory."""

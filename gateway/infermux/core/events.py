@@ -1,0 +1,69 @@
+"""What an engine yields: `Started`, then any content, then one `Finish`.
+
+`index` is the choice that an event belongs to. Engines leave it at 0, and the gateway sets it.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
+
+
+class Usage(Struct, frozen=True):
+    """Token counts. `prompt` includes `cached`, the tokens that did not have to be read again."""
+
+    prompt: int = 0
+    completion: int = 0
+    cached: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.prompt + other.prompt,
+            self.completion + other.completion,
+            self.cached + other.cached,
+        )
+
+
+class Logprob(Struct, frozen=True):
+    """A token, as bytes because it may be part of a character, and its likeliest rivals."""
+
+    token: bytes
+    logprob: float
+    top: tuple["Logprob", ...] = ()
+
+
+class Started(Struct, frozen=True, tag="started"):
+    """The prompt was accepted. An error before this one keeps its HTTP status."""
+
+    index: int = 0
+
+
+class TextDelta(Struct, frozen=True, tag="text"):
+    text: str
+    logprobs: tuple[Logprob, ...] = ()
+    index: int = 0
+
+
+class ReasoningDelta(Struct, frozen=True, tag="reasoning"):
+    text: str
+    index: int = 0
+
+
+class ToolCall(Struct, frozen=True, tag="tool_call"):
+    """A complete call. `arguments` is JSON text."""
+
+    id: str
+    name: str
+    arguments: str
+    index: int = 0
+
+
+class Finish(Struct, frozen=True, tag="finish"):
+    reason: FinishReason
+    usage: Usage = Usage()
+    stop_string: str | None = None
+    index: int = 0
+
+
+Event = Started | TextDelta | ReasoningDelta | ToolCall | Finish

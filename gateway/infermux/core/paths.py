@@ -1,0 +1,17 @@
+"""Where infermux keeps things. `INFERMUX_HOME` moves caches and state."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def cache_dir(*parts: str) -> Path:
+    """A folder for what can be made again. It may not exist yet."""
+    home = os.environ.get("INFERMUX_HOME")
+    root = Path(home).expanduser() / "cache" if home else platformdirs.user_cache_path("infermux")
+    return root.absolute().joinpath(*parts)
+
+
+def user_config() -> Path:
+    return platformdirs.user_config_path("infermux") / "config.toml"

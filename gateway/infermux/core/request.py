@@ -1,0 +1,135 @@
+"""What a client asked for, whichever API it used."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, structs
+
+Modality = Literal["text", "image", "audio"]
+Role = Literal["system", "user", "assistant", "tool"]
+Feature = Literal[
+    "completion", "tools", "response_format", "logprobs", "top_logprobs", "logit_bias"
+]
+
+
+class Text(Struct, frozen=True, tag="text"):
+    text: str
+
+
+class Media(Struct, frozen=True, tag="media"):
+    """An image or a sound. Engines get bytes, never a URL or a path."""
+
+    modality: Literal["image", "audio"]
+    data: bytes = b""
+    mime: str = ""
+
+
+class Reasoning(Struct, frozen=True, tag="reasoning"):
+    text: str
+
+
+class ToolUse(Struct, frozen=True, tag="tool_use"):
+    """A call that the model made in an earlier turn. `arguments` may not be valid JSON."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+class ToolResult(Struct, frozen=True, tag="tool_result"):
+    call_id: str
+    parts: tuple[Text | Media, ...]
+
+
+Part = Text | Media | Reasoning | ToolUse | ToolResult
+
+
+class Message(Struct, frozen=True):
+    role: Role
+    parts: tuple[Part, ...]
+    name: str | None = None
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+
+
+class ToolChoice(Struct, frozen=True):
+    mode: Literal["auto", "none", "required"] = "auto"
+    name: str | None = None
+    parallel: bool = True
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How tokens are chosen. `None` leaves the value to the variant, then to the model."""
+
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+
+    def over(self, defaults: "Sampling") -> "Sampling":
+        """These settings, with each gap filled from `defaults`."""
+        pairs = zip(Sampling.__struct_fields__, structs.astuple(defaults), strict=False)
+        merged = {
+            name: default if (own := getattr(self, name)) is None else own
+            for name, default in pairs
+        }
+        return Sampling(**merged)
+
+
+class JsonFormat(Struct, frozen=True):
+    """The reply must be JSON that matches `schema`."""
+
+    schema: dict[str, Any]
+    name: str = "reply"
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """One generation. The gateway turns `n` choices into `n` requests."""
+
+    model: str = ""
+    messages: tuple[Message, ...] = ()
+    # A raw completion, as text or token ids. It replaces `messages` and skips the chat template.
+    prompt: str | tuple[int, ...] | None = None
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    sampling: Sampling = Sampling()
+    logit_bias: dict[int, float] = {}
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    # None asks for no logprobs, 0 for the chosen token's, and N for N alternatives as well.
+    logprobs: int | None = None
+    response_format: JsonFormat | None = None
+    reasoning_effort: str | None = None
+    template_kwargs: dict[str, Any] = {}
+    # Fields that the API does not know. An engine gets only those it lists as `forward`.
+    extra: dict[str, Any] = {}
+
+    def modalities(self) -> frozenset[Modality]:
+        found: set[Modality] = {"text"}
+        for message in self.messages:
+            for part in message.parts:
+                if isinstance(part, Media):
+                    found.add(part.modality)
+                elif isinstance(part, ToolResult):
+                    found.update(p.modality for p in part.parts if isinstance(p, Media))
+        return frozenset(found)
+
+    def features(self) -> frozenset[Feature]:
+        """The demands that an engine must meet, or else not be given this request."""
+        demands: dict[Feature, object] = {
+            "completion": self.prompt is not None,
+            "tools": self.tools and self.tool_choice.mode != "none",
+            "response_format": self.response_format,
+            "logprobs": self.logprobs is not None,
+            "top_logprobs": self.logprobs,
+            "logit_bias": self.logit_bias,
+        }
+        return frozenset(feature for feature, demanded in demands.items() if demanded)

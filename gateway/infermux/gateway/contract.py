@@ -1,0 +1,46 @@
+"""Holding an engine to its side of the contract."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+
+import structlog
+
+from infermux.core.engine import Model
+from infermux.core.errors import EngineFailed, InfermuxError, quote
+from infermux.core.events import Event, Finish, Started
+from infermux.core.request import Request
+
+CLEANUP_SECONDS = 10
+
+log = structlog.get_logger()
+
+
+async def checked_events(
+    model: Model, request: Request, engine: str
+) -> AsyncGenerator[Event, None]:
+    """The model's events, from `Started` to `Finish`. Anything else is an `InfermuxError`."""
+    started = finished = False
+    try:
+        events = model.generate(request)
+        try:
+            async for event in events:
+                if finished or isinstance(event, Started) == started:
+                    raise EngineFailed(
+                        f"The {engine} engine sent {type(event).__name__} out of order.",
+                        "Report this to its author.",
+                    )
+                started, finished = True, isinstance(event, Finish)
+                yield event
+        finally:
+            async with asyncio.timeout(CLEANUP_SECONDS):
+                await events.aclose()
+    except InfermuxError:
+        raise
+    except Exception as error:
+        log.exception("engine raised", engine=engine)
+        raise EngineFailed(
+            f"The {engine} engine failed: {type(error).__name__}: {quote(str(error), 500)}.",
+            "Retry, and see the gateway's log if it happens again.",
+        ) from error
+    if not finished:
+        raise EngineFailed(f"The {engine} engine ended its reply early.", "Retry.")

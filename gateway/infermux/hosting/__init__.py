@@ -1,0 +1,1 @@
+"""Ways to host an engine: on a thread of its own, or behind an OpenAI-style server."""

@@ -1,0 +1,47 @@
+"""Reading server-sent events."""
+
+from infermux.core.errors import EngineFailed
+
+MAX_EVENT_BYTES = 64 * 2**20
+
+
+class EventReader:
+    """Turns bytes, cut anywhere, into the data of each event."""
+
+    def __init__(self) -> None:
+        self._line: list[bytes] = []
+        self._data: list[bytes] = []
+        self._size = 0
+        self._after_cr = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if not chunk:
+            return []
+        if self._after_cr:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        if b"\r" in chunk:
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        *lines, rest = chunk.split(b"\n")
+        if lines and self._line:
+            lines[0] = b"".join([*self._line, lines[0]])
+            self._line.clear()
+        if rest:
+            self._line.append(rest)
+        self._size += len(chunk)
+        events = []
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._data.append(line[5:].removeprefix(b" "))
+            elif not line:
+                if self._data:
+                    events.append(b"\n".join(self._data))
+                    self._data.clear()
+                self._size = len(rest)
+        if self._size > MAX_EVENT_BYTES:
+            raise EngineFailed("The server sent an event of over 64 MiB.", "Check its log.")
+        return events
+
+    def finish(self) -> list[bytes]:
+        """The last event, from a server that left out the closing blank line."""
+        return self.feed(b"\n\n\n")

@@ -1,0 +1,1 @@
+"""From a `source` in the config to checked weights on this machine."""

@@ -1,0 +1,59 @@
+"""Writing large files without leaving half of one behind."""
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import filelock
+
+from infermux.core.errors import DiskError
+from infermux.core.units import format_size
+
+_MOVE = "or move the caches with HF_HOME and INFERMUX_HOME."
+
+
+def require_space(folder: Path, size: int) -> None:
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if size > (free := shutil.disk_usage(existing).free):
+        raise DiskError(
+            f"The disk is full: {folder} needs {format_size(size)} and has {format_size(free)}.",
+            f"Free some space, {_MOVE}",
+        )
+
+
+@contextlib.contextmanager
+def disk_errors(folder: Path) -> Iterator[None]:
+    """Explain a failure to write under `folder`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise DiskError(f"The disk is full at {folder}.", f"Free some space, {_MOVE}") from None
+        if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
+            raise DiskError(
+                f"{folder} cannot be written ({error.strerror}).", f"Make it writable, {_MOVE}"
+            ) from None
+        raise
+
+
+def make_once(target: Path, write: Callable[[Path], None]) -> None:
+    """Have `write` make `target` unless it exists. Other processes see all of it or nothing."""
+    if target.exists():
+        return
+    with disk_errors(target.parent):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # The name is fixed so that the next attempt replaces what a killed one left.
+        partial = target.with_name(target.name + ".partial")
+        with filelock.FileLock(target.with_name(target.name + ".lock")):
+            if target.exists():
+                return
+            try:
+                write(partial)
+                with partial.open("rb") as file:
+                    os.fsync(file.fileno())
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)

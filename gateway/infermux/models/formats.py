@@ -1,0 +1,186 @@
+"""Which files make up a model, and whether they are whole."""
+
+import json
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+from xml.etree import ElementTree
+
+from msgspec import Struct
+
+from infermux.core.engine import Weights
+from infermux.core.errors import InvalidModel, did_you_mean, quote
+from infermux.models.gguf_header import MAGIC, read_header
+
+FORMATS = ("openvino", "gguf", "safetensors")
+IR_MODELS = ("openvino_model.xml", "openvino_language_model.xml")
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q\d(?:_[a-z0-9]+)*|b?fp?(?:16|32)|mxfp4)(?![a-z0-9])")
+_BEST_QUANTS = ("q4_k_m", "q4_0", "q4_k_s", "q5_k_m", "q6_k", "q8_0")
+_SIDE_FILES = re.compile(
+    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens"
+    r"|chat_template|(\w+_)?(pre)?processor_config|model\.safetensors\.index)\.json"
+    r"|chat_template\.jinja"
+)
+
+
+class Selection(Struct, frozen=True):
+    """Files of one format. `weights` are the large ones."""
+
+    format: str
+    weights: tuple[str, ...]
+    side_files: tuple[str, ...] = ()
+
+
+def select_files(
+    names: Collection[str], formats: Sequence[str], tag: str | None, where: str
+) -> Selection:
+    """The fewest of a repository's or folder's files that make one model."""
+    top = sorted(name for name in names if "/" not in name)
+    side = tuple(name for name in top if _SIDE_FILES.fullmatch(name))
+    for wanted in formats:
+        if wanted == "openvino" and not tag and any(name in top for name in IR_MODELS):
+            ir = tuple(name for name in top if re.fullmatch(r"openvino_\w+\.(xml|bin)", name))
+            return Selection(wanted, ir, side)
+        if wanted == "gguf" and (ggufs := _gguf_models(names)):
+            return Selection(wanted, shard_names(_pick_gguf(ggufs, tag, where)))
+        if wanted == "safetensors" and "config.json" in top:
+            # Some repositories hold the same weights twice, as consolidated.safetensors too.
+            shards = tuple(name for name in top if re.fullmatch(r"model(-.+)?\.safetensors", name))
+            if shards:
+                return Selection(wanted, shards, side)
+    raise InvalidModel(
+        f"{where} holds no model in a format that can be used here ({', '.join(formats)}).",
+        "Choose a source with GGUF files, OpenVINO IR, or safetensors and a config.json.",
+    )
+
+
+def _gguf_models(names: Collection[str]) -> list[str]:
+    return sorted(
+        name
+        for name in names
+        if name.lower().endswith(".gguf")
+        and not re.search(r"mmproj|imatrix|^\.", PurePosixPath(name).name.lower())
+        and shard_names(name)[0] == name
+    )
+
+
+def _pick_gguf(names: list[str], tag: str | None, where: str) -> str:
+    def label(name: str) -> str:
+        found = _QUANT.findall(name.lower())
+        return str(found[-1]) if found else PurePosixPath(name).stem.lower()
+
+    if not tag:
+        ranks = {quant: rank for rank, quant in enumerate(_BEST_QUANTS)}
+        return min(names, key=lambda name: (ranks.get(label(name), len(ranks)), len(name)))
+    ending = re.compile(rf"(^|[-./]){re.escape(tag.removesuffix('.gguf'))}\.gguf$", re.IGNORECASE)
+    matches = [n for n in names if label(n) == tag.lower() or ending.search(_SHARD.sub("", n))]
+    if not matches:
+        raise InvalidModel(
+            f"{where} has no GGUF tagged {quote(tag)}.",
+            did_you_mean(tag, {label(name).upper() for name in names}),
+        )
+    return min(matches, key=len)
+
+
+def shard_names(name: str) -> tuple[str, ...]:
+    """Every file of the split GGUF that `name` is one of, or just `name`."""
+    if not (match := _SHARD.search(name)) or int(match[2]) == 0:
+        return (name,)
+    numbers = range(1, int(match[2]) + 1)
+    return tuple(_SHARD.sub(f"-{number:05}-of-{match[2]}", name) for number in numbers)
+
+
+def local_weights(path: Path, formats: Sequence[str]) -> Weights:
+    """The model in a file or folder. A file's content gives its format, whatever its name."""
+    if path.is_dir():
+        names = [child.name for child in path.iterdir() if child.is_file()]
+        selection = select_files(names, formats, None, str(path))
+        if selection.format == "gguf" and len(ggufs := _gguf_models(names)) > 1:
+            raise InvalidModel(
+                f"{path} holds several GGUF models: {', '.join(ggufs)}.", "Name one of the files."
+            )
+        return checked_weights(path, selection, immutable=False)
+    if not path.is_file():
+        raise InvalidModel(
+            f"There is no file or folder at {path}.",
+            'Correct the path, or give a hub id such as "org/name".',
+        )
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(MAGIC):
+        return checked_weights(path.parent, Selection("gguf", shard_names(path.name)), False)
+    if start.startswith(b"<?xml"):
+        return local_weights(path.parent, ["openvino"])
+    if start[8:9] == b"{":
+        return local_weights(path.parent, ["safetensors"])
+    if start.startswith(b"version https://git-lfs"):
+        raise InvalidModel(f"{path} is a Git LFS pointer, not the model.", "Run `git lfs pull`.")
+    raise InvalidModel(
+        f"{path} is not a GGUF, safetensors or OpenVINO IR file.",
+        "If a download was cut short, fetch it again.",
+    )
+
+
+def checked_weights(folder: Path, selection: Selection, immutable: bool) -> Weights:
+    files = tuple(folder / name for name in selection.weights)
+    for file in files:
+        if not file.is_file():
+            raise InvalidModel(f"{file} is missing.", "Put every part of the model in one folder.")
+    path = folder
+    if selection.format == "gguf":
+        _check_gguf(files)
+        path = files[0]
+    elif selection.format == "openvino":
+        for file in files:
+            if file.suffix == ".xml":
+                _check_ir(file)
+    return Weights(format=selection.format, path=path, files=files, immutable=immutable)
+
+
+def _check_gguf(files: Sequence[Path]) -> None:
+    headers = [read_header(file) for file in files]
+    first = headers[0]
+    if (parts := first.get("split.count") or 1) != len(files):
+        raise InvalidModel(
+            f"{first.path} is one of {parts} parts.",
+            "Keep the parts together, with their names ending like -00001-of-00002.gguf.",
+        )
+    if not any(header.tensors for header in headers):
+        raise InvalidModel(
+            f"{first.path} holds a vocabulary but no weights.", "Choose a GGUF of the whole model."
+        )
+    if first.architecture == "clip" or first.get("general.type") == "adapter":
+        raise InvalidModel(
+            f"{first.path} is a projector or an adapter, not a language model.",
+            "Name the model's main GGUF.",
+        )
+
+
+def _check_ir(graph: Path) -> None:
+    again = "Download or export the model again."
+    try:
+        constants = [
+            int(node.attrib["offset"]) + int(node.attrib["size"])
+            for _, node in ElementTree.iterparse(graph)
+            if node.tag == "data" and "offset" in node.attrib and "size" in node.attrib
+        ]
+    except (ElementTree.ParseError, ValueError) as error:
+        raise InvalidModel(f"{graph} is damaged ({error}).", again) from None
+    data = graph.with_suffix(".bin")
+    if constants and (not data.is_file() or data.stat().st_size < max(constants)):
+        raise InvalidModel(f"{data} is missing or truncated.", again)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a model's JSON files, or nothing if it has no such file."""
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (ValueError, RecursionError) as error:
+        raise InvalidModel(f"{path} is not valid JSON ({error}).", "Fetch it again.") from None
+    if not isinstance(value, dict):
+        raise InvalidModel(f"{path} is not a JSON object.", "Fetch it again.")
+    return value

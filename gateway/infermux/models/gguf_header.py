@@ -1,0 +1,159 @@
+"""Reading and checking a GGUF header.
+
+Engines trust these files, and a truncated one kills the process. The gguf package's reader takes
+seconds over a large vocabulary, so this one steps over arrays until they are asked for.
+"""
+
+import functools
+import math
+import os
+import struct
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from msgspec import Struct
+
+from infermux.core.errors import InvalidModel
+from infermux.core.units import format_size
+
+MAGIC = b"GGUF"
+_STRING, _ARRAY = 8, 9
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_LONGEST_STRING = 2**26
+_LONGEST_ARRAY = 2**22
+_MOST_ENTRIES = 2**17
+_SMALL_ARRAY = 1024
+
+
+class Tensor(Struct, frozen=True):
+    name: str
+    shape: tuple[int, ...]
+    type: str
+    size: int
+
+
+class _LargeArray(Struct, frozen=True):
+    offset: int
+
+
+class GgufHeader(Struct, frozen=True):
+    path: Path
+    fields: dict[str, Any]
+    tensors: tuple[Tensor, ...]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.fields.get("general.architecture", ""))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """A field's value. `{arch}` in the key stands for the architecture."""
+        value = self.fields.get(key.replace("{arch}", self.architecture), default)
+        if not isinstance(value, _LargeArray):
+            return value
+        with self.path.open("rb") as file:
+            file.seek(value.offset)
+            return _Reader(file).array(whole=True)
+
+
+class _Reader:
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+
+    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        layout = f"<{count}{code}"
+        return struct.unpack(layout, self.file.read(struct.calcsize(layout)))
+
+    def count(self, code: str, most: int) -> int:
+        value: int = self.numbers(code)[0]
+        if value > most:
+            raise ValueError(f"a count of {value} at byte {self.file.tell()}")
+        return value
+
+    def string(self) -> str:
+        length = self.count("Q", _LONGEST_STRING)
+        data = self.file.read(length)
+        if len(data) < length:
+            raise struct.error
+        return data.decode(errors="replace")
+
+    def value(self) -> Any:
+        (kind,) = self.numbers("I")
+        if kind == _ARRAY:
+            return self.array(whole=False)
+        return self.string() if kind == _STRING else self.numbers(_scalar(kind))[0]
+
+    def array(self, *, whole: bool) -> list[Any] | _LargeArray:
+        start = self.file.tell()
+        (kind,) = self.numbers("I")
+        length = self.count("Q", _LONGEST_ARRAY)
+        if whole or length <= _SMALL_ARRAY:
+            if kind == _STRING:
+                return [self.string() for _ in range(length)]
+            return list(self.numbers(_scalar(kind), length))
+        if kind == _STRING:
+            read, seek, unpack = self.file.read, self.file.seek, struct.Struct("<Q").unpack
+            for _ in range(length):
+                seek(unpack(read(8))[0], os.SEEK_CUR)
+        else:
+            self.file.seek(length * struct.calcsize("<" + _scalar(kind)), os.SEEK_CUR)
+        return _LargeArray(start)
+
+
+def _scalar(kind: int) -> str:
+    if kind not in _SCALARS:
+        raise ValueError(f"a value of unknown type {kind}")
+    return _SCALARS[kind]
+
+
+def read_header(path: Path) -> GgufHeader:
+    """The header of one file, whose tensors all lie within it."""
+    stat = path.stat()
+    return _read_header(path, (stat.st_ino, stat.st_size, stat.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=16)
+def _read_header(path: Path, version: tuple[int, ...]) -> GgufHeader:
+    again = "Download or copy it again."
+    with path.open("rb") as file:
+        if file.read(4) != MAGIC:
+            raise InvalidModel(f"{path} is not a GGUF file.", again)
+        try:
+            header, end = _parse(path, _Reader(file))
+        except struct.error:
+            raise InvalidModel(f"{path} is truncated: it ends inside its header.", again) from None
+        except (ValueError, OverflowError, OSError) as error:
+            raise InvalidModel(f"{path} is damaged: its header has {error}.", again) from None
+        size = os.fstat(file.fileno()).st_size
+    if size < end:
+        raise InvalidModel(
+            f"{path} is truncated: it has {format_size(size)} and lacks the last "
+            f"{format_size(end - size)}.",
+            again,
+        )
+    return header
+
+
+def _parse(path: Path, reader: _Reader) -> tuple[GgufHeader, int]:
+    from gguf.constants import GGML_QUANT_SIZES
+
+    sizes = {int(kind): (kind.name, *size) for kind, size in GGML_QUANT_SIZES.items()}
+    if (version := reader.numbers("I")[0]) not in (2, 3):
+        raise ValueError(f"version {version}, where 2 and 3 can be read")
+    tensor_count, field_count = (reader.count("Q", _MOST_ENTRIES) for _ in range(2))
+    fields = {reader.string(): reader.value() for _ in range(field_count)}
+    alignment = fields.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
+        raise ValueError("an alignment that is not a power of two")
+    tensors, data_size = [], 0
+    for _ in range(tensor_count):
+        name = reader.string()
+        shape = reader.numbers("Q", reader.count("I", 4))
+        (kind,), (offset,) = reader.numbers("I"), reader.numbers("Q")
+        # A type newer than the gguf package is for the engine to accept or refuse.
+        type_name, block, block_size = sizes.get(kind, (f"type {kind}", 1, 0))
+        tensors.append(Tensor(name, shape, type_name, math.prod(shape) // block * block_size))
+        data_size = max(data_size, offset + tensors[-1].size)
+    end = reader.file.tell()
+    if tensors:
+        end += -end % alignment + data_size
+    return GgufHeader(path, fields, tuple(tensors)), end

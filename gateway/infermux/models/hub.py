@@ -1,0 +1,143 @@
+"""Fetching from the Hugging Face hub, into its standard cache."""
+
+import glob
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from infermux.core.engine import Weights
+from infermux.core.errors import DownloadFailed, InfermuxError, InvalidModel, quote
+from infermux.models.disk import disk_errors, require_space
+from infermux.models.formats import checked_weights, select_files
+from infermux.models.sources import HubSource
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+
+# Sees the small files of a safetensors model before the large ones are fetched, and may refuse.
+Vet = Callable[[Path], object]
+
+
+def cached_weights(source: HubSource, formats: Sequence[str]) -> Weights | None:
+    """The model, if the cache has all of it. Uses no network."""
+    try:
+        tree = hub.get_cached_repo_tree(source.repo, revision=source.revision)
+    except (errors.CachedRepoTreeNotFoundError, errors.HFValidationError):
+        return None
+    selection = select_files([file.path for file in tree], formats, source.tag, source.repo)
+    folder = _snapshot(source)
+    if folder and all((folder / n).is_file() for n in selection.weights + selection.side_files):
+        return checked_weights(folder, selection, immutable=True)
+    return None
+
+
+def download(source: HubSource, formats: Sequence[str], vet: Vet) -> Weights:
+    """Fetch the files that the model needs, and no others."""
+    try:
+        with disk_errors(Path(constants.HF_HUB_CACHE)):
+            return _download(source, formats, vet)
+    except InfermuxError:
+        raise
+    except Exception as error:
+        # The hub client's network errors share no base class.
+        if found := _cached_by_others(source, formats):
+            return found
+        raise _explain(source, error) from error
+
+
+def _download(source: HubSource, formats: Sequence[str], vet: Vet) -> Weights:
+    tree = hub.HfApi().list_repo_tree(source.repo, revision=source.revision, recursive=True)
+    sizes = {file.path: file.size for file in tree if isinstance(file, hub.RepoFile)}
+    selection = select_files(sizes, formats, source.tag, source.repo)
+
+    def fetch(names: Sequence[str], *, quietly: bool) -> Path:
+        have = _snapshot(source)
+        missing = [name for name in names if not (have and (have / name).is_file())]
+        require_space(Path(constants.HF_HUB_CACHE), sum(sizes.get(name, 0) for name in missing))
+        folder = hub.snapshot_download(
+            source.repo,
+            revision=source.revision,
+            allow_patterns=[glob.escape(name) for name in names],
+            tqdm_class=_progress_bar(source.repo, shown=bool(missing) and not quietly),
+        )
+        return Path(str(folder))
+
+    if selection.side_files:
+        folder = fetch(selection.side_files, quietly=True)
+        if selection.format == "safetensors":
+            vet(folder)
+    return checked_weights(fetch(selection.weights, quietly=False), selection, immutable=True)
+
+
+def _progress_bar(label: str, *, shown: bool) -> type:
+    """One bar, of bytes on disk, where the hub client would draw three."""
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            on_disk = str(options.get("desc")).startswith("Reconstruct")
+            hidden = not (shown and on_disk) or constants.HF_HUB_DISABLE_PROGRESS_BARS
+            pace = 0.1 if os.isatty(2) else 5
+            options |= {"desc": f"Downloading {label}", "bar_format": None, "mininterval": pace}
+            options["disable"] = bool(hidden)
+            super().__init__(*args, **options)
+
+        def set_description(self, *_: object, **__: object) -> None:
+            # The hub client renames the bar when it is done, and never closes it.
+            self.close()
+
+        def set_postfix_str(self, *_: object, **__: object) -> None:
+            pass
+
+    return Bar
+
+
+def _snapshot(source: HubSource) -> Path | None:
+    repo = Path(constants.HF_HUB_CACHE) / f"models--{source.repo.replace('/', '--')}"
+    commit = source.revision or "main"
+    if (ref := repo / "refs" / commit).is_file():
+        commit = ref.read_text().strip()
+    folder = repo / "snapshots" / commit
+    return folder if commit and folder.is_dir() else None
+
+
+def _cached_by_others(source: HubSource, formats: Sequence[str]) -> Weights | None:
+    """A model that another program cached without the repository's file list."""
+    if not (folder := _snapshot(source)):
+        return None
+    names = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+    try:
+        selection = select_files(names, formats, source.tag, source.repo)
+        return checked_weights(folder, selection, immutable=True)
+    except InvalidModel:
+        return None
+
+
+def _explain(source: HubSource, error: Exception) -> InvalidModel | DownloadFailed:
+    repo = source.repo
+    sign_in = "set HF_TOKEN or run `hf auth login`."
+    if isinstance(error, errors.GatedRepoError):
+        return InvalidModel(
+            f"{repo} is gated.",
+            f"Accept its terms at https://huggingface.co/{repo}, then {sign_in}",
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return InvalidModel(
+            f"{repo} has no revision {source.revision!r}.", "Give a branch, a tag or a commit."
+        )
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+        return InvalidModel(
+            f"{repo} is not a local path, and the hub has no such repository or refused it.",
+            f"Check the spelling. If it is private, {sign_in}",
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return InvalidModel(f"{repo} is not in the cache.", "Unset HF_HUB_OFFLINE to fetch it.")
+    return DownloadFailed(
+        f"{repo} could not be downloaded: {quote(str(error) or type(error).__name__)}.",
+        "Check the network, and retry.",
+    )

@@ -1,0 +1,32 @@
+"""Log set-up: readable on a terminal, JSON elsewhere."""
+
+import logging
+import sys
+
+import structlog
+
+
+def configure_logging() -> None:
+    steps: list[structlog.typing.Processor] = [structlog.processors.add_log_level]
+    if sys.stderr.isatty():
+        steps += [
+            structlog.processors.TimeStamper("%H:%M:%S", utc=False),
+            # Values are quoted so that no text can forge a line, and tracebacks show no locals.
+            structlog.dev.ConsoleRenderer(
+                sort_keys=False,
+                repr_native_str=True,
+                exception_formatter=structlog.dev.plain_traceback,
+            ),
+        ]
+    else:
+        steps += [
+            structlog.processors.TimeStamper("iso"),
+            structlog.processors.format_exc_info,
+            structlog.processors.JSONRenderer(),
+        ]
+    structlog.configure(
+        processors=steps,
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )

@@ -1,0 +1,31 @@
+"""JSON schemas as llguidance grammars."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from infermux.core.errors import InvalidRequest, quote
+
+
+def invalid_schema(reason: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"The schema in `response_format` cannot be enforced: {quote(reason.strip(), 300)}.",
+        "Correct or simplify the schema.",
+        param="response_format",
+    )
+
+
+def json_grammar(schema: Mapping[str, Any]) -> str:
+    """The grammar of a schema, or an error that says which part cannot be enforced. Blocks."""
+    from llguidance import LLMatcher
+
+    # Free whitespace lets a weak model fill its whole reply with it.
+    layout: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    try:
+        grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=layout)
+    except ValueError as error:
+        raise invalid_schema(str(error)) from None
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    if failed:
+        raise invalid_schema(messages[0])
+    return grammar

@@ -1,0 +1,89 @@
+"""One reply's worth of work, passed between the event loop and an engine's thread."""
+
+import asyncio
+import contextlib
+import threading
+from collections import deque
+from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
+
+from infermux.core.events import FinishReason
+from infermux.core.request import Sampling
+
+
+class Token(Struct, frozen=True):
+    id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()
+
+
+class Job:
+    """The engine reads the fields, calls `emit` for each token, then `finish` or `fail`."""
+
+    def __init__(
+        self,
+        *,
+        tokens: list[int],
+        text: str = "",
+        max_tokens: int,
+        sampling: Sampling,
+        logit_bias: dict[int, float] | None = None,
+        logprobs: int | None = None,
+        schema: dict[str, Any] | None = None,
+    ) -> None:
+        self.tokens = tokens
+        # The same prompt, for an engine that cannot take tokens.
+        self.text = text
+        # Already clamped to the room left in the context.
+        self.max_tokens = max_tokens
+        self.sampling = sampling
+        self.logit_bias = logit_bias or {}
+        self.logprobs = logprobs
+        self.schema = schema
+        # The engine sets this before its first token: prompt tokens that it did not read again.
+        self.cached = 0
+        # Once this is true nobody is listening, and the engine must drop the job.
+        self.cancelled = False
+        self.results: asyncio.Queue[Token | FinishReason | Exception] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
+
+    def emit(self, token: Token) -> None:
+        self._put(token)
+
+    def finish(self, reason: FinishReason) -> None:
+        self._put(reason)
+
+    def fail(self, error: Exception) -> None:
+        self._put(error)
+
+    def _put(self, item: Token | FinishReason | Exception) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self.results.put_nowait, item)
+
+
+T = TypeVar("T")
+
+
+class JobQueue(Generic[T]):
+    """Work on its way to an engine's thread, which takes it from `waiting`."""
+
+    def __init__(self) -> None:
+        self.waiting: deque[T] = deque()
+        self.closed = False
+        self._changed = threading.Event()
+
+    def put(self, item: T) -> None:
+        self.waiting.append(item)
+        self._changed.set()
+
+    def close(self) -> None:
+        self.closed = True
+        self._changed.set()
+
+    def wait(self) -> bool:
+        """Block until there is work. False once the queue is closed."""
+        while not (self.waiting or self.closed):
+            self._changed.wait()
+            self._changed.clear()
+        return not self.closed

@@ -1,0 +1,171 @@
+"""From a request to a prompt, in which users' text can never become a marker."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from infermux.core.errors import InvalidRequest
+from infermux.core.jsontools import deeper_than
+from infermux.core.request import Message, Reasoning, Request, Text, ToolResult, ToolUse
+from infermux.hosting.upstream_request import tool_definition
+from infermux.prompting.template import ChatTemplate
+from infermux.prompting.tokenizer import Tokenizer
+
+# Put inside any marker found in users' text. The prompt is cut here before it is tokenized, so the
+# marker is read as its letters. It is half of a surrogate pair, which no valid text contains.
+SEAM = "\udfff"
+_DEEPEST_ARGUMENTS = 64
+_RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
+
+
+class _Guard:
+    """Puts a seam into each of `markers`, anywhere in a JSON value."""
+
+    def __init__(self, markers: Iterable[str]) -> None:
+        self._markers = {marker for marker in markers if len(marker.strip()) > 1}
+        # Vocabularies have thousands of markers, too many for one pattern to be quick.
+        self._lengths: dict[str, set[int]] = {}
+        for marker in self._markers:
+            self._lengths.setdefault(marker[:2], set()).add(len(marker))
+        starts = "|".join(f"{re.escape(s[0])}(?={re.escape(s[1])})" for s in self._lengths)
+        self._starts = re.compile(starts or r"(?!)")
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._starts.sub(self._seam, value)
+        if isinstance(value, dict):
+            return {self(key): self(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self(item) for item in value]
+        return value
+
+    def _seam(self, match: re.Match[str]) -> str:
+        text, at = match.string, match.start()
+        found = any(text[at : at + n] in self._markers for n in self._lengths[text[at : at + 2]])
+        return match[0] + SEAM if found else match[0]
+
+
+class Prompter:
+    def __init__(self, tokenizer: Tokenizer, template: str | None) -> None:
+        self._tokenizer = tokenizer
+        self._template = ChatTemplate(template) if template else None
+        vocabulary = tokenizer.vocabulary
+        used = {token for token in vocabulary.added if token in (template or "")}
+        self._guard = _Guard(vocabulary.control | used)
+        # The model wrote tokens like <think> itself, and templates look for them in its turns.
+        self._guard_own = _Guard(vocabulary.control)
+        self._names = {
+            name: "" if token is None else tokenizer.piece(token).decode(errors="replace")
+            for name, token in (("bos_token", vocabulary.bos), ("eos_token", vocabulary.eos))
+        }
+        self._newline = tokenizer.encode("\n")
+
+    def prepare(self, request: Request) -> tuple[list[int], str]:
+        """The prompt as tokens, and as text for an engine that takes nothing else.
+
+        In the text, a marker that a user wrote is visibly broken by a space.
+        """
+        vocabulary = self._tokenizer.vocabulary
+        if isinstance(request.prompt, tuple):
+            tokens = list(request.prompt)
+            self.check_tokens(tokens, "prompt")
+            text = b"".join(map(self._tokenizer.piece, tokens)).decode(errors="replace")
+        else:
+            text = self._render(request) if request.prompt is None else request.prompt
+            tokens = self._encode(text)
+            if vocabulary.add_bos and vocabulary.bos is not None and tokens[:1] != [vocabulary.bos]:
+                tokens.insert(0, vocabulary.bos)
+                text = self._names["bos_token"] + text
+        if not tokens:
+            raise InvalidRequest("The prompt is empty.", "Send some text.", param="prompt")
+        return tokens, text.replace(SEAM, " ")
+
+    def check_tokens(self, tokens: Iterable[int], param: str) -> None:
+        size = self._tokenizer.vocabulary.size
+        for token in tokens:
+            if not 0 <= token < size:
+                raise InvalidRequest(
+                    f"`{param}` has token {token}, which this model does not.",
+                    f"Use ids from 0 to {size - 1}.",
+                    param=param,
+                )
+
+    def _encode(self, text: str) -> list[int]:
+        first, *rest = text.split(SEAM)
+        tokens = self._tokenizer.encode(first)
+        for part in rest:
+            # SentencePiece puts a space before any text, so let a newline take it.
+            led = self._tokenizer.encode("\n" + part)
+            whole = led[: len(self._newline)] == self._newline
+            tokens += led[len(self._newline) :] if whole else self._tokenizer.encode(part)
+        return tokens
+
+    def _render(self, request: Request) -> str:
+        if self._template is None:
+            raise InvalidRequest(
+                "This model has no chat template.",
+                "Use /v1/completions, or set `chat_template` for the model.",
+            )
+        if clash := _RESERVED & request.template_kwargs.keys():
+            raise InvalidRequest(
+                f"`chat_template_kwargs` cannot set `{min(clash)}`.",
+                "Leave it out.",
+                param="chat_template_kwargs",
+            )
+        variables = self._guard(request.template_kwargs)
+        if request.reasoning_effort:
+            variables.setdefault("reasoning_effort", self._guard(request.reasoning_effort))
+        if request.tools:
+            variables["tools"] = self._guard([tool_definition(tool) for tool in request.tools])
+        messages = [
+            (self._guard_own if item["role"] == "assistant" else self._guard)(item)
+            for item in template_messages(request.messages)
+        ]
+        return self._template.render(
+            variables | self._names | {"messages": messages, "add_generation_prompt": True}
+        )
+
+
+def template_messages(messages: Iterable[Message]) -> list[dict[str, Any]]:
+    """Messages as chat templates read them. Leading system messages merge; later ones stay."""
+    items: list[dict[str, Any]] = []
+    called: dict[str, str] = {}
+    for message in messages:
+        item: dict[str, Any] = {"role": message.role, "content": _text(message.parts)}
+        if message.name:
+            item["name"] = message.name
+        answers = False
+        for part in message.parts:
+            match part:
+                case Reasoning():
+                    item["reasoning_content"] = item.get("reasoning_content", "") + part.text
+                case ToolUse():
+                    called[part.id] = part.name
+                    function = {"name": part.name, "arguments": _arguments(part.arguments)}
+                    call = {"id": part.id, "type": "function", "function": function}
+                    item.setdefault("tool_calls", []).append(call)
+                case ToolResult():
+                    answers = True
+                    result = {"role": "tool", "content": _text(part.parts)}
+                    name = called.get(part.call_id, message.name or "")
+                    items.append(result | {"tool_call_id": part.call_id, "name": name})
+        if len(items) == 1 and items[0]["role"] == item["role"] == "system":
+            items[0]["content"] += "\n\n" + item["content"]
+        elif item["content"] or not answers:
+            items.append(item)
+    return items
+
+
+def _text(parts: Iterable[object]) -> str:
+    return "\n".join(part.text for part in parts if isinstance(part, Text))
+
+
+def _arguments(text: str) -> dict[str, Any]:
+    """Templates need a mapping. A broken call in the history must not end the conversation."""
+    try:
+        arguments = msgspec.json.decode(text.strip() or "{}", type=dict[str, Any])
+    except (ValueError, RecursionError):
+        return {"arguments": text}
+    return {"arguments": text} if deeper_than(arguments, _DEEPEST_ARGUMENTS) else arguments

@@ -1,0 +1,61 @@
+"""Chat templates, run in a sandbox with the helpers that Transformers gives them."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from infermux.core.errors import InvalidModel, InvalidRequest, quote
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training, and means nothing here."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    def __init__(self, source: str) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _refuse
+        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise InvalidModel(
+                f"The chat template has an error on line {error.lineno}: {quote(str(error))}.",
+                "Set `chat_template` to a file with a working one.",
+            ) from None
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        try:
+            return self._template.render(variables)
+        except Exception as error:
+            # A template is a program, and can fail in any way on a conversation it did not expect.
+            raise InvalidRequest(
+                f"The model's chat template refused this conversation: {quote(str(error))}.",
+                "Change the messages, or set `chat_template` for the model.",
+                param="messages",
+            ) from None

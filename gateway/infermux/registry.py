@@ -1,0 +1,49 @@
+"""Finding plugins, and what they provide."""
+
+from collections.abc import Iterable
+from importlib.metadata import entry_points
+from typing import Any
+
+import pluggy
+
+from infermux.core.engine import Engine
+from infermux.sdk import hookspecs
+
+GROUP = "infermux"
+
+
+class Plugins:
+    """The installed plugins, and any `extra` objects or modules with hooks.
+
+    A plugin that fails is listed in `broken`, and the rest carry on.
+    """
+
+    def __init__(self, extra: Iterable[object] = (), *, installed: bool = True) -> None:
+        self.engines: dict[str, Engine] = {}
+        self.broken: dict[str, str] = {}
+        for plugin in extra:
+            self._add(getattr(plugin, "__name__", type(plugin).__name__), plugin)
+        for entry in sorted(entry_points(group=GROUP) if installed else (), key=lambda e: e.name):
+            try:
+                self._add(entry.name, entry.load())
+            except (Exception, SystemExit) as error:
+                self.broken[entry.name] = f"{type(error).__name__}: {error}"
+
+    def _add(self, name: str, plugin: object) -> None:
+        # With a manager each, one plugin's exception cannot discard another's results.
+        manager = pluggy.PluginManager(GROUP)
+        manager.add_hookspecs(hookspecs)
+        manager.register(plugin, name)
+        manager.check_pending()
+        engines: list[Engine] = _flatten(manager.hook.infermux_engines())
+        for engine in engines:
+            for attribute in ("name", "formats", "options", "unavailable", "inspect", "open"):
+                if not hasattr(engine, attribute):
+                    raise TypeError(f"its engine has no `{attribute}`; subclass sdk.Engine")
+            if engine.name in self.engines:
+                raise ValueError(f"another plugin already has an engine named {engine.name!r}")
+        self.engines |= {engine.name: engine for engine in engines}
+
+
+def _flatten(results: Iterable[Iterable[Any]]) -> list[Any]:
+    return [item for result in results for item in result]

@@ -1,0 +1,53 @@
+"""From the name in a request to a model."""
+
+import fnmatch
+import re
+
+from infermux.config.schema import Config
+from infermux.core.errors import InvalidRequest, ModelNotFound, did_you_mean, quote
+
+LONGEST_NAME = 1024
+
+
+class Names:
+    """Names come first, then aliases, sources and alias globs. Letter case doesn't count."""
+
+    def __init__(self, config: Config) -> None:
+        models = config.models
+        self._default = config.server.default_model
+        if self._default is None and len(models) == 1:
+            self._default = next(iter(models))
+        self._public = list(models)
+        self._exact = {name.casefold(): name for name in models}
+        self._globs: list[tuple[re.Pattern[str], str]] = []
+        for name, model in models.items():
+            for alias in model.aliases:
+                self._exact.setdefault(alias.casefold(), name)
+                if re.search(r"[*?]", alias):
+                    # Brackets are part of names such as "sonnet[1m]", not sets of characters.
+                    pattern = fnmatch.translate(alias.casefold().replace("[", "[[]"))
+                    self._globs.append((re.compile(pattern), name))
+                else:
+                    self._public.append(alias)
+        for name, model in models.items():
+            for variant in model.variants.values():
+                if variant.source:
+                    self._exact.setdefault(variant.source.casefold(), name)
+
+    def find(self, asked: str) -> str:
+        if not (name := asked or self._default):
+            raise InvalidRequest(
+                "The request names no model.", did_you_mean("", self._public), param="model"
+            )
+        if len(name) <= LONGEST_NAME:
+            folded = name.casefold()
+            if found := self._exact.get(folded):
+                return found
+            for pattern, model in self._globs:
+                if pattern.match(folded):
+                    return model
+        raise ModelNotFound(
+            f"There is no model named {quote(name)}.",
+            did_you_mean(name, self._public) or "Add one to the config.",
+            param="model",
+        )

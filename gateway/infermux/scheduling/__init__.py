@@ -1,0 +1,1 @@
+"""Loading variants and lending them to requests."""

@@ -1,0 +1,16 @@
+"""The hooks that a plugin may implement. They only register, so they must be quick."""
+
+from collections.abc import Iterable
+
+import pluggy
+
+from infermux.core.engine import Engine
+
+hookspec = pluggy.HookspecMarker("infermux")
+hookimpl = pluggy.HookimplMarker("infermux")
+
+
+@hookspec
+def infermux_engines() -> Iterable[Engine]:
+    """Return the engines that this plugin provides."""
+    raise NotImplementedError

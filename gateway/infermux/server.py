@@ -1,0 +1,80 @@
+"""Serving the app on a socket."""
+
+import contextlib
+import errno
+import math
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+
+from infermux.api.app import create_app
+from infermux.config.schema import Config
+from infermux.core.errors import ConfigError
+from infermux.gateway.service import Gateway
+from infermux.registry import Plugins
+
+
+class Server(uvicorn.Server):
+    """Binds when it is made, so that a port in use is reported before any download."""
+
+    def __init__(self, config: Config, plugins: Plugins) -> None:
+        app = create_app(config, plugins)
+        self.gateway: Gateway = app.state.gateway
+        self.socket = _listen(config.server.host, config.server.port)
+        drain = config.server.drain_timeout
+        super().__init__(
+            uvicorn.Config(
+                app,
+                http="httptools",
+                ws="none",
+                lifespan="on",
+                log_config=None,
+                log_level="critical",
+                access_log=False,
+                server_header=False,
+                proxy_headers=False,
+                # Longer than clients keep idle connections, so that none is closed as it is reused.
+                timeout_keep_alive=120,
+                timeout_graceful_shutdown=None if math.isinf(drain) else math.ceil(drain),
+            )
+        )
+
+    @property
+    def url(self) -> str:
+        """An address at which this machine reaches the gateway."""
+        host, port = self.socket.getsockname()[:2]
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    async def run_until_stopped(self) -> None:
+        """Serve until `should_exit` is set, let requests finish, and unload every model."""
+        with self.socket:
+            await self.serve([self.socket])
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Leave signals to the caller. uvicorn would raise them again after a clean exit."""
+        yield
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda info: info[0] != socket.AF_INET)
+        return socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        code = getattr(error, "errno", None)
+        if code == errno.EADDRINUSE:
+            raise ConfigError(
+                f"Port {port} on {host} is already in use.",
+                "Stop the program that has it, or choose another with --port or `server.port`.",
+            ) from None
+        if code == errno.EACCES:
+            raise ConfigError(
+                f"Port {port} needs more privileges.", "Choose one above 1023 with --port."
+            ) from None
+        raise ConfigError(
+            f"{host!r} is not an address of this machine.",
+            'Set --host or `server.host` to one that is, such as "127.0.0.1".',
+        ) from None

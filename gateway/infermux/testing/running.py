@@ -1,0 +1,78 @@
+"""A real gateway on a loopback port, in a thread of the test's own process."""
+
+import contextlib
+import json
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import httpx
+import uvloop
+from prometheus_client.parser import text_string_to_metric_families
+
+from infermux.config.load import parse_config
+from infermux.registry import Plugins
+from infermux.server import Server
+
+PATIENCE = 300
+
+
+def wait_until(condition: Callable[[], object], timeout: float = 60) -> None:
+    """Poll until `condition` is true. The timeout only keeps a failing test from hanging."""
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() > deadline:
+            raise AssertionError(f"still false after {timeout} s: {condition}")
+        time.sleep(0.01)
+
+
+class RunningGateway:
+    def __init__(self, url: str, http: httpx.Client) -> None:
+        self.url = url
+        self.http = http
+
+    def chat(self, text: str = "Hello.", **fields: Any) -> httpx.Response:
+        return self.http.post("/v1/chat/completions", json=_chat_body(text, fields))
+
+    @contextlib.contextmanager
+    def stream(self, text: str = "Hello.", **fields: Any) -> Iterator[Iterator[dict[str, Any]]]:
+        """The chunks of a streamed chat. Leaving the context disconnects."""
+        body = _chat_body(text, fields | {"stream": True})
+        with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
+            assert response.status_code == 200, response.read()
+            lines = response.iter_lines()
+            yield (json.loads(line[6:]) for line in lines if line.startswith("data: {"))
+
+    def metric(self, name: str, **labels: str) -> float:
+        """The sum of the samples of `infermux_NAME` that have these labels."""
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(self.http.get("/metrics").text)
+            for sample in family.samples
+            if sample.name == f"infermux_{name}" and labels.items() <= sample.labels.items()
+        )
+
+
+def _chat_body(text: str, fields: dict[str, Any]) -> dict[str, Any]:
+    return {"messages": [{"role": "user", "content": text}], **fields}
+
+
+@contextlib.contextmanager
+def run_gateway(
+    config: dict[str, Any], plugins: Iterable[object] = (), base: Path | None = None
+) -> Iterator[RunningGateway]:
+    """Serve a config, given as the tables of its file, with the installed plugins and `plugins`."""
+    tables = config | {"server": {"port": 0, "drain_timeout": 1, **config.get("server", {})}}
+    server = Server(parse_config(tables, base=base), Plugins(plugins))
+    thread = threading.Thread(target=lambda: uvloop.run(server.run_until_stopped()), daemon=True)
+    thread.start()
+    try:
+        wait_until(lambda: server.started or not thread.is_alive())
+        with httpx.Client(base_url=server.url, timeout=PATIENCE, trust_env=False) as http:
+            yield RunningGateway(server.url, http)
+    finally:
+        server.should_exit = True
+        thread.join(PATIENCE)
+        assert not thread.is_alive(), "the gateway did not shut down"

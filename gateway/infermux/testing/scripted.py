@@ -1,0 +1,151 @@
+"""An engine that does what a test tells it to."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+
+from infermux.sdk import (
+    Capabilities,
+    ContextLengthExceeded,
+    Engine,
+    Event,
+    Finish,
+    FinishReason,
+    Model,
+    Placement,
+    Request,
+    Started,
+    StopScanner,
+    Text,
+    TextDelta,
+    ToolCall,
+    Usage,
+    Variant,
+    hookimpl,
+)
+
+Step = str | Event | Exception | float | threading.Event
+Script = Iterable[Step] | Callable[[Request], Iterable[Step]]
+
+_WORDS = tuple(f"word{number} " for number in range(64))
+_POLL_SECONDS = 0.002
+
+
+class ScriptedEngine(Engine):
+    """Both an engine and its plugin. It plays `script` for each request, one step at a time:
+
+    - a string is one token, subject to `stop` and `max_tokens`;
+    - an event is yielded, and an exception is raised;
+    - a float is a pause in seconds, and a `threading.Event` is waited for.
+
+    `Started` and `Finish` are added where the script has none. `loading` is played, for its pauses
+    and exceptions, by each load. A word of the prompt counts as a token.
+    """
+
+    def __init__(
+        self,
+        script: Script = _WORDS,
+        *,
+        name: str = "scripted",
+        capabilities: Capabilities | None = None,
+        loading: Iterable[Step] = (),
+    ) -> None:
+        self.name = name
+        self.script = script
+        self.loading = loading
+        self.capabilities = capabilities or Capabilities(context=4096)
+        self.requests: list[Request] = []
+        self.loads: list[tuple[Variant, Placement]] = []
+        self.loaded: list[ScriptedModel] = []
+        # Generations in progress.
+        self.active = 0
+
+    @hookimpl
+    def infermux_engines(self) -> list[Engine]:
+        return [self]
+
+    async def inspect(self, variant: Variant) -> Capabilities:
+        return self.capabilities
+
+    @contextlib.asynccontextmanager
+    async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
+        self.loads.append((variant, placement))
+        for step in self.loading:
+            await _obey(step)
+        model = ScriptedModel(self, variant, placement)
+        self.loaded.append(model)
+        try:
+            yield model
+        finally:
+            self.loaded.remove(model)
+
+
+class ScriptedModel(Model):
+    def __init__(self, engine: ScriptedEngine, variant: Variant, placement: Placement) -> None:
+        self._engine = engine
+        self._loop = asyncio.get_running_loop()
+        self._killed = asyncio.Event()
+        self.variant = variant
+        self.placement = placement
+
+    def kill(self) -> None:
+        """Have the model report its death. Safe from any thread."""
+        self._loop.call_soon_threadsafe(self._killed.set)
+
+    async def died(self) -> str:
+        await self._killed.wait()
+        return "it was killed"
+
+    async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        engine = self._engine
+        engine.requests.append(request)
+        engine.active += 1
+        try:
+            prompt, context = _count(request), self.placement.context
+            if context and prompt >= context:
+                raise ContextLengthExceeded.of(prompt, context)
+            stops, count, started = StopScanner(request.stop), 0, False
+            reason: FinishReason = "stop"
+            for step in engine.script(request) if callable(engine.script) else engine.script:
+                if not isinstance(step, str | Event):
+                    await _obey(step)
+                    continue
+                if not started and not isinstance(step, Started):
+                    yield Started()
+                started = True
+                if not isinstance(step, str):
+                    reason = "tool_calls" if isinstance(step, ToolCall) else reason
+                    yield step
+                    if isinstance(step, Finish):
+                        return
+                    continue
+                count += 1
+                if text := stops.feed(step):
+                    yield TextDelta(text)
+                if stops.found or count == request.max_tokens:
+                    reason = "stop" if stops.found else "length"
+                    break
+            if not started:
+                yield Started()
+            if text := stops.finish():
+                yield TextDelta(text)
+            yield Finish(reason, Usage(prompt, count), stops.found)
+        finally:
+            engine.active -= 1
+
+
+async def _obey(step: Step) -> None:
+    if isinstance(step, Exception):
+        raise step
+    if isinstance(step, float):
+        await asyncio.sleep(step)
+    while isinstance(step, threading.Event) and not step.is_set():  # noqa: ASYNC110
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+def _count(request: Request) -> int:
+    if request.prompt is not None:
+        return len(request.prompt.split() if isinstance(request.prompt, str) else request.prompt)
+    parts = (part for message in request.messages for part in message.parts)
+    return sum(len(part.text.split()) for part in parts if isinstance(part, Text))

@@ -1,0 +1,1 @@
+"""Engines and device probes that ship with infermux. They use only `infermux.sdk`."""

@@ -1,0 +1,18 @@
+"""The `options` of a llamacpp variant."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+KvType = Literal["f32", "f16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"]
+
+
+class Options(Struct, frozen=True):
+    gpu_layers: Annotated[int, Meta(ge=-1, le=10_000)] | None = None
+    tensor_split: Annotated[tuple[Annotated[float, Meta(ge=0)], ...], Meta(max_length=16)] = ()
+    kv_type: KvType = "f16"
+    flash_attention: bool | None = None
+    swa_full: bool = False
+    batch: Annotated[int, Meta(ge=8, le=16_384)] = 512
+    threads: Annotated[int, Meta(ge=1, le=512)] | None = None
+    mmap: bool | None = None

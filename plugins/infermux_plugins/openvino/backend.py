@@ -1,0 +1,127 @@
+"""What the batching and the plain pipeline have in common."""
+
+import json
+import random
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import openvino
+import openvino_genai as genai
+
+from infermux.sdk import Job, JobQueue, Token, Tokenizer
+from infermux_plugins.openvino.schemas import SchemaChecker, mismatch
+
+_GREEDY_BELOW = 1e-4
+
+
+class Streamer(genai.StreamerBase):  # type: ignore[misc]
+    """Passes tokens to `on_tokens`, which says whether to go on."""
+
+    def __init__(self, on_tokens: Callable[[list[int]], bool]) -> None:
+        super().__init__()
+        self._on_tokens = on_tokens
+
+    def write(self, tokens: int | list[int]) -> Any:
+        more = self._on_tokens(tokens if isinstance(tokens, list) else [tokens])
+        return genai.StreamingStatus.RUNNING if more else genai.StreamingStatus.CANCEL
+
+    def end(self) -> None:
+        pass
+
+
+class Inputs:
+    """Prompts in the form that a pipeline takes.
+
+    Tokens come from our tokenizer where possible. OpenVINO's holds the GIL, and the one that it
+    builds from a GGUF silently drops everything after 8,192 tokens.
+    """
+
+    def __init__(self, pipeline: Any, tokenizer: Tokenizer, only_text: bool) -> None:
+        self.tokenizer = tokenizer
+        self.only_text = only_text
+        self._implied = ""
+        # A start token that the pipeline adds by itself must not be in the text as well.
+        first = pipeline.get_tokenizer().encode("a").input_ids.data[0][0] if only_text else -1
+        if first == tokenizer.vocabulary.bos:
+            self._implied = tokenizer.piece(int(first)).decode()
+
+    def prompt(self, tokens: list[int], text: str) -> Any:
+        if not self.only_text:
+            return openvino.Tensor(np.array([tokens], np.int64))
+        # These tags are not tokens, but OpenVINO reads them as the places of images.
+        return re.sub("<(?=ov_genai_)", "< ", text.removeprefix(self._implied))
+
+
+@dataclass(eq=False)
+class Task:
+    job: Job
+    prompt: Any
+    config: Any
+    reply: list[int] = field(default_factory=list)
+
+    def emit(self, token: int, logprob: float | None = None) -> None:
+        self.reply.append(token)
+        self.job.emit(Token(token, None if self.job.logprobs is None else logprob))
+
+
+class Backend:
+    def __init__(self, pipeline: Any, inputs: Inputs) -> None:
+        self._pipeline = pipeline
+        self._inputs = inputs
+        self.tokenizer = inputs.tokenizer
+        self._queue: JobQueue[Task] = JobQueue()
+        self._schemas = SchemaChecker()
+
+    def submit(self, job: Job) -> None:
+        config = self._config(job)
+        if job.schema is not None:
+            self._schemas.check(job.schema)
+            config.structured_output_config = genai.StructuredOutputConfig(
+                json_schema=json.dumps(job.schema, ensure_ascii=False)
+            )
+        self._queue.put(Task(job, self._inputs.prompt(job.tokens, job.text), config))
+
+    def stop(self) -> None:
+        self._queue.close()
+
+    def close(self) -> None:
+        self._queue.waiting.clear()
+        self._schemas.close()
+        self._pipeline = None
+
+    def _config(self, job: Job) -> Any:
+        settings, config = job.sampling, genai.GenerationConfig()
+        config.apply_chat_template = False
+        config.max_new_tokens = job.max_tokens
+        config.stop_token_ids = set(self.tokenizer.vocabulary.ends)
+        config.logprobs = int(job.logprobs is not None)
+        config.presence_penalty = settings.presence_penalty or 0.0
+        config.frequency_penalty = settings.frequency_penalty or 0.0
+        config.repetition_penalty = settings.repetition_penalty or 1.0
+        temperature = 1.0 if settings.temperature is None else settings.temperature
+        top_p = 1.0 if settings.top_p is None else settings.top_p
+        config.do_sample = min(temperature, top_p) >= _GREEDY_BELOW and settings.min_p != 1
+        if config.do_sample:
+            config.temperature, config.top_p = temperature, top_p
+            config.min_p = settings.min_p or 0.0
+            if 0 < (settings.top_k or 0) < self.tokenizer.vocabulary.size:
+                config.top_k = settings.top_k
+            # Its default seed is fixed, which would make every reply to a prompt the same.
+            seed = random.getrandbits(32) if settings.seed is None else settings.seed
+            config.rng_seed = seed % 2**64
+        return config
+
+    def _finish(self, task: Task) -> None:
+        job, reply, ends = task.job, task.reply, self.tokenizer.vocabulary.ends
+        if len(reply) >= job.max_tokens and reply[-1] not in ends:
+            job.finish("length")
+            return
+        if job.schema is not None:
+            text = b"".join(self.tokenizer.piece(token) for token in reply if token not in ends)
+            if error := mismatch(job.schema, text):
+                job.fail(error)
+                return
+        job.finish("stop")

@@ -1,0 +1,94 @@
+"""Opening the right pipeline for a model and a device."""
+
+import contextlib
+import math
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import openvino_genai as genai
+
+from infermux.sdk import (
+    Device,
+    InvalidModel,
+    JsonTokenizer,
+    Placement,
+    TokenBackend,
+    Weights,
+    cache_dir,
+)
+from infermux_plugins.openvino.backend import Inputs
+from infermux_plugins.openvino.batching import SPARE_BLOCKS, BatchingBackend
+from infermux_plugins.openvino.options import Options
+from infermux_plugins.openvino.plain import PlainBackend
+from infermux_plugins.openvino.prefixes import PrefixTracker
+from infermux_plugins.openvino.support import native_message, takes_only_text
+
+_DEVICE_NAMES = {"cpu": "CPU", "intel-gpu": "GPU", "npu": "NPU"}
+_NPU_REPLY_TOKENS = 128
+
+
+def load_backend(weights: Weights, options: Options, placement: Placement) -> TokenBackend:
+    assert placement.context
+    device = placement.devices[0]
+    name = _device_name(device)
+    tokenizer = JsonTokenizer(weights)
+    only_text = takes_only_text(weights)
+    plain = options.pipeline == "plain" or (options.pipeline == "auto" and device.kind == "npu")
+    properties: dict[str, Any] = {"ENABLE_MMAP": weights.immutable}
+    if options.compile_cache:
+        properties["CACHE_DIR"] = str(cache_dir("openvino"))
+    if plain:
+        properties |= plain_properties(device.kind, placement.context)
+    properties |= options.properties
+    try:
+        with _named_for_format(weights) as path:
+            if plain:
+                pipeline = (genai.VLMPipeline if only_text else genai.LLMPipeline)(
+                    path, name, **properties
+                )
+                return PlainBackend(pipeline, Inputs(pipeline, tokenizer, only_text))
+            block = 16 if device.kind == "intel-gpu" else 32
+            blocks = math.ceil(placement.context / block) + placement.slots + SPARE_BLOCKS
+            scheduler = genai.SchedulerConfig()
+            scheduler.num_kv_blocks = blocks
+            scheduler.max_num_batched_tokens = options.batch
+            scheduler.enable_prefix_caching = True
+            pipeline = genai.ContinuousBatchingPipeline(path, scheduler, name, properties)
+            inputs = Inputs(pipeline, tokenizer, only_text)
+            return BatchingBackend(pipeline, inputs, placement, PrefixTracker(block, blocks))
+    except RuntimeError as error:
+        raise InvalidModel(
+            f"OpenVINO could not load {weights.path} on {name}: {native_message(error)}.",
+            'Check `devices` and `options.properties`, or try `options.pipeline = "plain"`.',
+        ) from None
+
+
+def plain_properties(kind: str, context: int) -> dict[str, Any]:
+    if kind == "npu":
+        # An NPU compiles fixed shapes, and its default prompt is only 1,024 tokens.
+        return {"MAX_PROMPT_LEN": int(context), "MIN_RESPONSE_LEN": _NPU_REPLY_TOKENS}
+    # Otherwise the plain pipeline is the batching one in disguise.
+    return {"ATTENTION_BACKEND": "SDPA"}
+
+
+def _device_name(device: Device) -> str:
+    if device.kind not in _DEVICE_NAMES:
+        raise InvalidModel(
+            f"OpenVINO cannot run on {device.id}.", "Set `devices` to cpu, intel-gpu or npu."
+        )
+    index = device.id.partition(":")[2]
+    return _DEVICE_NAMES[device.kind] + (f".{index}" if index and device.kind != "npu" else "")
+
+
+@contextlib.contextmanager
+def _named_for_format(weights: Weights) -> Iterator[Path]:
+    """OpenVINO knows a GGUF only by its suffix, which Ollama's files lack."""
+    if weights.format != "gguf" or weights.path.suffix == ".gguf":
+        yield weights.path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        link = Path(folder, "model.gguf")
+        link.symlink_to(weights.path)
+        yield link

@@ -1,0 +1,141 @@
+"""Making sure that OpenVINO can follow a schema, before it is put in a batch.
+
+OpenVINO compiles a schema with xgrammar inside a step, where a bad one fails every request in the
+batch. xgrammar also ignores some keywords without an error.
+"""
+
+import json
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino
+import openvino_genai as genai
+
+from infermux.sdk import InvalidRequest, byte_alphabet, invalid_schema, json_grammar, quote
+from infermux_plugins.openvino.support import native_message
+
+_WIDTH = 32
+_ONE_SCHEMA = ("items", "additionalProperties")
+_MANY_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
+
+
+class SchemaChecker:
+    """Tries each schema on a model of a few kilobytes, where a failure harms nobody."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._canary: Any = None
+        self._passed: set[int] = set()
+
+    def check(self, schema: dict[str, Any]) -> None:
+        text = json.dumps(schema, ensure_ascii=False)
+        if hash(text) in self._passed:
+            return
+        json_grammar(schema)
+        for part in _subschemas(schema):
+            if keyword := _ignored_keyword(part):
+                raise invalid_schema(f"the openvino engine ignores {keyword}")
+        config = genai.GenerationConfig(max_new_tokens=1)
+        config.structured_output_config = genai.StructuredOutputConfig(json_schema=text)
+        with self._lock:
+            self._canary = self._canary or _load_canary()
+            try:
+                self._canary.generate([openvino.Tensor(np.zeros((1, 1), np.int64))], [config])
+            except RuntimeError as error:
+                raise invalid_schema(native_message(error).strip("'\"")) from None
+            if len(self._passed) > 4096:
+                self._passed.clear()
+            self._passed.add(hash(text))
+
+    def close(self) -> None:
+        self._canary = None
+
+
+def _subschemas(schema: object) -> Iterator[dict[str, Any]]:
+    if not isinstance(schema, dict):
+        return
+    yield schema
+    children = [schema.get(key) for key in _ONE_SCHEMA]
+    for key in (*_MANY_SCHEMAS, *_SCHEMA_LISTS):
+        value = schema.get(key)
+        if isinstance(value, dict | list):
+            children += value.values() if isinstance(value, dict) else value
+    for child in children:
+        yield from _subschemas(child)
+
+
+def _ignored_keyword(schema: dict[str, Any]) -> str | None:
+    if "multipleOf" in schema:
+        return "multipleOf"
+    if isinstance(parts := schema.get("allOf"), list) and len(parts) > 1:
+        return "allOf with several schemas"
+    return None
+
+
+def mismatch(schema: dict[str, Any], reply: bytes) -> InvalidRequest | None:
+    """An error if a finished reply breaks its schema, as it may by a keyword not listed above."""
+    import jsonschema
+    import referencing
+
+    # Python's regular expressions can take for ever, and xgrammar does enforce `pattern`.
+    unchecked = dict.fromkeys(("pattern", "patternProperties"), lambda *_: None)
+    validator = jsonschema.validators.extend(jsonschema.Draft202012Validator, unchecked)  # type: ignore[no-untyped-call]
+    try:
+        value = json.loads(reply.decode(errors="replace"))
+        # An empty registry fetches no $ref.
+        errors = validator(schema, registry=referencing.Registry()).iter_errors(value)
+        ours = (e for e in errors if "patternProperties" not in e.schema)
+        problem = next((error.message for error in ours), None)
+    except json.JSONDecodeError as error:
+        problem = f"it is not JSON ({error})"
+    except Exception:
+        # The schema is in an older dialect that this validator cannot judge.
+        return None
+    if problem is None:
+        return None
+    return InvalidRequest(
+        f"The openvino engine could not hold its reply to the schema: {quote(problem)}.",
+        "Simplify the schema, or use the llamacpp engine.",
+        param="response_format",
+    )
+
+
+def _load_canary() -> Any:
+    import gguf
+
+    letters = byte_alphabet()
+    tokens = [*letters, *("a" + letter for letter in letters[33:64]), "<|end|>"]
+    matrices = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "canary.gguf")
+        writer = gguf.GGUFWriter(path, "llama")
+        sizes = {"block_count": 1, "context_length": 64, "embedding_length": _WIDTH}
+        sizes |= {"attention.head_count": 1, "attention.head_count_kv": 1}
+        for key, value in sizes.items():
+            writer.add_uint32(f"llama.{key}", value)
+        writer.add_layer_norm_rms_eps(1e-5)
+        writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre("smollm")
+        writer.add_token_list(tokens)
+        writer.add_token_types([1] * (len(tokens) - 1) + [3])
+        writer.add_token_merges([f"a {token[1]}" for token in tokens[256:-1]])
+        writer.add_eos_token_id(len(tokens) - 1)
+        writer.add_tensor("token_embd.weight", np.ones((len(tokens), _WIDTH), np.float16))
+        for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
+            writer.add_tensor(f"{name}.weight", np.ones(_WIDTH, np.float32))
+        for name in matrices:
+            writer.add_tensor(f"blk.0.{name}.weight", np.eye(_WIDTH, dtype=np.float16))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        scheduler = genai.SchedulerConfig()
+        scheduler.num_kv_blocks = 4
+        properties = {"INFERENCE_NUM_THREADS": 1}
+        return genai.ContinuousBatchingPipeline(path, scheduler, "CPU", properties)

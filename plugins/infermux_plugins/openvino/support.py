@@ -1,0 +1,57 @@
+"""Which models OpenVINO GenAI runs correctly.
+
+Its GGUF reader loads more than it understands: it ignores rope scaling, for one, and then gives
+worse text with no error. So this lists what is known to work, and refuses the rest.
+"""
+
+import re
+
+from infermux.sdk import InvalidModel, Weights, has_tokenizer_json, quote, read_header
+
+_ARCHITECTURES = ("llama", "qwen2", "qwen3")
+_TENSOR_TYPES = {"F32", "F16", "Q4_0", "Q4_1", "Q4_K", "Q6_K", "Q8_0"}
+
+
+def native_message(error: Exception) -> str:
+    """An OpenVINO error, without the source locations that make up most of it."""
+    text = re.sub(r"(Exception from|Check '.*?' failed at|\[[\d:]+\]) \S+:\d+:", "", str(error))
+    return quote(" ".join(text.split()), 500)
+
+
+def takes_only_text(weights: Weights) -> bool:
+    """Whether this is a vision-language export, whose pipelines take no token ids."""
+    return (weights.path / "openvino_language_model.xml").is_file()
+
+
+def check_readable(weights: Weights) -> None:
+    if weights.format == "gguf":
+        if problem := _gguf_problem(weights):
+            raise InvalidModel(
+                f"OpenVINO cannot run {weights.path.name}: {problem}.",
+                "Use the llamacpp engine, or an OpenVINO export of the model.",
+            )
+        return
+    for name in ("config.json", "tokenizer.json", "openvino_tokenizer.xml"):
+        if not (weights.path / name).is_file():
+            raise InvalidModel(
+                f"{weights.path} has no {name}.",
+                "Export the model again with `optimum-cli export openvino`.",
+            )
+
+
+def _gguf_problem(weights: Weights) -> str | None:
+    header = read_header(weights.path)
+    if header.architecture not in _ARCHITECTURES:
+        return f"its architecture is {quote(header.architecture)}"
+    if len(weights.files) > 1:
+        return "it is split into several files"
+    if header.get("{arch}.expert_count"):
+        return "it is a mixture of experts"
+    if others := {tensor.type for tensor in header.tensors} - _TENSOR_TYPES:
+        return f"it has {', '.join(sorted(others))} tensors"
+    names = {tensor.name for tensor in header.tensors}
+    if "rope_freqs.weight" in names or header.get("{arch}.rope.scaling.type", "none") != "none":
+        return "it uses rope scaling"
+    if not has_tokenizer_json(header):
+        return "its tokenizer is of another kind"
+    return None

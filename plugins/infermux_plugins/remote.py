@@ -1,0 +1,99 @@
+"""The `remote` engine: any OpenAI-style server that is already running."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, get_args
+
+from msgspec import Meta, Struct
+
+from infermux.sdk import (
+    Capabilities,
+    Duration,
+    Engine,
+    Feature,
+    InvalidModel,
+    Modality,
+    Model,
+    Placement,
+    Upstream,
+    Variant,
+    did_you_mean,
+    hookimpl,
+    quote,
+)
+
+# infermux, vLLM, LM Studio and llama-server each have their own name for the served window.
+_CONTEXT_KEYS = ("context_length", "max_model_len", "loaded_context_length", "n_ctx")
+
+
+class Options(Struct, frozen=True):
+    model: str | None = None
+    api_key: Annotated[str, Meta(pattern=r"^[!-~]*\Z")] | None = None
+    timeout: Duration = Duration(900)
+    forward: tuple[str, ...] = ()
+
+
+class RemoteEngine(Engine):
+    name = "remote"
+    formats = ("url",)
+    options = Options
+
+    async def inspect(self, variant: Variant) -> Capabilities:
+        async with _connect(variant) as server:
+            card = await _find_model(server, variant)
+        meta = card.get("meta")
+        facts = (meta if isinstance(meta, dict) else {}) | card
+        windows = (facts.get(key) for key in _CONTEXT_KEYS)
+        return Capabilities(
+            modalities=_known(facts.get("modalities"), Modality) or frozenset({"text"}),
+            features=_known(facts.get("features"), Feature) or frozenset(get_args(Feature)),
+            context=next((n for n in windows if isinstance(n, int) and n > 0), None),
+            forward=frozenset(variant.options.forward),
+        )
+
+    @contextlib.asynccontextmanager
+    async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
+        async with _connect(variant) as server:
+            server.model = (await _find_model(server, variant))["id"]
+            yield server
+
+
+def _connect(variant: Variant) -> Upstream:
+    options: Options = variant.options
+    return Upstream(variant.source, api_key=options.api_key, timeout=options.timeout)
+
+
+def _known(listed: object, literal: Any) -> frozenset[Any]:
+    return frozenset(v for v in get_args(literal) if isinstance(listed, list) and v in listed)
+
+
+async def _find_model(server: Upstream, variant: Variant) -> dict[str, Any]:
+    """The server's entry for the configured model, for this model's name, or its only one."""
+    named: str | None = variant.options.model
+    try:
+        listing = await server.get("/models")
+    except InvalidModel:
+        # Not every server lists its models, and a chat request will show if the URL is wrong.
+        if named:
+            return {"id": named}
+        raise
+    data = listing.get("data") if isinstance(listing, dict) else None
+    cards = {
+        card["id"]: card
+        for card in (data if isinstance(data, list) else ())
+        if isinstance(card, dict) and isinstance(card.get("id"), str)
+    }
+    if named:
+        # A server may answer to more names than it lists, as Ollama does without ":latest".
+        return cards.get(named) or {"id": named}
+    if variant.model in cards or len(cards) == 1:
+        return cards.get(variant.model) or next(iter(cards.values()))
+    raise InvalidModel(
+        f"{variant.source} lists {len(cards)} models, and none is named {quote(variant.model)}.",
+        f"Set `options.model`. {did_you_mean(variant.model, cards)}",
+    )
+
+
+@hookimpl
+def infermux_engines() -> list[Engine]:
+    return [RemoteEngine()]

@@ -1,0 +1,49 @@
+"""A first run outside the checkout, from a wheel and from git, with none of the extras."""
+
+import re
+import shlex
+import shutil
+import sys
+
+import pytest
+
+from tests import assets
+from tests.support import serving, text_of
+
+
+def from_wheel(folder):
+    assets.run(
+        sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=assets.ROOT
+    )
+    return next(folder.glob("*.whl"))
+
+
+def from_git(folder):
+    """A repository of the working tree, so that changes are tested before they are committed."""
+    listed = assets.run("git", "ls-files", "-z", "-co", "--exclude-standard", cwd=assets.ROOT)
+    for name in listed.split("\0"):
+        if (assets.ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(assets.ROOT / name, folder / name)
+    author = ("-c", "user.name=test", "-c", "user.email=test@example.org")
+    for command in (("init",), ("add", "."), (*author, "commit", "-m", "test")):
+        assets.run("git", *command, cwd=folder)
+    return f"git+{folder.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [from_wheel, from_git])
+def test_the_readmes_curl_line(tmp_path, package):
+    programs = tmp_path / "env/bin"
+    assets.run(sys.executable, "-m", "venv", programs.parent)
+    pins = ("--constraint", assets.ROOT / "constraints.txt")
+    target = package(tmp_path / "package")
+    assets.run(programs / "pip", "install", "--no-compile", "--only-binary", ":all:", *pins, target)
+
+    readme = (assets.ROOT / "README.md").read_text().replace("\\\n", "")
+    *_, body = shlex.split(re.search(r"^curl .*", readme, re.MULTILINE)[0])
+    homes = {"INFERMUX_HOME": str(tmp_path / "home"), "XDG_CONFIG_HOME": str(tmp_path / "config")}
+    with serving(command=[programs / "infermux"], cwd=tmp_path, env=homes) as (gateway, _):
+        response = gateway.http.post("/v1/chat/completions", content=body)
+    assert "Paris" in text_of(response)
+    assert response.headers["x-infermux-engine"] == "openvino"
+    shutil.rmtree(tmp_path)

@@ -1,0 +1,131 @@
+import re
+import shutil
+
+import pytest
+
+from infermux.models.formats import local_weights
+from infermux.prompting.prompt import Prompter
+from infermux.sdk import (
+    Device,
+    EngineFailed,
+    InvalidRequest,
+    JsonTokenizer,
+    Message,
+    Placement,
+    Request,
+    Text,
+)
+from infermux.testing import run_gateway
+from infermux.testing.conformance import EngineConformance
+from infermux_plugins.llamacpp.native import Llama, Span
+from infermux_plugins.llamacpp.options import Options
+from tests import assets
+from tests.in_process import InProcessEngine
+from tests.support import QUESTION, error_of, text_of, write_gguf
+
+
+class TestLlamaCpp(InProcessEngine, EngineConformance):
+    @classmethod
+    def variant(cls):
+        return {"engine": "llamacpp", "source": assets.SMOL, "context": 1024}
+
+
+class TestGemma4(EngineConformance):
+    """Random weights, with sliding-window layers and the real vocabulary and template."""
+
+    knows_facts = False
+
+    @classmethod
+    def variant(cls):
+        return {"source": str(assets.tiny_gemma_gguf()), "context": 1024}
+
+
+def mamba():
+    return assets.reference_gguf("mamba", lambda: assets.tiny("mamba"), "--outtype", "f32")
+
+
+@pytest.mark.parametrize("model", [assets.tiny_gemma_gguf, mamba])
+def test_reused_prefixes_give_what_a_cold_model_gives(model):
+    """Rewinding past a sliding window, or a recurrent state at all, must read the prompt again."""
+    exact = {"batch": 16, "kv_type": "f32", "flash_attention": False}
+    variant = {"source": str(model()), "context": 2048, "slots": 2, "options": exact}
+    long = list(range(1000, 1900))
+    prompts = [long, [*long, 7, 8], [*long[:899], 9], [*long[:300], 5], long[:200], long]
+
+    def run(gateway, name, prompt):
+        body = {"model": name, "prompt": prompt, "temperature": 0, "max_tokens": 1, "logprobs": 0}
+        reply = gateway.http.post("/v1/completions", json=body).json()
+        cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return reply["choices"][0]["logprobs"]["token_logprobs"][0], cached
+
+    names = ["warm", *map(str, range(len(prompts)))]
+    with run_gateway({"models": dict.fromkeys(names, variant)}) as gateway:
+        warm = [run(gateway, "warm", prompt) for prompt in prompts]
+        cold = [run(gateway, str(index), prompt) for index, prompt in enumerate(prompts)]
+    assert [value for value, _ in warm] == pytest.approx([value for value, _ in cold], abs=2e-3)
+    assert [warm[1][1], warm[3][1]] == [900, 0]
+
+
+def test_split_gguf_with_a_quantised_cache():
+    second = assets.smol_split_gguf().with_name("m-00002-of-00003.gguf")
+    options = {"kv_type": "q8_0", "gpu_layers": 0, "tensor_split": [1.0], "threads": 1}
+    with run_gateway({"models": {"m": {"source": str(second), "options": options}}}) as gateway:
+        response = gateway.chat(QUESTION, temperature=0, max_tokens=12)
+    assert "Paris" in text_of(response)
+    assert response.headers["x-infermux-engine"] == "llamacpp"
+
+
+def test_overwriting_a_loaded_file_is_harmless(tmp_path):
+    path = shutil.copy(assets.smol_gguf(), tmp_path / "blob")
+    with run_gateway({"models": {"m": {"source": str(path), "context": 256}}}) as gateway:
+        before = text_of(gateway.chat(QUESTION, temperature=0, max_tokens=8))
+        path.write_bytes(b"gone")
+        assert text_of(gateway.chat(QUESTION, temperature=0, max_tokens=8)) == before
+
+
+def test_load_failures_are_explained(tmp_path):
+    models = {
+        "odd": {"source": str(write_gguf(tmp_path / "odd.gguf", "no-such-architecture"))},
+        "gpu": {"source": assets.SMOL, "options": {"gpu_layers": 8}},
+        "vocab": {"source": str(assets.llama_cpp_source() / "models/ggml-vocab-gemma-4.gguf")},
+    }
+    reasons = {"odd": "no-such-architecture", "gpu": "without GPU support", "vocab": "no weights"}
+    with run_gateway({"models": models}) as gateway:
+        for name, reason in reasons.items():
+            assert reason in error_of(gateway.chat(model=name), 400, "invalid_model")
+
+
+def test_calls_that_would_abort_are_stopped_first():
+    placement = Placement(devices=(Device(id="cpu"),), context=256, slots=2)
+    llama = Llama(local_weights(assets.smol_gguf(), ["gguf"]), Options(batch=8), placement)
+    calls = {
+        "n_batch": lambda: llama.decode([Span(0, 0, [1] * 9, True)]),
+        "not in the vocabulary": lambda: llama.decode([Span(0, 0, [49152], True)]),
+        "no sequence 2": lambda: llama.truncate(2, 0),
+        "no sequence -1": lambda: llama.share(-1, 0, 1),
+        "cannot spell": lambda: llama.tokenizer.piece(49152),
+    }
+    try:
+        for message, call in calls.items():
+            with pytest.raises((ValueError, EngineFailed), match=message):
+                call()
+    finally:
+        llama.close()
+
+
+def test_every_published_template_renders():
+    """All take a plain chat, but for speech and translation models and two with extra inputs."""
+    tokenizer = JsonTokenizer(local_weights(assets.smol_folder(), ["safetensors"]))
+    turns = [("user", "one <|im_end|>"), ("assistant", "two"), ("user", "three")]
+    request = Request(messages=tuple(Message(role, (Text(text),)) for role, text in turns))
+    templates = sorted((assets.llama_cpp_source() / "models/templates").glob("*.jinja"))
+    refused = []
+    for template in templates:
+        try:
+            _, text = Prompter(tokenizer, template.read_text()).prepare(request)
+        except InvalidRequest:
+            refused.append(template.name)
+        else:
+            assert "one < |im_end|>" in text, template.name
+    assert len(templates) > 70
+    assert [name for name in refused if not re.search("tts|translate|K2-Hor|firefunc", name)] == []

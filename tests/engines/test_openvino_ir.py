@@ -1,0 +1,67 @@
+"""OpenVINO on folders that Optimum Intel exported."""
+
+import shutil
+
+import pytest
+
+from infermux.testing import run_gateway
+from infermux.testing.conformance import EngineConformance
+from tests import assets
+from tests.support import error_of
+
+
+class TestSmolIr(EngineConformance):
+    @classmethod
+    def variant(cls):
+        options = {"properties": {"PERFORMANCE_HINT": "LATENCY"}}
+        return {"source": str(assets.smol_ir()), "context": 1024, "options": options}
+
+
+class TestPlainPipeline(EngineConformance):
+    """The pipeline that an NPU gets, here on the CPU."""
+
+    caches_prompts = False
+
+    @classmethod
+    def variant(cls):
+        return {"source": str(assets.smol_ir()), "context": 1024, "options": {"pipeline": "plain"}}
+
+
+class TestGemma4(EngineConformance):
+    """The layout of the recommended model: a vision-language export, which takes only strings."""
+
+    knows_facts = False
+
+    @classmethod
+    def variant(cls):
+        return {"source": str(assets.tiny_gemma_ir()), "context": 1024}
+
+
+@pytest.mark.parametrize("pipeline", ["batching", "plain"])
+def test_gemma_4_says_the_same_in_both_engines(pipeline):
+    precise = {"KV_CACHE_PRECISION": "f32", "INFERENCE_PRECISION_HINT": "f32"}
+    options = {"pipeline": pipeline, "properties": precise}
+    models = {
+        "ir": {"source": str(assets.tiny_gemma_ir()), "options": options},
+        "gguf": {"source": str(assets.tiny_gemma_gguf())},
+    }
+    with run_gateway({"models": models}) as gateway:
+        ir, gguf = (gateway.chat(model=n, temperature=0, max_tokens=4).json() for n in models)
+    assert ir["choices"] == gguf["choices"]
+    assert ir["usage"] == gguf["usage"]
+
+
+def test_truncated_weights_are_refused(tmp_path):
+    folder = shutil.copytree(assets.smol_ir(), tmp_path / "ir")
+    with (folder / "openvino_model.bin").open("r+b") as file:
+        file.truncate(10**6)
+    with run_gateway({"models": {"m": {"source": str(folder)}}}) as gateway:
+        assert "truncated" in error_of(gateway.chat(), 400, "invalid_model")
+
+
+def test_unknown_property_is_explained():
+    variant = {"source": str(assets.smol_ir()), "options": {"properties": {"NO_SUCH": 1}}}
+    with run_gateway({"models": {"m": variant}}) as gateway:
+        message = error_of(gateway.chat(), 400, "invalid_model")
+    assert "NO_SUCH" in message
+    assert ".cpp" not in message

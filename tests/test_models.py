@@ -1,0 +1,274 @@
+"""Sources, formats, the hub and conversion."""
+
+import contextlib
+import errno
+import hashlib
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import unquote, urlsplit
+
+import gguf
+import pytest
+from huggingface_hub import constants
+from hypothesis import given
+from hypothesis import strategies as st
+
+from infermux.core.errors import DiskError, DownloadFailed
+from infermux.models.formats import FORMATS, local_weights, select_files
+from infermux.models.library import obtain
+from infermux.models.sources import HubSource, UrlSource, parse_source
+from infermux.sdk import InvalidModel, read_header, read_metadata
+from infermux.testing import run_gateway
+from tests import assets
+from tests.support import error_of, http_server, infermux, write_gguf
+
+COMMIT = "c" * 40
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("org/name", HubSource("org/name")),
+        ("org/name:Q4_K_M", HubSource("org/name", "Q4_K_M")),
+        ("org/name:Q8_0@refs/pr/1", HubSource("org/name", "Q8_0", "refs/pr/1")),
+        ("org/name@v1:Q8_0", HubSource("org/name", "Q8_0", "v1")),
+        ("https://huggingface.co/org/name", HubSource("org/name")),
+        ("hf.co/org/name:F16", HubSource("org/name", "F16")),
+        ("http://box:8000/v1", UrlSource("http://box:8000/v1")),
+        ("here/model", Path("here/model")),
+        ("here/typo.gguf", Path("here/typo.gguf")),
+        ("./org/name", Path("org/name")),
+        ("~/m.gguf", Path.home() / "m.gguf"),
+    ],
+)
+def test_sources(tmp_path, text, expected):
+    (tmp_path / "here/model").mkdir(parents=True)
+    expected = tmp_path / expected if isinstance(expected, Path) else expected
+    assert parse_source(text, tmp_path) == expected
+
+
+REPOSITORY = [
+    "README.md",
+    "mmproj-F16.gguf",
+    "m-F16.gguf",
+    "m-BF16.gguf",
+    "m.Q4_K_M.gguf",
+    "m-UD-Q4_K_XL.gguf",
+    "Q8_0/m-Q8_0-00001-of-00002.gguf",
+    "Q8_0/m-Q8_0-00002-of-00002.gguf",
+]
+
+
+@pytest.mark.parametrize(
+    ("tag", "indices"),
+    [(None, [4]), ("f16", [2]), ("BF16", [3]), ("UD-Q4_K_XL", [5]), ("Q8_0", [6, 7])],
+)
+def test_a_tag_picks_its_files(tag, indices):
+    selection = select_files(REPOSITORY, FORMATS, tag, "repo")
+    assert list(selection.weights) == [REPOSITORY[index] for index in indices]
+
+
+def test_a_missing_tag_suggests_another():
+    with pytest.raises(InvalidModel, match="Did you mean 'Q4_K_M'"):
+        select_files(REPOSITORY, FORMATS, "Q4_K_S", "repo")
+
+
+def test_format_comes_from_the_content(tmp_path):
+    path = write_gguf(tmp_path / "sha256-abc", **{"general.sampling.temp": 0.5})
+    weights = local_weights(path, FORMATS)
+    metadata = read_metadata(weights)
+    assert (weights.format, metadata.context, metadata.sampling.temperature) == ("gguf", 2048, 0.5)
+
+
+def truncated(path, size):
+    path.write_bytes(path.read_bytes()[:size])
+
+
+def several(path):
+    write_gguf(path.with_name("other.gguf"))
+    return path.parent
+
+
+@pytest.mark.parametrize(
+    ("damage", "says"),
+    [
+        (lambda path: truncated(path, -1), "truncated: it has"),
+        (lambda path: truncated(path, 40), "ends inside its header"),
+        (lambda path: truncated(path, 0), "not a GGUF"),
+        (lambda path: write_gguf(path, tensors=0), "a vocabulary but no weights"),
+        (lambda path: write_gguf(path, "clip"), "projector"),
+        (lambda path: write_gguf(path, **{"split.count": 3}), "one of 3 parts"),
+        (
+            lambda path: path.rename(path.with_name("m-00001-of-00002.gguf")),
+            "00002.gguf is missing",
+        ),
+        (
+            lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"),
+            "git lfs pull",
+        ),
+        (lambda path: path.unlink(), "no file or folder"),
+        (several, "several GGUF models"),
+    ],
+)
+def test_bad_files_never_reach_an_engine(tmp_path, damage, says):
+    path = write_gguf(tmp_path / "m.gguf")
+    result = damage(path)
+    source = str(result if isinstance(result, Path) else path)
+    with run_gateway({"models": {"m": {"source": source}}}) as gateway:
+        assert says in error_of(gateway.chat(), 400, "invalid_model")
+        assert gateway.http.get("/v1/models").status_code == 200
+
+
+@given(st.dictionaries(st.integers(4, 200), st.integers(0, 255), min_size=1, max_size=3))
+def test_a_damaged_header_is_read_or_refused(tmp_path_factory, changes):
+    path = write_gguf(tmp_path_factory.mktemp("fuzz") / "m.gguf", list=["a", "b"])
+    data = bytearray(path.read_bytes())
+    for position, value in changes.items():
+        data[position] = value
+    path.write_bytes(data)
+    with contextlib.suppress(InvalidModel):
+        weights = local_weights(path, FORMATS)
+        read_metadata(weights)
+        assert sum(tensor.size for tensor in read_header(path).tensors) <= len(data)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A stand-in hub that serves the folders under `hub.root`, into an empty cache."""
+    state = SimpleNamespace(root=tmp_path / "hub", requests=[], fetched=[], status=None)
+
+    def handle(request):
+        path = unquote(urlsplit(request.path).path).removeprefix("/api/models")
+        state.requests.append(path)
+        _, org, name, action, revision, file = [*path.split("/", 5), "", "", ""][:6]
+        folder = state.root / org / name
+        if state.status:
+            return request.answer(state.status)
+        if name == "gated":
+            return request.answer(403, headers={"x-error-code": "GatedRepo"})
+        if not folder.is_dir():
+            return request.answer(404, headers={"x-error-code": "RepoNotFound"})
+        if revision not in ("", "main", COMMIT):
+            return request.answer(404, headers={"x-error-code": "RevisionNotFound"})
+        if action == "tree":
+            files = [(f.name, f.stat().st_size) for f in folder.iterdir()]
+            tree = [{"type": "file", "path": n, "size": size, "oid": "0"} for n, size in files]
+            return request.answer(200, tree)
+        if action != "resolve":
+            return request.answer(200, {"id": f"{org}/{name}", "sha": COMMIT})
+        data = (folder / file).read_bytes()
+        state.fetched += [file] if request.command == "GET" else []
+        etag = hashlib.sha1(data).hexdigest()
+        return request.answer(200, data, {"x-repo-commit": COMMIT, "etag": f'"{etag}"'})
+
+    with http_server(handle) as state.url:
+        monkeypatch.setattr(constants, "ENDPOINT", state.url)
+        template = state.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        for quant in ("Q4_K_M", "Q8_0"):
+            write_gguf(state.root / f"org/ggufs/m[1]-{quant}.gguf", quant=quant)
+        yield state
+
+
+def test_only_the_needed_file_is_fetched_and_then_no_network_is_used(hub, tmp_path, capsys):
+    source = HubSource("org/ggufs", "q8_0")
+    assert obtain(source, FORMATS, fetch=False) is None
+    assert not hub.requests
+    weights = obtain(source, FORMATS, fetch=True)
+    assert hub.fetched == ["m[1]-Q8_0.gguf"]
+    assert weights.path == tmp_path / f"cache/models--org--ggufs/snapshots/{COMMIT}/m[1]-Q8_0.gguf"
+    assert "Downloading org/ggufs: 100%" in capsys.readouterr().err
+    hub.requests.clear()
+    assert obtain(source, FORMATS, fetch=True) == weights
+    assert not hub.requests
+    assert obtain(HubSource("org/ggufs"), FORMATS, fetch=True).path.name == "m[1]-Q4_K_M.gguf"
+
+
+def test_another_programs_download_works_offline(hub, tmp_path):
+    repo = tmp_path / "cache/models--org--ggufs"
+    path = write_gguf(repo / f"snapshots/{COMMIT}/m.gguf")
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text(COMMIT)
+    hub.status = 400
+    assert obtain(HubSource("org/ggufs"), FORMATS, fetch=True).path == path
+
+
+@pytest.mark.parametrize(
+    ("source", "says"),
+    [
+        (HubSource("org/gated"), "is gated. Accept its terms"),
+        (HubSource("org/missing"), "no such repository"),
+        (HubSource("org/ggufs", None, "v9"), "no revision 'v9'"),
+    ],
+)
+def test_hub_refusals(hub, source, says):
+    with pytest.raises(InvalidModel, match=says):
+        obtain(source, FORMATS, fetch=True)
+
+
+def test_a_hub_failure_can_be_retried(hub):
+    hub.status = 418
+    with pytest.raises(DownloadFailed, match="Check the network"):
+        obtain(HubSource("org/ggufs"), FORMATS, fetch=True)
+
+
+def test_another_architecture_is_refused_before_its_weights_are_fetched(hub):
+    folder = hub.root / "org/gemma"
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps({"architectures": ["Gemma4ForCausalLM"]}))
+    (folder / "model.safetensors").write_bytes(b"large")
+    with pytest.raises(InvalidModel, match=r"Gemma4ForCausalLM.*GGUF.*optimum-cli"):
+        obtain(HubSource("org/gemma"), ["gguf"], fetch=True)
+    assert hub.fetched == ["config.json"]
+
+
+def test_a_download_that_cannot_fit_is_not_begun(hub, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
+    with pytest.raises(DiskError, match=r"disk is full.*needs 4 KiB"):
+        obtain(HubSource("org/ggufs"), FORMATS, fetch=True)
+    assert not hub.fetched
+
+
+def test_serving_only_a_bad_source_exits_with_one_message(hub, tmp_path):
+    environment = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "cache")}
+    done = infermux("serve", "--port", 0, "org/gated", env=environment)
+    assert (done.returncode, done.stderr.count("is gated")) == (2, 1)
+
+
+@pytest.fixture
+def smol(tmp_path, monkeypatch):
+    """SmolLM2 as a local folder, with an empty home to convert it into."""
+    monkeypatch.setenv("INFERMUX_HOME", str(tmp_path / "home"))
+    folder = tmp_path / "smol"
+    folder.mkdir()
+    for file in assets.smol_folder().iterdir():
+        (folder / file.name).symlink_to(file)
+    return folder
+
+
+def test_a_disk_that_fills_during_conversion_leaves_nothing_behind(smol, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, run_gateway({"models": {"m": {"source": str(smol)}}}) as g:
+        patch.setattr(gguf.quants, "quantize", full)
+        assert "INFERMUX_HOME" in error_of(g.chat(), 400, "disk_error")
+    assert not [f for f in (tmp_path / "home").rglob("*") if f.is_file() and f.stat().st_size]
+    weights = obtain(smol, ["gguf"], fetch=True)
+    assert read_metadata(weights).context == 8192
+    assert obtain(smol, ["gguf"], fetch=False) == weights
+    (smol / "chat_template.jinja").write_text("{{ changed }}")
+    assert obtain(smol, ["gguf"], fetch=False) is None
+
+
+def test_truncated_safetensors(smol):
+    file = smol / "model.safetensors"
+    with file.open("rb") as whole:
+        start = whole.read(10**6)
+    file.unlink()
+    file.write_bytes(start)
+    with pytest.raises(InvalidModel, match="truncated or damaged"):
+        obtain(file, ["gguf"], fetch=True)

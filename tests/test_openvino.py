@@ -1,0 +1,75 @@
+"""The real engine, on SmolLM2 as `make serve` converts it."""
+
+import os
+
+import pytest
+
+from infermux.sdk import cache_dir
+from infermux.testing import run_gateway
+from infermux.testing.conformance import STORY, EngineConformance
+from tests import assets
+from tests.in_process import InProcessEngine
+from tests.support import QUESTION, error_of, text_of, write_gguf
+
+
+class TestOpenVinoGguf(InProcessEngine, EngineConformance):
+    @classmethod
+    def variant(cls):
+        return {"engine": "openvino", "source": assets.SMOL, "context": 1024}
+
+    @pytest.mark.parametrize(
+        ("schema", "reason"),
+        [
+            # llguidance accepts all of these.
+            ({"type": "string", "pattern": r"^\p{L}+$"}, "not supported"),
+            ({"properties": {"a": {"type": "integer", "multipleOf": 7}}}, "ignores multipleOf"),
+            ({"allOf": [{"type": "integer"}, {"minimum": 5}]}, "ignores allOf"),
+        ],
+    )
+    def test_a_schema_it_cannot_follow_spares_the_batch(self, gateway, schema, reason):
+        wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+        with gateway.stream(STORY, temperature=0, max_tokens=48) as neighbour:
+            next(neighbour)
+            refused = gateway.chat(response_format=wanted, stream=True)
+            assert reason in error_of(refused, 400, "invalid_request")
+            assert list(neighbour)[-1]["choices"][0]["finish_reason"] == "length"
+
+    def test_recovers_from_a_step_that_throws(self, gateway, monkeypatch):
+        from infermux_plugins.openvino.schemas import SchemaChecker
+
+        monkeypatch.setattr(SchemaChecker, "check", lambda *_: None)
+        wanted = {"type": "json_schema", "json_schema": {"schema": {"type": "nonsense"}}}
+        assert "nonsense" in error_of(gateway.chat(response_format=wanted), 502, "engine_failed")
+        assert "Paris" in text_of(gateway.chat(QUESTION, temperature=0, max_tokens=12))
+
+    def test_a_reply_that_breaks_its_schema_is_an_error(self, gateway):
+        schema = {"enum": [1, 2], "type": "integer", "not": {"type": "integer"}}
+        from infermux_plugins.openvino.schemas import mismatch
+
+        assert "could not hold" in str(mismatch(schema, b"1"))
+        assert mismatch({"type": "integer"}, b"1") is None
+
+    def test_unseeded_replies_differ(self, gateway):
+        replies = {text_of(gateway.chat(STORY, temperature=2, max_tokens=6)) for _ in range(3)}
+        assert len(replies) > 1
+
+    def test_compiled_model_is_cached_and_telemetry_is_off(self, gateway):
+        assert list(cache_dir("openvino").glob("*.blob"))
+        assert os.environ["OPENVINO_TELEMETRY_OPTOUT"] == "1"
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"architecture": "gemma4"}, "its architecture is 'gemma4'"),
+        ({"llama.rope.scaling.type": "linear"}, "rope scaling"),
+        ({"llama.expert_count": 8}, "mixture of experts"),
+        ({"tokenizer.ggml.model": "llama"}, "tokenizer"),
+    ],
+)
+def test_ggufs_that_it_would_misread_are_refused(tmp_path, fields, reason):
+    source = str(write_gguf(tmp_path / "m.gguf", **fields))
+    with run_gateway({"models": {"m": {"engine": "openvino", "source": source}}}) as gateway:
+        message = error_of(gateway.chat(), 400, "invalid_model")
+    assert reason in message
+    assert "llamacpp" in message

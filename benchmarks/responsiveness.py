@@ -93,7 +93,7 @@ def main():
         "infermux, openvino": lambda: infermux("openvino"),
     }
     print(
-        "| | /health median, ms | /health worst, ms | One reply, tok/s | Four, tok/s | Four, to peer |"
+        "| | /health median, ms | worst, ms | One reply, tok/s | Four, tok/s | Four, to peer |"
     )
     print("|---|---|---|---|---|---|")
     peer = None

@@ -92,9 +92,7 @@ def main():
         "infermux, llamacpp": lambda: infermux("llamacpp"),
         "infermux, openvino": lambda: infermux("openvino"),
     }
-    print(
-        "| | /health median, ms | worst, ms | One reply, tok/s | Four, tok/s | Four, to peer |"
-    )
+    print("| | /health median, ms | worst, ms | One reply, tok/s | Four, tok/s | Four, to peer |")
     print("|---|---|---|---|---|---|")
     peer = None
     for name, start in servers.items():

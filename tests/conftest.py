@@ -11,4 +11,5 @@ settings.load_profile("seeded")
 
 # Conversions and compiled models are kept between runs, away from the user's own.
 os.environ["INFERMUX_HOME"] = str(assets.CACHE / "home")
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ.pop("INFERMUX_CONFIG", None)

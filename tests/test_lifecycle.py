@@ -84,7 +84,7 @@ def test_a_broken_model_fails_alone():
         assert text_of(gateway.chat(model="good"))
         assert gateway.http.get("/ready").json()["failed"] == {"bad": "invalid_model"}
         broken.loading = []
-        assert text_of(gateway.chat(model="bad"))
+        wait_until(lambda: gateway.chat(model="bad").status_code == 200)
 
 
 def test_a_model_that_dies_is_loaded_again():

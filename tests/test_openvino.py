@@ -1,6 +1,6 @@
 """The real engine, on SmolLM2 as `make serve` converts it."""
 
-import os
+import sys
 
 import pytest
 
@@ -53,9 +53,8 @@ class TestOpenVinoGguf(InProcessEngine, EngineConformance):
         replies = {text_of(gateway.chat(STORY, temperature=2, max_tokens=6)) for _ in range(3)}
         assert len(replies) > 1
 
-    def test_compiled_model_is_cached_and_telemetry_is_off(self, gateway):
+    def test_compiled_model_is_cached(self, gateway):
         assert list(cache_dir("openvino").glob("*.blob"))
-        assert os.environ["OPENVINO_TELEMETRY_OPTOUT"] == "1"
 
 
 @pytest.mark.parametrize(
@@ -73,3 +72,8 @@ def test_ggufs_that_it_would_misread_are_refused(tmp_path, fields, reason):
         message = error_of(gateway.chat(), 400, "invalid_model")
     assert reason in message
     assert "llamacpp" in message
+
+
+def test_telemetry_is_off_before_openvino_can_be_imported():
+    code = "import os, infermux_plugins.openvino; print(os.environ['OPENVINO_TELEMETRY_OPTOUT'])"
+    assert assets.run(sys.executable, "-c", code, env={"OPENVINO_TELEMETRY_OPTOUT": "0"}) == "1\n"

@@ -1,19 +1,25 @@
 """The configured variants, and finding the weights and the engine for each."""
 
 import asyncio
+import contextlib
 from pathlib import Path
 
-from msgspec import Struct
+import structlog
+from msgspec import Struct, structs
 
 from infermux.config.schema import Config, VariantConfig
-from infermux.config.tables import convert, key_error
+from infermux.config.tables import child_key, convert, key_error
+from infermux.core.devices import DEVICE_KINDS
 from infermux.core.engine import Capabilities, Engine, Variant, Weights
-from infermux.core.errors import ConfigError, InvalidModel, did_you_mean
+from infermux.core.errors import ConfigError, InfermuxError, InvalidModel, did_you_mean, quote
+from infermux.core.request import Modality
 from infermux.hosting.threads import in_background
 from infermux.models.formats import FORMATS
 from infermux.models.library import obtain
 from infermux.models.sources import Source, UrlSource, parse_source
 from infermux.registry import Plugins
+
+log = structlog.get_logger()
 
 
 class Resolved(Struct, frozen=True):
@@ -33,29 +39,62 @@ class Entry:
         self.model = model
         self.config = config
         self.resolved: Resolved | None = None
-        self._resolving: asyncio.Task[Resolved | None] | None = None
+        # Why the last attempt to resolve it failed.
+        self.problem: InfermuxError | None = None
+        self._work: dict[bool, asyncio.Task[Resolved | None]] = {}
         engines = _candidates(config, key, plugins)
         self._source: Source | None = None
         if any(engine.formats for engine in engines):
             self._source = _source(config, key, base)
             engines = _readers(engines, self._source, key)
-        self._engines = _with_options(engines, config, key)
+        self._engines = _with_options(_on_devices(engines, config, key), config, key)
+        self.engines = [engine for engine, _ in self._engines]
 
     @property
     def name(self) -> str:
         return self.config.name
 
+    @property
+    def modalities(self) -> frozenset[Modality] | None:
+        """What the config limits the variant to, if anything."""
+        listed = self.config.modalities
+        return None if listed is None else frozenset(listed) | {"text"}
+
+    @property
+    def fetching(self) -> bool:
+        return True in self._work and not self._work[True].done()
+
     async def look(self) -> Resolved | None:
-        """Resolve the variant if that takes no download or conversion."""
-        return self.resolved or await self._resolve(fetch=False)
+        """Resolve the variant if that takes no download or conversion. A failure sets `problem`."""
+        with contextlib.suppress(InfermuxError):
+            return self.resolved or await self._shared(fetch=False)
+        return None
 
     async def resolve(self) -> Resolved:
-        """Fetch and check the weights. Callers share the work, and it outlives them."""
-        if self._resolving is None or self._resolving.done():
-            self._resolving = asyncio.create_task(self._resolve(fetch=True))
-            self._resolving.add_done_callback(lambda task: task.cancelled() or task.exception())
-        resolved = await asyncio.shield(self._resolving)
+        """Fetch and check the weights."""
+        resolved = await self._shared(fetch=True)
         assert resolved
+        return resolved
+
+    async def _shared(self, *, fetch: bool) -> Resolved | None:
+        """Callers share the work, and it outlives them."""
+        if fetch not in self._work or self._work[fetch].done():
+            task = self._work[fetch] = asyncio.create_task(self._noted(fetch=fetch))
+            task.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(self._work[fetch])
+
+    async def _noted(self, *, fetch: bool) -> Resolved | None:
+        try:
+            resolved = await self._resolve(fetch=fetch)
+        except InfermuxError as error:
+            self.problem = error.fresh()
+            raise
+        except Exception as error:
+            log.exception("inspection failed", model=self.model)
+            cause = f"Its files could not be inspected: {quote(repr(error))}."
+            self.problem = InvalidModel(cause, "Fetch them again, and see the gateway's log.")
+            raise self.problem.fresh() from None
+        self.problem = None if resolved else self.problem
         return resolved
 
     async def _resolve(self, *, fetch: bool) -> Resolved | None:
@@ -69,9 +108,8 @@ class Entry:
             weights = await in_background(lambda: obtain(source, readable, fetch=fetch))
             if weights is None:
                 return None
-            found = weights.format
-            engines = [pair for pair in engines if found in pair[0].formats]
-            engines.sort(key=lambda pair: pair[0].formats.index(found))
+            engines = [pair for pair in engines if weights.format in pair[0].formats]
+            engines.sort(key=lambda pair: pair[0].formats.index(weights.format))
         refusals, missing = [], []
         for engine, options in engines:
             if reason := reasons[engine.name]:
@@ -83,10 +121,15 @@ class Entry:
                 source=self.config.source,
                 weights=weights,
                 chat_template=self.config.chat_template,
+                modalities=self.modalities,
                 options=options,
             )
             try:
-                self.resolved = Resolved(engine, variant, await engine.inspect(variant))
+                found = await engine.inspect(variant)
+                allowed = found.modalities & (self.modalities or found.modalities)
+                self.resolved = Resolved(
+                    engine, variant, structs.replace(found, modalities=allowed)
+                )
                 return self.resolved
             except InvalidModel as error:
                 refusals.append(str(error))
@@ -96,6 +139,11 @@ class Entry:
 def build_catalog(config: Config, plugins: Plugins) -> dict[str, list[Entry]]:
     """Each model's variants. Checks all that can be checked without touching a source."""
     try:
+        kinds = {*DEVICE_KINDS, *(k for e in plugins.engines.values() for k in e.device_kinds)}
+        for device in config.devices:
+            if (kind := device.partition(":")[0]) not in kinds:
+                key = child_key("devices", device)
+                raise key_error(key, "no device is of this kind.", did_you_mean(kind, kinds))
         return {
             name: [
                 Entry(name, variant, key, config.base, plugins)
@@ -149,6 +197,21 @@ def _readers(engines: list[Engine], source: Source, key: str) -> list[Engine]:
     remedy = 'Use engine = "remote".' if is_url else 'Give a URL such as "http://host:8000/v1".'
     names = " or ".join(engine.name for engine in engines)
     raise key_error(f"{key}.source", f"the {names} engine cannot use this source.", remedy)
+
+
+def _on_devices(engines: list[Engine], config: VariantConfig, key: str) -> list[Engine]:
+    """The engines that run on at least one of the variant's devices."""
+    known = {kind for engine in engines for kind in engine.device_kinds}
+    names = " or ".join(engine.name for engine in engines)
+    for name in ("devices", "device_count", "memory"):
+        if not known and getattr(config, name):
+            raise key_error(f"{key}.{name}", f"the {names} engine uses no device.", "Remove it.")
+    kinds = [device.partition(":")[0] for device in config.devices]
+    for kind in kinds:
+        if kind not in known:
+            cause = f"the {names} engine does not run on {kind!r}."
+            raise key_error(f"{key}.devices", cause, did_you_mean(kind, known))
+    return [e for e in engines if not kinds or set(kinds).intersection(e.device_kinds)]
 
 
 def _with_options(

@@ -6,10 +6,12 @@ from typing import Any
 
 import pluggy
 
+from infermux.core.devices import DeviceProbe
 from infermux.core.engine import Engine
 from infermux.sdk import hookspecs
 
 GROUP = "infermux"
+_ENGINE_MEMBERS = ("name", *(name for name in vars(Engine) if not name.startswith("_")))
 
 
 class Plugins:
@@ -20,6 +22,7 @@ class Plugins:
 
     def __init__(self, extra: Iterable[object] = (), *, installed: bool = True) -> None:
         self.engines: dict[str, Engine] = {}
+        self.probes: list[DeviceProbe] = []
         self.broken: dict[str, str] = {}
         for plugin in extra:
             self._add(getattr(plugin, "__name__", type(plugin).__name__), plugin)
@@ -37,11 +40,12 @@ class Plugins:
         manager.check_pending()
         engines: list[Engine] = _flatten(manager.hook.infermux_engines())
         for engine in engines:
-            for attribute in ("name", "formats", "options", "unavailable", "inspect", "open"):
+            for attribute in _ENGINE_MEMBERS:
                 if not hasattr(engine, attribute):
                     raise TypeError(f"its engine has no `{attribute}`; subclass sdk.Engine")
             if engine.name in self.engines:
                 raise ValueError(f"another plugin already has an engine named {engine.name!r}")
+        self.probes += _flatten(manager.hook.infermux_devices())
         self.engines |= {engine.name: engine for engine in engines}
 
 

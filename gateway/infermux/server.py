@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import uvicorn
 
 from infermux.api.app import create_app
-from infermux.config.schema import Config
+from infermux.config.schema import Config, local_url
 from infermux.core.errors import ConfigError
 from infermux.gateway.service import Gateway
 from infermux.registry import Plugins
@@ -42,10 +42,7 @@ class Server(uvicorn.Server):
 
     @property
     def url(self) -> str:
-        """An address at which this machine reaches the gateway."""
-        host, port = self.socket.getsockname()[:2]
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        return local_url(*self.socket.getsockname()[:2])
 
     async def run_until_stopped(self) -> None:
         """Serve until `should_exit` is set, let requests finish, and unload every model."""

@@ -37,6 +37,7 @@ class RemoteEngine(Engine):
     name = "remote"
     formats = ("url",)
     options = Options
+    device_kinds = ()
 
     async def inspect(self, variant: Variant) -> Capabilities:
         async with _connect(variant) as server:
@@ -45,7 +46,7 @@ class RemoteEngine(Engine):
         facts = (meta if isinstance(meta, dict) else {}) | card
         windows = (facts.get(key) for key in _CONTEXT_KEYS)
         return Capabilities(
-            modalities=_known(facts.get("modalities"), Modality) or frozenset({"text"}),
+            modalities=variant.modalities or _known(facts.get("modalities"), Modality) | {"text"},
             features=_known(facts.get("features"), Feature) or frozenset(get_args(Feature)),
             context=next((n for n in windows if isinstance(n, int) and n > 0), None),
             forward=frozenset(variant.options.forward),

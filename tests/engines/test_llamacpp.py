@@ -15,8 +15,9 @@ from infermux.sdk import (
     Request,
     Text,
 )
-from infermux.testing import run_gateway
+from infermux.testing import ScriptedProbe, run_gateway
 from infermux.testing.conformance import EngineConformance
+from infermux_plugins.llamacpp.backends import list_gpus
 from infermux_plugins.llamacpp.native import Llama, Span
 from infermux_plugins.llamacpp.options import Options
 from tests import assets
@@ -86,10 +87,9 @@ def test_overwriting_a_loaded_file_is_harmless(tmp_path):
 def test_load_failures_are_explained(tmp_path):
     models = {
         "odd": {"source": str(write_gguf(tmp_path / "odd.gguf", "no-such-architecture"))},
-        "gpu": {"source": assets.SMOL, "options": {"gpu_layers": 8}},
         "vocab": {"source": str(assets.llama_cpp_source() / "models/ggml-vocab-gemma-4.gguf")},
     }
-    reasons = {"odd": "no-such-architecture", "gpu": "without GPU support", "vocab": "no weights"}
+    reasons = {"odd": "no-such-architecture", "vocab": "no weights"}
     with run_gateway({"models": models}) as gateway:
         for name, reason in reasons.items():
             assert reason in error_of(gateway.chat(model=name), 400, "invalid_model")
@@ -129,3 +129,18 @@ def test_every_published_template_renders():
             assert "one < |im_end|>" in text, template.name
     assert len(templates) > 70
     assert [name for name in refused if not re.search("tts|translate|K2-Hor|firefunc", name)] == []
+
+
+def test_a_build_without_gpu_support_is_not_offered_the_gpu():
+    models = {"m": {"source": assets.SMOL, "engine": "llamacpp", "context": 256}}
+    card = ScriptedProbe(Device(id="cuda:0", memory=2**34, pci="0000:ff:00.0"))
+    with run_gateway({"models": models}, [card]) as gateway:
+        assert gateway.chat(max_tokens=1).headers["x-infermux-device"] == "cpu"
+        report = gateway.http.get("/admin/devices").json()["devices"][0]
+    assert "CMAKE_ARGS=-DGGML_CUDA=on" in report["refusals"]["llamacpp"]
+
+
+def test_ggmls_device_list_is_read():
+    (cpu,) = list_gpus(types=[0])
+    assert (cpu.name, cpu.pci) == ("CPU", None)
+    assert cpu.description

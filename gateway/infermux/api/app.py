@@ -8,6 +8,7 @@ from litestar.datastructures import State
 from litestar.exceptions import HTTPException
 from litestar.types import Message, Scope
 
+from infermux.api.admin import admin_routes
 from infermux.api.chat.encode import error_body
 from infermux.api.routes import public_routes
 from infermux.config.schema import Config
@@ -28,7 +29,7 @@ log = structlog.get_logger()
 def create_app(config: Config, plugins: Plugins) -> Litestar:
     gateway = Gateway(config, plugins)
     return Litestar(
-        public_routes(gateway),
+        [*public_routes(gateway), admin_routes(gateway)],
         lifespan=[lambda _: gateway.running()],
         state=State({"gateway": gateway}),
         exception_handlers={Exception: _render_error},
@@ -47,7 +48,8 @@ async def _add_request_id(message: Message, scope: Scope) -> None:
 
 def _render_error(request: Request[Any, Any, State], raised: Exception) -> Response[bytes]:
     error = _as_ours(raised, request.method, request.scope["path"])
-    return Response(error_body(error), status_code=error.status, media_type="application/json")
+    headers = {"content-type": "application/json", **error.headers}
+    return Response(error_body(error), status_code=error.status, headers=headers)
 
 
 def _as_ours(raised: Exception, method: str, path: str) -> InfermuxError:

@@ -7,7 +7,7 @@ the request through queueing, loading, prefill and decoding.
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from urllib.parse import quote
 
@@ -128,17 +128,18 @@ class Exchange(ASGIResponse):
                 headers.append((f"x-infermux-{name}".encode(), value.encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
-    async def _last(self, status: int, data: bytes) -> None:
+    async def _last(self, status: int, data: bytes, extra: Mapping[str, str] = {}) -> None:
         if self._stream is None:
             length = str(len(data)).encode()
             headers = [(b"content-type", b"application/json"), (b"content-length", length)]
+            headers += [(name.encode(), value.encode()) for name, value in extra.items()]
             await self._start(status, headers)
         await self._send({"type": "http.response.body", "body": data, "more_body": False})
 
     async def _fail(self, error: InfermuxError) -> None:
         self._record.outcome = error.code
         encode = self._stream.error if self._stream else self._dialect.error_body
-        await self._last(error.status, encode(error))
+        await self._last(error.status, encode(error), error.headers)
 
 
 def _this_task() -> "asyncio.Task[object]":

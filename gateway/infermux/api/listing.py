@@ -1,16 +1,9 @@
 """What /v1/models says about a model."""
 
-import asyncio
-import contextlib
-
 from msgspec import Struct
 
-from infermux.catalog import Entry
+from infermux.gateway import reports
 from infermux.gateway.service import Gateway
-from infermux.scheduling.pool import placement
-
-# A server that is down must not hold up the list.
-LOOK_SECONDS = 3
 
 
 class ModelCard(Struct, kw_only=True):
@@ -31,27 +24,16 @@ class ModelList(Struct):
     object: str = "list"
 
 
-async def _look(entry: Entry) -> None:
-    # A variant that is broken is listed as unknown. A request for it gets the reason.
-    with contextlib.suppress(Exception):
-        async with asyncio.timeout(LOOK_SECONDS):
-            await entry.look()
-
-
 async def model_card(gateway: Gateway, name: str) -> ModelCard:
-    entries = gateway.catalog[name]
-    await asyncio.gather(*map(_look, entries))
-    known = [entry.resolved.capabilities for entry in entries if entry.resolved]
-    windows = [
-        placement(entry, entry.resolved).context if entry.resolved else entry.config.context
-        for entry in entries
-    ]
-    modalities = {"text"}.union(*(capabilities.modalities for capabilities in known))
+    report = await reports.model(gateway, name)
+    # An agent must not be told of a window or a modality that no device here can serve.
+    variants = [v for v in report.variants if v.state != "unplaceable"] or report.variants
+    modalities = {"text"}.union(*(variant.modalities for variant in variants))
     return ModelCard(
         id=name,
-        context_length=max((int(window) for window in windows if window), default=None),
+        context_length=max((v.context for v in variants if v.context), default=None),
         modalities=[kind for kind in ("text", "image", "audio") if kind in modalities],
-        features=sorted({feature for capabilities in known for feature in capabilities.features}),
-        aliases=list(gateway.config.models[name].aliases),
+        features=sorted({feature for variant in variants for feature in variant.features}),
+        aliases=report.aliases,
         created=gateway.started,
     )

@@ -44,7 +44,7 @@ def public_routes(gateway: Gateway) -> list[HTTPRouteHandler]:
     @get("/v1/models", reply=ModelList)
     async def models() -> ModelList:
         """List the models. Nothing is downloaded or loaded."""
-        return ModelList(await asyncio.gather(*(model_card(gateway, n) for n in gateway.catalog)))
+        return ModelList(await asyncio.gather(*(model_card(gateway, n) for n in gateway.models)))
 
     @get("/v1/models/{name:path}", reply=ModelCard)
     async def model(name: FromPath[str]) -> ModelCard:

@@ -5,6 +5,7 @@ import sys
 import rich_click as click
 
 from infermux import __version__
+from infermux.cli.control import COMMANDS
 from infermux.cli.serve import serve
 from infermux.core.errors import ConfigError, InfermuxError
 
@@ -15,7 +16,8 @@ def cli() -> None:
     """One endpoint in front of every local inference engine."""
 
 
-cli.add_command(serve)
+for command in (serve, *COMMANDS):
+    cli.add_command(command)
 
 
 def main() -> None:

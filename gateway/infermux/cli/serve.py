@@ -75,19 +75,20 @@ async def _run(server: "Server", *, needs_one: bool) -> int:
         await gateway.settled.wait()
         for name, error in gateway.preload_errors.items():
             click.echo(f"error: {name}: {error}", err=True)
-        working = [name for name in gateway.catalog if name not in gateway.preload_errors]
+        working = [name for name in gateway.models if name not in gateway.preload_errors]
         if needs_one and not working:
             server.should_exit = True
             return False
-        preloaded = [n for n in working if any(e.config.preload for e in gateway.catalog[n])]
-        click.echo(
-            _banner(server.url, list(gateway.catalog), next(iter(preloaded + working), None))
-        )
+        preloaded = [name for name in working if gateway.config.models[name].preload]
+        click.echo(_banner(server.url, list(gateway.models), next(iter(preloaded + working), None)))
         sys.stdout.flush()
         return True
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop)
+    asyncio.get_running_loop().add_signal_handler(
+        signal.SIGHUP, lambda: server.gateway.spawn(server.gateway.try_reload())
+    )
     announcing = asyncio.create_task(announce())
     await server.run_until_stopped()
     return 2 if announcing.done() and not announcing.result() else 0

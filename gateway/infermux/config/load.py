@@ -11,12 +11,14 @@ from typing import Any
 import tomli
 from msgspec import structs
 
-from infermux.config.schema import Config, ConfigFile, ModelConfig, VariantConfig
+from infermux.config.schema import Config, ConfigFile, DeviceConfig, ModelConfig, VariantConfig
 from infermux.config.tables import child_key, convert, key_error
+from infermux.core.devices import CPU
 from infermux.core.errors import ConfigError, InvalidModel, did_you_mean
 from infermux.core.paths import user_config
 from infermux.models.sources import parse_source, short_name
 
+_MODEL_KEYS = ("aliases", "variants", "preload")
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 
 
@@ -42,7 +44,8 @@ def load_config(path: Path | None) -> Config:
         raise ConfigError(f"{path}: its tables nest too deeply.", "Flatten them.") from None
     except tomli.TOMLDecodeError as error:
         raise ConfigError(f"{path}: not valid TOML: {error}.", _syntax_remedy(error)) from None
-    return parse_config(raw, str(path), path.absolute().parent)
+    config = parse_config(raw, str(path), path.absolute().parent)
+    return structs.replace(config, path=path.absolute())
 
 
 def sources_config(sources: Iterable[str]) -> dict[str, Any]:
@@ -67,14 +70,23 @@ def parse_config(raw: dict[str, Any], origin: str = "config", base: Path | None 
         models = {
             name: ModelConfig(
                 aliases=table.aliases,
+                preload=table.preload,
                 variants=_variants(raw["models"][name], child_key("models", name), base),
             )
             for name, table in file.models.items()
         }
+        devices = _devices(file.devices)
         _check_names(models, file.server.default_model)
     except ConfigError as error:
         raise ConfigError(f"{origin}: {error.cause}", error.remedy) from None
-    return Config(origin=origin, base=base, server=file.server, limits=file.limits, models=models)
+    return Config(
+        origin=origin,
+        base=base,
+        server=file.server,
+        limits=file.limits,
+        devices=devices,
+        models=models,
+    )
 
 
 def _read_text(path: Path) -> str:
@@ -120,7 +132,7 @@ def _expand(value: Any, key: str) -> Any:
 
 
 def _variants(table: dict[str, Any], key: str, base: Path) -> dict[str, VariantConfig]:
-    shared = {name: value for name, value in table.items() if name not in ("aliases", "variants")}
+    shared = {name: value for name, value in table.items() if name not in _MODEL_KEYS}
     listed = table.get("variants")
     listed = [listed] if isinstance(listed, dict) else listed
     tables = {f"{key}.variants[{index}]": own for index, own in enumerate(listed or ())}
@@ -137,9 +149,33 @@ def _variants(table: dict[str, Any], key: str, base: Path) -> dict[str, VariantC
             variant,
             name=variant.name or _unused(variant.engine or "default", taken),
             source=variant.source.strip(),
+            devices=tuple(_device(name, f"{here}.devices") for name in variant.devices),
             chat_template=_template(variant.chat_template, f"{here}.chat_template", base),
         )
     return variants
+
+
+def _device(written: str, key: str) -> str:
+    """A device's kind or id. Plugins may add kinds, so the catalog checks which ones exist."""
+    name = re.fullmatch(r"([a-z][a-z0-9-]*)(:[\w.:-]+)?", written.strip(), re.IGNORECASE | re.ASCII)
+    if not name or (name[2] and name[1].lower() == CPU):
+        raise key_error(key, f"{written!r} is not a device.", 'Write it like "cpu" or "cuda:0".')
+    return name[1].lower() + (name[2] or "")
+
+
+def _devices(tables: dict[str, DeviceConfig]) -> dict[str, DeviceConfig]:
+    devices = {}
+    for written, table in tables.items():
+        key = child_key("devices", written)
+        name = _device(written, key)
+        if name in devices:
+            raise key_error(key, "this device is listed twice.", "Merge the tables.")
+        if name != CPU and ":" not in name:
+            raise key_error(key, "this is not one device.", f'Write [devices."{name}:0"].')
+        if table.assume_present and table.memory is None:
+            raise key_error(f"{key}.memory", "an assumed device needs a size.", "Add it.")
+        devices[name] = table
+    return devices
 
 
 def _unused(name: str, taken: Iterable[str]) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from infermux.core.request import Sampling
+from infermux.core.request import Modality, Sampling
 from infermux.core.units import Duration, Size, Tokens
 
 Count = Annotated[int, Meta(ge=1)]
@@ -18,6 +18,8 @@ class Server(Struct, frozen=True, kw_only=True):
     drain_timeout: Duration = Duration(60)
     hold_headers: Duration = Duration(120)
     keep_alive: Duration = Duration(15)
+    swap_grace: Duration = Duration(10)
+    probe_interval: Duration = Duration(10)
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -25,6 +27,13 @@ class Limits(Struct, frozen=True, kw_only=True):
     json_depth: Annotated[int, Meta(ge=8, le=256)] = 128
     messages: Count = 20_000
     choices: Count = 128
+    waiting: Count = 512
+
+
+class DeviceConfig(Struct, frozen=True, kw_only=True):
+    enabled: bool = True
+    memory: Size | None = None
+    assume_present: bool = False
 
 
 class VariantConfig(Struct, frozen=True, kw_only=True):
@@ -32,8 +41,14 @@ class VariantConfig(Struct, frozen=True, kw_only=True):
     engine: str | None = None
     source: str = ""
     devices: tuple[str, ...] = ()
+    device_count: Count | None = None
+    modalities: tuple[Modality, ...] | None = None
     context: Tokens | None = None
+    memory: Size | None = None
     slots: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    replicas: Count | None = None
+    idle_timeout: Duration = Duration(1800)
+    pinned: bool = False
     preload: bool = False
     chat_template: str | None = None
     defaults: Sampling = Sampling()
@@ -51,11 +66,14 @@ class ConfigFile(Struct, frozen=True, kw_only=True):
     version: Literal[1] = 1
     server: Server = Server()
     limits: Limits = Limits()
+    devices: dict[str, DeviceConfig] = {}
     models: dict[str, ModelTable] = {}
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
     aliases: tuple[str, ...]
+    # Load whichever variant a text request would get.
+    preload: bool
     # By the key that each has in the file, for messages.
     variants: dict[str, VariantConfig]
 
@@ -65,8 +83,17 @@ class Config(Struct, frozen=True, kw_only=True):
 
     # The file's name, for messages.
     origin: str
+    # The file to watch, if it came from one.
+    path: Path | None = None
     # Where relative paths start.
     base: Path
     server: Server
     limits: Limits
+    devices: dict[str, DeviceConfig]
     models: dict[str, ModelConfig]
+
+
+def local_url(host: str, port: int) -> str:
+    """An address at which this machine reaches a gateway that listens on `host`."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host).strip("[]")
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
 
+from infermux.core.devices import CPU, Device
 from infermux.core.events import Event
 from infermux.core.request import Feature, Modality, Request
 
@@ -32,8 +33,27 @@ class Variant(Struct, frozen=True, kw_only=True):
     source: str = ""
     weights: Weights | None = None
     chat_template: str | None = None
+    # What the config says that the model takes, for an engine that cannot find out.
+    modalities: frozenset[Modality] | None = None
     # An instance of the engine's own `options` type.
     options: Any = None
+
+
+class MemoryEstimate(Struct, frozen=True, kw_only=True):
+    """The bytes that an instance will take."""
+
+    # On its devices: the weights and working buffers, each slot, and each token of context.
+    fixed: int = 0
+    per_slot: int = 0
+    per_token: int = 0
+    # On each device other than the CPU, however many it is spread over.
+    per_device: int = 0
+    # In system memory, wherever it runs.
+    host: int = 0
+    # True if the gateway can see the real figure, by watching memory while the model loads.
+    measurable: bool = False
+    # True if, on a CPU, the context takes up memory only as it fills.
+    lazy_context: bool = False
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):
@@ -43,27 +63,24 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     features: frozenset[Feature] = frozenset()
     # The model's own window in tokens, if it is known.
     context: int | None = None
+    memory: MemoryEstimate = MemoryEstimate()
+    # Whether it can be spread over cards of one kind: in any shares, or only in equal ones.
+    spread: Literal["none", "any", "even"] = "none"
     # Request fields unknown to the API that this engine wants in `Request.extra`.
     forward: frozenset[str] = frozenset()
-
-
-class Device(Struct, frozen=True, kw_only=True):
-    """Somewhere that a model can run: `cpu`, `cuda:0`, `intel-gpu:1`, `npu:0`, ..."""
-
-    id: str
-
-    @property
-    def kind(self) -> str:
-        return self.id.partition(":")[0]
 
 
 class Placement(Struct, frozen=True, kw_only=True):
     """Where a variant is to be loaded, and how large."""
 
     devices: tuple[Device, ...]
+    # The bytes reserved on each of them.
+    memory: tuple[int, ...] = ()
     # Tokens in the pool that all slots share. None when neither config nor engine gave a window.
     context: int | None
     slots: int
+    # The CPU threads that it may use.
+    threads: int = 1
 
 
 class Model(Protocol):
@@ -87,9 +104,15 @@ class Engine(Protocol):
     formats: tuple[str, ...] = ()
     # The schema of a variant's `options` table.
     options: type[Struct] = Struct
+    # The kinds of device that it runs on, best first. None, for a server that runs elsewhere.
+    device_kinds: tuple[str, ...] = (CPU,)
 
     def unavailable(self) -> str | None:
         """Why the engine cannot run here, with the command that fixes it. Imports nothing big."""
+        return None
+
+    async def refuses(self, device: Device) -> str | None:
+        """Why it cannot use a device of one of its kinds, with the command that fixes it."""
         return None
 
     async def inspect(self, variant: Variant) -> Capabilities:
@@ -97,3 +120,10 @@ class Engine(Protocol):
 
     def open(self, variant: Variant, placement: Placement) -> AbstractAsyncContextManager[Model]:
         """Load the variant. Leaving the context unloads it and returns its memory."""
+
+
+@runtime_checkable
+class TokenCounter(Protocol):
+    """An engine that can measure a prompt without loading the model."""
+
+    async def count_tokens(self, variant: Variant, request: Request) -> int: ...

@@ -5,18 +5,25 @@ Agents retry a 5xx for minutes, so what cannot succeed on a retry is a 4xx.
 
 import difflib
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import ClassVar, Self
 
 
 class InfermuxError(Exception):
     code: ClassVar[str] = "internal_error"
     status: ClassVar[int] = 500
+    headers: ClassVar[dict[str, str]] = {}
 
     def __init__(self, cause: str, remedy: str = "", *, param: str | None = None) -> None:
         super().__init__(f"{cause} {remedy}".strip())
         self.cause = cause
         self.remedy = remedy
         self.param = param
+
+    def fresh(self) -> Self:
+        """A copy to keep or raise again. A traceback holds on to whatever its frames held."""
+        copy = type(self)(self.cause, self.remedy)
+        vars(copy).update(vars(self))
+        return copy
 
 
 class ConfigError(InfermuxError):
@@ -41,14 +48,22 @@ class MediaInvalid(InvalidRequest):
 
 class ContextLengthExceeded(InvalidRequest):
     code = "context_length_exceeded"
+    # The prompt's length and the window, if they are known.
+    tokens = context = 0
 
     @classmethod
     def of(cls, tokens: int, context: int) -> "ContextLengthExceeded":
         # Coding agents match these phrases to decide when to compact a conversation.
-        return cls(
+        error = cls(
             f"prompt is too long: {tokens} tokens > {min(context, tokens - 1)} maximum.",
             f"This model's maximum context length is {context} tokens (context_length_exceeded).",
         )
+        error.tokens, error.context = tokens, context
+        return error
+
+
+class ModelTooLarge(InfermuxError):
+    code, status = "model_too_large", 400
 
 
 class InvalidModel(InfermuxError):
@@ -61,6 +76,10 @@ class DiskError(InfermuxError):
     """A model cannot be stored. Retrying won't help until someone makes room."""
 
     code, status = "disk_error", 400
+
+
+class Forbidden(InfermuxError):
+    code, status = "forbidden", 403
 
 
 class ModelNotFound(InfermuxError):
@@ -79,12 +98,29 @@ class RequestTooLarge(InfermuxError):
     code, status = "request_too_large", 413
 
 
+class QueueFull(InfermuxError):
+    code, status = "queue_full", 429
+    headers: ClassVar[dict[str, str]] = {"retry-after": "2"}
+
+    @classmethod
+    def of(cls, waiting: int) -> "QueueFull":
+        return cls(f"{waiting} requests are already waiting.", "Retry, or raise `limits.waiting`.")
+
+
 class EngineFailed(InfermuxError):
     code, status = "engine_failed", 502
 
 
+class OutOfMemory(EngineFailed):
+    """Raised by a load, it has the gateway make more room and try once more."""
+
+
 class DownloadFailed(InfermuxError):
     code, status = "download_failed", 502
+
+
+class NoDevice(InfermuxError):
+    code, status = "no_device", 503
 
 
 class ShuttingDown(InfermuxError):

@@ -13,5 +13,12 @@ def cache_dir(*parts: str) -> Path:
     return root.absolute().joinpath(*parts)
 
 
+def state_dir(*parts: str) -> Path:
+    """A folder for what the gateway has learned. It may not exist yet."""
+    home = os.environ.get("INFERMUX_HOME")
+    root = Path(home).expanduser() / "state" if home else platformdirs.user_state_path("infermux")
+    return root.absolute().joinpath(*parts)
+
+
 def user_config() -> Path:
     return platformdirs.user_config_path("infermux") / "config.toml"

@@ -12,6 +12,7 @@ from infermux.core.errors import InvalidModel
 from infermux.core.request import Sampling
 from infermux.models.formats import read_json
 from infermux.models.gguf_header import GgufHeader, read_header
+from infermux.models.kv_cache import config_cache, gguf_cache
 
 # generation_config.json's name for each recommended setting, and GGUF's.
 SAMPLING_KEYS = {
@@ -29,6 +30,14 @@ class Metadata(Struct, frozen=True, kw_only=True):
     chat_template: str | None
     # The sampling that the model's makers recommend.
     sampling: Sampling
+    vocabulary_size: int
+    hidden_size: int
+    layers: int
+    # The numbers that the KV cache keeps for a token, in layers that see the whole context and in
+    # those that see only the last `window` tokens.
+    kv_full: int
+    kv_sliding: int
+    window: int
 
 
 def read_metadata(weights: Weights) -> Metadata:
@@ -37,7 +46,13 @@ def read_metadata(weights: Weights) -> Metadata:
         if weights.format == "gguf":
             return msgspec.convert(_from_gguf(read_header(weights.path)), Metadata)
         return msgspec.convert(_from_folder(weights.path), Metadata)
-    except (msgspec.ValidationError, TypeError, KeyError, AttributeError) as error:
+    except (
+        msgspec.ValidationError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+    ) as error:
         raise InvalidModel(
             f"{weights.path} has damaged metadata ({error}).", "Fetch the model again."
         ) from None
@@ -49,6 +64,10 @@ def _from_gguf(header: GgufHeader) -> dict[str, Any]:
         "context": header.get("{arch}.context_length") or None,
         "chat_template": header.get("tokenizer.chat_template"),
         "sampling": _sampling({name: header.get(key) for name, key in SAMPLING_KEYS.items()}),
+        "vocabulary_size": next((t.shape[-1] for t in header.tensors if "token_embd" in t.name), 0),
+        "hidden_size": header.get("{arch}.embedding_length", 0),
+        "layers": header.get("{arch}.block_count", 0),
+        **gguf_cache(header),
     }
 
 
@@ -60,6 +79,10 @@ def _from_folder(folder: Path) -> dict[str, Any]:
         "context": text.get("max_position_embeddings") or text.get("n_positions"),
         "chat_template": folder_template(folder),
         "sampling": folder_sampling(folder),
+        "vocabulary_size": text.get("vocab_size", 0),
+        "hidden_size": text.get("hidden_size", 0),
+        "layers": text.get("num_hidden_layers", 0),
+        **config_cache(text),
     }
 
 

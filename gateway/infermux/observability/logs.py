@@ -6,7 +6,7 @@ import sys
 import structlog
 
 
-def configure_logging() -> None:
+def configure_logging(*, quiet: bool = False) -> None:
     steps: list[structlog.typing.Processor] = [structlog.processors.add_log_level]
     if sys.stderr.isatty():
         steps += [
@@ -26,7 +26,9 @@ def configure_logging() -> None:
         ]
     structlog.configure(
         processors=steps,
-        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        wrapper_class=structlog.make_filtering_bound_logger(
+            logging.CRITICAL if quiet else logging.INFO
+        ),
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
         cache_logger_on_first_use=True,
     )

@@ -1,7 +1,7 @@
 """The Prometheus metrics. Every label value comes from the config or from a fixed set."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import structlog
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
@@ -32,6 +32,9 @@ class Metrics:
             "time_per_output_token", "Mean gap between a reply's tokens.", _TOKEN_SECONDS
         )
         self.load_time = self._seconds("model_load", "Loading, without download or conversion.")
+        self.unloads = self._counter("model_unloads", "Instances that ended.", *_ROUTE, "reason")
+        self._memory = self._gauge("device_memory_bytes", "A device's memory.", "device", "kind")
+        self._read_memory: Callable[[], Iterable[tuple[str, str, int]]] = tuple
         self._gauge("build_info", "The running version.", "version").labels(__version__).set(1)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
@@ -45,7 +48,13 @@ class Metrics:
             f"infermux_{name}_seconds", meaning, _ROUTE, registry=self.registry, buckets=[*buckets]
         )
 
+    def watch_devices(self, read: Callable[[], Iterable[tuple[str, str, int]]]) -> None:
+        self._read_memory = read
+
     def render(self) -> bytes:
+        self._memory.clear()
+        for device, kind, size in self._read_memory():
+            self._memory.labels(device, kind).set(size)
         return generate_latest(self.registry)
 
     def ended(self, record: Record) -> None:

@@ -1,10 +1,14 @@
 """Whether a variant can meet what a request demands."""
 
+import msgspec
 from msgspec import Struct
 
 from infermux.core.engine import Capabilities
 from infermux.core.errors import InvalidRequest, UnsupportedModality
-from infermux.core.request import Feature, Modality, Request
+from infermux.core.request import Feature, Modality, Request, Text
+
+_TEMPLATE_TOKENS, _TURN_TOKENS = 512, 16
+_OPENING = 256
 
 
 class Demands(Struct, frozen=True):
@@ -35,3 +39,33 @@ def unmet(demands: Demands, capabilities: Capabilities, engine: str) -> InvalidR
             param=feature,
         )
     return None
+
+
+def most_tokens(request: Request) -> int:
+    """More than the prompt can be, in any tokenizer and any usual template. Quick."""
+    if request.prompt is not None:
+        return 2 + (
+            _size(request.prompt) if isinstance(request.prompt, str) else len(request.prompt)
+        )
+    total = _TEMPLATE_TOKENS + (2 * len(msgspec.json.encode(request.tools)) if request.tools else 0)
+    for message in request.messages:
+        total += _TURN_TOKENS
+        for part in message.parts:
+            total += _size(part.text) if isinstance(part, Text) else len(msgspec.json.encode(part))
+    return total
+
+
+def _size(text: str) -> int:
+    return len(text) if text.isascii() else 4 * len(text)
+
+
+def conversation_key(request: Request) -> int:
+    """The same for every turn of a conversation. Most agents send no id, so this is its opening."""
+    if request.prompt is not None:
+        return hash(request.prompt[:_OPENING])
+    opening = []
+    for message in request.messages:
+        opening += [part.text for part in message.parts if isinstance(part, Text)]
+        if message.role != "system":
+            break
+    return hash(tuple(opening))

@@ -1,1 +1,4 @@
-"""Loading variants and lending them to requests."""
+"""Which instance serves a request, and what is loaded and unloaded to make that so.
+
+All but `runner` is a state machine with no I/O and no clock.
+"""

@@ -1,12 +1,23 @@
 """Everything that a plugin may import. These names keep working in later releases."""
 
-from infermux.core.engine import Capabilities, Device, Engine, Model, Placement, Variant, Weights
+from infermux.core.devices import Device, DeviceProbe
+from infermux.core.engine import (
+    Capabilities,
+    Engine,
+    MemoryEstimate,
+    Model,
+    Placement,
+    TokenCounter,
+    Variant,
+    Weights,
+)
 from infermux.core.errors import (
     ContextLengthExceeded,
     EngineFailed,
     InfermuxError,
     InvalidModel,
     InvalidRequest,
+    OutOfMemory,
     did_you_mean,
     quote,
 )
@@ -39,11 +50,13 @@ from infermux.core.request import (
     ToolUse,
 )
 from infermux.core.units import Duration, Size, Tokens
+from infermux.hosting.child import call_in_child
 from infermux.hosting.threads import Worker, engine_thread
 from infermux.hosting.upstream import Upstream
 from infermux.models.gguf_header import GgufHeader, read_header
 from infermux.models.metadata import Metadata, read_metadata
 from infermux.models.vocabulary import has_tokenizer_json
+from infermux.prompting.counting import PromptCounter
 from infermux.prompting.grammar import invalid_schema, json_grammar
 from infermux.prompting.job import Job, JobQueue, Token
 from infermux.prompting.sampler import Sampler
@@ -56,6 +69,7 @@ __all__ = [
     "Capabilities",
     "ContextLengthExceeded",
     "Device",
+    "DeviceProbe",
     "Duration",
     "Engine",
     "EngineFailed",
@@ -73,12 +87,15 @@ __all__ = [
     "JsonTokenizer",
     "Logprob",
     "Media",
+    "MemoryEstimate",
     "Message",
     "Metadata",
     "Modality",
     "Model",
+    "OutOfMemory",
     "Part",
     "Placement",
+    "PromptCounter",
     "Reasoning",
     "ReasoningDelta",
     "Request",
@@ -91,6 +108,7 @@ __all__ = [
     "TextDelta",
     "Token",
     "TokenBackend",
+    "TokenCounter",
     "Tokenizer",
     "Tokens",
     "Tool",
@@ -106,6 +124,7 @@ __all__ = [
     "Worker",
     "byte_alphabet",
     "cache_dir",
+    "call_in_child",
     "did_you_mean",
     "engine_thread",
     "has_tokenizer_json",

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import pluggy
 
+from infermux.core.devices import DeviceProbe
 from infermux.core.engine import Engine
 
 hookspec = pluggy.HookspecMarker("infermux")
@@ -13,4 +14,10 @@ hookimpl = pluggy.HookimplMarker("infermux")
 @hookspec
 def infermux_engines() -> Iterable[Engine]:
     """Return the engines that this plugin provides."""
+    raise NotImplementedError
+
+
+@hookspec
+def infermux_devices() -> Iterable[DeviceProbe]:
+    """Return the device probes that this plugin provides."""
     raise NotImplementedError

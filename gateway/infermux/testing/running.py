@@ -10,9 +10,11 @@ from typing import Any
 
 import httpx
 import uvloop
+from msgspec import structs
 from prometheus_client.parser import text_string_to_metric_families
 
-from infermux.config.load import parse_config
+from infermux.config.load import load_config, parse_config
+from infermux.core.units import Duration
 from infermux.registry import Plugins
 from infermux.server import Server
 
@@ -61,11 +63,14 @@ def _chat_body(text: str, fields: dict[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def run_gateway(
-    config: dict[str, Any], plugins: Iterable[object] = (), base: Path | None = None
+    config: dict[str, Any] | Path, plugins: Iterable[object] = (), *, installed: bool = True
 ) -> Iterator[RunningGateway]:
-    """Serve a config, given as the tables of its file, with the installed plugins and `plugins`."""
-    tables = config | {"server": {"port": 0, "drain_timeout": 1, **config.get("server", {})}}
-    server = Server(parse_config(tables, base=base), Plugins(plugins))
+    """Serve a config file, or its tables, with `plugins` and by default the installed ones too."""
+    parsed = load_config(config) if isinstance(config, Path) else parse_config(config)
+    listening = structs.replace(parsed.server, port=0, drain_timeout=Duration(1))
+    server = Server(
+        structs.replace(parsed, server=listening), Plugins(plugins, installed=installed)
+    )
     thread = threading.Thread(target=lambda: uvloop.run(server.run_until_stopped()), daemon=True)
     thread.start()
     try:

@@ -8,6 +8,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from infermux.sdk import (
     Capabilities,
     ContextLengthExceeded,
+    Device,
+    DeviceProbe,
     Engine,
     Event,
     Finish,
@@ -49,9 +51,11 @@ class ScriptedEngine(Engine):
         *,
         name: str = "scripted",
         capabilities: Capabilities | None = None,
-        loading: Iterable[Step] = (),
+        loading: Iterable[Step] | Callable[[Placement], Iterable[Step]] = (),
+        device_kinds: tuple[str, ...] = ("cpu",),
     ) -> None:
         self.name = name
+        self.device_kinds = device_kinds
         self.script = script
         self.loading = loading
         self.capabilities = capabilities or Capabilities(context=4096)
@@ -71,7 +75,7 @@ class ScriptedEngine(Engine):
     @contextlib.asynccontextmanager
     async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
         self.loads.append((variant, placement))
-        for step in self.loading:
+        for step in self.loading(placement) if callable(self.loading) else self.loading:
             await _obey(step)
         model = ScriptedModel(self, variant, placement)
         self.loaded.append(model)
@@ -79,6 +83,22 @@ class ScriptedEngine(Engine):
             yield model
         finally:
             self.loaded.remove(model)
+
+
+class ScriptedProbe:
+    """Both a probe and its plugin. It reports `devices`, which a test may change."""
+
+    name = "scripted"
+
+    def __init__(self, *devices: Device) -> None:
+        self.devices = list(devices)
+
+    @hookimpl
+    def infermux_devices(self) -> list[DeviceProbe]:
+        return [self]
+
+    def probe(self) -> list[Device]:
+        return list(self.devices)
 
 
 class ScriptedModel(Model):

@@ -6,27 +6,56 @@ from importlib.util import find_spec
 
 from infermux.sdk import (
     Capabilities,
+    Device,
     Engine,
     Model,
     Placement,
+    PromptCounter,
+    Request,
     TokenBackend,
+    Tokenizer,
     Variant,
+    Weights,
+    call_in_child,
     hookimpl,
     open_token_model,
     read_metadata,
 )
+from infermux_plugins.llamacpp.backends import BUILD_FLAGS, Gpu, find_gpu, list_gpus
+from infermux_plugins.llamacpp.memory import estimate
 from infermux_plugins.llamacpp.options import Options
+
+PACKAGE = "llama-cpp-python==0.3.38"
 
 
 class LlamaCppEngine(Engine):
     name = "llamacpp"
     formats = ("gguf",)
     options = Options
+    device_kinds = ("cuda", "rocm", "metal", "intel-gpu", "cpu")
+
+    def __init__(self) -> None:
+        self._counter = PromptCounter(_load_tokenizer)
 
     def unavailable(self) -> str | None:
         if find_spec("llama_cpp") is None:
-            return "it needs `pip install llama-cpp-python==0.3.38` (the `llamacpp` extra)."
+            return f"it needs `pip install {PACKAGE}`, with CMAKE_ARGS=-DGGML_CUDA=on for NVIDIA."
         return None
+
+    async def refuses(self, device: Device) -> str | None:
+        if device.kind == "cpu":
+            return None
+        gpus = [Gpu(*fields) for fields in await asyncio.to_thread(call_in_child, list_gpus)]
+        if find_gpu(device, gpus):
+            return None
+        return (
+            "llama-cpp-python was built without support for it. Rebuild it with "
+            f"`CMAKE_ARGS=-DGGML_{BUILD_FLAGS[device.kind]}=on pip install --force-reinstall "
+            f"--no-cache-dir --no-deps {PACKAGE}`."
+        )
+
+    async def count_tokens(self, variant: Variant, request: Request) -> int:
+        return await self._counter.count(variant, request)
 
     async def inspect(self, variant: Variant) -> Capabilities:
         assert variant.weights
@@ -36,6 +65,8 @@ class LlamaCppEngine(Engine):
                 {"completion", "response_format", "logprobs", "top_logprobs", "logit_bias"}
             ),
             context=metadata.context,
+            memory=estimate(variant.weights, metadata, variant.options),
+            spread="any",
         )
 
     def open(self, variant: Variant, placement: Placement) -> AbstractAsyncContextManager[Model]:
@@ -48,6 +79,12 @@ class LlamaCppEngine(Engine):
 
         assert placement.context
         return open_token_model(load, variant, placement.context)
+
+
+def _load_tokenizer(weights: Weights) -> Tokenizer:
+    from infermux_plugins.llamacpp.native import load_tokenizer
+
+    return load_tokenizer(weights)
 
 
 @hookimpl

@@ -6,21 +6,24 @@ ids. Sequences share one unified cache, without which copying part of one aborts
 
 import ctypes
 import os
+import re
 import threading
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import llama_cpp as lib
 import numpy as np
-import psutil
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.llamacpp import lltokenizer_from_vocab
 from numpy.typing import NDArray
 
 from infermux.sdk import (
     EngineFailed,
+    InfermuxError,
     InvalidModel,
+    OutOfMemory,
     Placement,
     Vocabulary,
     Weights,
@@ -28,6 +31,7 @@ from infermux.sdk import (
     json_grammar,
     quote,
 )
+from infermux_plugins.llamacpp.backends import Gpu, device_list, find_gpu, list_gpus
 from infermux_plugins.llamacpp.options import Options
 
 _ERROR_LEVEL = 4
@@ -143,12 +147,12 @@ class Llama:
         self._context: Any = None
         self._batch: Any = None
         try:
-            self._start(options, weights)
+            self._start(options, weights, options.threads or placement.threads)
         except BaseException:
             self._free()
             raise
 
-    def _start(self, options: Options, weights: Weights) -> None:
+    def _start(self, options: Options, weights: Weights, threads: int) -> None:
         model = self._model
         vocab = lib.llama_model_get_vocab(model)
         if lib.llama_model_has_encoder(model) or not lib.llama_vocab_type(vocab):
@@ -157,7 +161,7 @@ class Llama:
         params.n_ctx = max(self.capacity, self.slots)
         params.n_seq_max = self.slots
         params.n_batch = params.n_ubatch = max(options.batch, self.slots)
-        params.n_threads = params.n_threads_batch = options.threads or _cores()
+        params.n_threads = params.n_threads_batch = threads
         params.type_k = params.type_v = getattr(lib, f"GGML_TYPE_{options.kv_type.upper()}")
         params.kv_unified = params.no_perf = True
         params.swa_full = options.swa_full
@@ -250,33 +254,47 @@ class Llama:
         self._batch = self._context = self._model = None
 
 
-def _load_model(weights: Weights, options: Options, placement: Placement) -> Any:
+def load_tokenizer(weights: Weights) -> LlamaTokenizer:
+    """A model's tokenizer, without its weights."""
     params = lib.llama_model_default_params()
-    on_gpu = any(device.kind != "cpu" for device in placement.devices)
-    params.n_gpu_layers = (
-        (-1 if on_gpu else 0) if options.gpu_layers is None else options.gpu_layers
-    )
-    if params.n_gpu_layers and not lib.llama_supports_gpu_offload():
-        raise InvalidModel(
-            "This llama-cpp-python was built without GPU support.",
-            "Reinstall it with CMAKE_ARGS set for your GPU, or run the model on the CPU.",
-        )
-    split = (ctypes.c_float * lib.llama_max_devices())(*options.tensor_split)
-    if options.tensor_split:
+    params.vocab_only = True
+    model = _load_files(weights, params, [])
+    tokenizer = LlamaTokenizer(lib.llama_model_get_vocab(model))
+    weakref.finalize(tokenizer, lib.llama_model_free, model)
+    return tokenizer
+
+
+def _load_model(weights: Weights, options: Options, placement: Placement) -> Any:
+    cards = [device for device in placement.devices if device.kind != "cpu"]
+    listed = list_gpus() if cards else []
+    gpus = [gpu for card in cards if (gpu := find_gpu(card, listed))]
+    if len(gpus) < len(cards):
+        raise EngineFailed("llama.cpp does not see the chosen GPU.", "Restart the gateway.")
+    params = lib.llama_model_default_params()
+    layers = -1 if options.gpu_layers is None else options.gpu_layers
+    params.n_gpu_layers = layers if gpus else 0
+    shares = options.tensor_split[: len(gpus)] or placement.memory
+    split = (ctypes.c_float * lib.llama_max_devices())(*shares)
+    if len(gpus) > 1:
         params.tensor_split = split
     mapped = weights.immutable if options.mmap is None else options.mmap
     params.load_mode = lib.LLAMA_LOAD_MODE_MMAP if mapped else lib.LLAMA_LOAD_MODE_NONE
+    return _load_files(weights, params, gpus)
+
+
+def _load_files(weights: Weights, params: Any, gpus: Sequence[Gpu]) -> Any:
+    # Without a list, llama.cpp takes memory on every GPU that it can see.
+    devices = device_list(gpus)
+    params.devices = ctypes.addressof(devices)
     paths = (ctypes.c_char_p * len(weights.files))(*map(os.fsencode, weights.files))
     if not (model := lib.llama_model_load_from_splits(paths, len(paths), params)):
         raise _load_error(weights, "Check that the file is a model that this llama.cpp supports.")
     return model
 
 
-def _load_error(weights: Weights, remedy: str) -> InvalidModel:
-    return InvalidModel(f"llama.cpp could not load {weights.path}: {_last_errors()}.", remedy)
-
-
-def _cores() -> int:
-    """Physical cores that this process may use. Hyperthreads slow llama.cpp down."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1024
-    return min(psutil.cpu_count(logical=False) or os.cpu_count() or 1, allowed)
+def _load_error(weights: Weights, remedy: str) -> InfermuxError:
+    errors = _last_errors()
+    cause = f"llama.cpp could not load {weights.path}: {errors}."
+    if re.search(r"out of memory|(failed|unable) to allocate|bad_alloc", errors):
+        return OutOfMemory(cause, "Lower `context`, or use smaller weights.")
+    return InvalidModel(cause, remedy)

@@ -9,14 +9,18 @@ from infermux.sdk import (
     Capabilities,
     Engine,
     Feature,
+    JsonTokenizer,
     Model,
     Placement,
+    PromptCounter,
+    Request,
     TokenBackend,
     Variant,
     hookimpl,
     open_token_model,
     read_metadata,
 )
+from infermux_plugins.openvino.memory import estimate
 from infermux_plugins.openvino.options import Options
 from infermux_plugins.openvino.support import check_readable
 
@@ -28,11 +32,19 @@ class OpenVinoEngine(Engine):
     name = "openvino"
     formats = ("openvino", "gguf")
     options = Options
+    # An NPU is slow and limited beside the CPU that it comes with.
+    device_kinds = ("intel-gpu", "cpu", "npu")
+
+    def __init__(self) -> None:
+        self._counter = PromptCounter(JsonTokenizer)
 
     def unavailable(self) -> str | None:
         if find_spec("openvino_genai") is None:
             return "it needs `pip install openvino-genai`."
         return None
+
+    async def count_tokens(self, variant: Variant, request: Request) -> int:
+        return await self._counter.count(variant, request)
 
     async def inspect(self, variant: Variant) -> Capabilities:
         assert variant.weights
@@ -41,7 +53,11 @@ class OpenVinoEngine(Engine):
         features: set[Feature] = {"completion", "response_format"}
         if variant.options.pipeline != "plain":
             features.add("logprobs")
-        return Capabilities(features=frozenset(features), context=metadata.context)
+        return Capabilities(
+            features=frozenset(features),
+            context=metadata.context,
+            memory=estimate(variant.weights, metadata, variant.options),
+        )
 
     def open(self, variant: Variant, placement: Placement) -> AbstractAsyncContextManager[Model]:
         def load() -> TokenBackend:

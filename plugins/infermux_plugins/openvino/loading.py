@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from infermux.sdk import (
     Device,
     InvalidModel,
     JsonTokenizer,
+    OutOfMemory,
     Placement,
     TokenBackend,
     Weights,
@@ -59,8 +61,11 @@ def load_backend(weights: Weights, options: Options, placement: Placement) -> To
             inputs = Inputs(pipeline, tokenizer, only_text)
             return BatchingBackend(pipeline, inputs, placement, PrefixTracker(block, blocks))
     except RuntimeError as error:
+        cause = f"OpenVINO could not load {weights.path} on {name}: {native_message(error)}."
+        if re.search(r"(?i)out.of.(\w+.)?(memory|resources)|(fail\w+|unable) to alloc", cause):
+            raise OutOfMemory(cause, "Lower `context`, or use smaller weights.") from None
         raise InvalidModel(
-            f"OpenVINO could not load {weights.path} on {name}: {native_message(error)}.",
+            cause,
             'Check `devices` and `options.properties`, or try `options.pipeline = "plain"`.',
         ) from None
 
@@ -74,12 +79,9 @@ def plain_properties(kind: str, context: int) -> dict[str, Any]:
 
 
 def _device_name(device: Device) -> str:
-    if device.kind not in _DEVICE_NAMES:
-        raise InvalidModel(
-            f"OpenVINO cannot run on {device.id}.", "Set `devices` to cpu, intel-gpu or npu."
-        )
-    index = device.id.partition(":")[2]
-    return _DEVICE_NAMES[device.kind] + (f".{index}" if index and device.kind != "npu" else "")
+    """The name that the probe got from OpenVINO. A device that is only assumed has none."""
+    index = f".{device.id.partition(':')[2]}" if device.kind == "intel-gpu" else ""
+    return device.handles.get("openvino") or _DEVICE_NAMES[device.kind] + index
 
 
 @contextlib.contextmanager

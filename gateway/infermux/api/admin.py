@@ -1,0 +1,103 @@
+"""The routes behind the commands that inspect and control a gateway."""
+
+import ipaddress
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from litestar import Request, Router, get, post
+from litestar.connection import ASGIConnection
+from litestar.datastructures import State
+from msgspec import Struct
+
+from infermux.api.body import read_json, typed
+from infermux.core.errors import Forbidden
+from infermux.gateway import reports
+from infermux.gateway.explain import Explanation, Question, explain
+from infermux.gateway.service import Gateway
+
+T = TypeVar("T")
+Incoming = Request[None, None, State]
+
+
+class Target(Struct, forbid_unknown_fields=True):
+    model: str
+    variant: str | None = None
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        address = ipaddress.ip_address(host or "")
+    except ValueError:
+        return host == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def _local_only(connection: ASGIConnection[Any, Any, Any, Any], _: object) -> None:
+    """A web page runs on this machine too, so the names that a browser sends are checked."""
+    headers = connection.headers
+    host = headers.get("host", "localhost")
+    try:
+        local = is_loopback(urlsplit(f"//{host}").hostname)
+    except ValueError:
+        local = False
+    local &= connection.client is not None and is_loopback(connection.client.host)
+    if not local or headers.get("origin", f"http://{host}") != f"http://{host}":
+        raise Forbidden(
+            "/admin answers only programs on the gateway's own machine.",
+            "Call it there, at 127.0.0.1 or localhost.",
+        )
+
+
+def admin_routes(gateway: Gateway) -> Router:
+    async def body(request: Incoming, kind: type[T]) -> T:
+        return typed(await read_json(request.scope, request.receive, gateway.config.limits), kind)
+
+    @get("/devices", reply=reports.Devices)
+    async def devices() -> reports.Devices:
+        """List the devices, their budgets, and the engines that can use each."""
+        return reports.devices(gateway)
+
+    @get("/engines", reply=reports.Engines)
+    async def engines() -> reports.Engines:
+        """List the engines, and why any is unavailable."""
+        return reports.engines(gateway)
+
+    @get("/models", reply=reports.Models)
+    async def models() -> reports.Models:
+        """List every variant, with its state."""
+        return await reports.models(gateway)
+
+    @get("/ps", reply=reports.Instances)
+    async def ps() -> reports.Instances:
+        """List what is loaded."""
+        return reports.instances(gateway)
+
+    @post("/load", status_code=200, body=Target, reply=reports.InstanceReport)
+    async def load(request: Incoming) -> reports.InstanceReport:
+        """Load a model, and answer once it is ready."""
+        target = await body(request, Target)
+        instance = await gateway.load(gateway.select(target.model, target.variant))
+        assert instance
+        return reports.instance(gateway, instance)
+
+    @post("/unload", status_code=200, body=Target, reply=reports.Instances)
+    async def unload(request: Incoming) -> reports.Instances:
+        """Unload a model once its requests have finished, and list what remains."""
+        target = await body(request, Target)
+        variants = gateway.select(target.model, target.variant)
+        await gateway.fleet.runner.unload(served.unit for served in variants if served.unit)
+        return reports.instances(gateway)
+
+    @post("/explain", status_code=200, body=Question, reply=Explanation)
+    async def dry_run(request: Incoming) -> Explanation:
+        """Say where a request would go, without doing anything."""
+        return await explain(gateway, await body(request, Question))
+
+    @post("/reload", status_code=200, reply=reports.Models)
+    async def reload() -> reports.Models:
+        """Read the config file again."""
+        await gateway.reload()
+        return await reports.models(gateway)
+
+    handlers = [devices, engines, models, ps, load, unload, dry_run, reload]
+    return Router("/admin", route_handlers=handlers, guards=[_local_only])

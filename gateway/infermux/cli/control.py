@@ -1,0 +1,104 @@
+"""The commands that inspect and control a gateway."""
+
+from typing import TYPE_CHECKING, Any
+
+import rich_click as click
+
+from infermux.cli import display
+from infermux.cli.client import Client, client_command
+
+if TYPE_CHECKING:
+    from infermux.gateway.service import Gateway
+
+_variant = click.option("--variant", help="One variant, by name.")
+
+
+async def _devices(gateway: "Gateway") -> object:
+    from infermux.gateway import reports
+
+    return reports.devices(gateway)
+
+
+async def _engines(gateway: "Gateway") -> object:
+    from infermux.gateway import reports
+
+    return reports.engines(gateway)
+
+
+async def _models(gateway: "Gateway") -> object:
+    from infermux.gateway import reports
+
+    return await reports.models(gateway)
+
+
+@client_command(display.devices)
+def devices(client: Client) -> Any:
+    """List the devices, their budgets, and the engines that can use each."""
+    return client.call("devices", otherwise=_devices)
+
+
+@client_command(display.engines)
+def engines(client: Client) -> Any:
+    """List the engines, and why any cannot run."""
+    return client.call("engines", otherwise=_engines)
+
+
+@client_command(display.models)
+def models(client: Client) -> Any:
+    """List every model's variants, with their state."""
+    return client.call("models", otherwise=_models)
+
+
+@client_command(display.instances)
+def ps(client: Client) -> Any:
+    """List what is loaded, and where."""
+    return client.call("ps")
+
+
+@client_command(display.loaded)
+@click.argument("model")
+@_variant
+def load(client: Client, model: str, variant: str | None) -> Any:
+    """Load a model, fetching it if need be."""
+    return client.call("load", {"model": model, "variant": variant})
+
+
+@client_command(display.instances)
+@click.argument("model")
+@_variant
+def unload(client: Client, model: str, variant: str | None) -> Any:
+    """Unload a model once its requests have finished."""
+    return client.call("unload", {"model": model, "variant": variant})
+
+
+@client_command(display.explanation)
+@click.argument("model")
+@click.option("--image", is_flag=True, help="The request has an image.")
+@click.option("--audio", is_flag=True, help="The request has audio.")
+@click.option("--tokens", type=click.IntRange(0), default=0, help="The prompt's length.")
+def explain(client: Client, **question: Any) -> Any:
+    """Say where a request would go, what it would evict, and why other variants lose."""
+
+    async def locally(gateway: "Gateway") -> object:
+        from infermux.gateway.explain import Question, explain
+
+        return await explain(gateway, Question(**question))
+
+    return client.call("explain", question, otherwise=locally)
+
+
+@click.command()
+@click.option("--config", "config_file", metavar="FILE", help="The config file to check.")
+def check(config_file: str | None) -> None:
+    """Check a config. What only this machine lacks is a warning. Nothing is fetched or loaded."""
+    client = Client(None, None, config_file)
+    report = client.locally(_models)
+    for model in report["models"]:
+        for variant in model["variants"]:
+            if variant["problem"]:
+                display.say(f"warning: {model['name']}/{variant['name']}: {variant['problem']}")
+    count = len(report["models"])
+    display.say(f"{client.config.origin} is valid, with {count} model{'s' * (count != 1)}.")
+
+
+COMMANDS = (check, devices, engines, models, ps, load, unload, explain)

@@ -1,0 +1,137 @@
+"""The admin routes' answers, for a terminal."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import rich_click as click
+
+from infermux.core.units import format_size
+
+_ACTIONS = {
+    "use": "would use {}, which is loaded",
+    "load": "would load {}",
+    "wait": "would wait for {}",
+    "fetch": "would fetch {} first; its size and abilities are not known yet",
+}
+
+
+def _plain(value: object) -> str:
+    """Names come from models and servers, and must not carry terminal escapes."""
+    text = "-" if value in (None, "") else str(value)
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def say(text: str) -> None:
+    click.echo(_plain(text))
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    cells = [[heading.upper() for heading in headings], *([*map(_plain, row)] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _size(size: int | None) -> str | None:
+    return None if size is None else format_size(size)
+
+
+def _memory(claims: dict[str, int]) -> str:
+    return ", ".join(f"{format_size(size)} on {name}" for name, size in claims.items() if size)
+
+
+def devices(answer: Any) -> None:
+    def row(item: Any) -> list[object]:
+        device = item["device"]
+        sizes = (device["memory"], device["used"], item["budget"], item["reserved"], item["free"])
+        return [device["id"], device["name"], *map(_size, sizes), ", ".join(item["engines"])]
+
+    headings = ("id", "name", "memory", "in use", "budget", "reserved", "free", "engines")
+    _table(headings, map(row, answer["devices"]))
+    for item in answer["devices"]:
+        device = item["device"]
+        if device["cores"]:
+            counts = f"cores: {device['cores']}, sockets: {device['sockets']}"
+            say(f"{device['id']}: {', '.join([counts, *device['features']])}")
+        if device["shared"]:
+            say(f"{device['id']}: draws on system memory")
+        for engine, reason in item["refusals"].items():
+            say(f"{device['id']}: not for {engine}: {reason}")
+    for probe, reason in answer["probe_errors"].items():
+        say(f"The {probe} probe failed: {reason}")
+
+
+def engines(answer: Any) -> None:
+    rows = (
+        (
+            e["name"],
+            "no" if e["unavailable"] else "yes",
+            *map(", ".join, (e["formats"], e["devices"])),
+        )
+        for e in answer["engines"]
+    )
+    _table(("engine", "available", "reads", "devices"), rows)
+    for engine in answer["engines"]:
+        if engine["unavailable"]:
+            say(f"{engine['name']}: {engine['unavailable']}")
+        for device, reason in engine["refusals"].items():
+            say(f"{engine['name']}: not on {device}: {reason}")
+    for plugin, reason in answer["broken_plugins"].items():
+        say(f"The {plugin} plugin did not load: {reason}")
+
+
+def models(answer: Any) -> None:
+    variants = [(model["name"], v) for model in answer["models"] for v in model["variants"]]
+
+    def row(model: str, v: Any) -> list[object]:
+        size = v["memory"] and ("" if v["measured"] else "~") + format_size(v["memory"])
+        takes = ", ".join(v["modalities"])
+        return [model, v["name"], v["engine"], v["state"], v["context"], size, takes, v["source"]]
+
+    headings = ("model", "variant", "engine", "state", "context", "memory", "takes", "source")
+    _table(headings, (row(*pair) for pair in variants))
+    for model, variant in variants:
+        if variant["problem"]:
+            say(f"{model}/{variant['name']}: {variant['problem']}")
+    if answer["config_error"]:
+        say(f"The last edit of the config was not taken: {answer['config_error']}")
+
+
+def instances(answer: Any) -> None:
+    def row(i: Any) -> list[object]:
+        state = i["state"] + ", pinned" * i["pinned"]
+        idle = None if i["idle_seconds"] is None else f"{i['idle_seconds']:.0f} s"
+        load = f"{i['requests']}/{i['slots']}"
+        names = i["model"], i["variant"], i["engine"]
+        return [*names, state, i["context"], load, idle, _memory(i["memory"])]
+
+    headings = ("model", "variant", "engine", "state", "context", "requests", "idle", "memory")
+    _table(headings, map(row, answer["instances"]))
+    if answer["waiting"]:
+        say(f"Requests waiting: {answer['waiting']}")
+
+
+def loaded(answer: Any) -> None:
+    instances({"instances": [answer], "waiting": 0})
+
+
+def explanation(answer: Any) -> None:
+    if answer["action"] == "refuse":
+        say(f"A request for {answer['model']} would be refused.")
+    else:
+        action = _ACTIONS[answer["action"]].format(f"the variant {answer['variant']}")
+        say(f"A request for {answer['model']} {action}.")
+    facts = {
+        "engine": answer["engine"],
+        "devices": ", ".join(answer["devices"]),
+        "context": answer["context"],
+        "memory": _memory(answer["memory"]),
+    }
+    for name, value in facts.items():
+        if value:
+            say(f"  {name + ':':9}{value}")
+    for victim in answer["evicts"]:
+        when = " once it has drained" if victim["idle_seconds"] is None else ""
+        say(f"  evicts:  {victim['model']}/{victim['variant']} ({_memory(victim['memory'])}){when}")
+    for variant, reason in answer["others"].items():
+        say(f"Not {variant}: {reason}")

@@ -1,0 +1,31 @@
+"""Noticing that the config file has been saved."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+POLL_SECONDS = 0.5
+
+
+async def changes(path: Path) -> AsyncIterator[None]:
+    """Yields once a changed file has stayed the same for a moment, so never for half of one.
+
+    Polling sees what file events miss: a file replaced by a rename, a swapped link (as Kubernetes
+    does), and an edit on a network share.
+    """
+    taken = last = _stamp(path)
+    while True:
+        await asyncio.sleep(POLL_SECONDS)
+        now = _stamp(path)
+        if now == last != taken:
+            taken = now
+            yield
+        last = now
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns

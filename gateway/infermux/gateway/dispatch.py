@@ -1,0 +1,204 @@
+"""One generation's way to an engine: route, lease, generate, and fall back."""
+
+import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+import structlog
+from msgspec import structs
+
+from infermux.catalog import Resolved
+from infermux.core.backoff import backed_off
+from infermux.core.engine import Capabilities, TokenCounter
+from infermux.core.errors import (
+    ContextLengthExceeded,
+    InfermuxError,
+    InvalidRequest,
+    QueueFull,
+)
+from infermux.core.events import Event, Finish, Started
+from infermux.core.request import Request
+from infermux.gateway.contract import checked_events
+from infermux.gateway.fleet import Fleet
+from infermux.gateway.variants import Served
+from infermux.observability.metrics import Metrics
+from infermux.observability.record import Record
+from infermux.routing.demands import Demands, conversation_key, most_tokens, unmet
+from infermux.routing.refusal import combined
+from infermux.scheduling.choice import windows
+from infermux.scheduling.runner import Refused
+from infermux.scheduling.state import Instance, Ticket, Unit
+
+log = structlog.get_logger()
+
+
+class Search:
+    """A request's search for a variant. Each one that is ruled out keeps its reason."""
+
+    def __init__(
+        self, fleet: Fleet, variants: Sequence[Served], demands: Demands, request: Request | None
+    ) -> None:
+        self._fleet = fleet
+        self._demands = demands
+        self._request = request
+        self.variants = variants
+        self.ruled_out: dict[Served, InfermuxError] = {}
+        # The prompt's length, for the variants whose tokenizer has measured it.
+        self.tokens: dict[Served, int] = {}
+        # The variant that would have to be fetched next, in a dry run.
+        self.unfetched: Served | None = None
+
+    async def ticket(self, *, fetch: bool = True) -> Ticket | None:
+        """A ticket for the variants that remain. One is fetched only if none before it will do."""
+        now = time.monotonic()
+        left = [served for served in self.variants if served not in self.ruled_out]
+        fresh = [served for served in left if not (served.cooling and now < served.cooling.until)]
+        for group in (fresh, [served for served in left if served not in fresh]):
+            candidates: list[tuple[Unit, int]] = []
+            for served in group:
+                if (resolved := served.entry.resolved) is None:
+                    if self._rule_out_unfetched(served) or candidates:
+                        continue
+                    if not fetch:
+                        self.unfetched = served
+                        return None
+                    if (resolved := await self._fetch(served)) is None:
+                        continue
+                if refusal := unmet(self._demands, resolved.capabilities, resolved.engine.name):
+                    self.ruled_out[served] = refusal
+                    continue
+                unit = self._fleet.unit(served, resolved)
+                if not candidates or not candidates[0][0].instances:
+                    await self._count(served, unit, resolved)
+                candidates.append((unit, self.tokens.get(served, 0)))
+            if candidates:
+                conversation = conversation_key(self._request) if self._request else None
+                return Ticket(tuple(candidates), conversation)
+        return None
+
+    async def lease(self) -> tuple[Ticket, Instance]:
+        """Wait for an instance. The caller must release the ticket."""
+        runner = self._fleet.runner
+        while ticket := await self.ticket():
+            try:
+                return ticket, await runner.acquire(ticket)
+            except Refused as refusal:
+                for unit, reason in refusal.reasons.items():
+                    self.ruled_out[self._fleet.owner(unit)] = reason
+                if any(isinstance(reason, QueueFull) for reason in refusal.reasons.values()):
+                    break
+            except BaseException:
+                runner.release(ticket)
+                raise
+        raise self.failure()
+
+    def failure(self) -> InfermuxError:
+        reasons = {s.entry.name: self.ruled_out[s] for s in self.variants if s in self.ruled_out}
+        return combined(self.variants[0].entry.model, reasons)
+
+    def failed(self, served: Served, error: InfermuxError) -> None:
+        """Rule a variant out, and have other requests avoid it for a while."""
+        self.ruled_out[served] = error
+        served.cooling = backed_off(served.cooling, error.fresh(), time.monotonic())
+
+    def _rule_out_unfetched(self, served: Served) -> bool:
+        """Spare a download that the config and the devices already show to be of no use."""
+        entry = served.entry
+        refusal: InfermuxError | None = None
+        if entry.modalities:
+            declared = Capabilities(modalities=entry.modalities, features=self._demands.features)
+            refusal = unmet(self._demands, declared, entry.engines[0].name)
+        refusal = refusal or self._fleet.no_device(entry)
+        if refusal:
+            self.ruled_out[served] = refusal
+        return refusal is not None
+
+    async def _fetch(self, served: Served) -> Resolved | None:
+        fleet = self._fleet
+        if fleet.fetching >= fleet.scheduler.queue_limit:
+            raise QueueFull.of(fleet.fetching)
+        fleet.fetching += 1
+        try:
+            return await served.entry.resolve()
+        except InfermuxError as error:
+            self.failed(served, error)
+        finally:
+            fleet.fetching -= 1
+        return None
+
+    async def _count(self, served: Served, unit: Unit, resolved: Resolved) -> None:
+        """Measure a prompt that may be too long, before anything is loaded or evicted for it."""
+        engine, request = resolved.engine, self._request
+        if unit.instances or served in self.tokens or not request:
+            return
+        sizes = windows(unit, self._fleet.scheduler.ledger)
+        if sizes and most_tokens(request) >= min(sizes) and isinstance(engine, TokenCounter):
+            try:
+                self.tokens[served] = await engine.count_tokens(resolved.variant, request)
+            except Exception:
+                # The engine will meet the same problem with the model loaded, and report it.
+                self.tokens[served] = 0
+
+
+async def generate(
+    fleet: Fleet, metrics: Metrics, variants: Sequence[Served], request: Request, record: Record
+) -> AsyncGenerator[Event, None]:
+    """The events of one generation. Until there is content, a failure moves to the next variant."""
+    search = Search(fleet, variants, Demands.of(request), request)
+    started = committed = False
+    while True:
+        with metrics.waiting.labels(record.model).track_inprogress():
+            ticket, instance = await search.lease()
+        served = fleet.owner(instance.unit)
+        try:
+            prepared = _prepared(request, served, instance, record)
+            fleet.used(instance, finished=False)
+            events = checked_events(fleet.runner.models[instance], prepared, record.engine)
+            with metrics.running.labels(record.model).track_inprogress():
+                async with aclosing(events):
+                    async for event in events:
+                        if isinstance(event, Started):
+                            if started:
+                                continue
+                            started = True
+                        elif not committed:
+                            committed = True
+                            if record.first_token is None and not isinstance(event, Finish):
+                                record.first_token = time.monotonic()
+                        yield event
+            served.cooling = None
+            fleet.used(instance, finished=True)
+            return
+        except ContextLengthExceeded as error:
+            if committed:
+                raise
+            if instance.devices and error.tokens > search.tokens.get(served, 0):
+                # The same variant may have a larger window on another device.
+                search.tokens[served] = error.tokens
+            else:
+                search.ruled_out[served] = error
+        except InvalidRequest:
+            raise
+        except InfermuxError as error:
+            search.failed(served, error)
+            if committed:
+                raise
+            log.warning("variant failed", variant=instance.unit.name, reason=str(error))
+        finally:
+            fleet.runner.release(ticket)
+
+
+def _prepared(request: Request, served: Served, instance: Instance, record: Record) -> Request:
+    """The request as this variant's engine gets it. Also notes the route in the record."""
+    entry = served.entry
+    assert entry.resolved
+    record.variant, record.engine = entry.name, instance.unit.shape.engine
+    record.device = ",".join(instance.devices) or "remote"
+    record.leased = record.leased or time.monotonic()
+    forward = entry.resolved.capabilities.forward
+    return structs.replace(
+        request,
+        model=entry.model,
+        sampling=request.sampling.over(entry.config.defaults),
+        extra={key: value for key, value in request.extra.items() if key in forward},
+    )

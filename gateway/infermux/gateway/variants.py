@@ -1,0 +1,57 @@
+"""A configured variant, joined to what the scheduler and the router know of it."""
+
+from msgspec import structs
+
+from infermux.catalog import Entry, Resolved
+from infermux.config.schema import VariantConfig
+from infermux.core.backoff import Backoff
+from infermux.core.engine import MemoryEstimate
+from infermux.scheduling.state import Policy, Shape, Unit
+
+LOCAL_SLOTS, SERVER_SLOTS = 4, 64
+# With no `context` in the config, the window is the largest that fits between these.
+LEAST_CONTEXT, MOST_CONTEXT = 4096, 65_536
+# Changing these keys doesn't load a variant again.
+_LIVE_KEYS = ("idle_timeout", "pinned", "replicas", "preload", "defaults")
+
+
+class Served:
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        # Made once the variant has been resolved.
+        self.unit: Unit | None = None
+        # Set by a request that failed here. Until it ends, other variants are tried first.
+        self.cooling: Backoff | None = None
+        self.retired = False
+
+    def same_instance(self, config: VariantConfig) -> bool:
+        """Whether an instance loaded for this variant would do for `config` too."""
+        ours = self.entry.config
+        return structs.replace(config, **{key: getattr(ours, key) for key in _LIVE_KEYS}) == ours
+
+
+def policy_of(config: VariantConfig) -> Policy:
+    return Policy(config.idle_timeout, config.pinned, config.replicas)
+
+
+def shape_of(config: VariantConfig, resolved: Resolved) -> Shape:
+    engine, capabilities = resolved.engine, resolved.capabilities
+    local = bool(engine.device_kinds)
+    context = capabilities.context
+    if local and resolved.variant.weights:
+        context = min(context or LEAST_CONTEXT, MOST_CONTEXT)
+    named = tuple(d for d in config.devices if d.partition(":")[0] in engine.device_kinds)
+    memory = capabilities.memory
+    if config.memory is not None:
+        memory = MemoryEstimate(fixed=int(config.memory))
+    return Shape(
+        engine=engine.name,
+        devices=named or engine.device_kinds,
+        named=bool(named),
+        memory=memory,
+        slots=config.slots or (LOCAL_SLOTS if local else SERVER_SLOTS),
+        context=int(config.context or context or 0) or None,
+        least_context=int(config.context or min(context or 0, LEAST_CONTEXT)),
+        spread=capabilities.spread,
+        device_count=config.device_count,
+    )

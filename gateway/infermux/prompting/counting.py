@@ -1,0 +1,34 @@
+"""Measuring a prompt for a model that isn't loaded."""
+
+import functools
+import threading
+from collections.abc import Callable
+
+from infermux.core.engine import Variant, Weights
+from infermux.core.request import Request
+from infermux.hosting.threads import in_background
+from infermux.models.metadata import read_metadata
+from infermux.prompting.prompt import Prompter
+from infermux.prompting.tokenizer import Tokenizer
+
+
+class PromptCounter:
+    """Keeps its last two tokenizers. A large one takes 100 MB, outside any budget."""
+
+    def __init__(self, load: Callable[[Weights], Tokenizer]) -> None:
+        @functools.lru_cache(maxsize=2)
+        def prompter(weights: Weights, template: str | None, changed: int) -> Prompter:
+            return Prompter(load(weights), template or read_metadata(weights).chat_template)
+
+        self._prompter = prompter
+        self._loading = threading.Lock()
+
+    async def count(self, variant: Variant, request: Request) -> int:
+        def work() -> int:
+            assert variant.weights
+            with self._loading:
+                changed = variant.weights.files[0].stat().st_ctime_ns
+                prompter = self._prompter(variant.weights, variant.chat_template, changed)
+            return len(prompter.prepare(request)[0])
+
+        return await in_background(work)

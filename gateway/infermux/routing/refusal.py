@@ -1,0 +1,35 @@
+"""The one error for a request that no variant could serve."""
+
+from collections.abc import Mapping
+
+from infermux.core.errors import ContextLengthExceeded, InfermuxError, QueueFull
+
+
+def combined(model: str, reasons: Mapping[str, InfermuxError]) -> InfermuxError:
+    """Lists every variant with its reason, under the code that tells a client most."""
+    lead = min(reasons.values(), key=_order)
+    if len(reasons) == 1 or isinstance(lead, QueueFull):
+        return lead.fresh()
+    listed = " ".join(f"[{variant}] {_brief(error)}" for variant, error in reasons.items())
+    summary = f"No variant of {model} can serve this request. {listed}"
+    if isinstance(lead, ContextLengthExceeded):
+        # Agents read the first window that the message names.
+        overflows = [e for e in reasons.values() if isinstance(e, ContextLengthExceeded)]
+        return ContextLengthExceeded(str(max(overflows, key=lambda e: e.context)), summary)
+    return type(lead)(summary, param=lead.param)
+
+
+def _order(error: InfermuxError) -> int:
+    """A full queue or a fault may pass, so the client should retry. A short window will not."""
+    if isinstance(error, QueueFull):
+        return 0
+    if error.status >= 500 and error.code != "no_device":
+        return 1
+    return 2 if isinstance(error, ContextLengthExceeded) else 3 if error.status >= 500 else 4
+
+
+def _brief(error: InfermuxError) -> str:
+    """Overflow is reworded, because its usual phrases make agents compact their conversation."""
+    if isinstance(error, ContextLengthExceeded):
+        return f"Its window{f' of {error.context} tokens' if error.context else ''} is too small."
+    return str(error)

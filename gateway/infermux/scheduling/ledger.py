@@ -1,0 +1,85 @@
+"""The one account of memory, across all engines."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from infermux.core.devices import CPU
+from infermux.core.errors import NoDevice
+from infermux.scheduling.state import Instance, Seat
+
+# The devices of each kind that a variant may use, best kind first.
+Tiers = dict[str, list[Seat]]
+
+
+@dataclass(slots=True)
+class Pool:
+    budget: int = 0
+    capacity: int = 0
+    # Bytes are reserved from the start of a load until its instance has exited.
+    reserved: int = 0
+    pinned: int = 0
+    instances: list[Instance] = field(default_factory=list)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.seats: dict[str, Seat] = {}
+        # A device that vanishes keeps its pool, for the instances that are still on it.
+        self.pools: dict[str, Pool] = {CPU: Pool()}
+        self._tiers: dict[tuple[str, tuple[str, ...]], Tiers | NoDevice] = {}
+
+    def set_seats(self, seats: Iterable[Seat]) -> None:
+        self.seats = {seat.id: seat for seat in seats}
+        self._tiers.clear()
+        for pool in self.pools.values():
+            pool.budget = pool.capacity = 0
+        for seat in self.seats.values():
+            pool = self.pools.setdefault(seat.id, Pool())
+            pool.budget, pool.capacity = seat.budget, seat.capacity
+
+    def add(self, instance: Instance) -> None:
+        for name, size in instance.claims.items():
+            pool = self.pools[name]
+            pool.reserved += size
+            pool.pinned += size * instance.pinned
+            pool.instances.append(instance)
+
+    def remove(self, instance: Instance) -> None:
+        for name, size in instance.claims.items():
+            pool = self.pools[name]
+            pool.reserved -= size
+            pool.pinned -= size * instance.pinned
+            pool.instances.remove(instance)
+
+    def fits(self, claims: dict[str, int]) -> bool:
+        pools = self.pools
+        return all(
+            pools[n].reserved + size <= pools[n].capacity for n, size in claims.items() if size
+        )
+
+    def tiers(self, engine: str, wanted: tuple[str, ...]) -> Tiers | NoDevice:
+        """The devices that an engine can use now, among the `wanted` kinds and ids."""
+        if (found := self._tiers.get((engine, wanted))) is None:
+            found = self._tiers[engine, wanted] = self._find_tiers(engine, wanted)
+        return found
+
+    def _find_tiers(self, engine: str, wanted: Sequence[str]) -> Tiers | NoDevice:
+        if not wanted:
+            return {"": []}
+        tiers: Tiers = {}
+        refusals: dict[str, str] = {}
+        for name in wanted:
+            for seat in self.seats.values():
+                if name not in (seat.id, seat.kind):
+                    continue
+                if reason := seat.refusals.get(engine):
+                    refusals[seat.id] = reason
+                elif seat not in tiers.setdefault(seat.kind, []):
+                    tiers[seat.kind].append(seat)
+        if tiers:
+            return tiers
+        if refusals:
+            return NoDevice(" ".join(f"Not {name}: {reason}" for name, reason in refusals.items()))
+        return NoDevice(
+            f"There is no {' or '.join(wanted)} device.", "`infermux devices` lists what there is."
+        )

@@ -1,0 +1,107 @@
+"""The events that the scheduler takes, and the commands that it gives."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from infermux.core.errors import InfermuxError
+from infermux.scheduling.state import Instance, Policy, Reason, Seat, Shape, Ticket, Unit
+
+
+class Arrived(Struct):
+    ticket: Ticket
+
+
+class Left(Struct):
+    """The request is over, whether it was waiting or held a lease."""
+
+    ticket: Ticket
+
+
+class Loaded(Struct):
+    instance: Instance
+    seconds: float
+
+
+class Died(Struct):
+    instance: Instance
+
+
+class Exited(Struct):
+    """The instance's memory is free. `error` is why it did not load."""
+
+    instance: Instance
+    error: InfermuxError | None = None
+
+
+class Measured(Struct):
+    """The bytes that the instance really holds on its devices."""
+
+    instance: Instance
+    size: int
+
+
+class Probed(Struct):
+    seats: Sequence[Seat]
+
+
+class Configured(Struct):
+    unit: Unit
+    shape: Shape
+    policy: Policy
+
+
+class Retired(Struct):
+    unit: Unit
+
+
+class Unload(Struct):
+    unit: Unit
+
+
+class Forgiven(Struct):
+    """Someone asked for the variant by name, so its back-off ends."""
+
+    unit: Unit
+
+
+class Tick(Struct):
+    """`Scheduler.wake_at` has come."""
+
+
+Event = (
+    Arrived
+    | Left
+    | Loaded
+    | Died
+    | Exited
+    | Measured
+    | Probed
+    | Configured
+    | Retired
+    | Unload
+    | Forgiven
+    | Tick
+)
+
+
+class Load(Struct):
+    instance: Instance
+
+
+class Stop(Struct):
+    instance: Instance
+    reason: Reason
+
+
+class Grant(Struct):
+    ticket: Ticket
+    instance: Instance
+
+
+class Refuse(Struct):
+    ticket: Ticket
+    reasons: dict[Unit, InfermuxError]
+
+
+Command = Load | Stop | Grant | Refuse

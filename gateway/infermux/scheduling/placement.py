@@ -1,0 +1,149 @@
+"""Choosing an instance's devices, and what to evict for it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+
+from infermux.scheduling.ledger import Ledger
+from infermux.scheduling.sizing import Layout, claims_on, usable
+from infermux.scheduling.state import Instance, Plan, Seat, Ticket, Unit
+
+_RANK = attrgetter("rank")
+
+
+class Promises:
+    """What older requests are waiting for. A newer one may use only what these leave."""
+
+    def __init__(self, grace: float) -> None:
+        self._grace = grace
+        self.plans: dict[Unit, Plan] = {}
+        # Bytes by pool, beyond those that the plans' victims will free.
+        self.incoming: dict[str, int] = {}
+        # Each victim, with the arrival of the request that needs it gone.
+        self.taken: dict[Instance, float] = {}
+
+    def add(self, plan: Plan, arrived: float) -> None:
+        self.plans[plan.unit] = plan
+        for name, size in plan.claims.items():
+            freed = sum(victim.claims.get(name, 0) for victim in plan.victims)
+            self.incoming[name] = self.incoming.get(name, 0) + max(size - freed, 0)
+        for victim in plan.victims:
+            self.taken[victim] = arrived
+
+    def admits(self, instance: Instance, ticket: Ticket) -> bool:
+        """A victim serves those who came within the grace period, and then drains.
+
+        The period starts no earlier than the instance was ready. Otherwise, with slow loads, each
+        turn would serve less than had queued up during it, and the queue would only grow.
+        """
+        wanted_since = self.taken.get(instance, math.inf)
+        return ticket.arrived <= max(wanted_since, instance.ready_at) + self._grace
+
+
+def place(unit: Unit, kind: str, layout: Layout, ledger: Ledger, promises: Promises) -> Plan | None:
+    """The least disruptive plan, or None if older requests have been promised the room."""
+    if not layout.cards:
+        return Plan(unit, kind, (), layout.context, {}, [])
+    # Devices that the config lists by id are preferred in its order.
+    listed = {name: index for index, name in enumerate(unit.shape.devices)}
+    best, best_cost = None, None
+    for rooms in _device_sets(unit, layout, ledger):
+        devices = tuple([seat.id for _, seat in rooms])
+        claims = claims_on(unit, layout.size, rooms)
+        victims = _victims(unit, kind, devices, claims, ledger, promises)
+        if victims is None:
+            continue
+        first = ledger.pools[devices[0]]
+        # The dearest victim decides. With none, an empty card comes first, and then the tightest
+        # fit, which keeps large cards for large models.
+        cost = (
+            max(map(_RANK, victims)) if victims else (-1, 0.0),
+            listed.get(devices[0], len(listed)),
+            len(first.instances),
+            first.capacity - first.reserved,
+        )
+        if best_cost is None or cost < best_cost:
+            best, best_cost = (devices, claims, victims), cost
+    return Plan(unit, kind, best[0], layout.context, best[1], best[2]) if best else None
+
+
+def _device_sets(
+    unit: Unit, layout: Layout, ledger: Ledger
+) -> Iterator[Sequence[tuple[int, Seat]]]:
+    if layout.cards == 1:
+        yield from ([pair] for pair in layout.rooms if pair[0] >= layout.size)
+        return
+    # Runs of neighbours by size and by free memory, where every subset would be too many.
+    by_free = sorted(layout.rooms, key=lambda pair: ledger.pools[pair[1].id].reserved - pair[0])
+    for order in (layout.rooms, by_free):
+        for start in range(len(order) - layout.cards + 1):
+            rooms = order[start : start + layout.cards]
+            if usable(unit.shape.spread, rooms) >= layout.size:
+                yield rooms
+
+
+def _victims(
+    unit: Unit,
+    kind: str,
+    devices: tuple[str, ...],
+    claims: dict[str, int],
+    ledger: Ledger,
+    promises: Promises,
+) -> list[Instance] | None:
+    taken = promises.taken
+    # A device never holds two instances of one variant.
+    forced = [own for own in unit.instances if any(name in devices for name in own.devices)]
+    if forced and any(own.pinned or own in taken for own in forced):
+        return None
+    if unit.cramped.get(kind):
+        # The ledger was wrong about the room here, so the retry gets all that is idle.
+        idle = (i for name in devices for i in ledger.pools[name].instances if not i.busy)
+        forced = list(dict.fromkeys([*forced, *(i for i in idle if not (i.pinned or i in taken))]))
+    victims = forced.copy()
+    short = _shortfall(claims, victims, ledger, promises)
+    for name in short:
+        if short[name] <= 0:
+            continue
+        for instance in sorted(ledger.pools[name].instances, key=_RANK):
+            if instance.pinned or instance in taken or instance in victims:
+                continue
+            victims.append(instance)
+            for pool in short:
+                short[pool] -= instance.claims.get(pool, 0)
+            if short[name] <= 0:
+                break
+        else:
+            return None
+    # A large victim may have made the cheaper ones before it needless.
+    for instance in reversed(victims[len(forced) : -1]):
+        if all(short[pool] + instance.claims.get(pool, 0) <= 0 for pool in short):
+            victims.remove(instance)
+            for pool in short:
+                short[pool] += instance.claims.get(pool, 0)
+    return victims
+
+
+def _shortfall(
+    claims: dict[str, int], victims: list[Instance], ledger: Ledger, promises: Promises
+) -> dict[str, int]:
+    """The bytes that each pool would lack for these claims, once the victims are gone."""
+    short = {}
+    for name, size in claims.items():
+        if size:
+            pool = ledger.pools[name]
+            short[name] = pool.reserved + promises.incoming.get(name, 0) + size - pool.capacity
+            for victim in victims:
+                short[name] -= victim.claims.get(name, 0)
+    return short
+
+
+def still_works(plan: Plan, seats: Sequence[Seat], ledger: Ledger, promises: Promises) -> bool:
+    """Whether a plan from an earlier round can be kept. Forgets its victims that are gone."""
+    plan.victims = [victim for victim in plan.victims if victim.state != "gone"]
+    own = (i for i in plan.unit.instances if not set(i.devices).isdisjoint(plan.devices))
+    return (
+        set(plan.devices) <= {seat.id for seat in seats}
+        and all(instance in plan.victims for instance in own)
+        and not any(victim.pinned or victim in promises.taken for victim in plan.victims)
+        and max(_shortfall(plan.claims, plan.victims, ledger, promises).values(), default=0) <= 0
+    )

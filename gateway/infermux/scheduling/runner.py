@@ -1,0 +1,142 @@
+"""The asyncio shell around the scheduler: it reports events and obeys commands."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Iterable
+from contextlib import AbstractAsyncContextManager
+
+import structlog
+
+from infermux.core.engine import Model
+from infermux.core.errors import EngineFailed, InfermuxError, OutOfMemory, quote
+from infermux.scheduling import messages as m
+from infermux.scheduling.scheduler import Scheduler
+from infermux.scheduling.state import Instance, Ticket, Unit
+
+Opener = Callable[[Instance], AbstractAsyncContextManager[Model]]
+
+log = structlog.get_logger()
+
+
+class Refused(Exception):
+    """None of a ticket's variants can serve it."""
+
+    def __init__(self, reasons: dict[Unit, InfermuxError]) -> None:
+        self.reasons = reasons
+
+
+class Outdated(Exception):
+    """Raised by an opener whose variant has changed size. It is planned again."""
+
+
+class Runner:
+    def __init__(self, scheduler: Scheduler, opener: Opener) -> None:
+        self.scheduler = scheduler
+        self.models: dict[Instance, Model] = {}
+        self._open = opener
+        self._answers: dict[Ticket, asyncio.Future[m.Grant | m.Refuse]] = {}
+        self._stops: dict[Instance, asyncio.Future[None]] = {}
+        self._hosts: dict[Instance, asyncio.Task[None]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
+        self._closed = False
+
+    async def acquire(self, ticket: Ticket) -> Instance:
+        """Wait for a lease. Whatever happens, the caller must `release` the ticket."""
+        answer = self._answers[ticket] = asyncio.Future[m.Grant | m.Refuse]()
+        self.send(m.Arrived(ticket))
+        command = await answer
+        if isinstance(command, m.Refuse):
+            raise Refused(command.reasons)
+        return command.instance
+
+    def release(self, ticket: Ticket) -> None:
+        self._answers.pop(ticket, None)
+        self.send(m.Left(ticket))
+
+    async def unload(self, units: Iterable[Unit]) -> None:
+        """Let the variants' requests finish, and wait until their instances have exited."""
+        hosts = []
+        for unit in units:
+            hosts += [self._hosts[instance] for instance in unit.instances]
+            self.send(m.Unload(unit))
+        if hosts:
+            await asyncio.wait(hosts)
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._timer:
+            self._timer.cancel()
+        for host in self._hosts.values():
+            host.cancel()
+        await asyncio.gather(*self._hosts.values(), return_exceptions=True)
+
+    def send(self, event: m.Event) -> None:
+        if self._closed:
+            return
+        for command in self.scheduler.step(event, time.monotonic()):
+            match command:
+                case m.Grant(ticket) | m.Refuse(ticket):
+                    if not (answer := self._answers.pop(ticket)).cancelled():
+                        answer.set_result(command)
+                case m.Load(instance):
+                    self._stops[instance] = asyncio.Future()
+                    self._hosts[instance] = asyncio.create_task(self._host(instance))
+                case m.Stop(instance):
+                    self._stops[instance].set_result(None)
+        if self.scheduler.wake_at < self._timer_at:
+            if self._timer:
+                self._timer.cancel()
+            self._timer_at = self.scheduler.wake_at
+            # The loop's timers round to milliseconds, and an early one would find nothing due.
+            delay = self._timer_at - time.monotonic() + 0.002
+            self._timer = asyncio.get_running_loop().call_later(delay, self._tick)
+
+    def _tick(self) -> None:
+        self._timer_at = math.inf
+        self.send(m.Tick())
+
+    async def _host(self, instance: Instance) -> None:
+        """An instance's whole life."""
+        error: InfermuxError | None = None
+        began = time.monotonic()
+        try:
+            async with self._open(instance) as model:
+                self.models[instance] = model
+                self.send(m.Loaded(instance, time.monotonic() - began))
+                watching = asyncio.create_task(self._watch(instance, model))
+                try:
+                    await self._stops[instance]
+                finally:
+                    watching.cancel()
+        except Outdated:
+            pass
+        except Exception as raised:
+            if instance.state == "loading":
+                error = _load_error(raised)
+                log.warning("load failed", variant=instance.unit.name, reason=str(error))
+            else:
+                log.exception("unload failed", variant=instance.unit.name)
+        finally:
+            self.models.pop(instance, None)
+            del self._stops[instance], self._hosts[instance]
+        self.send(m.Exited(instance, error))
+
+    async def _watch(self, instance: Instance, model: Model) -> None:
+        try:
+            reason = await model.died()
+        except Exception as error:
+            reason = repr(error)
+        log.error("model died", variant=instance.unit.name, reason=reason)
+        self.send(m.Died(instance))
+
+
+def _load_error(raised: Exception) -> InfermuxError:
+    if isinstance(raised, InfermuxError):
+        return raised.fresh()
+    if isinstance(raised, MemoryError):
+        return OutOfMemory("The model ran out of memory while loading.", "Lower its `context`.")
+    return EngineFailed(
+        f"The model did not load: {type(raised).__name__}: {quote(str(raised), 500)}.", "Retry."
+    )

@@ -1,0 +1,261 @@
+"""The state machine: `step` takes an event and the time, and gives commands."""
+
+import itertools
+import math
+from typing import assert_never
+
+from infermux.core.backoff import backed_off
+from infermux.core.devices import CPU
+from infermux.core.errors import InfermuxError, OutOfMemory, QueueFull
+from infermux.scheduling import messages as m
+from infermux.scheduling.choice import Choice, choose, growth, has_slot, preference
+from infermux.scheduling.ledger import Ledger
+from infermux.scheduling.placement import Promises
+from infermux.scheduling.state import Instance, Plan, Reason, Ticket, Unit
+
+_CONVERSATIONS = 1024
+
+
+class Scheduler:
+    def __init__(self, *, queue_limit: int = 512, grace: float = 10.0) -> None:
+        self.queue_limit = queue_limit
+        self.grace = grace
+        self.ledger = Ledger()
+        # Dictionaries are used as ordered sets.
+        self.waiting: dict[Ticket, None] = {}
+        self.instances: dict[Instance, None] = {}
+        # When to send a `Tick`.
+        self.wake_at = math.inf
+        self._draining: dict[Instance, None] = {}
+        self._promises = Promises(grace)
+        self._epochs = itertools.count(1)
+        self._commands: list[m.Command] = []
+        self._now = 0.0
+
+    def step(self, event: m.Event, now: float) -> list[m.Command]:
+        self._now = now
+        self._apply(event)
+        self._plan()
+        commands, self._commands = self._commands, []
+        return commands
+
+    def explain(self, ticket: Ticket, now: float) -> Choice:
+        """What a request would do if it arrived now. Changes nothing."""
+        ticket.arrived = now
+        return choose(ticket, self.ledger, self._promises, now)
+
+    def _apply(self, event: m.Event) -> None:
+        match event:
+            case m.Arrived(ticket):
+                ticket.arrived = self._now
+                self.waiting[ticket] = None
+            case m.Left(ticket):
+                self.waiting.pop(ticket, None)
+                if instance := ticket.instance:
+                    ticket.instance = None
+                    instance.leases -= 1
+                    self._touch(instance)
+            case m.Loaded(instance, seconds):
+                self._loaded(instance, seconds)
+            case m.Died(instance):
+                self._drain(instance, "died")
+            case m.Exited(instance, error):
+                self._exited(instance, error)
+            case m.Measured(instance, size):
+                self._measured(instance, size)
+            case m.Probed():
+                self._probed(event)
+            case m.Configured(unit, shape, policy):
+                unit.shape, unit.policy = shape, policy
+                self._repin(unit)
+                self.wake_at = self._now
+            case m.Retired(unit):
+                unit.retired = True
+                self._repin(unit)
+                self._draining |= dict.fromkeys(unit.instances)
+            case m.Unload(unit):
+                for instance in unit.instances:
+                    self._drain(instance, "requested")
+            case m.Forgiven(unit):
+                unit.backoff.clear()
+            case m.Tick():
+                self._expire()
+            case _:
+                assert_never(event)
+
+    def _plan(self) -> None:
+        """Serve the queue, oldest first. This runs after every event."""
+        promises = self._promises = Promises(self.grace)
+        # The variants in use, and whether a request is waiting for one of their slots.
+        crowded: dict[Unit, bool] = {}
+        kept = 0
+        for ticket in list(self.waiting):
+            choice = choose(ticket, self.ledger, promises, self._now)
+            unit, instance = choice.unit, choice.instance
+            if unit is None:
+                self._refuse(ticket, choice.refused)
+            elif instance and has_slot(instance):
+                self._grant(ticket, instance)
+                crowded.setdefault(unit, False)
+            elif kept >= self.queue_limit and ticket.arrived == self._now:
+                self._refuse(ticket, {unit: QueueFull.of(kept)})
+            else:
+                kept += 1
+                ticket.plan = choice.plan
+                if instance:
+                    crowded[unit] = True
+                elif choice.plan and unit not in promises.plans:
+                    promises.add(choice.plan, ticket.arrived)
+
+        # Stopping comes last, so that a victim first serves those who are entitled to it.
+        started = [plan for plan in list(promises.plans.values()) if self._advance(plan)]
+        for instance in [i for i in self._draining if not i.busy]:
+            self._stop(instance, instance.leaving or "config")
+        if started:
+            # Those plans are instances now, and the requests behind them must learn of that.
+            self._plan()
+            return
+        for unit, full in crowded.items():
+            if plan := growth(unit, full, self.ledger, promises, self._now):
+                live = [instance for instance in unit.instances if not instance.leaving]
+                surplus = len(live) >= (unit.policy.replicas or math.inf)
+                self._load(plan).replaces = max(live, key=preference) if surplus else None
+
+    def _advance(self, plan: Plan) -> bool:
+        """Evict for a plan once all of its victims are idle, and load once they have exited."""
+        if not plan.blocked:
+            for victim in plan.victims:
+                self._stop(victim, victim.leaving or "evicted")
+            if not plan.victims and self.ledger.fits(plan.claims):
+                self._load(plan)
+                return True
+        return False
+
+    def _grant(self, ticket: Ticket, instance: Instance) -> None:
+        del self.waiting[ticket]
+        ticket.instance, ticket.plan = instance, None
+        instance.leases += 1
+        instance.rerank()
+        if ticket.conversation is not None:
+            known = instance.unit.conversations
+            known.pop(ticket.conversation, None)
+            known[ticket.conversation] = instance.epoch
+            if len(known) > _CONVERSATIONS:
+                del known[next(iter(known))]
+        self._commands.append(m.Grant(ticket, instance))
+
+    def _refuse(self, ticket: Ticket, reasons: dict[Unit, InfermuxError]) -> None:
+        del self.waiting[ticket]
+        self._commands.append(m.Refuse(ticket, reasons))
+
+    def _load(self, plan: Plan) -> Instance:
+        unit = plan.unit
+        instance = Instance(
+            next(self._epochs), unit, plan.kind, plan.devices, plan.context, dict(plan.claims)
+        )
+        self.instances[instance] = None
+        unit.instances.append(instance)
+        self.ledger.add(instance)
+        self._repin(unit)
+        if unit.retired:
+            self._draining[instance] = None
+        self._commands.append(m.Load(instance))
+        return instance
+
+    def _loaded(self, instance: Instance, seconds: float) -> None:
+        unit = instance.unit
+        instance.state, instance.ready_at, instance.load_seconds = "ready", self._now, seconds
+        unit.backoff.pop(instance.kind, None)
+        if instance.kind in unit.cramped:
+            unit.cramped[instance.kind] = False
+        if instance.replaces and not instance.leaving:
+            self._drain(instance.replaces, "moved")
+        instance.replaces = None
+        self._touch(instance)
+
+    def _touch(self, instance: Instance) -> None:
+        instance.last_used = self._now
+        instance.rerank()
+        self.wake_at = min(self.wake_at, self._now + instance.unit.policy.idle_timeout)
+
+    def _drain(self, instance: Instance, reason: Reason) -> None:
+        if instance.state in ("loading", "ready"):
+            instance.leaving = instance.leaving or reason
+            instance.rerank()
+            self._draining[instance] = None
+            self._repin(instance.unit)
+
+    def _stop(self, instance: Instance, reason: Reason) -> None:
+        self._draining.pop(instance, None)
+        if instance.state == "ready":
+            instance.state, instance.leaving = "stopping", reason
+            instance.rerank()
+            self._commands.append(m.Stop(instance, reason))
+
+    def _exited(self, instance: Instance, error: InfermuxError | None) -> None:
+        unit, kind = instance.unit, instance.kind
+        instance.state = "gone"
+        del self.instances[instance]
+        self._draining.pop(instance, None)
+        unit.instances.remove(instance)
+        self.ledger.remove(instance)
+        self._repin(unit)
+        if isinstance(error, OutOfMemory) and not unit.cramped.get(kind):
+            unit.cramped[kind] = True
+        elif error:
+            unit.cramped.pop(kind, None)
+            unit.backoff[kind] = backed_off(unit.backoff.get(kind), error, self._now)
+
+    def _measured(self, instance: Instance, size: int) -> None:
+        if instance.state != "ready":
+            return
+        memory, claims = instance.unit.shape.memory, instance.claims
+        overhead = (
+            memory.host if instance.kind == CPU else memory.per_device * len(instance.devices)
+        )
+        context = memory.per_token * (instance.context or 0)
+        instance.unit.learned[instance.kind] = max(size - overhead - context, 0)
+        self.ledger.remove(instance)
+        before = sum(claims[name] for name in instance.devices) or 1
+        for name in instance.devices:
+            claims[name] = claims[name] * size // before
+        self.ledger.add(instance)
+
+    def _probed(self, event: m.Probed) -> None:
+        budgets = {name: pool.budget for name, pool in self.ledger.pools.items()}
+        self.ledger.set_seats(event.seats)
+        for instance in list(self.instances):
+            seats = (self.ledger.seats.get(name) for name in instance.devices)
+            if any(not seat or instance.unit.shape.engine in seat.refusals for seat in seats):
+                self._drain(instance, "device_lost")
+        for name, pool in self.ledger.pools.items():
+            if pool.budget < budgets.get(name, 0):
+                staying = [i for i in pool.instances if not i.leaving]
+                excess = sum(i.claims[name] for i in staying) - pool.budget
+                for instance in sorted(staying, key=lambda i: i.rank):
+                    if excess > 0 and not instance.pinned:
+                        excess -= instance.claims[name]
+                        self._drain(instance, "config")
+
+    def _repin(self, unit: Unit) -> None:
+        """Of a pinned variant's instances, the best one is pinned. Its replicas come and go."""
+        live = [i for i in unit.instances if not i.leaving]
+        keep = (
+            min(live, key=preference) if live and unit.policy.pinned and not unit.retired else None
+        )
+        for instance in unit.instances:
+            if instance.pinned != (instance is keep):
+                self.ledger.remove(instance)
+                instance.pinned = instance is keep
+                self.ledger.add(instance)
+                self.wake_at = self._now
+
+    def _expire(self) -> None:
+        self.wake_at = math.inf
+        for instance in list(self.instances):
+            if not (instance.busy or instance.pinned or instance.leaving):
+                due = instance.last_used + instance.unit.policy.idle_timeout
+                if due <= self._now:
+                    self._drain(instance, "idle")
+                else:
+                    self.wake_at = min(self.wake_at, due)

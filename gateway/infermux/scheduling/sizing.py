@@ -1,0 +1,140 @@
+"""How large an instance is on one kind of device: its window, its cards and its claims."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from infermux.core.devices import CPU
+from infermux.core.errors import ModelTooLarge, NoDevice
+from infermux.core.units import format_size
+from infermux.scheduling.ledger import Ledger
+from infermux.scheduling.state import Seat, Unit
+
+# After running out of memory, a variant is taken to be this much larger.
+HEADROOM = 1.25
+_CONTEXT_STEP = 256
+
+
+@dataclass(slots=True)
+class Layout:
+    cards: int
+    context: int | None
+    # The bytes to divide among the cards.
+    size: int
+    # What each device could give to that, were all but pinned instances gone. Largest first.
+    rooms: list[tuple[int, Seat]]
+
+
+def estimated_base(unit: Unit) -> int:
+    """The estimate, less what depends on the context or the devices."""
+    return unit.shape.memory.fixed + unit.shape.memory.per_slot * unit.shape.slots
+
+
+def lay_out(unit: Unit, kind: str, seats: Sequence[Seat], ledger: Ledger) -> Layout | None:
+    """The fewest cards that hold the variant, and the largest window that fits on them."""
+    if not seats:
+        return Layout(0, unit.shape.context, 0, [])
+    return _lay_out(unit, kind, _rooms(unit, seats, ledger, others=True, pinned=True))
+
+
+def _rooms(
+    unit: Unit, seats: Sequence[Seat], ledger: Ledger, *, others: bool, pinned: bool
+) -> list[tuple[int, Seat]]:
+    def room(name: str) -> int:
+        pool = ledger.pools[name]
+        return (pool.capacity if others else pool.budget) - pool.pinned * pinned
+
+    memory = unit.shape.memory
+    system = room(CPU) - memory.host
+    if memory.host and system < 0:
+        return []
+    rooms = []
+    for seat in seats:
+        if seat.kind == CPU:
+            rooms.append((system, seat))
+        else:
+            own = room(seat.id)
+            rooms.append(((min(own, system) if seat.shared else own) - memory.per_device, seat))
+    # The sort is stable, so equal cards stay in the config's order.
+    rooms.sort(key=lambda pair: -pair[0])
+    return rooms
+
+
+def _lay_out(unit: Unit, kind: str, rooms: list[tuple[int, Seat]]) -> Layout | None:
+    shape, per_token = unit.shape, unit.shape.memory.per_token
+    estimate = estimated_base(unit)
+    base = unit.learned.get(kind, estimate)
+    least = per_token * shape.least_context
+    spreads = shape.spread != "none" and kind != CPU
+    fewest = 1 if kind == CPU else shape.device_count or 1
+    most = fewest if shape.device_count or not spreads else len(rooms)
+    for cards in range(fewest, min(most, len(rooms)) + 1):
+        if cards > 1 and not spreads:
+            break
+        total = usable(shape.spread, rooms[:cards])
+        # A measurement may be too high, and must not rule out the load that would correct it.
+        if total < least + (base if cards < most else min(base, estimate)):
+            continue
+        factor = HEADROOM if kind in unit.cramped else 1
+        context = shape.context
+        if context and per_token and (fit := int(total / factor - base) // per_token) < context:
+            context = max(fit - fit % _CONTEXT_STEP, shape.least_context)
+        size = min(int((base + per_token * (context or 0)) * factor), total)
+        return Layout(cards, context, size, rooms)
+    return None
+
+
+def usable(spread: str, rooms: Sequence[tuple[int, Seat]]) -> int:
+    """The bytes that these devices hold together."""
+    smallest = min(room for room, _ in rooms)
+    if spread == "even" or smallest < 0 or any(seat.shared for _, seat in rooms[1:]):
+        return smallest * (len(rooms) if spread == "even" else 1)
+    return sum(room for room, _ in rooms)
+
+
+def claims_on(unit: Unit, size: int, rooms: Sequence[tuple[int, Seat]]) -> dict[str, int]:
+    """`size` divided among these devices by their room, with the overheads added."""
+    shape, memory = unit.shape, unit.shape.memory
+    claims = {CPU: memory.host} if memory.host else {}
+    whole = sum(room for room, _ in rooms) or 1
+    for room, seat in rooms:
+        share = size // len(rooms) if shape.spread == "even" else size * room // whole
+        if seat.kind != CPU:
+            share = claims[seat.id] = share + memory.per_device
+        if seat.kind == CPU or seat.shared:
+            claims[CPU] = claims.get(CPU, 0) + share
+    return claims
+
+
+def why_no_room(
+    unit: Unit, kind: str, seats: Sequence[Seat], ledger: Ledger
+) -> ModelTooLarge | NoDevice:
+    """The reason that `lay_out` found nothing."""
+    shape, memory = unit.shape, unit.shape.memory
+    if kind != CPU and (wanted := shape.device_count or 1) > 1:
+        if shape.spread == "none":
+            cause = f"The {shape.engine} engine cannot spread it over {wanted} devices."
+            return ModelTooLarge(cause, "Remove `device_count`.")
+        if wanted > len(seats):
+            cause = f"It wants {wanted} {kind} devices, and there are {len(seats)}."
+            return NoDevice(cause, "Lower `device_count`.")
+    size = estimated_base(unit) + memory.per_token * shape.least_context
+    size += memory.host if kind == CPU else memory.per_device
+    window = f" with a context of {shape.least_context}" if memory.per_token else ""
+    needs = f"It needs {format_size(size)}{window}"
+    if kind != CPU and memory.host:
+        needs += f", and {format_size(memory.host)} of system memory"
+
+    def fits(*, pinned: bool) -> bool:
+        rooms = _rooms(unit, seats, ledger, others=False, pinned=pinned)
+        return _lay_out(unit, kind, rooms) is not None
+
+    names = ", ".join(seat.id for seat in seats)
+    if fits(pinned=True):
+        return NoDevice(f"{needs}, but other programs hold too much of {names}.", "Stop them.")
+    if fits(pinned=False):
+        return ModelTooLarge(f"{needs}, but pinned models hold too much of {names}.", "Unpin one.")
+    budgets = ", ".join(f"{format_size(seat.budget)} on {seat.id}" for seat in seats)
+    return ModelTooLarge(
+        f"{needs}; the budget is {budgets}.",
+        "Use smaller weights or a smaller `context`, or raise the device's `memory`.",
+    )

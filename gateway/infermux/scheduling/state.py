@@ -1,0 +1,140 @@
+"""What the scheduler knows. Only the scheduler changes it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from infermux.core.backoff import Backoff
+from infermux.core.engine import MemoryEstimate
+
+Reason = Literal["evicted", "idle", "requested", "config", "moved", "device_lost", "died"]
+# An instance that took a second longer to load is kept as if it had been used this much later.
+RELOAD_WORTH = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    """A device that can be given work. Each one has a memory pool, named by its id."""
+
+    id: str
+    kind: str
+    budget: int
+    # The budget, or less if other programs hold some of it.
+    capacity: int
+    # True if what it holds also counts against the CPU's pool.
+    shared: bool = False
+    # Why an engine cannot use it, by engine.
+    refusals: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """What decides a variant's size and place."""
+
+    engine: str
+    # Kinds and ids, best first. Empty for a server that runs elsewhere.
+    devices: tuple[str, ...]
+    memory: MemoryEstimate
+    slots: int
+    # The window is the largest that fits between these. None if it is not known.
+    context: int | None
+    least_context: int = 0
+    spread: Literal["none", "any", "even"] = "none"
+    device_count: int | None = None
+    # Whether the config lists the devices. Otherwise replicas stay on one kind.
+    named: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """What can change without loading a variant again."""
+
+    idle_timeout: float = math.inf
+    pinned: bool = False
+    replicas: int | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Unit:
+    """A variant. Whatever it holds by kind is by kind of device."""
+
+    name: str
+    shape: Shape
+    policy: Policy = Policy()
+    instances: list["Instance"] = field(default_factory=list)
+    # True once the config no longer has it. It still serves the requests that it was chosen for.
+    retired: bool = False
+    # Measured bytes by kind, in place of the estimate's `fixed` and `per_slot`.
+    learned: dict[str, int] = field(default_factory=dict)
+    backoff: dict[str, Backoff] = field(default_factory=dict)
+    # Kinds on which a load ran out of memory, and whether its one retry is still to come.
+    cramped: dict[str, bool] = field(default_factory=dict)
+    # The instance that last served each recent conversation, by epoch.
+    conversations: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class Plan:
+    """Where a new instance would go, and what must leave first."""
+
+    unit: Unit
+    kind: str
+    devices: tuple[str, ...]
+    context: int | None
+    # Bytes, by pool.
+    claims: dict[str, int]
+    victims: list["Instance"]
+
+    @property
+    def blocked(self) -> bool:
+        return any(victim.busy for victim in self.victims)
+
+
+@dataclass(eq=False, slots=True)
+class Instance:
+    """One load of a variant. A later load is another instance, with a later epoch."""
+
+    epoch: int
+    unit: Unit
+    kind: str
+    devices: tuple[str, ...]
+    context: int | None
+    claims: dict[str, int]
+    state: Literal["loading", "ready", "stopping", "gone"] = "loading"
+    leases: int = 0
+    pinned: bool = False
+    # Once this is set it takes no new lease, and stops when its last one ends.
+    leaving: Reason | None = None
+    # The instance on a worse device that is to leave when this one is ready.
+    replaces: "Instance | None" = None
+    ready_at: float = math.inf
+    last_used: float = 0.0
+    load_seconds: float = 0.0
+    # Its place in the order of eviction: lowest first.
+    rank: tuple[int, float] = (3, 0.0)
+
+    @property
+    def busy(self) -> bool:
+        return self.leases > 0 or self.state == "loading"
+
+    def rerank(self) -> None:
+        worth = self.last_used + RELOAD_WORTH * self.load_seconds
+        going = self.state == "stopping" or self.leaving or self.unit.retired
+        self.rank = (2 * self.busy + (not going), worth)
+
+    def holds(self, tokens: int) -> bool:
+        return self.context is None or tokens < self.context
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    """One generation that needs an instance."""
+
+    # The variants that could serve it, best first, each with the prompt's length (0 if unknown).
+    candidates: tuple[tuple[Unit, int], ...]
+    conversation: int | None = None
+    arrived: float = 0.0
+    # What it is waiting to load, kept so that the same instances go on draining.
+    plan: Plan | None = None
+    instance: Instance | None = None

@@ -1,0 +1,13 @@
+"""The device probes: CPU, NVIDIA, AMD, Intel and Apple."""
+
+from infermux.sdk import DeviceProbe, hookimpl
+from infermux_plugins.devices.amd import AmdProbe
+from infermux_plugins.devices.apple import MetalProbe
+from infermux_plugins.devices.cpu import CpuProbe
+from infermux_plugins.devices.intel import IntelProbe
+from infermux_plugins.devices.nvidia import NvidiaProbe
+
+
+@hookimpl
+def infermux_devices() -> list[DeviceProbe]:
+    return [CpuProbe(), NvidiaProbe(), AmdProbe(), IntelProbe(), MetalProbe()]

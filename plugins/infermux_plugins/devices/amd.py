@@ -1,0 +1,67 @@
+"""AMD GPUs, through the amdgpu driver's sysfs files."""
+
+import os
+from pathlib import Path
+
+from infermux.sdk import Device
+from infermux_plugins.devices.common import Mask, number, numbered, pairs, read
+
+# The third byte of gpu_metrics is its format, and integrated GPUs have their own.
+_APU_FORMATS = (b"\x02", b"\x03")
+
+
+class AmdProbe:
+    name = "amd"
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root = root
+        self._mask = Mask()
+        self._integrated: dict[str, bool] = {}
+
+    def probe(self) -> list[Device]:
+        nodes = {
+            int(node.name.removeprefix("renderD")): node / "device"
+            for node in self._root.glob("sys/class/drm/renderD*")
+            # sysfs shows every card, but a container may have been given only some.
+            if read(node / "device/vendor") == "0x1002"
+            and (self._root / "dev/dri" / node.name).exists()
+        }
+        # ROCm numbers the cards in the order of the compute driver's nodes.
+        topology = self._root.glob("sys/class/kfd/kfd/topology/nodes/*")
+        order = {
+            pairs(node / "properties").get("drm_render_minor"): int(node.name) for node in topology
+        }
+        minors = sorted(nodes, key=lambda minor: (order.get(str(minor), len(order) + 1), minor))
+        cards = [card for minor in minors if (card := self._card(nodes[minor]))]
+        hip = os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
+        visible = self._mask.apply(cards, os.environ.get("ROCR_VISIBLE_DEVICES"), hip)
+        return list(numbered("rocm", visible))
+
+    def _card(self, folder: Path) -> Device | None:
+        if not number(folder / "mem_info_vram_total"):
+            return None
+        pci = folder.resolve().name
+        if pci not in self._integrated:
+            # Read once, because reading it can wake a sleeping card.
+            try:
+                self._integrated[pci] = (folder / "gpu_metrics").read_bytes()[2:3] in _APU_FORMATS
+            except OSError:
+                self._integrated[pci] = False
+        total, used = (
+            {area: number(folder / f"mem_info_{area}_{figure}") or 0 for area in ("vram", "gtt")}
+            for figure in ("total", "used")
+        )
+        # An integrated GPU's own memory is a slice that the firmware took. Unless that slice is the
+        # larger, models go into the system memory that the driver may map.
+        shared = self._integrated[pci] and total["gtt"] > total["vram"]
+        area = "gtt" if shared else "vram"
+        unique = read(folder / "unique_id")
+        return Device(
+            id="rocm",
+            name=read(folder / "product_name") or f"AMD GPU {read(folder / 'device')}",
+            memory=total[area],
+            used=used[area],
+            shared=shared,
+            pci=pci,
+            uuid=f"GPU-{unique}" if unique.strip("0") else None,
+        )

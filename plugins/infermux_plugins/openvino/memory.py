@@ -1,0 +1,25 @@
+"""How much memory OpenVINO takes for a model."""
+
+from infermux.sdk import MemoryEstimate, Metadata, Weights
+from infermux_plugins.openvino.options import Options
+
+_MIB = 2**20
+# The default is a byte for each number, plus the scales that go with each group of them.
+_KV_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "u4": 0.7}
+_DEFAULT_KV_BYTES = 1.2
+
+
+def estimate(weights: Weights, metadata: Metadata, options: Options) -> MemoryEstimate:
+    size = sum(file.stat().st_size for file in weights.files if "tokenizer" not in file.name)
+    precision = str(options.properties.get("KV_CACHE_PRECISION")).lower()
+    # Its paged cache keeps the whole context for sliding-window layers too.
+    numbers = metadata.kv_full + metadata.kv_sliding
+    return MemoryEstimate(
+        fixed=size + options.batch * metadata.hidden_size * 80,
+        per_token=int(numbers * _KV_BYTES.get(precision, _DEFAULT_KV_BYTES)),
+        per_device=200 * _MIB,
+        # It keeps the weights as it read them, beside the copy that it repacks for the device.
+        host=size + 220 * _MIB + 700 * metadata.vocabulary_size,
+        measurable=True,
+        lazy_context=True,
+    )

@@ -1,0 +1,291 @@
+"""The rules, one at a time. Sizes are small whole numbers, and nothing sleeps."""
+
+import pytest
+
+from infermux.scheduling import messages as m
+from infermux.scheduling.state import Policy, Ticket
+from infermux.sdk import EngineFailed, OutOfMemory
+from tests.scheduling.world import World, seat, unit
+
+CUDA = ("cuda",)
+
+
+@pytest.fixture
+def world():
+    return World(seat("cpu", 10))
+
+
+@pytest.fixture
+def cards():
+    return World(seat("cpu", 100), seat("cuda:0", 24), seat("cuda:1", 12))
+
+
+def test_two_cold_models_with_room_for_one_never_run_together(world):
+    first, second = world.ask(unit("a", 6)), world.ask(unit("b", 6))
+    world.settle()
+    assert (bool(first.instance), len(world.loads)) == (True, 1)
+    world.leave(first)
+    assert (world.stops, len(world.loads)) == ([("a", "evicted")], 1)
+    world.settle()
+    assert second.instance
+
+
+def test_alternating_requests_are_grouped(world):
+    a, b = unit("a", 6, slots=1), unit("b", 6, slots=1)
+    tickets, order = [world.ask(model) for model in (a, b, a, b, a, b)], ""
+    for _ in tickets:
+        world.settle()
+        (running,) = (ticket for ticket in tickets if ticket.instance)
+        order += running.instance.unit.name
+        world.leave(running)
+    assert (order, len(world.loads)) == ("aaabbb", 2)
+
+
+def test_constant_traffic_does_not_starve_another_model(world):
+    a = unit("a", 6)
+    running, other = world.hold(a), world.ask(unit("b", 6))
+    while not other.instance:
+        assert world.now < 13
+        world.wait(1)
+        following = world.ask(a)
+        world.leave(running)
+        running = following
+        world.settle()
+    assert world.now > 10
+
+
+def test_a_slow_load_serves_all_that_queued_during_it(world):
+    a = unit("a", 6)
+    world.ask(a), world.ask(unit("b", 6))
+    world.wait(100)
+    assert world.hold(a).instance
+
+
+def test_a_small_model_may_use_what_an_older_request_leaves(world):
+    world.hold(unit("busy", 5))
+    large = world.ask(unit("large", 8))
+    assert world.hold(unit("fits beside it", 2)).instance
+    assert not world.hold(unit("would delay it", 1)).instance
+    assert not large.instance
+
+
+def test_a_request_during_an_idle_unload_waits_and_is_served(world):
+    a = unit("a", 3, policy={"idle_timeout": 60})
+    first = world.use(a)
+    world.wait(59)
+    assert not world.stops
+    world.wait(2)
+    ticket = world.ask(a)
+    assert (world.stops, len(world.loads)) == ([("a", "idle")], 1)
+    world.settle()
+    assert ticket.instance.epoch > first.epoch
+
+
+def test_a_model_that_could_never_fit_evicts_nothing(world):
+    world.use(unit("a", 6))
+    assert world.refusal(unit("huge", 11)).code == "model_too_large"
+    assert not world.stops
+
+
+def test_nothing_is_evicted_until_the_whole_plan_can_be_carried_out(world):
+    world.use(unit("idle", 4))
+    world.hold(unit("busy", 4))
+    world.leave(world.ask(unit("large", 9)))
+    assert not world.stops
+
+
+def test_eviction_weighs_last_use_against_the_cost_of_reloading(world):
+    world.use(unit("slow to load", 3), seconds=60)
+    world.use(unit("old", 3))
+    world.wait(30)
+    world.use(unit("recent", 3))
+    world.use(unit("new", 3))
+    assert world.stops == [("old", "evicted")]
+
+
+def test_a_large_victim_spares_a_small_one(world):
+    world.use(unit("small", 2)), world.use(unit("large", 7)), world.use(unit("new", 7))
+    assert world.stops == [("large", "evicted")]
+
+
+def test_pinned_models_stay(world):
+    pinned = unit("pinned", 6, policy={"pinned": True, "idle_timeout": 1})
+    world.use(pinned)
+    world.wait(100)
+    assert "pinned models" in str(world.refusal(unit("b", 6)))
+    world.send(m.Configured(pinned, pinned.shape, Policy(idle_timeout=1)))
+    world.wait(0)
+    assert world.stops == [("pinned", "idle")]
+
+
+def test_memory_held_by_other_programs_counts():
+    world = World(seat("cpu", 10, capacity=4))
+    error = world.refusal(unit("a", 6))
+    assert (error.code, "other programs" in str(error)) == ("no_device", True)
+
+
+def test_the_first_variant_wins_even_if_a_later_one_is_warm(world):
+    text, vision = unit("text", 6), unit("vision", 6)
+    world.use(vision)
+    assert world.use(text, vision).unit is text
+
+
+def test_a_later_variant_serves_while_the_firsts_room_is_in_use(cards):
+    cards.hold(unit("other", 20, CUDA))
+    assert cards.use(unit("gpu", 20, CUDA), unit("cpu", 20)).unit.name == "cpu"
+
+
+def test_the_window_is_the_largest_that_fits_unless_it_is_explicit():
+    world, sized = World(seat("cpu", 10_000)), {"memory": {"per_token": 1}, "context": 65_536}
+    flexible = unit("flexible", 1000, least_context=4096, **sized)
+    assert world.use(flexible).context == 8960
+    assert world.refusal(unit("fixed", 1000, least_context=65_536, **sized)).status == 400
+    assert "9000 tokens > 8960" in str(world.refusal(flexible, tokens=9000))
+
+
+def test_a_long_prompt_goes_where_the_window_holds_it():
+    world = World(seat("cpu", 9000), seat("cuda:0", 3000))
+    sized = {"memory": {"per_token": 1}, "context": 8192, "least_context": 1024}
+    model = unit("m", 100, ("cuda", "cpu"), **sized)
+    assert [world.use(model, tokens=n).devices for n in (10, 5000, 10)] == [
+        ("cuda:0",),
+        ("cpu",),
+        ("cuda:0",),
+    ]
+
+
+def test_an_empty_card_first_and_then_the_tightest(cards):
+    placed = [cards.use(unit(name, 5, CUDA)).devices for name in "abc"]
+    assert placed == [("cuda:1",), ("cuda:0",), ("cuda:1",)]
+    assert cards.use(unit("listed", 1, ("cuda:1", "cuda:0"))).devices == ("cuda:1",)
+
+
+@pytest.mark.parametrize(
+    ("size", "shape", "claims"),
+    [
+        (20, {"spread": "any"}, {"cuda:0": 20}),
+        (30, {"spread": "any"}, {"cuda:0": 20, "cuda:1": 10}),
+        (20, {"spread": "even", "device_count": 2}, {"cuda:0": 10, "cuda:1": 10}),
+        (30, {"spread": "even"}, None),
+        (30, {}, None),
+    ],
+)
+def test_spreading(cards, size, shape, claims):
+    model = unit("m", size, CUDA, **shape)
+    assert cards.use(model).claims == claims if claims else cards.refusal(model).status == 400
+
+
+def test_an_integrated_gpu_draws_on_system_memory():
+    world = World(seat("cpu", 10), seat("intel-gpu:0", 10, shared=True))
+    world.use(unit("on the cpu", 6)), world.use(unit("on the gpu", 6, ("intel-gpu",)))
+    assert world.stops == [("on the cpu", "evicted")]
+
+
+def test_replicas_take_free_cards_and_conversations_stay_put(cards):
+    model = unit("m", 10, CUDA, slots=1)
+    first, second = cards.hold(model, conversation=1), cards.hold(model, conversation=2)
+    homes = {1: first.instance, 2: second.instance}
+    assert homes[1].devices != homes[2].devices
+    cards.leave(first, second)
+    assert [cards.use(model, conversation=key) for key in (2, 1, 2)] == [
+        homes[k] for k in (2, 1, 2)
+    ]
+    assert cards.hold(model, conversation=2).instance is homes[2]
+    assert cards.hold(model, conversation=2).instance is homes[1]
+
+
+@pytest.mark.parametrize("limit", ["replicas", "room", "kind"])
+def test_no_replica(cards, limit):
+    if limit == "room":
+        cards.use(unit("other", 20, CUDA))
+    devices = ("cuda:0", "cpu") if limit == "kind" else CUDA
+    policy = {"replicas": 1} if limit == "replicas" else None
+    model = unit("m", 10, devices, slots=1, policy=policy, named=False)
+    assert [bool(cards.hold(model).instance) for _ in range(2)] == [True, False]
+    assert not cards.stops
+
+
+def test_a_device_that_vanishes_and_returns(cards):
+    everything = list(cards.scheduler.ledger.seats.values())
+    model = unit("m", 10, ("cuda", "cpu"), policy={"replicas": 1})
+    running = cards.hold(model)
+    cards.send(m.Probed(everything[:1]))
+    assert (cards.use(model).kind, cards.stops) == ("cpu", [])
+    cards.leave(running)
+    cards.settle()
+    cards.send(m.Probed(everything))
+    assert [cards.use(model).kind for _ in range(2)] == ["cpu", "cuda"]
+    assert cards.stops == [("m", "device_lost"), ("m", "moved")]
+
+
+def test_a_failed_load_falls_to_the_next_device_and_backs_off(cards):
+    model = unit("m", 10, ("cuda", "cpu"))
+    ticket = cards.ask(model)
+    cards.send(m.Exited(cards.loads[0], EngineFailed("No.")))
+    cards.settle()
+    assert ticket.instance.kind == "cpu"
+
+
+def test_back_off_doubles(world):
+    broken = unit("broken", 1)
+    for delay in (1, 2, 4):
+        ticket = world.ask(broken)
+        world.send(m.Exited(world.loads[-1], EngineFailed("No.")))
+        world.wait(delay - 0.1)
+        assert str(world.refusals[ticket][broken]) == str(world.refusal(broken)) == "No."
+        world.wait(0.2)
+    assert len(world.loads) == 3
+
+
+def test_out_of_memory_is_retried_once_with_more_room(world):
+    world.use(unit("bystander", 2))
+    ticket = world.ask(unit("m", 4))
+    world.send(m.Exited(world.loads[1], OutOfMemory("Full.")))
+    assert world.stops == [("bystander", "evicted")]
+    world.send(m.Exited(world.loads[0]))
+    assert world.loads[2].claims == {"cpu": 5}
+    world.send(m.Exited(world.loads[2], OutOfMemory("Full.")))
+    assert (ticket in world.refusals, len(world.loads)) == (True, 3)
+
+
+def test_a_measurement_replaces_the_estimate_but_never_rules_a_model_out(world):
+    a = unit("a", 8)
+    world.send(m.Measured(world.use(a), 3))
+    world.use(unit("b", 7))
+    assert not world.stops
+    world.send(m.Measured(world.use(a), 50))
+    world.send(m.Unload(a))
+    assert world.use(a).claims == {"cpu": 10}
+
+
+def test_the_queue_is_bounded_but_a_free_slot_is_always_given():
+    world = World(seat("cpu", 10), queue_limit=2)
+    a, b = unit("a", 3, slots=1), unit("b", 3)
+    world.use(b)
+    for _ in range(3):
+        world.hold(a)
+    assert world.refusal(a).code == "queue_full"
+    assert world.ask(b).instance
+
+
+def test_a_retired_variant_serves_its_queue_and_then_goes(world):
+    old = unit("old", 3, slots=1, policy={"pinned": True})
+    running, queued = world.hold(old), world.ask(old)
+    world.send(m.Retired(old))
+    world.leave(running)
+    assert (bool(queued.instance), world.stops) == (True, [])
+    world.leave(queued)
+    assert world.stops == [("old", "config")]
+
+
+def test_a_smaller_budget_unloads_the_excess(world):
+    world.use(unit("a", 4)), world.use(unit("b", 4))
+    world.send(m.Probed([seat("cpu", 5)]))
+    assert world.stops == [("a", "config")]
+
+
+def test_explaining_changes_nothing(world):
+    victim = world.use(unit("a", 6))
+    choice = world.scheduler.explain(Ticket(((unit("b", 6), 0),)), world.now)
+    assert choice.plan.victims == [victim]
+    assert world.send(m.Tick()) == []

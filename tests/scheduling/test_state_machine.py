@@ -1,0 +1,216 @@
+"""The scheduler's promises, under any order of events."""
+
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from infermux.scheduling import messages as m
+from infermux.scheduling.state import Policy
+from infermux.sdk import EngineFailed, OutOfMemory
+from tests.scheduling.world import World, seat, unit
+
+GRACE, QUEUE = 3, 12
+BUDGETS = {"cpu": 30, "cuda:0": 24, "cuda:1": 12, "intel-gpu:0": 16}
+ANY = st.integers(0, 50)
+POLICIES = st.fixed_dictionaries(
+    {
+        "pinned": st.sampled_from([False] * 5 + [True]),
+        "idle_timeout": st.sampled_from([1000, 5, 0]),
+        "replicas": st.sampled_from([None, 1, 2]),
+    }
+)
+UNITS = st.builds(
+    unit,
+    st.just("variant"),
+    st.sampled_from([16, 10, 20, 4, 28, 40]),
+    st.sampled_from(
+        [("cpu",), ("cuda",), ("cuda:0",), ("cuda", "cpu"), ("intel-gpu", "cuda:1", "cpu"), ()]
+    ),
+    policy=POLICIES,
+    memory=st.fixed_dictionaries(
+        dict.fromkeys(("host", "per_device", "per_token"), st.integers(0, 1))
+    ),
+    slots=st.integers(1, 2),
+    spread=st.sampled_from(["none", "any", "even"]),
+    context=st.just(6),
+    least_context=st.just(2),
+)
+
+
+class CheckedWorld(World):
+    """Keeps its own account of memory and leases, from the events and commands alone."""
+
+    def __init__(self, *seats):
+        self.held, self.leases, self.open, self.endings = {}, {}, [], Counter()
+        self.ready_at, self.unfit, self.overtaken = {}, set(), Counter()
+        super().__init__(*seats, grace=GRACE, queue_limit=QUEUE)
+
+    def send(self, event):
+        match event:
+            case m.Probed(seats):
+                self.seats = {seat.id: seat for seat in seats}
+                self.unfit |= {i for i in self.held if not set(i.devices) <= set(self.seats)}
+            case m.Arrived(ticket):
+                self.open.append(ticket)
+            case m.Left(ticket):
+                self.leases.pop(ticket, None)
+                self._end(ticket)
+            case m.Loaded(instance):
+                self.ready_at[instance] = self.now
+            case m.Died(instance):
+                self.unfit.add(instance)
+            case m.Exited(instance):
+                del self.held[instance]
+        commands = super().send(event)
+        if isinstance(event, m.Measured):
+            self.held[event.instance] = dict(event.instance.claims)
+        for command in commands:
+            self._check(command)
+        return commands
+
+    def _end(self, ticket):
+        self.endings[ticket] += 1
+        self.open.remove(ticket)
+
+    def _check(self, command):
+        match command:
+            case m.Load(instance):
+                self.held[instance] = dict(instance.claims)
+                for pool, size in instance.claims.items():
+                    total = sum(claims.get(pool, 0) for claims in self.held.values())
+                    assert not size or total <= self.seats[pool].capacity, "over budget"
+            case m.Stop(instance, reason):
+                assert instance not in self.leases.values(), "a leased instance was stopped"
+                assert not (instance.pinned and reason in ("evicted", "idle"))
+                self.unfit.add(instance)
+            case m.Refuse(ticket, reasons):
+                assert reasons
+                assert ticket not in self.leases
+                self._end(ticket)
+            case m.Grant(ticket, instance):
+                assert ticket in self.open
+                assert ticket not in self.leases, "granted twice"
+                assert instance in self.ready_at
+                assert instance not in self.unfit
+                assert instance.holds(dict(ticket.candidates)[instance.unit])
+                self.leases[ticket] = instance
+                assert list(self.leases.values()).count(instance) <= instance.unit.shape.slots
+                for older in self.open:
+                    if older not in self.leases and older.plan and instance in older.plan.victims:
+                        limit = max(older.arrived, self.ready_at[instance]) + GRACE + 0.01
+                        assert ticket.arrived <= limit, "overtaken after the grace period"
+
+
+def seats(missing=(), squeezed=(), shrunk=()):
+    budgets = {name: size // 2 if name in shrunk else size for name, size in BUDGETS.items()}
+    return [
+        seat(name, size, size // 2 if name in squeezed else size, shared=name == "intel-gpu:0")
+        for name, size in budgets.items()
+        if name not in missing
+    ]
+
+
+def one_of(items, index):
+    return [items[index % len(items)]] if items else []
+
+
+class Box(RuleBasedStateMachine):
+    @initialize(units=st.lists(UNITS, min_size=3, max_size=6))
+    def start(self, units):
+        self.world, self.units = CheckedWorld(*seats()), units
+
+    @rule(picks=st.lists(st.lists(ANY, min_size=1, max_size=2), min_size=1, max_size=4), long=ANY)
+    def arrive(self, picks, long):
+        for indices in picks:
+            units = dict.fromkeys(one_of(self.units, index)[0] for index in indices)
+            self.world.ask(*units, tokens=4 * (long > 40), conversation=long % 3)
+
+    @rule(index=ANY)
+    def cancel(self, index):
+        self.world.leave(*one_of(self.world.open, index))
+
+    @rule(index=ANY)
+    def finish(self, index):
+        self.world.leave(*one_of(list(self.world.leases), index))
+
+    @rule(index=ANY, error=st.sampled_from([None, None, EngineFailed("No."), OutOfMemory("Full.")]))
+    def end_a_load(self, index, error):
+        for instance in one_of(self.world.in_state("loading"), index):
+            self.world.send(m.Exited(instance, error) if error else m.Loaded(instance, index))
+
+    @rule(index=ANY)
+    def end_a_stop(self, index):
+        for instance in one_of(self.world.in_state("stopping"), index):
+            self.world.send(m.Exited(instance))
+
+    @rule()
+    def settle(self):
+        self.world.settle()
+
+    @rule(index=ANY, size=st.none() | st.integers(1, 30))
+    def crash_or_measure(self, index, size):
+        for instance in one_of([i for i in self.world.in_state("ready") if i.devices], index):
+            self.world.send(m.Measured(instance, size) if size else m.Died(instance))
+
+    @rule(
+        changes=st.lists(
+            st.lists(st.sampled_from(list(BUDGETS)), max_size=1), min_size=3, max_size=3
+        )
+    )
+    def probe(self, changes):
+        self.world.send(m.Probed(seats(*changes)))
+
+    @rule(index=ANY, change=UNITS | POLICIES | st.none())
+    def reload_or_unload(self, index, change):
+        old = self.units[index % len(self.units)]
+        if change is None:
+            self.world.send(m.Unload(old))
+        elif isinstance(change, dict):
+            self.world.send(m.Configured(old, old.shape, Policy(**change)))
+        else:
+            self.units[index % len(self.units)] = change
+            self.world.send(m.Retired(old))
+
+    @rule(seconds=st.sampled_from([1, 4, 70]))
+    def wait(self, seconds):
+        self.world.wait(seconds)
+
+    @invariant()
+    def the_ledger_is_true_and_nobody_waits_for_nothing(self):
+        world = self.world
+        for name, pool in world.scheduler.ledger.pools.items():
+            assert pool.reserved == sum(claims.get(name, 0) for claims in world.held.values())
+        assert len(world.scheduler.waiting) == len(world.open) - len(world.leases) <= QUEUE
+        assert not world.open or world.leases or world.in_state("loading", "stopping")
+
+    def teardown(self):
+        """Under endless newer traffic, everyone who is waiting is still served within a bound."""
+        if not (world := getattr(self, "world", None)):
+            return
+        waiting = [ticket for ticket in world.open if ticket not in world.leases]
+        for _ in range((GRACE + 3) * (len(waiting) + 1)):
+            if not (waiting := [t for t in waiting if t in world.open and t not in world.leases]):
+                break
+            world.wait(1)
+            # New requests come before old ones leave, so that no instance falls idle by chance.
+            running = list(world.leases)
+            for variant in self.units:
+                world.ask(variant)
+            world.leave(*running)
+            world.settle()
+        assert not [t for t in waiting if t in world.open and t not in world.leases], "starved"
+        while world.open:
+            world.settle()
+            assert world.leases or not world.open
+            world.leave(*world.leases)
+        assert set(world.endings.values()) <= {1}
+        for variant in self.units:
+            world.send(m.Retired(variant))
+        world.settle()
+        assert not world.held
+
+
+TestBox = Box.TestCase
+TestBox.settings = settings(max_examples=150, stateful_step_count=50)

@@ -1,0 +1,80 @@
+"""A scheduler with a hand-wound clock, and the bookkeeping that its shell would do."""
+
+from infermux.scheduling import messages as m
+from infermux.scheduling.scheduler import Scheduler
+from infermux.scheduling.state import Policy, Seat, Shape, Ticket, Unit
+from infermux.sdk import MemoryEstimate
+
+
+def seat(name, size, capacity=None, **more):
+    return Seat(name, name.partition(":")[0], size, size if capacity is None else capacity, **more)
+
+
+def unit(name, size, devices=("cpu",), *, policy=None, memory=None, **shape):
+    estimate = MemoryEstimate(fixed=size, **(memory or {}))
+    shape = {"slots": 2, "context": None, "named": True} | shape
+    return Unit(name, Shape("engine", tuple(devices), estimate, **shape), Policy(**(policy or {})))
+
+
+class World:
+    def __init__(self, *seats, **options):
+        self.scheduler = Scheduler(**options)
+        self.now = 0.0
+        self.loads, self.stops, self.refusals = [], [], {}
+        self.send(m.Probed(seats))
+
+    def send(self, event):
+        self.now += 0.001
+        commands = self.scheduler.step(event, self.now)
+        for command in commands:
+            match command:
+                case m.Load(instance):
+                    self.loads.append(instance)
+                case m.Stop(instance, reason):
+                    self.stops.append((instance.unit.name, reason))
+                case m.Refuse(ticket, reasons):
+                    self.refusals[ticket] = reasons
+        return commands
+
+    def ask(self, *units, tokens=0, conversation=None):
+        ticket = Ticket(tuple((unit, tokens) for unit in units), conversation)
+        self.send(m.Arrived(ticket))
+        return ticket
+
+    def leave(self, *tickets):
+        for ticket in tickets:
+            self.send(m.Left(ticket))
+
+    def in_state(self, *states):
+        return [instance for instance in self.scheduler.instances if instance.state in states]
+
+    def settle(self, seconds=1.0):
+        """Finish every load and every stop, and those that they lead to."""
+        while pending := self.in_state("loading", "stopping"):
+            instance = pending[0]
+            self.send(
+                m.Loaded(instance, seconds) if instance.state == "loading" else m.Exited(instance)
+            )
+
+    def hold(self, *units, seconds=1.0, **options):
+        """A request that has been given its instance, if it can be."""
+        ticket = self.ask(*units, **options)
+        self.settle(seconds)
+        return ticket
+
+    def use(self, *units, **options):
+        """A whole request. Returns the instance that served it."""
+        ticket = self.hold(*units, **options)
+        instance = ticket.instance
+        assert instance, self.refusals.get(ticket, "it is still waiting")
+        self.leave(ticket)
+        return instance
+
+    def wait(self, seconds):
+        self.now += seconds
+        if self.now >= self.scheduler.wake_at:
+            self.send(m.Tick())
+
+    def refusal(self, *units, **options):
+        (error,) = self.refusals[self.ask(*units, **options)].values()
+        return error

@@ -29,6 +29,8 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev llamacpp
 	$(BIN)/python -m benchmarks.responsiveness
+	$(BIN)/python -m benchmarks.scheduling
+	$(BIN)/python -m benchmarks.memory
 
 llamacpp: $(VENV)/.llamacpp
 

@@ -261,3 +261,21 @@ FIELDS = "model messages prompt n stop seed tools tool_choice logprobs logit_bia
 def test_no_value_in_any_field_is_a_server_error(gateway, path, fields):
     response = gateway.http.post(path, json={"messages": HELLO, "prompt": "a"} | fields)
     assert response.status_code in (200, 400, 404), response.text
+
+
+def test_a_refused_prompt_among_several_keeps_its_status(gateway):
+    body = {"prompt": ["a", "word " * 5000], "stream": True}
+    error_of(gateway.http.post("/v1/completions", json=body), 400, "context_length_exceeded")
+
+
+def test_a_siblings_reading_of_the_prompt_is_no_cache_hit():
+    cached = iter([9, 0, 9])
+    with scripted(lambda _: [Finish("stop", Usage(10, 1, next(cached)))]) as (gateway, _):
+        usage = gateway.chat(n=3).json()["usage"]
+    assert (usage["total_tokens"], usage["prompt_tokens_details"]["cached_tokens"]) == (13, 0)
+
+
+def test_values_are_limited_but_punctuation_in_text_is_not():
+    with scripted(config={"limits": {"json_values": 50}}) as (gateway, _):
+        assert "json_values" in error_of(gateway.chat(x=[[]] * 50), 413, "request_too_large")
+        assert text_of(gateway.chat('[{"a",\\' * 100))

@@ -52,13 +52,17 @@ def box(models, **tables):
             probe.devices = list(devices)
             wait_until(lambda: devices_of(admin("devices")) == [(d.uuid, d.used) for d in devices])
 
+        def use(card, gib):
+            probe.devices[probe.devices.index(card)] = replace(card, used=gib * GIB)
+            return []
+
         def where(model, text="Hello.", **fields):
             response = gateway.chat(text, model=model, **fields)
             assert response.status_code == 200, response.text
             return response.headers["x-infermux-device"]
 
         yield SimpleNamespace(
-            gateway=gateway, gpu=gpu, intel=intel, admin=admin, plug=plug, where=where
+            gateway=gateway, gpu=gpu, intel=intel, admin=admin, plug=plug, use=use, where=where
         )
 
 
@@ -115,8 +119,8 @@ def test_replicates_under_load_and_keeps_each_conversation_at_home():
 def test_the_igpu_the_npu_and_the_cpu_share_one_memory():
     models = {
         "igpu": on("intel", 14),
-        "npu": on("intel", 8, devices=["npu"]),
-        "cpu": on("intel", 10, devices=["cpu"]),
+        "npu": on("intel", 4, devices=["npu"]),
+        "cpu": on("intel", 12, devices=["cpu"]),
     }
     with box(models) as b:
         assert [b.where(name) for name in models] == ["intel-gpu:0", "npu:0", "cpu"]
@@ -241,9 +245,11 @@ def test_a_cards_measured_footprint_is_remembered(tmp_path, monkeypatch):
 
     with box({"m": {"engine": "gpu"}}) as b:
         b.gpu.capabilities = Capabilities(memory=memory)
+        b.gpu.loading = lambda _: b.use(BIG, 9)
         b.admin("load", model="m")
         assert reserved(b) == {"cuda:0": 14 * GIB}
-        b.plug(CPU, replace(BIG, used=9 * GIB), SMALL)
+        # What another program takes before the first request is not the model's.
+        b.plug(CPU, replace(BIG, used=13 * GIB), SMALL)
         b.where("m")
         wait_until((tmp_path / "state/measurements.json").exists)
         assert reserved(b) == {"cuda:0": 9 * GIB}
@@ -310,3 +316,28 @@ def test_the_commands():
         assert "Did you mean 'intel'" in run("load", "m", "--variant", "intl", status=2)
         assert "other" not in run("unload", "other")
         assert not b.gpu.loaded
+
+
+def test_a_load_in_progress_does_not_hide_other_programs():
+    gate = threading.Event()
+    with box({"m": on("gpu", 10)}) as b, ThreadPoolExecutor(1) as pool:
+        b.plug(CPU, replace(BIG, used=12 * GIB))
+        b.gpu.loading = [gate]
+        reply = pool.submit(b.where, "m")
+        wait_until(lambda: b.gpu.loads)
+        b.plug(CPU, replace(BIG, used=13 * GIB))
+        free = b.admin("devices")["devices"][1]["free"]
+        gate.set()
+        assert (free, reply.result()) == (2 * GIB, "cuda:0")
+
+
+def test_a_pinned_model_comes_back_with_its_card_but_not_after_an_unload():
+    with box({"m": on("gpu", 20, pinned=True)}) as b:
+        b.where("m")
+        b.plug(CPU)
+        wait_until(lambda: not b.gpu.loaded)
+        b.plug(CPU, BIG)
+        wait_until(lambda: b.gpu.loaded)
+        b.admin("unload", model="m")
+        b.plug(CPU, BIG, SMALL), b.plug(CPU, BIG)
+        assert not loaded(b)

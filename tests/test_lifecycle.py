@@ -1,14 +1,16 @@
 """Loading, failing, disconnecting and shutting down."""
 
+import asyncio
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx
 import openai
 import pytest
 
-from infermux.sdk import EngineFailed, InvalidModel, InvalidRequest, Started
+from infermux.sdk import EngineFailed, InvalidModel, InvalidRequest, Started, engine_thread
 from infermux.testing import ScriptedEngine, run_gateway, wait_until
 from tests.support import error_of, openai_client, raw_post, scripted, serving, text_of
 
@@ -135,3 +137,23 @@ def refuses_connections(url):
     except httpx.TransportError:
         return True
     return False
+
+
+@pytest.mark.parametrize("stage", ["load", "run", "close"])
+def test_a_panic_on_an_engines_thread_is_a_failure_not_a_hang(stage):
+    class Panic(BaseException):
+        pass
+
+    def at(name):
+        if name == stage:
+            raise Panic("panicked")
+        return SimpleNamespace(run=lambda: at("run"), stop=lambda: None, close=lambda: at("close"))
+
+    async def outcome():
+        try:
+            async with engine_thread(lambda: at("load")) as thread:
+                return await thread.died()
+        except RuntimeError as error:
+            return str(error)
+
+    assert "panicked" in asyncio.run(outcome())

@@ -98,6 +98,7 @@ def several(path):
         (lambda path: truncated(path, 40), "ends inside its header"),
         (lambda path: truncated(path, 0), "not a GGUF"),
         (lambda path: write_gguf(path, tensors=0), "a vocabulary but no weights"),
+        (lambda path: write_gguf(path, **{"llama.block_count": 0}), "impossible block_count"),
         (lambda path: write_gguf(path, "clip"), "projector"),
         (lambda path: write_gguf(path, **{"split.count": 3}), "one of 3 parts"),
         (
@@ -272,3 +273,17 @@ def test_truncated_safetensors(smol):
     file.write_bytes(start)
     with pytest.raises(InvalidModel, match="truncated or damaged"):
         obtain(file, ["gguf"], fetch=True)
+
+
+def test_a_conversion_needs_every_tensor_and_the_named_file(smol):
+    (smol / "tuned.safetensors").symlink_to(smol / "model.safetensors")
+    with pytest.raises(InvalidModel, match="not part of the model"):
+        obtain(smol / "tuned.safetensors", ["gguf"], fetch=True)
+    config = json.loads((smol / "config.json").read_text())
+    (smol / "config.json").unlink()
+    (smol / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
+    with pytest.raises(InvalidModel, match="no tensor lm_head"):
+        obtain(smol, ["gguf"], fetch=True)
+    (smol / "model.safetensors").rename(smol / "model-00001-of-00002.safetensors")
+    with pytest.raises(InvalidModel, match=r"00002-of-00002\.safetensors is missing"):
+        obtain(smol, ["gguf"], fetch=True)

@@ -26,6 +26,7 @@ from infermux.sdk import (
     Tool,
     ToolResult,
     ToolUse,
+    json_grammar,
 )
 from tests import assets
 
@@ -179,3 +180,23 @@ def test_penalties():
     assert draws([3, 1.5, 0], 5, temperature=0, frequency_penalty=1) == [0, 0, 1, 0, 1]
     assert draws([3, 1.5, 0], 3, temperature=0, presence_penalty=2) == [0, 1, 0]
     assert draws([3, 2, 0], 2, temperature=0, repetition_penalty=2) == [1, 0]
+
+
+def test_long_runs_are_cut_and_huge_prompts_are_not_read_to_the_end(tokenizer, prompter):
+    text = "a" * 9000 + " " * 9000
+    assert spelled(tokenizer, prompter.prepare(Request(prompt=text))[0]) == text
+    tokens, _ = prompter.prepare(Request(prompt=" word" * 2_000_000), 4096)
+    assert 4096 < len(tokens) < 300_000
+
+
+def test_a_chain_of_references_cannot_overflow_the_stack():
+    def chain(length):
+        links = {
+            f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}}
+            for n in range(length)
+        }
+        return {"$defs": links | {f"d{length}": {}}, "$ref": "#/$defs/d0"}
+
+    assert json_grammar(chain(400))
+    with pytest.raises(InvalidRequest, match="too many"):
+        json_grammar(chain(3000))

@@ -50,7 +50,15 @@ def test_an_edit_drops_no_request_and_keeps_unchanged_models(config):
 
 
 @pytest.mark.parametrize(
-    "broken", ["[models", KEPT + "slot = 1", '[models.x]\nengine = "no"', None]
+    "broken",
+    [
+        "[models",
+        KEPT + "slot = 1",
+        '[models.x]\nengine = "no"',
+        None,
+        "",
+        KEPT + 'chat_template = "~nobody-here/t"',
+    ],
 )
 def test_a_broken_edit_is_reported_and_the_old_config_stays(config, broken):
     with run_gateway(config, [ScriptedEngine()]) as gateway:
@@ -104,3 +112,21 @@ def test_stored_measurements(tmp_path, stored, recalled, kept):
     Measurements(path).remember("new", {"cuda": 1})
     assert Measurements(path).recall("key") == recalled
     assert (path.read_text() == stored) == kept
+
+
+def test_inserting_a_variant_keeps_the_one_that_is_loaded(config):
+    variant = '[[models.m.variants]]\nengine = "scripted"\n'
+    config.write_text(variant)
+    engine = ScriptedEngine()
+    with run_gateway(config, [engine]) as gateway:
+        text_of(gateway.chat())
+        config.write_text(variant + 'devices = "cpu"\nmemory = "900TiB"\n' + variant)
+        gateway.http.post("/admin/reload").raise_for_status()
+        assert gateway.chat().headers["x-infermux-variant"] == "scripted-2"
+        assert len(engine.loads) == 1
+
+
+def test_commands_find_the_gateway_while_its_config_is_wrong(config):
+    with run_gateway(config, [ScriptedEngine()]) as gateway:
+        config.write_text(f"server.port = {gateway.url.rpartition(':')[2]}\nmodls = 1")
+        assert infermux("ps", "--config", config).returncode == 0

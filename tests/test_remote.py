@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from infermux.hosting.sse import EventReader
 from infermux.hosting.upstream_reply import upstream_error
-from infermux.sdk import Started, ToolCall
+from infermux.sdk import InvalidRequest, Started, ToolCall
 from infermux.testing import run_gateway, wait_until
 from tests.support import error_of, free_port, http_server, raw_post, scripted, text_of
 
@@ -195,3 +195,29 @@ def test_events_survive_any_cuts(newline, cuts):
     edges = [0, *sorted(cuts), 100]
     events = [e for a, b in itertools.pairwise(edges) for e in reader.feed(stream[a:b])]
     assert events + reader.finish() == [b"one\ntwo", b"\xe4\xbd\xa0"]
+
+
+def test_output_caps_are_clamped_and_dropped_if_the_server_refuses_them():
+    refusal = "This model's maximum context length is 4096 tokens. However, you requested 4097."
+
+    def script(request):
+        return [InvalidRequest(refusal)] if request.max_tokens == 4096 else ["a"] * 20
+
+    with scripted(script) as (far, engine), fronting(far.url) as near:
+        assert text_of(near.chat(max_tokens=10**6)) == "a" * 20
+        assert [request.max_tokens for request in engine.requests] == [4096, None]
+        engine.script = ["a"] * 20
+        reply = near.http.post("/v1/completions", json={"prompt": "x", "max_tokens": -1}).json()
+        assert reply["choices"][0]["text"] == "a" * 20
+
+
+def test_the_config_says_what_a_silent_server_takes():
+    image = {"type": "image_url", "image_url": "data:image/png;base64,AAAA"}
+    messages = [{"role": "user", "content": [image]}]
+    with replaying(chunk("stop", content="ok")) as (gateway, _):
+        assert "`modalities`" in error_of(
+            gateway.chat(messages=messages), 400, "unsupported_modality"
+        )
+        url = gateway.http.get("/admin/models").json()["models"][0]["variants"][0]["source"]
+        with run_gateway({"models": {"m": {"source": url, "modalities": ["image"]}}}) as seeing:
+            assert text_of(seeing.chat(messages=messages)) == "ok"

@@ -41,11 +41,14 @@ class Inventory:
 
     async def refresh(self, settings: Mapping[str, DeviceConfig]) -> None:
         async with self._refreshing:
-            for index, probe in enumerate(self._plugins.probes):
-                if index not in self._probing or self._probing[index].done():
-                    self._probing[index] = asyncio.create_task(self._probe(index, probe))
-            if self._probing:
-                await asyncio.wait(self._probing.values(), timeout=PROBE_SECONDS)
+            asked = {
+                index: asyncio.create_task(self._probe(index, probe))
+                for index, probe in enumerate(self._plugins.probes)
+                if index not in self._probing or self._probing[index].done()
+            }
+            self._probing |= asked
+            if asked:
+                await asyncio.wait(asked.values(), timeout=PROBE_SECONDS)
             devices = self._merged()
             for name, setting in settings.items():
                 if setting.assume_present and name not in devices:
@@ -64,7 +67,9 @@ class Inventory:
             self._seen[index] = list(await in_background(probe.probe))
             self.errors.pop(probe.name, None)
         except Exception as error:
-            self._seen[index] = []
+            # One failure may be a hiccup, and isn't worth unloading every model for.
+            if probe.name in self.errors:
+                self._seen[index] = []
             if self.errors.get(probe.name) != str(error):
                 log.warning("a device probe failed", probe=probe.name, reason=str(error))
             self.errors[probe.name] = str(error)

@@ -56,6 +56,7 @@ class RemoteEngine(Engine):
     async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
         async with _connect(variant) as server:
             server.model = (await _find_model(server, variant))["id"]
+            server.context = placement.context
             yield server
 
 

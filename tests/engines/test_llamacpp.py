@@ -14,11 +14,12 @@ from infermux.sdk import (
     Placement,
     Request,
     Text,
+    Weights,
 )
 from infermux.testing import ScriptedProbe, run_gateway
 from infermux.testing.conformance import EngineConformance
 from infermux_plugins.llamacpp.backends import list_gpus
-from infermux_plugins.llamacpp.native import Llama, Span
+from infermux_plugins.llamacpp.native import Llama, Span, load_tokenizer
 from infermux_plugins.llamacpp.options import Options
 from tests import assets
 from tests.in_process import InProcessEngine
@@ -144,3 +145,24 @@ def test_ggmls_device_list_is_read():
     (cpu,) = list_gpus(types=[0])
     assert (cpu.name, cpu.pci) == ("CPU", None)
     assert cpu.description
+
+
+def test_a_very_long_word_cannot_overflow_the_stack():
+    path = assets.llama_cpp_source() / "models/ggml-vocab-falcon.gguf"
+    tokenizer = load_tokenizer(Weights(format="gguf", path=path, files=(path,)))
+    tokens, _ = Prompter(tokenizer, None).prepare(Request(prompt="=" * 60_000))
+    assert b"".join(map(tokenizer.piece, tokens)) == b"=" * 60_000
+
+
+def test_a_long_prompt_skips_a_small_window_without_loading_it():
+    variants = [
+        {"name": "small", "engine": "openvino", "context": 256},
+        {"name": "medium", "engine": "llamacpp", "context": 300},
+        {"name": "pooled", "source": str(assets.tiny_gemma_gguf()), "context": 8192},
+    ]
+    with run_gateway({"models": {"m": {"source": assets.SMOL, "variants": variants}}}) as gateway:
+        response = gateway.chat("word " * 5000)
+        assert "> 4096 maximum" in error_of(response, 400, "context_length_exceeded")
+        assert gateway.metric("model_load_seconds_count") == 0
+        assert gateway.chat("word " * 400, max_tokens=1).headers["x-infermux-variant"] == "pooled"
+        assert gateway.metric("model_load_seconds_count") == 1

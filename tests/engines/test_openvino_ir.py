@@ -1,6 +1,7 @@
 """OpenVINO on folders that Optimum Intel exported."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -65,3 +66,9 @@ def test_unknown_property_is_explained():
         message = error_of(gateway.chat(), 400, "invalid_model")
     assert "NO_SUCH" in message
     assert ".cpp" not in message
+
+
+def test_no_file_that_could_be_overwritten_is_mapped():
+    with run_gateway({"models": {"m": {"source": str(assets.tiny_gemma_ir())}}}) as gateway:
+        assert gateway.chat(max_tokens=1).status_code == 200
+        assert str(assets.tiny_gemma_ir()) not in Path("/proc/self/maps").read_text()

@@ -289,3 +289,46 @@ def test_explaining_changes_nothing(world):
     choice = world.scheduler.explain(Ticket(((unit("b", 6), 0),)), world.now)
     assert choice.plan.victims == [victim]
     assert world.send(m.Tick()) == []
+
+
+def test_a_request_does_not_evict_its_fallback_to_retry_what_failed(world):
+    ticket = world.ask(unit("broken", 6), unit("sound", 6))
+    world.send(m.Exited(world.loads[0], EngineFailed("No.")))
+    world.wait(1000)
+    world.settle()
+    assert (ticket.instance.unit.name, len(world.loads)) == ("sound", 2)
+
+
+def test_a_smaller_card_gives_a_smaller_window_rather_than_an_eviction():
+    world = World(seat("cuda:0", 20_000), seat("cuda:1", 10_000))
+    sized = {"memory": {"per_token": 1}, "context": 8192, "least_context": 4096}
+    a, b = unit("a", 5000, CUDA, **sized), unit("b", 5000, CUDA, **sized)
+    placed = [world.use(model) for model in (a, b, a, b)]
+    assert [(i.devices[0], i.context) for i in placed] == [("cuda:0", 8192), ("cuda:1", 4864)] * 2
+    assert not world.stops
+    assert world.use(b, tokens=6000).devices == ("cuda:0",)
+
+
+def test_a_measurement_over_the_budget_unloads_others(world):
+    world.use(unit("a", 5))
+    world.send(m.Measured(world.use(unit("b", 4)), 9))
+    assert world.stops == [("a", "evicted")]
+
+
+def test_a_passing_fault_is_not_reported_as_overflow():
+    world = World(seat("cpu", 2000), seat("cuda:0", 9000))
+    sized = {"memory": {"per_token": 1}, "context": 8192, "least_context": 1024}
+    model = unit("m", 100, ("cuda", "cpu"), **sized)
+    ticket = world.ask(model, tokens=5000)
+    world.send(m.Exited(world.loads[0], EngineFailed("No.")))
+    assert world.refusals[ticket][model].code == "engine_failed"
+
+
+def test_a_model_that_keeps_crashing_moves_to_its_next_device(cards):
+    model, kinds = unit("m", 10, ("cuda", "cpu")), []
+    for _ in range(3):
+        instance = cards.use(model)
+        kinds.append(instance.kind)
+        cards.send(m.Died(instance))
+        cards.settle()
+    assert kinds == ["cuda", "cuda", "cpu"]

@@ -1,5 +1,6 @@
 """Reading a JSON request body within limits."""
 
+import asyncio
 import codecs
 import re
 from typing import Any, TypeVar
@@ -14,6 +15,8 @@ from infermux.core.units import format_size
 
 T = TypeVar("T")
 
+_LARGE_BODY = 2**20
+_STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 # An escaped backslash, a whole surrogate pair, or (captured) half of one.
 _SURROGATES = re.compile(
     rb"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE
@@ -40,10 +43,19 @@ async def read_json(scope: Scope, receive: Receive, limits: Limits) -> dict[str,
             f"The request is larger than {format_size(limits.body)}.",
             "Send less, or raise `limits.body`.",
         )
-    return parse_json(b"".join(chunks), limits.json_depth)
+    if size > _LARGE_BODY:
+        return await asyncio.to_thread(parse_json, b"".join(chunks), limits)
+    return parse_json(b"".join(chunks), limits)
 
 
-def parse_json(data: bytes, depth: int) -> dict[str, Any]:
+def parse_json(data: bytes, limits: Limits) -> dict[str, Any]:
+    depth, most = limits.json_depth, limits.json_values
+    # Millions of tiny values take seconds to build, with every other request held up.
+    if len(data) > most and _values(data) > most and _values(_STRINGS.sub(b"", data)) > most:
+        raise RequestTooLarge(
+            f"The request has more than {most} JSON values.",
+            "Send less, or raise `limits.json_values`.",
+        )
     try:
         body = _decode(data.removeprefix(codecs.BOM_UTF8))
     except RecursionError:
@@ -57,6 +69,10 @@ def parse_json(data: bytes, depth: int) -> dict[str, Any]:
     if deeper_than(body, depth):
         raise _too_deep(depth)
     return body
+
+
+def _values(data: bytes) -> int:
+    return data.count(b",") + data.count(b"[") + data.count(b"{")
 
 
 def _decode(data: bytes) -> Any:

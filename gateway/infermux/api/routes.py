@@ -61,7 +61,13 @@ def public_routes(gateway: Gateway) -> list[HTTPRouteHandler]:
         """Answer 503 until every preload has finished or failed."""
         if not gateway.settled.is_set():
             return Response(Status("loading"), status_code=503)
-        return Response(Status("ready", {n: e.code for n, e in gateway.preload_errors.items()}))
+        failed = {
+            name: error.code
+            for name, error in gateway.preload_errors.items()
+            if name in gateway.models
+            and not any(served.unit and served.unit.instances for served in gateway.models[name])
+        }
+        return Response(Status("ready", failed))
 
     @get("/metrics")
     async def metrics() -> Response[bytes]:

@@ -81,9 +81,11 @@ class Client:
         return msgspec.json.decode(msgspec.json.encode(asyncio.run(run())))
 
     def _configured_url(self) -> str:
+        from infermux.config.load import find_config, load_server
         from infermux.config.schema import local_url
 
-        return local_url(self.config.server.host, self.config.server.port)
+        server = load_server(find_config(self._config_file))
+        return local_url(server.host, server.port)
 
 
 def client_command(show: Callable[[Any], None]) -> Callable[[Callable[..., Any]], click.Command]:

@@ -1,6 +1,7 @@
 """Finding, reading and checking a config."""
 
 import codecs
+import contextlib
 import os
 import re
 from collections.abc import Iterable
@@ -11,7 +12,14 @@ from typing import Any
 import tomli
 from msgspec import structs
 
-from infermux.config.schema import Config, ConfigFile, DeviceConfig, ModelConfig, VariantConfig
+from infermux.config.schema import (
+    Config,
+    ConfigFile,
+    DeviceConfig,
+    ModelConfig,
+    Server,
+    VariantConfig,
+)
 from infermux.config.tables import child_key, convert, key_error
 from infermux.core.devices import CPU
 from infermux.core.errors import ConfigError, InvalidModel, did_you_mean
@@ -46,6 +54,25 @@ def load_config(path: Path | None) -> Config:
         raise ConfigError(f"{path}: not valid TOML: {error}.", _syntax_remedy(error)) from None
     config = parse_config(raw, str(path), path.absolute().parent)
     return structs.replace(config, path=path.absolute())
+
+
+def load_server(path: Path | None) -> Server:
+    """Where a gateway with this config listens. It may be running on an earlier, sound version."""
+    try:
+        return load_config(path).server
+    except ConfigError:
+        if path is None or not path.is_file():
+            raise
+        table: dict[str, Any] = {}
+        with contextlib.suppress(ValueError, RecursionError):
+            table = tomli.loads(_read_text(path))
+        if not table:
+            raise
+        server = table.get("server")
+        address = {
+            k: server[k] for k in ("host", "port") if isinstance(server, dict) and k in server
+        }
+        return parse_config({"server": address}, str(path)).server
 
 
 def sources_config(sources: Iterable[str]) -> dict[str, Any]:
@@ -187,13 +214,14 @@ def _unused(name: str, taken: Iterable[str]) -> str:
 def _template(given: str | None, key: str, base: Path) -> str | None:
     if not given or "{{" in given or "{%" in given:
         return given
-    path = base / Path(given).expanduser()
     try:
-        return _read_text(path)
-    except (OSError, ValueError, ConfigError) as error:
+        return _read_text(base / Path(given).expanduser())
+    except (OSError, ValueError, RuntimeError, ConfigError) as error:
         reason = getattr(error, "strerror", error)
         raise key_error(
-            key, f"{path} cannot be read ({reason}).", "Give a Jinja file, or the template itself."
+            key,
+            f"{given!r} cannot be read ({reason}).",
+            "Give a Jinja file, or the template itself.",
         ) from None
 
 

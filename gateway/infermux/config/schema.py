@@ -25,6 +25,7 @@ class Server(Struct, frozen=True, kw_only=True):
 class Limits(Struct, frozen=True, kw_only=True):
     body: Size = Size(64 * 2**20)
     json_depth: Annotated[int, Meta(ge=8, le=256)] = 128
+    json_values: Count = 1_000_000
     messages: Count = 20_000
     choices: Count = 128
     waiting: Count = 512

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from infermux.core.errors import InfermuxError
 
-FIRST_SECONDS, LONGEST_SECONDS = 1.0, 60.0
+FIRST_SECONDS, LONGEST_SECONDS = 1.0, 300.0
 
 
 @dataclass(frozen=True, slots=True)

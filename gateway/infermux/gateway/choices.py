@@ -34,13 +34,21 @@ async def _merged(
 ) -> AsyncGenerator[Event, None]:
     queue: asyncio.Queue[Event | Exception | None] = asyncio.Queue(len(requests))
 
+    usages: list[list[Usage]] = [[] for _ in range(len(requests) // n)]
+
+    def counted(prompt: int, usage: Usage) -> Usage:
+        """The last choice carries the prompt. Its siblings' reading of it is no cache hit."""
+        usages[prompt].append(usage)
+        if len(usages[prompt]) < n:
+            return Usage(completion=usage.completion)
+        return structs.replace(usage, cached=min(each.cached for each in usages[prompt]))
+
     async def run(index: int) -> None:
         try:
             async with aclosing(generate(requests[index])) as events:
                 async for event in events:
-                    if isinstance(event, Finish) and index % n:
-                        usage = Usage(completion=event.usage.completion)
-                        event = structs.replace(event, usage=usage)
+                    if isinstance(event, Finish):
+                        event = structs.replace(event, usage=counted(index // n, event.usage))
                     await queue.put(structs.replace(event, index=index))
         except Exception as error:
             await queue.put(error)
@@ -49,19 +57,23 @@ async def _merged(
 
     tasks = [asyncio.create_task(run(index)) for index in range(len(requests))]
     try:
-        running, started = len(tasks), False
+        # Nothing goes out until every prompt has been accepted, so that a refusal keeps its status.
+        running, unaccepted = len(tasks), set(range(len(usages)))
+        held: list[Event] = [Started()]
         while running:
             match await queue.get():
                 case None:
                     running -= 1
                 case Exception() as error:
                     raise error
-                case Started():
-                    if not started:
-                        started = True
-                        yield Started()
+                case Started(index):
+                    unaccepted.discard(index // n)
                 case event:
-                    yield event
+                    held.append(event)
+            if not unaccepted:
+                for ready in held:
+                    yield ready
+                held.clear()
     finally:
         for task in tasks:
             task.cancel()

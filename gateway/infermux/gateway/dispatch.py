@@ -131,8 +131,10 @@ class Search:
         engine, request = resolved.engine, self._request
         if unit.instances or served in self.tokens or not request:
             return
+        if (guess := most_tokens(request)) < unit.shape.window(unit.shape.least_context):
+            return
         sizes = windows(unit, self._fleet.scheduler.ledger)
-        if sizes and most_tokens(request) >= min(sizes) and isinstance(engine, TokenCounter):
+        if sizes and guess >= min(sizes) and isinstance(engine, TokenCounter):
             try:
                 self.tokens[served] = await engine.count_tokens(resolved.variant, request)
             except Exception:
@@ -152,7 +154,7 @@ async def generate(
         served = fleet.owner(instance.unit)
         try:
             prepared = _prepared(request, served, instance, record)
-            fleet.used(instance, finished=False)
+            fleet.using(instance)
             events = checked_events(fleet.runner.models[instance], prepared, record.engine)
             with metrics.running.labels(record.model).track_inprogress():
                 async with aclosing(events):
@@ -167,7 +169,7 @@ async def generate(
                                 record.first_token = time.monotonic()
                         yield event
             served.cooling = None
-            fleet.used(instance, finished=True)
+            fleet.answered(instance)
             return
         except ContextLengthExceeded as error:
             if committed:

@@ -5,7 +5,6 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 
-import psutil
 import structlog
 
 from infermux.catalog import Entry, Resolved
@@ -15,6 +14,7 @@ from infermux.core.engine import Model, Placement
 from infermux.core.errors import NoDevice, OutOfMemory
 from infermux.core.paths import state_dir
 from infermux.gateway.measurements import Measurements, variant_key
+from infermux.gateway.meter import Meter
 from infermux.gateway.variants import Served, policy_of, shape_of
 from infermux.inventory import Inventory
 from infermux.observability.metrics import Metrics
@@ -37,9 +37,9 @@ class Fleet:
         self._metrics = metrics
         self._owners: dict[Unit, Served] = {}
         self._measurements = Measurements(state_dir("measurements.json"))
-        # The one instance that is being measured, and the memory in use before it loaded. Whatever
-        # another instance does meanwhile would count as this one's, so that ends the measurement.
-        self._metered: tuple[Instance, int] | None = None
+        self._meter = Meter(self.scheduler, inventory, self.probe)
+        # What other programs held on each device at the last look.
+        self._others: dict[str, int] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def owner(self, unit: Unit) -> Served:
@@ -78,6 +78,10 @@ class Fleet:
             if device.ours is not None:
                 ours = device.ours + (self._on_shared_devices() if name == CPU else 0)
             others = max((device.used or 0) - ours, 0)
+            if pool and any(instance.state == "loading" for instance in pool.instances):
+                # Its reservation is not all in use yet, and would hide what others hold.
+                others = max(others, self._others.get(name, 0))
+            self._others[name] = others
             capacity = max(min(known.budget, device.memory - others), 0)
             seats.append(
                 Seat(name, device.kind, known.budget, capacity, device.shared, known.refusals)
@@ -117,7 +121,7 @@ class Fleet:
             slots=shape.slots,
             threads=max(cpu.device.cores, 1) if (cpu := self.inventory.known.get(CPU)) else 1,
         )
-        await self._begin_measuring(instance)
+        await self._meter.loading(instance)
         route = entry.model, entry.name, resolved.engine.name
         began, where = time.monotonic(), ",".join(instance.devices)
         try:
@@ -125,47 +129,33 @@ class Fleet:
                 seconds = round(time.monotonic() - began, 3)
                 self._metrics.load_time.labels(*route).observe(seconds)
                 log.info("loaded", variant=unit.name, device=where, seconds=seconds)
+                await self._meter.loaded(instance)
                 with self._metrics.loaded.labels(*route[:2]).track_inprogress():
                     yield model
-                self._metered = None
+                self._meter.working(instance)
         except OutOfMemory:
             # Another program has probably taken memory since the last look.
             await self.probe()
             raise
+        self._owners[unit].lost = instance.leaving in ("died", "device_lost")
         self._metrics.unloads.labels(*route, instance.leaving).inc()
         log.info("unloaded", variant=unit.name, device=where, reason=instance.leaving)
 
-    async def _begin_measuring(self, instance: Instance) -> None:
-        if not instance.devices:
-            return
-        self._metered = None
-        if (
-            instance.unit.shape.memory.measurable
-            and (held := await self._held(instance)) is not None
-        ):
-            others = (i for i in self.scheduler.instances if i is not instance and i.devices)
-            if not any(other.busy or other.state == "stopping" for other in others):
-                self._metered = instance, held
+    def using(self, instance: Instance) -> None:
+        self._meter.working(instance)
 
-    def used(self, instance: Instance, *, finished: bool) -> None:
-        """Note work on an instance. Its first reply touches its pages, and ends a measurement."""
-        if self._metered and instance.devices:
-            (metered, before), self._metered = self._metered, None
-            if metered is instance and not finished:
-                self._metered = metered, before
-            elif metered is instance:
-                task = asyncio.create_task(self._finish_measuring(instance, before))
-                self._tasks.add(task)
-                task.add_done_callback(self._tasks.discard)
+    def answered(self, instance: Instance) -> None:
+        if self._meter.watches(instance):
+            task = asyncio.create_task(self._record_size(instance))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
 
-    async def _finish_measuring(self, instance: Instance, before: int) -> None:
+    async def _record_size(self, instance: Instance) -> None:
         unit, memory = instance.unit, instance.unit.shape.memory
-        company = set(self.scheduler.instances)
-        after = await self._held(instance)
-        resolved = self._owners[unit].entry.resolved
-        if after is None or not resolved or company != set(self.scheduler.instances):
+        size, resolved = await self._meter.end(instance), self._owners[unit].entry.resolved
+        if size is None or not resolved:
             return
-        size, context = after - before, memory.per_token * (instance.context or 0)
+        context = memory.per_token * (instance.context or 0)
         if memory.lazy_context and instance.kind == CPU:
             size += context
         # A mixture of experts has touched only some of its mapped weights by now.
@@ -175,16 +165,3 @@ class Fleet:
         self.runner.send(messages.Measured(instance, size))
         key = variant_key(resolved, unit.shape)
         await asyncio.to_thread(self._measurements.remember, key, dict(unit.learned))
-
-    async def _held(self, instance: Instance) -> int | None:
-        """The memory in use on an instance's devices, if it can be seen."""
-        if instance.kind == CPU:
-            return int(psutil.Process().memory_info().rss)
-        await self.probe()
-        total = 0
-        for name in instance.devices:
-            device = known.device if (known := self.inventory.known.get(name)) else None
-            if device is None or device.shared or device.used is None:
-                return None
-            total += device.used
-        return total

@@ -139,8 +139,9 @@ def _variant(gateway: Gateway, served: Served) -> VariantReport:
         sizes = windows(unit, gateway.fleet.scheduler.ledger)
         report.context = max(sizes, default=unit.shape.context)
         if unit.shape.devices:
+            pool = max(report.context or 0, unit.shape.least_context)
             base = max(unit.learned.values(), default=estimated_base(unit))
-            report.memory = base + memory.host + memory.per_token * (report.context or 0)
+            report.memory = base + memory.host + memory.per_token * pool
             report.measured = bool(unit.learned)
         waits = (served.cooling, *unit.backoff.values())
         problem = next((w.error for w in waits if w and time.monotonic() < w.until), problem)

@@ -9,7 +9,7 @@ from typing import Any
 import structlog
 from msgspec import structs
 
-from infermux.catalog import build_catalog
+from infermux.catalog import Entry, build_catalog
 from infermux.config.load import load_config
 from infermux.config.schema import Config
 from infermux.config.watch import changes
@@ -56,7 +56,7 @@ class Gateway:
     async def running(self) -> AsyncIterator[None]:
         await self.fleet.probe()
         self._warn_of_unused_devices()
-        for chore in (self._preload(list(self.models)), self._keep_probing(), self._watch_config()):
+        for chore in (self._start_up(), self._keep_probing(), self._watch_config()):
             self.spawn(chore)
         try:
             yield
@@ -69,7 +69,12 @@ class Gateway:
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._ended)
+
+    def _ended(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("a background task failed", exc_info=error)
 
     def generate(
         self, requests: Sequence[Request], n: int, record: Record
@@ -124,6 +129,9 @@ class Gateway:
             if self.config.path is None:
                 raise ConfigError("The gateway was started without a config file.")
             config = await asyncio.to_thread(load_config, self.config.path)
+            if self.models and not config.models:
+                # It is more likely being rewritten than meant.
+                raise ConfigError(f"{config.origin}: it has no models.", "Add one.")
             # The socket is already bound, perhaps where a flag said.
             address = {"host": self.config.server.host, "port": self.config.server.port}
             changed = self._configure(
@@ -139,29 +147,24 @@ class Gateway:
         self.spawn(self._preload(changed))
 
     async def try_reload(self) -> None:
-        with contextlib.suppress(ConfigError):
+        try:
             await self.reload()
+        except ConfigError:
+            pass
+        except Exception:
+            log.exception("the config was not reloaded")
 
     def _configure(self, config: Config) -> list[str]:
         """Take a config, keeping each variant that is unchanged. Returns the changed models."""
         catalog = build_catalog(config, self.plugins)
-        old = {(s.entry.model, s.entry.name): s for group in self.models.values() for s in group}
-        before = self.config.models if self.models else {}
+        old, before = dict(self.models), self.config.models if self.models else {}
         self.models = {}
         for name, entries in catalog.items():
-            self.models[name] = []
-            for entry in entries:
-                served = old.get((name, entry.name))
-                if served and served.same_instance(entry.config):
-                    del old[name, entry.name]
-                    served.entry.config = entry.config
-                    if unit := served.unit:
-                        policy = policy_of(entry.config)
-                        self.fleet.runner.send(messages.Configured(unit, unit.shape, policy))
-                else:
-                    served = Served(entry)
-                self.models[name].append(served)
-        for served in old.values():
+            # Variants are matched by what they are, since an unnamed one's name is its position.
+            loose = sorted(old.pop(name, ()), key=lambda s: not (s.unit and s.unit.instances))
+            self.models[name] = [self._adopt(entry, loose) for entry in entries]
+            old[name] = loose
+        for served in (served for group in old.values() for served in group):
             served.retired = True
             if served.unit:
                 self.fleet.runner.send(messages.Retired(served.unit))
@@ -172,22 +175,54 @@ class Gateway:
         self.fleet.scheduler.grace = config.server.swap_grace
         return [name for name, model in config.models.items() if model != before.get(name)]
 
+    def _adopt(self, entry: Entry, loose: list[Served]) -> Served:
+        """The one of `loose` that is the same variant as `entry`, or else a new one."""
+        same = [served for served in loose if served.same_instance(entry.config)]
+        if not same:
+            return Served(entry)
+        served = min(same, key=lambda served: served.entry.name != entry.name)
+        loose.remove(served)
+        served.entry.config = entry.config
+        if unit := served.unit:
+            unit.name = f"{entry.model}/{entry.name}"
+            self.fleet.runner.send(messages.Configured(unit, unit.shape, policy_of(entry.config)))
+        return served
+
     async def _preload(self, names: Sequence[str]) -> None:
         groups: list[list[Served]] = []
         for name in names:
+            if name not in self.models:
+                continue
             self.preload_errors.pop(name, None)
             groups += [[served] for served in self.models[name] if served.entry.config.preload]
             groups += [self.models[name]] if self.config.models[name].preload else []
         # Knowing the later variants lets a request choose among them without a download.
-        await self.look(s for n in names if len(group := self.models[n]) > 1 for s in group)
+        await self.look(s for n in names if len(group := self.models.get(n, [])) > 1 for s in group)
         for group in sorted(groups, key=lambda group: not group[0].entry.config.pinned):
             name = group[0].entry.model
+            if any(served.retired for served in group):
+                continue
             try:
                 if not await self.load(group, evict=group[0].entry.config.pinned):
                     log.warning("there is no room to preload", model=name)
             except InfermuxError as error:
                 self.preload_errors[name] = error
-        self.settled.set()
+
+    async def _start_up(self) -> None:
+        try:
+            await self._preload(list(self.models))
+        finally:
+            self.settled.set()
+
+    async def _restore(self, served: Served) -> None:
+        """Load a pinned variant that was lost, through no wish of the user's."""
+        search = Search(self.fleet, [served], Demands(), None)
+        try:
+            ticket, _ = await search.lease()
+        except InfermuxError:
+            served.lost = True
+        else:
+            self.fleet.runner.release(ticket)
 
     async def _keep_probing(self) -> None:
         last = time.monotonic()
@@ -198,6 +233,10 @@ class Gateway:
             if time.monotonic() - last >= interval:
                 await self.fleet.probe()
                 last = time.monotonic()
+                for served in (s for group in self.models.values() for s in group):
+                    if served.lost and served.entry.config.pinned:
+                        served.lost = False
+                        self.spawn(self._restore(served))
 
     async def _watch_config(self) -> None:
         if self.config.path:

@@ -12,7 +12,7 @@ LOCAL_SLOTS, SERVER_SLOTS = 4, 64
 # With no `context` in the config, the window is the largest that fits between these.
 LEAST_CONTEXT, MOST_CONTEXT = 4096, 65_536
 # Changing these keys doesn't load a variant again.
-_LIVE_KEYS = ("idle_timeout", "pinned", "replicas", "preload", "defaults")
+_LIVE_KEYS = ("name", "idle_timeout", "pinned", "replicas", "preload", "defaults")
 
 
 class Served:
@@ -23,6 +23,8 @@ class Served:
         # Set by a request that failed here. Until it ends, other variants are tried first.
         self.cooling: Backoff | None = None
         self.retired = False
+        # True if its last instance crashed, or lost its device.
+        self.lost = False
 
     def same_instance(self, config: VariantConfig) -> bool:
         """Whether an instance loaded for this variant would do for `config` too."""
@@ -52,6 +54,7 @@ def shape_of(config: VariantConfig, resolved: Resolved) -> Shape:
         slots=config.slots or (LOCAL_SLOTS if local else SERVER_SLOTS),
         context=int(config.context or context or 0) or None,
         least_context=int(config.context or min(context or 0, LEAST_CONTEXT)),
+        longest=capabilities.context if resolved.variant.weights else None,
         spread=capabilities.spread,
         device_count=config.device_count,
     )

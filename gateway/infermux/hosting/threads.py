@@ -88,19 +88,21 @@ async def engine_thread(load: Callable[[], W]) -> AsyncIterator[EngineThread[W]]
     helpers = ThreadPoolExecutor(4, "infermux-helper")
 
     def life() -> str:
+        # A panic in a Rust library is a BaseException.
         try:
             worker = load()
-        except Exception as error:
-            loaded.set_exception(error)
+        except BaseException as error:
+            loaded.set_exception(error if isinstance(error, Exception) else RuntimeError(error))
             return "it did not load"
         loaded.set_result(worker)
         try:
-            worker.run()
-        except Exception as error:
+            try:
+                worker.run()
+            finally:
+                helpers.shutdown()
+                worker.close()
+        except BaseException as error:
             return f"{type(error).__name__}: {error}"
-        finally:
-            helpers.shutdown()
-            worker.close()
         return "it was stopped"
 
     def stop(load_result: "Future[W]") -> None:

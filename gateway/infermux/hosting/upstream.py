@@ -9,7 +9,7 @@ import httpx
 import msgspec
 
 from infermux.core.engine import Model
-from infermux.core.errors import EngineFailed
+from infermux.core.errors import ContextLengthExceeded, EngineFailed
 from infermux.core.events import Event, Started
 from infermux.core.request import Request
 from infermux.hosting.sse import EventReader
@@ -31,6 +31,8 @@ class Upstream(Model):
         self, base_url: str, model: str = "", *, api_key: str | None = None, timeout: float = 900
     ) -> None:
         self.model = model
+        # The server's window, if it is known.
+        self.context: int | None = None
         self._base_url = base_url.rstrip("/")
         self._headers = {"content-type": "application/json"}
         if api_key:
@@ -55,8 +57,29 @@ class Upstream(Model):
             ) from None
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        body = request_body(request, self.model)
+        # Left out, the cap of a plain completion would be the server's default of 16.
+        if request.max_tokens or request.prompt is not None:
+            body["max_tokens"] = min(request.max_tokens or 2**31, self.context or 2**20)
+        started = False
+        while True:
+            try:
+                async with contextlib.aclosing(self._stream(request, body)) as events:
+                    async for event in events:
+                        started = True
+                        yield event
+                return
+            except ContextLengthExceeded as error:
+                # Some servers refuse a cap that doesn't fit beside the prompt, in the same words.
+                if started or error.tokens or not body.get("max_tokens"):
+                    raise
+                body["max_tokens"] = None
+
+    async def _stream(
+        self, request: Request, fields: dict[str, Any]
+    ) -> AsyncGenerator[Event, None]:
         path = "/chat/completions" if request.prompt is None else "/completions"
-        body = msgspec.json.encode(request_body(request, self.model))
+        body = msgspec.json.encode(fields)
         reader, reply, started = EventReader(), ReplyReader(request.logprobs), False
         async with self._send("POST", path, body) as response:
             chunks = response.aiter_raw()

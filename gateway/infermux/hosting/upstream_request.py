@@ -19,7 +19,7 @@ from infermux.core.request import (
 
 
 def request_body(request: Request, model: str) -> dict[str, Any]:
-    """The body of a streaming request. Settings that the client left out stay out."""
+    """A streaming request, without its output cap. Settings that the client left out stay out."""
     body: dict[str, Any] = {
         **request.extra,
         **msgspec.to_builtins(request.sampling),
@@ -28,7 +28,6 @@ def request_body(request: Request, model: str) -> dict[str, Any]:
         "stream_options": {"include_usage": True},
     }
     optional = {
-        "max_tokens": request.max_tokens,
         "stop": request.stop,
         "logit_bias": request.logit_bias,
         "repeat_penalty": request.sampling.repetition_penalty,  # llama.cpp's name for it

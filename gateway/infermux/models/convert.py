@@ -39,6 +39,7 @@ class LlamaConfig(msgspec.Struct):
     max_position_embeddings: Positive = 2048
     num_key_value_heads: Positive | None = None
     head_dim: Positive | None = None
+    tie_word_embeddings: bool = False
     rms_norm_eps: float = 1e-6
     rope_theta: float = 10000.0
     rope_scaling: dict[str, Any] | None = None
@@ -78,7 +79,12 @@ def convertible(folder: Path, weight_type: str, name: str) -> LlamaConfig:
     scaling = config.rope["rope_type"]
     if scaling not in ("default", "linear", "llama3") or raw.get("hidden_act", "silu") != "silu":
         raise InvalidModel(f"{name} has rope scaling or an activation of another kind.", _ELSEWHERE)
-    gguf_vocabulary(folder, config.vocab_size)
+    try:
+        gguf_vocabulary(folder, config.vocab_size)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InvalidModel(
+            f"{name} has a damaged tokenizer.json ({error!r}).", _ELSEWHERE
+        ) from None
     return config
 
 
@@ -159,6 +165,8 @@ def _write_tensors(
                 writer.add_tensor_info(name, shape, np.dtype(np.float32), size, kind)
                 plan.append((shard, key, kind))
                 total += size
+    if lacking := _required(config) - {key for _, key, _ in plan}:
+        raise ValueError(f"it has no tensor {min(lacking)}")
     factors = _llama3_factors(config) if config.rope["rope_type"] == "llama3" else None
     if factors is not None:
         writer.add_tensor_info("rope_freqs.weight", factors.shape, factors.dtype, factors.nbytes)
@@ -182,6 +190,15 @@ def _write_tensors(
         out.write(bytes(-out.tell() % writer.data_alignment))
         if factors is not None:
             out.write(factors.tobytes() + bytes(-factors.nbytes % writer.data_alignment))
+
+
+def _required(config: LlamaConfig) -> set[str]:
+    parts = [f"self_attn.{letter}_proj" for letter in "qkvo"]
+    parts += ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
+    parts += ["input_layernorm", "post_attention_layernorm"]
+    names = [f"model.layers.{n}.{part}" for n in range(config.num_hidden_layers) for part in parts]
+    names += ["model.embed_tokens", "model.norm"] + ["lm_head"] * (not config.tie_word_embeddings)
+    return {f"{name}.weight" for name in names}
 
 
 def _tensor_type(shape: Sequence[int], wanted: Type) -> Type:

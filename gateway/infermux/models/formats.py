@@ -15,7 +15,7 @@ from infermux.models.gguf_header import MAGIC, read_header
 
 FORMATS = ("openvino", "gguf", "safetensors")
 IR_MODELS = ("openvino_model.xml", "openvino_language_model.xml")
-_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.(gguf|safetensors)$)", re.IGNORECASE)
 _QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q\d(?:_[a-z0-9]+)*|b?fp?(?:16|32)|mxfp4)(?![a-z0-9])")
 _BEST_QUANTS = ("q4_k_m", "q4_0", "q4_k_s", "q5_k_m", "q6_k", "q8_0")
 _SIDE_FILES = re.compile(
@@ -49,7 +49,7 @@ def select_files(
             # Some repositories hold the same weights twice, as consolidated.safetensors too.
             shards = tuple(name for name in top if re.fullmatch(r"model(-.+)?\.safetensors", name))
             if shards:
-                return Selection(wanted, shards, side)
+                return Selection(wanted, tuple(sorted({*shards, *shard_names(shards[0])})), side)
     raise InvalidModel(
         f"{where} holds no model in a format that can be used here ({', '.join(formats)}).",
         "Choose a source with GGUF files, OpenVINO IR, or safetensors and a config.json.",
@@ -85,7 +85,7 @@ def _pick_gguf(names: list[str], tag: str | None, where: str) -> str:
 
 
 def shard_names(name: str) -> tuple[str, ...]:
-    """Every file of the split GGUF that `name` is one of, or just `name`."""
+    """Every file of the split model that `name` is one of, or just `name`."""
     if not (match := _SHARD.search(name)) or int(match[2]) == 0:
         return (name,)
     numbers = range(1, int(match[2]) + 1)
@@ -109,18 +109,32 @@ def local_weights(path: Path, formats: Sequence[str]) -> Weights:
         )
     with path.open("rb") as file:
         start = file.read(64)
-    if start.startswith(MAGIC):
-        return checked_weights(path.parent, Selection("gguf", shard_names(path.name)), False)
-    if start.startswith(b"<?xml"):
-        return local_weights(path.parent, ["openvino"])
-    if start[8:9] == b"{":
-        return local_weights(path.parent, ["safetensors"])
+    signs = start.startswith(b"<?xml"), start.startswith(MAGIC), start[8:9] == b"{"
+    if found := next((name for name, sign in zip(FORMATS, signs, strict=True) if sign), None):
+        return _named_file(path, found, formats)
     if start.startswith(b"version https://git-lfs"):
         raise InvalidModel(f"{path} is a Git LFS pointer, not the model.", "Run `git lfs pull`.")
     raise InvalidModel(
         f"{path} is not a GGUF, safetensors or OpenVINO IR file.",
         "If a download was cut short, fetch it again.",
     )
+
+
+def _named_file(path: Path, found: str, formats: Sequence[str]) -> Weights:
+    if found not in formats:
+        raise InvalidModel(
+            f"{path} is in the {found} format, and the engine reads {' and '.join(formats)}.",
+            "Leave `engine` out, or choose another.",
+        )
+    if found == "gguf":
+        return checked_weights(path.parent, Selection(found, shard_names(path.name)), False)
+    weights = local_weights(path.parent, [found])
+    if path not in weights.files:
+        raise InvalidModel(
+            f"{path} is not part of the model in its folder.",
+            f"Give it a folder of its own, and name it {weights.files[0].name}.",
+        )
+    return weights
 
 
 def checked_weights(folder: Path, selection: Selection, immutable: bool) -> Weights:
@@ -151,6 +165,10 @@ def _check_gguf(files: Sequence[Path]) -> None:
         raise InvalidModel(
             f"{first.path} holds a vocabulary but no weights.", "Choose a GGUF of the whole model."
         )
+    # llama.cpp aborts on these, where it would return an error for most faults.
+    for key, most in (("block_count", 512), ("embedding_length", 2**20)):
+        if not isinstance(value := first.get(f"{{arch}}.{key}", 1), int) or not 0 < value <= most:
+            raise InvalidModel(f"{first.path} has an impossible {key}.", "Fetch it again.")
     if first.architecture == "clip" or first.get("general.type") == "adapter":
         raise InvalidModel(
             f"{first.path} is a projector or an adapter, not a language model.",

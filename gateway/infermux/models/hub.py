@@ -9,7 +9,7 @@ from typing import Any
 from infermux.core.engine import Weights
 from infermux.core.errors import DownloadFailed, InfermuxError, InvalidModel, quote
 from infermux.models.disk import disk_errors, require_space
-from infermux.models.formats import checked_weights, select_files
+from infermux.models.formats import Selection, checked_weights, select_files
 from infermux.models.sources import HubSource
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -23,15 +23,20 @@ Vet = Callable[[Path], object]
 
 def cached_weights(source: HubSource, formats: Sequence[str]) -> Weights | None:
     """The model, if the cache has all of it. Uses no network."""
+    selection, folder = _listed(source, formats), _snapshot(source)
+    names = selection.weights + selection.side_files if selection else ()
+    if selection and folder and all((folder / name).is_file() for name in names):
+        return checked_weights(folder, selection, immutable=True)
+    return None
+
+
+def _listed(source: HubSource, formats: Sequence[str]) -> Selection | None:
+    """The model's files, if the cache has the repository's file list."""
     try:
         tree = hub.get_cached_repo_tree(source.repo, revision=source.revision)
     except (errors.CachedRepoTreeNotFoundError, errors.HFValidationError):
         return None
-    selection = select_files([file.path for file in tree], formats, source.tag, source.repo)
-    folder = _snapshot(source)
-    if folder and all((folder / n).is_file() for n in selection.weights + selection.side_files):
-        return checked_weights(folder, selection, immutable=True)
-    return None
+    return select_files([file.path for file in tree], formats, source.tag, source.repo)
 
 
 def download(source: HubSource, formats: Sequence[str], vet: Vet) -> Weights:
@@ -112,6 +117,10 @@ def _cached_by_others(source: HubSource, formats: Sequence[str]) -> Weights | No
     names = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
     try:
         selection = select_files(names, formats, source.tag, source.repo)
+        listed = _listed(source, formats)
+        # With a file list, weights that are missing show a download that was cut short.
+        if listed and listed.format == selection.format:
+            selection = listed
         return checked_weights(folder, selection, immutable=True)
     except InvalidModel:
         return None

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import httpx
 from msgspec import Struct
 
 from infermux.core.errors import InvalidModel, quote
@@ -49,9 +50,10 @@ def parse_source(text: str, base: Path) -> Source:
 
 def _url(text: str) -> UrlSource:
     try:
+        httpx.URL(text)
         url = urlsplit(text)
         usable = url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
-    except ValueError:
+    except (ValueError, httpx.InvalidURL):
         usable = False
     if not usable or url.username or url.query or url.fragment or not text.isprintable():
         # The text is not repeated, because it may hold a password.

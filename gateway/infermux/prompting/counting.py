@@ -17,18 +17,25 @@ class PromptCounter:
 
     def __init__(self, load: Callable[[Weights], Tokenizer]) -> None:
         @functools.lru_cache(maxsize=2)
-        def prompter(weights: Weights, template: str | None, changed: int) -> Prompter:
-            return Prompter(load(weights), template or read_metadata(weights).chat_template)
+        def prompter(weights: Weights, template: str | None, changed: int) -> tuple[Prompter, int]:
+            metadata = read_metadata(weights)
+            return Prompter(
+                load(weights), template or metadata.chat_template
+            ), metadata.context or 2**20
 
         self._prompter = prompter
         self._loading = threading.Lock()
+
+    def forget(self) -> None:
+        """Call this when a model loads, since it then has a tokenizer of its own."""
+        self._prompter.cache_clear()
 
     async def count(self, variant: Variant, request: Request) -> int:
         def work() -> int:
             assert variant.weights
             with self._loading:
                 changed = variant.weights.files[0].stat().st_ctime_ns
-                prompter = self._prompter(variant.weights, variant.chat_template, changed)
-            return len(prompter.prepare(request)[0])
+                prompter, window = self._prompter(variant.weights, variant.chat_template, changed)
+            return len(prompter.prepare(request, window)[0])
 
         return await in_background(work)

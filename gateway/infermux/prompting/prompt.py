@@ -16,6 +16,11 @@ from infermux.prompting.tokenizer import Tokenizer
 # Put inside any marker found in users' text. The prompt is cut here before it is tokenized, so the
 # marker is read as its letters. It is half of a surrogate pair, which no valid text contains.
 SEAM = "\udfff"
+# Some of llama.cpp's tokenizers recurse on each character of a word, and a long one overflows the
+# stack. So an unbroken run is cut every few thousand characters.
+_RUN = 4096
+_LONG_RUN = re.compile(rf"(?<!\S)\S{{{_RUN},}}|(?<!\s)\s{{{_RUN},}}")
+_HUGE_TEXT = 2**20
 _DEEPEST_ARGUMENTS = 64
 _RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
 
@@ -62,10 +67,11 @@ class Prompter:
         }
         self._newline = tokenizer.encode("\n")
 
-    def prepare(self, request: Request) -> tuple[list[int], str]:
+    def prepare(self, request: Request, window: int = 2**31) -> tuple[list[int], str]:
         """The prompt as tokens, and as text for an engine that takes nothing else.
 
-        In the text, a marker that a user wrote is visibly broken by a space.
+        In the text, a marker that a user wrote is visibly broken by a space. Counting stops early
+        for a prompt that is many times too long for `window`.
         """
         vocabulary = self._tokenizer.vocabulary
         if isinstance(request.prompt, tuple):
@@ -74,7 +80,7 @@ class Prompter:
             text = b"".join(map(self._tokenizer.piece, tokens)).decode(errors="replace")
         else:
             text = self._render(request) if request.prompt is None else request.prompt
-            tokens = self._encode(text)
+            tokens = self._encode(text, window)
             if vocabulary.add_bos and vocabulary.bos is not None and tokens[:1] != [vocabulary.bos]:
                 tokens.insert(0, vocabulary.bos)
                 text = self._names["bos_token"] + text
@@ -92,10 +98,16 @@ class Prompter:
                     param=param,
                 )
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, text: str, window: int) -> list[int]:
+        huge = len(text) > max(_HUGE_TEXT, 16 * window)
+        text = _LONG_RUN.sub(
+            lambda run: _cut(run[0], _RUN), _cut(text, _HUGE_TEXT) if huge else text
+        )
         first, *rest = text.split(SEAM)
         tokens = self._tokenizer.encode(first)
         for part in rest:
+            if huge and len(tokens) > window:
+                break
             # SentencePiece puts a space before any text, so let a newline take it.
             led = self._tokenizer.encode("\n" + part)
             whole = led[: len(self._newline)] == self._newline
@@ -126,6 +138,10 @@ class Prompter:
         return self._template.render(
             variables | self._names | {"messages": messages, "add_generation_prompt": True}
         )
+
+
+def _cut(text: str, size: int) -> str:
+    return SEAM.join(text[start : start + size] for start in range(0, len(text), size))
 
 
 def template_messages(messages: Iterable[Message]) -> list[dict[str, Any]]:

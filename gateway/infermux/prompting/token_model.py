@@ -42,7 +42,9 @@ async def open_token_model(
     async with engine_thread(load) as thread:
         template = variant.chat_template or metadata.chat_template
         prompter = await asyncio.to_thread(Prompter, thread.worker.tokenizer, template)
-        yield _TokenModel(thread, prompter, context, metadata.sampling)
+        # A pool larger than the model's window holds more conversations, not a longer one.
+        window = min(context, metadata.context or context)
+        yield _TokenModel(thread, prompter, window, metadata.sampling)
 
 
 class _TokenModel(Model):
@@ -64,7 +66,9 @@ class _TokenModel(Model):
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         self._prompter.check_tokens(request.logit_bias, "logit_bias")
-        tokens, text = await self._thread.call(lambda: self._prompter.prepare(request))
+        tokens, text = await self._thread.call(
+            lambda: self._prompter.prepare(request, self._context)
+        )
         room = self._context - len(tokens)
         if room < 1:
             raise ContextLengthExceeded.of(len(tokens), self._context)

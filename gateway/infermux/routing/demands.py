@@ -24,7 +24,7 @@ def unmet(demands: Demands, capabilities: Capabilities, engine: str) -> InvalidR
     if lacking := demands.modalities - capabilities.modalities:
         return UnsupportedModality(
             f"This model takes no {' or '.join(sorted(lacking))} input on the {engine} engine.",
-            "Leave it out, or choose a model that takes it.",
+            "Choose another model or, if this one does take it, list it in `modalities`.",
             param="messages",
         )
     if missing := demands.features - capabilities.features:
@@ -42,12 +42,12 @@ def unmet(demands: Demands, capabilities: Capabilities, engine: str) -> InvalidR
 
 
 def most_tokens(request: Request) -> int:
-    """More than the prompt can be, in any tokenizer and any usual template. Quick."""
+    """A quick, high guess at the prompt's length: ordinary text takes half as many tokens."""
     if request.prompt is not None:
         return 2 + (
             _size(request.prompt) if isinstance(request.prompt, str) else len(request.prompt)
         )
-    total = _TEMPLATE_TOKENS + (2 * len(msgspec.json.encode(request.tools)) if request.tools else 0)
+    total = _TEMPLATE_TOKENS + (len(msgspec.json.encode(request.tools)) if request.tools else 0)
     for message in request.messages:
         total += _TURN_TOKENS
         for part in message.parts:
@@ -56,7 +56,7 @@ def most_tokens(request: Request) -> int:
 
 
 def _size(text: str) -> int:
-    return len(text) if text.isascii() else 4 * len(text)
+    return len(text) // 2 if text.isascii() else len(text.encode()) // 2
 
 
 def conversation_key(request: Request) -> int:

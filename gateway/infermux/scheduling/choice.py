@@ -26,7 +26,7 @@ class Choice:
     busy: list[Unit] = field(default_factory=list)
 
 
-def choose(ticket: Ticket, ledger: Ledger, promises: Promises, now: float) -> Choice:
+def choose(ticket: Ticket, ledger: Ledger, promises: Promises) -> Choice:
     """The first variant that is loaded, or can be by evicting only idle instances.
 
     Failing that, the first that can be once busy ones have drained.
@@ -42,7 +42,7 @@ def choose(ticket: Ticket, ledger: Ledger, promises: Promises, now: float) -> Ch
             choice.unit, choice.plan = unit, None
             choice.instance = _pick(admitting, ticket)
             return choice
-        found = _plan_for(unit, tokens, ticket.plan, ledger, promises, now)
+        found = _plan_for(unit, tokens, ticket, ledger, promises)
         if isinstance(found, InfermuxError):
             choice.refused[unit] = found
         elif found and not found.blocked:
@@ -74,26 +74,27 @@ def _pick(instances: list[Instance], ticket: Ticket) -> Instance:
 
 
 def _plan_for(
-    unit: Unit, tokens: int, kept: Plan | None, ledger: Ledger, promises: Promises, now: float
+    unit: Unit, tokens: int, ticket: Ticket, ledger: Ledger, promises: Promises
 ) -> Plan | InfermuxError | None:
     """A plan for a new instance; None to wait behind older requests; or why it cannot be."""
     tiers = ledger.tiers(unit.shape.engine, unit.shape.devices)
     if isinstance(tiers, NoDevice):
         return tiers
     if older := promises.plans.get(unit):
-        return older if older.context is None or tokens < older.context else None
+        return older if tokens < unit.shape.window(older.context) else None
     failures: list[InfermuxError] = []
-    small = [i.context for i in unit.instances if i.context and not i.holds(tokens)]
-    blocked, possible = None, False
+    small = [unit.shape.window(i.context) for i in unit.instances if not i.holds(tokens)]
+    blocked, possible, kept = None, False, ticket.plan
     for kind, seats in tiers.items():
-        if (backoff := unit.backoff.get(kind)) and now < backoff.until:
+        # Judged by its arrival, or a request would evict its own fallback to try this again.
+        if (backoff := unit.backoff.get(kind)) and ticket.arrived < backoff.until:
             failures.insert(0, backoff.error)
         elif (layout := lay_out(unit, kind, seats, ledger)) is None:
             failures.append(why_no_room(unit, kind, seats, ledger))
-        elif layout.context is not None and tokens >= layout.context:
-            small.append(layout.context)
+        elif tokens >= (window := unit.shape.window(layout.context)):
+            small.append(window)
         else:
-            plan = place(unit, kind, layout, ledger, promises)
+            plan = place(unit, kind, layout, ledger, promises, tokens)
             if plan and not plan.blocked:
                 return plan
             ours = kept and kept.unit is unit and kept.kind == kind
@@ -104,8 +105,10 @@ def _plan_for(
             possible = possible or bool(plan or promises.plans)
     if possible:
         return blocked
-    if small:
-        return ContextLengthExceeded.of(tokens, max(small))
+    # A fault that may pass comes first, so that the client retries rather than gives up.
+    failures.sort(key=lambda error: error.status < 500)
+    if small and not (failures and failures[0].status >= 500):
+        return ContextLengthExceeded.of(tokens, int(max(small)))
     if not failures:
         return NoDevice("Its devices have no room for it.", "Unpin a model.")
     first, *others = failures
@@ -113,18 +116,17 @@ def _plan_for(
 
 
 def windows(unit: Unit, ledger: Ledger) -> list[int]:
-    """The context of each instance that the variant has, or else could have."""
+    """The windows of the variant's instances, and the largest that each kind of device allows."""
     found = [instance.context for instance in unit.instances if not instance.leaving]
-    loaded = {instance.kind for instance in unit.instances if not instance.leaving}
-    found += [layout.context for kind, layout in _layouts(unit, ledger) if kind not in loaded]
-    return [context for context in found if context]
+    found += [layout.context for layout in _layouts(unit, ledger)]
+    return [int(unit.shape.window(context)) for context in found if context]
 
 
-def _layouts(unit: Unit, ledger: Ledger) -> Iterator[tuple[str, Layout]]:
+def _layouts(unit: Unit, ledger: Ledger) -> Iterator[Layout]:
     tiers = ledger.tiers(unit.shape.engine, unit.shape.devices)
     for kind, seats in () if isinstance(tiers, NoDevice) else tiers.items():
         if layout := lay_out(unit, kind, seats, ledger):
-            yield kind, layout
+            yield layout
 
 
 def growth(

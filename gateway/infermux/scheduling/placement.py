@@ -1,14 +1,17 @@
 """Choosing an instance's devices, and what to evict for it."""
 
 import math
-from collections.abc import Iterator, Sequence
-from operator import attrgetter
+from collections.abc import Sequence
+from operator import attrgetter, itemgetter
 
 from infermux.scheduling.ledger import Ledger
 from infermux.scheduling.sizing import Layout, claims_on, usable
 from infermux.scheduling.state import Instance, Plan, Seat, Ticket, Unit
 
+# The least that its victims could cost, the devices with their room, the context and the bytes.
+_Candidate = tuple[tuple[int, float], Sequence[tuple[int, Seat]], int | None, int]
 _RANK = attrgetter("rank")
+_NO_VICTIM = (-1, 0.0)
 
 
 class Promises:
@@ -40,46 +43,64 @@ class Promises:
         return ticket.arrived <= max(wanted_since, instance.ready_at) + self._grace
 
 
-def place(unit: Unit, kind: str, layout: Layout, ledger: Ledger, promises: Promises) -> Plan | None:
+def place(
+    unit: Unit, kind: str, layout: Layout, ledger: Ledger, promises: Promises, tokens: int = 0
+) -> Plan | None:
     """The least disruptive plan, or None if older requests have been promised the room."""
     if not layout.cards:
         return Plan(unit, kind, (), layout.context, {}, [])
     # Devices that the config lists by id are preferred in its order.
     listed = {name: index for index, name in enumerate(unit.shape.devices)}
     best, best_cost = None, None
-    for rooms in _device_sets(unit, layout, ledger):
+    for floor, rooms, context, size in _device_sets(layout, ledger):
+        if best_cost and floor > best_cost[0]:
+            break
+        if tokens >= unit.shape.window(context):
+            continue
         devices = tuple([seat.id for _, seat in rooms])
-        claims = claims_on(unit, layout.size, rooms)
+        claims = claims_on(unit, size, rooms)
         victims = _victims(unit, kind, devices, claims, ledger, promises)
         if victims is None:
             continue
         first = ledger.pools[devices[0]]
-        # The dearest victim decides. With none, an empty card comes first, and then the tightest
+        # The dearest victim decides. Then come the larger window, the emptier card, and the tighter
         # fit, which keeps large cards for large models.
         cost = (
-            max(map(_RANK, victims)) if victims else (-1, 0.0),
+            max(map(_RANK, victims)) if victims else _NO_VICTIM,
+            -(context or 0),
             listed.get(devices[0], len(listed)),
             len(first.instances),
             first.capacity - first.reserved,
         )
         if best_cost is None or cost < best_cost:
-            best, best_cost = (devices, claims, victims), cost
-    return Plan(unit, kind, best[0], layout.context, best[1], best[2]) if best else None
+            best, best_cost = Plan(unit, kind, devices, context, claims, victims), cost
+    return best
 
 
-def _device_sets(
-    unit: Unit, layout: Layout, ledger: Ledger
-) -> Iterator[Sequence[tuple[int, Seat]]]:
+def _device_sets(layout: Layout, ledger: Ledger) -> list[_Candidate]:
+    """The sets that are large enough, cheapest first."""
+    found: list[_Candidate] = []
+    least = layout.least
     if layout.cards == 1:
-        yield from ([pair] for pair in layout.rooms if pair[0] >= layout.size)
-        return
+        last_room = context = None
+        for pair in layout.rooms:
+            if (room := pair[0]) < least:
+                break
+            if room != last_room:
+                last_room, (context, size) = room, layout.sized(room)
+            pool = ledger.pools[pair[1].id]
+            full = pool.instances and size > pool.capacity - pool.reserved
+            floor = min(map(_RANK, pool.instances)) if full else _NO_VICTIM
+            found.append((floor, [pair], context, size))
+        return sorted(found, key=itemgetter(0))
     # Runs of neighbours by size and by free memory, where every subset would be too many.
     by_free = sorted(layout.rooms, key=lambda pair: ledger.pools[pair[1].id].reserved - pair[0])
     for order in (layout.rooms, by_free):
         for start in range(len(order) - layout.cards + 1):
             rooms = order[start : start + layout.cards]
-            if usable(unit.shape.spread, rooms) >= layout.size:
-                yield rooms
+            if (room := usable(layout.shape.spread, rooms)) >= least:
+                found.append((_NO_VICTIM, rooms, *layout.sized(room)))
+    return found
 
 
 def _victims(

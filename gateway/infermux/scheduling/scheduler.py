@@ -6,7 +6,7 @@ from typing import assert_never
 
 from infermux.core.backoff import backed_off
 from infermux.core.devices import CPU
-from infermux.core.errors import InfermuxError, OutOfMemory, QueueFull
+from infermux.core.errors import EngineFailed, InfermuxError, OutOfMemory, QueueFull
 from infermux.scheduling import messages as m
 from infermux.scheduling.choice import Choice, choose, growth, has_slot, preference
 from infermux.scheduling.ledger import Ledger
@@ -14,6 +14,7 @@ from infermux.scheduling.placement import Promises
 from infermux.scheduling.state import Instance, Plan, Reason, Ticket, Unit
 
 _CONVERSATIONS = 1024
+_YOUNG_SECONDS = 60
 
 
 class Scheduler:
@@ -42,7 +43,7 @@ class Scheduler:
     def explain(self, ticket: Ticket, now: float) -> Choice:
         """What a request would do if it arrived now. Changes nothing."""
         ticket.arrived = now
-        return choose(ticket, self.ledger, self._promises, now)
+        return choose(ticket, self.ledger, self._promises)
 
     def _apply(self, event: m.Event) -> None:
         match event:
@@ -58,7 +59,7 @@ class Scheduler:
             case m.Loaded(instance, seconds):
                 self._loaded(instance, seconds)
             case m.Died(instance):
-                self._drain(instance, "died")
+                self._died(instance)
             case m.Exited(instance, error):
                 self._exited(instance, error)
             case m.Measured(instance, size):
@@ -90,7 +91,7 @@ class Scheduler:
         crowded: dict[Unit, bool] = {}
         kept = 0
         for ticket in list(self.waiting):
-            choice = choose(ticket, self.ledger, promises, self._now)
+            choice = choose(ticket, self.ledger, promises)
             unit, instance = choice.unit, choice.instance
             if unit is None:
                 self._refuse(ticket, choice.refused)
@@ -173,6 +174,18 @@ class Scheduler:
         instance.replaces = None
         self._touch(instance)
 
+    def _died(self, instance: Instance) -> None:
+        """It is loaded again at once, unless it keeps dying young on this kind of device."""
+        unit, kind = instance.unit, instance.kind
+        error = EngineFailed(f"It keeps crashing on {kind or 'its server'}.", "See the log.")
+        earlier = unit.crashes.get(kind) if self._now - instance.ready_at < _YOUNG_SECONDS else None
+        unit.crashes[kind] = backed_off(
+            earlier, error, max(self._now, earlier.until if earlier else 0)
+        )
+        if earlier:
+            unit.backoff[kind] = unit.crashes[kind]
+        self._drain(instance, "died")
+
     def _touch(self, instance: Instance) -> None:
         instance.last_used = self._now
         instance.rerank()
@@ -220,6 +233,7 @@ class Scheduler:
         for name in instance.devices:
             claims[name] = claims[name] * size // before
         self.ledger.add(instance)
+        self._shed("evicted", spare=instance)
 
     def _probed(self, event: m.Probed) -> None:
         budgets = {name: pool.budget for name, pool in self.ledger.pools.items()}
@@ -228,14 +242,18 @@ class Scheduler:
             seats = (self.ledger.seats.get(name) for name in instance.devices)
             if any(not seat or instance.unit.shape.engine in seat.refusals for seat in seats):
                 self._drain(instance, "device_lost")
+        if any(pool.budget < budgets.get(name, 0) for name, pool in self.ledger.pools.items()):
+            self._shed("config")
+
+    def _shed(self, reason: Reason, spare: Instance | None = None) -> None:
+        """Bring each pool back within its budget."""
         for name, pool in self.ledger.pools.items():
-            if pool.budget < budgets.get(name, 0):
-                staying = [i for i in pool.instances if not i.leaving]
-                excess = sum(i.claims[name] for i in staying) - pool.budget
-                for instance in sorted(staying, key=lambda i: i.rank):
-                    if excess > 0 and not instance.pinned:
-                        excess -= instance.claims[name]
-                        self._drain(instance, "config")
+            staying = [instance for instance in pool.instances if not instance.leaving]
+            excess = sum(instance.claims[name] for instance in staying) - pool.budget
+            for instance in sorted(staying, key=lambda i: i.rank):
+                if excess > 0 and not instance.pinned and instance is not spare:
+                    excess -= instance.claims[name]
+                    self._drain(instance, reason)
 
     def _repin(self, unit: Unit) -> None:
         """Of a pinned variant's instances, the best one is pinned. Its replicas come and go."""

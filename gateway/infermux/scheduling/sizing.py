@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 from infermux.core.devices import CPU
 from infermux.core.errors import ModelTooLarge, NoDevice
 from infermux.core.units import format_size
 from infermux.scheduling.ledger import Ledger
-from infermux.scheduling.state import Seat, Unit
+from infermux.scheduling.state import Seat, Shape, Unit
 
 # After running out of memory, a variant is taken to be this much larger.
 HEADROOM = 1.25
@@ -16,12 +17,36 @@ _CONTEXT_STEP = 256
 
 @dataclass(slots=True)
 class Layout:
+    shape: Shape
     cards: int
-    context: int | None
-    # The bytes to divide among the cards.
-    size: int
-    # What each device could give to that, were all but pinned instances gone. Largest first.
+    # What each device could give, were all but pinned instances gone. Largest first.
     rooms: list[tuple[int, Seat]]
+    # The bytes without the context, and the margin to allow on the whole.
+    base: int = 0
+    factor: float = 1
+
+    @property
+    def context(self) -> int | None:
+        """The largest that it can have."""
+        return self.sized(self.largest)[0] if self.cards else self.shape.context
+
+    @property
+    def largest(self) -> int:
+        return usable(self.shape.spread, self.rooms[: self.cards])
+
+    @property
+    def least(self) -> int:
+        """The least room that will do."""
+        return min(self.base + self.shape.memory.per_token * self.shape.least_context, self.largest)
+
+    def sized(self, room: int) -> tuple[int | None, int]:
+        """The largest context that fits in `room`, and the bytes that the instance then takes."""
+        context, per_token = self.shape.context, self.shape.memory.per_token
+        if context and per_token:
+            fit = int(room / self.factor - self.base) // per_token
+            if fit < context:
+                context = max(fit - fit % _CONTEXT_STEP, self.shape.least_context)
+        return context, min(int((self.base + per_token * (context or 0)) * self.factor), room)
 
 
 def estimated_base(unit: Unit) -> int:
@@ -30,21 +55,17 @@ def estimated_base(unit: Unit) -> int:
 
 
 def lay_out(unit: Unit, kind: str, seats: Sequence[Seat], ledger: Ledger) -> Layout | None:
-    """The fewest cards that hold the variant, and the largest window that fits on them."""
+    """The fewest cards that hold the variant with its smallest window."""
     if not seats:
-        return Layout(0, unit.shape.context, 0, [])
+        return Layout(unit.shape, 0, [])
     return _lay_out(unit, kind, _rooms(unit, seats, ledger, others=True, pinned=True))
 
 
 def _rooms(
     unit: Unit, seats: Sequence[Seat], ledger: Ledger, *, others: bool, pinned: bool
 ) -> list[tuple[int, Seat]]:
-    def room(name: str) -> int:
-        pool = ledger.pools[name]
-        return (pool.capacity if others else pool.budget) - pool.pinned * pinned
-
-    memory = unit.shape.memory
-    system = room(CPU) - memory.host
+    memory, pool = unit.shape.memory, ledger.pools[CPU]
+    system = (pool.capacity if others else pool.budget) - pool.pinned * pinned - memory.host
     if memory.host and system < 0:
         return []
     rooms = []
@@ -52,10 +73,11 @@ def _rooms(
         if seat.kind == CPU:
             rooms.append((system, seat))
         else:
-            own = room(seat.id)
+            pool = ledger.pools[seat.id]
+            own = (pool.capacity if others else pool.budget) - pool.pinned * pinned
             rooms.append(((min(own, system) if seat.shared else own) - memory.per_device, seat))
     # The sort is stable, so equal cards stay in the config's order.
-    rooms.sort(key=lambda pair: -pair[0])
+    rooms.sort(key=itemgetter(0), reverse=True)
     return rooms
 
 
@@ -74,17 +96,14 @@ def _lay_out(unit: Unit, kind: str, rooms: list[tuple[int, Seat]]) -> Layout | N
         # A measurement may be too high, and must not rule out the load that would correct it.
         if total < least + (base if cards < most else min(base, estimate)):
             continue
-        factor = HEADROOM if kind in unit.cramped else 1
-        context = shape.context
-        if context and per_token and (fit := int(total / factor - base) // per_token) < context:
-            context = max(fit - fit % _CONTEXT_STEP, shape.least_context)
-        size = min(int((base + per_token * (context or 0)) * factor), total)
-        return Layout(cards, context, size, rooms)
+        return Layout(shape, cards, rooms, base, HEADROOM if kind in unit.cramped else 1)
     return None
 
 
 def usable(spread: str, rooms: Sequence[tuple[int, Seat]]) -> int:
     """The bytes that these devices hold together."""
+    if len(rooms) == 1:
+        return rooms[0][0]
     smallest = min(room for room, _ in rooms)
     if spread == "even" or smallest < 0 or any(seat.shared for _, seat in rooms[1:]):
         return smallest * (len(rooms) if spread == "even" else 1)
@@ -130,7 +149,10 @@ def why_no_room(
 
     names = ", ".join(seat.id for seat in seats)
     if fits(pinned=True):
-        return NoDevice(f"{needs}, but other programs hold too much of {names}.", "Stop them.")
+        return NoDevice(
+            f"{needs}, but other programs hold too much of {names}.",
+            "Stop them, or unload a model that takes more than it reserved.",
+        )
     if fits(pinned=False):
         return ModelTooLarge(f"{needs}, but pinned models hold too much of {names}.", "Unpin one.")
     budgets = ", ".join(f"{format_size(seat.budget)} on {seat.id}" for seat in seats)

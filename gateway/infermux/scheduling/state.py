@@ -44,6 +44,12 @@ class Shape:
     device_count: int | None = None
     # Whether the config lists the devices. Otherwise replicas stay on one kind.
     named: bool = False
+    # The longest conversation that the model takes, however large its pool.
+    longest: int | None = None
+
+    def window(self, context: int | None) -> float:
+        """The longest conversation in a pool of `context` tokens."""
+        return min(context or math.inf, self.longest or math.inf)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +74,7 @@ class Unit:
     # Measured bytes by kind, in place of the estimate's `fixed` and `per_slot`.
     learned: dict[str, int] = field(default_factory=dict)
     backoff: dict[str, Backoff] = field(default_factory=dict)
+    crashes: dict[str, Backoff] = field(default_factory=dict)
     # Kinds on which a load ran out of memory, and whether its one retry is still to come.
     cramped: dict[str, bool] = field(default_factory=dict)
     # The instance that last served each recent conversation, by epoch.
@@ -124,7 +131,7 @@ class Instance:
         self.rank = (2 * self.busy + (not going), worth)
 
     def holds(self, tokens: int) -> bool:
-        return self.context is None or tokens < self.context
+        return tokens < self.unit.shape.window(self.context)
 
 
 @dataclass(eq=False, slots=True)

@@ -25,9 +25,8 @@ class IntelProbe:
     def probe(self) -> list[Device]:
         hardware = self._list_hardware()
         if hardware != self._hardware:
-            self._hardware, self._devices = hardware, []
-            if hardware:
-                self._devices = msgspec.convert(call_in_child(openvino_devices), list[Device])
+            found = call_in_child(openvino_devices) if hardware else []
+            self._hardware, self._devices = hardware, msgspec.convert(found, list[Device])
         if hardware and hardware != ["dxg"] and not self._devices:
             raise EngineFailed(
                 "There is an Intel GPU or NPU that OpenVINO does not see.",

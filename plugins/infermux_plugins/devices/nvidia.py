@@ -12,6 +12,8 @@ from msgspec import structs
 from infermux.sdk import Device, EngineFailed, call_in_child
 from infermux_plugins.devices.common import Mask, numbered
 
+_CUDA_NO_DEVICE = 100
+
 
 class NvidiaProbe:
     name = "nvidia"
@@ -47,9 +49,7 @@ class NvidiaProbe:
         """NVML numbers cards by address and CUDA puts the fastest first, so mixed ones differ."""
         by_address = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
         if self._visible is None and not by_address and len({card.name for card in cards}) > 1:
-            self._visible = mask
-            with contextlib.suppress(EngineFailed):
-                self._visible = ",".join(call_in_child(cuda_uuids))
+            self._visible = ",".join(call_in_child(cuda_uuids))
         return mask if self._visible is None else self._visible
 
 
@@ -83,7 +83,9 @@ def cuda_uuids() -> list[str]:
     cuda = ctypes.CDLL("libcuda.so.1")
     count, device, raw = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
     found = []
-    if cuda.cuInit(0) == 0 and cuda.cuDeviceGetCount(ctypes.byref(count)) == 0:
+    if (status := cuda.cuInit(0)) not in (0, _CUDA_NO_DEVICE):
+        raise OSError(f"cuInit returned {status}")
+    if status == 0 and cuda.cuDeviceGetCount(ctypes.byref(count)) == 0:
         for index in range(count.value):
             cuda.cuDeviceGet(ctypes.byref(device), index)
             cuda.cuDeviceGetUuid(raw, device)

@@ -78,6 +78,7 @@ class LlamaCppEngine(Engine):
             return Batcher(Llama(variant.weights, variant.options, placement))
 
         assert placement.context
+        self._counter.forget()
         return open_token_model(load, variant, placement.context)
 
 

@@ -67,6 +67,7 @@ class OpenVinoEngine(Engine):
             return load_backend(variant.weights, variant.options, placement)
 
         assert placement.context
+        self._counter.forget()
         return open_token_model(load, variant, placement.context)
 
 

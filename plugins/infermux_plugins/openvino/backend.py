@@ -1,6 +1,5 @@
 """What the batching and the plain pipeline have in common."""
 
-import json
 import random
 import re
 from collections.abc import Callable
@@ -12,7 +11,7 @@ import openvino
 import openvino_genai as genai
 
 from infermux.sdk import Job, JobQueue, Token, Tokenizer
-from infermux_plugins.openvino.schemas import SchemaChecker, mismatch
+from infermux_plugins.openvino.schemas import SchemaChecker, for_xgrammar, mismatch
 
 _GREEDY_BELOW = 1e-4
 
@@ -80,7 +79,7 @@ class Backend:
         if job.schema is not None:
             self._schemas.check(job.schema)
             config.structured_output_config = genai.StructuredOutputConfig(
-                json_schema=json.dumps(job.schema, ensure_ascii=False)
+                json_schema=for_xgrammar(job.schema)
             )
         self._queue.put(Task(job, self._inputs.prompt(job.tokens, job.text), config))
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -45,7 +46,7 @@ def load_backend(weights: Weights, options: Options, placement: Placement) -> To
         properties |= plain_properties(device.kind, placement.context)
     properties |= options.properties
     try:
-        with _named_for_format(weights) as path:
+        with _safe_path(weights) as path:
             if plain:
                 pipeline = (genai.VLMPipeline if only_text else genai.LLMPipeline)(
                     path, name, **properties
@@ -60,7 +61,7 @@ def load_backend(weights: Weights, options: Options, placement: Placement) -> To
             pipeline = genai.ContinuousBatchingPipeline(path, scheduler, name, properties)
             inputs = Inputs(pipeline, tokenizer, only_text)
             return BatchingBackend(pipeline, inputs, placement, PrefixTracker(block, blocks))
-    except RuntimeError as error:
+    except (RuntimeError, LookupError, ValueError) as error:
         cause = f"OpenVINO could not load {weights.path} on {name}: {native_message(error)}."
         if re.search(r"(?i)out.of.(\w+.)?(memory|resources)|(fail\w+|unable) to alloc", cause):
             raise OutOfMemory(cause, "Lower `context`, or use smaller weights.") from None
@@ -85,12 +86,24 @@ def _device_name(device: Device) -> str:
 
 
 @contextlib.contextmanager
-def _named_for_format(weights: Weights) -> Iterator[Path]:
-    """OpenVINO knows a GGUF only by its suffix, which Ollama's files lack."""
-    if weights.format != "gguf" or weights.path.suffix == ".gguf":
+def _safe_path(weights: Weights) -> Iterator[Path]:
+    """The model under a path that OpenVINO can take.
+
+    It knows a GGUF only by its suffix, which Ollama's files lack. And it maps a folder's tokenizer
+    into memory whatever it is told, so one that could be overwritten is copied.
+    """
+    is_gguf = weights.format == "gguf"
+    if weights.path.suffix == ".gguf" if is_gguf else weights.immutable:
         yield weights.path
         return
-    with tempfile.TemporaryDirectory() as folder:
-        link = Path(folder, "model.gguf")
-        link.symlink_to(weights.path)
-        yield link
+    with tempfile.TemporaryDirectory() as name:
+        if is_gguf:
+            Path(name, "model.gguf").symlink_to(weights.path)
+            yield Path(name, "model.gguf")
+            return
+        for file in weights.path.iterdir():
+            if file.name.endswith("tokenizer.bin"):
+                shutil.copy(file, name)
+            else:
+                Path(name, file.name).symlink_to(file)
+        yield Path(name)

@@ -4,6 +4,7 @@ OpenVINO compiles a schema with xgrammar inside a step, where a bad one fails ev
 batch. xgrammar also ignores some keywords without an error.
 """
 
+import copy
 import json
 import tempfile
 import threading
@@ -41,7 +42,9 @@ class SchemaChecker:
             if keyword := _ignored_keyword(part):
                 raise invalid_schema(f"the openvino engine ignores {keyword}")
         config = genai.GenerationConfig(max_new_tokens=1)
-        config.structured_output_config = genai.StructuredOutputConfig(json_schema=text)
+        config.structured_output_config = genai.StructuredOutputConfig(
+            json_schema=for_xgrammar(schema)
+        )
         with self._lock:
             self._canary = self._canary or _load_canary()
             try:
@@ -54,6 +57,17 @@ class SchemaChecker:
 
     def close(self) -> None:
         self._canary = None
+
+
+def for_xgrammar(schema: dict[str, Any]) -> str:
+    """The schema as text. xgrammar requires a key only if `properties` lists it too."""
+    schema = copy.deepcopy(schema)
+    for part in _subschemas(schema):
+        if isinstance(required := part.get("required"), list):
+            extra = part.get("additionalProperties", True)
+            for key in required:
+                part.setdefault("properties", {}).setdefault(key, extra)
+    return json.dumps(schema, ensure_ascii=False)
 
 
 def _subschemas(schema: object) -> Iterator[dict[str, Any]]:
@@ -74,6 +88,9 @@ def _ignored_keyword(schema: dict[str, Any]) -> str | None:
         return "multipleOf"
     if isinstance(parts := schema.get("allOf"), list) and len(parts) > 1:
         return "allOf with several schemas"
+    rules = [key for key in ("pattern", "minLength", "maxLength") if key in schema]
+    if isinstance(schema.get("pattern"), str) and len(rules) > 1:
+        return f"{rules[1]} beside a pattern"
     return None
 
 

@@ -1,0 +1,88 @@
+"""Each test model's estimated memory beside its real footprint, and memory over 20 swaps.
+
+Run it with `make bench`.
+"""
+
+import contextlib
+import json
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from tests import assets
+from tests.support import QUESTION, serving, text_of
+
+MIB = 2**20
+CONTEXT = 2048
+MODELS = {
+    "SmolLM2 GGUF, llamacpp": ("llamacpp", assets.smol_gguf),
+    "SmolLM2 GGUF, openvino": ("openvino", assets.smol_gguf),
+    "SmolLM2 IR, openvino": ("openvino", assets.smol_ir),
+    "tiny Gemma 4 GGUF, llamacpp": ("llamacpp", assets.tiny_gemma_gguf),
+    "tiny Gemma 4 IR, openvino": ("openvino", assets.tiny_gemma_ir),
+}
+
+
+@contextlib.contextmanager
+def fresh_gateway(config):
+    """A gateway process that remembers no measurement, and a way to read its resident memory."""
+    with tempfile.TemporaryDirectory() as home:
+        Path(home, "config.toml").write_text(config)
+        options = {"env": {"INFERMUX_HOME": home}, "stderr": subprocess.DEVNULL}
+        with serving("--config", Path(home, "config.toml"), **options) as (gateway, process):
+            yield gateway, lambda: psutil.Process(process.pid).memory_info().rss
+
+
+def table(name, engine, source, context=CONTEXT):
+    source = json.dumps(str(source))
+    keys = f'engine = "{engine}", source = {source}, context = {context}, devices = "cpu"'
+    return f"models.{name} = {{ {keys} }}\n"
+
+
+def estimate_and_footprint(engine, source):
+    """The footprint is how much the process has grown once a prompt nearly fills the window."""
+    with fresh_gateway(table("m", engine, source)) as (gateway, resident):
+        estimate = gateway.http.post("/admin/explain", json={"model": "m"}).json()["memory"]["cpu"]
+        before = resident()
+        text_of(gateway.chat("word " * (CONTEXT - 100), max_tokens=4))
+        return estimate, resident() - before
+
+
+def swap(count):
+    """Two clients for each engine, with room for one model, until there have been `count` swaps.
+
+    Returns the resident memory after each reply from OpenVINO's instances, by the swaps so far.
+    """
+    config = 'devices.cpu.memory = "700MiB"\nserver.swap_grace = 0.2\n'
+    config += table("a", "openvino", assets.smol_ir(), 512)
+    config += table("b", "llamacpp", assets.smol_gguf(), 8192)
+    with fresh_gateway(config) as (gateway, resident), ThreadPoolExecutor(4) as pool:
+        sizes, replies = {}, []
+
+        def client(model):
+            while (swaps := gateway.metric("model_unloads_total", reason="evicted")) < count:
+                reply = gateway.chat(QUESTION, model=model, temperature=0, max_tokens=8)
+                replies.append(text_of(reply))
+                assert gateway.metric("model_loaded") <= 1
+                if model == "a":
+                    sizes[swaps] = max(sizes.get(swaps, 0), resident())
+
+        list(pool.map(client, "abab"))
+    assert all("Paris" in reply for reply in replies), set(replies)
+    return [sizes[swaps] for swaps in sorted(sizes)], len(replies)
+
+
+def main():
+    print("| Model | Estimate, MiB | Footprint, MiB | Ratio |\n|---|---|---|---|")
+    for name, (engine, source) in MODELS.items():
+        estimate, real = estimate_and_footprint(engine, source())
+        print(f"| {name} | {estimate // MIB} | {real // MIB} | {estimate / real:.2f} |")
+    sizes, replies = swap(20)
+    print(f"\n20 swaps, {replies} replies. Resident MiB: {[size // MIB for size in sizes]}")
+
+
+if __name__ == "__main__":
+    main()

@@ -41,6 +41,7 @@ class Search:
         self._fleet = fleet
         self._demands = demands
         self._request = request
+        self._guess = most_tokens(request) if request else 0
         self.variants = variants
         self.ruled_out: dict[Served, InfermuxError] = {}
         # The prompt's length, for the variants whose tokenizer has measured it.
@@ -51,11 +52,12 @@ class Search:
     async def ticket(self, *, fetch: bool = True) -> Ticket | None:
         """A ticket for the variants that remain. One is fetched only if none before it will do."""
         now = time.monotonic()
-        left = [served for served in self.variants if served not in self.ruled_out]
-        fresh = [served for served in left if not (served.cooling and now < served.cooling.until)]
-        for group in (fresh, [served for served in left if served not in fresh]):
+        # Variants that are cooling down are tried only if no other remains.
+        for cooling in (False, True):
             candidates: list[tuple[Unit, int]] = []
-            for served in group:
+            for served in self.variants:
+                if served in self.ruled_out or served.is_cooling(now) != cooling:
+                    continue
                 if (resolved := served.entry.resolved) is None:
                     if self._rule_out_unfetched(served) or candidates:
                         continue
@@ -68,7 +70,9 @@ class Search:
                     self.ruled_out[served] = refusal
                     continue
                 unit = self._fleet.unit(served, resolved)
-                if not candidates or not candidates[0][0].instances:
+                # Counting may load a tokenizer, so it is only for a model that would be loaded.
+                cold = not unit.instances and not (candidates and candidates[0][0].instances)
+                if cold and self._guess >= unit.shape.window(unit.shape.least_context):
                     await self._count(served, unit, resolved)
                 candidates.append((unit, self.tokens.get(served, 0)))
             if candidates:
@@ -129,12 +133,10 @@ class Search:
     async def _count(self, served: Served, unit: Unit, resolved: Resolved) -> None:
         """Measure a prompt that may be too long, before anything is loaded or evicted for it."""
         engine, request = resolved.engine, self._request
-        if unit.instances or served in self.tokens or not request:
-            return
-        if (guess := most_tokens(request)) < unit.shape.window(unit.shape.least_context):
+        if served in self.tokens or not request:
             return
         sizes = windows(unit, self._fleet.scheduler.ledger)
-        if sizes and guess >= min(sizes) and isinstance(engine, TokenCounter):
+        if sizes and self._guess >= min(sizes) and isinstance(engine, TokenCounter):
             try:
                 self.tokens[served] = await engine.count_tokens(resolved.variant, request)
             except Exception:

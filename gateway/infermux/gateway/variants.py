@@ -26,6 +26,9 @@ class Served:
         # True if its last instance crashed, or lost its device.
         self.lost = False
 
+    def is_cooling(self, now: float) -> bool:
+        return self.cooling is not None and now < self.cooling.until
+
     def same_instance(self, config: VariantConfig) -> bool:
         """Whether an instance loaded for this variant would do for `config` too."""
         ours = self.entry.config

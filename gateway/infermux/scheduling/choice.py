@@ -133,10 +133,12 @@ def growth(
     unit: Unit, crowded: bool, ledger: Ledger, promises: Promises, now: float
 ) -> Plan | None:
     """One more instance that evicts nothing: on a better kind of device, or as a replica."""
-    live = [instance for instance in unit.instances if not instance.leaving]
     tiers = ledger.tiers(unit.shape.engine, unit.shape.devices)
     if isinstance(tiers, NoDevice) or unit.retired or unit in promises.plans:
         return None
+    if len(tiers) == 1 and not crowded:
+        return None
+    live = [instance for instance in unit.instances if not instance.leaving]
     if not live or any(instance.state == "loading" for instance in live):
         return None
     replicate = crowded and len(live) < (unit.policy.replicas or len(ledger.seats))

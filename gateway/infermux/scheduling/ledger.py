@@ -27,10 +27,13 @@ class Ledger:
         # A device that vanishes keeps its pool, for the instances that are still on it.
         self.pools: dict[str, Pool] = {CPU: Pool()}
         self._tiers: dict[tuple[str, tuple[str, ...]], Tiers | NoDevice] = {}
+        # For sizing to keep what holds until a device or a pin changes.
+        self.rooms: dict[object, list[tuple[int, Seat]]] = {}
 
     def set_seats(self, seats: Iterable[Seat]) -> None:
         self.seats = {seat.id: seat for seat in seats}
         self._tiers.clear()
+        self.rooms.clear()
         for pool in self.pools.values():
             pool.budget = pool.capacity = 0
         for seat in self.seats.values():
@@ -38,6 +41,8 @@ class Ledger:
             pool.budget, pool.capacity = seat.budget, seat.capacity
 
     def add(self, instance: Instance) -> None:
+        if instance.pinned:
+            self.rooms.clear()
         for name, size in instance.claims.items():
             pool = self.pools[name]
             pool.reserved += size
@@ -45,6 +50,8 @@ class Ledger:
             pool.instances.append(instance)
 
     def remove(self, instance: Instance) -> None:
+        if instance.pinned:
+            self.rooms.clear()
         for name, size in instance.claims.items():
             pool = self.pools[name]
             pool.reserved -= size

@@ -50,7 +50,7 @@ def place(
     if not layout.cards:
         return Plan(unit, kind, (), layout.context, {}, [])
     # Devices that the config lists by id are preferred in its order.
-    listed = {name: index for index, name in enumerate(unit.shape.devices)}
+    listed = unit.shape.devices
     best, best_cost = None, None
     for floor, rooms, context, size in _device_sets(layout, ledger):
         if best_cost and floor > best_cost[0]:
@@ -68,7 +68,7 @@ def place(
         cost = (
             max(map(_RANK, victims)) if victims else _NO_VICTIM,
             -(context or 0),
-            listed.get(devices[0], len(listed)),
+            listed.index(devices[0]) if devices[0] in listed else len(listed),
             len(first.instances),
             first.capacity - first.reserved,
         )
@@ -113,7 +113,7 @@ def _victims(
 ) -> list[Instance] | None:
     taken = promises.taken
     # A device never holds two instances of one variant.
-    forced = [own for own in unit.instances if any(name in devices for name in own.devices)]
+    forced = [own for own in unit.instances if not set(own.devices).isdisjoint(devices)]
     if forced and any(own.pinned or own in taken for own in forced):
         return None
     if unit.cramped.get(kind):

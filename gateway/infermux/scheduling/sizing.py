@@ -21,6 +21,8 @@ class Layout:
     cards: int
     # What each device could give, were all but pinned instances gone. Largest first.
     rooms: list[tuple[int, Seat]]
+    # What the largest `cards` of them hold together.
+    largest: int = 0
     # The bytes without the context, and the margin to allow on the whole.
     base: int = 0
     factor: float = 1
@@ -29,10 +31,6 @@ class Layout:
     def context(self) -> int | None:
         """The largest that it can have."""
         return self.sized(self.largest)[0] if self.cards else self.shape.context
-
-    @property
-    def largest(self) -> int:
-        return usable(self.shape.spread, self.rooms[: self.cards])
 
     @property
     def least(self) -> int:
@@ -58,7 +56,11 @@ def lay_out(unit: Unit, kind: str, seats: Sequence[Seat], ledger: Ledger) -> Lay
     """The fewest cards that hold the variant with its smallest window."""
     if not seats:
         return Layout(unit.shape, 0, [])
-    return _lay_out(unit, kind, _rooms(unit, seats, ledger, others=True, pinned=True))
+    shape = unit.shape
+    key = shape.engine, shape.devices, kind, shape.memory.host, shape.memory.per_device
+    if (rooms := ledger.rooms.get(key)) is None:
+        rooms = ledger.rooms[key] = _rooms(unit, seats, ledger, others=True, pinned=True)
+    return _lay_out(unit, kind, rooms)
 
 
 def _rooms(
@@ -96,7 +98,7 @@ def _lay_out(unit: Unit, kind: str, rooms: list[tuple[int, Seat]]) -> Layout | N
         # A measurement may be too high, and must not rule out the load that would correct it.
         if total < least + (base if cards < most else min(base, estimate)):
             continue
-        return Layout(shape, cards, rooms, base, HEADROOM if kind in unit.cramped else 1)
+        return Layout(shape, cards, rooms, total, base, HEADROOM if kind in unit.cramped else 1)
     return None
 
 

@@ -14,12 +14,13 @@ serve: $(VENV)/.base
 	@exec $(BIN)/infermux serve --config config.toml $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest tests --ignore tests/engines $(ARGS)
+	$(BIN)/pytest tests --ignore tests/engines --ignore tests/heavy $(ARGS)
 
 test-engines: $(VENV)/.dev llamacpp
 	$(BIN)/pytest tests/engines $(ARGS)
 
 test-all: test test-engines
+	$(BIN)/pytest tests/heavy $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

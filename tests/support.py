@@ -16,6 +16,7 @@ import gguf
 import httpx
 import numpy as np
 import openai
+import psutil
 import pytest
 
 from infermux.sdk import Capabilities, Feature
@@ -62,6 +63,31 @@ def raw_post(gateway, body, path="/v1/chat/completions"):
     head = f"POST {path} HTTP/1.1\r\nhost: {url.netloc}\r\ncontent-length: {len(data)}\r\n\r\n"
     connection.sendall(head.encode() + data)
     return connection
+
+
+def config_file(folder, models, **tables):
+    def written(value):
+        if isinstance(value, dict):
+            return (
+                "{" + ", ".join(f"{json.dumps(k)} = {written(v)}" for k, v in value.items()) + "}"
+            )
+        if isinstance(value, list):
+            return f"[{', '.join(map(written, value))}]"
+        return json.dumps(value, default=str)
+
+    lines = (f"{key} = {written(value)}\n" for key, value in {"models": models, **tables}.items())
+    (folder / "config.toml").write_text("".join(lines))
+    return folder / "config.toml"
+
+
+def alive(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def instances(gateway):
+    return {i["model"]: i for i in gateway.http.get("/admin/ps").json()["instances"]}
 
 
 def free_port():

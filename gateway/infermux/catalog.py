@@ -2,6 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
+import shutil
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import structlog
@@ -9,16 +12,19 @@ from msgspec import Struct, structs
 
 from infermux.config.schema import Config, VariantConfig
 from infermux.config.tables import child_key, convert, key_error
-from infermux.core.devices import DEVICE_KINDS
+from infermux.core.devices import DEVICE_KINDS, Device
 from infermux.core.engine import Capabilities, Engine, Variant, Weights
 from infermux.core.errors import ConfigError, InfermuxError, InvalidModel, did_you_mean, quote
 from infermux.core.request import Modality
+from infermux.hosting.server import ServerEngine
 from infermux.hosting.threads import in_background
-from infermux.models.formats import FORMATS
+from infermux.isolation.engine import Isolated
+from infermux.models.formats import FORMATS, projects_into
 from infermux.models.library import obtain
 from infermux.models.sources import Source, UrlSource, parse_source
 from infermux.registry import Plugins
 
+Devices = Callable[[], Iterable[Device]]
 log = structlog.get_logger()
 
 
@@ -34,7 +40,13 @@ class Entry:
     """One configured variant."""
 
     def __init__(
-        self, model: str, config: VariantConfig, key: str, base: Path, plugins: Plugins
+        self,
+        model: str,
+        config: VariantConfig,
+        key: str,
+        base: Path,
+        plugins: Plugins,
+        devices: Devices = tuple,
     ) -> None:
         self.model = model
         self.config = config
@@ -47,7 +59,10 @@ class Entry:
         if any(engine.formats for engine in engines):
             self._source = _source(config, key, base)
             engines = _readers(engines, self._source, key)
-        self._engines = _with_options(_on_devices(engines, config, key), config, key)
+        engines = [
+            _hosted(e, config, key, plugins, devices) for e in _on_devices(engines, config, key)
+        ]
+        self._engines = _with_options(engines, config, key)
         self.engines = [engine for engine, _ in self._engines]
 
     @property
@@ -59,6 +74,31 @@ class Entry:
         """What the config limits the variant to, if anything."""
         listed = self.config.modalities
         return None if listed is None else frozenset(listed) | {"text"}
+
+    @property
+    def own_program(self) -> bool:
+        """Whether it names another installation, of which the installed engine knows nothing."""
+        config = self.config
+        return bool(config.python or config.options.get("command") or "PATH" in config.env)
+
+    def unavailable(self, engine: Engine) -> str | None:
+        return None if self.own_program else engine.unavailable()
+
+    def variant(self, options: Struct | None = None, weights: Weights | None = None) -> Variant:
+        config = self.config
+        return Variant(
+            model=self.model,
+            name=self.name,
+            source=config.source,
+            weights=weights,
+            chat_template=config.chat_template,
+            modalities=self.modalities,
+            task=config.task,
+            env={name: str(value) for name, value in config.env.items()},
+            python=Path(shutil.which(config.python) or config.python) if config.python else None,
+            hang_timeout=config.hang_timeout,
+            options=options or self._engines[0][1],
+        )
 
     @property
     def fetching(self) -> bool:
@@ -97,8 +137,23 @@ class Entry:
         self.problem = None if resolved else self.problem
         return resolved
 
+    def _with_projector(self, weights: Weights) -> Weights:
+        if self.modalities == frozenset({"text"}):
+            return structs.replace(weights, projector=None)
+        if not self.config.projector:
+            return weights
+        named = Path(self.config.projector)
+        if (
+            weights.format != "gguf"
+            or not named.is_file()
+            or not projects_into(named, weights.path)
+        ):
+            cause = f"{named} is not a GGUF projector for this model."
+            raise InvalidModel(cause, "Correct `projector`.")
+        return structs.replace(weights, projector=named)
+
     async def _resolve(self, *, fetch: bool) -> Resolved | None:
-        reasons = {engine.name: engine.unavailable() for engine, _ in self._engines}
+        reasons = {engine.name: self.unavailable(engine) for engine, _ in self._engines}
         if all(reasons.values()):
             raise InvalidModel(" ".join(_unavailable(*pair) for pair in reasons.items()))
         engines, source = self._engines, self._source
@@ -108,24 +163,26 @@ class Entry:
             weights = await in_background(lambda: obtain(source, readable, fetch=fetch))
             if weights is None:
                 return None
+            weights = await in_background(functools.partial(self._with_projector, weights))
             engines = [pair for pair in engines if weights.format in pair[0].formats]
-            engines.sort(key=lambda pair: pair[0].formats.index(weights.format))
+            engines.sort(
+                key=lambda p: (p[0].formats.index(weights.format), isinstance(p[0], ServerEngine))
+            )
         refusals, missing = [], []
         for engine, options in engines:
             if reason := reasons[engine.name]:
                 missing.append(_unavailable(engine.name, reason))
                 continue
-            variant = Variant(
-                model=self.model,
-                name=self.name,
-                source=self.config.source,
-                weights=weights,
-                chat_template=self.config.chat_template,
-                modalities=self.modalities,
-                options=options,
-            )
+            variant = self.variant(options, weights)
             try:
                 found = await engine.inspect(variant)
+                kinds = [device.partition(":")[0] for device in self.config.devices]
+                kinds = [k for k in engine.device_kinds if k in kinds or not kinds]
+                if kinds and all(kind in found.refusals for kind in kinds):
+                    reasons_given = dict.fromkeys(found.refusals[kind] for kind in kinds)
+                    raise InvalidModel(
+                        f"It cannot use {' or '.join(kinds)}:", " ".join(reasons_given)
+                    )
                 allowed = found.modalities & (self.modalities or found.modalities)
                 self.resolved = Resolved(
                     engine, variant, structs.replace(found, modalities=allowed)
@@ -136,7 +193,9 @@ class Entry:
         raise InvalidModel(" ".join(dict.fromkeys(refusals + missing)))
 
 
-def build_catalog(config: Config, plugins: Plugins) -> dict[str, list[Entry]]:
+def build_catalog(
+    config: Config, plugins: Plugins, devices: Devices = tuple
+) -> dict[str, list[Entry]]:
     """Each model's variants. Checks all that can be checked without touching a source."""
     try:
         kinds = {*DEVICE_KINDS, *(k for e in plugins.engines.values() for k in e.device_kinds)}
@@ -146,7 +205,7 @@ def build_catalog(config: Config, plugins: Plugins) -> dict[str, list[Entry]]:
                 raise key_error(key, "no device is of this kind.", did_you_mean(kind, kinds))
         return {
             name: [
-                Entry(name, variant, key, config.base, plugins)
+                Entry(name, variant, key, config.base, plugins, devices)
                 for key, variant in model.variants.items()
             ]
             for name, model in config.models.items()
@@ -203,15 +262,35 @@ def _on_devices(engines: list[Engine], config: VariantConfig, key: str) -> list[
     """The engines that run on at least one of the variant's devices."""
     known = {kind for engine in engines for kind in engine.device_kinds}
     names = " or ".join(engine.name for engine in engines)
-    for name in ("devices", "device_count", "memory"):
+    for name in ("devices", "device_count", "memory", "env", "python"):
         if not known and getattr(config, name):
-            raise key_error(f"{key}.{name}", f"the {names} engine uses no device.", "Remove it.")
+            raise key_error(f"{key}.{name}", f"the {names} engine runs elsewhere.", "Remove it.")
     kinds = [device.partition(":")[0] for device in config.devices]
     for kind in kinds:
         if kind not in known:
             cause = f"the {names} engine does not run on {kind!r}."
             raise key_error(f"{key}.devices", cause, did_you_mean(kind, known))
     return [e for e in engines if not kinds or set(kinds).intersection(e.device_kinds)]
+
+
+def runs_in_process(engine: Engine) -> bool:
+    return bool(engine.device_kinds) and not isinstance(engine, ServerEngine | Isolated)
+
+
+def _hosted(
+    engine: Engine, config: VariantConfig, key: str, plugins: Plugins, devices: Devices
+) -> Engine:
+    """The engine, in a child process if the variant needs one."""
+    needs_one = bool(config.env or config.python)
+    if not runs_in_process(engine) or not (needs_one or config.isolation == "process"):
+        return engine
+    if config.isolation == "none":
+        cause = "`env` and `python` apply only to a process of its own."
+        raise key_error(f"{key}.isolation", cause, "Remove them, or this key.")
+    if engine.name not in plugins.origins:
+        cause = f"another process cannot import the {engine.name} engine."
+        raise key_error(f"{key}.isolation", cause, "Install its plugin, or pass it as a module.")
+    return Isolated(engine, plugins.origins[engine.name], devices)
 
 
 def _with_options(

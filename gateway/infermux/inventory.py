@@ -15,6 +15,7 @@ from infermux.registry import Plugins
 CARD_SHARE, SYSTEM_SHARE = 0.9, 0.75
 # A probe that takes longer keeps its last answer, and is not asked again until it has returned.
 PROBE_SECONDS = 20
+DISABLED = "the config disables it."
 
 log = structlog.get_logger()
 
@@ -24,6 +25,7 @@ class Known(Struct, frozen=True):
     budget: int
     # Why an engine of the right kind cannot use it, by engine.
     refusals: dict[str, str]
+    enabled: bool
 
 
 class Inventory:
@@ -102,10 +104,10 @@ class Inventory:
         refusals = {}
         for engine in self._plugins.engines.values():
             if device.kind in engine.device_kinds:
-                reason = "the config disables it." if not setting.enabled else None
+                reason = DISABLED if not setting.enabled else None
                 if reason := reason or await self._refusal(engine, device):
                     refusals[engine.name] = reason
-        return Known(device, min(budget, device.memory), refusals)
+        return Known(device, min(budget, device.memory), refusals, setting.enabled)
 
     async def _refusal(self, engine: Engine, device: Device) -> str | None:
         key = engine.name, device.id
@@ -116,6 +118,9 @@ class Inventory:
                 # Not remembered, so that it is asked again.
                 return f"it could not be asked ({error})."
         return self._refusals[key]
+
+    def devices(self) -> list[Device]:
+        return [known.device for known in self.known.values()]
 
     def engines_for(self, name: str) -> list[str]:
         """The engines that can use a device."""

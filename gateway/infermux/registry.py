@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from importlib.metadata import entry_points
+from types import ModuleType
 from typing import Any
 
 import pluggy
@@ -24,15 +25,18 @@ class Plugins:
         self.engines: dict[str, Engine] = {}
         self.probes: list[DeviceProbe] = []
         self.broken: dict[str, str] = {}
+        # What another process can import to get an engine, by engine.
+        self.origins: dict[str, str] = {}
         for plugin in extra:
-            self._add(getattr(plugin, "__name__", type(plugin).__name__), plugin)
+            origin = plugin.__name__ if isinstance(plugin, ModuleType) else None
+            self._add(getattr(plugin, "__name__", type(plugin).__name__), plugin, origin)
         for entry in sorted(entry_points(group=GROUP) if installed else (), key=lambda e: e.name):
             try:
-                self._add(entry.name, entry.load())
+                self._add(entry.name, entry.load(), entry.value)
             except (Exception, SystemExit) as error:
                 self.broken[entry.name] = f"{type(error).__name__}: {error}"
 
-    def _add(self, name: str, plugin: object) -> None:
+    def _add(self, name: str, plugin: object, origin: str | None) -> None:
         # With a manager each, one plugin's exception cannot discard another's results.
         manager = pluggy.PluginManager(GROUP)
         manager.add_hookspecs(hookspecs)
@@ -47,6 +51,7 @@ class Plugins:
                 raise ValueError(f"another plugin already has an engine named {engine.name!r}")
         self.probes += _flatten(manager.hook.infermux_devices())
         self.engines |= {engine.name: engine for engine in engines}
+        self.origins |= {engine.name: origin for engine in engines if origin}
 
 
 def _flatten(results: Iterable[Iterable[Any]]) -> list[Any]:

@@ -1,5 +1,6 @@
 """The `remote` engine: any OpenAI-style server that is already running."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, get_args
@@ -11,9 +12,11 @@ from infermux.sdk import (
     Duration,
     Engine,
     Feature,
+    InfermuxError,
     InvalidModel,
     Modality,
     Model,
+    Operation,
     Placement,
     Upstream,
     Variant,
@@ -26,11 +29,36 @@ from infermux.sdk import (
 _CONTEXT_KEYS = ("context_length", "max_model_len", "loaded_context_length", "n_ctx")
 
 
+_MISSES = 2
+
+
 class Options(Struct, frozen=True):
     model: str | None = None
     api_key: Annotated[str, Meta(pattern=r"^[!-~]*\Z")] | None = None
     timeout: Duration = Duration(900)
+    health_interval: Duration = Duration(10)
     forward: tuple[str, ...] = ()
+
+
+class RemoteModel(Upstream):
+    def __init__(self, variant: Variant) -> None:
+        self._options: Options = variant.options
+        super().__init__(
+            variant.source, api_key=self._options.api_key, timeout=self._options.timeout
+        )
+
+    async def died(self) -> str:
+        """Ask for its models now and then. Any answer but a fault shows that it is there."""
+        missed = 0
+        while True:
+            await asyncio.sleep(min(max(self._options.health_interval, 0.01), 2**31))
+            try:
+                await self.get("/models")
+                missed = 0
+            except InfermuxError as error:
+                missed = missed + 1 if error.status >= 500 else 0
+                if missed == _MISSES:
+                    return str(error)
 
 
 class RemoteEngine(Engine):
@@ -40,29 +68,41 @@ class RemoteEngine(Engine):
     device_kinds = ()
 
     async def inspect(self, variant: Variant) -> Capabilities:
-        async with _connect(variant) as server:
+        async with RemoteModel(variant) as server:
             card = await _find_model(server, variant)
         meta = card.get("meta")
         facts = (meta if isinstance(meta, dict) else {}) | card
         windows = (facts.get(key) for key in _CONTEXT_KEYS)
+        operations = frozenset([variant.task] if variant.task else get_args(Operation))
         return Capabilities(
+            operations=_known(facts.get("operations"), Operation) or operations,
             modalities=variant.modalities or _known(facts.get("modalities"), Modality) | {"text"},
             features=_known(facts.get("features"), Feature) or frozenset(get_args(Feature)),
             context=next((n for n in windows if isinstance(n, int) and n > 0), None),
             forward=frozenset(variant.options.forward),
         )
 
+    async def discover(self, variant: Variant) -> list[str]:
+        async with RemoteModel(variant) as server:
+            cards = _cards(await server.get("/models"))
+        # Gateways that discover each other would pass names back and forth for ever.
+        return [name for name, card in cards.items() if card.get("discovered") is not True]
+
     @contextlib.asynccontextmanager
     async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
-        async with _connect(variant) as server:
+        async with RemoteModel(variant) as server:
             server.model = (await _find_model(server, variant))["id"]
             server.context = placement.context
             yield server
 
 
-def _connect(variant: Variant) -> Upstream:
-    options: Options = variant.options
-    return Upstream(variant.source, api_key=options.api_key, timeout=options.timeout)
+def _cards(listing: object) -> dict[str, dict[str, Any]]:
+    data = listing.get("data") if isinstance(listing, dict) else None
+    return {
+        card["id"]: card
+        for card in (data if isinstance(data, list) else ())
+        if isinstance(card, dict) and isinstance(card.get("id"), str)
+    }
 
 
 def _known(listed: object, literal: Any) -> frozenset[Any]:
@@ -79,12 +119,7 @@ async def _find_model(server: Upstream, variant: Variant) -> dict[str, Any]:
         if named:
             return {"id": named}
         raise
-    data = listing.get("data") if isinstance(listing, dict) else None
-    cards = {
-        card["id"]: card
-        for card in (data if isinstance(data, list) else ())
-        if isinstance(card, dict) and isinstance(card.get("id"), str)
-    }
+    cards = _cards(listing)
     if named:
         # A server may answer to more names than it lists, as Ollama does without ":latest".
         return cards.get(named) or {"id": named}

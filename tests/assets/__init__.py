@@ -1,5 +1,6 @@
 """Models and programs for the tests. Each is made once, and kept outside the checkout."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import filelock
+import gguf
 import platformdirs
 
 from infermux.models.library import obtain
@@ -20,6 +22,10 @@ CACHE = Path(
     os.environ.get("INFERMUX_TEST_CACHE") or platformdirs.user_cache_path("infermux-tests")
 )
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+WHISPER = "openai/whisper-tiny"
 LLAMA_SERVER = "llama.cpp=9222=cpu*"
 
 
@@ -45,8 +51,12 @@ def cached(name, make):
     return folder
 
 
+def from_hub(repo):
+    return obtain(HubSource(repo), ["safetensors"], fetch=True).path
+
+
 def smol_folder():
-    return obtain(HubSource(SMOL), ["safetensors"], fetch=True).path
+    return from_hub(SMOL)
 
 
 def smol_gguf():
@@ -100,9 +110,25 @@ def reference_gguf(name, source, *options):
     return min(cached(name, make).glob("*.gguf"))
 
 
-def openvino_export(name, source, task, weights):
+def seeing_gguf(name, source, model_type):
+    """A folder with a model and its projector."""
+
     def make(folder):
-        options = ("--model", source(), "--task", task, "--weight-format", weights)
+        folder.mkdir()
+        convert = export_env() / "python", llama_cpp_source() / "convert_hf_to_gguf.py", source()
+        run(*convert, "--outfile", folder / "m.gguf", "--outtype", model_type)
+        run(*convert, "--outfile", folder / "mmproj-m.gguf", "--outtype", "f32", "--mmproj")
+        # SmolVLM would read every image as seventeen tiles.
+        fields = gguf.GGUFReader(folder / "mmproj-m.gguf", "r+").fields
+        if size := fields.get("clip.vision.preproc_image_size"):
+            size.parts[-1][0] = 512
+
+    return cached(name, make) / "m.gguf"
+
+
+def openvino_export(name, source, task, weights, *more):
+    def make(folder):
+        options = ("--model", source(), "--task", task, "--weight-format", weights, *more)
         run(export_env() / "optimum-cli", "export", "openvino", *options, folder)
 
     return cached(name, make)
@@ -115,6 +141,34 @@ def smol_ir():
 def smol_split_gguf():
     options = ("--outtype", "q8_0", "--split-max-tensors", "100")
     return reference_gguf("smol-split", smol_folder, *options)
+
+
+def smolvlm_gguf():
+    return seeing_gguf("smolvlm-gguf", lambda: from_hub(SMOLVLM), "q8_0")
+
+
+def minilm_gguf():
+    return reference_gguf("minilm-gguf", lambda: from_hub(MINILM), "--outtype", "f32")
+
+
+def minilm_ir():
+    options = "feature-extraction", "fp32", "--library", "transformers"
+    return openvino_export("minilm-ir", lambda: from_hub(MINILM), *options)
+
+
+def reranker_ir():
+    options = "text-classification", "fp32", "--library", "transformers"
+    return openvino_export("reranker-ir", lambda: from_hub(RERANKER), *options)
+
+
+def whisper_ir():
+    task = "automatic-speech-recognition-with-past"
+    return openvino_export("whisper-ir", lambda: from_hub(WHISPER), task, "fp32")
+
+
+def speech():
+    """A recording of someone reading the news of the moon landing."""
+    return llama_cpp_source() / "tools/mtmd/test-2.mp3"
 
 
 def tiny_model(script):
@@ -132,6 +186,15 @@ def tiny_gemma_gguf():
     return reference_gguf("tiny-gemma-gguf", tiny_gemma, "--outtype", "f32")
 
 
+def tiny_gemma_with_projector():
+    return seeing_gguf("tiny-gemma-projector", tiny_gemma, "f32")
+
+
+def tiny_gemma3_ir():
+    source = functools.partial(tiny_model, "tiny_gemma3")
+    return openvino_export("tiny-gemma3-ir", source, "image-text-to-text", "fp32")
+
+
 def tiny_gemma_ir():
     return openvino_export("tiny-gemma-ir", tiny_gemma, "image-text-to-text", "fp32")
 
@@ -139,6 +202,16 @@ def tiny_gemma_ir():
 def tiny(name):
     """One of the models that tiny_models.py writes."""
     return tiny_model("tiny_models") / name
+
+
+def vllm_env():
+    """vLLM for the CPU, and Ray."""
+
+    def make(folder):
+        run(sys.executable, "-m", "venv", folder)
+        run(folder / "bin/pip", "install", "--no-deps", "-r", HERE / "vllm-requirements.txt")
+
+    return cached("vllm-env-1", make) / "bin"
 
 
 def llama_server():

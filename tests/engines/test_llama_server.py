@@ -1,4 +1,4 @@
-"""The `remote` engine in front of a real llama-server."""
+"""A real llama-server: started by the gateway, and already running behind `remote`."""
 
 import contextlib
 import subprocess
@@ -10,7 +10,7 @@ from infermux.testing import run_gateway, wait_until
 from infermux.testing.conformance import EngineConformance
 from tests import assets
 from tests.in_process import ENDLESS
-from tests.support import OfficialClient, error_of, free_port, raw_post
+from tests.support import QUESTION, OfficialClient, error_of, free_port, raw_post, text_of
 
 PORT = free_port()
 URL = f"http://127.0.0.1:{PORT}"
@@ -54,6 +54,37 @@ class TestRemote(OfficialClient, EngineConformance):
             (task,) = busy()
         wait_until(lambda: not busy())
         assert decoded() < 1000
+
+
+class TestSupervised(OfficialClient, EngineConformance):
+    @classmethod
+    def variant(cls):
+        options = {"command": [str(assets.llama_server())]}
+        return {
+            "engine": "llama-server",
+            "source": assets.SMOL,
+            "context": 1024,
+            "options": options,
+        }
+
+
+def test_as_any_other_command():
+    command = [str(assets.llama_server()), "-m", "{source}", "-c", "{context}", "--port", "{port}"]
+    options = {
+        "command": command,
+        "args": ["--api-key-file", "{key_file}"],
+        "ready_path": "/health",
+    }
+    variant = {"engine": "command", "source": str(assets.smol_gguf()), "context": 512}
+    with run_gateway({"models": {"m": variant | {"options": options}}}) as gateway:
+        assert "Paris" in text_of(gateway.chat(QUESTION, temperature=0, max_tokens=12))
+
+
+def test_a_bad_flag_is_explained():
+    variant = TestSupervised.variant()
+    variant["options"]["args"] = ["--no-such-flag"]
+    with run_gateway({"models": {"m": variant}}) as gateway:
+        assert "--no-such-flag" in error_of(gateway.chat(), 502, "engine_failed")
 
 
 def test_wrong_key_is_explained():

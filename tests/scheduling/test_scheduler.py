@@ -4,7 +4,7 @@ import pytest
 
 from infermux.scheduling import messages as m
 from infermux.scheduling.state import Policy, Ticket
-from infermux.sdk import EngineFailed, OutOfMemory
+from infermux.sdk import EngineFailed, OutOfMemory, Sleep
 from tests.scheduling.world import World, seat, unit
 
 CUDA = ("cuda",)
@@ -332,3 +332,38 @@ def test_a_model_that_keeps_crashing_moves_to_its_next_device(cards):
         cards.send(m.Died(instance))
         cards.settle()
     assert kinds == ["cuda", "cuda", "cpu"]
+
+
+def sleepy(name, size, **more):
+    return unit(name, size, ["cuda"], sleep=Sleep(kinds=("cuda",), per_device=2, host=10), **more)
+
+
+def test_two_models_take_turns_by_sleeping():
+    world = World(seat("cpu", 30), seat("cuda:0", 24))
+    a, b = sleepy("a", 20), sleepy("b", 20)
+    first = [world.use(variant) for variant in (a, b)]
+    assert [world.use(variant) for variant in (a, b, a, b)] == first * 2
+    assert not world.stops
+    assert {name: pool.reserved for name, pool in world.scheduler.ledger.pools.items()} == {
+        "cpu": 20,
+        "cuda:0": 22,
+    }
+
+
+@pytest.mark.parametrize(("system", "newcomer"), [(9, 20), (30, 23)])
+def test_a_model_is_stopped_if_either_memory_lacks_room_for_it_asleep(system, newcomer):
+    world = World(seat("cpu", system), seat("cuda:0", 24))
+    world.use(sleepy("a", 20))
+    world.hold(unit("b", newcomer, ["cuda"]))
+    assert world.stops == [("a", "evicted")]
+    assert not world.loads[0].slept
+
+
+def test_a_sleeper_is_stopped_for_system_memory_or_when_idle():
+    world = World(seat("cpu", 25), seat("cuda:0", 24))
+    for variant in (sleepy("a", 20), sleepy("b", 20, policy={"idle_timeout": 50}), sleepy("c", 20)):
+        world.use(variant)
+    world.use(unit("d", 15))
+    assert world.stops == [("a", "evicted")]
+    world.wait(60)
+    assert world.stops[1:] == [("b", "idle")]

@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from infermux.scheduling import messages as m
 from infermux.scheduling.state import Policy
-from infermux.sdk import EngineFailed, OutOfMemory
+from infermux.sdk import EngineFailed, OutOfMemory, Sleep
 from tests.scheduling.world import World, seat, unit
 
 GRACE, QUEUE = 3, 12
@@ -34,6 +34,7 @@ UNITS = st.builds(
     ),
     slots=st.integers(1, 2),
     spread=st.sampled_from(["none", "any", "even"]),
+    sleep=st.sampled_from([Sleep(kinds=("cuda",), per_device=1, host=5), None]),
     context=st.just(6),
     least_context=st.just(2),
 )
@@ -59,6 +60,8 @@ class CheckedWorld(World):
                 self._end(ticket)
             case m.Loaded(instance):
                 self.ready_at[instance] = self.now
+            case m.Slept(instance):
+                self.held[instance] |= {d: min(self.held[instance][d], 1) for d in instance.devices}
             case m.Died(instance):
                 self.unfit.add(instance)
             case m.Exited(instance):
@@ -76,11 +79,15 @@ class CheckedWorld(World):
 
     def _check(self, command):
         match command:
-            case m.Load(instance):
-                self.held[instance] = dict(instance.claims)
+            case m.Load(instance) | m.Wake(instance) | m.Doze(instance):
+                assert instance not in self.leases.values(), "a leased instance was put to sleep"
+                assert instance not in self.unfit
+                self.ready_at.pop(instance, None)
+                before, self.held[instance] = self.held.get(instance, {}), dict(instance.claims)
                 for pool, size in instance.claims.items():
                     total = sum(claims.get(pool, 0) for claims in self.held.values())
-                    assert not size or total <= self.seats[pool].capacity, "over budget"
+                    grew = size > before.get(pool, 0)
+                    assert not grew or total <= self.seats[pool].capacity, "over budget"
             case m.Stop(instance, reason):
                 assert instance not in self.leases.values(), "a leased instance was stopped"
                 assert not (instance.pinned and reason in ("evicted", "idle"))
@@ -142,12 +149,18 @@ class Box(RuleBasedStateMachine):
 
     @rule(index=ANY)
     def end_a_stop(self, index):
-        for instance in one_of(self.world.in_state("stopping"), index):
-            self.world.send(m.Exited(instance))
+        for instance in one_of(self.world.in_state("stopping", "dozing"), index):
+            slept = instance.state == "dozing" and index % 4 < 3
+            self.world.send(m.Slept(instance) if slept else m.Exited(instance))
 
     @rule()
     def settle(self):
         self.world.settle()
+
+    @rule(index=ANY)
+    def crash_asleep(self, index):
+        for instance in one_of(self.world.in_state("dozing", "asleep"), index):
+            self.world.send(m.Died(instance))
 
     @rule(index=ANY, size=st.none() | st.integers(1, 30))
     def crash_or_measure(self, index, size):
@@ -183,7 +196,7 @@ class Box(RuleBasedStateMachine):
         for name, pool in world.scheduler.ledger.pools.items():
             assert pool.reserved == sum(claims.get(name, 0) for claims in world.held.values())
         assert len(world.scheduler.waiting) == len(world.open) - len(world.leases) <= QUEUE
-        assert not world.open or world.leases or world.in_state("loading", "stopping")
+        assert not world.open or world.leases or world.in_state("loading", "stopping", "dozing")
 
     def teardown(self):
         """Under endless newer traffic, everyone who is waiting is still served within a bound."""

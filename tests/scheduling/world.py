@@ -50,11 +50,10 @@ class World:
 
     def settle(self, seconds=1.0):
         """Finish every load and every stop, and those that they lead to."""
-        while pending := self.in_state("loading", "stopping"):
+        while pending := self.in_state("loading", "stopping", "dozing"):
             instance = pending[0]
-            self.send(
-                m.Loaded(instance, seconds) if instance.state == "loading" else m.Exited(instance)
-            )
+            ends = {"loading": m.Loaded(instance, seconds), "dozing": m.Slept(instance)}
+            self.send(ends.get(instance.state, m.Exited(instance)))
 
     def hold(self, *units, seconds=1.0, **options):
         """A request that has been given its instance, if it can be."""

@@ -6,16 +6,18 @@ import re
 from typing import Any, TypeVar
 
 import msgspec
+import multipart
 from litestar.types import Receive, Scope
 
 from infermux.config.schema import Limits
-from infermux.core.errors import InvalidRequest, RequestTooLarge
+from infermux.core.errors import InvalidRequest, RequestTooLarge, quote
 from infermux.core.jsontools import deeper_than
 from infermux.core.units import format_size
 
 T = TypeVar("T")
 
 _LARGE_BODY = 2**20
+_MOST_FIELDS = 64
 _STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 # An escaped backslash, a whole surrogate pair, or (captured) half of one.
 _SURROGATES = re.compile(
@@ -27,7 +29,49 @@ class Disconnected(Exception):
     """The client left before it had sent its whole request."""
 
 
+def header(scope: Scope, name: bytes) -> str:
+    """A request header. Several of one name are joined, as HTTP means them to be."""
+    return ", ".join(value.decode("latin-1") for key, value in scope["headers"] if key == name)
+
+
 async def read_json(scope: Scope, receive: Receive, limits: Limits) -> dict[str, Any]:
+    data = await _read(scope, receive, limits)
+    if len(data) > _LARGE_BODY:
+        return await asyncio.to_thread(parse_json, data, limits)
+    return parse_json(data, limits)
+
+
+async def read_form(scope: Scope, receive: Receive, limits: Limits) -> dict[str, Any]:
+    """A multipart form. `file` is bytes, and any other field is text."""
+    data = await _read(scope, receive, limits)
+    return await asyncio.to_thread(parse_form, data, header(scope, b"content-type"))
+
+
+def parse_form(data: bytes, content_type: str) -> dict[str, Any]:
+    kind, options = multipart.parse_options_header(content_type)
+    fields: dict[str, list[bytes]] = {}
+    try:
+        if kind != "multipart/form-data":
+            raise ValueError("its Content-Type is another")
+        with multipart.PushMultipartParser(
+            options.get("boundary", ""), len(data), max_segment_count=_MOST_FIELDS
+        ) as parser:
+            pieces: list[bytes] = []
+            for item in parser.parse(data):
+                if isinstance(item, multipart.MultipartSegment):
+                    pieces = fields[item.name] = []
+                elif item:
+                    pieces.append(bytes(item))
+        whole = {name: b"".join(pieces) for name, pieces in fields.items()}
+        return {name: v if name == "file" else v.decode() for name, v in whole.items()}
+    except ValueError as error:
+        raise InvalidRequest(
+            f"The body is not a multipart form ({quote(str(error))}).",
+            "Send it as `curl -F file=@clip.wav -F model=NAME` does.",
+        ) from None
+
+
+async def _read(scope: Scope, receive: Receive, limits: Limits) -> bytes:
     declared = next((int(v) for name, v in scope["headers"] if name == b"content-length"), 0)
     chunks: list[bytes] = []
     size, more = 0, True
@@ -43,9 +87,7 @@ async def read_json(scope: Scope, receive: Receive, limits: Limits) -> dict[str,
             f"The request is larger than {format_size(limits.body)}.",
             "Send less, or raise `limits.body`.",
         )
-    if size > _LARGE_BODY:
-        return await asyncio.to_thread(parse_json, b"".join(chunks), limits)
-    return parse_json(b"".join(chunks), limits)
+    return b"".join(chunks)
 
 
 def parse_json(data: bytes, limits: Limits) -> dict[str, Any]:
@@ -91,10 +133,10 @@ def _too_deep(depth: int) -> InvalidRequest:
     )
 
 
-def typed(body: dict[str, Any], kind: type[T]) -> T:
+def typed(body: dict[str, Any], kind: type[T], *, strict: bool = True) -> T:
     """A body as a `kind`, or an error that names the field."""
     try:
-        return msgspec.convert(body, kind)
+        return msgspec.convert(body, kind, strict=strict)
     except msgspec.ValidationError as error:
         problem, _, where = str(error).rpartition(" - at `$")
         param = where.strip(".`") if problem else None

@@ -1,13 +1,16 @@
 """What a dialect provides. Everything between decoding and encoding is shared."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol
 
+from litestar.types import Receive, Scope
 from msgspec import Struct
 
+from infermux.api.body import read_json
 from infermux.config.schema import Limits
 from infermux.core.errors import InfermuxError
 from infermux.core.events import Event
+from infermux.core.operations import Task
 from infermux.core.request import Request
 from infermux.observability.record import Record
 
@@ -39,7 +42,17 @@ class Call(Struct, frozen=True):
     writer: Writer
 
 
+class TaskCall(Struct, frozen=True):
+    """A decoded request that has one answer."""
+
+    task: Task
+    # Gives the reply's body. It may block.
+    render: Callable[[Any], bytes]
+    content_type: str = "application/json"
+
+
 class Dialect(Struct, frozen=True):
     name: str
-    decode: Callable[[dict[str, Any], Limits, Record], Call]
+    decode: Callable[[dict[str, Any], Limits, Record], Call | TaskCall]
     error_body: Callable[[InfermuxError], bytes]
+    read: Callable[[Scope, Receive, Limits], Awaitable[dict[str, Any]]] = read_json

@@ -15,10 +15,10 @@ import structlog
 from litestar.response.base import ASGIResponse
 from litestar.types import Receive, Scope, Send
 
-from infermux.api.body import Disconnected, read_json
-from infermux.api.dialect import Call, Dialect, Writer
+from infermux.api.body import Disconnected, header
+from infermux.api.dialect import Call, Dialect, TaskCall, Writer
 from infermux.core.errors import InfermuxError, ShuttingDown
-from infermux.core.events import Event, Finish
+from infermux.core.events import Event, Finish, Usage
 from infermux.gateway.service import Gateway
 from infermux.observability.record import Record
 
@@ -46,10 +46,15 @@ class Exchange(ASGIResponse):
         self._send = send
         try:
             limits = self._gateway.config.limits
-            body = await read_json(scope, receive, limits)
+            self._record.relay["via"] = header(scope, b"via")
+            body = await self._dialect.read(scope, receive, limits)
             call = self._dialect.decode(body, limits, self._record)
             del body
-            await self._last(200, await self._serve(call, receive))
+            if isinstance(call, TaskCall):
+                reply = await self._perform(call, receive)
+                await self._last(200, reply, {"content-type": call.content_type})
+            else:
+                await self._last(200, await self._serve(call, receive))
         except InfermuxError as error:
             await self._fail(error)
         except Disconnected:
@@ -65,6 +70,15 @@ class Exchange(ASGIResponse):
             await self._fail(InfermuxError("The gateway failed.", "Its log has the details."))
         finally:
             self._gateway.metrics.ended(self._record)
+
+    async def _perform(self, call: TaskCall, receive: Receive) -> bytes:
+        watching = asyncio.create_task(self._cancel_on_disconnect(receive, _this_task()))
+        try:
+            answer = await self._gateway.perform(call.task, self._record)
+            self._record.usage = Usage(getattr(answer, "tokens", 0))
+            return await asyncio.to_thread(call.render, answer)
+        finally:
+            watching.cancel()
 
     async def _serve(self, call: Call, receive: Receive) -> bytes:
         """Run the request, and return the last bytes of its reply."""
@@ -130,10 +144,12 @@ class Exchange(ASGIResponse):
 
     async def _last(self, status: int, data: bytes, extra: Mapping[str, str] = {}) -> None:
         if self._stream is None:
-            length = str(len(data)).encode()
-            headers = [(b"content-type", b"application/json"), (b"content-length", length)]
-            headers += [(name.encode(), value.encode()) for name, value in extra.items()]
-            await self._start(status, headers)
+            headers = {
+                "content-type": "application/json",
+                "content-length": str(len(data)),
+                **extra,
+            }
+            await self._start(status, [(k.encode(), v.encode()) for k, v in headers.items()])
         await self._send({"type": "http.response.body", "body": data, "more_body": False})
 
     async def _fail(self, error: InfermuxError) -> None:

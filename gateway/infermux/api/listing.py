@@ -14,7 +14,10 @@ class ModelCard(Struct, kw_only=True):
     context_length: int | None
     modalities: list[str]
     features: list[str]
+    operations: list[str]
     aliases: list[str]
+    # True if only a remote's list has it. Another gateway does not discover it again from here.
+    discovered: bool
     created: int
     owned_by: str = "infermux"
 
@@ -25,6 +28,7 @@ class ModelList(Struct):
 
 
 async def model_card(gateway: Gateway, name: str) -> ModelCard:
+    discovered = gateway.config.models[name].discovered
     report = await reports.model(gateway, name)
     # An agent must not be told of a window or a modality that no device here can serve.
     variants = [v for v in report.variants if v.state != "unplaceable"] or report.variants
@@ -34,6 +38,8 @@ async def model_card(gateway: Gateway, name: str) -> ModelCard:
         context_length=max((v.context for v in variants if v.context), default=None),
         modalities=[kind for kind in ("text", "image", "audio") if kind in modalities],
         features=sorted({feature for variant in variants for feature in variant.features}),
+        operations=sorted({name for variant in variants for name in variant.operations}),
         aliases=report.aliases,
+        discovered=discovered,
         created=gateway.started,
     )

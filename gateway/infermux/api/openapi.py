@@ -47,6 +47,9 @@ def openapi_document(app: Litestar) -> dict[str, Any]:
             }
             if body := handler.opt.get("body"):
                 operation["requestBody"] = {"required": True, "content": json_of(body)}
+            if form := handler.opt.get("form"):
+                fields = {"multipart/form-data": json_of(form)["application/json"]}
+                operation["requestBody"] = {"required": True, "content": fields}
             paths.setdefault(route.path_format, {})[method.lower()] = operation
     return {
         "openapi": "3.1.0",

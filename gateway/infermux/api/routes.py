@@ -11,6 +11,7 @@ from litestar.response.base import ASGIResponse
 from msgspec import Struct
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from infermux.api.body import read_form
 from infermux.api.chat import wire
 from infermux.api.chat.decode import decode_chat, decode_completion
 from infermux.api.chat.encode import error_body
@@ -18,10 +19,16 @@ from infermux.api.dialect import Dialect
 from infermux.api.exchange import Exchange
 from infermux.api.listing import ModelCard, ModelList, model_card
 from infermux.api.openapi import openapi_document
+from infermux.api.tasks.embeddings import EmbeddingBody, EmbeddingList, decode_embeddings
+from infermux.api.tasks.rerank import Ranking, RerankBody, decode_rerank
+from infermux.api.tasks.transcriptions import Transcription, TranscriptionForm, decode_transcription
 from infermux.gateway.service import Gateway
 
 CHAT = Dialect("chat", decode_chat, error_body)
 COMPLETIONS = Dialect("completions", decode_completion, error_body)
+EMBEDDINGS = Dialect("embeddings", decode_embeddings, error_body)
+RERANK = Dialect("rerank", decode_rerank, error_body)
+TRANSCRIPTIONS = Dialect("transcriptions", decode_transcription, error_body, read_form)
 
 
 class Status(Struct, omit_defaults=True):
@@ -40,6 +47,21 @@ def public_routes(gateway: Gateway) -> list[HTTPRouteHandler]:
     async def completions() -> ASGIResponse:
         """Continue raw text, with no chat template."""
         return Exchange(gateway, COMPLETIONS)
+
+    @post("/v1/embeddings", body=EmbeddingBody, reply=EmbeddingList)
+    async def embeddings() -> ASGIResponse:
+        """Turn texts into vectors of length 1."""
+        return Exchange(gateway, EMBEDDINGS)
+
+    @post("/v1/rerank", body=RerankBody, reply=Ranking)
+    async def rerank() -> ASGIResponse:
+        """Order documents by their relevance to a query."""
+        return Exchange(gateway, RERANK)
+
+    @post("/v1/audio/transcriptions", form=TranscriptionForm, reply=Transcription)
+    async def transcriptions() -> ASGIResponse:
+        """Write down speech."""
+        return Exchange(gateway, TRANSCRIPTIONS)
 
     @get("/v1/models", reply=ModelList)
     async def models() -> ModelList:
@@ -81,4 +103,5 @@ def public_routes(gateway: Gateway) -> list[HTTPRouteHandler]:
         """This document."""
         return openapi_document(request.app)
 
-    return [chat, completions, models, model, health, ready, metrics, schema]
+    generating = [chat, completions, embeddings, rerank, transcriptions]
+    return [*generating, models, model, health, ready, metrics, schema]

@@ -75,6 +75,7 @@ class Client:
         async def run() -> object:
             gateway = Gateway(self.config, Plugins())
             await gateway.fleet.probe()
+            await gateway.discover()
             return await ask(gateway)
 
         configure_logging(quiet=True)

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import os
 import re
+import shlex
 from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
@@ -103,7 +104,7 @@ def parse_config(raw: dict[str, Any], origin: str = "config", base: Path | None 
             for name, table in file.models.items()
         }
         devices = _devices(file.devices)
-        _check_names(models, file.server.default_model)
+        _check_names(models, None if file.remotes else file.server.default_model)
     except ConfigError as error:
         raise ConfigError(f"{origin}: {error.cause}", error.remedy) from None
     return Config(
@@ -113,6 +114,7 @@ def parse_config(raw: dict[str, Any], origin: str = "config", base: Path | None 
         limits=file.limits,
         devices=devices,
         models=models,
+        remotes=file.remotes,
     )
 
 
@@ -166,7 +168,7 @@ def _variants(table: dict[str, Any], key: str, base: Path) -> dict[str, VariantC
     variants: dict[str, VariantConfig] = {}
     for here, own in (tables or {key: {}}).items():
         merged = shared | own
-        for name in ("defaults", "options"):
+        for name in ("defaults", "options", "env"):
             merged[name] = shared.get(name, {}) | own.get(name, {})
         variant = convert(merged, VariantConfig, here)
         taken = [other.name for other in variants.values()]
@@ -176,10 +178,48 @@ def _variants(table: dict[str, Any], key: str, base: Path) -> dict[str, VariantC
             variant,
             name=variant.name or _unused(variant.engine or "default", taken),
             source=variant.source.strip(),
+            projector=variant.projector and _path(variant.projector, base),
+            env=_environment(variant.env, f"{here}.env"),
+            python=variant.python and _program(variant.python, base),
+            options=_with_programs(variant.options, base),
             devices=tuple(_device(name, f"{here}.devices") for name in variant.devices),
             chat_template=_template(variant.chat_template, f"{here}.chat_template", base),
         )
     return variants
+
+
+def _environment(given: dict[str, str | int | float], key: str) -> dict[str, str | int | float]:
+    for name, value in given.items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or re.search("[\0\n]", str(value)):
+            raise key_error(
+                child_key(key, name), "this cannot be a variable.", 'Write NAME = "one line".'
+            )
+    return given
+
+
+def _path(written: str, base: Path) -> str:
+    # Unlike Path's, this leaves an unknown ~user alone.
+    return str(base / os.path.expanduser(written))  # noqa: PTH111
+
+
+def _program(written: str, base: Path) -> str:
+    """A path starts at the config file. A bare name is looked for on PATH."""
+    return _path(written, base) if "/" in written else written
+
+
+def _with_programs(options: dict[str, Any], base: Path) -> dict[str, Any]:
+    """A command may be written as a list or as one line. No shell ever reads it."""
+    options = dict(options)
+    for name in ("command", "stop_command", "args"):
+        if isinstance(words := options.get(name), str):
+            with contextlib.suppress(ValueError):
+                words = shlex.split(words)
+        if isinstance(words, list):
+            # A number in a list of arguments is easily left unquoted.
+            options[name] = words = [str(w) if type(w) in (int, float) else w for w in words]
+            if name != "args" and words and isinstance(words[0], str):
+                words[0] = _program(words[0], base)
+    return options
 
 
 def _device(written: str, key: str) -> str:

@@ -5,10 +5,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from infermux.core.operations import Operation
 from infermux.core.request import Modality, Sampling
 from infermux.core.units import Duration, Size, Tokens
 
 Count = Annotated[int, Meta(ge=1)]
+Slots = Annotated[int, Meta(ge=1, le=4096)]
 
 
 class Server(Struct, frozen=True, kw_only=True):
@@ -28,6 +30,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     json_values: Count = 1_000_000
     messages: Count = 20_000
     choices: Count = 128
+    inputs: Count = 2048
     waiting: Count = 512
 
 
@@ -46,11 +49,17 @@ class VariantConfig(Struct, frozen=True, kw_only=True):
     modalities: tuple[Modality, ...] | None = None
     context: Tokens | None = None
     memory: Size | None = None
-    slots: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    slots: Slots | None = None
     replicas: Count | None = None
     idle_timeout: Duration = Duration(1800)
     pinned: bool = False
     preload: bool = False
+    projector: str | None = None
+    task: Operation | None = None
+    isolation: Literal["none", "process"] | None = None
+    env: dict[str, str | int | float] = {}
+    python: str | None = None
+    hang_timeout: Duration = Duration(900)
     chat_template: str | None = None
     defaults: Sampling = Sampling()
     options: dict[str, Any] = {}
@@ -63,12 +72,24 @@ class ModelTable(VariantConfig, frozen=True, kw_only=True):
     variants: tuple[VariantConfig, ...] = ()
 
 
+class RemoteConfig(Struct, frozen=True, kw_only=True):
+    """A `[remotes.NAME]` table: a server, each of whose models becomes a variant."""
+
+    source: str
+    engine: str = "remote"
+    only: tuple[str, ...] = ("*",)
+    prefix: str = ""
+    slots: Slots | None = None
+    options: dict[str, Any] = {}
+
+
 class ConfigFile(Struct, frozen=True, kw_only=True):
     version: Literal[1] = 1
     server: Server = Server()
     limits: Limits = Limits()
     devices: dict[str, DeviceConfig] = {}
     models: dict[str, ModelTable] = {}
+    remotes: dict[str, RemoteConfig] = {}
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
@@ -77,6 +98,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     preload: bool
     # By the key that each has in the file, for messages.
     variants: dict[str, VariantConfig]
+    # True if only a remote's list has it.
+    discovered: bool = False
 
 
 class Config(Struct, frozen=True, kw_only=True):
@@ -92,6 +115,7 @@ class Config(Struct, frozen=True, kw_only=True):
     limits: Limits
     devices: dict[str, DeviceConfig]
     models: dict[str, ModelConfig]
+    remotes: dict[str, RemoteConfig]
 
 
 def local_url(host: str, port: int) -> str:

@@ -9,7 +9,9 @@ from typing import Any, Literal, Protocol, runtime_checkable
 from msgspec import Struct
 
 from infermux.core.devices import CPU, Device
+from infermux.core.errors import InvalidRequest
 from infermux.core.events import Event
+from infermux.core.operations import Operation
 from infermux.core.request import Feature, Modality, Request
 
 
@@ -23,6 +25,8 @@ class Weights(Struct, frozen=True, kw_only=True):
     # True in the hub cache and our own, where no file is ever rewritten in place. Mapping any
     # other file into memory lets a `cp` over it kill the process.
     immutable: bool = False
+    # The GGUF that lets a GGUF model see or hear, if one was found beside it.
+    projector: Path | None = None
 
 
 class Variant(Struct, frozen=True, kw_only=True):
@@ -35,6 +39,13 @@ class Variant(Struct, frozen=True, kw_only=True):
     chat_template: str | None = None
     # What the config says that the model takes, for an engine that cannot find out.
     modalities: frozenset[Modality] | None = None
+    # What the config says that the model is for, where its files would not show it.
+    task: Operation | None = None
+    # For a process that runs it: more variables, and the Python of another environment.
+    env: dict[str, str] = {}
+    python: Path | None = None
+    # Seconds without any output, with requests waiting, before such a process counts as hung.
+    hang_timeout: float = 900
     # An instance of the engine's own `options` type.
     options: Any = None
 
@@ -56,9 +67,20 @@ class MemoryEstimate(Struct, frozen=True, kw_only=True):
     lazy_context: bool = False
 
 
+class Sleep(Struct, frozen=True, kw_only=True):
+    """What a model that is a `Sleeper` holds while it sleeps, in bytes."""
+
+    # The kinds of device on which it can.
+    kinds: tuple[str, ...]
+    # What stays on each device, and what moves to system memory.
+    per_device: int
+    host: int
+
+
 class Capabilities(Struct, frozen=True, kw_only=True):
     """What an engine can really do with a variant's weights."""
 
+    operations: frozenset[Operation] = frozenset({"generate"})
     modalities: frozenset[Modality] = frozenset({"text"})
     features: frozenset[Feature] = frozenset()
     # The model's own window in tokens, if it is known.
@@ -66,6 +88,11 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     memory: MemoryEstimate = MemoryEstimate()
     # Whether it can be spread over cards of one kind: in any shares, or only in equal ones.
     spread: Literal["none", "any", "even"] = "none"
+    # The numbers of cards that it can be spread over, if not every number will do.
+    card_counts: tuple[int, ...] = ()
+    # Kinds of device that this variant cannot use although its engine lists them, with the reason.
+    refusals: dict[str, str] = {}
+    sleep: Sleep | None = None
     # Request fields unknown to the API that this engine wants in `Request.extra`.
     forward: frozenset[str] = frozenset()
 
@@ -88,6 +115,7 @@ class Model(Protocol):
 
     def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         """Yield `Started`, content and `Finish`. Closing the generator must stop the work."""
+        raise InvalidRequest("This model does not generate text.", "Choose a chat model.")
 
     async def died(self) -> str:
         """Return, with the reason, once the model can no longer serve."""
@@ -127,3 +155,20 @@ class TokenCounter(Protocol):
     """An engine that can measure a prompt without loading the model."""
 
     async def count_tokens(self, variant: Variant, request: Request) -> int: ...
+
+
+@runtime_checkable
+class Sleeper(Protocol):
+    """A model that can give up most of its devices' memory, and resume sooner than it loads."""
+
+    async def sleep(self) -> None: ...
+
+    async def wake(self) -> None: ...
+
+
+@runtime_checkable
+class Discoverer(Protocol):
+    """An engine that can list the models of a server."""
+
+    async def discover(self, variant: Variant) -> list[str]:
+        """The names that `options.model` may take."""

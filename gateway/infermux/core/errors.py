@@ -72,6 +72,12 @@ class InvalidModel(InfermuxError):
     code, status = "invalid_model", 400
 
 
+class LoopDetected(InfermuxError):
+    """Not an `InvalidRequest`, so that the gateway before this one tries its next variant."""
+
+    code, status = "loop_detected", 400
+
+
 class DiskError(InfermuxError):
     """A model cannot be stored. Retrying won't help until someone makes room."""
 

@@ -111,6 +111,8 @@ class Request(Struct, frozen=True, kw_only=True):
     template_kwargs: dict[str, Any] = {}
     # Fields that the API does not know. An engine gets only those it lists as `forward`.
     extra: dict[str, Any] = {}
+    # HTTP headers to pass on, for an engine that is a server.
+    relay: dict[str, str] = {}
 
     def modalities(self) -> frozenset[Modality]:
         found: set[Modality] = {"text"}

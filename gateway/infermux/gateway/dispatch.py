@@ -1,175 +1,94 @@
-"""One generation's way to an engine: route, lease, generate, and fall back."""
+"""One request's way to an engine: lease, run, and fall back."""
 
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
+from typing import TypeVar
 
 import structlog
 from msgspec import structs
 
-from infermux.catalog import Resolved
-from infermux.core.backoff import backed_off
-from infermux.core.engine import Capabilities, TokenCounter
-from infermux.core.errors import (
-    ContextLengthExceeded,
-    InfermuxError,
-    InvalidRequest,
-    QueueFull,
-)
+from infermux.catalog import Entry
+from infermux.core.engine import Model
+from infermux.core.errors import ContextLengthExceeded, EngineFailed, InfermuxError, InvalidRequest
 from infermux.core.events import Event, Finish, Started
+from infermux.core.operations import Answer, Task, operation_of
 from infermux.core.request import Request
-from infermux.gateway.contract import checked_events
+from infermux.gateway.contract import checked_answer, checked_events
 from infermux.gateway.fleet import Fleet
+from infermux.gateway.search import Search
 from infermux.gateway.variants import Served
-from infermux.observability.metrics import Metrics
 from infermux.observability.record import Record
-from infermux.routing.demands import Demands, conversation_key, most_tokens, unmet
-from infermux.routing.refusal import combined
-from infermux.scheduling.choice import windows
-from infermux.scheduling.runner import Refused
-from infermux.scheduling.state import Instance, Ticket, Unit
+from infermux.routing.demands import Demands
 
+T = TypeVar("T")
 log = structlog.get_logger()
 
 
-class Search:
-    """A request's search for a variant. Each one that is ruled out keeps its reason."""
-
-    def __init__(
-        self, fleet: Fleet, variants: Sequence[Served], demands: Demands, request: Request | None
-    ) -> None:
-        self._fleet = fleet
-        self._demands = demands
-        self._request = request
-        self._guess = most_tokens(request) if request else 0
-        self.variants = variants
-        self.ruled_out: dict[Served, InfermuxError] = {}
-        # The prompt's length, for the variants whose tokenizer has measured it.
-        self.tokens: dict[Served, int] = {}
-        # The variant that would have to be fetched next, in a dry run.
-        self.unfetched: Served | None = None
-
-    async def ticket(self, *, fetch: bool = True) -> Ticket | None:
-        """A ticket for the variants that remain. One is fetched only if none before it will do."""
-        now = time.monotonic()
-        # Variants that are cooling down are tried only if no other remains.
-        for cooling in (False, True):
-            candidates: list[tuple[Unit, int]] = []
-            for served in self.variants:
-                if served in self.ruled_out or served.is_cooling(now) != cooling:
-                    continue
-                if (resolved := served.entry.resolved) is None:
-                    if self._rule_out_unfetched(served) or candidates:
-                        continue
-                    if not fetch:
-                        self.unfetched = served
-                        return None
-                    if (resolved := await self._fetch(served)) is None:
-                        continue
-                if refusal := unmet(self._demands, resolved.capabilities, resolved.engine.name):
-                    self.ruled_out[served] = refusal
-                    continue
-                unit = self._fleet.unit(served, resolved)
-                # Counting may load a tokenizer, so it is only for a model that would be loaded.
-                cold = not unit.instances and not (candidates and candidates[0][0].instances)
-                if cold and self._guess >= unit.shape.window(unit.shape.least_context):
-                    await self._count(served, unit, resolved)
-                candidates.append((unit, self.tokens.get(served, 0)))
-            if candidates:
-                conversation = conversation_key(self._request) if self._request else None
-                return Ticket(tuple(candidates), conversation)
-        return None
-
-    async def lease(self) -> tuple[Ticket, Instance]:
-        """Wait for an instance. The caller must release the ticket."""
-        runner = self._fleet.runner
-        while ticket := await self.ticket():
-            try:
-                return ticket, await runner.acquire(ticket)
-            except Refused as refusal:
-                for unit, reason in refusal.reasons.items():
-                    self.ruled_out[self._fleet.owner(unit)] = reason
-                if any(isinstance(reason, QueueFull) for reason in refusal.reasons.values()):
-                    break
-            except BaseException:
-                runner.release(ticket)
-                raise
-        raise self.failure()
-
-    def failure(self) -> InfermuxError:
-        reasons = {s.entry.name: self.ruled_out[s] for s in self.variants if s in self.ruled_out}
-        return combined(self.variants[0].entry.model, reasons)
-
-    def failed(self, served: Served, error: InfermuxError) -> None:
-        """Rule a variant out, and have other requests avoid it for a while."""
-        self.ruled_out[served] = error
-        served.cooling = backed_off(served.cooling, error.fresh(), time.monotonic())
-
-    def _rule_out_unfetched(self, served: Served) -> bool:
-        """Spare a download that the config and the devices already show to be of no use."""
-        entry = served.entry
-        refusal: InfermuxError | None = None
-        if entry.modalities:
-            declared = Capabilities(modalities=entry.modalities, features=self._demands.features)
-            refusal = unmet(self._demands, declared, entry.engines[0].name)
-        refusal = refusal or self._fleet.no_device(entry)
-        if refusal:
-            self.ruled_out[served] = refusal
-        return refusal is not None
-
-    async def _fetch(self, served: Served) -> Resolved | None:
-        fleet = self._fleet
-        if fleet.fetching >= fleet.scheduler.queue_limit:
-            raise QueueFull.of(fleet.fetching)
-        fleet.fetching += 1
-        try:
-            return await served.entry.resolve()
-        except InfermuxError as error:
-            self.failed(served, error)
-        finally:
-            fleet.fetching -= 1
-        return None
-
-    async def _count(self, served: Served, unit: Unit, resolved: Resolved) -> None:
-        """Measure a prompt that may be too long, before anything is loaded or evicted for it."""
-        engine, request = resolved.engine, self._request
-        if served in self.tokens or not request:
-            return
-        sizes = windows(unit, self._fleet.scheduler.ledger)
-        if sizes and self._guess >= min(sizes) and isinstance(engine, TokenCounter):
-            try:
-                self.tokens[served] = await engine.count_tokens(resolved.variant, request)
-            except Exception:
-                # The engine will meet the same problem with the model loaded, and report it.
-                self.tokens[served] = 0
-
-
-async def generate(
-    fleet: Fleet, metrics: Metrics, variants: Sequence[Served], request: Request, record: Record
+def generate(
+    fleet: Fleet, variants: Sequence[Served], request: Request, record: Record
 ) -> AsyncGenerator[Event, None]:
-    """The events of one generation. Until there is content, a failure moves to the next variant."""
+    """The events of one generation."""
     search = Search(fleet, variants, Demands.of(request), request)
-    started = committed = False
+    # A load balancer in front of several servers can keep a conversation on one by this.
+    relay = record.relay | {"x-infermux-conversation": f"{(search.conversation or 0) % 2**64:016x}"}
+
+    def run(model: Model, entry: Entry) -> AsyncGenerator[Event, None]:
+        assert entry.resolved
+        forward = entry.resolved.capabilities.forward
+        prepared = structs.replace(
+            request,
+            model=entry.model,
+            sampling=request.sampling.over(entry.config.defaults),
+            extra={key: value for key, value in request.extra.items() if key in forward},
+            relay=relay,
+        )
+        return checked_events(model, prepared, record.engine)
+
+    return _dispatch(fleet, search, run, record)
+
+
+async def perform(fleet: Fleet, variants: Sequence[Served], task: Task, record: Record) -> Answer:
+    search = Search(fleet, variants, Demands(operation=operation_of(task)), None)
+
+    async def run(model: Model, entry: Entry) -> AsyncGenerator[Answer, None]:
+        prepared = structs.replace(task, model=entry.model, relay=record.relay)
+        yield await checked_answer(model, prepared, record.engine)
+
+    (answer,) = [answer async for answer in _dispatch(fleet, search, run, record)]
+    return answer
+
+
+async def _dispatch(
+    fleet: Fleet,
+    search: Search,
+    run: Callable[[Model, Entry], AsyncGenerator[T, None]],
+    record: Record,
+) -> AsyncGenerator[T, None]:
+    """Until there is content, a failure moves the request to the next variant."""
+    started = committed = retried = False
     while True:
-        with metrics.waiting.labels(record.model).track_inprogress():
+        with fleet.metrics.waiting.labels(record.model).track_inprogress():
             ticket, instance = await search.lease()
         served = fleet.owner(instance.unit)
+        record.variant, record.engine = served.entry.name, instance.unit.shape.engine
+        record.device = ",".join(instance.devices) or "remote"
+        record.leased = record.leased or time.monotonic()
         try:
-            prepared = _prepared(request, served, instance, record)
             fleet.using(instance)
-            events = checked_events(fleet.runner.models[instance], prepared, record.engine)
-            with metrics.running.labels(record.model).track_inprogress():
-                async with aclosing(events):
-                    async for event in events:
-                        if isinstance(event, Started):
+            items = run(fleet.runner.models[instance], served.entry)
+            with fleet.metrics.running.labels(record.model).track_inprogress():
+                async with aclosing(items):
+                    async for item in items:
+                        if isinstance(item, Started):
                             if started:
                                 continue
                             started = True
                         elif not committed:
                             committed = True
-                            if record.first_token is None and not isinstance(event, Finish):
+                            if not record.first_token and not isinstance(item, Finish | Answer):
                                 record.first_token = time.monotonic()
-                        yield event
+                        yield item
             served.cooling = None
             fleet.answered(instance)
             return
@@ -185,24 +104,14 @@ async def generate(
             raise
         except InfermuxError as error:
             search.failed(served, error)
+            if isinstance(error, EngineFailed):
+                await fleet.failed(instance)
             if committed:
                 raise
             log.warning("variant failed", variant=instance.unit.name, reason=str(error))
+            if instance.leaving == "died" and instance.devices and not retried:
+                # It is started again, if no other variant will do.
+                retried = True
+                del search.ruled_out[served]
         finally:
             fleet.runner.release(ticket)
-
-
-def _prepared(request: Request, served: Served, instance: Instance, record: Record) -> Request:
-    """The request as this variant's engine gets it. Also notes the route in the record."""
-    entry = served.entry
-    assert entry.resolved
-    record.variant, record.engine = entry.name, instance.unit.shape.engine
-    record.device = ",".join(instance.devices) or "remote"
-    record.leased = record.leased or time.monotonic()
-    forward = entry.resolved.capabilities.forward
-    return structs.replace(
-        request,
-        model=entry.model,
-        sampling=request.sampling.over(entry.config.defaults),
-        extra={key: value for key, value in request.extra.items() if key in forward},
-    )

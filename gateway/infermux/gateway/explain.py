@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from infermux.core.request import Modality
 from infermux.gateway import reports
-from infermux.gateway.dispatch import Search
+from infermux.gateway.search import Search
 from infermux.gateway.service import Gateway
 from infermux.gateway.variants import Served
 from infermux.routing.demands import Demands

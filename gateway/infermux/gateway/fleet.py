@@ -3,43 +3,52 @@
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Mapping
 
 import structlog
 
-from infermux.catalog import Entry, Resolved
+from infermux.catalog import Entry, Resolved, runs_in_process
 from infermux.config.schema import DeviceConfig
 from infermux.core.devices import CPU
-from infermux.core.engine import Model, Placement
-from infermux.core.errors import NoDevice, OutOfMemory
+from infermux.core.engine import Engine, Model, Placement
+from infermux.core.errors import InvalidModel, NoDevice, OutOfMemory
 from infermux.core.paths import state_dir
+from infermux.gateway import crashes
 from infermux.gateway.measurements import Measurements, variant_key
 from infermux.gateway.meter import Meter
 from infermux.gateway.variants import Served, policy_of, shape_of
-from infermux.inventory import Inventory
+from infermux.inventory import DISABLED, Inventory
+from infermux.isolation.engine import Isolated
 from infermux.observability.metrics import Metrics
+from infermux.registry import Plugins
 from infermux.scheduling import messages
 from infermux.scheduling.runner import Outdated, Runner
 from infermux.scheduling.scheduler import Scheduler
-from infermux.scheduling.state import Instance, Seat, Unit
+from infermux.scheduling.state import ANY_ENGINE, Instance, Seat, Unit
 
+_STRIKES = 3
+_WATCHER_STEPS = 10
 log = structlog.get_logger()
 
 
 class Fleet:
-    def __init__(self, inventory: Inventory, metrics: Metrics) -> None:
-        self.inventory = inventory
+    def __init__(self, plugins: Plugins, metrics: Metrics) -> None:
+        self._origins = plugins.origins
+        self.inventory = inventory = Inventory(plugins)
         self.scheduler = Scheduler()
         self.runner = Runner(self.scheduler, self._open)
         self.settings: Mapping[str, DeviceConfig] = {}
         # Requests that are waiting for a download, and are not yet in the scheduler's queue.
         self.fetching = 0
-        self._metrics = metrics
+        self.metrics = metrics
         self._owners: dict[Unit, Served] = {}
         self._measurements = Measurements(state_dir("measurements.json"))
         self._meter = Meter(self.scheduler, inventory, self.probe)
         # What other programs held on each device at the last look.
         self._others: dict[str, int] = {}
+        # How many requests in a row have failed on an instance.
+        self._strikes: Counter[Instance] = Counter()
         self._tasks: set[asyncio.Task[None]] = set()
 
     def owner(self, unit: Unit) -> Served:
@@ -48,7 +57,7 @@ class Fleet:
     def unit(self, served: Served, resolved: Resolved) -> Unit:
         if served.unit is None:
             entry = served.entry
-            shape = shape_of(entry.config, resolved)
+            shape = shape_of(entry, resolved)
             served.unit = Unit(f"{entry.model}/{entry.name}", shape, policy_of(entry.config))
             served.unit.retired = served.retired
             if shape.memory.measurable:
@@ -59,9 +68,12 @@ class Fleet:
     def no_device(self, entry: Entry) -> NoDevice | None:
         """Why none of a variant's possible engines has a device. This needs no weights."""
         found = [
-            self.scheduler.ledger.tiers(engine.name, entry.config.devices or engine.device_kinds)
+            self.scheduler.ledger.tiers(
+                ANY_ENGINE if entry.own_program else engine.name,
+                entry.config.devices or engine.device_kinds,
+            )
             for engine in entry.engines
-            if not engine.unavailable()
+            if not entry.unavailable(engine)
         ]
         errors = [tiers for tiers in found if isinstance(tiers, NoDevice)]
         return errors[0] if errors and len(errors) == len(found) else None
@@ -83,9 +95,8 @@ class Fleet:
                 others = max(others, self._others.get(name, 0))
             self._others[name] = others
             capacity = max(min(known.budget, device.memory - others), 0)
-            seats.append(
-                Seat(name, device.kind, known.budget, capacity, device.shared, known.refusals)
-            )
+            refusals = known.refusals | ({} if known.enabled else {ANY_ENGINE: DISABLED})
+            seats.append(Seat(name, device.kind, known.budget, capacity, device.shared, refusals))
         self.runner.send(messages.Probed(seats))
 
     def memory(self) -> Iterator[tuple[str, str, int]]:
@@ -109,7 +120,7 @@ class Fleet:
         entry = self._owners[unit].entry
         # The files may have changed since they were last checked.
         resolved = await entry.resolve()
-        if (shape := shape_of(entry.config, resolved)) != unit.shape:
+        if (shape := shape_of(entry, resolved)) != unit.shape:
             self.runner.send(messages.Configured(unit, shape, unit.policy))
             raise Outdated
         if not self.inventory.known.keys() >= set(instance.devices):
@@ -125,26 +136,67 @@ class Fleet:
         route = entry.model, entry.name, resolved.engine.name
         began, where = time.monotonic(), ",".join(instance.devices)
         try:
-            async with resolved.engine.open(resolved.variant, placement) as model:
+            async with contextlib.AsyncExitStack() as stack:
+                stack.callback(self._strikes.pop, instance, None)
+                with self._guarded(unit, resolved) as engine:
+                    model = await stack.enter_async_context(
+                        engine.open(resolved.variant, placement)
+                    )
                 seconds = round(time.monotonic() - began, 3)
-                self._metrics.load_time.labels(*route).observe(seconds)
+                self.metrics.load_time.labels(*route).observe(seconds)
                 log.info("loaded", variant=unit.name, device=where, seconds=seconds)
                 await self._meter.loaded(instance)
-                with self._metrics.loaded.labels(*route[:2]).track_inprogress():
-                    yield model
+                yield model
                 self._meter.working(instance)
         except OutOfMemory:
             # Another program has probably taken memory since the last look.
             await self.probe()
             raise
         self._owners[unit].lost = instance.leaving in ("died", "device_lost")
-        self._metrics.unloads.labels(*route, instance.leaving).inc()
+        self.metrics.unloads.labels(*route, instance.leaving or "died").inc()
         log.info("unloaded", variant=unit.name, device=where, reason=instance.leaving)
+
+    @contextlib.contextmanager
+    def _guarded(self, unit: Unit, resolved: Resolved) -> Iterator[Engine]:
+        """The engine to load with: in a child, if its last load took the gateway down."""
+        engine, key = resolved.engine, variant_key(resolved, unit.shape)
+        if not runs_in_process(engine):
+            yield engine
+        elif not crashes.crashed_before(key):
+            with crashes.marked(key):
+                yield engine
+        elif origin := self._origins.get(engine.name):
+            log.warning(
+                "the gateway ended during its last load, so it is isolated", variant=unit.name
+            )
+            yield Isolated(engine, origin)
+            crashes.forget(key)
+        else:
+            cause = "The gateway ended while it was last loading this model."
+            raise InvalidModel(cause, f"Delete {crashes.marker(key)} to try again.")
+
+    def loaded(self) -> Iterator[tuple[str, str, int]]:
+        """Each variant's model, name, and number of instances that are ready."""
+        for unit, served in self._owners.items():
+            if unit.instances or not served.retired:
+                ready = sum(instance.state == "ready" for instance in unit.instances)
+                yield served.entry.model, served.entry.name, ready
+
+    async def failed(self, instance: Instance) -> None:
+        """Replace an instance that fails every request, however healthy it looks."""
+        self._strikes[instance] += 1
+        # If it has died, its watcher is about to say so.
+        for _ in range(_WATCHER_STEPS):
+            await asyncio.sleep(0)
+        if self._strikes[instance] >= _STRIKES and instance.devices and not instance.leaving:
+            log.error("model keeps failing, and is replaced", variant=instance.unit.name)
+            self.runner.send(messages.Died(instance))
 
     def using(self, instance: Instance) -> None:
         self._meter.working(instance)
 
     def answered(self, instance: Instance) -> None:
+        self._strikes.pop(instance, None)
         if self._meter.watches(instance):
             task = asyncio.create_task(self._record_size(instance))
             self._tasks.add(task)
@@ -153,7 +205,8 @@ class Fleet:
     async def _record_size(self, instance: Instance) -> None:
         unit, memory = instance.unit, instance.unit.shape.memory
         size, resolved = await self._meter.end(instance), self._owners[unit].entry.resolved
-        if size is None or not resolved:
+        # So little growth means that the model is somewhere unseen, such as in a container.
+        if size is None or size < memory.fixed / 10 or not resolved:
             return
         context = memory.per_token * (instance.context or 0)
         if memory.lazy_context and instance.kind == CPU:

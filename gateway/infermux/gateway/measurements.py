@@ -26,7 +26,8 @@ def variant_key(resolved: Resolved, shape: Shape) -> str:
     variant = resolved.variant
     files = variant.weights.files if variant.weights else ()
     facts = (shape.engine, variant.source, [str(f) for f in files], shape.slots, shape.memory.fixed)
-    return hashlib.sha256(repr((facts, variant.options)).encode()).hexdigest()[:32]
+    hosting = type(resolved.engine).__name__, variant.python, variant.task, shape.memory.host
+    return hashlib.sha256(repr((facts, hosting, variant.options)).encode()).hexdigest()[:32]
 
 
 class Measurements:

@@ -1,5 +1,6 @@
 """Measuring what an instance really takes, from how much its devices' memory grows."""
 
+import contextlib
 from collections.abc import Awaitable, Callable
 
 import psutil
@@ -57,7 +58,7 @@ class Meter:
 
     def _begin(self, instance: Instance, grown: int) -> None:
         others = (i for i in self._scheduler.instances if i is not instance and i.devices)
-        alone = not any(other.busy or other.state == "stopping" for other in others)
+        alone = not any(other.busy or other.state in ("stopping", "dozing") for other in others)
         if alone and (held := self._held(instance)) is not None:
             self._watching = instance, held - grown
 
@@ -67,7 +68,7 @@ class Meter:
 
     def _held(self, instance: Instance) -> int | None:
         if instance.kind == CPU:
-            return int(psutil.Process().memory_info().rss)
+            return resident_memory()
         total = 0
         for name in instance.devices:
             device = known.device if (known := self._inventory.known.get(name)) else None
@@ -75,3 +76,12 @@ class Meter:
                 return None
             total += device.used
         return total
+
+
+def resident_memory() -> int:
+    """Of the gateway, and of the processes that it supervises."""
+    total = 0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_info().rss
+    return total

@@ -53,6 +53,7 @@ class VariantReport(Struct, kw_only=True):
     engine: str | None = None
     modalities: list[Modality] = []
     features: list[str] = []
+    operations: list[str] = []
     context: int | None = None
     # Its estimated or measured size with that context.
     memory: int | None = None
@@ -136,6 +137,7 @@ def _variant(gateway: Gateway, served: Served) -> VariantReport:
         report.state, report.engine = "available", unit.shape.engine
         report.modalities = [m for m in ("text", "image", "audio") if m in capabilities.modalities]
         report.features = sorted(capabilities.features)
+        report.operations = sorted(capabilities.operations)
         sizes = windows(unit, gateway.fleet.scheduler.ledger)
         report.context = max(sizes, default=unit.shape.context)
         if unit.shape.devices:

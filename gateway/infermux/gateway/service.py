@@ -3,7 +3,15 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterable, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Sequence,
+)
 from typing import Any
 
 import structlog
@@ -16,16 +24,19 @@ from infermux.config.watch import changes
 from infermux.core.devices import CPU
 from infermux.core.errors import ConfigError, InfermuxError, ModelNotFound, did_you_mean, quote
 from infermux.core.events import Event
+from infermux.core.operations import Answer, Task
 from infermux.core.request import Request
 from infermux.gateway.choices import all_choices
-from infermux.gateway.dispatch import Search, generate
+from infermux.gateway.dispatch import generate, perform
 from infermux.gateway.fleet import Fleet
+from infermux.gateway.remotes import Remotes
+from infermux.gateway.search import Search
 from infermux.gateway.variants import Served, policy_of
-from infermux.inventory import Inventory
 from infermux.observability.metrics import Metrics
 from infermux.observability.record import Record
 from infermux.registry import Plugins
 from infermux.routing.demands import Demands
+from infermux.routing.loops import Hops
 from infermux.routing.names import Names
 from infermux.scheduling import messages
 from infermux.scheduling.state import Instance
@@ -40,8 +51,10 @@ class Gateway:
     def __init__(self, config: Config, plugins: Plugins) -> None:
         self.plugins = plugins
         self.metrics = Metrics()
-        self.fleet = Fleet(Inventory(plugins), self.metrics)
-        self.metrics.watch_devices(self.fleet.memory)
+        self.fleet = Fleet(plugins, self.metrics)
+        self.metrics.watch(memory=self.fleet.memory, loaded=self.fleet.loaded)
+        self._remotes = Remotes(plugins)
+        self._hops = Hops()
         self.models: dict[str, list[Served]] = {}
         self._configure(config)
         # Why the last edit of the config was not taken.
@@ -56,8 +69,10 @@ class Gateway:
     async def running(self) -> AsyncIterator[None]:
         await self.fleet.probe()
         self._warn_of_unused_devices()
-        for chore in (self._start_up(), self._keep_probing(), self._watch_config()):
-            self.spawn(chore)
+        self.spawn(self._start_up())
+        self.spawn(self._watch_config())
+        for chore in (self._check_devices, self._check_servers):
+            self.spawn(self._regularly(chore))
         try:
             yield
         finally:
@@ -79,13 +94,16 @@ class Gateway:
     def generate(
         self, requests: Sequence[Request], n: int, record: Record
     ) -> AsyncGenerator[Event, None]:
-        record.model = self.names.find(requests[0].model)
-        variants = self.models[record.model]
-        return all_choices(
-            requests,
-            n,
-            lambda request: generate(self.fleet, self.metrics, variants, request, record),
-        )
+        variants = self._route(requests[0].model, record)
+        return all_choices(requests, n, lambda one: generate(self.fleet, variants, one, record))
+
+    async def perform(self, task: Task, record: Record) -> Answer:
+        return await perform(self.fleet, self._route(task.model, record), task, record)
+
+    def _route(self, asked: str, record: Record) -> list[Served]:
+        record.model = self.names.find(asked)
+        record.relay["via"] = self._hops.via(record.relay.get("via", ""), record.model)
+        return self.models[record.model]
 
     def select(self, model: str, variant: str | None = None) -> list[Served]:
         """A model's variants, or the one that is named."""
@@ -111,9 +129,7 @@ class Gateway:
     async def load(self, variants: Sequence[Served], *, evict: bool = True) -> Instance | None:
         """Load the variant that a text request would get. Without `evict`, only into free room."""
         for served in variants:
-            served.cooling = None
-            if served.unit:
-                self.fleet.runner.send(messages.Forgiven(served.unit))
+            self._forgive(served)
         search = Search(self.fleet, variants, Demands(), None)
         if not evict and (ticket := await search.ticket()):
             plan = self.fleet.scheduler.explain(ticket, time.monotonic()).plan
@@ -123,13 +139,18 @@ class Gateway:
         self.fleet.runner.release(ticket)
         return instance
 
+    def _forgive(self, served: Served) -> None:
+        served.cooling = None
+        if served.unit:
+            self.fleet.runner.send(messages.Forgiven(served.unit))
+
     async def reload(self) -> None:
         """Read the config file again. If it is wrong, the running config stays."""
         try:
             if self.config.path is None:
                 raise ConfigError("The gateway was started without a config file.")
             config = await asyncio.to_thread(load_config, self.config.path)
-            if self.models and not config.models:
+            if self.models and not (config.models or config.remotes):
                 # It is more likely being rewritten than meant.
                 raise ConfigError(f"{config.origin}: it has no models.", "Add one.")
             # The socket is already bound, perhaps where a flag said.
@@ -145,6 +166,7 @@ class Gateway:
         await self.fleet.probe()
         log.info("the config was reloaded", changed=changed)
         self.spawn(self._preload(changed))
+        self.spawn(self.discover())
 
     async def try_reload(self) -> None:
         try:
@@ -154,9 +176,14 @@ class Gateway:
         except Exception:
             log.exception("the config was not reloaded")
 
-    def _configure(self, config: Config) -> list[str]:
+    async def discover(self) -> None:
+        if await self._remotes.refresh(self._written):
+            log.info("the remotes' models changed", changed=self._configure(self._written))
+
+    def _configure(self, written: Config) -> list[str]:
         """Take a config, keeping each variant that is unchanged. Returns the changed models."""
-        catalog = build_catalog(config, self.plugins)
+        config = self._remotes.merged(written)
+        catalog = build_catalog(config, self.plugins, self.fleet.inventory.devices)
         old, before = dict(self.models), self.config.models if self.models else {}
         self.models = {}
         for name, entries in catalog.items():
@@ -168,6 +195,7 @@ class Gateway:
             served.retired = True
             if served.unit:
                 self.fleet.runner.send(messages.Retired(served.unit))
+        self._written: Config = written
         self.config: Config = config
         self.names = Names(config)
         self.fleet.settings = config.devices
@@ -210,7 +238,7 @@ class Gateway:
 
     async def _start_up(self) -> None:
         try:
-            await self._preload(list(self.models))
+            await asyncio.gather(self.discover(), self._preload(list(self.models)))
         finally:
             self.settled.set()
 
@@ -224,19 +252,33 @@ class Gateway:
         else:
             self.fleet.runner.release(ticket)
 
-    async def _keep_probing(self) -> None:
+    async def _regularly(self, chore: Callable[[], Awaitable[None]]) -> None:
         last = time.monotonic()
         while True:
             # Short sleeps, so that a reloaded interval takes effect.
             interval = max(self.config.server.probe_interval, 0.02)
             await asyncio.sleep(min(interval, 1))
             if time.monotonic() - last >= interval:
-                await self.fleet.probe()
+                await chore()
                 last = time.monotonic()
-                for served in (s for group in self.models.values() for s in group):
-                    if served.lost and served.entry.config.pinned:
-                        served.lost = False
-                        self.spawn(self._restore(served))
+
+    async def _check_devices(self) -> None:
+        await self.fleet.probe()
+        for served in (s for group in self.models.values() for s in group):
+            if served.lost and served.entry.config.pinned:
+                served.lost = False
+                self.spawn(self._restore(served))
+
+    async def _check_servers(self) -> None:
+        """A server that was down is used again as soon as it answers, however long its back-off."""
+
+        async def check(served: Served) -> None:
+            with contextlib.suppress(InfermuxError):
+                await served.entry.resolve()
+                self._forgive(served)
+
+        variants = (served for group in self.models.values() for served in group)
+        await asyncio.gather(self.discover(), *(check(s) for s in variants if s.is_unreachable))
 
     async def _watch_config(self) -> None:
         if self.config.path:

@@ -1,1 +1,1 @@
-"""Ways to host an engine: on a thread of its own, or behind an OpenAI-style server."""
+"""Ways to host an engine: on a thread, in a supervised process, or behind a server elsewhere."""

@@ -5,10 +5,11 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from infermux.core.errors import EngineFailed, quote
+from infermux.hosting.environment import NO_TELEMETRY, inherited
 
 _SECONDS = 60
 
@@ -28,6 +29,26 @@ def call_in_child(function: Callable[[], Any]) -> Any:
         last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         reason = quote(last_line or f"exit status {done.returncode}")
     raise EngineFailed(f"{function.__name__} failed: {reason}.")
+
+
+def output_of(command: Sequence[str], env: Mapping[str, str]) -> str:
+    """What a program prints, in a supervised process's environment. Blocks."""
+    try:
+        done = subprocess.run(
+            command,
+            env=inherited() | NO_TELEMETRY | dict(env),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_SECONDS,
+            check=True,
+        )
+    except subprocess.CalledProcessError as error:
+        reason = quote(error.stderr.decode(errors="replace").strip()[-300:], 300)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        reason = quote(str(error))
+    else:
+        return done.stdout.decode(errors="replace")
+    raise EngineFailed(f"{quote(' '.join(command))} failed: {reason}.", "Check its installation.")
 
 
 if __name__ == "__main__":

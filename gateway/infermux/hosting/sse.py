@@ -33,6 +33,9 @@ class EventReader:
         for line in lines:
             if line.startswith(b"data:"):
                 self._data.append(line[5:].removeprefix(b" "))
+            elif line.startswith(b'{"error"'):
+                # OVMS ends a stream that failed with its error alone, outside any event.
+                self._data.append(line)
             elif not line:
                 if self._data:
                     events.append(b"\n".join(self._data))

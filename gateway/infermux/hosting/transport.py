@@ -4,9 +4,11 @@ httpx's own transport costs twice the CPU, and leaks connections when requests a
 pyreqwest's holds a reply back until it has 64 KiB, and cannot cancel before the headers arrive.
 """
 
+import functools
 import io
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
 
 import aiohttp
 import httpx
@@ -19,7 +21,10 @@ IDLE_SECONDS = 4
 class StreamingTransport(httpx.AsyncBaseTransport):
     """Ignores proxies and redirects. `silence` is the longest wait for a byte, in seconds."""
 
-    def __init__(self, silence: float) -> None:
+    def __init__(self, silence: float, socket: Path | None = None) -> None:
+        connect: Callable[..., aiohttp.BaseConnector] = aiohttp.TCPConnector
+        if socket:
+            connect = functools.partial(aiohttp.UnixConnector, str(socket))
         timeout = aiohttp.ClientTimeout(
             connect=CONNECT_SECONDS, sock_read=None if math.isinf(silence) else silence
         )
@@ -28,8 +33,8 @@ class StreamingTransport(httpx.AsyncBaseTransport):
                 connector=connector, timeout=timeout, cookie_jar=aiohttp.DummyCookieJar()
             )
             for connector in (
-                aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS),
-                aiohttp.TCPConnector(limit=0, force_close=True),
+                connect(limit=0, keepalive_timeout=IDLE_SECONDS),
+                connect(limit=0, force_close=True),
             )
         )
 

@@ -2,42 +2,51 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import httpx
 import msgspec
 
 from infermux.core.engine import Model
-from infermux.core.errors import ContextLengthExceeded, EngineFailed
+from infermux.core.errors import ContextLengthExceeded, EngineFailed, InfermuxError
 from infermux.core.events import Event, Started
+from infermux.core.operations import Embed, Embeddings, Rerank, Scores, Transcribe, Transcript
 from infermux.core.request import Request
+from infermux.hosting import upstream_tasks
 from infermux.hosting.sse import EventReader
 from infermux.hosting.transport import StreamingTransport
 from infermux.hosting.upstream_reply import ReplyReader, upstream_error
 from infermux.hosting.upstream_request import request_body
 
 LOOKUP_TIMEOUT = 15.0
-MAX_DOCUMENT_BYTES = 16 * 2**20
+MAX_DOCUMENT_BYTES = 64 * 2**20
 
 
 class Upstream(Model):
-    """A model behind `base_url`. Use it as an async context manager.
+    """A model behind `base_url`, or behind its path on a Unix `socket`.
 
-    `timeout` is the longest silence, in seconds, before or within a reply.
+    Use it as an async context manager. `timeout` is the longest silence, in seconds, before or
+    within a reply. A subclass may override `adapt` and `error` for its server's quirks.
     """
 
     def __init__(
-        self, base_url: str, model: str = "", *, api_key: str | None = None, timeout: float = 900
+        self,
+        base_url: str,
+        model: str = "",
+        *,
+        api_key: str | None = None,
+        timeout: float = 900,
+        socket: Path | None = None,
     ) -> None:
         self.model = model
         # The server's window, if it is known.
         self.context: int | None = None
-        self._base_url = base_url.rstrip("/")
-        self._headers = {"content-type": "application/json"}
-        if api_key:
-            self._headers["authorization"] = f"Bearer {api_key}"
-        self._client = httpx.AsyncClient(transport=StreamingTransport(timeout), trust_env=False)
+        self.base_url = base_url.rstrip("/")
+        self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        transport = StreamingTransport(timeout, socket)
+        self._client = httpx.AsyncClient(transport=transport, trust_env=False)
 
     async def __aenter__(self) -> Self:
         return self
@@ -45,16 +54,29 @@ class Upstream(Model):
     async def __aexit__(self, *_: object) -> None:
         await self._client.aclose()
 
+    def adapt(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        """The fields to send to `path` in place of `body`. Raise for what cannot be sent."""
+        return body
+
+    def error(self, status: int, body: bytes) -> InfermuxError:
+        """Our error for one of the server's."""
+        return upstream_error(status, body)
+
     async def get(self, path: str) -> Any:
         """The JSON at `path`, which starts at the base URL."""
         try:
-            async with asyncio.timeout(LOOKUP_TIMEOUT), self._send("GET", path) as response:
-                return msgspec.json.decode(await _read(response))
+            async with asyncio.timeout(LOOKUP_TIMEOUT):
+                return msgspec.json.decode(await self.call("GET", self.base_url + path))
         except (TimeoutError, ValueError, RecursionError):
             raise EngineFailed(
-                f"{self._base_url}{path} gave no JSON within {LOOKUP_TIMEOUT:.0f} s.",
+                f"{self.base_url}{path} gave no JSON within {LOOKUP_TIMEOUT:.0f} s.",
                 "Check that `source` is the server's OpenAI base URL, which often ends in /v1.",
             ) from None
+
+    async def call(self, method: str, url: str) -> bytes:
+        """The reply to a request with no body."""
+        async with self._send(httpx.Request(method, url, headers=self._headers)) as response:
+            return await _read(response)
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         body = request_body(request, self.model)
@@ -75,13 +97,56 @@ class Upstream(Model):
                     raise
                 body["max_tokens"] = None
 
+    async def embed(self, task: Embed) -> Embeddings:
+        vectors, tokens = [], 0
+        for inputs in upstream_tasks.batches(task.inputs):
+            reply = await self._post("/embeddings", {"input": inputs}, task.relay)
+            part = upstream_tasks.read_embeddings(reply, len(inputs))
+            vectors += part.vectors
+            tokens += part.tokens
+        return Embeddings(vectors, tokens)
+
+    async def rerank(self, task: Rerank) -> Scores:
+        scores, tokens = [], 0
+        for documents in upstream_tasks.batches(task.documents):
+            fields = {"query": task.query, "documents": documents, "top_n": len(documents)}
+            reply = await self._post("/rerank", fields, task.relay)
+            part = upstream_tasks.read_scores(reply, len(documents))
+            scores += part.scores
+            tokens += part.tokens
+        return Scores(upstream_tasks.from_zero_to_one(scores), tokens)
+
+    async def transcribe(self, task: Transcribe) -> Transcript:
+        path = "/audio/transcriptions"
+        request = httpx.Request(
+            "POST",
+            self.base_url + path,
+            headers=task.relay | self._headers,
+            data=self.adapt(path, {"model": self.model} | upstream_tasks.audio_fields(task)),
+            files={"file": ("audio.wav", task.audio.data, task.audio.mime)},
+        )
+        await request.aread()
+        async with self._send(request) as response:
+            return upstream_tasks.read_transcript(await _read(response), task)
+
+    async def _post(self, path: str, fields: dict[str, Any], relay: Mapping[str, str]) -> bytes:
+        request = self._json_request(path, {"model": self.model} | fields, relay)
+        async with self._send(request) as response:
+            return await _read(response)
+
+    def _json_request(
+        self, path: str, fields: dict[str, Any], relay: Mapping[str, str]
+    ) -> httpx.Request:
+        headers = {**relay, **self._headers, "content-type": "application/json"}
+        body = msgspec.json.encode(self.adapt(path, fields))
+        return httpx.Request("POST", self.base_url + path, headers=headers, content=body)
+
     async def _stream(
         self, request: Request, fields: dict[str, Any]
     ) -> AsyncGenerator[Event, None]:
         path = "/chat/completions" if request.prompt is None else "/completions"
-        body = msgspec.json.encode(fields)
-        reader, reply, started = EventReader(), ReplyReader(request.logprobs), False
-        async with self._send("POST", path, body) as response:
+        reader, reply, started = EventReader(), ReplyReader(request, self.error), False
+        async with self._send(self._json_request(path, fields, request.relay)) as response:
             chunks = response.aiter_raw()
             more = True
             while more:
@@ -101,19 +166,16 @@ class Upstream(Model):
             yield event
 
     @contextlib.asynccontextmanager
-    async def _send(
-        self, method: str, path: str, body: bytes | None = None
-    ) -> AsyncIterator[httpx.Response]:
-        request = httpx.Request(method, self._base_url + path, headers=self._headers, content=body)
+    async def _send(self, request: httpx.Request) -> AsyncIterator[httpx.Response]:
         try:
             response = await self._client.send(request, stream=True)
             async with contextlib.aclosing(response):
                 if response.status_code != 200:
-                    raise upstream_error(response.status_code, await _read(response))
+                    raise self.error(response.status_code, await _read(response))
                 yield response
         except httpx.HTTPError as error:
             raise EngineFailed(
-                f"The connection to {self._base_url} failed ({error}).",
+                f"The connection to {self.base_url} failed ({error}).",
                 "Check that the server is running and can be reached.",
             ) from error
 
@@ -123,5 +185,5 @@ async def _read(response: httpx.Response) -> bytes:
     async for chunk in response.aiter_raw():
         body += chunk
         if len(body) > MAX_DOCUMENT_BYTES:
-            raise EngineFailed("The server sent a document of over 16 MiB.", "Check its log.")
+            raise EngineFailed("The server sent a document of over 64 MiB.", "Check its log.")
     return bytes(body)

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from infermux.core.errors import (
     InfermuxError,
     InvalidModel,
     InvalidRequest,
+    LoopDetected,
     quote,
 )
 from infermux.core.events import (
@@ -25,6 +27,7 @@ from infermux.core.events import (
     ToolCall,
     Usage,
 )
+from infermux.core.request import Request
 
 
 class _Function(Struct):
@@ -64,6 +67,7 @@ class _Choice(Struct):
     text: str | None = None
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
+    stop_reason: Any = None
 
 
 class _Details(Struct):
@@ -97,8 +101,11 @@ _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for the log of zero
 class ReplyReader:
     """Reads the chunks of one streamed reply."""
 
-    def __init__(self, logprobs: int | None) -> None:
-        self._top = logprobs
+    def __init__(self, request: Request, error: Callable[[int, bytes], InfermuxError]) -> None:
+        self._top = request.logprobs
+        self._stops = request.stop
+        self._error = error
+        self._stop_string: str | None = None
         self._calls: list[_Call] = []
         self._open_calls: dict[int | None, _Call] = {}
         self._reason: str | None = None
@@ -115,7 +122,7 @@ class ReplyReader:
             ) from None
         if chunk.error:
             code = chunk.error.get("code") if isinstance(chunk.error, dict) else None
-            raise upstream_error(code if isinstance(code, int) else 500, data)
+            raise self._error(code if isinstance(code, int) else 500, data)
         if usage := chunk.usage:
             details = usage.prompt_tokens_details or _Details()
             counts = usage.prompt_tokens, usage.completion_tokens, details.cached_tokens
@@ -123,6 +130,8 @@ class ReplyReader:
         events: list[Event] = []
         for choice in chunk.choices or ():
             self._reason = choice.finish_reason or self._reason
+            if choice.stop_reason in self._stops:
+                self._stop_string = choice.stop_reason
             text = choice.text
             if delta := choice.delta:
                 text = delta.content
@@ -154,7 +163,7 @@ class ReplyReader:
             events.append(ToolCall(call_id, call.name, "".join(call.arguments) or "{}"))
         if events and reason == "stop":
             reason = "tool_calls"
-        return [*events, Finish(reason, self._usage)]
+        return [*events, Finish(reason, self._usage, self._stop_string)]
 
     def _add_to_call(self, delta: _CallDelta) -> None:
         function = delta.function or _Function()
@@ -213,13 +222,16 @@ _OVERFLOW = re.compile(
 )
 _WINDOW = re.compile(r"(?:context length is|context size \(|max length:?) ?(\d{1,12})")
 _PROMPT = re.compile(
-    r"(?:too long:|request \(|request has|prompt contains(?: at least)?|resulted in) ?(\d{1,12})"
+    r"(?:too long:|request \(|request has|prompt contains(?: at least)?|resulted in|prompt tokens:)"
+    r" ?(\d{1,12})"
 )
 
 
 def upstream_error(status: int, body: bytes) -> InfermuxError:
     """Our error for a server's. Whether a retry can help decides between 4xx and 5xx."""
-    message = _error_message(body)
+    message = error_message(body)
+    if f'"code":"{LoopDetected.code}"'.encode() in body:
+        return LoopDetected("The model's server leads back here.", "Correct one `source`.")
     if _OVERFLOW.search(message):
         window, prompt = _WINDOW.search(message), _PROMPT.search(message)
         if window and prompt and int(prompt[1]) >= int(window[1]):
@@ -242,7 +254,7 @@ def upstream_error(status: int, body: bytes) -> InfermuxError:
     return EngineFailed(cause, "Check its log, and retry.")
 
 
-def _error_message(body: bytes) -> str:
+def error_message(body: bytes) -> str:
     try:
         found = msgspec.json.decode(body)
     except (ValueError, RecursionError):

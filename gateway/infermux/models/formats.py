@@ -14,14 +14,16 @@ from infermux.core.errors import InvalidModel, did_you_mean, quote
 from infermux.models.gguf_header import MAGIC, read_header
 
 FORMATS = ("openvino", "gguf", "safetensors")
-IR_MODELS = ("openvino_model.xml", "openvino_language_model.xml")
+IR_MODELS = ("openvino_model.xml", "openvino_language_model.xml", "openvino_encoder_model.xml")
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.(gguf|safetensors)$)", re.IGNORECASE)
 _QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q\d(?:_[a-z0-9]+)*|b?fp?(?:16|32)|mxfp4)(?![a-z0-9])")
 _BEST_QUANTS = ("q4_k_m", "q4_0", "q4_k_s", "q5_k_m", "q6_k", "q8_0")
 _SIDE_FILES = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens"
-    r"|chat_template|(\w+_)?(pre)?processor_config|model\.safetensors\.index)\.json"
-    r"|chat_template\.jinja"
+    r"|chat_template|(\w+_)?(pre)?processor_config|model\.safetensors\.index|vocab|normalizer"
+    r"|modules|sentence_bert_config|config_sentence_transformers|tekken|\d_\w+/config)\.json"
+    r"|chat_template\.jinja|merges\.txt|vocab\.txt|(tokenizer|tiktoken|spiece)\.model"
+    r"|\d_Dense/model\.safetensors"
 )
 
 
@@ -31,6 +33,11 @@ class Selection(Struct, frozen=True):
     format: str
     weights: tuple[str, ...]
     side_files: tuple[str, ...] = ()
+    projector: str | None = None
+
+    @property
+    def large_files(self) -> tuple[str, ...]:
+        return (*self.weights, self.projector) if self.projector else self.weights
 
 
 def select_files(
@@ -38,13 +45,14 @@ def select_files(
 ) -> Selection:
     """The fewest of a repository's or folder's files that make one model."""
     top = sorted(name for name in names if "/" not in name)
-    side = tuple(name for name in top if _SIDE_FILES.fullmatch(name))
+    side = tuple(name for name in sorted(names) if _SIDE_FILES.fullmatch(name))
     for wanted in formats:
         if wanted == "openvino" and not tag and any(name in top for name in IR_MODELS):
             ir = tuple(name for name in top if re.fullmatch(r"openvino_\w+\.(xml|bin)", name))
             return Selection(wanted, ir, side)
         if wanted == "gguf" and (ggufs := _gguf_models(names)):
-            return Selection(wanted, shard_names(_pick_gguf(ggufs, tag, where)))
+            chosen = _pick_gguf(ggufs, tag, where)
+            return Selection(wanted, shard_names(chosen), projector=_projector(chosen, names))
         if wanted == "safetensors" and "config.json" in top:
             # Some repositories hold the same weights twice, as consolidated.safetensors too.
             shards = tuple(name for name in top if re.fullmatch(r"model(-.+)?\.safetensors", name))
@@ -82,6 +90,21 @@ def _pick_gguf(names: list[str], tag: str | None, where: str) -> str:
             did_you_mean(tag, {label(name).upper() for name in names}),
         )
     return min(matches, key=len)
+
+
+def _projector(model: str, names: Collection[str]) -> str | None:
+    """The one that is named for the model, or any if no other model could be its owner."""
+
+    def family(name: str) -> str:
+        stem = _QUANT.sub("", _SHARD.sub("", PurePosixPath(name).name.lower()))
+        return re.sub(r"mmproj|\.gguf$|\b(model|ud)\b|[^a-z0-9]", "", stem)
+
+    found = [n for n in names if re.fullmatch(r"(.*/)?(?!\.)[^/]*mmproj[^/]*\.gguf", n.lower())]
+    named = [name for name in found if family(name) == family(model)]
+    alone = {family(name) for name in _gguf_models(names)} <= {family(model)}
+    return min(
+        named or found * alone, key=lambda n: ("f16" not in n.lower(), len(n), n), default=None
+    )
 
 
 def shard_names(name: str) -> tuple[str, ...]:
@@ -127,7 +150,9 @@ def _named_file(path: Path, found: str, formats: Sequence[str]) -> Weights:
             "Leave `engine` out, or choose another.",
         )
     if found == "gguf":
-        return checked_weights(path.parent, Selection(found, shard_names(path.name)), False)
+        projector = _projector(path.name, [child.name for child in path.parent.glob("*")])
+        selection = Selection(found, shard_names(path.name), projector=projector)
+        return checked_weights(path.parent, selection, False)
     weights = local_weights(path.parent, [found])
     if path not in weights.files:
         raise InvalidModel(
@@ -142,15 +167,28 @@ def checked_weights(folder: Path, selection: Selection, immutable: bool) -> Weig
     for file in files:
         if not file.is_file():
             raise InvalidModel(f"{file} is missing.", "Put every part of the model in one folder.")
-    path = folder
+    path, projector = folder, None
     if selection.format == "gguf":
         _check_gguf(files)
         path = files[0]
+        if selection.projector and projects_into(folder / selection.projector, path):
+            projector = folder / selection.projector
     elif selection.format == "openvino":
         for file in files:
             if file.suffix == ".xml":
                 _check_ir(file)
-    return Weights(format=selection.format, path=path, files=files, immutable=immutable)
+    return Weights(
+        format=selection.format, path=path, files=files, immutable=immutable, projector=projector
+    )
+
+
+def projects_into(projector: Path, model: Path) -> bool:
+    """Whether it is a projector, and one of the model's width."""
+    header, width = read_header(projector), read_header(model).get("{arch}.embedding_length")
+    widths = {header.get(f"clip.{sense}.projection_dim") for sense in ("vision", "audio")}
+    # Older LLaVA projectors give the width of the vision tower's own head.
+    old = header.get("clip.has_llava_projector") or not any(widths)
+    return header.architecture == "clip" and bool(old or width in widths)
 
 
 def _check_gguf(files: Sequence[Path]) -> None:

@@ -24,7 +24,7 @@ Vet = Callable[[Path], object]
 def cached_weights(source: HubSource, formats: Sequence[str]) -> Weights | None:
     """The model, if the cache has all of it. Uses no network."""
     selection, folder = _listed(source, formats), _snapshot(source)
-    names = selection.weights + selection.side_files if selection else ()
+    names = selection.large_files + selection.side_files if selection else ()
     if selection and folder and all((folder / name).is_file() for name in names):
         return checked_weights(folder, selection, immutable=True)
     return None
@@ -74,7 +74,7 @@ def _download(source: HubSource, formats: Sequence[str], vet: Vet) -> Weights:
         folder = fetch(selection.side_files, quietly=True)
         if selection.format == "safetensors":
             vet(folder)
-    return checked_weights(fetch(selection.weights, quietly=False), selection, immutable=True)
+    return checked_weights(fetch(selection.large_files, quietly=False), selection, immutable=True)
 
 
 def _progress_bar(label: str, *, shown: bool) -> type:

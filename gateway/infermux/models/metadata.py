@@ -1,17 +1,19 @@
 """What a model's files say about it, in one shape for every format."""
 
 import contextlib
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
 from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
-from infermux.core.request import Sampling
+from infermux.core.operations import Operation
+from infermux.core.request import Modality, Sampling
 from infermux.models.formats import read_json
-from infermux.models.gguf_header import GgufHeader, read_header
+from infermux.models.gguf_header import read_header
 from infermux.models.kv_cache import config_cache, gguf_cache
 
 # generation_config.json's name for each recommended setting, and GGUF's.
@@ -24,8 +26,18 @@ SAMPLING_KEYS = {
 }
 
 
+_SENSES = {"vision": "image", "audio": "audio"}
+_ENCODERS = re.compile(r"bert|mpnet|electra")
+_RANK_POOLING = 4
+
+
 class Metadata(Struct, frozen=True, kw_only=True):
     architecture: str
+    # What the weights are for, and what they take. An engine may manage less.
+    operation: Operation
+    modalities: frozenset[Modality]
+    # How an embedding model makes one vector from its tokens'.
+    pooling: Literal["mean", "cls", "last"]
     context: int | None
     chat_template: str | None
     # The sampling that the model's makers recommend.
@@ -33,6 +45,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     vocabulary_size: int
     hidden_size: int
     layers: int
+    heads: int
     # The numbers that the KV cache keeps for a token, in layers that see the whole context and in
     # those that see only the last `window` tokens.
     kv_full: int
@@ -44,7 +57,7 @@ def read_metadata(weights: Weights) -> Metadata:
     """Blocks for up to a second on a large vocabulary."""
     try:
         if weights.format == "gguf":
-            return msgspec.convert(_from_gguf(read_header(weights.path)), Metadata)
+            return msgspec.convert(_from_gguf(weights), Metadata)
         return msgspec.convert(_from_folder(weights.path), Metadata)
     except (
         msgspec.ValidationError,
@@ -58,8 +71,22 @@ def read_metadata(weights: Weights) -> Metadata:
         ) from None
 
 
-def _from_gguf(header: GgufHeader) -> dict[str, Any]:
+def _from_gguf(weights: Weights) -> dict[str, Any]:
+    header = read_header(weights.path)
+    projector = read_header(weights.projector).fields if weights.projector else {}
+    pooling = header.get("{arch}.pooling_type")
+    operation = "generate"
+    if pooling == _RANK_POOLING or any(t.name.startswith("cls.") for t in header.tensors):
+        operation = "rerank"
+    elif pooling or header.get("{arch}.attention.causal") is False:
+        operation = "embed"
+    heads = header.get("{arch}.attention.head_count", 0)
     return {
+        "operation": operation,
+        "modalities": {"text"}
+        | {name for sense, name in _SENSES.items() if projector.get(f"clip.has_{sense}_encoder")},
+        "pooling": {2: "cls", 3: "last"}.get(pooling, "mean"),
+        "heads": max(heads) if isinstance(heads, list) else heads,
         "architecture": header.architecture,
         "context": header.get("{arch}.context_length") or None,
         "chat_template": header.get("tokenizer.chat_template"),
@@ -74,9 +101,25 @@ def _from_gguf(header: GgufHeader) -> dict[str, Any]:
 def _from_folder(folder: Path) -> dict[str, Any]:
     config = read_json(folder / "config.json")
     text = config.get("text_config") or config.get("llm_config") or config
+    kind, names = config.get("model_type", ""), " ".join(config.get("architectures") or ())
+    operation = "generate"
+    senses = {name for sense, name in _SENSES.items() if config.get(f"{sense}_config")}
+    if kind == "whisper":
+        operation, senses = "transcribe", {"audio"}
+    elif "ForSequenceClassification" in names:
+        operation = "rerank"
+    elif (folder / "modules.json").exists() or _ENCODERS.search(kind):
+        operation = "embed"
+    context = text.get("max_position_embeddings") or text.get("n_positions")
+    if context and kind.endswith(("roberta", "mpnet")):
+        context -= 2  # Their positions start after the padding token's.
     return {
-        "architecture": config.get("model_type", ""),
-        "context": text.get("max_position_embeddings") or text.get("n_positions"),
+        "architecture": kind,
+        "operation": operation,
+        "modalities": {"text", *senses},
+        "pooling": _pooling(folder, kind),
+        "heads": text.get("num_attention_heads", 0),
+        "context": context or text.get("max_target_positions"),
         "chat_template": folder_template(folder),
         "sampling": folder_sampling(folder),
         "vocabulary_size": text.get("vocab_size", 0),
@@ -84,6 +127,17 @@ def _from_folder(folder: Path) -> dict[str, Any]:
         "layers": text.get("num_hidden_layers", 0),
         **config_cache(text),
     }
+
+
+def _pooling(folder: Path, kind: str) -> str:
+    given = read_json(folder / "1_Pooling/config.json")
+    for name, key in (("cls", "cls_token"), ("last", "lasttoken"), ("mean", "mean_tokens")):
+        if given.get(f"pooling_mode_{key}"):
+            return name
+    # An export seldom keeps that file.
+    if not _ENCODERS.search(kind):
+        return "last"
+    return "cls" if re.search(r"\bbge\b", str(folder).lower()) else "mean"
 
 
 def folder_template(folder: Path) -> str | None:

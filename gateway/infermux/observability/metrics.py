@@ -14,6 +14,8 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 3
 _TOKEN_SECONDS = (0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5)
 _ROUTE = ("model", "variant", "engine")
 
+# Two labels and a value.
+Readings = Callable[[], Iterable[tuple[str, str, int]]]
 log = structlog.get_logger()
 
 
@@ -24,7 +26,7 @@ class Metrics:
         self.tokens = self._counter("tokens", "Prompt, cached and reply tokens.", *_ROUTE, "kind")
         self.running = self._gauge("requests_running", "Generations in an engine.", "model")
         self.waiting = self._gauge("requests_waiting", "Generations waiting for one.", "model")
-        self.loaded = self._gauge("model_loaded", "Instances that are ready.", "model", "variant")
+        self._loaded = self._gauge("model_loaded", "Instances that are ready.", "model", "variant")
         self.duration = self._seconds("request_duration", "From arrival to the last byte.")
         self.queue_wait = self._seconds("queue_wait", "From arrival until an engine has it.")
         self.first_token = self._seconds("time_to_first_token", "From arrival to first content.")
@@ -34,7 +36,7 @@ class Metrics:
         self.load_time = self._seconds("model_load", "Loading, without download or conversion.")
         self.unloads = self._counter("model_unloads", "Instances that ended.", *_ROUTE, "reason")
         self._memory = self._gauge("device_memory_bytes", "A device's memory.", "device", "kind")
-        self._read_memory: Callable[[], Iterable[tuple[str, str, int]]] = tuple
+        self._watched: dict[Gauge, Readings] = {}
         self._gauge("build_info", "The running version.", "version").labels(__version__).set(1)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
@@ -48,13 +50,15 @@ class Metrics:
             f"infermux_{name}_seconds", meaning, _ROUTE, registry=self.registry, buckets=[*buckets]
         )
 
-    def watch_devices(self, read: Callable[[], Iterable[tuple[str, str, int]]]) -> None:
-        self._read_memory = read
+    def watch(self, *, memory: Readings, loaded: Readings) -> None:
+        """Give the sources of the gauges that are read at each scrape."""
+        self._watched = {self._memory: memory, self._loaded: loaded}
 
     def render(self) -> bytes:
-        self._memory.clear()
-        for device, kind, size in self._read_memory():
-            self._memory.labels(device, kind).set(size)
+        for gauge, read in self._watched.items():
+            gauge.clear()
+            for first, second, value in read():
+                gauge.labels(first, second).inc(value)
         return generate_latest(self.registry)
 
     def ended(self, record: Record) -> None:

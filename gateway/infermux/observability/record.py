@@ -24,6 +24,9 @@ class Record(Struct, kw_only=True):
     # "ok", "cancelled" or an error code.
     outcome: str = "ok"
     usage: Usage = Usage()
+    audio_seconds: float = 0
+    # Headers to pass on to a server.
+    relay: dict[str, str] = {}
     # Moments on the monotonic clock.
     arrived: float = field(default_factory=time.monotonic)
     leased: float | None = None

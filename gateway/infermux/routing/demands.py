@@ -5,22 +5,38 @@ from msgspec import Struct
 
 from infermux.core.engine import Capabilities
 from infermux.core.errors import InvalidRequest, UnsupportedModality
-from infermux.core.request import Feature, Modality, Request, Text
+from infermux.core.operations import Operation
+from infermux.core.request import Feature, Media, Modality, Request, Text
 
 _TEMPLATE_TOKENS, _TURN_TOKENS = 512, 16
 _OPENING = 256
+_ROUTES: dict[Operation, str] = {
+    "generate": "chat",
+    "embed": "/v1/embeddings",
+    "rerank": "/v1/rerank",
+    "transcribe": "/v1/audio/transcriptions",
+}
 
 
 class Demands(Struct, frozen=True):
     modalities: frozenset[Modality] = frozenset({"text"})
     features: frozenset[Feature] = frozenset()
+    # None, to load a model whatever it is for.
+    operation: Operation | None = None
 
     @classmethod
     def of(cls, request: Request) -> "Demands":
-        return cls(request.modalities(), request.features())
+        return cls(request.modalities(), request.features(), "generate")
 
 
 def unmet(demands: Demands, capabilities: Capabilities, engine: str) -> InvalidRequest | None:
+    if demands.operation and demands.operation not in capabilities.operations:
+        return InvalidRequest(
+            f"This model does not serve {_ROUTES[demands.operation]} on the {engine} engine.",
+            f"It serves {' and '.join(sorted(_ROUTES[name] for name in capabilities.operations))}. "
+            "If that is wrong, set its `task`.",
+            param="model",
+        )
     if lacking := demands.modalities - capabilities.modalities:
         return UnsupportedModality(
             f"This model takes no {' or '.join(sorted(lacking))} input on the {engine} engine.",
@@ -63,9 +79,10 @@ def conversation_key(request: Request) -> int:
     """The same for every turn of a conversation. Most agents send no id, so this is its opening."""
     if request.prompt is not None:
         return hash(request.prompt[:_OPENING])
-    opening = []
+    opening: list[object] = []
     for message in request.messages:
         opening += [part.text for part in message.parts if isinstance(part, Text)]
+        opening += [len(part.data) for part in message.parts if isinstance(part, Media)]
         if message.role != "system":
             break
     return hash(tuple(opening))

@@ -30,8 +30,8 @@ class Names:
                 else:
                     self._public.append(alias)
         for name, model in models.items():
-            for variant in model.variants.values():
-                if variant.source:
+            for key, variant in model.variants.items():
+                if variant.source and not key.startswith("remotes."):
                     self._exact.setdefault(variant.source.casefold(), name)
 
     def find(self, asked: str) -> str:

@@ -1,11 +1,11 @@
 """What one request should do now. A real request and a dry run both ask here."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from infermux.core.errors import ContextLengthExceeded, InfermuxError, NoDevice
 from infermux.scheduling.ledger import Ledger
-from infermux.scheduling.placement import Promises, place, still_works
+from infermux.scheduling.placement import Promises, place, still_works, wake
 from infermux.scheduling.sizing import Layout, lay_out, why_no_room
 from infermux.scheduling.state import Instance, Plan, Ticket, Unit
 
@@ -32,27 +32,50 @@ def choose(ticket: Ticket, ledger: Ledger, promises: Promises) -> Choice:
     Failing that, the first that can be once busy ones have drained.
     """
     choice = Choice()
-    for unit, tokens in ticket.candidates:
+    for unit, tokens in _home_first(ticket):
+        # Servers elsewhere are equals, so a full one is passed over, but only for another.
+        if choice.instance and unit.shape.devices:
+            break
         admitting = [
             instance
             for instance in unit.instances
             if not instance.leaving and instance.holds(tokens) and promises.admits(instance, ticket)
         ]
         if admitting:
-            choice.unit, choice.plan = unit, None
-            choice.instance = _pick(admitting, ticket)
+            instance = _pick(admitting, ticket)
+            full = instance.leases >= unit.shape.slots and not instance.devices
+            if not (full and choice.instance):
+                choice.unit, choice.instance, choice.plan = unit, instance, None
+            if full:
+                continue
             return choice
         found = _plan_for(unit, tokens, ticket, ledger, promises)
         if isinstance(found, InfermuxError):
             choice.refused[unit] = found
         elif found and not found.blocked:
-            choice.unit, choice.plan = unit, found
+            choice.unit, choice.instance, choice.plan = unit, None, found
             return choice
-        else:
+        elif not choice.instance:
             choice.busy.append(unit)
             if choice.unit is None or (found and not choice.plan):
                 choice.unit, choice.plan = unit, found
     return choice
+
+
+def _home_first(ticket: Ticket) -> Sequence[tuple[Unit, int]]:
+    """A server elsewhere that holds the conversation comes before the others next to it."""
+    candidates, first = ticket.candidates, 0
+    for at, (unit, _) in enumerate(candidates):
+        if unit.shape.devices:
+            first = at + 1
+        elif at > first and ticket.conversation in unit.conversations:
+            return (
+                *candidates[:first],
+                candidates[at],
+                *candidates[first:at],
+                *candidates[at + 1 :],
+            )
+    return candidates
 
 
 def has_slot(instance: Instance) -> bool:
@@ -77,11 +100,17 @@ def _plan_for(
     unit: Unit, tokens: int, ticket: Ticket, ledger: Ledger, promises: Promises
 ) -> Plan | InfermuxError | None:
     """A plan for a new instance; None to wait behind older requests; or why it cannot be."""
-    tiers = ledger.tiers(unit.shape.engine, unit.shape.devices)
+    tiers = ledger.tiers(unit.shape.build, unit.shape.devices)
     if isinstance(tiers, NoDevice):
         return tiers
     if older := promises.plans.get(unit):
         return older if tokens < unit.shape.window(older.context) else None
+    for sleeper in unit.instances:
+        usable = sleeper.leaving == "evicted" and not unit.retired and sleeper.holds(tokens)
+        if sleeper.state == "asleep" and usable:
+            woken = wake(sleeper, ledger, promises)
+            if woken and not woken.blocked:
+                return woken
     failures: list[InfermuxError] = []
     small = [unit.shape.window(i.context) for i in unit.instances if not i.holds(tokens)]
     blocked, possible, kept = None, False, ticket.plan
@@ -123,7 +152,7 @@ def windows(unit: Unit, ledger: Ledger) -> list[int]:
 
 
 def _layouts(unit: Unit, ledger: Ledger) -> Iterator[Layout]:
-    tiers = ledger.tiers(unit.shape.engine, unit.shape.devices)
+    tiers = ledger.tiers(unit.shape.build, unit.shape.devices)
     for kind, seats in () if isinstance(tiers, NoDevice) else tiers.items():
         if layout := lay_out(unit, kind, seats, ledger):
             yield layout
@@ -133,7 +162,7 @@ def growth(
     unit: Unit, crowded: bool, ledger: Ledger, promises: Promises, now: float
 ) -> Plan | None:
     """One more instance that evicts nothing: on a better kind of device, or as a replica."""
-    tiers = ledger.tiers(unit.shape.engine, unit.shape.devices)
+    tiers = ledger.tiers(unit.shape.build, unit.shape.devices)
     if isinstance(tiers, NoDevice) or unit.retired or unit in promises.plans:
         return None
     if len(tiers) == 1 and not crowded:

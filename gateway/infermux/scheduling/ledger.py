@@ -58,6 +58,11 @@ class Ledger:
             pool.pinned -= size * instance.pinned
             pool.instances.remove(instance)
 
+    def resize(self, instance: Instance, claims: dict[str, int]) -> None:
+        self.remove(instance)
+        instance.claims = claims
+        self.add(instance)
+
     def fits(self, claims: dict[str, int]) -> bool:
         pools = self.pools
         return all(

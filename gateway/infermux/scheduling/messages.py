@@ -23,6 +23,10 @@ class Loaded(Struct):
     seconds: float
 
 
+class Slept(Struct):
+    instance: Instance
+
+
 class Died(Struct):
     instance: Instance
 
@@ -73,6 +77,7 @@ Event = (
     Arrived
     | Left
     | Loaded
+    | Slept
     | Died
     | Exited
     | Measured
@@ -94,6 +99,18 @@ class Stop(Struct):
     reason: Reason
 
 
+class Doze(Struct):
+    """Put it to sleep, and report `Slept`."""
+
+    instance: Instance
+
+
+class Wake(Struct):
+    """Wake it, and report `Loaded`."""
+
+    instance: Instance
+
+
 class Grant(Struct):
     ticket: Ticket
     instance: Instance
@@ -104,4 +121,4 @@ class Refuse(Struct):
     reasons: dict[Unit, InfermuxError]
 
 
-Command = Load | Stop | Grant | Refuse
+Command = Load | Stop | Doze | Wake | Grant | Refuse

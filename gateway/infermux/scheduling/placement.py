@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from operator import attrgetter, itemgetter
 
+from infermux.core.devices import CPU
 from infermux.scheduling.ledger import Ledger
 from infermux.scheduling.sizing import Layout, claims_on, usable
 from infermux.scheduling.state import Instance, Plan, Seat, Ticket, Unit
@@ -32,6 +33,8 @@ class Promises:
             self.incoming[name] = self.incoming.get(name, 0) + max(size - freed, 0)
         for victim in plan.victims:
             self.taken[victim] = arrived
+        if plan.wakes:
+            self.taken[plan.wakes] = arrived
 
     def admits(self, instance: Instance, ticket: Ticket) -> bool:
         """A victim serves those who came within the grace period, and then drains.
@@ -77,6 +80,42 @@ def place(
     return best
 
 
+def wake(sleeper: Instance, ledger: Ledger, promises: Promises) -> Plan | None:
+    """The plan that gives a sleeping instance its memory back."""
+    unit, kind, devices = sleeper.unit, sleeper.kind, sleeper.devices
+    claims = dict(sleeper.yielded)
+    victims = _victims(unit, kind, devices, claims, ledger, promises, sleeper)
+    if victims is None or sleeper in promises.taken:
+        return None
+    return Plan(unit, kind, devices, sleeper.context, claims, victims, sleeper)
+
+
+def sleeping_claims(
+    victim: Instance, plan: Plan, ledger: Ledger, promises: Promises
+) -> dict[str, int] | None:
+    """What a victim would hold asleep, if it can sleep and that leaves every plan its room."""
+    sleep = victim.unit.shape.sleep
+    if not sleep or victim.kind not in sleep.kinds or victim.state != "ready":
+        return None
+    if victim.leaving or victim.unit.retired or victim.unit is plan.unit:
+        return None
+    if plan.unit.cramped.get(plan.kind) or any(ledger.seats[d].shared for d in victim.devices):
+        return None
+    claims = {name: min(sleep.per_device, victim.claims[name]) for name in victim.devices}
+    claims[CPU] = victim.claims.get(CPU, 0) + (0 if victim.slept else sleep.host)
+    for name, size in claims.items():
+        pool = ledger.pools[name]
+        # The other victims count as gone, but for those that have just been put to sleep.
+        gone = (v for v in plan.victims if v is victim or v.state != "dozing")
+        after = pool.reserved - sum(v.claims.get(name, 0) for v in gone) + size
+        after -= sum(v.yielded.get(name, 0) for v in plan.victims if v.state == "dozing")
+        others = (p.claims.get(name, 0) for p in promises.plans.values())
+        if after + sum(others) > pool.capacity:
+            return None
+    growth = claims[CPU] - victim.claims.get(CPU, 0)
+    return claims if ledger.fits({CPU: growth}) else None
+
+
 def _device_sets(layout: Layout, ledger: Ledger) -> list[_Candidate]:
     """The sets that are large enough, cheapest first."""
     found: list[_Candidate] = []
@@ -110,13 +149,16 @@ def _victims(
     claims: dict[str, int],
     ledger: Ledger,
     promises: Promises,
+    spare: Instance | None = None,
 ) -> list[Instance] | None:
     taken = promises.taken
     # A device never holds two instances of one variant.
     forced = [own for own in unit.instances if not set(own.devices).isdisjoint(devices)]
+    if spare:
+        forced.remove(spare)
     if forced and any(own.pinned or own in taken for own in forced):
         return None
-    if unit.cramped.get(kind):
+    if unit.cramped.get(kind) and not spare:
         # The ledger was wrong about the room here, so the retry gets all that is idle.
         idle = (i for name in devices for i in ledger.pools[name].instances if not i.busy)
         forced = list(dict.fromkeys([*forced, *(i for i in idle if not (i.pinned or i in taken))]))
@@ -126,7 +168,7 @@ def _victims(
         if short[name] <= 0:
             continue
         for instance in sorted(ledger.pools[name].instances, key=_RANK):
-            if instance.pinned or instance in taken or instance in victims:
+            if instance.pinned or instance in taken or instance in victims or instance is spare:
                 continue
             victims.append(instance)
             for pool in short:

@@ -8,12 +8,13 @@ from contextlib import AbstractAsyncContextManager
 
 import structlog
 
-from infermux.core.engine import Model
+from infermux.core.engine import Model, Sleeper
 from infermux.core.errors import EngineFailed, InfermuxError, OutOfMemory, quote
 from infermux.scheduling import messages as m
 from infermux.scheduling.scheduler import Scheduler
 from infermux.scheduling.state import Instance, Ticket, Unit
 
+SLEEP_SECONDS = 300
 Opener = Callable[[Instance], AbstractAsyncContextManager[Model]]
 
 log = structlog.get_logger()
@@ -36,7 +37,7 @@ class Runner:
         self.models: dict[Instance, Model] = {}
         self._open = opener
         self._answers: dict[Ticket, asyncio.Future[m.Grant | m.Refuse]] = {}
-        self._stops: dict[Instance, asyncio.Future[None]] = {}
+        self._orders: dict[Instance, asyncio.Queue[m.Stop | m.Doze | m.Wake]] = {}
         self._hosts: dict[Instance, asyncio.Task[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
@@ -81,10 +82,10 @@ class Runner:
                     if not (answer := self._answers.pop(ticket)).cancelled():
                         answer.set_result(command)
                 case m.Load(instance):
-                    self._stops[instance] = asyncio.Future()
+                    self._orders[instance] = asyncio.Queue()
                     self._hosts[instance] = asyncio.create_task(self._host(instance))
-                case m.Stop(instance):
-                    self._stops[instance].set_result(None)
+                case m.Stop(instance) | m.Doze(instance) | m.Wake(instance):
+                    self._orders[instance].put_nowait(command)
         if self.scheduler.wake_at < self._timer_at:
             if self._timer:
                 self._timer.cancel()
@@ -107,7 +108,7 @@ class Runner:
                 self.send(m.Loaded(instance, time.monotonic() - began))
                 watching = asyncio.create_task(self._watch(instance, model))
                 try:
-                    await self._stops[instance]
+                    await self._obey(instance, model)
                 finally:
                     watching.cancel()
         except Outdated:
@@ -120,8 +121,23 @@ class Runner:
                 log.exception("unload failed", variant=instance.unit.name)
         finally:
             self.models.pop(instance, None)
-            del self._stops[instance], self._hosts[instance]
+            del self._orders[instance], self._hosts[instance]
         self.send(m.Exited(instance, error))
+
+    async def _obey(self, instance: Instance, model: Model) -> None:
+        """Sleep and wake until told to stop. A model that fails to is just unloaded."""
+        while not isinstance(order := await self._orders[instance].get(), m.Stop):
+            dozing = isinstance(order, m.Doze)
+            try:
+                assert isinstance(model, Sleeper)
+                async with asyncio.timeout(SLEEP_SECONDS):
+                    await (model.sleep() if dozing else model.wake())
+            except Exception as error:
+                name = instance.unit.name
+                log.warning("it did not sleep or wake", variant=name, reason=repr(error))
+                return
+            log.info("asleep" if dozing else "awake", variant=instance.unit.name)
+            self.send(m.Slept(instance) if dozing else m.Loaded(instance, instance.load_seconds))
 
     async def _watch(self, instance: Instance, model: Model) -> None:
         try:
@@ -129,7 +145,8 @@ class Runner:
         except Exception as error:
             reason = repr(error)
         log.error("model died", variant=instance.unit.name, reason=reason)
-        self.send(m.Died(instance))
+        if instance.leaving != "died":
+            self.send(m.Died(instance))
 
 
 def _load_error(raised: Exception) -> InfermuxError:

@@ -10,7 +10,7 @@ from infermux.core.errors import EngineFailed, InfermuxError, OutOfMemory, Queue
 from infermux.scheduling import messages as m
 from infermux.scheduling.choice import Choice, choose, growth, has_slot, preference
 from infermux.scheduling.ledger import Ledger
-from infermux.scheduling.placement import Promises
+from infermux.scheduling.placement import Promises, sleeping_claims
 from infermux.scheduling.state import Instance, Plan, Reason, Ticket, Unit
 
 _CONVERSATIONS = 1024
@@ -58,6 +58,8 @@ class Scheduler:
                     self._touch(instance)
             case m.Loaded(instance, seconds):
                 self._loaded(instance, seconds)
+            case m.Slept(instance):
+                self._slept(instance)
             case m.Died(instance):
                 self._died(instance)
             case m.Exited(instance, error):
@@ -126,11 +128,39 @@ class Scheduler:
         """Evict for a plan once all of its victims are idle, and load once they have exited."""
         if not plan.blocked:
             for victim in plan.victims:
-                self._stop(victim, victim.leaving or "evicted")
+                if claims := sleeping_claims(victim, plan, self.ledger, self._promises):
+                    self._doze(victim, claims)
+                else:
+                    self._stop(victim, victim.leaving or "evicted")
             if not plan.victims and self.ledger.fits(plan.claims):
-                self._load(plan)
+                if plan.wakes:
+                    self._wake(plan.wakes)
+                else:
+                    self._load(plan)
                 return True
         return False
+
+    def _doze(self, instance: Instance, claims: dict[str, int]) -> None:
+        """System memory is claimed now, and the devices' is freed once it is asleep."""
+        instance.yielded = {name: instance.claims[name] - claims[name] for name in instance.devices}
+        self.ledger.resize(instance, instance.claims | {CPU: claims[CPU]})
+        instance.state, instance.leaving, instance.slept = "dozing", "evicted", True
+        instance.rerank()
+        self._commands.append(m.Doze(instance))
+
+    def _slept(self, instance: Instance) -> None:
+        left = {name: instance.claims[name] - size for name, size in instance.yielded.items()}
+        self.ledger.resize(instance, instance.claims | left)
+        instance.state = "asleep"
+        self.wake_at = min(self.wake_at, self._now + instance.unit.policy.idle_timeout)
+
+    def _wake(self, instance: Instance) -> None:
+        whole = {name: instance.claims[name] + size for name, size in instance.yielded.items()}
+        self.ledger.resize(instance, instance.claims | whole)
+        instance.state, instance.leaving, instance.ready_at = "loading", None, math.inf
+        instance.rerank()
+        self._repin(instance.unit)
+        self._commands.append(m.Wake(instance))
 
     def _grant(self, ticket: Ticket, instance: Instance) -> None:
         del self.waiting[ticket]
@@ -138,8 +168,9 @@ class Scheduler:
         instance.leases += 1
         instance.rerank()
         if ticket.conversation is not None:
+            for unit, _ in ticket.candidates:
+                unit.conversations.pop(ticket.conversation, None)
             known = instance.unit.conversations
-            known.pop(ticket.conversation, None)
             known[ticket.conversation] = instance.epoch
             if len(known) > _CONVERSATIONS:
                 del known[next(iter(known))]
@@ -192,15 +223,17 @@ class Scheduler:
         self.wake_at = min(self.wake_at, self._now + instance.unit.policy.idle_timeout)
 
     def _drain(self, instance: Instance, reason: Reason) -> None:
-        if instance.state in ("loading", "ready"):
-            instance.leaving = instance.leaving or reason
+        if instance.state not in ("stopping", "gone"):
+            sleeping = instance.state in ("dozing", "asleep") and instance.leaving == "evicted"
+            instance.leaving = reason if sleeping else instance.leaving or reason
             instance.rerank()
             self._draining[instance] = None
             self._repin(instance.unit)
 
     def _stop(self, instance: Instance, reason: Reason) -> None:
-        self._draining.pop(instance, None)
-        if instance.state == "ready":
+        if instance.state != "dozing":
+            self._draining.pop(instance, None)
+        if instance.state in ("ready", "asleep"):
             instance.state, instance.leaving = "stopping", reason
             instance.rerank()
             self._commands.append(m.Stop(instance, reason))
@@ -228,11 +261,9 @@ class Scheduler:
         )
         context = memory.per_token * (instance.context or 0)
         instance.unit.learned[instance.kind] = max(size - overhead - context, 0)
-        self.ledger.remove(instance)
         before = sum(claims[name] for name in instance.devices) or 1
-        for name in instance.devices:
-            claims[name] = claims[name] * size // before
-        self.ledger.add(instance)
+        scaled = {name: claims[name] * size // before for name in instance.devices}
+        self.ledger.resize(instance, claims | scaled)
         self._shed("evicted", spare=instance)
 
     def _probed(self, event: m.Probed) -> None:
@@ -240,7 +271,7 @@ class Scheduler:
         self.ledger.set_seats(event.seats)
         for instance in list(self.instances):
             seats = (self.ledger.seats.get(name) for name in instance.devices)
-            if any(not seat or instance.unit.shape.engine in seat.refusals for seat in seats):
+            if any(not seat or instance.unit.shape.build in seat.refusals for seat in seats):
                 self._drain(instance, "device_lost")
         if any(pool.budget < budgets.get(name, 0) for name, pool in self.ledger.pools.items()):
             self._shed("config")
@@ -248,7 +279,7 @@ class Scheduler:
     def _shed(self, reason: Reason, spare: Instance | None = None) -> None:
         """Bring each pool back within its budget."""
         for name, pool in self.ledger.pools.items():
-            staying = [instance for instance in pool.instances if not instance.leaving]
+            staying = [i for i in pool.instances if not i.leaving or i.state == "asleep"]
             excess = sum(instance.claims[name] for instance in staying) - pool.budget
             for instance in sorted(staying, key=lambda i: i.rank):
                 if excess > 0 and not instance.pinned and instance is not spare:
@@ -271,7 +302,9 @@ class Scheduler:
     def _expire(self) -> None:
         self.wake_at = math.inf
         for instance in list(self.instances):
-            if not (instance.busy or instance.pinned or instance.leaving):
+            if instance.state == "asleep" or not (
+                instance.busy or instance.pinned or instance.leaving
+            ):
                 due = instance.last_used + instance.unit.policy.idle_timeout
                 if due <= self._now:
                     self._drain(instance, "idle")

@@ -57,7 +57,7 @@ def lay_out(unit: Unit, kind: str, seats: Sequence[Seat], ledger: Ledger) -> Lay
     if not seats:
         return Layout(unit.shape, 0, [])
     shape = unit.shape
-    key = shape.engine, shape.devices, kind, shape.memory.host, shape.memory.per_device
+    key = shape.build, shape.devices, kind, shape.memory.host, shape.memory.per_device
     if (rooms := ledger.rooms.get(key)) is None:
         rooms = ledger.rooms[key] = _rooms(unit, seats, ledger, others=True, pinned=True)
     return _lay_out(unit, kind, rooms)
@@ -91,9 +91,13 @@ def _lay_out(unit: Unit, kind: str, rooms: list[tuple[int, Seat]]) -> Layout | N
     spreads = shape.spread != "none" and kind != CPU
     fewest = 1 if kind == CPU else shape.device_count or 1
     most = fewest if shape.device_count or not spreads else len(rooms)
+    if shape.card_counts and not shape.device_count:
+        most = max(count for count in (1, *shape.card_counts) if count <= max(most, 1))
     for cards in range(fewest, min(most, len(rooms)) + 1):
         if cards > 1 and not spreads:
             break
+        if shape.card_counts and cards not in shape.card_counts:
+            continue
         total = usable(shape.spread, rooms[:cards])
         # A measurement may be too high, and must not rule out the load that would correct it.
         if total < least + (base if cards < most else min(base, estimate)):
@@ -132,7 +136,7 @@ def why_no_room(
     """The reason that `lay_out` found nothing."""
     shape, memory = unit.shape, unit.shape.memory
     if kind != CPU and (wanted := shape.device_count or 1) > 1:
-        if shape.spread == "none":
+        if shape.spread == "none" or wanted not in (shape.card_counts or (wanted,)):
             cause = f"The {shape.engine} engine cannot spread it over {wanted} devices."
             return ModelTooLarge(cause, "Remove `device_count`.")
         if wanted > len(seats):

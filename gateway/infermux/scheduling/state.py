@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from infermux.core.backoff import Backoff
-from infermux.core.engine import MemoryEstimate
+from infermux.core.engine import MemoryEstimate, Sleep
 
 Reason = Literal["evicted", "idle", "requested", "config", "moved", "device_lost", "died"]
 # An instance that took a second longer to load is kept as if it had been used this much later.
 RELOAD_WORTH = 10
+ANY_ENGINE = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,15 @@ class Shape:
     named: bool = False
     # The longest conversation that the model takes, however large its pool.
     longest: int | None = None
+    card_counts: tuple[int, ...] = ()
+    sleep: Sleep | None = None
+    # True if it runs another installation than the one that the seats' refusals describe.
+    own_program: bool = False
+
+    @property
+    def build(self) -> str:
+        """Its key in a seat's refusals."""
+        return ANY_ENGINE if self.own_program else self.engine
 
     def window(self, context: int | None) -> float:
         """The longest conversation in a pool of `context` tokens."""
@@ -92,6 +102,8 @@ class Plan:
     # Bytes, by pool.
     claims: dict[str, int]
     victims: list["Instance"]
+    # The sleeping instance to use in place of a new one. `claims` are then what it lacks.
+    wakes: "Instance | None" = None
 
     @property
     def blocked(self) -> bool:
@@ -108,7 +120,12 @@ class Instance:
     devices: tuple[str, ...]
     context: int | None
     claims: dict[str, int]
-    state: Literal["loading", "ready", "stopping", "gone"] = "loading"
+    # It is "dozing" on its way to "asleep", and "loading" again while it wakes.
+    state: Literal["loading", "ready", "dozing", "asleep", "stopping", "gone"] = "loading"
+    # The bytes that it gives up on each device by sleeping.
+    yielded: dict[str, int] = field(default_factory=dict)
+    # True once it has slept. The system memory that took its weights stays claimed.
+    slept: bool = False
     leases: int = 0
     pinned: bool = False
     # Once this is set it takes no new lease, and stops when its last one ends.

@@ -3,10 +3,13 @@
 from infermux.core.devices import Device, DeviceProbe
 from infermux.core.engine import (
     Capabilities,
+    Discoverer,
     Engine,
     MemoryEstimate,
     Model,
     Placement,
+    Sleep,
+    Sleeper,
     TokenCounter,
     Variant,
     Weights,
@@ -32,6 +35,19 @@ from infermux.core.events import (
     ToolCall,
     Usage,
 )
+from infermux.core.operations import (
+    Embed,
+    Embedder,
+    Embeddings,
+    Operation,
+    Rerank,
+    Reranker,
+    Scores,
+    Segment,
+    Transcribe,
+    Transcriber,
+    Transcript,
+)
 from infermux.core.paths import cache_dir
 from infermux.core.request import (
     Feature,
@@ -50,9 +66,14 @@ from infermux.core.request import (
     ToolUse,
 )
 from infermux.core.units import Duration, Size, Tokens
-from infermux.hosting.child import call_in_child
+from infermux.hosting.child import call_in_child, output_of
+from infermux.hosting.environment import device_masks, our_masks
+from infermux.hosting.server import Launch, ServerEngine, ServerModel, ServerOptions, as_arguments
+from infermux.hosting.supervisor import Site
 from infermux.hosting.threads import Worker, engine_thread
 from infermux.hosting.upstream import Upstream
+from infermux.hosting.upstream_reply import error_message
+from infermux.hosting.upstream_tasks import sigmoid
 from infermux.models.gguf_header import GgufHeader, read_header
 from infermux.models.metadata import Metadata, read_metadata
 from infermux.models.vocabulary import has_tokenizer_json
@@ -70,7 +91,11 @@ __all__ = [
     "ContextLengthExceeded",
     "Device",
     "DeviceProbe",
+    "Discoverer",
     "Duration",
+    "Embed",
+    "Embedder",
+    "Embeddings",
     "Engine",
     "EngineFailed",
     "Event",
@@ -85,6 +110,7 @@ __all__ = [
     "JobQueue",
     "JsonFormat",
     "JsonTokenizer",
+    "Launch",
     "Logprob",
     "Media",
     "MemoryEstimate",
@@ -92,6 +118,7 @@ __all__ = [
     "Metadata",
     "Modality",
     "Model",
+    "Operation",
     "OutOfMemory",
     "Part",
     "Placement",
@@ -99,9 +126,19 @@ __all__ = [
     "Reasoning",
     "ReasoningDelta",
     "Request",
+    "Rerank",
+    "Reranker",
     "Sampler",
     "Sampling",
+    "Scores",
+    "Segment",
+    "ServerEngine",
+    "ServerModel",
+    "ServerOptions",
+    "Site",
     "Size",
+    "Sleep",
+    "Sleeper",
     "Started",
     "StopScanner",
     "Text",
@@ -116,23 +153,32 @@ __all__ = [
     "ToolChoice",
     "ToolResult",
     "ToolUse",
+    "Transcribe",
+    "Transcriber",
+    "Transcript",
     "Upstream",
     "Usage",
     "Variant",
     "Vocabulary",
     "Weights",
     "Worker",
+    "as_arguments",
     "byte_alphabet",
     "cache_dir",
     "call_in_child",
+    "device_masks",
     "did_you_mean",
     "engine_thread",
+    "error_message",
     "has_tokenizer_json",
     "hookimpl",
     "invalid_schema",
     "json_grammar",
     "open_token_model",
+    "our_masks",
+    "output_of",
     "quote",
     "read_header",
     "read_metadata",
+    "sigmoid",
 ]

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from msgspec import structs
+
 from infermux.sdk import Device
 from infermux_plugins.devices.common import Mask, number, numbered, pairs, read
 
@@ -33,6 +35,7 @@ class AmdProbe:
         }
         minors = sorted(nodes, key=lambda minor: (order.get(str(minor), len(order) + 1), minor))
         cards = [card for minor in minors if (card := self._card(nodes[minor]))]
+        cards = [structs.replace(card, handles={"hip": str(n)}) for n, card in enumerate(cards)]
         hip = os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
         visible = self._mask.apply(cards, os.environ.get("ROCR_VISIBLE_DEVICES"), hip)
         return list(numbered("rocm", visible))

@@ -79,4 +79,8 @@ def describe(core: Any) -> list[Device]:
                 handles={"openvino": handle},
             )
         )
+    # Level Zero can be told to number cards by address. A mask leaves only those that it names.
+    mask = os.environ.get("ZE_AFFINITY_MASK", "").split(",")
+    for number, card in enumerate(sorted(found["intel-gpu"], key=lambda card: card.pci or "")):
+        card.handles["level-zero"] = "".join(mask[number : number + 1]).strip() or str(number)
     return [device for kind, devices in found.items() for device in numbered(kind, devices)]

@@ -12,7 +12,6 @@ from typing import Any
 import openvino_genai as genai
 
 from infermux.sdk import (
-    Device,
     InvalidModel,
     JsonTokenizer,
     OutOfMemory,
@@ -26,16 +25,15 @@ from infermux_plugins.openvino.batching import SPARE_BLOCKS, BatchingBackend
 from infermux_plugins.openvino.options import Options
 from infermux_plugins.openvino.plain import PlainBackend
 from infermux_plugins.openvino.prefixes import PrefixTracker
-from infermux_plugins.openvino.support import native_message, takes_only_text
+from infermux_plugins.openvino.support import device_name, native_message, takes_only_text
 
-_DEVICE_NAMES = {"cpu": "CPU", "intel-gpu": "GPU", "npu": "NPU"}
 _NPU_REPLY_TOKENS = 128
 
 
 def load_backend(weights: Weights, options: Options, placement: Placement) -> TokenBackend:
     assert placement.context
     device = placement.devices[0]
-    name = _device_name(device)
+    name = device_name(device)
     tokenizer = JsonTokenizer(weights)
     only_text = takes_only_text(weights)
     plain = options.pipeline == "plain" or (options.pipeline == "auto" and device.kind == "npu")
@@ -77,12 +75,6 @@ def plain_properties(kind: str, context: int) -> dict[str, Any]:
         return {"MAX_PROMPT_LEN": int(context), "MIN_RESPONSE_LEN": _NPU_REPLY_TOKENS}
     # Otherwise the plain pipeline is the batching one in disguise.
     return {"ATTENTION_BACKEND": "SDPA"}
-
-
-def _device_name(device: Device) -> str:
-    """The name that the probe got from OpenVINO. A device that is only assumed has none."""
-    index = f".{device.id.partition(':')[2]}" if device.kind == "intel-gpu" else ""
-    return device.handles.get("openvino") or _DEVICE_NAMES[device.kind] + index
 
 
 @contextlib.contextmanager

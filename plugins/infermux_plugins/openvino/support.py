@@ -6,8 +6,9 @@ worse text with no error. So this lists what is known to work, and refuses the r
 
 import re
 
-from infermux.sdk import InvalidModel, Weights, has_tokenizer_json, quote, read_header
+from infermux.sdk import Device, InvalidModel, Weights, has_tokenizer_json, quote, read_header
 
+_DEVICE_NAMES = {"cpu": "CPU", "intel-gpu": "GPU", "npu": "NPU"}
 _ARCHITECTURES = ("llama", "qwen2", "qwen3")
 _TENSOR_TYPES = {"F32", "F16", "Q4_0", "Q4_1", "Q4_K", "Q6_K", "Q8_0"}
 
@@ -55,3 +56,9 @@ def _gguf_problem(weights: Weights) -> str | None:
     if not has_tokenizer_json(header):
         return "its tokenizer is of another kind"
     return None
+
+
+def device_name(device: Device) -> str:
+    """The name that the probe got from OpenVINO. A device that is only assumed has none."""
+    index = f".{device.id.partition(':')[2]}" if device.kind == "intel-gpu" else ""
+    return device.handles.get("openvino") or _DEVICE_NAMES[device.kind] + index

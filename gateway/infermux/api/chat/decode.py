@@ -59,7 +59,7 @@ def decode_chat(raw: dict[str, Any], limits: Limits, record: Record) -> Call:
 
 def decode_completion(raw: dict[str, Any], limits: Limits, record: Record) -> Call:
     body = typed(raw, wire.CompletionBody)
-    prompts = _prompts(body.prompt)
+    prompts = prompts_of(body.prompt, "prompt")
     n = _choices(body, len(prompts), limits)
     echoes = [prompt for prompt in prompts if isinstance(prompt, str)] if body.echo else []
     unsupported = {
@@ -119,7 +119,7 @@ def _choices(body: wire.GenerationBody, prompts: int, limits: Limits) -> int:
     return n
 
 
-def _prompts(given: str | list[str | int | list[int]]) -> list[str | tuple[int, ...]]:
+def prompts_of(given: str | list[str | int | list[int]], param: str) -> list[str | tuple[int, ...]]:
     if isinstance(given, str):
         return [given]
     ids = tuple(item for item in given if isinstance(item, int))
@@ -127,7 +127,7 @@ def _prompts(given: str | list[str | int | list[int]]) -> list[str | tuple[int, 
         return [ids]
     if ids:
         raise InvalidRequest(
-            "`prompt` mixes token ids with prompts.", "Send one or the other.", param="prompt"
+            f"`{param}` mixes token ids with other items.", "Send one or the other.", param=param
         )
     return [p if isinstance(p, str) else tuple(p) for p in given if not isinstance(p, int)]
 

@@ -1,0 +1,87 @@
+"""What a model can be asked besides generating. Each has one answer, and no stream."""
+
+from typing import Literal, Protocol, runtime_checkable
+
+from msgspec import Struct
+
+from infermux.core.request import Media
+
+Operation = Literal["generate", "embed", "rerank", "transcribe"]
+
+
+class _Task(Struct, frozen=True, kw_only=True):
+    model: str = ""
+    # HTTP headers to pass on, for an engine that is a server.
+    relay: dict[str, str] = {}
+
+
+class Embed(_Task, frozen=True, kw_only=True):
+    # Texts or token ids. There is at least one, and none is empty.
+    inputs: tuple[str | tuple[int, ...], ...]
+
+
+class Embeddings(Struct, frozen=True):
+    """One vector for each input, in order. The gateway shortens and normalises them."""
+
+    vectors: list[list[float]]
+    tokens: int = 0
+
+
+class Rerank(_Task, frozen=True, kw_only=True):
+    query: str
+    documents: tuple[str, ...]
+
+
+class Scores(Struct, frozen=True):
+    """Each document's relevance from 0 to 1, in the documents' order."""
+
+    scores: list[float]
+    tokens: int = 0
+
+
+class Transcribe(_Task, frozen=True, kw_only=True):
+    audio: Media
+    # An ISO 639-1 code, or None to detect it.
+    language: str | None = None
+    prompt: str | None = None
+    temperature: float = 0.0
+    # Whether the transcript must have segments.
+    timestamps: bool = False
+
+
+class Segment(Struct, frozen=True):
+    start: float
+    end: float
+    text: str
+
+
+class Transcript(Struct, frozen=True):
+    text: str
+    language: str | None = None
+    segments: list[Segment] = []
+
+
+Task = Embed | Rerank | Transcribe
+Answer = Embeddings | Scores | Transcript
+
+
+def operation_of(task: Task) -> Operation:
+    """Also the name of the model's method that does it."""
+    if isinstance(task, Embed):
+        return "embed"
+    return "rerank" if isinstance(task, Rerank) else "transcribe"
+
+
+@runtime_checkable
+class Embedder(Protocol):
+    async def embed(self, task: Embed) -> Embeddings: ...
+
+
+@runtime_checkable
+class Reranker(Protocol):
+    async def rerank(self, task: Rerank) -> Scores: ...
+
+
+@runtime_checkable
+class Transcriber(Protocol):
+    async def transcribe(self, task: Transcribe) -> Transcript: ...

@@ -1,0 +1,89 @@
+"""Models that the config doesn't list, but that one of its `[remotes]` does."""
+
+import asyncio
+import fnmatch
+
+import structlog
+from msgspec import structs
+
+from infermux.catalog import Entry
+from infermux.config.schema import Config, ModelConfig, RemoteConfig, VariantConfig
+from infermux.config.tables import child_key, key_error
+from infermux.core.engine import Discoverer
+from infermux.core.errors import ConfigError, InfermuxError
+from infermux.registry import Plugins
+
+# Names become metric labels, so a server gets only so many.
+MOST_MODELS, LONGEST_NAME = 256, 200
+log = structlog.get_logger()
+
+
+class Remotes:
+    def __init__(self, plugins: Plugins) -> None:
+        self._plugins = plugins
+        # By remote and source. A server that is down keeps its last list.
+        self._listed: dict[tuple[str, str], list[str]] = {}
+        self._problems: dict[str, str] = {}
+
+    def merged(self, config: Config) -> Config:
+        """`config`, with a variant for each discovered model after any that it already has."""
+        models = dict(config.models)
+        owners = {word.casefold(): n for n, m in models.items() for word in (*m.aliases, n)}
+        for name, remote in config.remotes.items():
+            self._entry(config, name)
+            for theirs in self._listed.get((name, remote.source), ()):
+                if any(fnmatch.fnmatch(theirs.casefold(), p.casefold()) for p in remote.only):
+                    public = remote.prefix + theirs
+                    public = owners.setdefault(public.casefold(), public)
+                    empty = ModelConfig(aliases=(), preload=False, variants={}, discovered=True)
+                    model = models.get(public, empty)
+                    if all(variant.name != name for variant in model.variants.values()):
+                        own = {child_key("remotes", name): _variant(name, remote, theirs)}
+                        models[public] = structs.replace(model, variants=model.variants | own)
+        return structs.replace(config, models=models)
+
+    async def refresh(self, config: Config) -> bool:
+        """Ask each server for its models. True if any list has changed."""
+        before = dict(self._listed)
+        await asyncio.gather(*(self._ask(config, name) for name in config.remotes))
+        return self._listed != before
+
+    async def _ask(self, config: Config, name: str) -> None:
+        entry = self._entry(config, name)
+        engine = entry.engines[0]
+        assert isinstance(engine, Discoverer)
+        problem = ""
+        try:
+            names = await engine.discover(entry.variant())
+        except InfermuxError as error:
+            problem = str(error)
+        else:
+            fit = [n for n in names if n.strip() and n.isprintable() and len(n) <= LONGEST_NAME]
+            self._listed[name, entry.config.source] = kept = sorted(fit)[:MOST_MODELS]
+            if len(kept) < len(names):
+                problem = f"{len(names) - len(kept)} of its names are unusable, or one too many."
+        if problem and problem != self._problems.get(name):
+            log.warning("a remote's models were not all listed", remote=name, reason=problem)
+        self._problems[name] = problem
+
+    def _entry(self, config: Config, name: str) -> Entry:
+        key, remote = child_key("remotes", name), config.remotes[name]
+        try:
+            if "model" in remote.options:
+                raise key_error(f"{key}.options.model", "every model is taken.", "Use `only`.")
+            entry = Entry(name, _variant(name, remote, ""), key, config.base, self._plugins)
+            if not isinstance(entry.engines[0], Discoverer):
+                raise key_error(f"{key}.engine", "it cannot list models.", "Leave this key out.")
+        except ConfigError as error:
+            raise ConfigError(f"{config.origin}: {error.cause}", error.remedy) from None
+        return entry
+
+
+def _variant(name: str, remote: RemoteConfig, model: str) -> VariantConfig:
+    return VariantConfig(
+        name=name,
+        engine=remote.engine,
+        source=remote.source,
+        slots=remote.slots,
+        options=remote.options | {"model": model},
+    )

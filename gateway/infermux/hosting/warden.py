@@ -1,0 +1,117 @@
+"""The process that stands between the gateway and a server, and lets nothing outlive either.
+
+It reads its orders as one line of JSON, and starts the server. When its input closes, as it does
+however the gateway ends, or when the server exits, it ends every descendant. Orphans are handed to
+it by the kernel, so its own exit means that the whole tree is gone.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+
+_SET_CHILD_SUBREAPER = 36
+_POLL_SECONDS = 0.02
+_STOP_COMMAND_SECONDS = 30
+# Workers whose parent has died have nothing left to finish.
+_ORPHAN_SECONDS = 1.0
+
+
+def main() -> None:
+    orders = json.loads(sys.stdin.buffer.readline())
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signalled, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    told: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda number, _: told.append(number))
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    try:
+        server = _start(orders["command"], orders)
+    except (OSError, ValueError) as error:
+        _report(f"it could not be started ({error})")
+    else:
+        grace = orders["grace"]
+        while not told:
+            if (status := dict(_reaped()).get(server.pid)) is not None:
+                _report(_describe(status))
+                grace = min(grace, _ORPHAN_SECONDS)
+                break
+            if sys.stdin in select.select([sys.stdin, signalled], [], [])[0]:
+                # Any further order means that the server has hung.
+                grace = 0 if os.read(0, 1) else grace
+                break
+            os.read(signalled, 4096)
+        if orders["stop_command"]:
+            with contextlib.suppress(OSError, ValueError, subprocess.TimeoutExpired):
+                _start(orders["stop_command"], orders).wait(_STOP_COMMAND_SECONDS)
+        _end_all(server.pid, grace)
+    shutil.rmtree(orders["folder"], ignore_errors=True)
+
+
+def _start(command: list[str], orders: Any) -> "subprocess.Popen[bytes]":
+    return subprocess.Popen(
+        command,
+        env=orders["env"],
+        cwd=orders["folder"],
+        stdin=subprocess.DEVNULL,
+        stdout=sys.stderr,
+        start_new_session=True,
+    )
+
+
+def _reaped() -> Iterator[tuple[int, int]]:
+    with contextlib.suppress(ChildProcessError):
+        while (found := os.waitpid(-1, os.WNOHANG))[0]:
+            yield found
+
+
+def _end_all(group: int, grace: float) -> None:
+    deadline, number = time.monotonic() + grace, signal.SIGTERM
+    while True:
+        left = psutil.Process().children(recursive=True)
+        if number == signal.SIGTERM or time.monotonic() >= deadline:
+            if sys.platform != "linux":
+                # There, an orphan is no longer a descendant, but is still in the group.
+                with contextlib.suppress(OSError):
+                    os.killpg(group, number)
+            for process in left:
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(number)
+            number = signal.SIGKILL
+        list(_reaped())
+        try:
+            os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            if not left:
+                return
+        time.sleep(_POLL_SECONDS)
+
+
+def _describe(status: int) -> str:
+    code = os.waitstatus_to_exitcode(status)
+    if code >= 0:
+        return f"it exited with status {code}"
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    return f"it was ended by {name}"
+
+
+def _report(ending: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(1, ending.encode(errors="replace") + b"\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Running an in-process engine, unchanged, in a supervised child."""

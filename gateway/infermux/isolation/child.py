@@ -1,0 +1,90 @@
+"""The child's side. Each connection is one call, and closing it cancels the call."""
+
+import asyncio
+import contextlib
+import faulthandler
+import importlib.metadata
+import os
+import signal
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import structs
+
+from infermux import __version__
+from infermux.core.devices import Device
+from infermux.core.engine import Capabilities, Engine, Model, Placement, Variant
+from infermux.core.errors import EngineFailed, InfermuxError, InvalidModel, OutOfMemory, quote
+from infermux.isolation.frames import receive, send
+from infermux.registry import GROUP, Plugins
+
+
+class Child:
+    def __init__(self) -> None:
+        self._engine: Engine
+        self._model: Model
+        self._loaded = contextlib.AsyncExitStack()
+
+    async def serve(self, socket: str) -> None:
+        stopped = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
+        await asyncio.start_unix_server(self._connected, socket)
+        await stopped.wait()
+        await self._loaded.aclose()
+
+    async def _connected(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(EOFError, ConnectionError):
+            call = asyncio.create_task(self._call(writer, *await receive(reader)))
+            try:
+                await reader.read(1)
+            finally:
+                call.cancel()
+                await asyncio.gather(call, return_exceptions=True)
+
+    async def _call(self, writer: asyncio.StreamWriter, name: str, *arguments: Any) -> None:
+        answer: object = None
+        try:
+            if name == "generate":
+                async with contextlib.aclosing(self._model.generate(*arguments)) as events:
+                    async for event in events:
+                        await send(writer, event)
+            else:
+                answer = await (getattr(self, name, None) or getattr(self._model, name))(*arguments)
+        except InfermuxError as error:
+            answer = error.fresh()
+        except MemoryError:
+            answer = OutOfMemory("The model ran out of memory.", "Lower its `context`.")
+        except Exception as error:
+            traceback.print_exc()
+            cause = f"The engine failed: {type(error).__name__}: {quote(str(error), 500)}."
+            answer = EngineFailed(cause, "Retry.")
+        await send(writer, answer)
+
+    async def choose(self, version: str, origin: str, name: str) -> None:
+        if version != __version__:
+            cause = f"That environment has infermux {__version__}, and the gateway is {version}."
+            raise InvalidModel(cause, "Install the same version in both.")
+        plugin = importlib.metadata.EntryPoint(name, origin, GROUP).load()
+        self._engine = Plugins([plugin], installed=False).engines[name]
+        if reason := self._engine.unavailable():
+            raise InvalidModel(f"The {name} engine is unavailable in that environment: {reason}")
+
+    async def inspect(self, variant: Variant, devices: Sequence[Device]) -> Capabilities:
+        """Only this environment's build knows which of the devices it can use."""
+        found = await self._engine.inspect(variant)
+        reasons = [(device.kind, await self._engine.refuses(device)) for device in devices]
+        usable = {kind for kind, reason in reasons if not reason}
+        refusals = {kind: reason for kind, reason in reasons if reason and kind not in usable}
+        return structs.replace(found, refusals=refusals | found.refusals)
+
+    async def open(self, variant: Variant, placement: Placement) -> None:
+        self._model = await self._loaded.enter_async_context(self._engine.open(variant, placement))
+
+
+def main(socket: str) -> None:
+    # A native crash then leaves a stack in the log.
+    faulthandler.enable(all_threads=False)
+    asyncio.new_event_loop().run_until_complete(Child().serve(socket))
+    # An engine's threads may never end.
+    os._exit(0)

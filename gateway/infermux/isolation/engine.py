@@ -1,0 +1,158 @@
+"""The gateway's side: an engine that passes every call to the real one, in a child."""
+
+import asyncio
+import contextlib
+import os
+import sys
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from infermux import __version__
+from infermux.core.devices import Device
+from infermux.core.engine import Capabilities, Engine, Model, Placement, Variant
+from infermux.core.errors import EngineFailed, InfermuxError, InvalidModel
+from infermux.core.events import Event, Started
+from infermux.core.operations import Embed, Embeddings, Rerank, Scores, Transcribe, Transcript
+from infermux.core.paths import cache_dir
+from infermux.core.request import Request
+from infermux.hosting.environment import our_masks
+from infermux.hosting.supervisor import Process, Site, private_site, supervise
+from infermux.isolation.frames import receive, send
+
+# A second interpreter, with the sdk imported.
+_CHILD_BYTES = 70 * 2**20
+_START_SECONDS, _LOAD_SECONDS = 120, 900
+# Another environment's own packages come first. With the same Python, ours make up for the rest.
+_BOOTSTRAP = """
+import sys
+socket, version, *ours = sys.argv[1:]
+if version == sys.implementation.cache_tag:
+    sys.path += [path for path in ours if path not in sys.path]
+from infermux.isolation.child import main
+main(socket)
+"""
+
+
+class Isolated(Engine):
+    """`origin` is the plugin's entry point, and `devices` lists what the gateway sees."""
+
+    def __init__(
+        self, engine: Engine, origin: str, devices: Callable[[], Iterable[Device]] = tuple
+    ) -> None:
+        self.name, self.formats = engine.name, engine.formats
+        self.options, self.device_kinds = engine.options, engine.device_kinds
+        self.unavailable = engine.unavailable  # type: ignore[method-assign]
+        self._origin = origin
+        self._devices = devices
+
+    async def inspect(self, variant: Variant) -> Capabilities:
+        # For the gateway's own environment, the inventory has already asked about each device.
+        devices = [d for d in self._devices() if variant.python and d.kind in self.device_kinds]
+        async with self._child(variant) as child:
+            found: Capabilities = await child.load("inspect", variant, devices)
+        memory = structs.replace(found.memory, host=found.memory.host + _CHILD_BYTES)
+        return structs.replace(found, memory=memory)
+
+    @contextlib.asynccontextmanager
+    async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
+        async with self._child(variant) as child:
+            await child.load("open", variant, placement)
+            yield child
+
+    @contextlib.asynccontextmanager
+    async def _child(self, variant: Variant) -> AsyncIterator["_Child"]:
+        python = str(variant.python or sys.executable)
+        if not os.access(python, os.X_OK):
+            raise InvalidModel(f"{python} is not a program that can be run.", "Correct `python`.")
+        # The child has another working folder.
+        paths = [str(Path.cwd() / path) for path in sys.path if path]
+        env = our_masks() | variant.env
+        if os.environ.get("INFERMUX_HOME"):
+            env["INFERMUX_HOME"] = str(cache_dir().parent)
+        with private_site() as site:
+            command = [python, "-P", "-c", _BOOTSTRAP, str(site.socket)]
+            command += [sys.implementation.cache_tag or "", *paths]
+            async with supervise(f"The {self.name} process", command, site, env=env) as process:
+                child = _Child(site, process, variant.hang_timeout)
+                await process.until_ready(child.listens, _START_SECONDS)
+                await child.load("choose", __version__, self._origin, self.name)
+                yield child
+
+
+class _Child(Model):
+    def __init__(self, site: Site, process: Process, hang_timeout: float) -> None:
+        self._socket = site.socket
+        self.process = process
+        self._hang_timeout = hang_timeout
+
+    async def listens(self) -> bool:
+        try:
+            _, writer = await asyncio.open_unix_connection(self._socket)
+        except OSError:
+            return False
+        writer.close()
+        return True
+
+    async def load(self, *call: object) -> Any:
+        """A call before the model is ready, whose crash is reported with the log."""
+        watching = asyncio.create_task(self.process.died(max(self._hang_timeout, _LOAD_SECONDS)))
+        try:
+            return await self._ask(*call)
+        except InfermuxError:
+            if self.process.ended.done():
+                raise await self.process.failure("did not load the model") from None
+            raise
+        finally:
+            watching.cancel()
+
+    async def died(self) -> str:
+        process = asyncio.create_task(self.process.died(self._hang_timeout))
+        model = asyncio.create_task(anext(self._replies("died")))
+        try:
+            await asyncio.wait([process, model], return_when=asyncio.FIRST_COMPLETED)
+            return str(model.result() if model.done() and not model.exception() else await process)
+        finally:
+            process.cancel()
+            model.cancel()
+            model.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+    async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        replies = self._replies("generate", request)
+        async with self.process.working(), contextlib.aclosing(replies):
+            while (event := await anext(replies)) is not None:
+                if not isinstance(event, Started):
+                    self.process.progressed()
+                yield event
+
+    async def embed(self, task: Embed) -> Embeddings:
+        return await self._ask("embed", task)  # type: ignore[no-any-return]
+
+    async def rerank(self, task: Rerank) -> Scores:
+        return await self._ask("rerank", task)  # type: ignore[no-any-return]
+
+    async def transcribe(self, task: Transcribe) -> Transcript:
+        return await self._ask("transcribe", task)  # type: ignore[no-any-return]
+
+    async def sleep(self) -> None:
+        await self._ask("sleep")
+
+    async def wake(self) -> None:
+        await self._ask("wake")
+
+    async def _ask(self, *call: object) -> Any:
+        async with contextlib.aclosing(self._replies(*call)) as replies:
+            return await self.process.answer(anext(replies))
+
+    async def _replies(self, *call: object) -> AsyncGenerator[Any, None]:
+        try:
+            reader, writer = await asyncio.open_unix_connection(self._socket)
+            with contextlib.closing(writer):
+                await send(writer, call)
+                while not isinstance(reply := await receive(reader), InfermuxError):
+                    yield reply
+        except (OSError, EOFError) as error:
+            raise EngineFailed(f"{self.process.label} hung up.", "Retry.") from error
+        raise reply

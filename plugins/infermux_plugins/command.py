@@ -1,0 +1,76 @@
+"""The `command` engine: any OpenAI-style server, started on demand."""
+
+from typing import Annotated, get_args
+
+from msgspec import Meta
+
+from infermux.sdk import (
+    Capabilities,
+    Engine,
+    Feature,
+    InvalidModel,
+    Launch,
+    MemoryEstimate,
+    Operation,
+    Placement,
+    ServerEngine,
+    ServerOptions,
+    Site,
+    Variant,
+    device_masks,
+    hookimpl,
+)
+
+UrlPath = Annotated[str, Meta(pattern=r"^(/[!-~]*)?\Z")]
+
+
+class Options(ServerOptions, frozen=True, kw_only=True):
+    command: Annotated[tuple[str, ...], Meta(min_length=1)]
+    model: str | None = None
+    base_path: UrlPath = "/v1"
+    ready_path: UrlPath | None = None
+
+
+class CommandEngine(ServerEngine):
+    name = "command"
+    options = Options
+    device_kinds = ("cuda", "rocm", "metal", "intel-gpu", "cpu", "npu")
+
+    async def inspect(self, variant: Variant) -> Capabilities:
+        self.program(variant)
+        if not (_mentions(variant, "{port}") or _mentions(variant, "{socket}")):
+            raise InvalidModel(
+                "The command doesn't say where the server is to listen.",
+                "Put {port} or {socket} in `options.command`, or in `env`.",
+            )
+        return Capabilities(
+            operations=frozenset([variant.task] if variant.task else get_args(Operation)),
+            modalities=variant.modalities or frozenset({"text"}),
+            features=frozenset(get_args(Feature)),
+            # Nothing is known of its size until it has run once.
+            memory=MemoryEstimate(fixed=2**30, measurable=True),
+            spread="any",
+            forward=frozenset(variant.options.forward),
+        )
+
+    async def launch(self, variant: Variant, placement: Placement, site: Site) -> Launch:
+        options: Options = variant.options
+        base = options.base_path.rstrip("/")
+        listen = options.listen or ("port" if _mentions(variant, "{port}") else "socket")
+        return Launch(
+            env=device_masks(placement.devices),
+            model=options.model or variant.model,
+            on_socket=listen == "socket",
+            base_path=base,
+            ready_path=options.ready_path or f"{base}/models",
+        )
+
+
+def _mentions(variant: Variant, placeholder: str) -> bool:
+    words = (*variant.options.command, *variant.options.args, *variant.env.values())
+    return any(placeholder in word for word in words)
+
+
+@hookimpl
+def infermux_engines() -> list[Engine]:
+    return [CommandEngine()]

@@ -1,0 +1,204 @@
+"""The `ovms` engine: OpenVINO Model Server, 2026.2 or later."""
+
+import asyncio
+import contextlib
+import json
+import math
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from msgspec import field, structs
+
+from infermux.sdk import (
+    Capabilities,
+    ContextLengthExceeded,
+    Engine,
+    EngineFailed,
+    Event,
+    Feature,
+    Finish,
+    InfermuxError,
+    InvalidModel,
+    InvalidRequest,
+    JsonTokenizer,
+    Launch,
+    Placement,
+    PromptCounter,
+    Request,
+    ServerEngine,
+    ServerModel,
+    ServerOptions,
+    Site,
+    StopScanner,
+    TextDelta,
+    Variant,
+    as_arguments,
+    cache_dir,
+    error_message,
+    hookimpl,
+    json_grammar,
+    our_masks,
+    quote,
+    read_metadata,
+)
+from infermux_plugins.openvino.memory import estimate
+from infermux_plugins.openvino.options import Options as LibraryOptions
+from infermux_plugins.openvino.support import device_name
+
+_GIB = 2**30
+_MOST_STOPS = 4
+_TASKS = {
+    "generate": "text_generation",
+    "embed": "embeddings",
+    "rerank": "rerank",
+    "transcribe": "speech2text",
+}
+# What other servers take, and OVMS does not. None of them is a demand.
+_UNKNOWN_FIELDS = ("repeat_penalty", "parallel_tool_calls", "top_n")
+
+
+class Options(ServerOptions, frozen=True, kw_only=True):
+    target_device: str | None = None
+    properties: dict[str, str | int | float | bool] = field(default_factory=dict)
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+
+
+class OvmsModel(ServerModel):
+    _counter = PromptCounter(JsonTokenizer)
+
+    async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        if len(request.stop) > _MOST_STOPS:
+            cause = f"OVMS takes at most {_MOST_STOPS} stop strings."
+            raise InvalidRequest(cause, "Send fewer.", param="stop")
+        if isinstance(request.prompt, tuple):
+            raise InvalidRequest("OVMS takes no token ids.", "Send text.", param="prompt")
+        if request.response_format:
+            # It would ignore a schema that it cannot compile.
+            await asyncio.to_thread(json_grammar, request.response_format.schema)
+        request = await self._within_window(request)
+        # It always streams the stop string too.
+        stops = StopScanner(request.stop)
+        async with contextlib.aclosing(super().generate(request)) as events:
+            async for event in events:
+                if isinstance(event, TextDelta):
+                    if text := stops.feed(event.text):
+                        yield TextDelta(text)
+                    continue
+                if text := stops.finish():
+                    yield TextDelta(text)
+                if isinstance(event, Finish) and stops.found:
+                    event = Finish("stop", event.usage, stops.found)
+                yield event
+
+    async def _within_window(self, request: Request) -> Request:
+        """OVMS knows only the model's own window, and not the one that its cache was sized for."""
+        if not self.context or request.modalities() != {"text"}:
+            return request
+        tokens = await self._counter.count(self.variant, request)
+        if (room := self.context - tokens) < 1:
+            raise ContextLengthExceeded.of(tokens, self.context)
+        return structs.replace(request, max_tokens=min(request.max_tokens or room, room))
+
+    def adapt(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        body = {k: v for k, v in body.items() if v is not None and k not in _UNKNOWN_FIELDS}
+        if path == "/embeddings" and not all(isinstance(item, str) for item in body["input"]):
+            raise InvalidRequest("OVMS takes no token ids.", "Send text.", param="input")
+        if path == "/audio/transcriptions":
+            return {k: v for k, v in body.items() if k not in ("prompt", "response_format")}
+        if body.get("top_p") == 0 or body.get("min_p") == 1:
+            body |= {"temperature": 0, "top_p": 1, "min_p": 0}
+        if body.get("temperature", 0) > 2:
+            cause = "OVMS takes a temperature of at most 2."
+            raise InvalidRequest(cause, "Lower it.", param="temperature")
+        if body.get("top_k") == 0:
+            body["top_k"] = -1
+        if "seed" in body:
+            body["seed"] %= 2**32
+        return body
+
+    def error(self, status: int, body: bytes) -> InfermuxError:
+        # A fault in its graph is a 400 too, whatever caused it.
+        message = error_message(body)
+        if "Mediapipe" in message and ("CL_" in message or "INVALID_ARGUMENT" not in message):
+            return EngineFailed(f"OVMS failed: {quote(message[-500:], 500)}.", "Retry.")
+        return super().error(400 if "INVALID_ARGUMENT" in message else status, body)
+
+
+class OvmsEngine(ServerEngine):
+    name = "ovms"
+    formats = ("openvino",)
+    options = Options
+    model_class = OvmsModel
+    device_kinds = ("intel-gpu", "cpu", "npu")
+    programs = (("ovms",),)
+    install = "Unpack a release of OpenVINO Model Server and put its bin folder on PATH"
+
+    async def inspect(self, variant: Variant) -> Capabilities:
+        assert variant.weights
+        options: Options = variant.options
+        self.program(variant)
+        if variant.chat_template:
+            raise InvalidModel("OVMS takes only the model's template.", "Remove `chat_template`.")
+        if options.listen == "socket":
+            raise InvalidModel("OVMS cannot listen on a socket.", "Remove `options.listen`.")
+        metadata = await asyncio.to_thread(read_metadata, variant.weights)
+        task = variant.task or metadata.operation
+        memory = estimate(variant.weights, metadata, LibraryOptions(properties=options.properties))
+        features: set[Feature] = {"completion", "response_format"}
+        if options.tool_parser or "tool" in (metadata.chat_template or ""):
+            features.add("tools")
+        return Capabilities(
+            operations=frozenset({task}),
+            # It would ignore audio in a chat.
+            modalities=metadata.modalities - ({"audio"} if task == "generate" else set()),
+            features=frozenset(features),
+            context=metadata.context,
+            # Its cache is sized in whole gigabytes.
+            memory=structs.replace(
+                memory, fixed=memory.fixed + _GIB * (task == "generate"), measurable=False
+            ),
+            forward=frozenset(options.forward),
+        )
+
+    async def launch(self, variant: Variant, placement: Placement, site: Site) -> Launch:
+        assert variant.weights
+        assert placement.context
+        options: Options = variant.options
+        metadata = await asyncio.to_thread(read_metadata, variant.weights)
+        task, device = variant.task or metadata.operation, placement.devices[0]
+        flags: dict[str, Any] = {
+            "--model_path": variant.weights.path,
+            "--model_name": "model",
+            "--task": _TASKS[task],
+            "--target_device": options.target_device or device_name(device),
+            "--rest_port": site.port,
+            "--rest_bind_address": "127.0.0.1",
+            "--grpc_bind_address": "127.0.0.1",
+            "--cache_dir": cache_dir("ovms"),
+            "--plugin_config": json.dumps(options.properties) if options.properties else None,
+        }
+        if task == "embed":
+            flags["--pooling"] = metadata.pooling.upper()
+        elif task == "generate":
+            flags["--tool_parser"] = options.tool_parser
+            flags["--reasoning_parser"] = options.reasoning_parser
+            if device.kind == "npu":
+                flags["--max_prompt_len"] = placement.context
+            else:
+                library = LibraryOptions(properties=options.properties)
+                size = estimate(variant.weights, metadata, library).per_token * placement.context
+                flags["--cache_size"] = max(math.ceil(size / _GIB), 1)
+                flags["--max_num_seqs"] = placement.slots
+        return Launch(
+            args=as_arguments(flags),
+            # Under the gateway's own masks, it names the devices as the probe did.
+            env=our_masks() | {"API_KEY": site.key},
+            base_path="/v3",
+            ready_path="/v2/models/model/ready",
+        )
+
+
+@hookimpl
+def infermux_engines() -> list[Engine]:
+    return [OvmsEngine()]

@@ -1,0 +1,146 @@
+"""The `vllm` engine: safetensors models, on CUDA, ROCm, XPU or the CPU, or on a Ray cluster."""
+
+import asyncio
+import json
+from typing import Any, get_args
+
+from infermux.sdk import (
+    Capabilities,
+    Device,
+    Engine,
+    Feature,
+    Launch,
+    MemoryEstimate,
+    Placement,
+    ServerEngine,
+    ServerModel,
+    Site,
+    Sleep,
+    Variant,
+    as_arguments,
+    hookimpl,
+    read_metadata,
+)
+from infermux_plugins.vllm.installation import built_for, refusal
+from infermux_plugins.vllm.options import Options
+from infermux_plugins.vllm.parsers import parsers_for
+from infermux_plugins.vllm.resources import (
+    ASLEEP_BYTES,
+    HOST_BYTES,
+    estimate,
+    resources,
+    weights_size,
+)
+
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",
+}
+_SLEEPS_ON = ("cuda", "rocm", "intel-gpu")
+
+
+class VllmModel(ServerModel):
+    def adapt(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        if body.get("top_p") == 0:
+            body = body | {"top_p": 1, "temperature": 0}
+        if path == "/audio/transcriptions":
+            return body
+        body.pop("repeat_penalty", None)
+        for message in body.get("messages", ()):
+            if "reasoning_content" in message:
+                message["reasoning"] = message["reasoning_content"]
+        return body
+
+    async def sleep(self) -> None:
+        await self.call("POST", f"{self.origin}/sleep?level=1")
+
+    async def wake(self) -> None:
+        await self.call("POST", f"{self.origin}/wake_up")
+
+
+class VllmEngine(ServerEngine):
+    name = "vllm"
+    formats = ("safetensors",)
+    options = Options
+    model_class = VllmModel
+    device_kinds = ("cuda", "rocm", "intel-gpu", "cpu")
+    programs = (("vllm",),)
+    install = "Run `pip install vllm`, best in an environment of its own that `python` names"
+
+    async def refuses(self, device: Device) -> str | None:
+        program = self.program(Variant(model="", name="", options=Options()))
+        return refusal(device.kind, await asyncio.to_thread(built_for, program))
+
+    async def inspect(self, variant: Variant) -> Capabilities:
+        assert variant.weights
+        options: Options = variant.options
+        built = await asyncio.to_thread(built_for, self.program(variant))
+        metadata = await asyncio.to_thread(read_metadata, variant.weights)
+        features: set[Feature] = set(get_args(Feature))
+        if not parsers_for(variant, metadata)[0]:
+            features.remove("tools")
+        refusals = {kind: why for kind in self.device_kinds if (why := refusal(kind, built))}
+        memory = estimate(variant, metadata)
+        sleep = Sleep(
+            kinds=_SLEEPS_ON, per_device=ASLEEP_BYTES, host=weights_size(variant, metadata)
+        )
+        if options.ray:
+            # Ray places the workers. What runs under the gateway is only the API server.
+            memory = MemoryEstimate(fixed=HOST_BYTES)
+            refusals = dict.fromkeys(_SLEEPS_ON, "Ray chooses the cards. Remove `devices`.")
+        return Capabilities(
+            operations=frozenset({variant.task or metadata.operation}),
+            modalities=metadata.modalities,
+            features=frozenset(features),
+            context=metadata.context,
+            memory=memory,
+            spread="even",
+            card_counts=tuple(n for n in range(1, 65) if (metadata.heads or 1) % n == 0),
+            refusals=refusals,
+            sleep=sleep if options.sleeps else None,
+            forward=frozenset(options.forward),
+        )
+
+    async def launch(self, variant: Variant, placement: Placement, site: Site) -> Launch:
+        assert variant.weights
+        options: Options = variant.options
+        metadata = await asyncio.to_thread(read_metadata, variant.weights)
+        flags, env = resources(variant, metadata, placement)
+        on_socket = options.listen != "port"
+        flags |= (
+            {"--uds": site.socket} if on_socket else {"--host": "127.0.0.1", "--port": site.port}
+        )
+        flags |= {
+            "--served-model-name": "model",
+            "--max-model-len": min(placement.context or 2**31, metadata.context or 2**31),
+            "--max-num-seqs": placement.slots,
+            # With no list it would fetch from anywhere. It is only ever sent bytes.
+            "--allowed-media-domains": "none.invalid",
+        }
+        switches = ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
+        task = variant.task or metadata.operation
+        if task in ("embed", "rerank"):
+            flags["--runner"] = "pooling"
+        elif task == "generate":
+            tools, flags["--reasoning-parser"] = parsers_for(variant, metadata)
+            flags["--tool-call-parser"] = tools
+            switches += ["--enable-auto-tool-choice"] * bool(tools)
+            if unwanted := metadata.modalities - (variant.modalities or metadata.modalities):
+                flags["--limit-mm-per-prompt"] = json.dumps(dict.fromkeys(sorted(unwanted), 0))
+        if variant.chat_template:
+            flags["--chat-template"] = site.write("template.jinja", variant.chat_template)
+        if options.sleeps and placement.devices[0].kind in _SLEEPS_ON:
+            switches.append("--enable-sleep-mode")
+            env["VLLM_SERVER_DEV_MODE"] = "1"
+        return Launch(
+            args=["serve", str(variant.weights.path), *as_arguments(flags), *switches],
+            env=_ENVIRONMENT | env | {"VLLM_API_KEY": site.key},
+            on_socket=on_socket,
+        )
+
+
+@hookimpl
+def infermux_engines() -> list[Engine]:
+    return [VllmEngine()]

@@ -1,0 +1,85 @@
+"""Real vLLM, on the CPU."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import tempfile
+
+import psutil
+
+from infermux.testing import run_gateway, wait_until
+from infermux.testing.conformance import EngineConformance
+from tests import assets
+from tests.support import QUESTION, OfficialClient, alive, free_port, instances, text_of
+
+GREEDY = {"temperature": 0, "max_tokens": 12}
+
+
+def vllm(source=assets.SMOL, **options):
+    return {
+        "engine": "vllm",
+        "source": source,
+        "python": str(assets.vllm_env() / "python"),
+        "env": {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1"},
+        "options": {"dtype": "float32", "args": ["--enforce-eager"], **options},
+    }
+
+
+class TestVllm(OfficialClient, EngineConformance):
+    @classmethod
+    def variant(cls):
+        return vllm() | {"context": 1024}
+
+
+def test_it_makes_room_for_an_in_process_model_and_comes_back():
+    models = {
+        "big": vllm() | {"context": 1024},
+        "small": {"engine": "openvino", "source": assets.SMOL, "context": 1024},
+    }
+    with run_gateway({"models": models, "devices": {"cpu": {"memory": "2.6GiB"}}}) as gateway:
+        for name in ("big", "small", "big"):
+            before = [process.pid for process in psutil.Process().children(True)]
+            assert "Paris" in text_of(gateway.chat(QUESTION, model=name, **GREEDY))
+            assert list(instances(gateway)) == [name]
+            assert name == "big" or (before and not any(map(alive, before)))
+
+
+@contextlib.contextmanager
+def ray_cluster():
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        command = [assets.vllm_env() / "ray", "start", "--head", "--block", f"--port={port}"]
+        command += ["--node-ip-address=127.0.0.1", "--include-dashboard=false", "--num-cpus=4"]
+        command += ["--disable-usage-stats", "--object-store-memory=200000000"]
+        env = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "PYTHONUNBUFFERED": "1"}
+        with subprocess.Popen(
+            [*command, f"--temp-dir={folder}"],
+            env=env,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        ) as head:
+            try:
+                assert any("Ray runtime started" in line for line in head.stdout)
+                yield f"127.0.0.1:{port}", psutil.Process(head.pid)
+            finally:
+                for process in psutil.Process(head.pid).children(True):
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
+                os.killpg(head.pid, signal.SIGKILL)
+
+
+def test_on_a_ray_cluster():
+    def workers():
+        return [p for p in head.children(True) if alive(p.pid) and "RayWorker" in str(p.cmdline())]
+
+    with ray_cluster() as (address, head):
+        variant = vllm(ray=address) | {"context": 1024}
+        variant["options"]["args"] += ["--kv-cache-memory-bytes", 2**28]
+        variant["env"] |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+        variant["env"] |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        with run_gateway({"models": {"m": variant}}) as gateway:
+            assert "Paris" in text_of(gateway.chat(QUESTION, **GREEDY))
+            assert workers()
+        wait_until(lambda: not workers())

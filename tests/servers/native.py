@@ -1,0 +1,54 @@
+"""A plugin whose engine crashes or hangs the way that a native library does."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import time
+from pathlib import Path
+
+import msgspec
+
+from infermux import sdk
+from infermux.testing import ScriptedEngine
+
+
+def segfault():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    ctypes.string_at(0)
+
+
+def script(request):
+    order = request.messages[-1].parts[0].text if request.messages else ""
+    if order == "hang":
+        time.sleep(600)
+    yield f"{os.getpid()} "
+    if order == "crash":
+        yield 0.01
+        segfault()
+    if order == "env":
+        yield os.environ.get("GREETING", "unset") + os.environ.get("SECRET", "")
+        return
+    for number in range(10**6 if order == "endless" else 40):
+        yield 0.001
+        yield f"word{number} "
+
+
+class Options(msgspec.Struct):
+    crash_if: str = ""
+
+
+class Native(ScriptedEngine):
+    options = Options
+
+    @contextlib.asynccontextmanager
+    async def open(self, variant, placement):
+        if variant.options.crash_if and Path(variant.options.crash_if).exists():  # noqa: ASYNC240
+            segfault()
+        async with super().open(variant, placement) as model:
+            yield model
+
+
+@sdk.hookimpl
+def infermux_engines():
+    return [Native(script, name="native")]

@@ -46,6 +46,10 @@ class MediaInvalid(InvalidRequest):
     code = "media_invalid"
 
 
+class MediaFetchFailed(InvalidRequest):
+    code = "media_fetch_failed"
+
+
 class ContextLengthExceeded(InvalidRequest):
     code = "context_length_exceeded"
     # The prompt's length and the window, if they are known.

@@ -1,0 +1,47 @@
+"""Loaded media as arrays, for engines in this process. `pixels` and `samples` block."""
+
+import io
+import wave
+from typing import TYPE_CHECKING
+
+from infermux.core.request import Media
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+def pixels(media: Media) -> "NDArray[np.uint8]":
+    """RGB, shaped (height, width, 3)."""
+    import numpy as np
+    from PIL import Image
+
+    with Image.open(io.BytesIO(media.data), formats=("PNG", "JPEG")) as image:
+        return np.array(image if image.mode == "RGB" else image.convert("RGB"), np.uint8)
+
+
+def samples(media: Media, rate: int = 16_000) -> "NDArray[np.float32]":
+    """Mono, between -1 and 1."""
+    import numpy as np
+
+    with wave.open(io.BytesIO(media.data)) as file:
+        own_rate = file.getframerate()
+        values = np.frombuffer(file.readframes(file.getnframes()), np.int16).astype(np.float32)
+    values /= 32768
+    if rate == own_rate:
+        return values
+
+    import av
+
+    from infermux.media.transcoder import resample
+
+    whole = av.AudioFrame.from_ndarray(values[None], format="flt", layout="mono")
+    whole.sample_rate = own_rate
+    pieces = [frame.to_ndarray()[0] for frame in resample([whole], "flt", rate)]
+    # Too few samples to fill the filter come out as none.
+    return np.concatenate([values[:0], *pieces], dtype=np.float32).clip(-1, 1)
+
+
+def seconds(media: Media) -> float:
+    with wave.open(io.BytesIO(media.data)) as file:
+        return float(file.getnframes() / file.getframerate())

@@ -1,0 +1,62 @@
+"""Decoded media by its content, and what each fetched link held. For one thread only."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+
+from msgspec import Struct
+
+from infermux.core.request import Media
+
+# So that a flood of tiny items is bounded too.
+ENTRY_BYTES = 512
+
+
+class Decoded(Struct, frozen=True):
+    media: Media
+    # What its pixels or samples take in memory.
+    size: int
+
+
+class _Pointer(Struct, frozen=True):
+    content: Hashable
+    expires: float
+
+
+class Cache:
+    """Holds up to `capacity` bytes, and drops the least recently used first."""
+
+    def __init__(self, capacity: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._capacity = capacity
+        self._clock = clock
+        self._entries: OrderedDict[Hashable, Decoded | _Pointer] = OrderedDict()
+        self._used = 0
+
+    def get(self, key: Hashable) -> Decoded | None:
+        if (entry := self._entries.get(key)) is None:
+            return None
+        self._entries.move_to_end(key)
+        if isinstance(entry, Decoded):
+            return entry
+        return self.get(entry.content) if self._clock() < entry.expires else None
+
+    def put(self, content: Hashable, decoded: Decoded) -> None:
+        self._store(content, decoded)
+
+    def point(self, link: Hashable, content: Hashable, seconds: float) -> None:
+        """For this long, `link` stands for `content`."""
+        self._store(link, _Pointer(content, self._clock() + seconds))
+
+    def _store(self, key: Hashable, entry: Decoded | _Pointer) -> None:
+        if _cost(entry) > self._capacity:
+            return
+        if old := self._entries.pop(key, None):
+            self._used -= _cost(old)
+        self._entries[key] = entry
+        self._used += _cost(entry)
+        while self._used > self._capacity:
+            self._used -= _cost(self._entries.popitem(last=False)[1])
+
+
+def _cost(entry: Decoded | _Pointer) -> int:
+    return ENTRY_BYTES + (len(entry.media.data) if isinstance(entry, Decoded) else 0)

@@ -1,0 +1,43 @@
+"""The `[media]` config table, and the media keys of `[limits]`."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from infermux.core.errors import RequestTooLarge
+from infermux.core.units import Duration, Size, format_size
+
+
+class MediaSettings(Struct, frozen=True, kw_only=True):
+    allowed_domains: tuple[str, ...] = ()
+    allowed_networks: tuple[str, ...] = ()
+    allowed_local_paths: tuple[str, ...] = ()
+    max_redirects: Annotated[int, Meta(ge=0, le=20)] = 3
+    fetch_timeout: Duration = Duration(30)
+    cache: Size = Size(256 * 2**20)
+    cache_time: Duration = Duration(600)
+
+
+class MediaLimits(Struct, frozen=True, kw_only=True):
+    media_items: Annotated[int, Meta(ge=0)] = 256
+    media_size: Size = Size(25 * 2**20)
+    media_decoded: Size = Size(2 * 2**30)
+    # Pillow has a ceiling of its own, just above this.
+    image_pixels: Annotated[int, Meta(ge=1, le=178_000_000)] = 50_000_000
+    audio_duration: Duration = Duration(3600)
+
+
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise RequestTooLarge(
+            f"it is larger than {format_size(limit)}.",
+            "Send a smaller file, or raise `limits.media_size`.",
+        )
+
+
+def check_decoded(size: float, limits: MediaLimits) -> None:
+    if size > limits.media_decoded:
+        raise RequestTooLarge(
+            f"the request's media decodes to more than {format_size(limits.media_decoded)}.",
+            "Send fewer or smaller items, or raise `limits.media_decoded`.",
+        )

@@ -1,0 +1,107 @@
+"""The program that runs FFmpeg: a sound file on its input, raw 16 kHz mono samples on its output.
+
+FFmpeg believes the tables in a file, so a few kilobytes of M4A can make it fill gigabytes before
+it returns a sample. Only a process can be given a limit on that. This one imports nothing of ours,
+so that it starts quickly.
+"""
+
+import contextlib
+import io
+import itertools
+import resource
+import sys
+from collections.abc import Iterable, Iterator
+
+import av
+from av.container import InputContainer
+
+RATE = 16_000
+SOURCE_RATES = range(1000, 384_001)
+# Beyond the file itself.
+MEMORY = 256 * 2**20
+# The exit status for a sound that is over the limit.
+TOO_LONG = 3
+
+_CODECS = (
+    *("aac", "alac", "flac", "mp2", "mp3", "mp3float", "opus", "libopus", "vorbis"),
+    *("adpcm_ima_wav", "adpcm_ms", "gsm_ms"),
+    *sorted(name for name in av.codecs_available if name.startswith("pcm_")),
+)
+# FFmpeg also reads playlists and scripts, which name other URLs and files. It gets no such
+# reader, and no protocol to open anything with. Nor does it decode video or cover art to probe.
+_OPTIONS = {
+    "format_whitelist": "wav,mp3,flac,ogg,mov,matroska,aac",
+    "protocol_whitelist": "none",
+    "codec_whitelist": ",".join(_CODECS),
+}
+# FFmpeg may guess the length of these from their first frames.
+_GUESSED_LENGTH = ("mp3", "aac", "wav")
+
+
+class TooLong(Exception):
+    pass
+
+
+def transcode(data: bytes, longest: float) -> Iterator[memoryview]:
+    """16-bit samples. Any error but TooLong means that the file cannot be read."""
+    with av.open(io.BytesIO(data), "r", options=_OPTIONS, metadata_errors="ignore") as container:
+        for frame in resample(_frames(container, longest), "s16", RATE):
+            yield memoryview(frame.planes[0])[: frame.samples * 2]
+
+
+def resample(frames: Iterable[av.AudioFrame], kind: str, rate: int) -> Iterator[av.AudioFrame]:
+    """Mono frames with samples of this kind, such as "s16", at this rate."""
+    # Joined files change their rate or channels part-way.
+    for _, run in itertools.groupby(frames, lambda f: (f.format.name, f.layout.name, f.rate)):
+        resampler = av.AudioResampler(kind, "mono", rate, threads=1)
+        for frame in run:
+            yield from resampler.resample(frame)
+        yield from resampler.resample(None)
+
+
+def _frames(container: InputContainer, longest: float) -> Iterator[av.AudioFrame]:
+    streams = [s for s in container.streams.audio if s.codec_context and s.name in _CODECS]
+    if not streams:
+        raise ValueError("no audio in a supported codec")
+    declared = (container.duration or 0) / av.time_base
+    if declared > longest and container.format.name not in _GUESSED_LENGTH:
+        raise TooLong
+    # The stack of each thread would count against the memory limit.
+    streams[0].codec_context.thread_count = 1
+    seconds = 0.0
+    for packet in container.demux(streams[0]):
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            # As players do. A tag in the middle of an MP3, or a cut-off end, looks like this.
+            continue
+        for frame in frames:
+            if frame.sample_rate not in SOURCE_RATES:
+                raise ValueError("unsupported sample rate")
+            # A header may lie or say nothing, so the samples are counted too.
+            seconds += frame.samples / frame.sample_rate
+            if seconds > longest:
+                raise TooLong
+            frame.pts = None
+            yield frame
+
+
+def main(longest: float) -> int:
+    data = sys.stdin.buffer.read()
+    for kind, limit in (
+        (resource.RLIMIT_DATA, MEMORY + len(data)),
+        (resource.RLIMIT_CPU, 30 + int(longest / 30)),
+        (resource.RLIMIT_CORE, 0),
+    ):
+        # It fails where a lower limit is already set, and for memory on macOS.
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(kind, (limit, limit))
+    try:
+        sys.stdout.buffer.writelines(transcode(data, longest))
+    except TooLong:
+        return TOO_LONG
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(float(sys.argv[1])))

@@ -2,11 +2,11 @@
 
 import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
-from importlib.metadata import version
 from pathlib import Path
 
 import filelock
@@ -77,8 +77,8 @@ def export_env():
 
 
 def llama_cpp_source():
-    """The llama.cpp that is installed, for its converter, vocabularies and templates."""
-    release = version("llama-cpp-python")
+    """The llama.cpp that is pinned, for its converter, vocabularies and templates."""
+    release = re.search(r"llama-cpp-python==(\S+)", (ROOT / "constraints.txt").read_text())[1]
 
     def make(folder):
         name = "llama-cpp-python"

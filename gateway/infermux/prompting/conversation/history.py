@@ -1,0 +1,199 @@
+"""Rewrites messages into a form that a template accepts. Each step keeps the text in order."""
+
+import itertools
+import json
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from infermux.prompting.conversation.habits import Habits
+from infermux.prompting.parsing.mistral import call_id
+from infermux.prompting.parsing.syntax import Syntax
+
+RESULT_TAGS = ("<tool_response>", "</tool_response>")
+# The only words that are put into anyone's mouth.
+_FIRST_TURN = "Begin."
+_AFTER_RESULT = "Understood."
+_NO_RESULT = "(no result)"
+
+
+@dataclass
+class PastCall:
+    name: str
+    arguments: dict[str, Any]
+    result: str | None = None
+
+
+@dataclass
+class Turn:
+    """A message. An assistant's turn holds the results of its calls."""
+
+    role: str
+    text: str = ""
+    reasoning: str = ""
+    calls: list[PastCall] = field(default_factory=list)
+    name: str | None = None
+    # It was a system message or a result, and shares a turn with the user's text after it.
+    joins: bool = False
+
+
+def adapt(
+    messages: Iterable[Mapping[str, Any]], habits: Habits, syntax: Syntax, tool_prompt: str
+) -> list[Turn]:
+    turns = _read(messages)
+    if tool_prompt:
+        if not turns or turns[0].role != "system":
+            turns.insert(0, Turn("system"))
+        turns[0].text = _paragraphs([turns[0].text, tool_prompt])
+    if not habits.writes_calls:
+        turns = list(_calls_as_text(turns, syntax))
+    if not habits.empty_turns:
+        turns = [turn for turn in turns if turn.role != "assistant" or turn.text or turn.calls]
+    for at, turn in enumerate(turns):
+        if turn.role == "system" and not (habits.late_system if at else habits.system):
+            turn.role, turn.joins = "user", at == 0
+    first = int(bool(turns) and turns[0].role == "system")
+    if not habits.any_start and (len(turns) == first or turns[first].role != "user"):
+        turns.insert(first, Turn("user", _FIRST_TURN))
+    return list(_separate(_merge(turns, habits), habits))
+
+
+def _read(messages: Iterable[Mapping[str, Any]]) -> list[Turn]:
+    turns: list[Turn] = []
+    waiting: dict[object, deque[PastCall]] = {}
+    answered: list[PastCall] = []
+
+    def settle(last: bool) -> None:
+        if not waiting:
+            return
+        unanswered = [call for call in turns[-1].calls if call.result is None]
+        # Many templates pair results with calls by position alone.
+        turns[-1].calls = answered + unanswered
+        if answered or not last:
+            for call in unanswered:
+                call.result = _NO_RESULT
+        waiting.clear()
+        answered.clear()
+
+    for message in messages:
+        role = "system" if message["role"] == "developer" else message["role"]
+        text = message.get("content") or ""
+        if role == "tool" and (queue := waiting.get(message.get("tool_call_id"))):
+            answered.append(queue.popleft())
+            answered[-1].result = text
+            continue
+        settle(last=False)
+        if role == "tool":
+            turns.append(_result_as_text(text))
+        elif role == "system" and len(turns) == 1 and turns[0].role == "system":
+            turns[0].text = _paragraphs([turns[0].text, text])
+        else:
+            reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
+            turns.append(Turn(role, text, reasoning, name=message.get("name")))
+            waiting = defaultdict(deque)
+            for item in message.get("tool_calls") or ():
+                function = item["function"]
+                call = PastCall(function["name"], _mapping(function.get("arguments")))
+                turns[-1].calls.append(call)
+                waiting[item.get("id")].append(call)
+    settle(last=True)
+    return turns
+
+
+def _mapping(arguments: Any) -> dict[str, Any]:
+    value = arguments or {}
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            value = None
+    return dict(value) if isinstance(value, Mapping) else {"arguments": arguments}
+
+
+def _result_as_text(text: str) -> Turn:
+    return Turn("user", f"\n{text}\n".join(RESULT_TAGS), joins=True)
+
+
+def _calls_as_text(turns: list[Turn], syntax: Syntax) -> Iterator[Turn]:
+    for turn in turns:
+        written = [syntax.write(call.name, call.arguments) for call in turn.calls]
+        yield replace(turn, text="\n".join(filter(None, [turn.text, *written])), calls=[])
+        yield from (_result_as_text(call.result) for call in turn.calls if call.result is not None)
+
+
+def _merge(turns: list[Turn], habits: Habits) -> Iterator[Turn]:
+    groups: list[list[Turn]] = []
+    for turn in turns:
+        last = groups[-1][-1] if groups else None
+        # Some APIs send a call as a message of its own, after the text that led to it.
+        continues = bool(turn.calls) or not habits.repeats
+        if last and last.role == turn.role and not last.calls and (last.joins or continues):
+            groups[-1].append(turn)
+        else:
+            groups.append([turn])
+    for group in groups:
+        text = _paragraphs(turn.text for turn in group)
+        reasoning = _paragraphs(turn.reasoning for turn in group)
+        yield replace(group[0], text=text, reasoning=reasoning, calls=group[-1].calls)
+
+
+def _separate(turns: Iterable[Turn], habits: Habits) -> Iterator[Turn]:
+    after_result = False
+    for turn in turns:
+        if after_result and turn.role != "assistant" and not habits.user_after_tool:
+            yield Turn("assistant", _AFTER_RESULT)
+        after_result = bool(turn.calls)
+        if turn.calls and turn.text and habits.call_text == "apart":
+            yield replace(turn, calls=[])
+            turn = Turn("assistant", calls=turn.calls)
+        if habits.parallel_calls:
+            yield turn
+        else:
+            yield replace(turn, calls=turn.calls[:1])
+            yield from (Turn("assistant", calls=[call]) for call in turn.calls[1:])
+
+
+def _paragraphs(texts: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def write(turns: Iterable[Turn], habits: Habits) -> list[dict[str, Any]]:
+    """The messages as the template reads them."""
+    messages = []
+    # Ids are made from positions: clients rewrite theirs, which would change the prompt.
+    numbers = itertools.count()
+    for turn in turns:
+        message: dict[str, Any] = {"role": turn.role, "content": _content(turn.text, habits)}
+        messages.append(message)
+        if turn.name:
+            message["name"] = turn.name
+        if turn.calls and not turn.text and habits.null_content:
+            message["content"] = None
+        if turn.reasoning and habits.reasoning == "content":
+            thought = {"type": "thinking", "thinking": turn.reasoning}
+            message["content"] = [thought, {"type": "text", "text": turn.text}]
+        elif habits.reasoning and (turn.reasoning or _needs_reasoning(turn, habits)):
+            message[habits.reasoning] = turn.reasoning
+        for index, call in enumerate(turn.calls):
+            number = next(numbers)
+            count = index if habits.ids == "indexed" else number
+            key = call_id(number) if habits.ids == "plain" else f"functions.{call.name}:{count}"
+            arguments: object = call.arguments
+            if habits.arguments_as_text:
+                arguments = json.dumps(arguments, ensure_ascii=False)
+            function = {"name": call.name, "arguments": arguments}
+            item = {"id": key, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(item)
+            if call.result is not None:
+                result = {"role": "tool", "content": _content(call.result, habits)}
+                messages.append(result | {"tool_call_id": key, "name": call.name})
+    return messages
+
+
+def _needs_reasoning(turn: Turn, habits: Habits) -> bool:
+    return habits.needs_reasoning and turn.role == "assistant"
+
+
+def _content(text: str, habits: Habits) -> object:
+    return [{"type": "text", "text": text}] if habits.content_parts else text

@@ -1,0 +1,114 @@
+"""Where readers put what they find, and the rules for white space around markup."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from infermux.core.events import Event, ReasoningDelta, TextDelta, ToolCall
+from infermux.hosting.upstream_reply import new_call_id
+
+_BLANK = " \t\r\n"
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str
+    # Where it began, if that was after the start of the markup that it shares with others.
+    offset: int | None = None
+
+
+class Flow:
+    """Text of one kind. Blanks at its end wait until it is known whether markup follows."""
+
+    def __init__(self, emit: Callable[[str], None], blank: str, trim: bool) -> None:
+        self._emit = emit
+        self._blank = blank
+        self._trim = trim
+        self.restart()
+
+    def restart(self) -> None:
+        self._held: list[str] = []
+        self._begun = False
+        self.after_call = False
+
+    def write(self, text: str) -> None:
+        body = text.rstrip(self._blank)
+        rest = text[len(body) :]
+        if body:
+            if self._held:
+                body = "".join(self._held) + body
+                self._held.clear()
+            if not self._begun and (self._trim or self.after_call):
+                body = body.lstrip(self._blank)
+            self._begun, self.after_call = True, False
+            self._emit(body)
+        if rest:
+            self._held.append(rest)
+
+    def close(self) -> None:
+        if self._held and not (self._trim or self.after_call):
+            self._emit("".join(self._held))
+        self._held.clear()
+
+
+class Reply:
+    def __init__(self, has_tools: bool) -> None:
+        self.events: list[Event] = []
+        self.call_offsets: list[int] = []
+        self.thinking = False
+        self.truncated = False
+        # The offset of the markup that is being read as a call.
+        self.call_start: int | None = None
+        self.answer = Flow(self._text, _BLANK if has_tools else "", trim=False)
+
+    def add_calls(self, calls: list[Call], start: int) -> None:
+        for call in calls:
+            self.events.append(ToolCall(new_call_id(), call.name, call.arguments))
+            self.call_offsets.append(max(0, start if call.offset is None else call.offset))
+        self.answer.after_call = True
+
+    def forget(self) -> None:
+        """Discard what came of reading the prompt's own end."""
+        self.events.clear()
+        self.call_offsets.clear()
+        self.answer.restart()
+
+    def _text(self, text: str) -> None:
+        self.events.append(TextDelta(text))
+
+
+class Thought(Flow):
+    """Reasoning. A call in it is a draft, unless the model ends its reply right there."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(lambda text: reply.events.append(ReasoningDelta(text)), "\n", trim=True)
+        self._reply = reply
+        self._drafts: list[tuple[list[Call], int]] = []
+        self._markup: list[str] = []
+
+    def draft(self, calls: list[Call], start: int, markup: str) -> None:
+        self._drafts.append((calls, start))
+        self.keep(markup)
+
+    def keep(self, markup: str) -> None:
+        self._markup.append(markup)
+        self.after_call = True
+
+    def write(self, text: str) -> None:
+        if not self._drafts:
+            super().write(text)
+        elif text.strip(_BLANK):
+            self._give_up()
+            super().write(text)
+        else:
+            self._markup.append(text)
+
+    def end(self, closed: bool) -> None:
+        if closed or self._reply.truncated:
+            self._give_up()
+        for calls, start in self._drafts:
+            self._reply.add_calls(calls, start)
+
+    def _give_up(self) -> None:
+        super().write("".join(self._markup))
+        self._markup.clear()
+        self._drafts.clear()

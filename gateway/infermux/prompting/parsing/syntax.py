@@ -1,0 +1,172 @@
+"""What the families share: prose, with thoughts and calls between markers."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+from infermux.core.request import Tool
+from infermux.prompting.parsing.arguments import Schema
+from infermux.prompting.parsing.reply import Call, Flow, Reply, Thought
+from infermux.prompting.parsing.scanner import Malformed, Read, Scanner
+
+_NEWLINES = re.compile(r"\n*")
+_TAG = re.compile(r"<[^<>\s=\"]{1,40}>|\[/?[A-Z_]{3,24}\]")
+# How much of the prompt's end is searched for an open thought or call.
+_TAIL = 4096
+
+
+class Syntax:
+    """A family's way to write a reply. By itself, it has thoughts and no calls."""
+
+    thoughts: ClassVar[Mapping[str, str]] = {"<think>": "</think>"}
+    # A plain tag is a thought only at the start of a reply. Later, the model is talking about it.
+    thinks_anywhere = False
+    thought_label = ""
+    thought_end = "\n</think>\n\n"
+    # Markers that begin a call.
+    openers: tuple[str, ...] = ()
+    # Ordinary text that may begin a call, at the start of a reply.
+    bare: tuple[str, ...] = ()
+    # Markers that close a group of calls.
+    trailers: tuple[str, ...] = ()
+    # Markers that carry nothing, wherever they stand.
+    noise: tuple[str, ...] = ()
+    # The rest of the markup of calls and results.
+    inner: tuple[str, ...] = ()
+    stops: tuple[str, ...] = ()
+    ends: tuple[str, ...] = ()
+
+    def __init__(self, tools: Iterable[Tool] = (), prompt: str = "", template: str = "") -> None:
+        self.tools = {tool.name: tool.parameters for tool in tools}
+        self.prompt = prompt
+        self._template = template
+
+    def read_calls(self, s: Scanner, opener: str) -> Read[list[Call]]:
+        """Read what follows `opener`, or raise `Malformed`."""
+        raise NotImplementedError
+
+    def opening(self, name: str | None, after: str) -> str:
+        """What leads from `after` to a call's JSON arguments, or without a name, to the name."""
+        return ""
+
+    def closing(self) -> str:
+        """What follows the arguments of a call that stands alone."""
+        return ""
+
+    def end_thought(self) -> str:
+        return self.thought_end
+
+    def preamble(self, text: str) -> str:
+        """`text`, as the model would write it ahead of a call."""
+        return text
+
+    def write(self, name: str, arguments: Mapping[str, Any]) -> str:
+        return self.opening(name, "") + json.dumps(arguments, ensure_ascii=False) + self.closing()
+
+    def markers(self) -> frozenset[str]:
+        thoughts = (*self.thoughts, *self.thoughts.values())
+        return frozenset(
+            (*thoughts, *self.openers, *self.trailers, *self.noise, *self.inner, *self.stops)
+        )
+
+    def shows(self, pattern: str) -> bool:
+        """Whether the template, or else the prompt, has this sign of a generation."""
+        return re.search(pattern, self._template or self.prompt) is not None
+
+    def schema(self, name: str) -> Schema:
+        return Schema(self.tools.get(name))
+
+    def turn_so_far(self) -> str:
+        """The end of the prompt that may be the start of the reply."""
+        tail, markers = self.prompt[-_TAIL:], self.markers()
+        for tag in reversed(list(_TAG.finditer(tail))):
+            if tag[0] in self.stops or not any(tag[0] in marker for marker in markers):
+                tail = tail[tag.end() :]
+                break
+        for opener, closer in self.thoughts.items():
+            at = tail.rfind(opener)
+            if at > tail.rfind(closer):
+                return tail[at:]
+        return tail
+
+    def read(self, s: Scanner, reply: Reply) -> Read[None]:
+        blank = yield from s.space()
+        first = yield from s.take(*self.thoughts, *self.thoughts.values())
+        if first in self.thoughts:
+            yield from self._thought(s, reply, first)
+        elif first:
+            yield from s.run(_NEWLINES)
+        else:
+            reply.answer.write(blank)
+        if self.tools and (opener := (yield from s.take(*self.bare))):
+            yield from self._calls(s, reply, reply.answer, opener)
+        yield from self._prose(s, reply, reply.answer)
+
+    def _prose(self, s: Scanner, reply: Reply, flow: Flow) -> Read[None]:
+        markers = [*self.stops, *self.ends]
+        if flow is reply.answer:
+            markers += [*self.noise, *(self.thoughts if self.thinks_anywhere else ())]
+        if self.tools:
+            markers += [*self.openers, *self.trailers]
+        while marker := (yield from s.until(*markers, sink=flow.write)):
+            if marker in self.openers:
+                yield from self._calls(s, reply, flow, marker)
+            elif marker in self.thoughts:
+                yield from self._thought(s, reply, marker)
+            elif marker in self.trailers:
+                if not flow.after_call:
+                    flow.write(marker)
+                elif isinstance(flow, Thought):
+                    flow.keep(marker)
+            elif marker not in self.noise:
+                blank = yield from s.space()
+                if not (yield from self.over(s)):
+                    flow.write(marker + blank)
+
+    def _calls(self, s: Scanner, reply: Reply, flow: Flow, opener: str) -> Read[None]:
+        start = s.offset - len(opener)
+        if flow is reply.answer:
+            reply.call_start = start
+        try:
+            calls = yield from self.read_calls(s, opener)
+        except Malformed:
+            flow.write(s.since(start))
+        else:
+            if isinstance(flow, Thought):
+                flow.draft(calls, start, s.since(start))
+            else:
+                reply.add_calls(calls, start)
+        reply.call_start = None
+
+    def _thought(self, s: Scanner, reply: Reply, opener: str) -> Read[None]:
+        reply.thinking = True
+        yield from s.take(self.thought_label)
+        yield from s.run(_NEWLINES)
+        # The prompt opened the thought, and the model may open it again.
+        if (yield from s.take(opener)):
+            yield from s.take(self.thought_label)
+        thought = Thought(reply)
+        # With a scanner of its own, a broken draft of a call cannot run past the thought's end.
+        inside = Scanner(lambda inner: self._prose(inner, reply, thought), s.offset)
+        closed = yield from s.until(self.thoughts[opener], sink=inside.feed)
+        inside.end()
+        thought.end(bool(closed))
+        reply.thinking = not closed
+        yield from s.run(_NEWLINES)
+
+    def over(self, s: Scanner) -> Read[bool]:
+        """Whether the model has ended its reply here."""
+        return bool((yield from s.exhausted()) or (yield from s.peek(*self.stops, *self.ends)))
+
+    def close(self, s: Scanner, *closers: str) -> Read[bool]:
+        """Read a call's last marker, which models leave out before another call or the end."""
+        return bool(
+            (yield from s.accept(*closers))
+            or (yield from s.peek(*self.openers))
+            or (yield from self.over(s))
+        )
+
+    def require_close(self, s: Scanner, *closers: str) -> Read[None]:
+        if not (yield from self.close(s, *closers)):
+            raise Malformed

@@ -1,7 +1,9 @@
 """What both in-process engines must do, beyond the conformance suite."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
+import jsonschema
 import pytest
 
 from infermux.sdk import Job
@@ -35,6 +37,40 @@ class InProcessEngine(OfficialClient):
         jobs, emit = [], Job.emit
         monkeypatch.setattr(Job, "emit", lambda job, token: (jobs.append(job), emit(job, token)))
         return jobs
+
+    @pytest.mark.parametrize("choice", ["required", {"function": {"name": "weather"}}])
+    def test_a_forced_call_fits_its_schema(self, gateway, choice):
+        city = {"city": {"enum": ["Paris", "Rome"]}, "metric": {"type": "boolean"}}
+        schemas = {
+            name: {"properties": fields, "required": [*fields], "additionalProperties": False}
+            for name, fields in (("clock", {"zone": {"enum": ["UTC"]}}), ("weather", city))
+        }
+        tools = [{"function": {"name": name, "parameters": s}} for name, s in schemas.items()]
+        fields = {"tools": tools, "tool_choice": choice, "temperature": 0, "max_tokens": 100}
+        (reply,) = gateway.chat("What is the weather in Rome?", **fields).json()["choices"]
+        assert (reply["finish_reason"], reply["message"]["content"]) == ("tool_calls", None)
+        call = reply["message"]["tool_calls"][0]["function"]
+        jsonschema.validate(json.loads(call["arguments"]), schemas[call["name"]])
+        assert call["name"] == "weather" or choice == "required"
+
+    @pytest.mark.parametrize("dialect", ["chat/completions", "responses", "messages"])
+    def test_a_second_turn_finds_the_first_cached(self, gateway, dialect):
+        turns = [{"role": "user", "content": f"{dialect}: " + "Note these words down. " * 90}]
+        tool = {"name": "note", "input_schema": {"type": "object"}, "type": "function"}
+        usages = []
+        for _ in range(2):
+            body = {"input" if dialect == "responses" else "messages": turns}
+            body |= {"max_tokens": 4, "max_output_tokens": 4, "tools": [tool | {"function": tool}]}
+            usages.append(gateway.http.post(f"/v1/{dialect}", json=body).json()["usage"])
+            turns += [
+                {"role": "assistant", "content": "Done."},
+                {"role": "user", "content": "More."},
+            ]
+        first, second = usages
+        details = second.get("prompt_tokens_details") or second.get("input_tokens_details")
+        cached = details["cached_tokens"] if details else second["cache_read_input_tokens"]
+        prompt = first.get("prompt_tokens") or first["input_tokens"]
+        assert cached >= 0.9 * (prompt + first.get("cache_read_input_tokens", 0))
 
     def test_four_requests_share_steps(self, gateway, emitted):
         starts = (10, 20, 30, 40)

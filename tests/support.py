@@ -1,6 +1,8 @@
 """Helpers that several test modules share."""
 
+import base64
 import contextlib
+import io
 import json
 import os
 import re
@@ -8,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+import wave
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import get_args
 from urllib.parse import urlsplit
@@ -18,11 +21,13 @@ import numpy as np
 import openai
 import psutil
 import pytest
+from PIL import Image
 
-from infermux.sdk import Capabilities, Feature
+from infermux.sdk import Capabilities, Feature, Operation
 from infermux.testing import RunningGateway, ScriptedEngine, run_gateway
 
 EVERYTHING = Capabilities(
+    operations=frozenset(get_args(Operation)),
     modalities=frozenset({"text", "image", "audio"}),
     features=frozenset(get_args(Feature)),
     context=4096,
@@ -37,6 +42,31 @@ def scripted(*script, config=None, variant=None, **options):
     models = {"m": {"engine": "scripted", **(variant or {})}}
     with run_gateway({"models": models, **(config or {})}, [engine]) as gateway:
         yield gateway, engine
+
+
+def picture(colour="red", size=(64, 48)):
+    file = io.BytesIO()
+    Image.new("RGB", size, colour).save(file, "PNG")
+    return file.getvalue()
+
+
+def image_part(colour="red", size=(64, 48)):
+    url = "data:image/png;base64," + base64.b64encode(picture(colour, size)).decode()
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def tone(pitch=440, seconds=1.0):
+    file = io.BytesIO()
+    with wave.open(file, "wb") as sound:
+        sound.setparams((1, 2, 16_000, 0, "NONE", ""))
+        phase = np.arange(int(16_000 * seconds)) * (2 * np.pi * pitch / 16_000)
+        sound.writeframes((np.sin(phase) * 8000).astype("<i2").tobytes())
+    return file.getvalue()
+
+
+def audio_part(pitch=440, seconds=1.0):
+    data = base64.b64encode(tone(pitch, seconds)).decode()
+    return {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}
 
 
 def text_of(response):
@@ -96,7 +126,7 @@ def free_port():
 
 
 @contextlib.contextmanager
-def http_server(handle):
+def http_server(handle, port=0):
     """A loopback server whose every request goes to `handle(request_handler)`."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -117,7 +147,7 @@ def http_server(handle):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", port), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
@@ -180,11 +210,11 @@ class OfficialClient:
         assert "".join(chunk.choices[0].text for chunk in chunks) == " 5,"
 
 
-def write_gguf(path, architecture="llama", tensors=1, **fields):
+def write_gguf(path, architecture="llama", tensors=1, context=2048, **fields):
     """A well-formed GGUF that holds no real model."""
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, architecture)
-    writer.add_context_length(2048)
+    writer.add_context_length(context)
     for key, value in fields.items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for index in range(tensors):

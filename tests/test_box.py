@@ -19,7 +19,7 @@ from infermux.sdk import (
     Started,
 )
 from infermux.testing import ScriptedEngine, ScriptedProbe, run_gateway, wait_until
-from tests.support import error_of, infermux, text_of
+from tests.support import audio_part, error_of, image_part, infermux, text_of
 
 GIB = 2**30
 CPU = Device(id="cpu", memory=32 * GIB, cores=8, sockets=1)
@@ -27,8 +27,8 @@ BIG = Device(id="cuda:0", name="RTX 3090", memory=24 * GIB, used=0, uuid="GPU-a"
 SMALL = Device(id="cuda:1", name="RTX 3060", memory=12 * GIB, used=0, uuid="GPU-b")
 IGPU = Device(id="intel-gpu:0", memory=16 * GIB, shared=True, pci="0000:00:02.0")
 NPU = Device(id="npu:0", memory=32 * GIB, shared=True)
-IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-AUDIO = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}
+IMAGE = image_part()
+AUDIO = audio_part()
 
 
 @contextlib.contextmanager

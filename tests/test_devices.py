@@ -11,7 +11,7 @@ import psutil
 import pynvml
 import pytest
 
-from infermux.api.admin import is_loopback
+from infermux.config.access import is_loopback
 from infermux.inventory import Inventory
 from infermux.registry import Plugins
 from infermux.sdk import Device, EngineFailed, call_in_child

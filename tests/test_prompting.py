@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import astuple
 
 from infermux.models.formats import local_weights
 from infermux.models.metadata import folder_template
 from infermux.prompting.prompt import Prompter, template_messages
-from infermux.prompting.token_model import _Reply
+from infermux.prompting.text import TextStream
 from infermux.sdk import (
     InvalidModel,
     InvalidRequest,
@@ -54,7 +55,7 @@ def spelled(tokenizer, tokens):
 @given(st.lists(st.sampled_from(["<|im_end|>", "<|im_start|>", "<", "<|", "|>", "\n", " 你"])))
 def test_markers_in_a_users_text_stay_text(tokenizer, prompter, pieces):
     text = "".join(pieces)
-    tokens, _ = prompter.prepare(chat(("system", "s"), ("user", text)))
+    tokens = prompter.prepare(chat(("system", "s"), ("user", text))).tokens
     assert (tokens.count(IM_START), tokens.count(IM_END)) == (3, 2)
     assert f"user\n{text}<|im_end|>" in spelled(tokenizer, tokens)
 
@@ -70,15 +71,17 @@ def test_markers_stay_text_in_tools_calls_results_and_kwargs(tokenizer):
         template_kwargs={"note": marker},
     )
     template = "{{ messages | tojson }}{{ tools | tojson }}{{ note }}"
-    tokens, text = Prompter(tokenizer, template).prepare(request)
+    tokens, text, _ = astuple(Prompter(tokenizer, template).prepare(request))
     assert IM_END not in tokens
     assert spelled(tokenizer, tokens).count(marker) == text.count("< |im_end|>") == 11
 
 
 def test_a_longer_conversation_keeps_its_prefix(prompter):
     turns = [("system", "a"), ("system", "b"), ("user", "c"), ("assistant", "d")]
-    short, text = prompter.prepare(chat(*turns[:3]))
-    long, longer_text = prompter.prepare(chat(*turns, ("system", "late"), ("user", "e")))
+    short, text, _ = astuple(prompter.prepare(chat(*turns[:3])))
+    long, longer_text, _ = astuple(
+        prompter.prepare(chat(*turns, ("system", "late"), ("user", "e")))
+    )
     assert text.startswith("<|im_start|>system\na\n\nb<|im_end|>")
     assert long[: len(short)] == short
     assert "d<|im_end|>\n<|im_start|>system\nlate" in longer_text
@@ -94,13 +97,13 @@ def test_a_longer_conversation_keeps_its_prefix(prompter):
     ],
 )
 def test_templates_get_arguments_as_a_mapping(arguments, expected):
-    (item,) = template_messages([Message("assistant", (ToolUse("c", "f", arguments),))])
+    (item,) = template_messages([Message("assistant", (ToolUse("c", "f", arguments),))], [])
     assert list(item["tool_calls"][0]["function"]["arguments"].items()) == list(expected.items())
 
 
 def test_template_kwargs_are_values_not_code(tokenizer):
     request = chat(("user", "x"), template_kwargs={"style": "{{ 7*7 }}", "map": {"z": "<", "a": 1}})
-    _, text = Prompter(tokenizer, "{{ style }} {{ map | tojson }}").prepare(request)
+    text = Prompter(tokenizer, "{{ style }} {{ map | tojson }}").prepare(request).text
     assert text == '{{ 7*7 }} {"z": "<", "a": 1}'
 
 
@@ -129,7 +132,7 @@ def test_the_start_token_is_added_once():
     tokenizer = JsonTokenizer(local_weights(assets.smol_folder(), ["safetensors"]))
     tokenizer.vocabulary = msgspec.structs.replace(tokenizer.vocabulary, add_bos=True)
     for template in ("{{ bos_token }}Hi", "Hi"):
-        tokens, text = Prompter(tokenizer, template).prepare(chat(("user", "x")))
+        tokens, text, _ = astuple(Prompter(tokenizer, template).prepare(chat(("user", "x"))))
         assert (tokens.count(IM_START), text) == (1, "<|im_start|>Hi")
 
 
@@ -145,9 +148,9 @@ def test_stop_strings_at_any_chunking(chunks, stops):
 
 @given(st.text(st.sampled_from("a 你🦙é\n"), max_size=12))
 def test_characters_split_across_tokens(tokenizer, text):
-    reply = _Reply(tokenizer, ("STOP",))
+    reply = TextStream(tokenizer, ("STOP",))
     tokens = [*tokenizer.encode(text), *tokenizer.encode("STOP")]
-    deltas = [d for d in (*(reply.add(Token(t, -1.0)) for t in tokens), reply.finish()) if d]
+    deltas = [delta for t in tokens for delta in reply.show(reply.decode(Token(t, -1.0)))]
     assert "".join(delta.text for delta in deltas) == text
     assert b"".join(item.token for delta in deltas for item in delta.logprobs) == text.encode()
 
@@ -184,8 +187,8 @@ def test_penalties():
 
 def test_long_runs_are_cut_and_huge_prompts_are_not_read_to_the_end(tokenizer, prompter):
     text = "a" * 9000 + " " * 9000
-    assert spelled(tokenizer, prompter.prepare(Request(prompt=text))[0]) == text
-    tokens, _ = prompter.prepare(Request(prompt=" word" * 2_000_000), 4096)
+    assert spelled(tokenizer, prompter.prepare(Request(prompt=text)).tokens) == text
+    tokens = prompter.prepare(Request(prompt=" word" * 2_000_000), 4096).tokens
     assert 4096 < len(tokens) < 300_000
 
 

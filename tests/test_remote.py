@@ -8,12 +8,13 @@ import threading
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from infermux.hosting.sse import EventReader
 from infermux.hosting.upstream_reply import upstream_error
 from infermux.sdk import InvalidRequest, Started, ToolCall
 from infermux.testing import run_gateway, wait_until
-from tests.support import error_of, free_port, http_server, raw_post, scripted, text_of
+from tests.support import error_of, free_port, http_server, image_part, raw_post, scripted, text_of
 
 HELLO = {"messages": [{"role": "user", "content": "Hello."}]}
 
@@ -48,7 +49,7 @@ def replaying(*chunks, status=200, models=("only",), **options):
 
 
 def test_a_request_crosses_two_gateways_unchanged():
-    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    picture = image_part()
     past = {"id": "c", "function": {"name": "read", "arguments": "{}"}}
     fields = {
         "messages": [
@@ -67,7 +68,7 @@ def test_a_request_crosses_two_gateways_unchanged():
     with scripted(["Hi", ToolCall("id", "read", "{}")]) as (far, engine), fronting(far.url) as near:
         direct, relayed = far.chat(**fields).json(), near.chat(**fields).json()
         card = near.http.get("/v1/models/far").json()
-    assert engine.requests[0] == engine.requests[1]
+    assert replace(engine.requests[0], relay={}) == replace(engine.requests[1], relay={})
     assert (relayed["choices"], relayed["usage"]) == (direct["choices"], direct["usage"])
     assert (card["context_length"], card["modalities"]) == (4096, ["text", "image", "audio"])
 

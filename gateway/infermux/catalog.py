@@ -21,6 +21,7 @@ from infermux.hosting.threads import in_background
 from infermux.isolation.engine import Isolated
 from infermux.models.formats import FORMATS, projects_into
 from infermux.models.library import obtain
+from infermux.models.progress import Progress
 from infermux.models.sources import Source, UrlSource, parse_source
 from infermux.registry import Plugins
 
@@ -53,6 +54,7 @@ class Entry:
         self.resolved: Resolved | None = None
         # Why the last attempt to resolve it failed.
         self.problem: InfermuxError | None = None
+        self._progress = Progress()
         self._work: dict[bool, asyncio.Task[Resolved | None]] = {}
         engines = _candidates(config, key, plugins)
         self._source: Source | None = None
@@ -92,6 +94,7 @@ class Entry:
             source=config.source,
             weights=weights,
             chat_template=config.chat_template,
+            parser=config.parser,
             modalities=self.modalities,
             task=config.task,
             env={name: str(value) for name, value in config.env.items()},
@@ -103,6 +106,11 @@ class Entry:
     @property
     def fetching(self) -> bool:
         return True in self._work and not self._work[True].done()
+
+    @property
+    def download(self) -> Progress | None:
+        under_way = self.fetching and self._progress.done < self._progress.total
+        return self._progress if under_way else None
 
     async def look(self) -> Resolved | None:
         """Resolve the variant if that takes no download or conversion. A failure sets `problem`."""
@@ -160,7 +168,9 @@ class Entry:
         weights: Weights | None = None
         if source is not None and not isinstance(source, UrlSource):
             readable = {name for e, _ in engines if not reasons[e.name] for name in e.formats}
-            weights = await in_background(lambda: obtain(source, readable, fetch=fetch))
+            weights = await in_background(
+                lambda: obtain(source, readable, fetch=fetch, progress=self._progress)
+            )
             if weights is None:
                 return None
             weights = await in_background(functools.partial(self._with_projector, weights))

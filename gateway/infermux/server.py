@@ -2,13 +2,16 @@
 
 import contextlib
 import errno
+import functools
 import math
 import socket
+import ssl
 from collections.abc import Iterator
 
 import uvicorn
 
 from infermux.api.app import create_app
+from infermux.api.connection import Connection
 from infermux.config.schema import Config, local_url
 from infermux.core.errors import ConfigError
 from infermux.gateway.service import Gateway
@@ -21,12 +24,15 @@ class Server(uvicorn.Server):
     def __init__(self, config: Config, plugins: Plugins) -> None:
         app = create_app(config, plugins)
         self.gateway: Gateway = app.state.gateway
+        _check_certificate(config)
         self.socket = _listen(config.server.host, config.server.port)
         drain = config.server.drain_timeout
         super().__init__(
             uvicorn.Config(
                 app,
-                http="httptools",
+                http=functools.partial(Connection, lambda: self.gateway.config.limits),  # type: ignore[arg-type]
+                ssl_certfile=config.server.tls_cert,
+                ssl_keyfile=config.server.tls_key,
                 ws="none",
                 lifespan="on",
                 log_config=None,
@@ -42,7 +48,7 @@ class Server(uvicorn.Server):
 
     @property
     def url(self) -> str:
-        return local_url(*self.socket.getsockname()[:2])
+        return local_url(*self.socket.getsockname()[:2], tls=self.config.is_ssl)
 
     async def run_until_stopped(self) -> None:
         """Serve until `should_exit` is set, let requests finish, and unload every model."""
@@ -53,6 +59,18 @@ class Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """Leave signals to the caller. uvicorn would raise them again after a clean exit."""
         yield
+
+
+def _check_certificate(config: Config) -> None:
+    if cert := config.server.tls_cert:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(cert, config.server.tls_key, password="")
+        except (OSError, ValueError) as error:
+            raise ConfigError(
+                f"{config.origin}: server.tls_cert: it cannot be loaded with its key ({error}).",
+                "Name PEM files that belong together, with no passphrase.",
+            ) from None
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -73,6 +73,8 @@ class OvmsModel(ServerModel):
             raise InvalidRequest(cause, "Send fewer.", param="stop")
         if isinstance(request.prompt, tuple):
             raise InvalidRequest("OVMS takes no token ids.", "Send text.", param="prompt")
+        if request.prefill:
+            raise InvalidRequest("OVMS cannot continue a reply.", "End with the user's message.")
         if request.response_format:
             # It would ignore a schema that it cannot compile.
             await asyncio.to_thread(json_grammar, request.response_format.schema)

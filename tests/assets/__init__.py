@@ -26,6 +26,14 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 WHISPER = "openai/whisper-tiny"
+HERMES = "hermes-agent==0.19.0"
+NPM_AGENTS = (
+    "@anthropic-ai/claude-code@2.1.358",
+    "@earendil-works/pi-coding-agent@1.10.0",
+    "@openai/codex@0.177.3",
+    "openclaw@2026.9.6",
+    "opencode-ai@1.19.5",
+)
 LLAMA_SERVER = "llama.cpp=9222=cpu*"
 
 
@@ -99,6 +107,10 @@ def llama_cpp_source():
     return next(cached(f"llama-cpp-{release}", make).glob("*/vendor/llama.cpp"))
 
 
+def template(name):
+    return (llama_cpp_source() / f"models/templates/{name}.jinja").read_text()
+
+
 def reference_gguf(name, source, *options):
     """`source`, converted by llama.cpp's own script."""
 
@@ -130,6 +142,9 @@ def openvino_export(name, source, task, weights, *more):
     def make(folder):
         options = ("--model", source(), "--task", task, "--weight-format", weights, *more)
         run(export_env() / "optimum-cli", "export", "openvino", *options, folder)
+        # Without torchvision, the export leaves an image model's settings behind.
+        for settings in source().glob("preprocessor_config.json"):
+            shutil.copyfile(settings, folder / settings.name)
 
     return cached(name, make)
 
@@ -212,6 +227,34 @@ def vllm_env():
         run(folder / "bin/pip", "install", "--no-deps", "-r", HERE / "vllm-requirements.txt")
 
     return cached("vllm-env-1", make) / "bin"
+
+
+def agents():
+    """A PATH with the six coding agents on it, and the Node that five of them need."""
+
+    def make_node(folder):
+        run("micromamba", "create", "-y", "-p", folder, "-c", "conda-forge", "nodejs=24")
+
+    def make(folder):
+        run(sys.executable, "-m", "venv", folder)
+        run(folder / "bin/pip", "install", HERMES)
+        path = {"PATH": f"{node}{os.pathsep}{os.environ['PATH']}"}
+        run(
+            node / "npm",
+            "install",
+            "--no-audit",
+            "--no-fund",
+            *NPM_AGENTS,
+            "--prefix",
+            folder,
+            env=path,
+        )
+
+    node = cached("node-24", make_node) / "bin"
+    folder = cached("agents-1", make)
+    return os.pathsep.join(
+        map(str, (folder / "node_modules/.bin", folder / "bin", node, os.defpath))
+    )
 
 
 def llama_server():

@@ -8,7 +8,7 @@ import pytest
 from infermux.testing import run_gateway
 from infermux.testing.conformance import EngineConformance
 from tests import assets
-from tests.support import error_of
+from tests.support import error_of, text_of
 
 
 class TestSmolIr(EngineConformance):
@@ -36,6 +36,16 @@ class TestGemma4(EngineConformance):
     @classmethod
     def variant(cls):
         return {"source": str(assets.tiny_gemma_ir()), "context": 1024}
+
+    def test_response_format(self, gateway):
+        """OpenVINO cannot force a character that Gemma has no token for, and spells as bytes."""
+
+        def ask(text):
+            wanted = {"type": "json_schema", "json_schema": {"schema": {"const": text}}}
+            return gateway.chat(response_format=wanted, temperature=0, max_tokens=200)
+
+        assert text_of(ask("北京")) == '"北京"'
+        assert "cannot spell" in error_of(ask("北京🦙"), 400, "invalid_request")
 
 
 @pytest.mark.parametrize("pipeline", ["batching", "plain"])

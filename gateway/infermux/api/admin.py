@@ -1,19 +1,16 @@
 """The routes behind the commands that inspect and control a gateway."""
 
-import ipaddress
-from typing import Any, TypeVar
-from urllib.parse import urlsplit
+from typing import TypeVar
 
 from litestar import Request, Router, get, post
-from litestar.connection import ASGIConnection
 from litestar.datastructures import State
 from msgspec import Struct
 
 from infermux.api.body import read_json, typed
-from infermux.core.errors import Forbidden
 from infermux.gateway import reports
 from infermux.gateway.explain import Explanation, Question, explain
 from infermux.gateway.service import Gateway
+from infermux.observability.misses import Miss
 
 T = TypeVar("T")
 Incoming = Request[None, None, State]
@@ -22,30 +19,6 @@ Incoming = Request[None, None, State]
 class Target(Struct, forbid_unknown_fields=True):
     model: str
     variant: str | None = None
-
-
-def is_loopback(host: str | None) -> bool:
-    try:
-        address = ipaddress.ip_address(host or "")
-    except ValueError:
-        return host == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
-def _local_only(connection: ASGIConnection[Any, Any, Any, Any], _: object) -> None:
-    """A web page runs on this machine too, so the names that a browser sends are checked."""
-    headers = connection.headers
-    host = headers.get("host", "localhost")
-    try:
-        local = is_loopback(urlsplit(f"//{host}").hostname)
-    except ValueError:
-        local = False
-    local &= connection.client is not None and is_loopback(connection.client.host)
-    if not local or headers.get("origin", f"http://{host}") != f"http://{host}":
-        raise Forbidden(
-            "/admin answers only programs on the gateway's own machine.",
-            "Call it there, at 127.0.0.1 or localhost.",
-        )
 
 
 def admin_routes(gateway: Gateway) -> Router:
@@ -71,6 +44,11 @@ def admin_routes(gateway: Gateway) -> Router:
     async def ps() -> reports.Instances:
         """List what is loaded."""
         return reports.instances(gateway)
+
+    @get("/cache-misses", reply=list[Miss])
+    async def cache_misses() -> list[Miss]:
+        """List the latest turns that read their conversation again, each with the cause."""
+        return list(gateway.misses.recent)
 
     @post("/load", status_code=200, body=Target, reply=reports.InstanceReport)
     async def load(request: Incoming) -> reports.InstanceReport:
@@ -99,5 +77,5 @@ def admin_routes(gateway: Gateway) -> Router:
         await gateway.reload()
         return await reports.models(gateway)
 
-    handlers = [devices, engines, models, ps, load, unload, dry_run, reload]
-    return Router("/admin", route_handlers=handlers, guards=[_local_only])
+    handlers = [devices, engines, models, ps, cache_misses, load, unload, dry_run, reload]
+    return Router("/admin", route_handlers=handlers)

@@ -8,8 +8,10 @@ from litestar.datastructures import State
 from litestar.exceptions import HTTPException
 from litestar.types import Message, Scope
 
+from infermux.api.access import Access
 from infermux.api.admin import admin_routes
-from infermux.api.chat.encode import error_body
+from infermux.api.errors import error_reply
+from infermux.api.inference import inference_routes
 from infermux.api.routes import public_routes
 from infermux.config.schema import Config
 from infermux.core.errors import (
@@ -28,8 +30,8 @@ log = structlog.get_logger()
 
 def create_app(config: Config, plugins: Plugins) -> Litestar:
     gateway = Gateway(config, plugins)
-    return Litestar(
-        [*public_routes(gateway), admin_routes(gateway)],
+    app = Litestar(
+        [*inference_routes(gateway), *public_routes(gateway), admin_routes(gateway)],
         lifespan=[lambda _: gateway.running()],
         state=State({"gateway": gateway}),
         exception_handlers={Exception: _render_error},
@@ -37,6 +39,9 @@ def create_app(config: Config, plugins: Plugins) -> Litestar:
         openapi_config=None,
         logging_config=None,
     )
+    # Litestar's own middleware would not see a request that matches no route.
+    app.asgi_handler = Access(app.asgi_handler, gateway)
+    return app
 
 
 async def _add_request_id(message: Message, scope: Scope) -> None:
@@ -48,8 +53,8 @@ async def _add_request_id(message: Message, scope: Scope) -> None:
 
 def _render_error(request: Request[Any, Any, State], raised: Exception) -> Response[bytes]:
     error = _as_ours(raised, request.method, request.scope["path"])
-    headers = {"content-type": "application/json", **error.headers}
-    return Response(error_body(error), status_code=error.status, headers=headers)
+    headers, body = error_reply(request.scope["path"], error)
+    return Response(body, status_code=error.status, headers=headers)
 
 
 def _as_ours(raised: Exception, method: str, path: str) -> InfermuxError:

@@ -2,7 +2,9 @@
 
 import asyncio
 import codecs
+import contextlib
 import re
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -10,13 +12,13 @@ import multipart
 from litestar.types import Receive, Scope
 
 from infermux.config.schema import Limits
-from infermux.core.errors import InvalidRequest, RequestTooLarge, quote
+from infermux.core.errors import InvalidRequest, QueueFull, RequestTooLarge, quote
 from infermux.core.jsontools import deeper_than
 from infermux.core.units import format_size
 
 T = TypeVar("T")
 
-_LARGE_BODY = 2**20
+_SMALL_BODY, _LARGE_BODY = 2**18, 2**20
 _MOST_FIELDS = 64
 _STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 # An escaped backslash, a whole surrogate pair, or (captured) half of one.
@@ -27,6 +29,35 @@ _SURROGATES = re.compile(
 
 class Disconnected(Exception):
     """The client left before it had sent its whole request."""
+
+
+class BodyBudget:
+    """Bounds the bodies of all the requests in progress, each of which stays in memory."""
+
+    def __init__(self) -> None:
+        self._held = 0
+
+    @contextlib.contextmanager
+    def charging(self, receive: Receive, limits: Limits) -> Iterator[Receive]:
+        own = 0
+
+        async def charged() -> Any:
+            nonlocal own
+            message: Any = await receive()
+            size = len(message.get("body", b""))
+            own, self._held = own + size, self._held + size
+            # A small request gets through, so that large ones cannot lock everyone out.
+            if size and own > _SMALL_BODY and self._held > max(limits.all_bodies, own):
+                raise QueueFull(
+                    f"Requests in progress already hold {format_size(limits.all_bodies)}.",
+                    "Retry, or raise `limits.all_bodies`.",
+                )
+            return message
+
+        try:
+            yield charged
+        finally:
+            self._held -= own
 
 
 def header(scope: Scope, name: bytes) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol
 
+import msgspec
 from litestar.types import Receive, Scope
 from msgspec import Struct
 
@@ -33,6 +34,11 @@ class Writer(Protocol):
         """The last event of a stream that failed."""
 
 
+def named_event(data: dict[str, Any]) -> bytes:
+    """A server-sent event that is named for its `type`."""
+    return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), msgspec.json.encode(data))
+
+
 class Call(Struct, frozen=True):
     """A decoded request: `n` choices for each of its prompts."""
 
@@ -51,8 +57,15 @@ class TaskCall(Struct, frozen=True):
     content_type: str = "application/json"
 
 
+class CountCall(Struct, frozen=True):
+    """A request whose prompt is only to be measured."""
+
+    request: Request
+    render: Callable[[int], bytes]
+
+
 class Dialect(Struct, frozen=True):
     name: str
-    decode: Callable[[dict[str, Any], Limits, Record], Call | TaskCall]
+    decode: Callable[[dict[str, Any], Limits, Record], Call | TaskCall | CountCall]
     error_body: Callable[[InfermuxError], bytes]
     read: Callable[[Scope, Receive, Limits], Awaitable[dict[str, Any]]] = read_json

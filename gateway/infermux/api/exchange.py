@@ -6,17 +6,19 @@ the request through queueing, loading, prefill and decoding.
 """
 
 import asyncio
+import functools
 import time
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Mapping
 from urllib.parse import quote
 
 import structlog
 from litestar.response.base import ASGIResponse
 from litestar.types import Receive, Scope, Send
 
-from infermux.api.body import Disconnected, header
-from infermux.api.dialect import Call, Dialect, TaskCall, Writer
+from infermux.api.access import caller_of
+from infermux.api.body import BodyBudget, Disconnected, header
+from infermux.api.dialect import Call, CountCall, Dialect, TaskCall, Writer
+from infermux.config.schema import Limits
 from infermux.core.errors import InfermuxError, ShuttingDown
 from infermux.core.events import Event, Finish, Usage
 from infermux.gateway.service import Gateway
@@ -32,7 +34,8 @@ log = structlog.get_logger()
 
 
 class Exchange(ASGIResponse):
-    def __init__(self, gateway: Gateway, dialect: Dialect) -> None:
+    def __init__(self, gateway: Gateway, dialect: Dialect, bodies: BodyBudget) -> None:
+        self._bodies = bodies
         self._gateway = gateway
         self._dialect = dialect
         self._record = Record(api=dialect.name)
@@ -43,14 +46,21 @@ class Exchange(ASGIResponse):
         self._left = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send = send
+        self._send, limits = send, self._gateway.config.limits
+        self._record.caller = caller_of(scope)
+        with self._bodies.charging(receive, limits) as charged:
+            await self._run(scope, charged, limits)
+
+    async def _run(self, scope: Scope, receive: Receive, limits: Limits) -> None:
         try:
-            limits = self._gateway.config.limits
             self._record.relay["via"] = header(scope, b"via")
             body = await self._dialect.read(scope, receive, limits)
             call = self._dialect.decode(body, limits, self._record)
             del body
-            if isinstance(call, TaskCall):
+            if isinstance(call, CountCall):
+                count = await self._gateway.count_tokens(call.request, self._record)
+                await self._last(200, call.render(count))
+            elif isinstance(call, TaskCall):
                 reply = await self._perform(call, receive)
                 await self._last(200, reply, {"content-type": call.content_type})
             else:
@@ -69,7 +79,7 @@ class Exchange(ASGIResponse):
             log.exception("request failed", id=self._record.id)
             await self._fail(InfermuxError("The gateway failed.", "Its log has the details."))
         finally:
-            self._gateway.metrics.ended(self._record)
+            self._gateway.ended(self._record)
 
     async def _perform(self, call: TaskCall, receive: Receive) -> bytes:
         watching = asyncio.create_task(self._cancel_on_disconnect(receive, _this_task()))
@@ -82,17 +92,19 @@ class Exchange(ASGIResponse):
 
     async def _serve(self, call: Call, receive: Receive) -> bytes:
         """Run the request, and return the last bytes of its reply."""
-        events = self._gateway.generate(call.requests, call.n, self._record)
         helpers = [asyncio.create_task(self._cancel_on_disconnect(receive, _this_task()))]
         if call.stream:
             helpers.append(asyncio.create_task(self._keep_alive(call.writer)))
-        async with aclosing(events):
-            try:
-                return await self._relay(call, events)
-            finally:
-                # The helpers end first, so that a disconnect cannot cut the clean-up short.
-                for helper in helpers:
-                    helper.cancel()
+        events = None
+        try:
+            events = await self._gateway.generate(call.requests, call.n, self._record)
+            return await self._relay(call, events)
+        finally:
+            # The helpers end first, so that a disconnect cannot cut the clean-up short.
+            for helper in helpers:
+                helper.cancel()
+            if events:
+                await events.aclose()
 
     async def _relay(self, call: Call, events: AsyncGenerator[Event, None]) -> bytes:
         kept = []
@@ -100,7 +112,7 @@ class Exchange(ASGIResponse):
             if isinstance(event, Finish):
                 self._record.usage += event.usage
             if call.stream:
-                await self._write(call.writer, call.writer.event(event))
+                await self._write(call.writer, functools.partial(call.writer.event, event))
             else:
                 kept.append(event)
         return call.writer.end() if call.stream else call.writer.whole(kept)
@@ -122,16 +134,19 @@ class Exchange(ASGIResponse):
             if (wait := due - time.monotonic()) > 0:
                 await asyncio.sleep(min(wait, pause, 3600))
             else:
-                await self._write(writer, writer.keep_alive())
+                await self._write(writer, writer.keep_alive)
 
-    async def _write(self, writer: Writer, data: bytes) -> None:
+    async def _write(self, writer: Writer, encode: Callable[[], bytes]) -> None:
+        """Events are encoded only as they go out, since a dialect may number them."""
         async with self._sending:
+            data = b""
             if self._stream is None:
                 await self._start(200, _STREAM_HEADERS)
                 self._stream = writer
-                data = writer.begin() + data
-            await self._send({"type": "http.response.body", "body": data, "more_body": True})
-            self._quiet_since = time.monotonic()
+                data = writer.begin()
+            if data := data + encode():
+                await self._send({"type": "http.response.body", "body": data, "more_body": True})
+                self._quiet_since = time.monotonic()
 
     async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         record = self._record

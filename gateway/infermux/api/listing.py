@@ -1,9 +1,12 @@
 """What /v1/models says about a model."""
 
+from datetime import UTC, datetime
+
 from msgspec import Struct
 
 from infermux.gateway import reports
 from infermux.gateway.service import Gateway
+from infermux.models.progress import Progress
 
 
 class ModelCard(Struct, kw_only=True):
@@ -18,12 +21,22 @@ class ModelCard(Struct, kw_only=True):
     aliases: list[str]
     # True if only a remote's list has it. Another gateway does not discover it again from here.
     discovered: bool
+    # Whether it answers a request that names no model.
+    default: bool
+    download: Progress | None
     created: int
     owned_by: str = "infermux"
+    # What Anthropic's clients read.
+    type: str = "model"
+    display_name: str
+    created_at: datetime
 
 
 class ModelList(Struct):
     data: list[ModelCard]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool = False
     object: str = "list"
 
 
@@ -41,5 +54,9 @@ async def model_card(gateway: Gateway, name: str) -> ModelCard:
         operations=sorted({name for variant in variants for name in variant.operations}),
         aliases=report.aliases,
         discovered=discovered,
+        default=gateway.names.default == name,
+        download=next((v.download for v in report.variants if v.download), None),
         created=gateway.started,
+        display_name=name,
+        created_at=datetime.fromtimestamp(gateway.started, UTC),
     )

@@ -1,34 +1,19 @@
-"""The routes that clients and monitors use."""
+"""The routes that describe the gateway, for clients and monitors."""
 
 import asyncio
 from typing import Any
 
-from litestar import Request, Response, get, post
+from litestar import Request, Response, get
 from litestar.datastructures import State
 from litestar.handlers import HTTPRouteHandler
 from litestar.params import FromPath
-from litestar.response.base import ASGIResponse
 from msgspec import Struct
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from infermux.api.body import read_form
-from infermux.api.chat import wire
-from infermux.api.chat.decode import decode_chat, decode_completion
-from infermux.api.chat.encode import error_body
-from infermux.api.dialect import Dialect
-from infermux.api.exchange import Exchange
+from infermux.api.access import caller_of
 from infermux.api.listing import ModelCard, ModelList, model_card
 from infermux.api.openapi import openapi_document
-from infermux.api.tasks.embeddings import EmbeddingBody, EmbeddingList, decode_embeddings
-from infermux.api.tasks.rerank import Ranking, RerankBody, decode_rerank
-from infermux.api.tasks.transcriptions import Transcription, TranscriptionForm, decode_transcription
 from infermux.gateway.service import Gateway
-
-CHAT = Dialect("chat", decode_chat, error_body)
-COMPLETIONS = Dialect("completions", decode_completion, error_body)
-EMBEDDINGS = Dialect("embeddings", decode_embeddings, error_body)
-RERANK = Dialect("rerank", decode_rerank, error_body)
-TRANSCRIPTIONS = Dialect("transcriptions", decode_transcription, error_body, read_form)
 
 
 class Status(Struct, omit_defaults=True):
@@ -38,40 +23,19 @@ class Status(Struct, omit_defaults=True):
 
 
 def public_routes(gateway: Gateway) -> list[HTTPRouteHandler]:
-    @post("/v1/chat/completions", body=wire.ChatBody, reply=wire.Completion, streams=True)
-    async def chat() -> ASGIResponse:
-        """Continue a conversation."""
-        return Exchange(gateway, CHAT)
-
-    @post("/v1/completions", body=wire.CompletionBody, reply=wire.Completion, streams=True)
-    async def completions() -> ASGIResponse:
-        """Continue raw text, with no chat template."""
-        return Exchange(gateway, COMPLETIONS)
-
-    @post("/v1/embeddings", body=EmbeddingBody, reply=EmbeddingList)
-    async def embeddings() -> ASGIResponse:
-        """Turn texts into vectors of length 1."""
-        return Exchange(gateway, EMBEDDINGS)
-
-    @post("/v1/rerank", body=RerankBody, reply=Ranking)
-    async def rerank() -> ASGIResponse:
-        """Order documents by their relevance to a query."""
-        return Exchange(gateway, RERANK)
-
-    @post("/v1/audio/transcriptions", form=TranscriptionForm, reply=Transcription)
-    async def transcriptions() -> ASGIResponse:
-        """Write down speech."""
-        return Exchange(gateway, TRANSCRIPTIONS)
-
     @get("/v1/models", reply=ModelList)
-    async def models() -> ModelList:
+    async def models(request: Request[None, None, State]) -> ModelList:
         """List the models. Nothing is downloaded or loaded."""
-        return ModelList(await asyncio.gather(*(model_card(gateway, n) for n in gateway.models)))
+        names = filter(caller_of(request.scope).may_use, gateway.models)
+        cards = await asyncio.gather(*(model_card(gateway, name) for name in names))
+        ends = (cards[0].id, cards[-1].id) if cards else (None, None)
+        return ModelList(cards, *ends)
 
     @get("/v1/models/{name:path}", reply=ModelCard)
-    async def model(name: FromPath[str]) -> ModelCard:
+    async def model(request: Request[None, None, State], name: FromPath[str]) -> ModelCard:
         """Describe one model, by any of its names."""
-        return await model_card(gateway, gateway.names.find(name.removeprefix("/")))
+        found = gateway.find(name.removeprefix("/"), caller_of(request.scope))
+        return await model_card(gateway, found)
 
     @get("/health", reply=Status)
     async def health() -> Status:
@@ -103,5 +67,4 @@ def public_routes(gateway: Gateway) -> list[HTTPRouteHandler]:
         """This document."""
         return openapi_document(request.app)
 
-    generating = [chat, completions, embeddings, rerank, transcriptions]
-    return [*generating, models, model, health, ready, metrics, schema]
+    return [models, model, health, ready, metrics, schema]

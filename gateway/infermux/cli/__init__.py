@@ -6,6 +6,7 @@ import rich_click as click
 
 from infermux import __version__
 from infermux.cli.control import COMMANDS
+from infermux.cli.launch import launch
 from infermux.cli.serve import serve
 from infermux.core.errors import ConfigError, InfermuxError
 
@@ -16,7 +17,7 @@ def cli() -> None:
     """One endpoint in front of every local inference engine."""
 
 
-for command in (serve, *COMMANDS):
+for command in (serve, launch, *COMMANDS):
     cli.add_command(command)
 
 

@@ -1,6 +1,7 @@
 """How commands reach a gateway, or stand in for one that isn't running."""
 
 import asyncio
+import contextlib
 import functools
 import json
 from collections.abc import Awaitable, Callable
@@ -11,7 +12,9 @@ import rich_click as click
 from infermux.core.errors import ConfigError, InfermuxError
 
 if TYPE_CHECKING:
-    from infermux.config.schema import Config
+    import httpx
+
+    from infermux.config.schema import Config, Server
     from infermux.gateway.service import Gateway
 
 Local = Callable[["Gateway"], Awaitable[object]]
@@ -29,22 +32,61 @@ class Client:
 
         return load_config(find_config(self._config_file))
 
-    def call(self, route: str, body: object = None, *, otherwise: Local | None = None) -> Any:
-        """An admin route's answer. With no gateway running, `otherwise` works it out here."""
+    @functools.cached_property
+    def _server(self) -> "Server | None":
+        """The config's settings, unless --url names another gateway."""
+        from infermux.config.load import find_config, load_server
+
+        return None if self._url else load_server(find_config(self._config_file))
+
+    @property
+    def url(self) -> str:
+        from infermux.config.schema import local_url
+
+        if server := self._server:
+            return local_url(server.host, server.port, tls=bool(server.tls_cert))
+        url = (self._url or "").rstrip("/").removesuffix("/v1")
+        return url if "://" in url else f"http://{url}"
+
+    def key(self, *, admin: bool) -> str | None:
+        """The one that was given, or else the config's first."""
+        keys = self._server and (self._server.admin_keys if admin else self._server.api_keys)
+        return self._api_key or (keys[0].key if keys else None)
+
+    def http(self, *, admin: bool) -> "httpx.Client":
+        import ssl
+
         import httpx
 
-        url = (self._url or self._configured_url()).rstrip("/").removesuffix("/v1")
-        url = url if "://" in url else f"http://{url}"
+        key, trust = self.key(admin=admin), ssl.create_default_context()
+        if self._server and self._server.tls_cert:
+            # The config's own certificate is proof enough, whatever name it is for.
+            trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            trust.check_hostname = False
+            trust.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+            with contextlib.suppress(OSError):
+                trust.load_verify_locations(self._server.tls_cert)
+        return httpx.Client(
+            base_url=self.url,
+            headers={"authorization": f"Bearer {key}"} if key else {},
+            # A load takes as long as its download.
+            timeout=httpx.Timeout(10, read=None),
+            verify=trust,
+            trust_env=False,
+        )
+
+    def call(self, route: str, body: object = None, *, otherwise: Local | None = None) -> Any:
+        """A route's answer: an admin one, unless it is a whole path.
+
+        With no gateway running, `otherwise` works it out here.
+        """
+        import httpx
+
+        url, admin = self.url, not route.startswith("/")
         try:
-            response = httpx.request(
-                "GET" if body is None else "POST",
-                f"{url}/admin/{route}",
-                json=body,
-                headers={"authorization": f"Bearer {self._api_key}"} if self._api_key else {},
-                # A load takes as long as its download.
-                timeout=httpx.Timeout(10, read=None),
-                trust_env=False,
-            )
+            with self.http(admin=admin) as http:
+                path = f"/admin/{route}" if admin else route
+                response = http.request("GET" if body is None else "POST", path, json=body)
             answer = response.json()
             if response.status_code != 200:
                 message = answer["error"]["message"]
@@ -81,12 +123,18 @@ class Client:
         configure_logging(quiet=True)
         return msgspec.json.decode(msgspec.json.encode(asyncio.run(run())))
 
-    def _configured_url(self) -> str:
-        from infermux.config.load import find_config, load_server
-        from infermux.config.schema import local_url
 
-        server = load_server(find_config(self._config_file))
-        return local_url(server.host, server.port)
+def client_options(function: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that find a gateway, and pass the function a `Client` for them."""
+
+    @click.option("--url", envvar="INFERMUX_URL", help="The gateway. Default: the config's.")
+    @click.option("--api-key", envvar="INFERMUX_API_KEY", help="Default: the config's first.")
+    @click.option("--config", "config_file", metavar="FILE", help="The config file.")
+    @functools.wraps(function)
+    def command(url: str | None, api_key: str | None, config_file: str | None, **own: Any) -> None:
+        function(Client(url, api_key, config_file), **own)
+
+    return command
 
 
 def client_command(show: Callable[[Any], None]) -> Callable[[Callable[..., Any]], click.Command]:
@@ -94,15 +142,11 @@ def client_command(show: Callable[[Any], None]) -> Callable[[Callable[..., Any]]
 
     def decorate(function: Callable[..., Any]) -> click.Command:
         @click.command()
-        @click.option("--url", envvar="INFERMUX_URL", help="The gateway. Default: the config's.")
-        @click.option("--api-key", envvar="INFERMUX_API_KEY", help="Sent as a Bearer token.")
-        @click.option("--config", "config_file", metavar="FILE", help="The config file.")
+        @client_options
         @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
         @functools.wraps(function)
-        def command(
-            url: str | None, api_key: str | None, config_file: str | None, as_json: bool, **own: Any
-        ) -> None:
-            answer = function(Client(url, api_key, config_file), **own)
+        def command(client: Client, as_json: bool, **own: Any) -> None:
+            answer = function(client, **own)
             if as_json:
                 click.echo(json.dumps(answer, indent=2))
             else:

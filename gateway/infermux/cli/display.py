@@ -15,18 +15,18 @@ _ACTIONS = {
 }
 
 
-def _plain(value: object) -> str:
+def plain(value: object) -> str:
     """Names come from models and servers, and must not carry terminal escapes."""
     text = "-" if value in (None, "") else str(value)
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def say(text: str) -> None:
-    click.echo(_plain(text))
+    click.echo(plain(text))
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    cells = [[heading.upper() for heading in headings], *([*map(_plain, row)] for row in rows)]
+    cells = [[heading.upper() for heading in headings], *([*map(plain, row)] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -1,7 +1,6 @@
 """`infermux serve`."""
 
 import asyncio
-import ipaddress
 import json
 import os
 import shlex
@@ -10,9 +9,9 @@ import sys
 from typing import TYPE_CHECKING
 
 import rich_click as click
-from msgspec import structs
 
 if TYPE_CHECKING:
+    from infermux.config.load import Flags
     from infermux.config.schema import Config
     from infermux.server import Server
 
@@ -24,8 +23,15 @@ QUESTION = "What is the capital of France?"
 @click.option("--config", "config_file", metavar="FILE", help="The config file to serve.")
 @click.option("--host", help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), help="The port. 0 picks a free one.")
+@click.option("--api-key", "api_keys", multiple=True, help="A key that clients must send.")
+@click.option("--allow-anonymous", is_flag=True, default=None, help="Serve clients with no key.")
+@click.option("--allowed-media-domains", metavar="A,B", help="Where media may be fetched from.")
 def serve(
-    sources: tuple[str, ...], config_file: str | None, host: str | None, port: int | None
+    sources: tuple[str, ...],
+    config_file: str | None,
+    allowed_media_domains: str | None,
+    api_keys: tuple[str, ...],
+    **given: object,
 ) -> None:
     """Serve the models of a config, or each SOURCE: a hub id, a file, a folder or a URL."""
     import structlog
@@ -37,15 +43,15 @@ def serve(
 
     configure_logging()
     log = structlog.get_logger()
-    config = _config(sources, config_file)
-    overrides = {k: value for k, value in (("host", host), ("port", port)) if value is not None}
-    config = structs.replace(config, server=structs.replace(config.server, **overrides))
+    given["api_keys"] = list(api_keys) or None
+    flags: Flags = {"server": {key: value for key, value in given.items() if value is not None}}
+    if allowed_media_domains is not None:
+        flags["media"] = {"allowed_domains": allowed_media_domains.replace(",", " ").split()}
+    config = _config(sources, config_file, flags)
     plugins = Plugins()
     for name, reason in plugins.broken.items():
         log.warning("a plugin did not load", plugin=name, reason=reason)
     server = Server(config, plugins)
-    if not ipaddress.ip_address(server.socket.getsockname()[0]).is_loopback:
-        log.warning("the gateway checks no keys: anyone who can reach this address can use it")
     status = uvloop.run(_run(server, needs_one=bool(sources)))
     sys.stdout.flush()
     sys.stderr.flush()
@@ -53,14 +59,14 @@ def serve(
     os._exit(status)
 
 
-def _config(sources: tuple[str, ...], config_file: str | None) -> "Config":
+def _config(sources: tuple[str, ...], config_file: str | None, flags: "Flags") -> "Config":
     from infermux.config.load import find_config, load_config, parse_config, sources_config
 
     if not sources:
-        return load_config(find_config(config_file))
+        return load_config(find_config(config_file), flags)
     if config_file:
         raise click.UsageError("Give either --config or sources. A config can list any source.")
-    return parse_config({"models": sources_config(sources)}, "the command line")
+    return parse_config({"models": sources_config(sources)}, "the command line", flags=flags)
 
 
 async def _run(server: "Server", *, needs_one: bool) -> int:
@@ -80,7 +86,9 @@ async def _run(server: "Server", *, needs_one: bool) -> int:
             server.should_exit = True
             return False
         preloaded = [name for name in working if gateway.config.models[name].preload]
-        click.echo(_banner(server.url, list(gateway.models), next(iter(preloaded + working), None)))
+        example, settings = next(iter(preloaded + working), None), gateway.config.server
+        keyed = bool(settings.api_keys or settings.admin_keys) and not settings.allow_anonymous
+        click.echo(_banner(server.url, list(gateway.models), example, keyed))
         sys.stdout.flush()
         return True
 
@@ -94,11 +102,12 @@ async def _run(server: "Server", *, needs_one: bool) -> int:
     return 2 if announcing.done() and not announcing.result() else 0
 
 
-def _banner(url: str, models: list[str], example: str | None) -> str:
+def _banner(url: str, models: list[str], example: str | None, keyed: bool) -> str:
     lines = ["", "infermux is ready.", f"  base_url: {url}/v1", f"  models:   {', '.join(models)}"]
     if example:
         body = {"model": example, "messages": [{"role": "user", "content": QUESTION}]}
         data = shlex.quote(json.dumps(body))
         header = "-H 'Content-Type: application/json'"
+        header += ' -H "Authorization: Bearer $INFERMUX_API_KEY"' * keyed
         lines += ["", f"curl {shlex.quote(url + '/v1/chat/completions')} {header} -d {data}"]
     return "\n".join([*lines, ""])

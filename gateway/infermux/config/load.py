@@ -13,6 +13,7 @@ from typing import Any
 import tomli
 from msgspec import structs
 
+from infermux.config.access import checked_access, keys_as_tables
 from infermux.config.schema import (
     Config,
     ConfigFile,
@@ -25,8 +26,12 @@ from infermux.config.tables import child_key, convert, key_error
 from infermux.core.devices import CPU
 from infermux.core.errors import ConfigError, InvalidModel, did_you_mean
 from infermux.core.paths import user_config
+from infermux.media.policy import Policy
 from infermux.models.sources import parse_source, short_name
+from infermux.prompting.parsing import FAMILIES
 
+Flags = dict[str, dict[str, Any]]
+_ANY_HOST: Flags = {"server": {"allow_anonymous": True}}
 _MODEL_KEYS = ("aliases", "variants", "preload")
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 
@@ -38,11 +43,11 @@ def find_config(given: str | None) -> Path | None:
     return user_config() if user_config().is_file() else None
 
 
-def load_config(path: Path | None) -> Config:
-    """The config in a file, or else the built-in one."""
+def load_config(path: Path | None, flags: Flags | None = None) -> Config:
+    """The config in a file, or else the built-in one, with `flags` laid over its tables."""
     if path is None:
         text = resources.files("infermux.config").joinpath("default.toml").read_text("utf-8")
-        return parse_config(tomli.loads(text), "the built-in config")
+        return parse_config(tomli.loads(text), "the built-in config", flags=flags)
     try:
         raw = tomli.loads(_read_text(path))
     except OSError as error:
@@ -53,14 +58,14 @@ def load_config(path: Path | None) -> Config:
         raise ConfigError(f"{path}: its tables nest too deeply.", "Flatten them.") from None
     except tomli.TOMLDecodeError as error:
         raise ConfigError(f"{path}: not valid TOML: {error}.", _syntax_remedy(error)) from None
-    config = parse_config(raw, str(path), path.absolute().parent)
+    config = parse_config(raw, str(path), path.absolute().parent, flags)
     return structs.replace(config, path=path.absolute())
 
 
 def load_server(path: Path | None) -> Server:
     """Where a gateway with this config listens. It may be running on an earlier, sound version."""
     try:
-        return load_config(path).server
+        return load_config(path, _ANY_HOST).server
     except ConfigError:
         if path is None or not path.is_file():
             raise
@@ -70,10 +75,9 @@ def load_server(path: Path | None) -> Server:
         if not table:
             raise
         server = table.get("server")
-        address = {
-            k: server[k] for k in ("host", "port") if isinstance(server, dict) and k in server
-        }
-        return parse_config({"server": address}, str(path)).server
+        wanted = ("host", "port", "api_keys", "admin_keys", "tls_cert")
+        reach = {k: server[k] for k in wanted if isinstance(server, dict) and k in server}
+        return parse_config({"server": reach}, str(path), path.absolute().parent, _ANY_HOST).server
 
 
 def sources_config(sources: Iterable[str]) -> dict[str, Any]:
@@ -88,13 +92,25 @@ def sources_config(sources: Iterable[str]) -> dict[str, Any]:
     return models
 
 
-def parse_config(raw: dict[str, Any], origin: str = "config", base: Path | None = None) -> Config:
+def parse_config(
+    raw: dict[str, Any],
+    origin: str = "config",
+    base: Path | None = None,
+    flags: Flags | None = None,
+) -> Config:
     base = base or Path.cwd()
     try:
         if isinstance(version := raw.get("version"), int) and version > 1:
             raise key_error("version", "this file is for a later release.", "Upgrade infermux.")
         raw = _expand(raw, "")
-        file = convert(raw, ConfigFile)
+        for name, values in (flags or {}).items():
+            if isinstance(given := raw.get(name, {}), dict):
+                raw[name] = given | values
+        file = convert(raw | {"server": keys_as_tables(raw.get("server", {}))}, ConfigFile)
+        cert, key = (
+            name and _path(name, base) for name in (file.server.tls_cert, file.server.tls_key)
+        )
+        server = structs.replace(checked_access(file.server), tls_cert=cert, tls_key=key)
         models = {
             name: ModelConfig(
                 aliases=table.aliases,
@@ -104,14 +120,18 @@ def parse_config(raw: dict[str, Any], origin: str = "config", base: Path | None 
             for name, table in file.models.items()
         }
         devices = _devices(file.devices)
+        paths = tuple(path and _path(path, base) for path in file.media.allowed_local_paths)
+        Policy(media := structs.replace(file.media, allowed_local_paths=paths))
         _check_names(models, None if file.remotes else file.server.default_model)
     except ConfigError as error:
         raise ConfigError(f"{origin}: {error.cause}", error.remedy) from None
     return Config(
         origin=origin,
         base=base,
-        server=file.server,
+        flags=flags or {},
+        server=server,
         limits=file.limits,
+        media=media,
         devices=devices,
         models=models,
         remotes=file.remotes,
@@ -171,6 +191,9 @@ def _variants(table: dict[str, Any], key: str, base: Path) -> dict[str, VariantC
         for name in ("defaults", "options", "env"):
             merged[name] = shared.get(name, {}) | own.get(name, {})
         variant = convert(merged, VariantConfig, here)
+        if variant.parser not in (None, *FAMILIES):
+            remedy = did_you_mean(variant.parser or "", FAMILIES)
+            raise key_error(f"{here}.parser", "there is no such family.", remedy)
         taken = [other.name for other in variants.values()]
         if variant.name in taken:
             raise key_error(f"{here}.name", "another variant has this name.", "Rename one.")

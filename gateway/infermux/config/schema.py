@@ -8,14 +8,33 @@ from msgspec import Meta, Struct
 from infermux.core.operations import Operation
 from infermux.core.request import Modality, Sampling
 from infermux.core.units import Duration, Size, Tokens
+from infermux.media.settings import MediaLimits, MediaSettings
 
 Count = Annotated[int, Meta(ge=1)]
 Slots = Annotated[int, Meta(ge=1, le=4096)]
 
 
+class Key(Struct, frozen=True, kw_only=True):
+    key: str
+    name: str = ""
+    models: tuple[str, ...] = ("*",)
+    requests_per_minute: Count | None = None
+
+    def __repr__(self) -> str:
+        return f"Key({self.name!r})"
+
+
 class Server(Struct, frozen=True, kw_only=True):
     host: Annotated[str, Meta(min_length=1)] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8080
+    api_keys: tuple[Key, ...] = ()
+    admin_keys: tuple[Key, ...] = ()
+    allow_anonymous: bool = False
+    public_metrics: bool = False
+    allowed_hosts: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
+    tls_cert: str | None = None
+    tls_key: str | None = None
     default_model: str | None = None
     drain_timeout: Duration = Duration(60)
     hold_headers: Duration = Duration(120)
@@ -24,7 +43,7 @@ class Server(Struct, frozen=True, kw_only=True):
     probe_interval: Duration = Duration(10)
 
 
-class Limits(Struct, frozen=True, kw_only=True):
+class Limits(MediaLimits, frozen=True, kw_only=True):
     body: Size = Size(64 * 2**20)
     json_depth: Annotated[int, Meta(ge=8, le=256)] = 128
     json_values: Count = 1_000_000
@@ -32,6 +51,10 @@ class Limits(Struct, frozen=True, kw_only=True):
     choices: Count = 128
     inputs: Count = 2048
     waiting: Count = 512
+    all_bodies: Size = Size(2**30)
+    connections: Count = 4096
+    client_timeout: Duration = Duration(60)
+    stored_responses: Size = Size(64 * 2**20)
 
 
 class DeviceConfig(Struct, frozen=True, kw_only=True):
@@ -61,6 +84,7 @@ class VariantConfig(Struct, frozen=True, kw_only=True):
     python: str | None = None
     hang_timeout: Duration = Duration(900)
     chat_template: str | None = None
+    parser: str | None = None
     defaults: Sampling = Sampling()
     options: dict[str, Any] = {}
 
@@ -87,6 +111,7 @@ class ConfigFile(Struct, frozen=True, kw_only=True):
     version: Literal[1] = 1
     server: Server = Server()
     limits: Limits = Limits()
+    media: MediaSettings = MediaSettings()
     devices: dict[str, DeviceConfig] = {}
     models: dict[str, ModelTable] = {}
     remotes: dict[str, RemoteConfig] = {}
@@ -109,16 +134,19 @@ class Config(Struct, frozen=True, kw_only=True):
     origin: str
     # The file to watch, if it came from one.
     path: Path | None = None
+    # What the command line set, as tables. A reload keeps it.
+    flags: dict[str, dict[str, Any]] = {}
     # Where relative paths start.
     base: Path
     server: Server
     limits: Limits
+    media: MediaSettings
     devices: dict[str, DeviceConfig]
     models: dict[str, ModelConfig]
     remotes: dict[str, RemoteConfig]
 
 
-def local_url(host: str, port: int) -> str:
+def local_url(host: str, port: int, *, tls: bool = False) -> str:
     """An address at which this machine reaches a gateway that listens on `host`."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host).strip("[]")
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"http{'s' * tls}://{f'[{host}]' if ':' in host else host}:{port}"

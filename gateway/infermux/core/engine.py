@@ -37,6 +37,8 @@ class Variant(Struct, frozen=True, kw_only=True):
     source: str = ""
     weights: Weights | None = None
     chat_template: str | None = None
+    # The family of its tool calls, if the config overrides the template's.
+    parser: str | None = None
     # What the config says that the model takes, for an engine that cannot find out.
     modalities: frozenset[Modality] | None = None
     # What the config says that the model is for, where its files would not show it.

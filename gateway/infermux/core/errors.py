@@ -4,20 +4,26 @@ Agents retry a 5xx for minutes, so what cannot succeed on a retry is a 4xx.
 """
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import ClassVar, Self
 
 
 class InfermuxError(Exception):
     code: ClassVar[str] = "internal_error"
     status: ClassVar[int] = 500
-    headers: ClassVar[dict[str, str]] = {}
+    headers: Mapping[str, str] = MappingProxyType({})
 
     def __init__(self, cause: str, remedy: str = "", *, param: str | None = None) -> None:
         super().__init__(f"{cause} {remedy}".strip())
         self.cause = cause
         self.remedy = remedy
         self.param = param
+
+    @property
+    def message(self) -> str:
+        """Its text, fit for JSON: it may quote a file name that is not valid Unicode."""
+        return str(self).encode(errors="backslashreplace").decode()
 
     def fresh(self) -> Self:
         """A copy to keep or raise again. A traceback holds on to whatever its frames held."""
@@ -88,6 +94,11 @@ class DiskError(InfermuxError):
     code, status = "disk_error", 400
 
 
+class InvalidApiKey(InfermuxError):
+    code, status = "invalid_api_key", 401
+    headers = MappingProxyType({"www-authenticate": "Bearer"})
+
+
 class Forbidden(InfermuxError):
     code, status = "forbidden", 403
 
@@ -104,17 +115,25 @@ class MethodNotAllowed(InfermuxError):
     code, status = "method_not_allowed", 405
 
 
+class RequestTimeout(InfermuxError):
+    code, status = "request_timeout", 408
+
+
 class RequestTooLarge(InfermuxError):
     code, status = "request_too_large", 413
 
 
 class QueueFull(InfermuxError):
     code, status = "queue_full", 429
-    headers: ClassVar[dict[str, str]] = {"retry-after": "2"}
+    headers = MappingProxyType({"retry-after": "2"})
 
     @classmethod
     def of(cls, waiting: int) -> "QueueFull":
         return cls(f"{waiting} requests are already waiting.", "Retry, or raise `limits.waiting`.")
+
+
+class RateLimited(InfermuxError):
+    code, status = "rate_limited", 429
 
 
 class EngineFailed(InfermuxError):

@@ -21,6 +21,10 @@ class Media(Struct, frozen=True, tag="media"):
     modality: Literal["image", "audio"]
     data: bytes = b""
     mime: str = ""
+    # What a client wrote in place of bytes, and in which field. No engine ever sees these set.
+    link: str | None = None
+    base64: str | None = None
+    param: str = ""
 
 
 class Reasoning(Struct, frozen=True, tag="reasoning"):
@@ -54,6 +58,8 @@ class Tool(Struct, frozen=True):
     description: str = ""
     parameters: dict[str, Any] = {}
     strict: bool = False
+    # True if a message has already described it, so that it need not be declared.
+    deferred: bool = False
 
 
 class ToolChoice(Struct, frozen=True):
@@ -96,6 +102,8 @@ class Request(Struct, frozen=True, kw_only=True):
 
     model: str = ""
     messages: tuple[Message, ...] = ()
+    # The start of the reply, which the model continues and does not repeat.
+    prefill: str = ""
     # A raw completion, as text or token ids. It replaces `messages` and skips the chat template.
     prompt: str | tuple[int, ...] | None = None
     tools: tuple[Tool, ...] = ()
@@ -107,6 +115,8 @@ class Request(Struct, frozen=True, kw_only=True):
     # None asks for no logprobs, 0 for the chosen token's, and N for N alternatives as well.
     logprobs: int | None = None
     response_format: JsonFormat | None = None
+    # Whether the model should think first, and how hard. None leaves it to the model.
+    thinking: bool | None = None
     reasoning_effort: str | None = None
     template_kwargs: dict[str, Any] = {}
     # Fields that the API does not know. An engine gets only those it lists as `forward`.
@@ -114,15 +124,19 @@ class Request(Struct, frozen=True, kw_only=True):
     # HTTP headers to pass on, for an engine that is a server.
     relay: dict[str, str] = {}
 
-    def modalities(self) -> frozenset[Modality]:
-        found: set[Modality] = {"text"}
+    def media(self) -> list[Media]:
+        """Every image and sound, in order."""
+        found: list[Media] = []
         for message in self.messages:
             for part in message.parts:
                 if isinstance(part, Media):
-                    found.add(part.modality)
+                    found.append(part)
                 elif isinstance(part, ToolResult):
-                    found.update(p.modality for p in part.parts if isinstance(p, Media))
-        return frozenset(found)
+                    found += [inner for inner in part.parts if isinstance(inner, Media)]
+        return found
+
+    def modalities(self) -> frozenset[Modality]:
+        return frozenset({"text", *(item.modality for item in self.media())})
 
     def features(self) -> frozenset[Feature]:
         """The demands that an engine must meet, or else not be given this request."""

@@ -18,7 +18,9 @@ from infermux.gateway.contract import checked_answer, checked_events
 from infermux.gateway.fleet import Fleet
 from infermux.gateway.search import Search
 from infermux.gateway.variants import Served
+from infermux.hosting.upstream import Upstream
 from infermux.observability.record import Record
+from infermux.prompting.recovery import recovered
 from infermux.routing.demands import Demands
 
 T = TypeVar("T")
@@ -43,7 +45,10 @@ def generate(
             extra={key: value for key, value in request.extra.items() if key in forward},
             relay=relay,
         )
-        return checked_events(model, prepared, record.engine)
+        events = checked_events(model, prepared, record.engine)
+        if entry.config.parser and request.prompt is None and isinstance(model, Upstream):
+            return recovered(events, entry.config.parser, request)
+        return events
 
     return _dispatch(fleet, search, run, record)
 

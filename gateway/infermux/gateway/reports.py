@@ -11,6 +11,7 @@ from infermux.core.errors import InfermuxError
 from infermux.core.request import Modality
 from infermux.gateway.service import Gateway
 from infermux.gateway.variants import Served
+from infermux.models.progress import Progress
 from infermux.scheduling.choice import windows
 from infermux.scheduling.sizing import estimated_base
 from infermux.scheduling.state import Instance, Ticket
@@ -50,6 +51,7 @@ class VariantReport(Struct, kw_only=True):
     source: str
     state: Literal["loaded", "loading", "available", "absent", "failed", "unplaceable"]
     problem: str | None = None
+    download: Progress | None = None
     engine: str | None = None
     modalities: list[Modality] = []
     features: list[str] = []
@@ -129,7 +131,7 @@ async def models(gateway: Gateway) -> Models:
 def _variant(gateway: Gateway, served: Served) -> VariantReport:
     entry, unit = served.entry, served.unit
     report = VariantReport(name=entry.name, source=entry.config.source, state="absent")
-    report.engine = entry.config.engine
+    report.engine, report.download = entry.config.engine, entry.download
     report.context = int(entry.config.context or 0) or None
     problem: InfermuxError | None = entry.problem
     if unit and entry.resolved:

@@ -22,18 +22,31 @@ from infermux.config.load import load_config
 from infermux.config.schema import Config
 from infermux.config.watch import changes
 from infermux.core.devices import CPU
-from infermux.core.errors import ConfigError, InfermuxError, ModelNotFound, did_you_mean, quote
+from infermux.core.errors import (
+    ConfigError,
+    Forbidden,
+    InfermuxError,
+    InvalidRequest,
+    ModelNotFound,
+    did_you_mean,
+    quote,
+)
 from infermux.core.events import Event
-from infermux.core.operations import Answer, Task
+from infermux.core.operations import Answer, Task, Transcribe
 from infermux.core.request import Request
+from infermux.gateway import media
 from infermux.gateway.choices import all_choices
+from infermux.gateway.counting import Counter
 from infermux.gateway.dispatch import generate, perform
 from infermux.gateway.fleet import Fleet
 from infermux.gateway.remotes import Remotes
 from infermux.gateway.search import Search
 from infermux.gateway.variants import Served, policy_of
+from infermux.media.arrays import seconds
+from infermux.media.loader import Loader
 from infermux.observability.metrics import Metrics
-from infermux.observability.record import Record
+from infermux.observability.misses import Misses, fingerprint
+from infermux.observability.record import Caller, Record
 from infermux.registry import Plugins
 from infermux.routing.demands import Demands
 from infermux.routing.loops import Hops
@@ -55,6 +68,9 @@ class Gateway:
         self.metrics.watch(memory=self.fleet.memory, loaded=self.fleet.loaded)
         self._remotes = Remotes(plugins)
         self._hops = Hops()
+        self._counter = Counter()
+        self.misses = Misses()
+        self.media = Loader(config.media, config.limits, on_fetch=self.metrics.fetched)
         self.models: dict[str, list[Served]] = {}
         self._configure(config)
         # Why the last edit of the config was not taken.
@@ -80,6 +96,7 @@ class Gateway:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
             await self.fleet.runner.close()
+            await self.media.aclose()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -91,19 +108,49 @@ class Gateway:
         if not task.cancelled() and (error := task.exception()):
             log.error("a background task failed", exc_info=error)
 
-    def generate(
+    async def generate(
         self, requests: Sequence[Request], n: int, record: Record
     ) -> AsyncGenerator[Event, None]:
+        """Load the requests' media, and give the stream of their replies."""
         variants = self._route(requests[0].model, record)
+        requests = [await media.with_media(self.media, request) for request in requests]
+        record.fingerprint = fingerprint(requests[0])
         return all_choices(requests, n, lambda one: generate(self.fleet, variants, one, record))
 
     async def perform(self, task: Task, record: Record) -> Answer:
-        return await perform(self.fleet, self._route(task.model, record), task, record)
+        variants = self._route(task.model, record)
+        if isinstance(task, Transcribe):
+            (audio,) = await media.load(self.media, [task.audio])
+            task, record.audio_seconds = structs.replace(task, audio=audio), seconds(audio)
+        return await perform(self.fleet, variants, task, record)
+
+    def find(self, asked: str, caller: Caller) -> str:
+        """The model of this name, if the caller may use it."""
+        if caller.models == ("*",):
+            return self.names.find(asked)
+        # The answer doesn't show whether there is such a model.
+        with contextlib.suppress(ModelNotFound, InvalidRequest):
+            if caller.may_use(name := self.names.find(asked)):
+                return name
+        raise Forbidden(
+            f"This key may not use {quote(asked)}.",
+            did_you_mean(asked, filter(caller.may_use, self.models)) or "Add it to its `models`.",
+            param="model",
+        )
+
+    async def count_tokens(self, request: Request, record: Record) -> int:
+        variants = self._route(request.model, record)
+        await self.look(variants)
+        return await self._counter.count([served.entry for served in variants], request)
 
     def _route(self, asked: str, record: Record) -> list[Served]:
-        record.model = self.names.find(asked)
+        record.model = self.find(asked, record.caller)
         record.relay["via"] = self._hops.via(record.relay.get("via", ""), record.model)
         return self.models[record.model]
+
+    def ended(self, record: Record) -> None:
+        self.misses.note(record)
+        self.metrics.ended(record)
 
     def select(self, model: str, variant: str | None = None) -> list[Served]:
         """A model's variants, or the one that is named."""
@@ -149,15 +196,14 @@ class Gateway:
         try:
             if self.config.path is None:
                 raise ConfigError("The gateway was started without a config file.")
-            config = await asyncio.to_thread(load_config, self.config.path)
+            # The socket is already bound, and a config must stay safe for its address.
+            bound = {"host": self.config.server.host, "port": self.config.server.port}
+            flags = self.config.flags | {"server": self.config.flags.get("server", {}) | bound}
+            config = await asyncio.to_thread(load_config, self.config.path, flags)
             if self.models and not (config.models or config.remotes):
                 # It is more likely being rewritten than meant.
                 raise ConfigError(f"{config.origin}: it has no models.", "Add one.")
-            # The socket is already bound, perhaps where a flag said.
-            address = {"host": self.config.server.host, "port": self.config.server.port}
-            changed = self._configure(
-                structs.replace(config, server=structs.replace(config.server, **address))
-            )
+            changed = self._configure(config)
         except ConfigError as error:
             self.config_error = str(error)
             log.error("the config was not reloaded", reason=self.config_error)
@@ -198,6 +244,7 @@ class Gateway:
         self._written: Config = written
         self.config: Config = config
         self.names = Names(config)
+        self.media.configure(config.media, config.limits)
         self.fleet.settings = config.devices
         self.fleet.scheduler.queue_limit = config.limits.waiting
         self.fleet.scheduler.grace = config.server.swap_grace

@@ -17,6 +17,11 @@ from infermux.core.request import (
     ToolUse,
 )
 
+# Servers refuse a level that they don't know, and a hint must never fail a request.
+_EFFORTS = {"minimal": "low", "low": "low", "medium": "medium"} | dict.fromkeys(
+    ("high", "xhigh", "max"), "high"
+)
+
 
 def request_body(request: Request, model: str) -> dict[str, Any]:
     """A streaming request, without its output cap. Settings that the client left out stay out."""
@@ -31,8 +36,8 @@ def request_body(request: Request, model: str) -> dict[str, Any]:
         "stop": request.stop,
         "logit_bias": request.logit_bias,
         "repeat_penalty": request.sampling.repetition_penalty,  # llama.cpp's name for it
-        "reasoning_effort": request.reasoning_effort,
-        "chat_template_kwargs": request.template_kwargs,
+        "reasoning_effort": _EFFORTS.get(request.reasoning_effort or ""),
+        "chat_template_kwargs": _thinking(request) | request.template_kwargs,
     }
     body |= {key: value for key, value in optional.items() if value}
     if wanted := request.response_format:
@@ -44,6 +49,9 @@ def request_body(request: Request, model: str) -> dict[str, Any]:
             body["logprobs"] = max(request.logprobs, 1)  # llama-server reads 0 as none
         return body
     body["messages"] = [item for message in request.messages for item in _messages(message)]
+    if request.prefill:
+        body["messages"].append({"role": "assistant", "content": request.prefill})
+        body |= {"continue_final_message": True, "add_generation_prompt": False}
     if request.logprobs is not None:
         body |= {"logprobs": True, "top_logprobs": max(request.logprobs, 1)}
     if request.tools:
@@ -54,6 +62,14 @@ def request_body(request: Request, model: str) -> dict[str, Any]:
         if not choice.parallel:
             body["parallel_tool_calls"] = False
     return body
+
+
+def _thinking(request: Request) -> dict[str, bool]:
+    """Templates have two names for the switch."""
+    wanted = request.thinking
+    if wanted is None and request.reasoning_effort in ("none", *_EFFORTS):
+        wanted = request.reasoning_effort != "none"
+    return {} if wanted is None else {"enable_thinking": wanted, "thinking": wanted}
 
 
 def tool_definition(tool: Tool) -> dict[str, Any]:

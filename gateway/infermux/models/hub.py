@@ -10,6 +10,7 @@ from infermux.core.engine import Weights
 from infermux.core.errors import DownloadFailed, InfermuxError, InvalidModel, quote
 from infermux.models.disk import disk_errors, require_space
 from infermux.models.formats import Selection, checked_weights, select_files
+from infermux.models.progress import Progress
 from infermux.models.sources import HubSource
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -39,11 +40,11 @@ def _listed(source: HubSource, formats: Sequence[str]) -> Selection | None:
     return select_files([file.path for file in tree], formats, source.tag, source.repo)
 
 
-def download(source: HubSource, formats: Sequence[str], vet: Vet) -> Weights:
+def download(source: HubSource, formats: Sequence[str], vet: Vet, progress: Progress) -> Weights:
     """Fetch the files that the model needs, and no others."""
     try:
         with disk_errors(Path(constants.HF_HUB_CACHE)):
-            return _download(source, formats, vet)
+            return _download(source, formats, vet, progress)
     except InfermuxError:
         raise
     except Exception as error:
@@ -53,7 +54,7 @@ def download(source: HubSource, formats: Sequence[str], vet: Vet) -> Weights:
         raise _explain(source, error) from error
 
 
-def _download(source: HubSource, formats: Sequence[str], vet: Vet) -> Weights:
+def _download(source: HubSource, formats: Sequence[str], vet: Vet, progress: Progress) -> Weights:
     tree = hub.HfApi().list_repo_tree(source.repo, revision=source.revision, recursive=True)
     sizes = {file.path: file.size for file in tree if isinstance(file, hub.RepoFile)}
     selection = select_files(sizes, formats, source.tag, source.repo)
@@ -61,12 +62,13 @@ def _download(source: HubSource, formats: Sequence[str], vet: Vet) -> Weights:
     def fetch(names: Sequence[str], *, quietly: bool) -> Path:
         have = _snapshot(source)
         missing = [name for name in names if not (have and (have / name).is_file())]
-        require_space(Path(constants.HF_HUB_CACHE), sum(sizes.get(name, 0) for name in missing))
+        progress.done, progress.total = 0, sum(sizes.get(name, 0) for name in missing)
+        require_space(Path(constants.HF_HUB_CACHE), progress.total)
         folder = hub.snapshot_download(
             source.repo,
             revision=source.revision,
             allow_patterns=[glob.escape(name) for name in names],
-            tqdm_class=_progress_bar(source.repo, shown=bool(missing) and not quietly),
+            tqdm_class=_progress_bar(source.repo, progress, shown=bool(missing) and not quietly),
         )
         return Path(str(folder))
 
@@ -77,19 +79,23 @@ def _download(source: HubSource, formats: Sequence[str], vet: Vet) -> Weights:
     return checked_weights(fetch(selection.large_files, quietly=False), selection, immutable=True)
 
 
-def _progress_bar(label: str, *, shown: bool) -> type:
+def _progress_bar(label: str, progress: Progress, *, shown: bool) -> type:
     """One bar, of bytes on disk, where the hub client would draw three."""
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **options: Any) -> None:
             options.pop("name", None)
-            on_disk = str(options.get("desc")).startswith("Reconstruct")
+            self._counts = on_disk = str(options.get("desc")).startswith("Reconstruct")
             hidden = not (shown and on_disk) or constants.HF_HUB_DISABLE_PROGRESS_BARS
             pace = 0.1 if os.isatty(2) else 5
             options |= {"desc": f"Downloading {label}", "bar_format": None, "mininterval": pace}
             options["disable"] = bool(hidden)
             super().__init__(*args, **options)
+
+        def update(self, n: float | None = 1) -> bool | None:
+            progress.done += int(n or 0) * self._counts
+            return super().update(n)
 
         def set_description(self, *_: object, **__: object) -> None:
             # The hub client renames the bar when it is done, and never closes it.

@@ -12,6 +12,7 @@ from infermux.core.errors import InvalidModel
 from infermux.core.paths import cache_dir
 from infermux.models.disk import make_once
 from infermux.models.formats import FORMATS, Selection, checked_weights, local_weights
+from infermux.models.progress import Progress
 from infermux.models.sources import HubSource, short_name
 
 # Part of the path of every converted model. Raise it when the same input must convert differently.
@@ -20,7 +21,13 @@ CONVERTED_VERSION = "v1"
 log = structlog.get_logger()
 
 
-def obtain(source: HubSource | Path, readable: Iterable[str], *, fetch: bool) -> Weights | None:
+def obtain(
+    source: HubSource | Path,
+    readable: Iterable[str],
+    *,
+    fetch: bool,
+    progress: Progress | None = None,
+) -> Weights | None:
     """Weights in one of the `readable` formats. Blocks.
 
     Without `fetch`, gives None rather than download or convert anything.
@@ -45,7 +52,7 @@ def obtain(source: HubSource | Path, readable: Iterable[str], *, fetch: bool) ->
 
             weights = hub.cached_weights(source, formats)
             if weights is None and fetch:
-                weights = hub.download(source, formats, vet)
+                weights = hub.download(source, formats, vet, progress or Progress())
         if weights is None or not (converts and weights.format == "safetensors"):
             return weights
         target = _converted_path(short_name(source), weights, weight_type)

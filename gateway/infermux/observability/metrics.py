@@ -35,6 +35,7 @@ class Metrics:
         )
         self.load_time = self._seconds("model_load", "Loading, without download or conversion.")
         self.unloads = self._counter("model_unloads", "Instances that ended.", *_ROUTE, "reason")
+        self._fetches = self._counter("media_fetches", "Links to media.", "outcome")
         self._memory = self._gauge("device_memory_bytes", "A device's memory.", "device", "kind")
         self._watched: dict[Gauge, Readings] = {}
         self._gauge("build_info", "The running version.", "version").labels(__version__).set(1)
@@ -53,6 +54,9 @@ class Metrics:
     def watch(self, *, memory: Readings, loaded: Readings) -> None:
         """Give the sources of the gauges that are read at each scrape."""
         self._watched = {self._memory: memory, self._loaded: loaded}
+
+    def fetched(self, outcome: str) -> None:
+        self._fetches.labels(outcome).inc()
 
     def render(self) -> bytes:
         for gauge, read in self._watched.items():
@@ -77,6 +81,11 @@ class Metrics:
             if usage.completion > 1:
                 gap = (now - record.first_token) / (usage.completion - 1)
                 self.per_token.labels(*route).observe(gap)
+        notes = {
+            "key": record.caller.name,
+            "cache_miss": record.cache_miss,
+            "left_out": record.left_out,
+        }
         log.info(
             "request",
             id=record.id,
@@ -88,4 +97,5 @@ class Metrics:
             prompt=usage.prompt,
             cached=usage.cached,
             completion=usage.completion,
+            **{name: value for name, value in notes.items() if value},
         )

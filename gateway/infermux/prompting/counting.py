@@ -17,11 +17,12 @@ class PromptCounter:
 
     def __init__(self, load: Callable[[Weights], Tokenizer]) -> None:
         @functools.lru_cache(maxsize=2)
-        def prompter(weights: Weights, template: str | None, changed: int) -> tuple[Prompter, int]:
+        def prompter(
+            weights: Weights, template: str | None, family: str | None, changed: int
+        ) -> tuple[Prompter, int]:
             metadata = read_metadata(weights)
-            return Prompter(
-                load(weights), template or metadata.chat_template
-            ), metadata.context or 2**20
+            template = template or metadata.chat_template
+            return Prompter(load(weights), template, family), metadata.context or 2**20
 
         self._prompter = prompter
         self._loading = threading.Lock()
@@ -31,11 +32,15 @@ class PromptCounter:
         self._prompter.cache_clear()
 
     async def count(self, variant: Variant, request: Request) -> int:
+        """An image or a sound counts as one token, since only a loaded model knows its size."""
+
         def work() -> int:
             assert variant.weights
             with self._loading:
                 changed = variant.weights.files[0].stat().st_ctime_ns
-                prompter, window = self._prompter(variant.weights, variant.chat_template, changed)
-            return len(prompter.prepare(request, window)[0])
+                prompter, window = self._prompter(
+                    variant.weights, variant.chat_template, variant.parser, changed
+                )
+            return len(prompter.prepare(request, window).tokens)
 
         return await in_background(work)

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import threading
 from collections import deque
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
 from infermux.core.events import FinishReason
-from infermux.core.request import Sampling
+from infermux.core.request import Media, Sampling
 
 
 class Token(Struct, frozen=True):
@@ -26,15 +27,18 @@ class Job:
         *,
         tokens: list[int],
         text: str = "",
+        media: Sequence[Media] = (),
         max_tokens: int,
         sampling: Sampling,
         logit_bias: dict[int, float] | None = None,
         logprobs: int | None = None,
         schema: dict[str, Any] | None = None,
     ) -> None:
+        # Negative ones are those that the backend gave for an image or a sound.
         self.tokens = tokens
-        # The same prompt, for an engine that cannot take tokens.
+        # The same prompt, for an engine that cannot take tokens. Each of `media` is a MEDIA_MARK.
         self.text = text
+        self.media = media
         # Already clamped to the room left in the context.
         self.max_tokens = max_tokens
         self.sampling = sampling

@@ -8,9 +8,10 @@ import msgspec
 
 from infermux.core.errors import InvalidRequest
 from infermux.core.jsontools import deeper_than
-from infermux.core.request import Message, Reasoning, Request, Text, ToolResult, ToolUse
+from infermux.core.request import Media, Message, Reasoning, Request, Text, ToolResult, ToolUse
 from infermux.hosting.upstream_request import tool_definition
-from infermux.prompting.template import ChatTemplate
+from infermux.prompting.conversation import Conversation
+from infermux.prompting.parsing import OutputParser
 from infermux.prompting.tokenizer import Tokenizer
 
 # Put inside any marker found in users' text. The prompt is cut here before it is tokenized, so the
@@ -20,9 +21,21 @@ SEAM = "\udfff"
 # stack. So an unbroken run is cut every few thousand characters.
 _RUN = 4096
 _LONG_RUN = re.compile(rf"(?<!\S)\S{{{_RUN},}}|(?<!\s)\s{{{_RUN},}}")
+_IS_MEDIA = re.compile(r"^[<\[].*(im(a?g)|audio|vision|video)", re.IGNORECASE)
 _HUGE_TEXT = 2**20
 _DEEPEST_ARGUMENTS = 64
+# Stands in a prompt's text for an image or a sound, and MEDIA_TOKEN does so among its tokens.
+MEDIA_MARK, MEDIA_TOKEN = "\udffc", -1
+_NUMBERED_MARK = re.compile(f"{MEDIA_MARK}(\\d+){MEDIA_MARK}")
 _RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
+
+
+class Prompt(msgspec.Struct, frozen=True):
+    tokens: list[int]
+    # The same, for an engine that takes nothing else. A marker that a user wrote is visibly broken
+    # by a space.
+    text: str
+    media: tuple[Media, ...] = ()
 
 
 class _Guard:
@@ -53,11 +66,17 @@ class _Guard:
 
 
 class Prompter:
-    def __init__(self, tokenizer: Tokenizer, template: str | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, template: str | None, family: str | None = None
+    ) -> None:
         self._tokenizer = tokenizer
-        self._template = ChatTemplate(template) if template else None
+        self._template = template or ""
+        self._conversation = Conversation(template, family) if template else None
         vocabulary = tokenizer.vocabulary
-        used = {token for token in vocabulary.added if token in (template or "")}
+        markup = " ".join(
+            [self._template, *(self._conversation.markers if self._conversation else ())]
+        )
+        used = {token for token in vocabulary.added if token in markup or _IS_MEDIA.search(token)}
         self._guard = _Guard(vocabulary.control | used)
         # The model wrote tokens like <think> itself, and templates look for them in its turns.
         self._guard_own = _Guard(vocabulary.control)
@@ -67,26 +86,37 @@ class Prompter:
         }
         self._newline = tokenizer.encode("\n")
 
-    def prepare(self, request: Request, window: int = 2**31) -> tuple[list[int], str]:
-        """The prompt as tokens, and as text for an engine that takes nothing else.
-
-        In the text, a marker that a user wrote is visibly broken by a space. Counting stops early
-        for a prompt that is many times too long for `window`.
-        """
+    def prepare(self, request: Request, window: int = 2**31) -> Prompt:
+        """Counting stops early for a prompt that is many times too long for `window`."""
         vocabulary = self._tokenizer.vocabulary
+        media: tuple[Media, ...] = ()
         if isinstance(request.prompt, tuple):
             tokens = list(request.prompt)
             self.check_tokens(tokens, "prompt")
             text = b"".join(map(self._tokenizer.piece, tokens)).decode(errors="replace")
         else:
-            text = self._render(request) if request.prompt is None else request.prompt
+            text, media = self._render(request) if request.prompt is None else (request.prompt, ())
             tokens = self._encode(text, window)
             if vocabulary.add_bos and vocabulary.bos is not None and tokens[:1] != [vocabulary.bos]:
                 tokens.insert(0, vocabulary.bos)
                 text = self._names["bos_token"] + text
         if not tokens:
             raise InvalidRequest("The prompt is empty.", "Send some text.", param="prompt")
-        return tokens, text.replace(SEAM, " ")
+        return Prompt(tokens, text.replace(SEAM, " "), media)
+
+    def parser(self, request: Request, prompt: Prompt) -> OutputParser | None:
+        """A reader for the reply to a chat."""
+        if request.prompt is not None or not self._conversation:
+            return None
+        tools = request.tools if request.tool_choice.mode != "none" else ()
+        return OutputParser(self._conversation.family, tools, prompt.text, self._template)
+
+    def guarded(self, text: str) -> str:
+        return str(self._guard(text))
+
+    def continuation(self, text: str) -> Prompt:
+        """What to add to a prompt so that the reply begins with `text`, markers and all."""
+        return Prompt(self._encode(SEAM + text, 2**31), text.replace(SEAM, " "))
 
     def check_tokens(self, tokens: Iterable[int], param: str) -> None:
         size = self._tokenizer.vocabulary.size
@@ -103,19 +133,20 @@ class Prompter:
         text = _LONG_RUN.sub(
             lambda run: _cut(run[0], _RUN), _cut(text, _HUGE_TEXT) if huge else text
         )
-        first, *rest = text.split(SEAM)
+        first, *rest = re.split(f"([{SEAM}{MEDIA_MARK}])", text)
         tokens = self._tokenizer.encode(first)
-        for part in rest:
+        for cut, part in zip(rest[::2], rest[1::2], strict=True):
             if huge and len(tokens) > window:
                 break
+            tokens += [MEDIA_TOKEN] * (cut == MEDIA_MARK)
             # SentencePiece puts a space before any text, so let a newline take it.
             led = self._tokenizer.encode("\n" + part)
             whole = led[: len(self._newline)] == self._newline
             tokens += led[len(self._newline) :] if whole else self._tokenizer.encode(part)
         return tokens
 
-    def _render(self, request: Request) -> str:
-        if self._template is None:
+    def _render(self, request: Request) -> tuple[str, tuple[Media, ...]]:
+        if self._conversation is None:
             raise InvalidRequest(
                 "This model has no chat template.",
                 "Use /v1/completions, or set `chat_template` for the model.",
@@ -126,30 +157,51 @@ class Prompter:
                 "Leave it out.",
                 param="chat_template_kwargs",
             )
-        variables = self._guard(request.template_kwargs)
-        if request.reasoning_effort:
-            variables.setdefault("reasoning_effort", self._guard(request.reasoning_effort))
-        if request.tools:
-            variables["tools"] = self._guard([tool_definition(tool) for tool in request.tools])
+        media: list[Media] = []
         messages = [
-            (self._guard_own if item["role"] == "assistant" else self._guard)(item)
-            for item in template_messages(request.messages)
+            {
+                key: (self._guard_own if _is_own(item, key) else self._guard)(value)
+                for key, value in item.items()
+            }
+            for item in template_messages(request.messages, media)
         ]
-        return self._template.render(
-            variables | self._names | {"messages": messages, "add_generation_prompt": True}
+        text = self._conversation.render(
+            messages,
+            self._guard([tool_definition(tool) for tool in request.tools if not tool.deferred]),
+            self._guard(request.template_kwargs) | self._names | {"add_generation_prompt": True},
+            request.thinking,
+            request.reasoning_effort,
         )
+        if request.prefill:
+            parser = OutputParser(self._conversation.family, (), text, self._template)
+            text += parser.answering("") + self._guard_own(request.prefill)
+        order = [int(number) for number in _NUMBERED_MARK.findall(text)]
+        if sorted(order) != list(range(len(media))):
+            raise InvalidRequest(
+                "The model's chat template leaves out, or repeats, an image or a sound.",
+                "Put it in a user's message.",
+                param="messages",
+            )
+        return _NUMBERED_MARK.sub(MEDIA_MARK, text), tuple(media[number] for number in order)
+
+
+def _is_own(item: dict[str, Any], key: str) -> bool:
+    return item["role"] == "assistant" and key == "content"
 
 
 def _cut(text: str, size: int) -> str:
     return SEAM.join(text[start : start + size] for start in range(0, len(text), size))
 
 
-def template_messages(messages: Iterable[Message]) -> list[dict[str, Any]]:
-    """Messages as chat templates read them. Leading system messages merge; later ones stay."""
+def template_messages(messages: Iterable[Message], media: list[Media]) -> list[dict[str, Any]]:
+    """Messages as chat templates read them. Leading system messages merge; later ones stay.
+
+    Each image or sound is added to `media`, and its place in the text is marked with its number.
+    """
     items: list[dict[str, Any]] = []
     called: dict[str, str] = {}
     for message in messages:
-        item: dict[str, Any] = {"role": message.role, "content": _text(message.parts)}
+        item: dict[str, Any] = {"role": message.role, "content": _text(message.parts, media)}
         if message.name:
             item["name"] = message.name
         answers = False
@@ -164,7 +216,7 @@ def template_messages(messages: Iterable[Message]) -> list[dict[str, Any]]:
                     item.setdefault("tool_calls", []).append(call)
                 case ToolResult():
                     answers = True
-                    result = {"role": "tool", "content": _text(part.parts)}
+                    result = {"role": "tool", "content": _text(part.parts, media)}
                     name = called.get(part.call_id, message.name or "")
                     items.append(result | {"tool_call_id": part.call_id, "name": name})
         if len(items) == 1 and items[0]["role"] == item["role"] == "system":
@@ -174,8 +226,18 @@ def template_messages(messages: Iterable[Message]) -> list[dict[str, Any]]:
     return items
 
 
-def _text(parts: Iterable[object]) -> str:
-    return "\n".join(part.text for part in parts if isinstance(part, Text))
+def _text(parts: Iterable[object], media: list[Media]) -> str:
+    pieces: list[str] = []
+    after_text = False
+    for part in parts:
+        if isinstance(part, Text):
+            pieces.append("\n" * after_text + part.text)
+            after_text = True
+        elif isinstance(part, Media):
+            pieces.append(f"{MEDIA_MARK}{len(media)}{MEDIA_MARK}")
+            media.append(part)
+            after_text = False
+    return "".join(pieces)
 
 
 def _arguments(text: str) -> dict[str, Any]:

@@ -24,7 +24,9 @@ class Sampler:
         seed = job.sampling.seed
         self._random = np.random.default_rng(None if seed is None else seed % 2**64)
         self._counts: dict[int, int] = {}
-        self._prompt = np.unique(job.tokens) if job.sampling.repetition_penalty else None
+        self._prompt = None
+        if job.sampling.repetition_penalty:
+            self._prompt = np.unique(np.array([t for t in job.tokens if t >= 0], np.int64))
 
     def sample(self, logits: Logits) -> Token:
         """The next token. Its logprobs are the model's own, before any setting changed them."""

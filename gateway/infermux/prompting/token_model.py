@@ -1,22 +1,20 @@
 """A `Model` made from an engine that only turns tokens into more tokens."""
 
 import asyncio
-import codecs
 import contextlib
-from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from typing import Protocol
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from infermux.core.engine import Model, Variant
 from infermux.core.errors import ContextLengthExceeded, EngineFailed
-from infermux.core.events import Event, Finish, FinishReason, Logprob, Started, TextDelta, Usage
-from infermux.core.request import Request, Sampling
+from infermux.core.events import Event, FinishReason, Started
+from infermux.core.request import Media, Request, Sampling
 from infermux.hosting.threads import EngineThread, Worker, engine_thread
 from infermux.models.metadata import read_metadata
 from infermux.prompting.job import Job, Token
-from infermux.prompting.prompt import Prompter
-from infermux.prompting.stops import StopScanner
+from infermux.prompting.prompt import MEDIA_TOKEN, Prompt, Prompter
 from infermux.prompting.tokenizer import Tokenizer
+from infermux.prompting.turn import Turn
 
 
 class TokenBackend(Worker, Protocol):
@@ -29,19 +27,40 @@ class TokenBackend(Worker, Protocol):
         """Queue a job, or raise if it cannot be done. Runs on another thread, and may block."""
 
 
+class MediaTokens(NamedTuple):
+    """What stands for an image or a sound in a prompt."""
+
+    # One for each position. Those that are not text are negative, and follow from the content, so
+    # that comparing two prompts tells two images apart.
+    tokens: Sequence[int]
+    # The room that it takes in the context, which is more if tokens share positions.
+    size: int
+
+
+@runtime_checkable
+class MediaBackend(Protocol):
+    """A token backend that sees or hears."""
+
+    def media_tokens(self, media: Media) -> MediaTokens:
+        """Runs on another thread, and may block."""
+
+
 @contextlib.asynccontextmanager
 async def open_token_model(
     load: Callable[[], TokenBackend], variant: Variant, context: int
 ) -> AsyncIterator[Model]:
     """Run a backend on its own thread, as a `Model`.
 
-    The model does the chat template, the length check, decoding, stop strings, logprobs and usage.
+    The model does the chat template, the length check, decoding, tool calls, reasoning, stop
+    strings, logprobs and usage.
     """
     assert variant.weights, "a token-level engine has weights"
     metadata = await asyncio.to_thread(read_metadata, variant.weights)
     async with engine_thread(load) as thread:
         template = variant.chat_template or metadata.chat_template
-        prompter = await asyncio.to_thread(Prompter, thread.worker.tokenizer, template)
+        prompter = await asyncio.to_thread(
+            Prompter, thread.worker.tokenizer, template, variant.parser
+        )
         # A pool larger than the model's window holds more conversations, not a longer one.
         window = min(context, metadata.context or context)
         yield _TokenModel(thread, prompter, window, metadata.sampling)
@@ -66,77 +85,72 @@ class _TokenModel(Model):
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         self._prompter.check_tokens(request.logit_bias, "logit_bias")
-        tokens, text = await self._thread.call(
-            lambda: self._prompter.prepare(request, self._context)
-        )
-        room = self._context - len(tokens)
+        prompt, size = await self._thread.call(lambda: self._prepare(request))
+        room = self._context - size
         if room < 1:
-            raise ContextLengthExceeded.of(len(tokens), self._context)
-        job = Job(
-            tokens=tokens,
-            text=text,
-            max_tokens=min(request.max_tokens or room, room),
-            sampling=request.sampling.over(self._defaults),
-            logit_bias=request.logit_bias,
-            logprobs=request.logprobs,
-            schema=request.response_format.schema if request.response_format else None,
-        )
-        reply = _Reply(self._backend.tokenizer, request.stop)
-        reason: FinishReason = "stop"
+            raise ContextLengthExceeded.of(size, self._context)
+        jobs: list[Job] = []
 
+        async def run(
+            lead: str, cap: int, schema: dict[str, Any] | None
+        ) -> AsyncGenerator[Token | Started | FinishReason, None]:
+            whole = prompt
+            if lead:
+                more = await self._thread.call(lambda: self._prompter.continuation(lead))
+                whole = Prompt(prompt.tokens + more.tokens, prompt.text + more.text, prompt.media)
+            if (cap := min(cap, room + len(prompt.tokens) - len(whole.tokens))) < 1:
+                yield "length"
+                return
+            job = Job(
+                tokens=whole.tokens,
+                text=whole.text,
+                media=whole.media,
+                max_tokens=cap,
+                sampling=request.sampling.over(self._defaults),
+                logit_bias=request.logit_bias,
+                logprobs=request.logprobs,
+                schema=schema,
+            )
+            jobs.append(job)
+            with self._owning(job):
+                await self._thread.call(lambda: self._backend.submit(job))
+                yield Started()
+                while isinstance(item := await job.results.get(), Token):
+                    yield item
+            if isinstance(item, Exception):
+                raise item
+            yield item
+
+        turn = Turn(request, self._prompter, prompt, self._backend.tokenizer, run, room)
+        async with contextlib.aclosing(turn.events()) as events:
+            async for event in events:
+                yield event
+        yield turn.finish(size, jobs[0].cached if jobs else 0)
+
+    def _prepare(self, request: Request) -> tuple[Prompt, int]:
+        """The prompt with its media in place, and the room that it takes."""
+        prompt = self._prompter.prepare(request, self._context)
+        if not prompt.media:
+            return prompt, len(prompt.tokens)
+        assert isinstance(self._backend, MediaBackend), "the engine declared media"
+        items, tokens, size = iter(prompt.media), list[int](), 0
+        for token in prompt.tokens:
+            found = MediaTokens((token,), 1)
+            # Past the end of the window, the count need not be exact.
+            if token == MEDIA_TOKEN and size <= self._context:
+                found = self._backend.media_tokens(next(items))
+            tokens += found.tokens
+            size += found.size
+        return Prompt(tokens, prompt.text, prompt.media), size
+
+    @contextlib.contextmanager
+    def _owning(self, job: Job) -> Iterator[None]:
         def orphaned(ended: "asyncio.Future[str]") -> None:
             job.fail(EngineFailed(f"The engine stopped: {ended.result()}.", "Retry."))
 
         self._thread.ended.add_done_callback(orphaned)
         try:
-            await self._thread.call(lambda: self._backend.submit(job))
-            yield Started()
-            while reply.stops.found is None:
-                item = await job.results.get()
-                if isinstance(item, Exception):
-                    raise item
-                if not isinstance(item, Token):
-                    reason = item
-                    break
-                if delta := reply.add(item):
-                    yield delta
+            yield
         finally:
             job.cancelled = True
             self._thread.ended.remove_done_callback(orphaned)
-        if delta := reply.finish():
-            yield delta
-        yield Finish(reason, Usage(len(tokens), reply.count, job.cached), reply.stops.found)
-
-
-class _Reply:
-    """Tokens to text. A token's logprob goes out with the first of its text, or not at all."""
-
-    def __init__(self, tokenizer: Tokenizer, stops: tuple[str, ...]) -> None:
-        self._tokenizer = tokenizer
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._waiting: deque[tuple[int, Logprob]] = deque()
-        self._decoded = self._shown = 0
-        self.stops = StopScanner(stops)
-        self.count = 0
-
-    def add(self, token: Token) -> TextDelta | None:
-        self.count += 1
-        if token.id in self._tokenizer.vocabulary.ends:
-            return None
-        piece = self._tokenizer.piece(token.id)
-        if token.logprob is not None:
-            top = tuple(Logprob(self._tokenizer.piece(rival), value) for rival, value in token.top)
-            self._waiting.append((self._decoded, Logprob(piece, token.logprob, top)))
-        text = self._decoder.decode(piece)
-        self._decoded += len(text)
-        return self._show(self.stops.feed(text))
-
-    def finish(self) -> TextDelta | None:
-        return self._show(self.stops.feed(self._decoder.decode(b"", True)) + self.stops.finish())
-
-    def _show(self, text: str) -> TextDelta | None:
-        self._shown += len(text)
-        logprobs = []
-        while self._waiting and self._waiting[0][0] < self._shown:
-            logprobs.append(self._waiting.popleft()[1])
-        return TextDelta(text, tuple(logprobs)) if text else None

@@ -10,7 +10,7 @@ from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
 from infermux.models.formats import read_json
 from infermux.models.gguf_header import read_header
-from infermux.models.vocabulary import tokenizer_json
+from infermux.models.vocabulary import has_tokenizer_json, tokenizer_json
 
 # Files often name only one end token, and leave out the one that their chat template uses.
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<end_of_turn>", "<turn|>")
@@ -50,6 +50,14 @@ def byte_alphabet() -> list[str]:
     ]
 
 
+def _broken(text: str, markers: Iterable[str]) -> str:
+    """`text` with a space inside any of `markers`, so that it stays text."""
+    for marker in markers:
+        if len(marker) > 1 and marker in text:
+            text = text.replace(marker, f"{marker[0]} {marker[1:]}")
+    return text
+
+
 class JsonTokenizer:
     """The tokenizer of a model folder, or of a GGUF that `has_tokenizer_json`. Loading blocks."""
 
@@ -57,6 +65,8 @@ class JsonTokenizer:
         import tokenizers
 
         header = read_header(weights.path) if weights.format == "gguf" else None
+        if header and not has_tokenizer_json(header):
+            raise InvalidModel(f"Only llama.cpp reads the tokenizer of {weights.path}.")
         try:
             if header:
                 text = msgspec.json.encode(tokenizer_json(header)).decode()
@@ -106,6 +116,13 @@ class JsonTokenizer:
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+    def encode_input(self, text: str, second: str | None = None) -> tuple[list[int], list[int]]:
+        """An encoder's whole input, of one text or two: its tokens, and their types."""
+        markers = self.vocabulary.control
+        texts = [_broken(part, markers) for part in (text, second) if part is not None]
+        encoded = self._tokenizer.encode(*texts)
+        return encoded.ids, encoded.type_ids
 
     def piece(self, token: int) -> bytes:
         if token in self._added:

@@ -6,7 +6,7 @@ from msgspec import Struct
 from infermux.core.engine import Capabilities
 from infermux.core.errors import InvalidRequest, UnsupportedModality
 from infermux.core.operations import Operation
-from infermux.core.request import Feature, Media, Modality, Request, Text
+from infermux.core.request import Feature, Media, Modality, Request, Text, ToolResult, ToolUse
 
 _TEMPLATE_TOKENS, _TURN_TOKENS = 512, 16
 _OPENING = 256
@@ -61,18 +61,29 @@ def most_tokens(request: Request) -> int:
     """A quick, high guess at the prompt's length: ordinary text takes half as many tokens."""
     if request.prompt is not None:
         return 2 + (
-            _size(request.prompt) if isinstance(request.prompt, str) else len(request.prompt)
+            _bytes(request.prompt) // 2 if isinstance(request.prompt, str) else len(request.prompt)
         )
-    total = _TEMPLATE_TOKENS + (len(msgspec.json.encode(request.tools)) if request.tools else 0)
-    for message in request.messages:
-        total += _TURN_TOKENS
-        for part in message.parts:
-            total += _size(part.text) if isinstance(part, Text) else len(msgspec.json.encode(part))
+    return _TEMPLATE_TOKENS + _TURN_TOKENS * len(request.messages) + _chat_bytes(request) // 2
+
+
+def likely_tokens(request: Request) -> int:
+    """A chat's length for a typical tokenizer, erring on the long side."""
+    return _TURN_TOKENS // 2 * (len(request.messages) + 1) + _chat_bytes(request) * 2 // 7
+
+
+def _chat_bytes(request: Request) -> int:
+    total = len(msgspec.json.encode(request.tools)) if request.tools else 0
+    for part in (part for message in request.messages for part in message.parts):
+        for inner in part.parts if isinstance(part, ToolResult) else (part,):
+            if isinstance(inner, ToolUse):
+                total += len(inner.name) + _bytes(inner.arguments)
+            elif not isinstance(inner, Media):
+                total += _bytes(inner.text)
     return total
 
 
-def _size(text: str) -> int:
-    return len(text) // 2 if text.isascii() else len(text.encode()) // 2
+def _bytes(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())
 
 
 def conversation_key(request: Request) -> int:

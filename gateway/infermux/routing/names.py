@@ -34,6 +34,10 @@ class Names:
                 if variant.source and not key.startswith("remotes."):
                     self._exact.setdefault(variant.source.casefold(), name)
 
+    @property
+    def default(self) -> str | None:
+        return self._exact.get((self._default or "").casefold())
+
     def find(self, asked: str) -> str:
         if not (name := asked or self._default):
             raise InvalidRequest(

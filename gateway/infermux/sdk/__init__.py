@@ -74,19 +74,24 @@ from infermux.hosting.threads import Worker, engine_thread
 from infermux.hosting.upstream import Upstream
 from infermux.hosting.upstream_reply import error_message
 from infermux.hosting.upstream_tasks import sigmoid
+from infermux.media.arrays import content_token, encoder_pixels, pixels, samples
 from infermux.models.gguf_header import GgufHeader, read_header
 from infermux.models.metadata import Metadata, read_metadata
 from infermux.models.vocabulary import has_tokenizer_json
 from infermux.prompting.counting import PromptCounter
-from infermux.prompting.grammar import invalid_schema, json_grammar
+from infermux.prompting.grammar import invalid_schema, json_grammar, violation
 from infermux.prompting.job import Job, JobQueue, Token
+from infermux.prompting.parsing import OutputParser
+from infermux.prompting.prompt import MEDIA_MARK
 from infermux.prompting.sampler import Sampler
 from infermux.prompting.stops import StopScanner
-from infermux.prompting.token_model import TokenBackend, open_token_model
+from infermux.prompting.task_model import TaskBackend, open_task_model
+from infermux.prompting.token_model import MediaBackend, MediaTokens, TokenBackend, open_token_model
 from infermux.prompting.tokenizer import JsonTokenizer, Tokenizer, Vocabulary, byte_alphabet
 from infermux.sdk.hookspecs import hookimpl
 
 __all__ = [
+    "MEDIA_MARK",
     "Capabilities",
     "ContextLengthExceeded",
     "Device",
@@ -113,6 +118,8 @@ __all__ = [
     "Launch",
     "Logprob",
     "Media",
+    "MediaBackend",
+    "MediaTokens",
     "MemoryEstimate",
     "Message",
     "Metadata",
@@ -120,6 +127,7 @@ __all__ = [
     "Model",
     "Operation",
     "OutOfMemory",
+    "OutputParser",
     "Part",
     "Placement",
     "PromptCounter",
@@ -141,6 +149,7 @@ __all__ = [
     "Sleeper",
     "Started",
     "StopScanner",
+    "TaskBackend",
     "Text",
     "TextDelta",
     "Token",
@@ -166,19 +175,25 @@ __all__ = [
     "byte_alphabet",
     "cache_dir",
     "call_in_child",
+    "content_token",
     "device_masks",
     "did_you_mean",
+    "encoder_pixels",
     "engine_thread",
     "error_message",
     "has_tokenizer_json",
     "hookimpl",
     "invalid_schema",
     "json_grammar",
+    "open_task_model",
     "open_token_model",
     "our_masks",
     "output_of",
+    "pixels",
     "quote",
     "read_header",
     "read_metadata",
+    "samples",
     "sigmoid",
+    "violation",
 ]

@@ -120,7 +120,7 @@ class LlamaServerEngine(ServerEngine):
             "--fit": "off",
             "--ctx-checkpoints": _CHECKPOINTS,
         }
-        switches = ["--kv-unified", "--jinja", "--no-prefill-assistant", "--offline"]
+        switches = ["--kv-unified", "--jinja", "--offline"]
         for name, value in msgspec.to_builtins(metadata.sampling.over(_NEUTRAL)).items():
             flags[_SAMPLING_FLAGS.get(name, f"--{name.replace('_', '-')}")] = value
         if variant.chat_template:

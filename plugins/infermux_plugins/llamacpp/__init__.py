@@ -1,23 +1,29 @@
 """The `llamacpp` engine: GGUF models, through llama-cpp-python's low-level API."""
 
 import asyncio
-from contextlib import AbstractAsyncContextManager
+import contextlib
+from collections.abc import AsyncIterator
 from importlib.util import find_spec
+from typing import get_args
 
 from infermux.sdk import (
     Capabilities,
     Device,
     Engine,
+    Feature,
+    InvalidModel,
     Model,
     Placement,
     PromptCounter,
     Request,
+    TaskBackend,
     TokenBackend,
     Tokenizer,
     Variant,
     Weights,
     call_in_child,
     hookimpl,
+    open_task_model,
     open_token_model,
     read_metadata,
 )
@@ -60,16 +66,28 @@ class LlamaCppEngine(Engine):
     async def inspect(self, variant: Variant) -> Capabilities:
         assert variant.weights
         metadata = await asyncio.to_thread(read_metadata, variant.weights)
+        task = variant.task or metadata.operation
+        if task not in ("generate", "embed"):
+            cause = f"The llamacpp engine cannot {task}."
+            raise InvalidModel(cause, "Use llama-server, or an OpenVINO export.")
+        generates = task == "generate"
         return Capabilities(
-            features=frozenset(
-                {"completion", "response_format", "logprobs", "top_logprobs", "logit_bias"}
-            ),
+            operations=frozenset({task}),
+            modalities=metadata.modalities if generates else frozenset({"text"}),
+            features=frozenset(get_args(Feature) if generates else ()),
             context=metadata.context,
-            memory=estimate(variant.weights, metadata, variant.options),
+            memory=estimate(variant.weights, metadata, variant.options, generates=generates),
             spread="any",
         )
 
-    def open(self, variant: Variant, placement: Placement) -> AbstractAsyncContextManager[Model]:
+    @contextlib.asynccontextmanager
+    async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
+        def load_embedder() -> TaskBackend:
+            from infermux_plugins.llamacpp.embedder import Embedder
+
+            assert variant.weights
+            return Embedder(variant.weights, variant.options, placement)
+
         def load() -> TokenBackend:
             from infermux_plugins.llamacpp.batcher import Batcher
             from infermux_plugins.llamacpp.native import Llama
@@ -79,11 +97,16 @@ class LlamaCppEngine(Engine):
 
         assert placement.context
         self._counter.forget()
-        return open_token_model(load, variant, placement.context)
+        if "embed" in (await self.inspect(variant)).operations:
+            opening = open_task_model(load_embedder)
+        else:
+            opening = open_token_model(load, variant, placement.context)
+        async with opening as model:
+            yield model
 
 
 def _load_tokenizer(weights: Weights) -> Tokenizer:
-    from infermux_plugins.llamacpp.native import load_tokenizer
+    from infermux_plugins.llamacpp.library import load_tokenizer
 
     return load_tokenizer(weights)
 

@@ -3,8 +3,18 @@
 import itertools
 from dataclasses import dataclass, field
 
-from infermux.sdk import EngineFailed, InfermuxError, Job, JobQueue, Sampler
+from infermux.sdk import (
+    EngineFailed,
+    InfermuxError,
+    InvalidRequest,
+    Job,
+    JobQueue,
+    Media,
+    MediaTokens,
+    Sampler,
+)
 from infermux_plugins.llamacpp.native import Llama, Span
+from infermux_plugins.llamacpp.projector import Piece
 
 # A prompt waits for one that is being read if that saves it this many tokens.
 _WORTH_WAITING = 32
@@ -16,6 +26,18 @@ class _Task:
     sampler: Sampler
     # The prompt, then the reply so far.
     tokens: list[int]
+    # What each negative token stands for.
+    pieces: dict[int, Piece]
+
+    def size(self, length: int | None = None) -> int:
+        """The room that its first tokens take."""
+        tokens = self.tokens[:length] if self.pieces else ()
+        extra = (
+            (piece.size - piece.positions) * tokens.count(token) // piece.positions
+            for token, piece in self.pieces.items()
+            if piece.size != piece.positions
+        )
+        return (len(self.tokens) if length is None else length) + sum(extra)
 
     @property
     def generated(self) -> int:
@@ -34,6 +56,11 @@ class _Slot:
     def unread(self) -> int:
         return len(self.task.tokens) - len(self.tokens) if self.task else 0
 
+    @property
+    def ready(self) -> bool:
+        """Whether it has text to read next."""
+        return self.task is not None and self.task.tokens[len(self.tokens)] >= 0
+
 
 class Batcher:
     def __init__(self, llama: Llama) -> None:
@@ -47,7 +74,17 @@ class Batcher:
 
     def submit(self, job: Job) -> None:
         matcher = None if job.schema is None else self.tokenizer.matcher(job.schema)
-        self._queue.put(_Task(job, Sampler(job, matcher), list(job.tokens)))
+        pieces: dict[int, Piece] = {}
+        for media in job.media:
+            assert self._llama.projector
+            pieces |= self._llama.projector.pieces(media)
+        if job.tokens[-1] < 0:
+            raise InvalidRequest("The prompt ends with media.", "Add some text after it.")
+        self._queue.put(_Task(job, Sampler(job, matcher), list(job.tokens), pieces))
+
+    def media_tokens(self, media: Media) -> MediaTokens:
+        assert self._llama.projector
+        return self._llama.projector.tokens(media)
 
     def run(self) -> None:
         while not self._queue.closed and (self._busy() or self._queue.wait()):
@@ -55,7 +92,8 @@ class Batcher:
                 if slot.task and slot.task.job.cancelled:
                     self._release(slot)
             self._admit()
-            if self._busy():
+            self._read_media()
+            if any(slot.ready for slot in self._slots):
                 self._step()
 
     def stop(self) -> None:
@@ -79,7 +117,7 @@ class Batcher:
             if task.job.cancelled:
                 waiting.remove(task)
                 continue
-            needed = len(task.tokens) + sum(len(other.tokens) for other in running)
+            needed = sum(other.size() for other in (task, *running))
             full = self._crowded or needed >= self._llama.capacity
             if len(running) == len(self._slots) or (running and full):
                 return
@@ -116,10 +154,31 @@ class Batcher:
             self._llama.truncate(slot.sequence, keep)
         slot.tokens, slot.task, slot.used = task.tokens[:keep], task, next(self._clock)
         if not task.generated:
-            task.job.cached = keep
+            task.job.cached = task.size(keep)
+
+    def _read_media(self) -> None:
+        """Read one piece, if any prompt has come to one. It cannot share a batch with tokens."""
+        slot = next((slot for slot in self._busy() if not slot.ready), None)
+        if slot is None or (task := slot.task) is None:
+            return
+        at = len(slot.tokens)
+        piece = task.pieces[task.tokens[at]]
+        try:
+            if self._llama.decode_piece(piece, slot.sequence, at):
+                slot.tokens += task.tokens[at : at + piece.positions]
+                return
+        except InfermuxError as error:
+            task.job.fail(error)
+            self._release(slot)
+            return
+        if at and self._llama.can_resume(slot.sequence, at + piece.positions, at):
+            self._llama.truncate(slot.sequence, at)
+        else:
+            self._forget(slot)
+        self._make_room(1)
 
     def _step(self) -> None:
-        slots = sorted(self._busy(), key=lambda slot: slot.unread)
+        slots = sorted((slot for slot in self._slots if slot.ready), key=lambda slot: slot.unread)
         room = self._llama.batch_size
         if slots[0].unread == 1:
             # Replies wait for the whole step, so prompts get less of it while any is being written.
@@ -179,8 +238,10 @@ def _fill(slots: list[_Slot], room: int) -> list[Span]:
         if slot.task and (count := min(slot.unread, room)):
             start = len(slot.tokens)
             tokens = slot.task.tokens[start : start + count]
-            spans.append(Span(slot.sequence, start, tokens, count == slot.unread))
-            room -= count
+            if slot.task.pieces:
+                tokens = list(itertools.takewhile(lambda token: token >= 0, tokens))
+            spans.append(Span(slot.sequence, start, tokens, len(tokens) == slot.unread))
+            room -= len(tokens)
     return spans
 
 

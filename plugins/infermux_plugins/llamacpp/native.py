@@ -1,60 +1,33 @@
-"""Every call into llama.cpp.
+"""A context that generates.
 
 Bad arguments abort the process, so each one is checked here: batch sizes, sequence ids and token
 ids. Sequences share one unified cache, without which copying part of one aborts too.
 """
 
-import ctypes
-import os
-import re
-import threading
-import weakref
-from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import llama_cpp as lib
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
-from llguidance.llamacpp import lltokenizer_from_vocab
 from numpy.typing import NDArray
 
 from infermux.sdk import (
-    EngineFailed,
-    InfermuxError,
     InvalidModel,
-    OutOfMemory,
     Placement,
-    Vocabulary,
     Weights,
-    invalid_schema,
-    json_grammar,
-    quote,
 )
-from infermux_plugins.llamacpp.backends import Gpu, device_list, find_gpu, list_gpus
+from infermux_plugins.llamacpp.backends import device_list
+from infermux_plugins.llamacpp.library import (
+    LlamaTokenizer,
+    chosen_gpus,
+    last_errors,
+    load_error,
+    load_model,
+)
 from infermux_plugins.llamacpp.options import Options
+from infermux_plugins.llamacpp.projector import Piece, Projector
 
-_ERROR_LEVEL = 4
 _NO_ROOM = 1
-# llama.cpp has one log for the whole process, and it is the only place that a failure is explained.
-_errors: deque[tuple[int, str]] = deque(maxlen=64)
-
-
-@lib.llama_log_callback  # type: ignore[untyped-decorator]
-def _log(level: int, text: bytes, _: object) -> None:
-    if level == _ERROR_LEVEL:
-        _errors.append((threading.get_ident(), text.decode(errors="replace").strip()))
-
-
-lib.llama_log_set(_log, ctypes.c_void_p(0))
-lib.llama_backend_init()
-
-
-def _last_errors() -> str:
-    mine = [entry for entry in list(_errors) if entry[0] == threading.get_ident()]
-    for entry in mine:
-        _errors.remove(entry)
-    return quote("; ".join(text for _, text in mine[-3:]), 600)
 
 
 class Span(NamedTuple):
@@ -66,74 +39,6 @@ class Span(NamedTuple):
     logits: bool
 
 
-class LlamaTokenizer:
-    def __init__(self, vocab: Any) -> None:
-        self._vocab = vocab
-        size = lib.llama_vocab_n_tokens(vocab)
-        control: set[str] = set()
-        added: set[str] = set()
-        ends: set[int] = set()
-        special = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
-        for token in range(size):
-            attributes = lib.llama_vocab_get_attr(vocab, token)
-            if attributes & (special | lib.LLAMA_TOKEN_ATTR_USER_DEFINED):
-                text = lib.llama_vocab_get_text(vocab, token).decode(errors="replace")
-                (control if attributes & special else added).add(text)
-            if lib.llama_vocab_is_eog(vocab, token):
-                ends.add(token)
-        bos, eos = lib.llama_vocab_bos(vocab), lib.llama_vocab_eos(vocab)
-        self.vocabulary = Vocabulary(
-            size=size,
-            control=frozenset(control),
-            added=frozenset(added),
-            bos=bos if bos >= 0 else None,
-            eos=eos if eos >= 0 else None,
-            add_bos=lib.llama_vocab_get_add_bos(vocab),
-            ends=frozenset(ends),
-        )
-        self._pieces: dict[int, bytes] = {}
-        self._grammar_tokenizer: LLTokenizer | None = None
-        # Replies are still being decoded on the event loop when a failed engine frees its model.
-        self._alive = threading.Lock()
-
-    def encode(self, text: str) -> list[int]:
-        data = text.encode()
-        count = len(data) + 8
-        while True:
-            tokens = np.empty(count, np.int32)
-            pointer = tokens.ctypes.data_as(ctypes.POINTER(lib.llama_token))
-            found = lib.llama_tokenize(self._vocab, data, len(data), pointer, count, False, True)
-            if found >= 0:
-                return list(tokens[:found].tolist())
-            count = -found
-
-    def piece(self, token: int) -> bytes:
-        if (known := self._pieces.get(token)) is not None:
-            return known
-        with self._alive:
-            if self._vocab is None or not 0 <= token < self.vocabulary.size:
-                raise EngineFailed(f"llama.cpp cannot spell token {token}.", "Retry.")
-            size = -lib.llama_token_to_piece(self._vocab, token, None, 0, 0, True)
-            buffer = ctypes.create_string_buffer(size)
-            lib.llama_token_to_piece(self._vocab, token, buffer, size, 0, True)
-        return self._pieces.setdefault(token, buffer.raw)
-
-    def matcher(self, schema: dict[str, Any]) -> LLMatcher:
-        """llama.cpp's own grammars are a hundred times slower, and abort on a bad one."""
-        grammar = json_grammar(schema)
-        if self._grammar_tokenizer is None:
-            ends = sorted(self.vocabulary.ends)
-            self._grammar_tokenizer = lltokenizer_from_vocab(self._vocab, eos_token=ends or None)
-        matcher = LLMatcher(self._grammar_tokenizer, grammar, log_level=0)
-        if matcher.is_error():
-            raise invalid_schema(matcher.get_error())
-        return matcher
-
-    def close(self) -> None:
-        with self._alive:
-            self._vocab = self._grammar_tokenizer = None
-
-
 class Llama:
     """A model and its context. Use it from one thread."""
 
@@ -143,11 +48,19 @@ class Llama:
         self.slots = placement.slots
         if self.slots > (most := lib.llama_max_parallel_sequences()):
             raise InvalidModel(f"llama.cpp has at most {most} slots.", "Lower `slots`.")
-        self._model = _load_model(weights, options, placement)
+        gpus = chosen_gpus(placement)
+        self._model = load_model(weights, options, placement, gpus)
         self._context: Any = None
         self._batch: Any = None
+        self.projector: Projector | None = None
         try:
-            self._start(options, weights, options.threads or placement.threads)
+            self._start(options, weights, threads := options.threads or placement.threads)
+            if weights.projector:
+                gpu = device_list(gpus)[0]
+                projector = Projector(weights.projector, self._model, gpu, threads, self.batch_size)
+                if not projector.context:
+                    raise load_error(weights, 'Correct `projector`, or set modalities = ["text"].')
+                self.projector = projector
         except BaseException:
             self._free()
             raise
@@ -169,7 +82,7 @@ class Llama:
             params.flash_attn_type = int(options.flash_attention)
         self._context = lib.llama_init_from_model(model, params)
         if not self._context:
-            raise _load_error(weights, "Lower `context`, or change `options.kv_type`.")
+            raise load_error(weights, "Lower `context`, or change `options.kv_type`.")
         self._memory = lib.llama_get_memory(self._context)
         if not self._memory:
             raise InvalidModel(f"{weights.path} does not generate text.", "Choose a chat model.")
@@ -207,13 +120,22 @@ class Llama:
         if status == _NO_ROOM:
             return None
         if status:
-            raise RuntimeError(f"llama_decode returned {status}: {_last_errors()}")
+            raise RuntimeError(f"llama_decode returned {status}: {last_errors()}")
         return [
             None
             if row is None
             else np.ctypeslib.as_array(lib.llama_get_logits_ith(self._context, row), (size,))
             for row in rows
         ]
+
+    def decode_piece(self, piece: Piece, sequence: int, position: int) -> bool:
+        """False if the cache has no room. Part of the piece may then have been added."""
+        assert self.projector
+        self._check(sequence)
+        status = self.projector.decode(self._context, piece, sequence, position)
+        if status not in (0, _NO_ROOM):
+            raise RuntimeError(f"llama_decode returned {status}: {last_errors()}")
+        return status == 0
 
     def can_resume(self, sequence: int, length: int, keep: int) -> bool:
         """Whether a sequence of `length` tokens can go on from its first `keep`.
@@ -246,55 +168,11 @@ class Llama:
         self._free()
 
     def _free(self) -> None:
+        if self.projector:
+            self.projector.close()
         if self._batch is not None:
             lib.llama_batch_free(self._batch)
         if self._context:
             lib.llama_free(self._context)
         lib.llama_model_free(self._model)
         self._batch = self._context = self._model = None
-
-
-def load_tokenizer(weights: Weights) -> LlamaTokenizer:
-    """A model's tokenizer, without its weights."""
-    params = lib.llama_model_default_params()
-    params.vocab_only = True
-    model = _load_files(weights, params, [])
-    tokenizer = LlamaTokenizer(lib.llama_model_get_vocab(model))
-    weakref.finalize(tokenizer, lib.llama_model_free, model)
-    return tokenizer
-
-
-def _load_model(weights: Weights, options: Options, placement: Placement) -> Any:
-    cards = [device for device in placement.devices if device.kind != "cpu"]
-    listed = list_gpus() if cards else []
-    gpus = [gpu for card in cards if (gpu := find_gpu(card, listed))]
-    if len(gpus) < len(cards):
-        raise EngineFailed("llama.cpp does not see the chosen GPU.", "Restart the gateway.")
-    params = lib.llama_model_default_params()
-    layers = -1 if options.gpu_layers is None else options.gpu_layers
-    params.n_gpu_layers = layers if gpus else 0
-    shares = options.tensor_split[: len(gpus)] or placement.memory
-    split = (ctypes.c_float * lib.llama_max_devices())(*shares)
-    if len(gpus) > 1:
-        params.tensor_split = split
-    mapped = weights.immutable if options.mmap is None else options.mmap
-    params.load_mode = lib.LLAMA_LOAD_MODE_MMAP if mapped else lib.LLAMA_LOAD_MODE_NONE
-    return _load_files(weights, params, gpus)
-
-
-def _load_files(weights: Weights, params: Any, gpus: Sequence[Gpu]) -> Any:
-    # Without a list, llama.cpp takes memory on every GPU that it can see.
-    devices = device_list(gpus)
-    params.devices = ctypes.addressof(devices)
-    paths = (ctypes.c_char_p * len(weights.files))(*map(os.fsencode, weights.files))
-    if not (model := lib.llama_model_load_from_splits(paths, len(paths), params)):
-        raise _load_error(weights, "Check that the file is a model that this llama.cpp supports.")
-    return model
-
-
-def _load_error(weights: Weights, remedy: str) -> InfermuxError:
-    errors = _last_errors()
-    cause = f"llama.cpp could not load {weights.path}: {errors}."
-    if re.search(r"out of memory|(failed|unable) to allocate|bad_alloc", errors):
-        return OutOfMemory(cause, "Lower `context`, or use smaller weights.")
-    return InvalidModel(cause, remedy)

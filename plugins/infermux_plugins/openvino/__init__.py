@@ -1,28 +1,36 @@
 """The `openvino` engine: OpenVINO IR folders and some GGUFs, through OpenVINO GenAI."""
 
 import asyncio
+import contextlib
 import os
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator
 from importlib.util import find_spec
 
 from infermux.sdk import (
     Capabilities,
     Engine,
     Feature,
+    InvalidModel,
     JsonTokenizer,
+    Metadata,
     Model,
+    Operation,
     Placement,
     PromptCounter,
     Request,
+    TaskBackend,
     TokenBackend,
     Variant,
+    Weights,
     hookimpl,
+    open_task_model,
     open_token_model,
     read_metadata,
 )
-from infermux_plugins.openvino.memory import estimate
+from infermux_plugins.openvino.memory import estimate, estimate_for_task
 from infermux_plugins.openvino.options import Options
 from infermux_plugins.openvino.support import check_readable
+from infermux_plugins.openvino.vision import image_counter
 
 # Without this, importing openvino sends an analytics event.
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -50,16 +58,28 @@ class OpenVinoEngine(Engine):
         assert variant.weights
         await asyncio.to_thread(check_readable, variant.weights)
         metadata = await asyncio.to_thread(read_metadata, variant.weights)
-        features: set[Feature] = {"completion", "response_format"}
+        if (task := variant.task or metadata.operation) != "generate":
+            return _for_task(task, variant.weights, metadata)
+        sees = await asyncio.to_thread(image_counter, variant.weights.path)
+        features: set[Feature] = {"completion", "response_format", "tools"}
         if variant.options.pipeline != "plain":
             features.add("logprobs")
         return Capabilities(
+            # OpenVINO would take audio for Gemma 4, and ignore it.
+            modalities=frozenset({"text", "image"} if sees else {"text"}),
             features=frozenset(features),
             context=metadata.context,
             memory=estimate(variant.weights, metadata, variant.options),
         )
 
-    def open(self, variant: Variant, placement: Placement) -> AbstractAsyncContextManager[Model]:
+    @contextlib.asynccontextmanager
+    async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
+        def load_for_task() -> TaskBackend:
+            from infermux_plugins.openvino.loading import load_task_backend
+
+            assert variant.weights
+            return load_task_backend(variant.weights, variant.options, placement)
+
         def load() -> TokenBackend:
             from infermux_plugins.openvino.loading import load_backend
 
@@ -68,7 +88,26 @@ class OpenVinoEngine(Engine):
 
         assert placement.context
         self._counter.forget()
-        return open_token_model(load, variant, placement.context)
+        if "generate" in (await self.inspect(variant)).operations:
+            opening = open_token_model(load, variant, placement.context)
+        else:
+            opening = open_task_model(load_for_task)
+        async with opening as model:
+            yield model
+
+
+def _for_task(task: Operation, weights: Weights, metadata: Metadata) -> Capabilities:
+    if weights.format == "gguf" or (task == "transcribe") != (metadata.operation == "transcribe"):
+        cause = f"OpenVINO cannot {task} with {weights.path.name}."
+        raise InvalidModel(cause, "Export the model for that with `optimum-cli export openvino`.")
+    fixed_shapes = {"npu": "an NPU takes inputs of only one length."}
+    return Capabilities(
+        operations=frozenset({task}),
+        modalities=metadata.modalities if task == "transcribe" else frozenset({"text"}),
+        context=metadata.context,
+        memory=estimate_for_task(weights, metadata),
+        refusals={} if task == "transcribe" else fixed_shapes,
+    )
 
 
 @hookimpl

@@ -1,5 +1,6 @@
 """What the batching and the plain pipeline have in common."""
 
+import itertools
 import random
 import re
 from collections.abc import Callable
@@ -10,10 +11,25 @@ import numpy as np
 import openvino
 import openvino_genai as genai
 
-from infermux.sdk import Job, JobQueue, Token, Tokenizer
+from infermux.sdk import (
+    MEDIA_MARK,
+    Job,
+    JobQueue,
+    Media,
+    MediaTokens,
+    Token,
+    Tokenizer,
+    Weights,
+    content_token,
+    encoder_pixels,
+    invalid_schema,
+)
 from infermux_plugins.openvino.schemas import SchemaChecker, for_xgrammar, mismatch
+from infermux_plugins.openvino.support import takes_only_text
+from infermux_plugins.openvino.vision import image_counter
 
 _GREEDY_BELOW = 1e-4
+_STUCK = [0] * 16
 
 
 class Streamer(genai.StreamerBase):  # type: ignore[misc]
@@ -38,7 +54,9 @@ class Inputs:
     builds from a GGUF silently drops everything after 8,192 tokens.
     """
 
-    def __init__(self, pipeline: Any, tokenizer: Tokenizer, only_text: bool) -> None:
+    def __init__(self, pipeline: Any, tokenizer: Tokenizer, weights: Weights) -> None:
+        only_text = takes_only_text(weights)
+        self.count_image = image_counter(weights.path) if only_text else None
         self.tokenizer = tokenizer
         self.only_text = only_text
         self._implied = ""
@@ -51,7 +69,9 @@ class Inputs:
         if not self.only_text:
             return openvino.Tensor(np.array([tokens], np.int64))
         # These tags are not tokens, but OpenVINO reads them as the places of images.
-        return re.sub("<(?=ov_genai_)", "< ", text.removeprefix(self._implied))
+        text = re.sub("<(?=ov_genai_)", "< ", text.removeprefix(self._implied))
+        numbers = itertools.count()
+        return re.sub(MEDIA_MARK, lambda _: f"<ov_genai_image_{next(numbers)}>", text)
 
 
 @dataclass(eq=False)
@@ -59,10 +79,22 @@ class Task:
     job: Job
     prompt: Any
     config: Any
+    images: list[Any]
     reply: list[int] = field(default_factory=list)
+
+    @property
+    def over(self) -> bool:
+        """Whether nobody is listening any more."""
+        return self.job.cancelled or self._stuck()
+
+    def _stuck(self) -> bool:
+        """When the schema allows no token at all, OpenVINO writes the first one for ever."""
+        return self.job.schema is not None and self.reply[-len(_STUCK) :] == _STUCK
 
     def emit(self, token: int, logprob: float | None = None) -> None:
         self.reply.append(token)
+        if self._stuck():
+            self.job.fail(invalid_schema("OpenVINO cannot spell one of its characters as bytes"))
         self.job.emit(Token(token, None if self.job.logprobs is None else logprob))
 
 
@@ -81,7 +113,13 @@ class Backend:
             config.structured_output_config = genai.StructuredOutputConfig(
                 json_schema=for_xgrammar(job.schema)
             )
-        self._queue.put(Task(job, self._inputs.prompt(job.tokens, job.text), config))
+        images = [openvino.Tensor(encoder_pixels(media)[None]) for media in job.media]
+        self._queue.put(Task(job, self._inputs.prompt(job.tokens, job.text), config, images))
+
+    def media_tokens(self, media: Media) -> MediaTokens:
+        assert self._inputs.count_image
+        count = self._inputs.count_image(*encoder_pixels(media).shape[:2])
+        return MediaTokens([content_token(media)] * count, count)
 
     def stop(self) -> None:
         self._queue.close()

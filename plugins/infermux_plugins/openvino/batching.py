@@ -8,17 +8,21 @@ the real requests join it.
 `generate()` takes whatever is queued when it begins for its own, so requests are added only once
 the primer has made a token. One that is added just as `generate()` returns is left behind, and goes
 into the next spell.
+
+Adding a request holds the GIL while its images are encoded. So one with images waits for the spell
+to end, and is itself the next one's primer.
 """
 
 import itertools
 import threading
 import time
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import openvino_genai as genai
 
-from infermux.sdk import EngineFailed, InvalidRequest, Placement
+from infermux.sdk import EngineFailed, InvalidRequest, Job, Placement
 from infermux_plugins.openvino.backend import Backend, Inputs, Streamer, Task
 from infermux_plugins.openvino.prefixes import PrefixTracker
 from infermux_plugins.openvino.support import native_message
@@ -41,7 +45,16 @@ class BatchingBackend(Backend):
         self._slots = placement.slots
         self._prefixes = prefixes
         self._handles: dict[Task, Any] = {}
+        # The primer, while it is a real request, and the tokens of those that have ended.
+        self._first: Task | None = None
+        self._first_done: deque[list[int]] = deque()
         self._ids = itertools.count(1)  # The primer is request 0.
+
+    def submit(self, job: Job) -> None:
+        if job.media and job.logprobs is not None:
+            cause = "OpenVINO gives no logprobs for a prompt with images."
+            raise InvalidRequest(cause, "Leave them out.", param="logprobs")
+        super().submit(job)
 
     def run(self) -> None:
         failures = 0
@@ -56,7 +69,14 @@ class BatchingBackend(Backend):
         """Serve until no request is left. Returns the error of a step that failed."""
         stepping, joined = threading.Event(), threading.Event()
 
-        def hold_open(_: list[int]) -> bool:
+        first = self._queue.waiting.popleft() if self._queue.waiting[0].images else None
+        if first and first.job.cancelled:
+            return None
+
+        def hold_open(tokens: list[int]) -> bool:
+            if first:
+                stepping.set()
+                return self._relay(first, tokens)
             stepping.set()
             joined.wait()
             return False
@@ -64,9 +84,11 @@ class BatchingBackend(Backend):
         config = genai.GenerationConfig(max_new_tokens=_PRIMER_TOKENS, ignore_eos=True)
         config.apply_chat_template = False
         primer = self._inputs.prompt(self.tokenizer.encode("a"), "a")
-        spell: Future[object] = stepper.submit(
-            self._pipeline.generate, [primer], [config], Streamer(hold_open)
-        )
+        work: tuple[Any, ...] = ([primer], [config])
+        if first:
+            first.job.cached = self._prefixes.cached(first.job.tokens)
+            self._first, work = first, ([first.prompt], [first.images], [first.config])
+        spell: Future[object] = stepper.submit(self._pipeline.generate, *work, Streamer(hold_open))
         spell.add_done_callback(lambda _: stepping.set())
         try:
             stepping.wait()
@@ -82,6 +104,10 @@ class BatchingBackend(Backend):
             for task in left:
                 self._handles.pop(task).cancel()
         error = spell.exception()
+        if self._first:
+            cause = native_message(error) if isinstance(error, Exception) else "its cache is full"
+            self._first.job.fail(EngineFailed(f"OpenVINO failed on an image: {cause}.", "Retry."))
+            self._first = None
         # Only cancelled requests remain, so these steps compute nothing.
         while self._pipeline.has_non_finished_requests():
             self._pipeline.step()
@@ -93,12 +119,29 @@ class BatchingBackend(Backend):
                 self._queue.waiting.appendleft(task)
         return error if isinstance(error, Exception) else None
 
+    def _relay(self, task: Task, tokens: list[int]) -> bool:
+        """Pass on the tokens of a request that is the primer. Returns whether it goes on."""
+        for token in tokens if self._first else ():
+            task.emit(token)
+            ended = (
+                token in self.tokenizer.vocabulary.ends or len(task.reply) >= task.job.max_tokens
+            )
+            if ended:
+                self._finish(task)
+            if ended or task.over or self._queue.closed:
+                self._first = None
+                self._first_done.append(task.job.tokens + task.reply[:-1])
+                break
+        return self._first is not None
+
     def _admit(self) -> None:
         waiting = self._queue.waiting
-        while waiting and len(self._handles) < self._slots and not self._queue.closed:
-            task = waiting[0]
-            held = sum(len(other.job.tokens) + len(other.reply) for other in self._handles)
-            if held and held + len(task.job.tokens) >= self._capacity and not task.job.cancelled:
+        while waiting and not self._queue.closed:
+            task, first = waiting[0], self._first
+            running = [*self._handles, *([first] if first else ())]
+            held = sum(len(other.job.tokens) + len(other.reply) for other in running)
+            full = len(running) >= self._slots or held + len(task.job.tokens) >= self._capacity
+            if (task.images or (running and full)) and not task.job.cancelled:
                 return
             waiting.popleft()
             if task.job.cancelled:
@@ -113,6 +156,8 @@ class BatchingBackend(Backend):
                 task.job.fail(InvalidRequest(f"OpenVINO refused it: {native_message(error)}."))
 
     def _collect(self) -> None:
+        while self._first_done:
+            self._prefixes.add(self._first_done.popleft())
         for task, handle in list(self._handles.items()):
             # The status turns to FINISHED before the last token is queued, so it cannot be the cue.
             ended = False
@@ -127,7 +172,7 @@ class BatchingBackend(Backend):
                 task.job.fail(EngineFailed("OpenVINO's cache is full.", "Raise `context`."))
             elif ended:
                 self._finish(task)
-            elif task.job.cancelled or self._queue.closed:
+            elif task.over or self._queue.closed:
                 handle.cancel()
             else:
                 continue

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import openvino
 import openvino_genai as genai
 
 from infermux.sdk import (
@@ -16,16 +17,20 @@ from infermux.sdk import (
     JsonTokenizer,
     OutOfMemory,
     Placement,
+    TaskBackend,
     TokenBackend,
     Weights,
     cache_dir,
+    read_metadata,
 )
 from infermux_plugins.openvino.backend import Inputs
 from infermux_plugins.openvino.batching import SPARE_BLOCKS, BatchingBackend
+from infermux_plugins.openvino.encoder import Encoder
 from infermux_plugins.openvino.options import Options
 from infermux_plugins.openvino.plain import PlainBackend
 from infermux_plugins.openvino.prefixes import PrefixTracker
 from infermux_plugins.openvino.support import device_name, native_message, takes_only_text
+from infermux_plugins.openvino.whisper import Whisper
 
 _NPU_REPLY_TOKENS = 128
 
@@ -35,32 +40,49 @@ def load_backend(weights: Weights, options: Options, placement: Placement) -> To
     device = placement.devices[0]
     name = device_name(device)
     tokenizer = JsonTokenizer(weights)
-    only_text = takes_only_text(weights)
     plain = options.pipeline == "plain" or (options.pipeline == "auto" and device.kind == "npu")
+    own = plain_properties(device.kind, placement.context) if plain else {}
+    with _loading(weights, options, name, own) as (path, properties):
+        if plain:
+            kind = genai.VLMPipeline if takes_only_text(weights) else genai.LLMPipeline
+            pipeline = kind(path, name, **properties)
+            return PlainBackend(pipeline, Inputs(pipeline, tokenizer, weights))
+        block = 16 if device.kind == "intel-gpu" else 32
+        blocks = math.ceil(placement.context / block) + placement.slots + SPARE_BLOCKS
+        scheduler = genai.SchedulerConfig()
+        scheduler.num_kv_blocks = blocks
+        scheduler.max_num_batched_tokens = options.batch
+        scheduler.enable_prefix_caching = True
+        pipeline = genai.ContinuousBatchingPipeline(path, scheduler, name, properties)
+        inputs = Inputs(pipeline, tokenizer, weights)
+        return BatchingBackend(pipeline, inputs, placement, PrefixTracker(block, blocks))
+
+
+def load_task_backend(weights: Weights, options: Options, placement: Placement) -> TaskBackend:
+    assert placement.context
+    name, metadata = device_name(placement.devices[0]), read_metadata(weights)
+    with _loading(weights, options, name, {}) as (path, properties):
+        if metadata.operation == "transcribe":
+            return Whisper(genai.WhisperPipeline(path, name, **properties), JsonTokenizer(weights))
+        core = openvino.Core()
+        core.set_property({"ENABLE_MMAP": properties.pop("ENABLE_MMAP")})
+        model = core.compile_model(path / "openvino_model.xml", name, properties)
+        return Encoder(model, JsonTokenizer(weights), metadata, placement.context)
+
+
+@contextlib.contextmanager
+def _loading(
+    weights: Weights, options: Options, device: str, own: dict[str, Any]
+) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Gives the path and the properties to load with, and explains a failure."""
     properties: dict[str, Any] = {"ENABLE_MMAP": weights.immutable}
     if options.compile_cache:
         properties["CACHE_DIR"] = str(cache_dir("openvino"))
-    if plain:
-        properties |= plain_properties(device.kind, placement.context)
-    properties |= options.properties
     try:
         with _safe_path(weights) as path:
-            if plain:
-                pipeline = (genai.VLMPipeline if only_text else genai.LLMPipeline)(
-                    path, name, **properties
-                )
-                return PlainBackend(pipeline, Inputs(pipeline, tokenizer, only_text))
-            block = 16 if device.kind == "intel-gpu" else 32
-            blocks = math.ceil(placement.context / block) + placement.slots + SPARE_BLOCKS
-            scheduler = genai.SchedulerConfig()
-            scheduler.num_kv_blocks = blocks
-            scheduler.max_num_batched_tokens = options.batch
-            scheduler.enable_prefix_caching = True
-            pipeline = genai.ContinuousBatchingPipeline(path, scheduler, name, properties)
-            inputs = Inputs(pipeline, tokenizer, only_text)
-            return BatchingBackend(pipeline, inputs, placement, PrefixTracker(block, blocks))
+            yield path, properties | own | options.properties
     except (RuntimeError, LookupError, ValueError) as error:
-        cause = f"OpenVINO could not load {weights.path} on {name}: {native_message(error)}."
+        cause = f"OpenVINO could not load {weights.path} on {device}: {native_message(error)}."
         if re.search(r"(?i)out.of.(\w+.)?(memory|resources)|(fail\w+|unable) to alloc", cause):
             raise OutOfMemory(cause, "Lower `context`, or use smaller weights.") from None
         raise InvalidModel(

@@ -23,3 +23,16 @@ def estimate(weights: Weights, metadata: Metadata, options: Options) -> MemoryEs
         measurable=True,
         lazy_context=True,
     )
+
+
+def estimate_for_task(weights: Weights, metadata: Metadata) -> MemoryEstimate:
+    """For a model that embeds, reranks or transcribes, and so keeps no cache."""
+    size = sum(file.stat().st_size for file in weights.files if "tokenizer" not in file.name)
+    return MemoryEstimate(
+        fixed=size + 100 * _MIB * (metadata.operation == "transcribe"),
+        per_token=metadata.hidden_size * 80,
+        per_device=200 * _MIB,
+        host=size + 100 * _MIB,
+        measurable=True,
+        lazy_context=True,
+    )

@@ -23,11 +23,12 @@ class PlainBackend(Backend):
         def on_tokens(tokens: list[int]) -> bool:
             for token in tokens:
                 task.emit(token)
-            return not (task.job.cancelled or self._queue.closed)
+            return not (task.over or self._queue.closed)
 
+        images = {"images": task.images} if task.images else {}
         try:
             self._pipeline.generate(
-                task.prompt, generation_config=task.config, streamer=Streamer(on_tokens)
+                task.prompt, generation_config=task.config, streamer=Streamer(on_tokens), **images
             )
         except RuntimeError as error:
             task.job.fail(EngineFailed(f"OpenVINO failed: {native_message(error)}.", "Retry."))

@@ -16,7 +16,14 @@ import numpy as np
 import openvino
 import openvino_genai as genai
 
-from infermux.sdk import InvalidRequest, byte_alphabet, invalid_schema, json_grammar, quote
+from infermux.sdk import (
+    InvalidRequest,
+    byte_alphabet,
+    invalid_schema,
+    json_grammar,
+    quote,
+    violation,
+)
 from infermux_plugins.openvino.support import native_message
 
 _WIDTH = 32
@@ -96,24 +103,7 @@ def _ignored_keyword(schema: dict[str, Any]) -> str | None:
 
 def mismatch(schema: dict[str, Any], reply: bytes) -> InvalidRequest | None:
     """An error if a finished reply breaks its schema, as it may by a keyword not listed above."""
-    import jsonschema
-    import referencing
-
-    # Python's regular expressions can take for ever, and xgrammar does enforce `pattern`.
-    unchecked = dict.fromkeys(("pattern", "patternProperties"), lambda *_: None)
-    validator = jsonschema.validators.extend(jsonschema.Draft202012Validator, unchecked)  # type: ignore[no-untyped-call]
-    try:
-        value = json.loads(reply.decode(errors="replace"))
-        # An empty registry fetches no $ref.
-        errors = validator(schema, registry=referencing.Registry()).iter_errors(value)
-        ours = (e for e in errors if "patternProperties" not in e.schema)
-        problem = next((error.message for error in ours), None)
-    except json.JSONDecodeError as error:
-        problem = f"it is not JSON ({error})"
-    except Exception:
-        # The schema is in an older dialect that this validator cannot judge.
-        return None
-    if problem is None:
+    if (problem := violation(schema, reply.decode(errors="replace"))) is None:
         return None
     return InvalidRequest(
         f"The openvino engine could not hold its reply to the schema: {quote(problem)}.",

@@ -33,5 +33,8 @@ def parsers_for(variant: Variant, metadata: Metadata) -> tuple[str | None, str |
     tools, reasoning = next(found, (None, None))
     if not any(marker in template for marker in _THINKS):
         reasoning = None
+    if variant.parser and "tool" in template:
+        # It takes tools only with some parser. What that one misses, the gateway recovers.
+        tools = tools or "hermes"
     tools, reasoning = options.tool_parser or tools, options.reasoning_parser or reasoning
     return None if tools == "none" else tools, None if reasoning == "none" else reasoning

@@ -7,10 +7,18 @@ import msgspec
 from infermux.api.body import typed
 from infermux.api.chat import wire
 from infermux.api.chat.encode import ChatWriter, TextWriter
+from infermux.api.decoding import (
+    check_length,
+    checked_choice,
+    leave_out,
+    output_cap,
+    split_prefill,
+    steady,
+    switch,
+)
 from infermux.api.dialect import Call
-from infermux.api.inline_media import from_base64, from_url
 from infermux.config.schema import Limits
-from infermux.core.errors import InvalidRequest, did_you_mean, quote
+from infermux.core.errors import InvalidRequest
 from infermux.core.request import (
     JsonFormat,
     Media,
@@ -33,24 +41,25 @@ COMPLETION_TOKENS = 16
 
 def decode_chat(raw: dict[str, Any], limits: Limits, record: Record) -> Call:
     body = typed(raw, wire.ChatBody)
-    if len(body.messages) > limits.messages:
-        raise InvalidRequest(
-            f"The request has more than {limits.messages} messages.",
-            "Send fewer, or raise `limits.messages`.",
-            param="messages",
-        )
+    check_length(body.messages, limits, "messages")
     if raw.get("functions"):
         raise InvalidRequest("`functions` is not supported.", "Use `tools`.", param="functions")
-    tools = _tools(body.tools or [])
+    tools, kwargs = _tools(body.tools or [], record), body.chat_template_kwargs or {}
+    messages = steady(_message(item, index) for index, item in enumerate(body.messages))
+    messages, prefill = split_prefill(messages) if body.continue_final_message else (messages, "")
+    named = ((name, switch(kwargs.get(name))) for name in ("enable_thinking", "thinking"))
+    switches = {name: value for name, value in named if value is not None}
     request = Request(
         **_common(body, raw),
-        messages=tuple(_message(item, index) for index, item in enumerate(body.messages)),
+        messages=messages,
+        prefill=prefill,
         tools=tools,
         tool_choice=_tool_choice(body, tools),
-        max_tokens=_cap(body.max_completion_tokens) or _cap(body.max_tokens),
+        max_tokens=output_cap(body.max_completion_tokens) or output_cap(body.max_tokens),
         logprobs=(body.top_logprobs or 0) if body.logprobs or body.top_logprobs else None,
+        thinking=next(iter(switches.values()), switch(body.enable_thinking)),
         reasoning_effort=body.reasoning_effort,
-        template_kwargs=body.chat_template_kwargs or {},
+        template_kwargs={key: value for key, value in kwargs.items() if key not in switches},
     )
     n = _choices(body, 1, limits)
     writer = ChatWriter(record, n, _wants_usage(body), request.logprobs is not None)
@@ -72,7 +81,7 @@ def decode_completion(raw: dict[str, Any], limits: Limits, record: Record) -> Ca
             detail = " with `logprobs` or token ids" if name == "echo" else ""
             raise InvalidRequest(f"`{name}` is not supported{detail}.", "Leave it out.", param=name)
     common = _common(body, raw)
-    cap = COMPLETION_TOKENS if body.max_tokens is None else _cap(body.max_tokens)
+    cap = COMPLETION_TOKENS if body.max_tokens is None else output_cap(body.max_tokens)
     requests = tuple(
         Request(**common, prompt=prompt, max_tokens=cap, logprobs=body.logprobs)
         for prompt in prompts
@@ -98,10 +107,6 @@ def _common(body: wire.GenerationBody, raw: dict[str, Any]) -> dict[str, Any]:
         "response_format": _response_format(body.response_format),
         "extra": {key: value for key, value in raw.items() if key not in body.__struct_fields__},
     }
-
-
-def _cap(tokens: int | None) -> int | None:
-    return min(tokens, 2**31 - 1) if tokens and tokens > 0 else None
 
 
 def _wants_usage(body: wire.GenerationBody) -> bool:
@@ -146,37 +151,28 @@ def _response_format(given: wire.ResponseFormat | None) -> JsonFormat | None:
     return JsonFormat({"type": "object"} if schema is None else schema, named.name)
 
 
-def _tools(given: list[wire.ToolSpec]) -> tuple[Tool, ...]:
+def _tools(given: list[wire.ToolSpec], record: Record) -> tuple[Tool, ...]:
     tools = []
     for index, spec in enumerate(given):
         if function := spec.function:
             description, parameters = function.description or "", function.parameters or {}
             tools.append(Tool(function.name, description, parameters, bool(function.strict)))
         elif spec.type in ("function", "custom"):
-            # Any other type is a hosted tool, which is a hint and never fails a request.
             raise InvalidRequest(
                 f"`tools[{index}]` has no `function`.",
                 'Send {"type": "function", "function": {"name": ...}}.',
                 param=f"tools[{index}]",
             )
+        else:
+            leave_out(spec.type, record)
     return tuple(tools)
 
 
 def _tool_choice(body: wire.ChatBody, tools: tuple[Tool, ...]) -> ToolChoice:
     parallel = body.parallel_tool_calls is not False
     if isinstance(body.tool_choice, wire.NamedChoice):
-        choice = ToolChoice("required", body.tool_choice.function.name, parallel)
-    else:
-        choice = ToolChoice(body.tool_choice or "auto", None, parallel)
-    names = [tool.name for tool in tools]
-    if choice.mode == "required" and (not names or choice.name not in (None, *names)):
-        wanted = "a tool" if choice.name is None else quote(choice.name)
-        raise InvalidRequest(
-            f"`tool_choice` requires {wanted}, which `tools` does not have.",
-            did_you_mean(choice.name or "", names) or "Add it to `tools`.",
-            param="tool_choice",
-        )
-    return choice
+        return checked_choice("required", body.tool_choice.function.name, parallel, tools)
+    return checked_choice(body.tool_choice or "auto", None, parallel, tools)
 
 
 def _message(given: wire.ChatMessage, index: int) -> Message:
@@ -204,8 +200,8 @@ def _part(part: wire.ContentPart, param: str) -> Text | Media:
         case wire.RefusalPart():
             return Text(part.refusal)
         case wire.ImagePart(image_url=link):
-            return from_url("image", link if isinstance(link, str) else link.url, param)
+            return Media("image", link=link if isinstance(link, str) else link.url, param=param)
         case wire.AudioUrlPart(audio_url=link):
-            return from_url("audio", link if isinstance(link, str) else link.url, param)
+            return Media("audio", link=link if isinstance(link, str) else link.url, param=param)
         case wire.AudioPart(input_audio=audio):
-            return from_base64("audio", f"audio/{audio.format}", audio.data, param)
+            return Media("audio", base64=audio.data, param=param)

@@ -18,9 +18,7 @@ _encode = msgspec.json.Encoder().encode
 
 def error_body(error: InfermuxError) -> bytes:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
-    # A message may quote a file name that is not valid Unicode.
-    message = str(error).encode(errors="backslashreplace").decode()
-    return _encode(wire.ErrorBody(wire.ErrorDetail(kind, error.code, message, error.param)))
+    return _encode(wire.ErrorBody(wire.ErrorDetail(kind, error.code, error.message, error.param)))
 
 
 class _Writer(ABC):

@@ -35,7 +35,6 @@ class AudioUrlPart(Struct, tag="audio_url"):
 
 class InputAudio(Struct):
     data: str
-    format: Annotated[str, Meta(pattern=r"^[\w-]{1,16}$")] = "wav"
 
 
 class AudioPart(Struct, tag="input_audio"):
@@ -120,6 +119,8 @@ class ChatBody(GenerationBody, frozen=True, kw_only=True):
     tools: list[ToolSpec] | None = None
     tool_choice: Literal["auto", "none", "required"] | NamedChoice | None = None
     parallel_tool_calls: bool | None = None
+    continue_final_message: bool | None = None
+    enable_thinking: Any = None
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     modalities: list[Literal["text"]] | None = None

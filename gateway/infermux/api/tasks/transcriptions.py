@@ -43,7 +43,7 @@ def decode_transcription(raw: dict[str, Any], _: Limits, record: Record) -> Task
     style = form.response_format
     task = Transcribe(
         model=form.model,
-        audio=Media("audio", form.file),
+        audio=Media("audio", form.file, param="file"),
         language=None if language in ("", "auto") else language,
         prompt=form.prompt or None,
         temperature=form.temperature,

@@ -67,12 +67,19 @@ class OutputParser:
         With no name, it writes the tool's name next. `after` is the reply so far, with no call
         open. If it is inside a thought, the opening closes that.
         """
+        lead = self._end_of_thought(after)
+        return lead + self._syntax.opening(name, after + lead)
+
+    def answering(self, after: str) -> str:
+        """What to append to `after`, so that the model writes its answer next."""
+        lead = self._end_of_thought(after)
+        return lead + self._syntax.begin_answer(after + lead)
+
+    def _end_of_thought(self, after: str) -> str:
         reply, scanner = _resume(self._syntax)
         scanner.feed(after)
         lead = self._syntax.end_thought() if reply.thinking else ""
-        if after.endswith("\n"):
-            lead = lead.removeprefix("\n")
-        return lead + self._syntax.opening(name, after + lead)
+        return lead.removeprefix("\n") if after.endswith("\n") else lead
 
     def _call_is_open(self) -> bool:
         if self._reply.call_start is None:

@@ -57,6 +57,10 @@ class Syntax:
     def end_thought(self) -> str:
         return self.thought_end
 
+    def begin_answer(self, after: str) -> str:
+        """What leads from `after`, where no thought is open, to the text of the answer."""
+        return ""
+
     def preamble(self, text: str) -> str:
         """`text`, as the model would write it ahead of a call."""
         return text

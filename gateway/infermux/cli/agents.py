@@ -1,0 +1,184 @@
+"""How each coding agent is pointed at a gateway, without touching the user's own config."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+KEY_VARIABLE = "INFERMUX_API_KEY"
+# A long prompt on a slow machine, after a cold load.
+PATIENCE_SECONDS = 3600
+
+
+class Target(Struct, frozen=True):
+    url: str
+    model: str
+    context: int
+    sees: bool
+    # A folder for this agent that outlives the run, since some keep their history by their config.
+    folder: Path
+
+    @property
+    def output(self) -> int:
+        """Agents take this off the window before they decide when to compact."""
+        return min(self.context // 4, 32_000)
+
+    @property
+    def inputs(self) -> list[str]:
+        return ["text", "image"] if self.sees else ["text"]
+
+
+class Setup(Struct, frozen=True, kw_only=True):
+    args: list[str] = []
+    env: dict[str, str] = {}
+    # By their paths. None holds the key: each names the variable that does.
+    files: dict[Path, str] = {}
+    # The variables that are given the key.
+    key_variables: tuple[str, ...] = (KEY_VARIABLE,)
+    # The user's own variables that would send the agent elsewhere.
+    unset: tuple[str, ...] = ()
+
+
+class Agent(NamedTuple):
+    install: str
+    # The smallest window with room for its own prompt and some work.
+    least_context: int
+    setup: Callable[[Target], Setup]
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, indent=2) + "\n"
+
+
+def _claude(target: Target) -> Setup:
+    names = (f"ANTHROPIC_DEFAULT_{size}_MODEL" for size in ("HAIKU", "SONNET", "OPUS"))
+    env = {
+        "ANTHROPIC_BASE_URL": target.url,
+        **dict.fromkeys(("ANTHROPIC_MODEL", *names, "CLAUDE_CODE_SUBAGENT_MODEL"), target.model),
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.output),
+        "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(PATIENCE_SECONDS * 1000),
+        "API_TIMEOUT_MS": str(PATIENCE_SECONDS * 1000),
+    }
+    clouds = (f"CLAUDE_CODE_USE_{name}" for name in ("BEDROCK", "VERTEX", "FOUNDRY"))
+    # Variables in the user's settings file would win over the environment's, but not over these.
+    settings = target.folder / "settings.json"
+    return Setup(
+        args=["--settings", str(settings)],
+        env=env,
+        files={settings: _json({"env": env})},
+        key_variables=("ANTHROPIC_AUTH_TOKEN",),
+        unset=("ANTHROPIC_API_KEY", *clouds),
+    )
+
+
+def _codex(target: Target) -> Setup:
+    provider = {
+        "name": "infermux",
+        "base_url": f"{target.url}/v1",
+        "wire_api": "responses",
+        "env_key": KEY_VARIABLE,
+        "stream_idle_timeout_ms": PATIENCE_SECONDS * 1000,
+    }
+    settings = {
+        "model": target.model,
+        "model_provider": "infermux",
+        "model_context_window": target.context,
+        **{f"model_providers.infermux.{key}": value for key, value in provider.items()},
+    }
+    pairs = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items())
+    return Setup(args=[word for pair in pairs for word in ("-c", pair)])
+
+
+def _hermes(target: Target) -> Setup:
+    model = {
+        "provider": "custom",
+        "base_url": f"{target.url}/v1",
+        "default": target.model,
+        "api_key": f"${{{KEY_VARIABLE}}}",
+        "context_length": target.context,
+        "supports_vision": target.sees,
+    }
+    waits = ("HERMES_API_TIMEOUT", "HERMES_STREAM_READ_TIMEOUT", "HERMES_STREAM_STALE_TIMEOUT")
+    return Setup(
+        env={"HERMES_HOME": str(target.folder)} | dict.fromkeys(waits, str(PATIENCE_SECONDS)),
+        # JSON is also YAML.
+        files={target.folder / "config.yaml": _json({"model": model})},
+    )
+
+
+def _provider(target: Target, key: str) -> dict[str, Any]:
+    """Pi's description of a server, which OpenClaw shares."""
+    model = {"id": target.model, "name": target.model, "input": target.inputs}
+    model_sizes = {"contextWindow": target.context, "maxTokens": target.output}
+    return {
+        "baseUrl": f"{target.url}/v1",
+        "api": "openai-completions",
+        "apiKey": key,
+        "models": [model | model_sizes],
+    }
+
+
+def _openclaw(target: Target) -> Setup:
+    provider = _provider(target, f"${{{KEY_VARIABLE}}}") | {"timeoutSeconds": PATIENCE_SECONDS}
+    defaults = {
+        "model": {"primary": f"infermux/{target.model}"},
+        "timeoutSeconds": PATIENCE_SECONDS,
+        "workspace": str(Path.cwd()),
+        "skipBootstrap": True,
+    }
+    config = {
+        "gateway": {"mode": "local"},
+        "update": {"checkOnStart": False},
+        "models": {"providers": {"infermux": provider}},
+        "agents": {"defaults": defaults},
+    }
+    path = target.folder / "openclaw.json"
+    env = {"OPENCLAW_STATE_DIR": str(target.folder), "OPENCLAW_CONFIG_PATH": str(path)}
+    return Setup(env=env, files={path: _json(config)})
+
+
+def _opencode(target: Target) -> Setup:
+    model = {
+        "limit": {"context": target.context, "output": target.output},
+        "modalities": {"input": target.inputs, "output": ["text"]},
+        "attachment": target.sees,
+        "tool_call": True,
+    }
+    options = {"baseURL": f"{target.url}/v1", "apiKey": f"{{env:{KEY_VARIABLE}}}"}
+    provider = {
+        "npm": "@ai-sdk/openai-compatible",
+        "options": options | {"timeout": PATIENCE_SECONDS * 1000},
+        "models": {target.model: model},
+    }
+    chosen = dict.fromkeys(("model", "small_model"), f"infermux/{target.model}")
+    config = json.dumps({"provider": {"infermux": provider}, **chosen})
+    return Setup(env={"OPENCODE_CONFIG_CONTENT": config})
+
+
+def _pi(target: Target) -> Setup:
+    provider = _provider(target, f"${KEY_VARIABLE}")
+    provider["models"][0]["reasoning"] = True
+    provider["models"][0]["cost"] = dict.fromkeys(("input", "output", "cacheRead", "cacheWrite"), 0)
+    # An extension adds to the user's own providers, settings and history.
+    script = f'export default (pi) => pi.registerProvider("infermux", {json.dumps(provider)});\n'
+    path = target.folder / "infermux.js"
+    return Setup(
+        args=["--extension", str(path), "--provider", "infermux", "--model", target.model],
+        files={path: script},
+    )
+
+
+# By their commands.
+AGENTS = {
+    "claude": Agent("npm install -g @anthropic-ai/claude-code", 48_000, _claude),
+    "codex": Agent("npm install -g @openai/codex", 32_000, _codex),
+    "hermes": Agent("pip install hermes-agent", 64_000, _hermes),
+    "openclaw": Agent("npm install -g openclaw", 48_000, _openclaw),
+    "opencode": Agent("npm install -g opencode-ai", 24_000, _opencode),
+    "pi": Agent("npm install -g @earendil-works/pi-coding-agent", 16_000, _pi),
+}

@@ -1,0 +1,134 @@
+"""`infermux launch`."""
+
+import os
+import shlex
+import shutil
+import sys
+from concurrent.futures import Future
+from threading import Thread
+from typing import Any
+from urllib.parse import quote
+
+import rich_click as click
+
+from infermux.cli.agents import AGENTS, Setup, Target
+from infermux.cli.client import Client, client_options
+from infermux.cli.display import plain
+from infermux.core.errors import ConfigError, DiskError, InfermuxError, did_you_mean
+from infermux.core.paths import state_dir
+from infermux.core.units import format_size
+
+# For a server that doesn't give its window.
+_USUAL_CONTEXT = 32_768
+_SPELLINGS = {"claude-code": "claude", "hermes-agent": "hermes"}
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("agent")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGUMENT...]")
+@click.option("--model", help="Default: the gateway's default model.")
+@click.option("--print", "only_print", is_flag=True, help="Show the settings, and start nothing.")
+@client_options
+def launch(
+    client: Client, agent: str, arguments: tuple[str, ...], model: str | None, only_print: bool
+) -> None:
+    """Start a coding agent against the gateway: claude, codex, hermes, openclaw, opencode or pi."""
+    name = _SPELLINGS.get(agent.lower(), agent.lower())
+    if name not in AGENTS:
+        raise ConfigError(f"There is no agent named {agent!r}.", did_you_mean(agent, AGENTS))
+    if not (only_print or shutil.which(name)):
+        raise ConfigError(f"`{name}` is not on PATH.", f"Run `{AGENTS[name].install}`.")
+    card = _card(client, model)
+    if not only_print or card["context_length"] is None:
+        _load(client, card["id"])
+        card = _card(client, card["id"])
+    context = _context(card, name)
+    folder = state_dir("agents", name)
+    target = Target(client.url, card["id"], context, "image" in card["modalities"], folder)
+    setup = AGENTS[name].setup(target)
+    command = [name, *setup.args, *arguments]
+    if only_print:
+        _show(setup, command)
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        for path, text in setup.files.items():
+            # Another launch may be reading it.
+            (partial := path.with_name(f".{os.getpid()}")).write_text(text, "utf-8")
+            partial.replace(path)
+    except OSError as error:
+        raise DiskError(f"{folder} cannot be written ({error}).", "Set INFERMUX_HOME.") from None
+    key = client.key(admin=False) or client.key(admin=True) or "none"
+    env = {variable: value for variable, value in os.environ.items() if variable not in setup.unset}
+    os.execvpe(name, command, env | setup.env | dict.fromkeys(setup.key_variables, key))
+
+
+def _card(client: Client, model: str | None) -> Any:
+    if model:
+        return client.call(f"/v1/models/{quote(model, safe='')}")
+    cards = client.call("/v1/models")["data"]
+    if len(chosen := [card for card in cards if card["default"]] or cards) != 1:
+        names = did_you_mean("", (card["id"] for card in cards))
+        raise ConfigError("The gateway has no default model.", f"Give --model. {names}")
+    return chosen[0]
+
+
+def _load(client: Client, model: str) -> None:
+    """Through a request, which needs no admin key. Agents give up on a slow first reply."""
+    from rich.console import Console
+    from rich.text import Text
+
+    done: Future[object] = Future()
+
+    def ask() -> None:
+        body = {"model": model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+        try:
+            done.set_result(client.call("/v1/chat/completions", body))
+        except InfermuxError as error:
+            done.set_exception(error)
+
+    (asking := Thread(target=ask, daemon=True)).start()
+    console, said = Console(stderr=True), ""
+    with console.status("") as status:
+        while asking.join(0.5) or asking.is_alive():
+            line = f"Loading {plain(model)}"
+            if progress := _card(client, model)["download"]:
+                sizes = " of ".join(format_size(progress[key]) for key in ("done", "total"))
+                line = f"Downloading {plain(model)}: {sizes}"
+            status.update(Text(line))
+            if not sys.stderr.isatty() and line != said:
+                click.echo(said := line, err=True)
+    done.result()
+
+
+def _context(card: Any, agent: str) -> int:
+    context: int = card["context_length"] or _USUAL_CONTEXT
+    least, model, warnings = AGENTS[agent].least_context, plain(card["id"]), []
+    if card["context_length"] is None:
+        warnings.append(
+            f"the window of {model} is not known, so {context} is assumed. Set `context`."
+        )
+    if context < least:
+        warnings.append(
+            f"{agent} needs a window of {least} tokens or more, and {model} has {context}. "
+            "Raise its `context`, or choose another model."
+        )
+    if "tools" not in card["features"]:
+        warnings.append(f"{model} cannot call tools on its engine, and {agent} needs them.")
+    for warning in warnings:
+        click.echo(f"warning: {warning}", err=True)
+    return context
+
+
+def _show(setup: Setup, command: list[str]) -> None:
+    """As a shell script, which names the key's variable and doesn't show the key."""
+    for path, text in setup.files.items():
+        click.echo(f"mkdir -p {shlex.quote(str(path.parent))}")
+        click.echo(f"cat > {shlex.quote(str(path))} <<'END'\n{text}END")
+    if setup.unset:
+        click.echo(f"unset {' '.join(setup.unset)}")
+    for variable, value in setup.env.items():
+        click.echo(f"export {variable}={shlex.quote(value)}")
+    for variable in setup.key_variables:
+        click.echo(f'export {variable}="${{INFERMUX_API_KEY:-none}}"')
+    click.echo(shlex.join(command))

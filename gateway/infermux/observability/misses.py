@@ -1,0 +1,84 @@
+"""Why a conversation's prompt was read again. Only hashes of prompts are kept."""
+
+import time
+from collections import deque
+
+import msgspec
+from msgspec import Struct
+
+from infermux.core.request import Request
+from infermux.observability.record import Record
+
+_CONVERSATIONS, _MISSES = 64, 100
+# What comes before the messages in a fingerprint.
+_HEADS = ("the thinking or template settings", "the tools")
+# A miss is worth noting if this share of the last turn's prompt was not cached.
+_LOST = 0.1
+# Caches work in blocks.
+_SLACK_TOKENS = 64
+
+
+class Miss(Struct):
+    request: str
+    time: float
+    model: str
+    cause: str
+    prompt: int
+    cached: int
+
+
+class _Turn(Struct):
+    owner: tuple[str, str]
+    fingerprint: tuple[int, ...]
+    prompt: int
+
+
+def fingerprint(request: Request) -> tuple[int, ...]:
+    if not request.messages:
+        return ()
+    settings = request.template_kwargs, request.thinking, request.reasoning_effort
+    shown = [tool for tool in request.tools if not tool.deferred]
+    heads = (hash(msgspec.json.encode(value)) for value in (settings, shown))
+    return (*heads, *map(hash, request.messages))
+
+
+class Misses:
+    def __init__(self) -> None:
+        self.recent: deque[Miss] = deque(maxlen=_MISSES)
+        self._turns: deque[_Turn] = deque(maxlen=_CONVERSATIONS)
+
+    def note(self, record: Record) -> None:
+        """Set the record's `cache_miss`, if it read much of its conversation again."""
+        usage = record.usage
+        if not (record.fingerprint and usage.prompt):
+            return
+        turn = _Turn((record.model, record.caller.name), record.fingerprint, usage.prompt)
+        earlier = self._earlier(turn)
+        self._turns.appendleft(turn)
+        if not earlier:
+            return
+        self._turns.remove(earlier)
+        if earlier.prompt - usage.cached > max(_LOST * earlier.prompt, _SLACK_TOKENS):
+            record.cache_miss = cause = _cause(earlier.fingerprint, turn.fingerprint)
+            facts = record.id, time.time(), record.model, cause, usage.prompt, usage.cached
+            self.recent.appendleft(Miss(*facts))
+
+    def _earlier(self, turn: _Turn) -> _Turn | None:
+        """The last turn: shorter, or the same, and with at least half its messages still there."""
+        messages = set(turn.fingerprint[len(_HEADS) :])
+        best, most = None, 0
+        for other in self._turns:
+            shorter = len(other.fingerprint) < len(turn.fingerprint)
+            if other.owner == turn.owner and (shorter or other.fingerprint == turn.fingerprint):
+                theirs = other.fingerprint[len(_HEADS) :]
+                shared = len(messages.intersection(theirs))
+                if shared > most and 2 * shared >= len(theirs):
+                    best, most = other, shared
+        return best
+
+
+def _cause(before: tuple[int, ...], after: tuple[int, ...]) -> str:
+    for at, (old, new) in enumerate(zip(before, after, strict=False)):
+        if old != new:
+            return f"{_HEADS[at] if at < len(_HEADS) else f'message {at - len(_HEADS)}'} changed"
+    return "nothing changed, but the engine no longer held it, or the template rewrote it"

@@ -1,0 +1,31 @@
+"""Calls and reasoning that a server left in its text."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from msgspec import structs
+
+from infermux.core.events import Event, Finish, TextDelta, ToolCall
+from infermux.core.request import Request
+from infermux.prompting.parsing import OutputParser
+
+
+async def recovered(
+    events: AsyncGenerator[Event, None], family: str, request: Request
+) -> AsyncGenerator[Event, None]:
+    parser = OutputParser(family, request.tools if request.tool_choice.mode != "none" else ())
+    called = False
+    async with aclosing(events):
+        async for event in events:
+            found: list[Event] = [event]
+            if isinstance(event, TextDelta):
+                found = parser.feed(event.text)
+                if event.logprobs:
+                    found.append(TextDelta("", event.logprobs))
+            elif isinstance(event, Finish):
+                found = [*parser.finish(event.reason == "length"), event]
+            for each in found:
+                called |= isinstance(each, ToolCall)
+                if called and isinstance(each, Finish) and each.reason == "stop":
+                    each = structs.replace(each, reason="tool_calls")
+                yield each

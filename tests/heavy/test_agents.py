@@ -1,0 +1,110 @@
+"""Six real coding agents, started by `infermux launch`, with nothing but loopback to reach."""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from infermux.testing import run_gateway
+from tests import assets
+from tests.servers.raw import RawEngine, raw_variant
+
+KEY, SECRET = "agent-key", "purple-walrus-42"
+QUIET = {
+    **dict.fromkeys(("PI_OFFLINE", "PI_SKIP_VERSION_CHECK", "HERMES_DISABLE_LAZY_INSTALLS"), "1"),
+    **dict.fromkeys(("OPENCLAW_NO_AUTO_UPDATE", "DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER"), "1"),
+    **{
+        f"OPENCODE_DISABLE_{name}": "1"
+        for name in ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS")
+    },
+    "PI_TELEMETRY": "0",
+    "DO_NOT_TRACK": "1",
+}
+CODEX = "-c check_for_update_on_startup=false -c analytics.enabled=false -c feedback.enabled=false "
+CODEX += "-c features.plugins=false exec --skip-git-repo-check --sandbox danger-full-access"
+# Each agent's arguments before the prompt, and its tool for reading a file with that tool's key.
+RECIPES = {
+    "claude": ("-p", "Read", "file_path"),
+    "codex": (CODEX, "exec_command", "cmd"),
+    "hermes": ("chat -Q -q", "read_file", "path"),
+    "openclaw": ("agent --local --agent main --message", "read", "path"),
+    "opencode": ("run", "read", "filePath"),
+    "pi": ("-p", "read", "path"),
+}
+
+
+def launch(gateway, folder, agent, prompt, *more):
+    (folder / "home").mkdir()
+    env = QUIET | {"PATH": assets.agents(), "HOME": str(folder / "home"), "INFERMUX_API_KEY": KEY}
+    command = [sys.executable, "-m", "infermux", "launch", agent, "--url", gateway.url, "--"]
+    done = subprocess.run(
+        [*command, *more, *shlex.split(RECIPES[agent][0]), prompt],
+        env=env,
+        cwd=folder / "project",
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture
+def alone(request):
+    """Runs the test again in a network namespace. True in there, where the test has its work."""
+    if os.environ.get("INFERMUX_TEST_ALONE"):
+        return True
+    assets.agents(), assets.smol_gguf(), assets.llama_cpp_source()
+    loopback = "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, "
+    loopback += "struct.pack('16sH22x', b'lo', 1))"
+    script = f'"$0" -c "{loopback}" && exec "$0" -m pytest -q -p no:cacheprovider "$1"'
+    command = ["unshare", "--net", *(["--map-root-user"] * bool(os.getuid())), "sh", "-c", script]
+    env = {"INFERMUX_TEST_ALONE": "1", "INFERMUX_TEST_CACHE": str(assets.CACHE)}
+    assert "1 passed" in assets.run(*command, sys.executable, request.node.nodeid, env=env)
+    return False
+
+
+@pytest.mark.parametrize("agent", RECIPES)
+def test_a_call_its_result_and_an_answer(agent, tmp_path, alone):
+    if not alone:
+        return
+    (note := tmp_path / "project/note.txt").parent.mkdir()
+    note.write_text(SECRET)
+    _, tool, key = RECIPES[agent]
+    value = f"cat {note}" if agent == "codex" else note
+
+    def gemma(job):
+        if SECRET in job.text:
+            return f"The note says {SECRET}."
+        if f"declaration:{tool}{{" not in job.text:
+            return "A title"
+        call = f'<|tool_call>call:{tool}{{{key}:<|"|>{value}<|"|>}}<tool_call|><|tool_response>'
+        return f"<|channel>thought\nI should read it.<channel|>{call}"
+
+    engine = RawEngine(gemma)
+    variant = raw_variant(tmp_path, assets.template("google-gemma-4-31B-it"), context=500_000)
+    with run_gateway(
+        {"models": {"gemma": variant}, "server": {"api_keys": [KEY]}}, [engine]
+    ) as gateway:
+        done = launch(gateway, tmp_path, agent, f"What does {note} say?")
+    assert f"The note says {SECRET}." in done.stdout
+    first, *_, last = (job for job in engine.jobs if f"declaration:{tool}{{" in job.text)
+    assert f"response:{tool}{{" in last.text
+    assert last.tokens[: len(first.tokens) * 9 // 10] == first.tokens[: len(first.tokens) * 9 // 10]
+    assert not [path for path in Path(tmp_path, "home").rglob("*.json") if KEY in path.read_text()]
+
+
+def test_pi_on_a_real_model(tmp_path, alone):
+    if not alone:
+        return
+    (tmp_path / "project").mkdir()
+    variant = {"source": str(assets.smol_gguf()), "defaults": {"temperature": 0.7, "seed": 1}}
+    with run_gateway({"models": {"smol": variant}}) as gateway:
+        done = launch(gateway, tmp_path, "pi", "What is the capital of France?")
+        assert gateway.metric("tokens_total", kind="prompt") > 1000
+    assert done.stdout.strip()
+    assert "needs a window of" in done.stderr

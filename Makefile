@@ -29,6 +29,8 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev llamacpp
+	$(BIN)/python -m benchmarks.agent
+	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.responsiveness
 	$(BIN)/python -m benchmarks.scheduling
 	$(BIN)/python -m benchmarks.memory

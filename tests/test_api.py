@@ -1,6 +1,5 @@
 """The OpenAI routes, on a scripted engine."""
 
-import base64
 import json
 
 import jsonschema
@@ -27,7 +26,7 @@ from infermux.sdk import (
 )
 from infermux.testing import ScriptedEngine, run_gateway
 from infermux.testing.conformance import EngineConformance
-from tests.support import error_of, openai_client, scripted, text_of
+from tests.support import error_of, image_part, openai_client, picture, scripted, text_of
 
 HELLO = [{"role": "user", "content": "Hello."}]
 TOOLS = [{"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}]
@@ -58,7 +57,6 @@ def gateway(served):
 
 def test_a_conversation_reaches_the_engine_whole(served):
     gateway, engine = served
-    picture = "data:image/png;base64," + base64.b64encode(b"\x89PNG!").decode().rstrip("=")
     call = {"id": "c1", "type": "function", "function": {"name": "read", "arguments": "{broken"}}
     messages = [
         {"role": "developer", "content": "Be brief."},
@@ -66,7 +64,7 @@ def test_a_conversation_reaches_the_engine_whole(served):
         {
             "role": "tool",
             "tool_call_id": "c1",
-            "content": [{"type": "image_url", "image_url": {"url": picture}}],
+            "content": [image_part()],
         },
     ]
     response = gateway.chat(
@@ -77,7 +75,7 @@ def test_a_conversation_reaches_the_engine_whole(served):
     assert request.messages == (
         Message("system", (Text("Be brief."),)),
         Message("assistant", (Reasoning("Hm."), ToolUse("c1", "read", "{broken"))),
-        Message("tool", (ToolResult("c1", (Media("image", b"\x89PNG!", "image/png"),)),)),
+        Message("tool", (ToolResult("c1", (Media("image", picture(), "image/png"),)),)),
     )
     assert (request.sampling, request.stop) == (Sampling(top_k=5, seed=3), ("END",))
     assert (request.max_tokens, request.extra) == (9, {})
@@ -198,7 +196,11 @@ def test_demands_are_refused_before_loading_and_hints_are_not():
         return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
 
     with scripted(capabilities=Capabilities()) as (gateway, engine):
-        error_of(gateway.chat(messages=image("data:;base64,AA")), 400, "unsupported_modality")
+        error_of(
+            gateway.chat(messages=image(image_part()["image_url"]["url"])),
+            400,
+            "unsupported_modality",
+        )
         error_of(gateway.chat(messages=image("data:;base64,!")), 400, "media_invalid")
         error_of(gateway.chat(messages=image(f"{gateway.url}/a.png")), 400, "media_not_allowed")
         assert "`tools`" in error_of(gateway.chat(tools=TOOLS), 400, "invalid_request")

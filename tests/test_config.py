@@ -110,11 +110,11 @@ M = '[models.m]\nsource = "org/name"\n'
         ('models.m.source = "http://999.1.1.1/v1"', "not a plain http"),
         (
             M + 'devices = ["cdua"]',
-            "models.m.devices: the llamacpp or openvino engine does not run",
+            "models.m.devices: the openvino engine does not run",
         ),
         ("devices.cuda.enabled = false", 'Write [devices."cuda:0"]'),
         ('devices."npu:0".assume_present = true', 'devices."npu:0".memory: an assumed device'),
-        ('models.m = { source = "http://a/v1", memory = "1G" }', "remote engine uses no device"),
+        ('models.m = { source = "http://a/v1", memory = "1G" }', "remote engine runs elsewhere"),
         ("version = 2", "Upgrade infermux"),
     ],
     ids=lambda value: repr(value)[-25:],

@@ -132,6 +132,9 @@ def nvml(monkeypatch):
         "nvmlDeviceGetUUID": lambda _, out, size: fill(out, value=asked[-1]["uuid"]),
         "nvmlDeviceGetPciInfo_v3": lambda _, out: fill(out, bus=asked[-1]["bus"]),
         "nvmlDeviceGetMemoryInfo": memory,
+        "nvmlDeviceGetUtilizationRates": lambda _, out: fill(out, gpu=37),
+        "nvmlDeviceGetTemperatureV": lambda _, out: fill(out, temperature=61),
+        "nvmlDeviceGetPowerUsage": lambda _, out: fill(out, value=142_500),
     }
     monkeypatch.setattr(pynvml, "_LoadNvmlLibrary", lambda: None)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer", library.__getitem__)
@@ -142,6 +145,9 @@ def test_nvidia(nvml):
     first, second = nvidia.NvidiaProbe().probe()
     assert (first.id, first.name, first.memory, first.used) == ("cuda:0", "RTX 3060", 12 * GIB, GIB)
     assert (second.id, second.uuid, second.pci) == ("cuda:1", "GPU-bb22", "0000:c1:00.0")
+    assert (first.utilization, first.temperature, first.power) == (0.37, 61, 142.5)
+    nvml.library["nvmlDeviceGetPowerUsage"] = lambda *_: pynvml.NVML_ERROR_NOT_SUPPORTED
+    assert [card.power for card in nvidia.NvidiaProbe().probe()] == [None, None]
 
 
 @pytest.mark.parametrize(
@@ -211,6 +217,27 @@ def test_amd(amd):
         ("rocm:0", "0000:03:00.0", 16, 0.25, False),
         ("rocm:1", "0000:c4:00.0", 30, 1, True),
     ]
+
+
+def test_amd_sensors_are_read_unless_the_card_sleeps(amd):
+    sensors = {"hwmon/hwmon3/temp1_input": 54000, "hwmon/hwmon3/power1_input": 87_000_000}
+    folder = write(amd / "sys/class/drm/renderD129/device", sensors | {"gpu_busy_percent": 12})
+    card = AmdProbe(amd).probe()[0]
+    assert (card.utilization, card.temperature, card.power) == (0.12, 54, 87)
+    write(folder, {"power/runtime_status": "suspended"})
+    assert AmdProbe(amd).probe()[0].temperature is None
+
+
+def test_cpu_load_and_temperature(tmp_path):
+    files = {"proc/stat": "cpu  10 0 10 80 0 0 0 0 0 0"}
+    for number, (name, value) in enumerate((("nvme", 70000), ("k10temp", 48500))):
+        folder = f"sys/class/hwmon/hwmon{number}"
+        files |= {f"{folder}/name": name, f"{folder}/temp1_input": value}
+    probe = CpuProbe(write(tmp_path, files))
+    probe.probe()
+    write(tmp_path, {"proc/stat": "cpu  70 0 25 100 5 0 0 0 0 0"})
+    (cpu,) = probe.probe()
+    assert (cpu.utilization, cpu.temperature) == (0.75, 48.5)
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_hooks():
 def test_metrics():
     families = Metrics().registry.collect()
     names = (family.name + ("_total" if family.type == "counter" else "") for family in families)
-    assert not undocumented(names, "api.md")
+    assert not undocumented((name for name in names if name.startswith("infermux_")), "api.md")
 
 
 def test_error_codes():

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from infermux.gateway.measurements import Measurements
+from infermux.gateway.measurements import measurements
 from infermux.testing import ScriptedEngine, run_gateway, wait_until
 from tests.support import error_of, free_port, infermux, serving, text_of
 
@@ -106,11 +106,12 @@ def test_commands_with_no_gateway_running(config):
         ('{"version":1,"siz', {}, False),
     ],
 )
-def test_stored_measurements(tmp_path, stored, recalled, kept):
-    path = tmp_path / "measurements.json"
+def test_stored_measurements(tmp_path, monkeypatch, stored, recalled, kept):
+    monkeypatch.setenv("INFERMUX_HOME", str(tmp_path))
+    (path := tmp_path / "state/measurements.json").parent.mkdir()
     path.write_text(stored)
-    Measurements(path).remember("new", {"cuda": 1})
-    assert Measurements(path).recall("key") == recalled
+    measurements().put("new", {"cuda": 1})
+    assert measurements().entries.get("key", {}) == recalled
     assert (path.read_text() == stored) == kept
 
 

@@ -213,8 +213,7 @@ def test_output_caps_are_clamped_and_dropped_if_the_server_refuses_them():
 
 
 def test_the_config_says_what_a_silent_server_takes():
-    image = {"type": "image_url", "image_url": "data:image/png;base64,AAAA"}
-    messages = [{"role": "user", "content": [image]}]
+    messages = [{"role": "user", "content": [image_part()]}]
     with replaying(chunk("stop", content="ok")) as (gateway, _):
         assert "`modalities`" in error_of(
             gateway.chat(messages=messages), 400, "unsupported_modality"

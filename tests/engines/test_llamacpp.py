@@ -19,7 +19,8 @@ from infermux.sdk import (
 from infermux.testing import ScriptedProbe, run_gateway
 from infermux.testing.conformance import EngineConformance
 from infermux_plugins.llamacpp.backends import list_gpus
-from infermux_plugins.llamacpp.native import Llama, Span, load_tokenizer
+from infermux_plugins.llamacpp.library import load_tokenizer
+from infermux_plugins.llamacpp.native import Llama, Span
 from infermux_plugins.llamacpp.options import Options
 from tests import assets
 from tests.in_process import InProcessEngine
@@ -61,7 +62,8 @@ def test_reused_prefixes_give_what_a_cold_model_gives(model):
         return reply["choices"][0]["logprobs"]["token_logprobs"][0], cached
 
     names = ["warm", *map(str, range(len(prompts)))]
-    with run_gateway({"models": dict.fromkeys(names, variant)}) as gateway:
+    config = {"models": dict.fromkeys(names, variant), "snapshots": {"enabled": False}}
+    with run_gateway(config) as gateway:
         warm = [run(gateway, "warm", prompt) for prompt in prompts]
         cold = [run(gateway, str(index), prompt) for index, prompt in enumerate(prompts)]
     assert [value for value, _ in warm] == pytest.approx([value for value, _ in cold], abs=2e-3)
@@ -70,7 +72,7 @@ def test_reused_prefixes_give_what_a_cold_model_gives(model):
 
 def test_split_gguf_with_a_quantised_cache():
     second = assets.smol_split_gguf().with_name("m-00002-of-00003.gguf")
-    options = {"kv_type": "q8_0", "gpu_layers": 0, "tensor_split": [1.0], "threads": 1}
+    options = {"kv_type": "q8_0", "gpu_layers": 0, "tensor_split": [1.0]}
     with run_gateway({"models": {"m": {"source": str(second), "options": options}}}) as gateway:
         response = gateway.chat(QUESTION, temperature=0, max_tokens=12)
     assert "Paris" in text_of(response)
@@ -123,7 +125,7 @@ def test_every_published_template_renders():
     refused = []
     for template in templates:
         try:
-            _, text = Prompter(tokenizer, template.read_text()).prepare(request)
+            text = Prompter(tokenizer, template.read_text()).prepare(request).text
         except InvalidRequest:
             refused.append(template.name)
         else:
@@ -150,7 +152,7 @@ def test_ggmls_device_list_is_read():
 def test_a_very_long_word_cannot_overflow_the_stack():
     path = assets.llama_cpp_source() / "models/ggml-vocab-falcon.gguf"
     tokenizer = load_tokenizer(Weights(format="gguf", path=path, files=(path,)))
-    tokens, _ = Prompter(tokenizer, None).prepare(Request(prompt="=" * 60_000))
+    tokens = Prompter(tokenizer, None).prepare(Request(prompt="=" * 60_000)).tokens
     assert b"".join(map(tokenizer.piece, tokens)) == b"=" * 60_000
 
 

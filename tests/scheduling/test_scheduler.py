@@ -94,6 +94,18 @@ def test_nothing_is_evicted_until_the_whole_plan_can_be_carried_out(world):
     assert not world.stops
 
 
+@pytest.mark.parametrize(("saves_state", "victim"), [(False, "recent"), (True, "reader")])
+def test_a_cache_that_would_be_lost_counts_against_eviction(saves_state, victim):
+    world = World(seat("cpu", 10))
+    ticket = world.hold(unit("reader", 5, saves_state=saves_state), conversation=1)
+    ticket.prefill_seconds = 20
+    world.leave(ticket)
+    world.wait(30)
+    world.use(unit("recent", 5))
+    world.use(unit("new", 5))
+    assert world.stops == [(victim, "evicted")]
+
+
 def test_eviction_weighs_last_use_against_the_cost_of_reloading(world):
     world.use(unit("slow to load", 3), seconds=60)
     world.use(unit("old", 3))

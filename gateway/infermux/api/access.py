@@ -25,7 +25,7 @@ from infermux.core.errors import (
 from infermux.gateway.service import Gateway
 from infermux.observability.record import Caller, Record
 
-_OPEN = ("/health", "/ready")
+_OPEN = ("/health", "/ready", "/ui")
 _EXPOSED = b"x-request-id, x-infermux-variant, x-infermux-engine, x-infermux-device, retry-after"
 
 
@@ -53,7 +53,8 @@ class Access:
                 await _reply(send, 204, {}, b"")
                 return
         try:
-            key = None if path in _OPEN else _admit(scope, path, server)
+            is_open = path in _OPEN or path.startswith("/ui/")
+            key = None if is_open else _admit(scope, path, server)
             if key and key.requests_per_minute and method == "POST" and not admin:
                 self._spend(key.name, key.requests_per_minute)
         except InfermuxError as error:

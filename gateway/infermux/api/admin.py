@@ -10,6 +10,8 @@ from infermux.api.body import read_json, typed
 from infermux.gateway import reports
 from infermux.gateway.explain import Explanation, Question, explain
 from infermux.gateway.service import Gateway
+from infermux.observability.activity import ActivityReport, RequestReport
+from infermux.observability.journal import Logs
 from infermux.observability.misses import Miss
 
 T = TypeVar("T")
@@ -50,6 +52,21 @@ def admin_routes(gateway: Gateway) -> Router:
         """List the latest turns that read their conversation again, each with the cause."""
         return list(gateway.misses.recent)
 
+    @get("/requests", reply=list[RequestReport])
+    async def requests() -> list[RequestReport]:
+        """List the latest requests, with their routes and timings."""
+        return list(gateway.activity.requests)
+
+    @get("/activity", reply=ActivityReport)
+    async def activity() -> ActivityReport:
+        """Give the throughput and the latency of the last ten minutes."""
+        return gateway.activity.report()
+
+    @get("/logs", reply=Logs)
+    async def logs() -> Logs:
+        """Give the latest loads and failures, and the output of each engine's process."""
+        return gateway.fleet.journal.report()
+
     @post("/load", status_code=200, body=Target, reply=reports.InstanceReport)
     async def load(request: Incoming) -> reports.InstanceReport:
         """Load a model, and answer once it is ready."""
@@ -77,5 +94,5 @@ def admin_routes(gateway: Gateway) -> Router:
         await gateway.reload()
         return await reports.models(gateway)
 
-    handlers = [devices, engines, models, ps, cache_misses, load, unload, dry_run, reload]
-    return Router("/admin", route_handlers=handlers)
+    listings = [devices, engines, models, ps, cache_misses, requests, activity, logs]
+    return Router("/admin", route_handlers=[*listings, load, unload, dry_run, reload])

@@ -7,6 +7,7 @@ the request through queueing, loading, prefill and decoding.
 
 import asyncio
 import functools
+import re
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 from urllib.parse import quote
@@ -20,7 +21,7 @@ from infermux.api.body import BodyBudget, Disconnected, header
 from infermux.api.dialect import Call, CountCall, Dialect, TaskCall, Writer
 from infermux.config.schema import Limits
 from infermux.core.errors import InfermuxError, ShuttingDown
-from infermux.core.events import Event, Finish, Usage
+from infermux.core.events import Event, Finish, Started, Usage
 from infermux.gateway.service import Gateway
 from infermux.observability.record import Record
 
@@ -29,6 +30,8 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+_TRACESTATE = re.compile(r"[ -~]{1,512}")
 
 log = structlog.get_logger()
 
@@ -53,7 +56,7 @@ class Exchange(ASGIResponse):
 
     async def _run(self, scope: Scope, receive: Receive, limits: Limits) -> None:
         try:
-            self._record.relay["via"] = header(scope, b"via")
+            self._record.relay = _relayed(scope)
             body = await self._dialect.read(scope, receive, limits)
             call = self._dialect.decode(body, limits, self._record)
             del body
@@ -111,6 +114,8 @@ class Exchange(ASGIResponse):
         async for event in events:
             if isinstance(event, Finish):
                 self._record.usage += event.usage
+            elif not isinstance(event, Started):
+                self._record.pieces += 1
             if call.stream:
                 await self._write(call.writer, functools.partial(call.writer.event, event))
             else:
@@ -171,6 +176,16 @@ class Exchange(ASGIResponse):
         self._record.outcome = error.code
         encode = self._stream.error if self._stream else self._dialect.error_body
         await self._last(error.status, encode(error), error.headers)
+
+
+def _relayed(scope: Scope) -> dict[str, str]:
+    """The headers to pass on to an engine that is a server."""
+    relay = {"via": header(scope, b"via")}
+    if _TRACEPARENT.fullmatch(parent := header(scope, b"traceparent")):
+        relay["traceparent"] = parent
+        if _TRACESTATE.fullmatch(state := header(scope, b"tracestate")):
+            relay["tracestate"] = state
+    return relay
 
 
 def _this_task() -> "asyncio.Task[object]":

@@ -51,7 +51,10 @@ class Client:
     def key(self, *, admin: bool) -> str | None:
         """The one that was given, or else the config's first."""
         keys = self._server and (self._server.admin_keys if admin else self._server.api_keys)
-        return self._api_key or (keys[0].key if keys else None)
+        own = keys[0].key if keys else None
+        # An agent's key is often in the environment, and would never open /admin.
+        ordinary = self._server and any(k.key == self._api_key for k in self._server.api_keys)
+        return own if own and admin and ordinary else self._api_key or own
 
     def http(self, *, admin: bool) -> "httpx.Client":
         import ssl

@@ -4,7 +4,7 @@ import os
 import shlex
 import shutil
 import sys
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from threading import Thread
 from typing import Any
 from urllib.parse import quote
@@ -14,7 +14,7 @@ import rich_click as click
 from infermux.cli.agents import AGENTS, Setup, Target
 from infermux.cli.client import Client, client_options
 from infermux.cli.display import plain
-from infermux.core.errors import ConfigError, DiskError, InfermuxError, did_you_mean
+from infermux.core.errors import ConfigError, DiskError, did_you_mean
 from infermux.core.paths import state_dir
 from infermux.core.units import format_size
 
@@ -58,7 +58,7 @@ def launch(
             partial.replace(path)
     except OSError as error:
         raise DiskError(f"{folder} cannot be written ({error}).", "Set INFERMUX_HOME.") from None
-    key = client.key(admin=False) or client.key(admin=True) or "none"
+    key = client.key(admin=False) or "none"
     env = {variable: value for variable, value in os.environ.items() if variable not in setup.unset}
     os.execvpe(name, command, env | setup.env | dict.fromkeys(setup.key_variables, key))
 
@@ -84,13 +84,13 @@ def _load(client: Client, model: str) -> None:
         body = {"model": model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
         try:
             done.set_result(client.call("/v1/chat/completions", body))
-        except InfermuxError as error:
+        except Exception as error:
             done.set_exception(error)
 
-    (asking := Thread(target=ask, daemon=True)).start()
+    Thread(target=ask, daemon=True).start()
     console, said = Console(stderr=True), ""
     with console.status("") as status:
-        while asking.join(0.5) or asking.is_alive():
+        while not wait([done], 0.5).done:
             line = f"Loading {plain(model)}"
             if progress := _card(client, model)["download"]:
                 sizes = " of ".join(format_size(progress[key]) for key in ("done", "total"))

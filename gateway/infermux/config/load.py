@@ -132,6 +132,7 @@ def parse_config(
         server=server,
         limits=file.limits,
         media=media,
+        snapshots=file.snapshots,
         devices=devices,
         models=models,
         remotes=file.remotes,

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from infermux.core.engine import SnapshotBudget
 from infermux.core.operations import Operation
 from infermux.core.request import Modality, Sampling
 from infermux.core.units import Duration, Size, Tokens
@@ -57,6 +58,18 @@ class Limits(MediaLimits, frozen=True, kw_only=True):
     stored_responses: Size = Size(64 * 2**20)
 
 
+class SnapshotConfig(Struct, frozen=True, kw_only=True):
+    enabled: bool = True
+    memory: Size = Size(512 * 2**20)
+    disk: Size = Size(10 * 2**30)
+
+    @property
+    def budget(self) -> SnapshotBudget:
+        return (
+            SnapshotBudget(int(self.memory), int(self.disk)) if self.enabled else SnapshotBudget()
+        )
+
+
 class DeviceConfig(Struct, frozen=True, kw_only=True):
     enabled: bool = True
     memory: Size | None = None
@@ -73,6 +86,7 @@ class VariantConfig(Struct, frozen=True, kw_only=True):
     context: Tokens | None = None
     memory: Size | None = None
     slots: Slots | None = None
+    threads: Annotated[int, Meta(ge=1, le=512)] | None = None
     replicas: Count | None = None
     idle_timeout: Duration = Duration(1800)
     pinned: bool = False
@@ -112,6 +126,7 @@ class ConfigFile(Struct, frozen=True, kw_only=True):
     server: Server = Server()
     limits: Limits = Limits()
     media: MediaSettings = MediaSettings()
+    snapshots: SnapshotConfig = SnapshotConfig()
     devices: dict[str, DeviceConfig] = {}
     models: dict[str, ModelTable] = {}
     remotes: dict[str, RemoteConfig] = {}
@@ -141,6 +156,7 @@ class Config(Struct, frozen=True, kw_only=True):
     server: Server
     limits: Limits
     media: MediaSettings
+    snapshots: SnapshotConfig
     devices: dict[str, DeviceConfig]
     models: dict[str, ModelConfig]
     remotes: dict[str, RemoteConfig]

@@ -30,6 +30,10 @@ class Device(Struct, frozen=True, kw_only=True):
     cores: int = 0
     sockets: int = 0
     features: tuple[str, ...] = ()
+    # Where the probe can tell: how busy it is from 0 to 1, degrees Celsius, and watts.
+    utilization: float | None = None
+    temperature: float | None = None
+    power: float | None = None
 
     @property
     def kind(self) -> str:

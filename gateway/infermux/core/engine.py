@@ -36,6 +36,8 @@ class Variant(Struct, frozen=True, kw_only=True):
     name: str
     source: str = ""
     weights: Weights | None = None
+    # A small model with the same vocabulary, to guess tokens with.
+    draft: Weights | None = None
     chat_template: str | None = None
     # The family of its tool calls, if the config overrides the template's.
     parser: str | None = None
@@ -95,8 +97,17 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     # Kinds of device that this variant cannot use although its engine lists them, with the reason.
     refusals: dict[str, str] = {}
     sleep: Sleep | None = None
+    # True if it keeps the prompts that it has read in `Snapshots`, so that they survive unloading.
+    saves_state: bool = False
     # Request fields unknown to the API that this engine wants in `Request.extra`.
     forward: frozenset[str] = frozenset()
+
+
+class SnapshotBudget(Struct, frozen=True):
+    """The bytes that saved state may take."""
+
+    memory: int = 0
+    disk: int = 0
 
 
 class Placement(Struct, frozen=True, kw_only=True):
@@ -110,6 +121,7 @@ class Placement(Struct, frozen=True, kw_only=True):
     slots: int
     # The CPU threads that it may use.
     threads: int = 1
+    snapshots: SnapshotBudget = SnapshotBudget()
 
 
 class Model(Protocol):
@@ -123,6 +135,10 @@ class Model(Protocol):
         """Return, with the reason, once the model can no longer serve."""
         never: asyncio.Future[str] = asyncio.Future()
         return await never
+
+    def use_threads(self, count: int) -> None:
+        """A hint to use no more CPU threads than this for now, since other models are at work."""
+        return
 
 
 class Engine(Protocol):

@@ -59,11 +59,22 @@ class ToolCall(Struct, frozen=True, tag="tool_call"):
     index: int = 0
 
 
+class Shortcuts(Struct, frozen=True):
+    """What an engine did to answer sooner."""
+
+    # Where the prompt's saved state came from, if it was restored.
+    restored: Literal["memory", "disk"] | None = None
+    # Tokens that were guessed ahead, and how many of those were right.
+    drafted: int = 0
+    accepted: int = 0
+
+
 class Finish(Struct, frozen=True, tag="finish"):
     reason: FinishReason
     usage: Usage = Usage()
     stop_string: str | None = None
     index: int = 0
+    shortcuts: Shortcuts | None = None
 
 
 Event = Started | TextDelta | ReasoningDelta | ToolCall | Finish

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 
-from infermux.catalog import Entry
+from infermux.catalog import Entry, Resolved
 from infermux.core.engine import TokenCounter
 from infermux.core.errors import InvalidModel
 from infermux.core.request import Request
@@ -24,8 +24,13 @@ class Counter:
         extra = MEDIA_TOKENS * len(request.media())
         for resolved in (entry.resolved for entry in entries if entry.resolved):
             with contextlib.suppress(InvalidModel):
-                if isinstance(resolved.engine, TokenCounter):
-                    return extra + await resolved.engine.count_tokens(resolved.variant, request)
-                if resolved.variant.weights:
-                    return extra + await self._from_files.count(resolved.variant, request)
+                if count := await self.measure(resolved, request):
+                    return extra + count
         return extra + likely_tokens(request)
+
+    async def measure(self, resolved: Resolved, request: Request) -> int | None:
+        if isinstance(resolved.engine, TokenCounter):
+            return await resolved.engine.count_tokens(resolved.variant, request)
+        if resolved.variant.weights:
+            return await self._from_files.count(resolved.variant, request)
+        return None

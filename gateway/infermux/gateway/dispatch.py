@@ -22,6 +22,7 @@ from infermux.hosting.upstream import Upstream
 from infermux.observability.record import Record
 from infermux.prompting.recovery import recovered
 from infermux.routing.demands import Demands
+from infermux.scheduling.state import Instance, Ticket
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -33,7 +34,7 @@ def generate(
     """The events of one generation."""
     search = Search(fleet, variants, Demands.of(request), request)
     # A load balancer in front of several servers can keep a conversation on one by this.
-    relay = record.relay | {"x-infermux-conversation": f"{(search.conversation or 0) % 2**64:016x}"}
+    relay = record.relay | {"x-infermux-conversation": f"{search.conversation:08x}"}
 
     def run(model: Model, entry: Entry) -> AsyncGenerator[Event, None]:
         assert entry.resolved
@@ -72,28 +73,28 @@ async def _dispatch(
 ) -> AsyncGenerator[T, None]:
     """Until there is content, a failure moves the request to the next variant."""
     started = committed = retried = False
+    metrics = fleet.metrics
     while True:
-        with fleet.metrics.waiting.labels(record.model).track_inprogress():
-            ticket, instance = await search.lease()
-        served = fleet.owner(instance.unit)
-        record.variant, record.engine = served.entry.name, instance.unit.shape.engine
-        record.device = ",".join(instance.devices) or "remote"
-        record.leased = record.leased or time.monotonic()
+        ticket, instance = await _lease(fleet, search, record)
+        served, leased = fleet.owner(instance.unit), time.monotonic()
+        running = metrics.series(metrics.running, record.model)
+        running.inc()
         try:
             fleet.using(instance)
-            items = run(fleet.runner.models[instance], served.entry)
-            with fleet.metrics.running.labels(record.model).track_inprogress():
-                async with aclosing(items):
-                    async for item in items:
-                        if isinstance(item, Started):
-                            if started:
-                                continue
-                            started = True
-                        elif not committed:
-                            committed = True
-                            if not record.first_token and not isinstance(item, Finish | Answer):
-                                record.first_token = time.monotonic()
-                        yield item
+            async with aclosing(run(fleet.runner.models[instance], served.entry)) as items:
+                async for item in items:
+                    if isinstance(item, Started):
+                        if started:
+                            continue
+                        started = True
+                    elif not committed:
+                        committed, now = True, time.monotonic()
+                        if not isinstance(item, Finish | Answer):
+                            record.first_token = record.first_token or now
+                            ticket.prefill_seconds = now - leased
+                    if isinstance(item, Finish) and item.shortcuts:
+                        metrics.shortcuts(record, item.shortcuts)
+                    yield item
             served.cooling = None
             fleet.answered(instance)
             return
@@ -119,4 +120,34 @@ async def _dispatch(
                 retried = True
                 del search.ruled_out[served]
         finally:
+            running.dec()
             fleet.runner.release(ticket)
+            fleet.cores.share()
+
+
+async def _lease(fleet: Fleet, search: Search, record: Record) -> tuple[Ticket, Instance]:
+    """Wait for an instance, and note in the record which it was, and why."""
+    metrics, began = fleet.metrics, time.monotonic()
+    waiting = metrics.series(metrics.waiting, record.model)
+    waiting.inc()
+    try:
+        ticket, instance = await search.lease()
+    finally:
+        waiting.dec()
+        record.passed_over |= {s.entry.name: error.code for s, error in search.ruled_out.items()}
+    reasons = search.ruled_out | {fleet.owner(unit): why for unit, why in ticket.passed.items()}
+    for served, error in reasons.items():
+        if error.status == EngineFailed.status and served not in search.fell_back:
+            search.fell_back.add(served)
+            engine = served.unit.shape.engine if served.unit else ""
+            metrics.fallbacks.labels(record.model, served.entry.name, engine).inc()
+        record.passed_over[served.entry.name] = error.code
+    record.variant, record.engine = (
+        fleet.owner(instance.unit).entry.name,
+        instance.unit.shape.engine,
+    )
+    record.device = ",".join(instance.devices) or "remote"
+    if record.leased is None:
+        record.leased = time.monotonic()
+        record.load_seconds = max(min(instance.ready_at - began, instance.load_seconds), 0)
+    return ticket, instance

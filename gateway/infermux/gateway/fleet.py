@@ -11,21 +11,23 @@ import structlog
 from infermux.catalog import Entry, Resolved, runs_in_process
 from infermux.config.schema import DeviceConfig
 from infermux.core.devices import CPU
-from infermux.core.engine import Engine, Model, Placement
+from infermux.core.engine import Engine, Model, Placement, SnapshotBudget
 from infermux.core.errors import InvalidModel, NoDevice, OutOfMemory
-from infermux.core.paths import state_dir
-from infermux.gateway import crashes
-from infermux.gateway.measurements import Measurements, variant_key
+from infermux.gateway import counting, crashes
+from infermux.gateway.cores import Cores
+from infermux.gateway.measurements import measurements, variant_key
 from infermux.gateway.meter import Meter
 from infermux.gateway.variants import Served, policy_of, shape_of
+from infermux.hosting.supervisor import Process
 from infermux.inventory import DISABLED, Inventory
 from infermux.isolation.engine import Isolated
+from infermux.observability.journal import Journal
 from infermux.observability.metrics import Metrics
 from infermux.registry import Plugins
 from infermux.scheduling import messages
 from infermux.scheduling.runner import Outdated, Runner
 from infermux.scheduling.scheduler import Scheduler
-from infermux.scheduling.state import ANY_ENGINE, Instance, Seat, Unit
+from infermux.scheduling.state import ANY_ENGINE, Instance, Seat, Shape, Unit
 
 _STRIKES = 3
 _WATCHER_STEPS = 10
@@ -38,12 +40,18 @@ class Fleet:
         self.inventory = inventory = Inventory(plugins)
         self.scheduler = Scheduler()
         self.runner = Runner(self.scheduler, self._open)
+        self.cores = Cores(self.runner.models)
+        self.journal = Journal()
+        self.counter = counting.Counter()
         self.settings: Mapping[str, DeviceConfig] = {}
+        self.snapshots = SnapshotBudget()
+        # The kind of device that was measured to be fastest, by model and variant.
+        self.best_kinds: Mapping[tuple[str, str], str] = {}
         # Requests that are waiting for a download, and are not yet in the scheduler's queue.
         self.fetching = 0
         self.metrics = metrics
         self._owners: dict[Unit, Served] = {}
-        self._measurements = Measurements(state_dir("measurements.json"))
+        self._measurements = measurements()
         self._meter = Meter(self.scheduler, inventory, self.probe)
         # What other programs held on each device at the last look.
         self._others: dict[str, int] = {}
@@ -57,13 +65,21 @@ class Fleet:
     def unit(self, served: Served, resolved: Resolved) -> Unit:
         if served.unit is None:
             entry = served.entry
-            shape = shape_of(entry, resolved)
+            shape = self._shape(entry, resolved)
             served.unit = Unit(f"{entry.model}/{entry.name}", shape, policy_of(entry.config))
             served.unit.retired = served.retired
             if shape.memory.measurable:
-                served.unit.learned = self._measurements.recall(variant_key(resolved, shape))
+                served.unit.learned = dict(
+                    self._measurements.entries.get(variant_key(resolved, shape), {})
+                )
             self._owners[served.unit] = served
         return served.unit
+
+    def _shape(self, entry: Entry, resolved: Resolved) -> Shape:
+        best = self.best_kinds.get((entry.model, entry.name))
+        return shape_of(
+            entry, resolved, snapshots=self.snapshots != SnapshotBudget(), best_kind=best
+        )
 
     def no_device(self, entry: Entry) -> NoDevice | None:
         """Why none of a variant's possible engines has a device. This needs no weights."""
@@ -83,6 +99,8 @@ class Fleet:
         # An instance may exit while a probe runs, and its memory must not count as someone else's.
         before = {name: pool.reserved for name, pool in self.scheduler.ledger.pools.items()}
         await self.inventory.refresh(self.settings)
+        if cpu := self.inventory.known.get(CPU):
+            self.cores.count = max(cpu.device.cores, 1)
         seats = []
         for name, known in self.inventory.known.items():
             device, pool = known.device, self.scheduler.ledger.pools.get(name)
@@ -117,10 +135,10 @@ class Fleet:
     @contextlib.asynccontextmanager
     async def _open(self, instance: Instance) -> AsyncIterator[Model]:
         unit = instance.unit
-        entry = self._owners[unit].entry
+        entry = (served := self._owners[unit]).entry
         # The files may have changed since they were last checked.
         resolved = await entry.resolve()
-        if (shape := shape_of(entry, resolved)) != unit.shape:
+        if (shape := self._shape(entry, resolved)) != unit.shape:
             self.runner.send(messages.Configured(unit, shape, unit.policy))
             raise Outdated
         if not self.inventory.known.keys() >= set(instance.devices):
@@ -130,7 +148,8 @@ class Fleet:
             memory=tuple(instance.claims[name] for name in instance.devices),
             context=instance.context,
             slots=shape.slots,
-            threads=max(cpu.device.cores, 1) if (cpu := self.inventory.known.get(CPU)) else 1,
+            threads=entry.config.threads or self.cores.count,
+            snapshots=self.snapshots,
         )
         await self._meter.loading(instance)
         route = entry.model, entry.name, resolved.engine.name
@@ -145,14 +164,26 @@ class Fleet:
                 seconds = round(time.monotonic() - began, 3)
                 self.metrics.load_time.labels(*route).observe(seconds)
                 log.info("loaded", variant=unit.name, device=where, seconds=seconds)
+                self.journal.note(f"{unit.name} loaded on {where or 'its server'} in {seconds} s.")
+                if served.deaths:
+                    served.deaths -= 1
+                    self.metrics.restarts.labels(*route).inc()
+                if isinstance(process := getattr(model, "process", None), Process):
+                    stack.callback(
+                        setattr, self.journal.follow(route, process.log), "running", False
+                    )
                 await self._meter.loaded(instance)
                 yield model
                 self._meter.working(instance)
-        except OutOfMemory:
-            # Another program has probably taken memory since the last look.
-            await self.probe()
+        except Exception as error:
+            self.journal.note(f"{unit.name} failed: {error}")
+            if isinstance(error, OutOfMemory):
+                # Another program has probably taken memory since the last look.
+                await self.probe()
             raise
-        self._owners[unit].lost = instance.leaving in ("died", "device_lost")
+        served.lost = instance.leaving in ("died", "device_lost")
+        served.deaths += instance.leaving == "died"
+        self.journal.note(f"{unit.name} was unloaded: {instance.last_words or instance.leaving}")
         self.metrics.unloads.labels(*route, instance.leaving or "died").inc()
         log.info("unloaded", variant=unit.name, device=where, reason=instance.leaving)
 
@@ -190,10 +221,11 @@ class Fleet:
             await asyncio.sleep(0)
         if self._strikes[instance] >= _STRIKES and instance.devices and not instance.leaving:
             log.error("model keeps failing, and is replaced", variant=instance.unit.name)
-            self.runner.send(messages.Died(instance))
+            self.runner.send(messages.Died(instance, "it failed every request"))
 
     def using(self, instance: Instance) -> None:
         self._meter.working(instance)
+        self.cores.share()
 
     def answered(self, instance: Instance) -> None:
         self._strikes.pop(instance, None)
@@ -217,4 +249,4 @@ class Fleet:
             size = max(size, min(sum(f.stat().st_size for f in files), memory.fixed) + context)
         self.runner.send(messages.Measured(instance, size))
         key = variant_key(resolved, unit.shape)
-        await asyncio.to_thread(self._measurements.remember, key, dict(unit.learned))
+        await asyncio.to_thread(self._measurements.put, key, dict(unit.learned))

@@ -35,6 +35,8 @@ class Search:
         self.ruled_out: dict[Served, InfermuxError] = {}
         # The prompt's length, for the variants whose tokenizer has measured it.
         self.tokens: dict[Served, int] = {}
+        # The variants whose failure has been counted as a fallback.
+        self.fell_back: set[Served] = set()
         # The variant that would have to be fetched next, in a dry run.
         self.unfetched: Served | None = None
 
@@ -124,9 +126,12 @@ class Search:
         if served in self.tokens or not request:
             return
         sizes = windows(unit, self._fleet.scheduler.ledger)
-        if sizes and self._guess >= min(sizes) and isinstance(engine, TokenCounter):
+        if sizes and self._guess >= min(sizes):
             try:
-                self.tokens[served] = await engine.count_tokens(resolved.variant, request)
+                count = await self._fleet.counter.measure(resolved, request) or 0
+                # Another program may render the template a little differently.
+                sure = isinstance(engine, TokenCounter) or count * 0.9 > max(sizes)
+                self.tokens[served] = count if sure else 0
             except Exception:
                 # The engine will meet the same problem with the model loaded, and report it.
                 self.tokens[served] = 0

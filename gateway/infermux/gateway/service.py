@@ -36,14 +36,15 @@ from infermux.core.operations import Answer, Task, Transcribe
 from infermux.core.request import Request
 from infermux.gateway import media
 from infermux.gateway.choices import all_choices
-from infermux.gateway.counting import Counter
 from infermux.gateway.dispatch import generate, perform
 from infermux.gateway.fleet import Fleet
 from infermux.gateway.remotes import Remotes
 from infermux.gateway.search import Search
+from infermux.gateway.tuning import tuned
 from infermux.gateway.variants import Served, policy_of
 from infermux.media.arrays import seconds
 from infermux.media.loader import Loader
+from infermux.observability.activity import Activity, RequestReport
 from infermux.observability.metrics import Metrics
 from infermux.observability.misses import Misses, fingerprint
 from infermux.observability.record import Caller, Record
@@ -65,10 +66,12 @@ class Gateway:
         self.plugins = plugins
         self.metrics = Metrics()
         self.fleet = Fleet(plugins, self.metrics)
-        self.metrics.watch(memory=self.fleet.memory, loaded=self.fleet.loaded)
+        self.metrics.watch(
+            memory=self.fleet.memory, loaded=self.fleet.loaded, devices=self.fleet.inventory.devices
+        )
+        self.activity = Activity()
         self._remotes = Remotes(plugins)
         self._hops = Hops()
-        self._counter = Counter()
         self.misses = Misses()
         self.media = Loader(config.media, config.limits, on_fetch=self.metrics.fetched)
         self.models: dict[str, list[Served]] = {}
@@ -141,16 +144,22 @@ class Gateway:
     async def count_tokens(self, request: Request, record: Record) -> int:
         variants = self._route(request.model, record)
         await self.look(variants)
-        return await self._counter.count([served.entry for served in variants], request)
+        return await self.fleet.counter.count([served.entry for served in variants], request)
 
     def _route(self, asked: str, record: Record) -> list[Served]:
         record.model = self.find(asked, record.caller)
         record.relay["via"] = self._hops.via(record.relay.get("via", ""), record.model)
+        self.activity.live[record.id] = record
         return self.models[record.model]
 
     def ended(self, record: Record) -> None:
+        """Count a request, and write its log line."""
         self.misses.note(record)
-        self.metrics.ended(record)
+        report = RequestReport.of(record, now := time.monotonic())
+        self.metrics.ended(record, now)
+        self.activity.ended(record, report, now)
+        facts = structs.asdict(report) | {"time": None, "left_out": record.left_out}
+        log.info("request", **{name: value for name, value in facts.items() if value})
 
     def select(self, model: str, variant: str | None = None) -> list[Served]:
         """A model's variants, or the one that is named."""
@@ -207,10 +216,14 @@ class Gateway:
         except ConfigError as error:
             self.config_error = str(error)
             log.error("the config was not reloaded", reason=self.config_error)
+            self.fleet.journal.note(f"The config was not reloaded: {error}")
+            self.metrics.reloads.labels("failed").inc()
             raise
         self.config_error = None
         await self.fleet.probe()
         log.info("the config was reloaded", changed=changed)
+        self.fleet.journal.note("The config was reloaded.")
+        self.metrics.reloads.labels("ok").inc()
         self.spawn(self._preload(changed))
         self.spawn(self.discover())
 
@@ -228,7 +241,7 @@ class Gateway:
 
     def _configure(self, written: Config) -> list[str]:
         """Take a config, keeping each variant that is unchanged. Returns the changed models."""
-        config = self._remotes.merged(written)
+        config, best_kinds = tuned(self._remotes.merged(written), self.plugins)
         catalog = build_catalog(config, self.plugins, self.fleet.inventory.devices)
         old, before = dict(self.models), self.config.models if self.models else {}
         self.models = {}
@@ -245,7 +258,8 @@ class Gateway:
         self.config: Config = config
         self.names = Names(config)
         self.media.configure(config.media, config.limits)
-        self.fleet.settings = config.devices
+        self.fleet.settings, self.fleet.best_kinds = config.devices, best_kinds
+        self.fleet.snapshots = config.snapshots.budget
         self.fleet.scheduler.queue_limit = config.limits.waiting
         self.fleet.scheduler.grace = config.server.swap_grace
         return [name for name, model in config.models.items() if model != before.get(name)]

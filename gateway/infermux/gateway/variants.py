@@ -26,6 +26,8 @@ class Served:
         self.retired = False
         # True if its last instance crashed, or lost its device.
         self.lost = False
+        # Instances that died, and have not been replaced.
+        self.deaths = 0
 
     def is_cooling(self, now: float) -> bool:
         return self.cooling is not None and now < self.cooling.until
@@ -48,7 +50,8 @@ def policy_of(config: VariantConfig) -> Policy:
     return Policy(config.idle_timeout, config.pinned, config.replicas)
 
 
-def shape_of(entry: Entry, resolved: Resolved) -> Shape:
+def shape_of(entry: Entry, resolved: Resolved, *, snapshots: bool, best_kind: str | None) -> Shape:
+    """`best_kind` is the kind of device to try first, if the config lists none."""
     config, engine, capabilities = entry.config, resolved.engine, resolved.capabilities
     local = bool(engine.device_kinds)
     is_server = not local or isinstance(engine, ServerEngine)
@@ -56,7 +59,7 @@ def shape_of(entry: Entry, resolved: Resolved) -> Shape:
     if local and resolved.variant.weights:
         context = min(context or LEAST_CONTEXT, MOST_CONTEXT)
     named = tuple(d for d in config.devices if d.partition(":")[0] in engine.device_kinds)
-    devices = named or engine.device_kinds
+    devices = named or sorted(engine.device_kinds, key=lambda kind: kind != best_kind)
     memory = capabilities.memory
     if config.memory is not None:
         memory = MemoryEstimate(fixed=int(config.memory))
@@ -74,4 +77,5 @@ def shape_of(entry: Entry, resolved: Resolved) -> Shape:
         card_counts=capabilities.card_counts,
         sleep=capabilities.sleep,
         own_program=entry.own_program,
+        saves_state=snapshots and capabilities.saves_state,
     )

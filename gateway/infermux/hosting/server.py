@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from infermux.core.engine import Engine, Model, Placement, Variant
 from infermux.core.errors import InfermuxError, InvalidModel, did_you_mean, quote
-from infermux.core.events import Event, Started
+from infermux.core.events import Event
 from infermux.core.operations import Embed, Embeddings, Rerank, Scores, Transcribe, Transcript
 from infermux.core.request import Request
 from infermux.core.units import Duration
@@ -72,6 +72,7 @@ class ServerModel(Upstream):
         self.context = placement.context
         self.variant = variant
         self.process = process
+        self.site = site
         self._ready_path = launch.ready_path
 
     async def ready(self) -> bool:
@@ -88,9 +89,10 @@ class ServerModel(Upstream):
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         async with self.process.working(), contextlib.aclosing(super().generate(request)) as events:
             async for event in events:
-                if not isinstance(event, Started):
-                    self.process.progressed()
                 yield event
+
+    def heard(self) -> None:
+        self.process.progressed()
 
     async def embed(self, task: Embed) -> Embeddings:
         return await self.process.answer(super().embed(task))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -12,7 +13,15 @@ import sys
 import tempfile
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,6 +38,7 @@ _POLL_SECONDS = 0.05
 _LONGEST_TEMP_DIR = 60
 _MARK = "INFERMUX_PROCESS"
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_SECRET = re.compile(r"(^|[-_])(key|token|secret|password)$", re.IGNORECASE)
 _ERROR = re.compile(r"\w(Error|Exception): |\berror\b.*: ")
 _NO_MEMORY = re.compile(
     r"out.of.(\w+.)?(memory|resources)|(fail\w+|unable) to alloc|bad_alloc|cannot allocate memory"
@@ -74,7 +84,11 @@ def private_site() -> Iterator[Site]:
 class Process:
     """A supervised process, with its latest output."""
 
-    def __init__(self, label: str, keeper: asyncio.subprocess.Process, site: Site) -> None:
+    def __init__(
+        self, label: str, keeper: asyncio.subprocess.Process, site: Site, hidden: Iterable[str]
+    ) -> None:
+        # Its log's end goes into errors, which any client may see.
+        self._hidden = [secret.encode() for secret in (site.key, *hidden)]
         self.label = label
         self.log: deque[str] = deque(maxlen=_LOG_LINES)
         # How it ended. This is known before its descendants are gone.
@@ -201,8 +215,9 @@ class Process:
         self._keep(rest)
 
     def _keep(self, line: bytes) -> None:
-        text = line.replace(self._site.key.encode(), b"[key]")[:_LINE_BYTES]
-        if text.strip():
+        for secret in self._hidden:
+            line = line.replace(secret, b"[key]")
+        if (text := line[:_LINE_BYTES]).strip():
             self.log.append(_ESCAPES.sub("", text.decode(errors="replace")).strip())
 
 
@@ -235,13 +250,20 @@ async def supervise(
         start_new_session=True,
     )
     assert keeper.stdin
-    process = Process(label, keeper, site)
+    process = Process(label, keeper, site, _secrets(command, env))
     try:
         keeper.stdin.write(json.dumps(orders).encode() + b"\n")
         yield process
     finally:
         process.stop()
         await process.gone()
+
+
+def _secrets(command: Sequence[str], env: Mapping[str, str]) -> list[str]:
+    """The values of the variables and flags that are named like secrets."""
+    words = [part for word in command for part in word.split("=", 1)]
+    pairs = (*env.items(), *itertools.pairwise(words))
+    return [value for name, value in pairs if _SECRET.search(name) and len(value) > 3]
 
 
 def _kill_marked(name: str) -> None:

@@ -31,6 +31,9 @@ class Upstream(Model):
     within a reply. A subclass may override `adapt` and `error` for its server's quirks.
     """
 
+    # Whether it reranks with a classifier's raw output. Otherwise that is told from the range.
+    scores_are_logits = False
+
     def __init__(
         self,
         base_url: str,
@@ -62,6 +65,9 @@ class Upstream(Model):
         """Our error for one of the server's."""
         return upstream_error(status, body)
 
+    def heard(self) -> None:
+        """Called for each chunk after a reply's first, even one whose call is held until whole."""
+
     async def get(self, path: str) -> Any:
         """The JSON at `path`, which starts at the base URL."""
         try:
@@ -73,9 +79,10 @@ class Upstream(Model):
                 "Check that `source` is the server's OpenAI base URL, which often ends in /v1.",
             ) from None
 
-    async def call(self, method: str, url: str) -> bytes:
-        """The reply to a request with no body."""
-        async with self._send(httpx.Request(method, url, headers=self._headers)) as response:
+    async def call(self, method: str, url: str, json: object = None) -> bytes:
+        """The reply to any other request."""
+        request = httpx.Request(method, url, headers=self._headers, json=json)
+        async with self._send(request) as response:
             return await _read(response)
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
@@ -114,7 +121,8 @@ class Upstream(Model):
             part = upstream_tasks.read_scores(reply, len(documents))
             scores += part.scores
             tokens += part.tokens
-        return Scores(upstream_tasks.from_zero_to_one(scores), tokens)
+        logits = self.scores_are_logits or not all(0 <= score <= 1 for score in scores)
+        return Scores([upstream_tasks.sigmoid(s) for s in scores] if logits else scores, tokens)
 
     async def transcribe(self, task: Transcribe) -> Transcript:
         path = "/audio/transcriptions"
@@ -160,6 +168,8 @@ class Upstream(Model):
                     if not started:
                         started = True
                         yield Started()
+                    else:
+                        self.heard()
                     for event in events:
                         yield event
         for event in reply.finish():

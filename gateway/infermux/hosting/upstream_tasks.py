@@ -75,11 +75,6 @@ def sigmoid(logit: float) -> float:
     return 1 / (1 + math.exp(-max(logit, -700)))
 
 
-def from_zero_to_one(scores: list[float]) -> list[float]:
-    """Some servers give a classifier's logits."""
-    return scores if all(0 <= score <= 1 for score in scores) else list(map(sigmoid, scores))
-
-
 def audio_fields(task: Transcribe) -> dict[str, Any]:
     fields = {"language": task.language, "prompt": task.prompt, "temperature": task.temperature}
     if task.timestamps:

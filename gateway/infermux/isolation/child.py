@@ -78,6 +78,9 @@ class Child:
         refusals = {kind: reason for kind, reason in reasons if reason and kind not in usable}
         return structs.replace(found, refusals=refusals | found.refusals)
 
+    async def use_threads(self, count: int) -> None:
+        self._model.use_threads(count)
+
     async def open(self, variant: Variant, placement: Placement) -> None:
         self._model = await self._loaded.enter_async_context(self._engine.open(variant, placement))
 

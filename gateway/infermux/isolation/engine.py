@@ -25,6 +25,8 @@ from infermux.isolation.frames import receive, send
 # A second interpreter, with the sdk imported.
 _CHILD_BYTES = 70 * 2**20
 _START_SECONDS, _LOAD_SECONDS = 120, 900
+# A model may have gigabytes of state to save as it unloads.
+_STOP_SECONDS = 30
 # Another environment's own packages come first. With the same Python, ours make up for the rest.
 _BOOTSTRAP = """
 import sys
@@ -75,7 +77,9 @@ class Isolated(Engine):
         with private_site() as site:
             command = [python, "-P", "-c", _BOOTSTRAP, str(site.socket)]
             command += [sys.implementation.cache_tag or "", *paths]
-            async with supervise(f"The {self.name} process", command, site, env=env) as process:
+            async with supervise(
+                f"The {self.name} process", command, site, env=env, stop_timeout=_STOP_SECONDS
+            ) as process:
                 child = _Child(site, process, variant.hang_timeout)
                 await process.until_ready(child.listens, _START_SECONDS)
                 await child.load("choose", __version__, self._origin, self.name)
@@ -87,6 +91,22 @@ class _Child(Model):
         self._socket = site.socket
         self.process = process
         self._hang_timeout = hang_timeout
+        self._threads = 0
+        self._telling: asyncio.Task[None] | None = None
+
+    def use_threads(self, count: int) -> None:
+        async def tell() -> None:
+            told = 0
+            with contextlib.suppress(InfermuxError):
+                while told != self._threads:
+                    async with contextlib.aclosing(
+                        self._replies("use_threads", told := self._threads)
+                    ) as replies:
+                        await anext(replies)
+
+        changed, self._threads = count != self._threads, count
+        if changed and (self._telling is None or self._telling.done()):
+            self._telling = asyncio.create_task(tell())
 
     async def listens(self) -> bool:
         try:

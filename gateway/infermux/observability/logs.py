@@ -1,9 +1,19 @@
 """Log set-up: readable on a terminal, JSON elsewhere."""
 
+import json
 import logging
 import sys
+from typing import Any
 
+import msgspec
 import structlog
+
+
+def _as_json(entry: Any, **options: Any) -> str:
+    try:
+        return msgspec.json.encode(entry).decode()
+    except (TypeError, UnicodeError):
+        return json.dumps(entry, **options)
 
 
 def configure_logging(*, quiet: bool = False) -> None:
@@ -22,7 +32,7 @@ def configure_logging(*, quiet: bool = False) -> None:
         steps += [
             structlog.processors.TimeStamper("iso"),
             structlog.processors.format_exc_info,
-            structlog.processors.JSONRenderer(),
+            structlog.processors.JSONRenderer(_as_json),
         ]
     structlog.configure(
         processors=steps,

@@ -1,27 +1,41 @@
 """The Prometheus metrics. Every label value comes from the config or from a fixed set."""
 
-import time
+import functools
 from collections.abc import Callable, Iterable
+from typing import Any
 
-import structlog
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
 
 from infermux import __version__
+from infermux.core.devices import Device
+from infermux.core.events import Shortcuts
 from infermux.observability.record import Record
 
 # From a cached token to a cold model on a slow disk.
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 300, 600)
 _TOKEN_SECONDS = (0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5)
 _ROUTE = ("model", "variant", "engine")
+_SENSORS = {
+    "utilization": ("ratio", "How busy a device is."),
+    "temperature": ("celsius", "A device's temperature."),
+    "power": ("watts", "What a device draws."),
+}
 
 # Two labels and a value.
 Readings = Callable[[], Iterable[tuple[str, str, int]]]
-log = structlog.get_logger()
 
 
 class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
         self.requests = self._counter("requests", "Requests that ended.", *_ROUTE, "api", "outcome")
         self.tokens = self._counter("tokens", "Prompt, cached and reply tokens.", *_ROUTE, "kind")
         self.running = self._gauge("requests_running", "Generations in an engine.", "model")
@@ -35,10 +49,26 @@ class Metrics:
         )
         self.load_time = self._seconds("model_load", "Loading, without download or conversion.")
         self.unloads = self._counter("model_unloads", "Instances that ended.", *_ROUTE, "reason")
+        self.fallbacks = self._counter("fallbacks", "Failures that moved a request on.", *_ROUTE)
+        self.restarts = self._counter("engine_restarts", "Loads after a death.", *_ROUTE)
+        self.reloads = self._counter("config_reloads", "Readings of the config.", "outcome")
+        self._restores = self._counter("cache_restores", "Saved state used.", *_ROUTE, "source")
+        self._drafts = self._counter("draft_tokens", "Tokens guessed ahead.", *_ROUTE, "outcome")
+        self._key_requests = self._counter("key_requests", "Requests by key.", "key", "outcome")
+        self._key_tokens = self._counter("key_tokens", "Tokens by key.", "key", "kind")
         self._fetches = self._counter("media_fetches", "Links to media.", "outcome")
         self._memory = self._gauge("device_memory_bytes", "A device's memory.", "device", "kind")
+        self._sensors = {
+            name: self._gauge(f"device_{name}_{unit}", meaning, "device")
+            for name, (unit, meaning) in _SENSORS.items()
+        }
         self._watched: dict[Gauge, Readings] = {}
+        self._devices: Callable[[], Iterable[Device]] = tuple
         self._gauge("build_info", "The running version.", "version").labels(__version__).set(1)
+        for outcome in ("ok", "failed"):
+            self.reloads.labels(outcome)
+        # A metric's series for some labels. Looking one up costs more than counting in it.
+        self.series: Callable[..., Any] = functools.cache(lambda metric, *of: metric.labels(*of))
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"infermux_{name}", meaning, labels, registry=self.registry)
@@ -51,51 +81,51 @@ class Metrics:
             f"infermux_{name}_seconds", meaning, _ROUTE, registry=self.registry, buckets=[*buckets]
         )
 
-    def watch(self, *, memory: Readings, loaded: Readings) -> None:
+    def watch(
+        self, *, memory: Readings, loaded: Readings, devices: Callable[[], Iterable[Device]]
+    ) -> None:
         """Give the sources of the gauges that are read at each scrape."""
-        self._watched = {self._memory: memory, self._loaded: loaded}
+        self._watched, self._devices = {self._memory: memory, self._loaded: loaded}, devices
 
     def fetched(self, outcome: str) -> None:
         self._fetches.labels(outcome).inc()
+
+    def shortcuts(self, record: Record, taken: Shortcuts) -> None:
+        route = record.model, record.variant, record.engine
+        if taken.restored:
+            self.series(self._restores, *route, taken.restored).inc()
+        if taken.drafted:
+            self.series(self._drafts, *route, "accepted").inc(taken.accepted)
+            self.series(self._drafts, *route, "rejected").inc(taken.drafted - taken.accepted)
 
     def render(self) -> bytes:
         for gauge, read in self._watched.items():
             gauge.clear()
             for first, second, value in read():
                 gauge.labels(first, second).inc(value)
+        for name, gauge in self._sensors.items():
+            gauge.clear()
+            for device in self._devices():
+                if (reading := getattr(device, name)) is not None:
+                    gauge.labels(device.id).set(reading)
         return generate_latest(self.registry)
 
-    def ended(self, record: Record) -> None:
-        """Count a request, and write its log line."""
-        now, usage = time.monotonic(), record.usage
+    def ended(self, record: Record, now: float) -> None:
+        usage, key, series = record.usage, record.caller.name, self.series
         route = record.model, record.variant, record.engine
-        self.requests.labels(*route, record.api, record.outcome).inc()
+        series(self.requests, *route, record.api, record.outcome).inc()
+        if key:
+            series(self._key_requests, key, record.outcome).inc()
         for kind in usage.__struct_fields__:
             if count := getattr(usage, kind):
-                self.tokens.labels(*route, kind).inc(count)
+                series(self.tokens, *route, kind).inc(count)
+                if key:
+                    series(self._key_tokens, key, kind).inc(count)
         if record.leased is not None:
-            self.queue_wait.labels(*route).observe(record.leased - record.arrived)
-            self.duration.labels(*route).observe(now - record.arrived)
+            series(self.queue_wait, *route).observe(record.leased - record.arrived)
+            series(self.duration, *route).observe(now - record.arrived)
         if record.first_token is not None:
-            self.first_token.labels(*route).observe(record.first_token - record.arrived)
+            series(self.first_token, *route).observe(record.first_token - record.arrived)
             if usage.completion > 1:
                 gap = (now - record.first_token) / (usage.completion - 1)
-                self.per_token.labels(*route).observe(gap)
-        notes = {
-            "key": record.caller.name,
-            "cache_miss": record.cache_miss,
-            "left_out": record.left_out,
-        }
-        log.info(
-            "request",
-            id=record.id,
-            model=record.model,
-            variant=record.variant,
-            device=record.device,
-            outcome=record.outcome,
-            seconds=round(now - record.arrived, 3),
-            prompt=usage.prompt,
-            cached=usage.cached,
-            completion=usage.completion,
-            **{name: value for name, value in notes.items() if value},
-        )
+                series(self.per_token, *route).observe(gap)

@@ -49,3 +49,21 @@ class Record(Struct, kw_only=True):
     arrived: float = field(default_factory=time.monotonic)
     leased: float | None = None
     first_token: float | None = None
+    # How much of the wait for a lease was its model loading.
+    load_seconds: float = 0
+    # The pieces of text so far, which stand in for its tokens until it has ended.
+    pieces: int = 0
+    # The error code of each variant that was ruled out, or that failed.
+    passed_over: dict[str, str] = {}
+
+    def phases(self, now: float) -> dict[str, float | None]:
+        """The seconds in all, and in each phase that it reached."""
+        waited = (self.leased or now) - self.arrived - self.load_seconds
+        found = {
+            "seconds": now - self.arrived,
+            "queue_seconds": max(waited, 0),
+            "load_seconds": self.load_seconds,
+            "prefill_seconds": self.leased and (self.first_token or now) - self.leased,
+            "decode_seconds": self.first_token and now - self.first_token,
+        }
+        return {name: value and round(value, 3) for name, value in found.items()}

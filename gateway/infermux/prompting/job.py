@@ -5,7 +5,7 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
@@ -47,6 +47,9 @@ class Job:
         self.schema = schema
         # The engine sets this before its first token: prompt tokens that it did not read again.
         self.cached = 0
+        # It may count these too. See `Shortcuts`.
+        self.restored: Literal["memory", "disk"] | None = None
+        self.drafted = self.accepted = 0
         # Once this is true nobody is listening, and the engine must drop the job.
         self.cancelled = False
         self.results: asyncio.Queue[Token | FinishReason | Exception] = asyncio.Queue()

@@ -5,9 +5,11 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+from msgspec import structs
+
 from infermux.core.engine import Model, Variant
 from infermux.core.errors import ContextLengthExceeded, EngineFailed
-from infermux.core.events import Event, FinishReason, Started
+from infermux.core.events import Event, FinishReason, Shortcuts, Started
 from infermux.core.request import Media, Request, Sampling
 from infermux.hosting.threads import EngineThread, Worker, engine_thread
 from infermux.models.metadata import read_metadata
@@ -45,6 +47,14 @@ class MediaBackend(Protocol):
         """Runs on another thread, and may block."""
 
 
+@runtime_checkable
+class ThreadSharer(Protocol):
+    """A token backend that can change how many CPU threads it uses."""
+
+    def use_threads(self, count: int) -> None:
+        """Runs on the event loop, so it only notes the count."""
+
+
 @contextlib.asynccontextmanager
 async def open_token_model(
     load: Callable[[], TokenBackend], variant: Variant, context: int
@@ -76,12 +86,17 @@ class _TokenModel(Model):
     ) -> None:
         self._thread = thread
         self._backend = thread.worker
+        self._sharer = thread.worker if isinstance(thread.worker, ThreadSharer) else None
         self._prompter = prompter
         self._context = context
         self._defaults = defaults
 
     async def died(self) -> str:
         return await self._thread.died()
+
+    def use_threads(self, count: int) -> None:
+        if self._sharer:
+            self._sharer.use_threads(count)
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         self._prompter.check_tokens(request.logit_bias, "logit_bias")
@@ -125,7 +140,10 @@ class _TokenModel(Model):
         async with contextlib.aclosing(turn.events()) as events:
             async for event in events:
                 yield event
-        yield turn.finish(size, jobs[0].cached if jobs else 0)
+        finish = turn.finish(size, jobs[0].cached if jobs else 0)
+        restored = next((job.restored for job in jobs if job.restored), None)
+        drafts = sum(job.drafted for job in jobs), sum(job.accepted for job in jobs)
+        yield structs.replace(finish, shortcuts=Shortcuts(restored, *drafts))
 
     def _prepare(self, request: Request) -> tuple[Prompt, int]:
         """The prompt with its media in place, and the room that it takes."""

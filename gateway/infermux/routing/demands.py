@@ -1,5 +1,7 @@
 """Whether a variant can meet what a request demands."""
 
+import zlib
+
 import msgspec
 from msgspec import Struct
 
@@ -89,11 +91,15 @@ def _bytes(text: str) -> int:
 def conversation_key(request: Request) -> int:
     """The same for every turn of a conversation. Most agents send no id, so this is its opening."""
     if request.prompt is not None:
-        return hash(request.prompt[:_OPENING])
-    opening: list[object] = []
+        return zlib.crc32(msgspec.json.encode(request.prompt[:_OPENING]))
+    # Not Python's hash, which another gateway in front of the same servers would not share.
+    key = 0
     for message in request.messages:
-        opening += [part.text for part in message.parts if isinstance(part, Text)]
-        opening += [len(part.data) for part in message.parts if isinstance(part, Media)]
+        for part in message.parts:
+            if isinstance(part, Text):
+                key = zlib.crc32(part.text.encode(errors="replace"), key)
+            elif isinstance(part, Media):
+                key = zlib.crc32(len(part.data).to_bytes(8), key)
         if message.role != "system":
             break
-    return hash(tuple(opening))
+    return key

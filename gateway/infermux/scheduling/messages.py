@@ -29,6 +29,7 @@ class Slept(Struct):
 
 class Died(Struct):
     instance: Instance
+    reason: str = ""
 
 
 class Exited(Struct):

@@ -146,7 +146,7 @@ class Runner:
             reason = repr(error)
         log.error("model died", variant=instance.unit.name, reason=reason)
         if instance.leaving != "died":
-            self.send(m.Died(instance))
+            self.send(m.Died(instance, reason))
 
 
 def _load_error(raised: Exception) -> InfermuxError:

@@ -55,12 +55,14 @@ class Scheduler:
                 if instance := ticket.instance:
                     ticket.instance = None
                     instance.leases -= 1
+                    instance.has_read(ticket)
                     self._touch(instance)
             case m.Loaded(instance, seconds):
                 self._loaded(instance, seconds)
             case m.Slept(instance):
                 self._slept(instance)
-            case m.Died(instance):
+            case m.Died(instance, reason):
+                instance.last_words = reason
                 self._died(instance)
             case m.Exited(instance, error):
                 self._exited(instance, error)
@@ -98,6 +100,7 @@ class Scheduler:
             if unit is None:
                 self._refuse(ticket, choice.refused)
             elif instance and has_slot(instance):
+                ticket.passed = choice.refused
                 self._grant(ticket, instance)
                 crowded.setdefault(unit, False)
             elif kept >= self.queue_limit and ticket.arrived == self._now:
@@ -145,6 +148,7 @@ class Scheduler:
         instance.yielded = {name: instance.claims[name] - claims[name] for name in instance.devices}
         self.ledger.resize(instance, instance.claims | {CPU: claims[CPU]})
         instance.state, instance.leaving, instance.slept = "dozing", "evicted", True
+        instance.warmth.clear()
         instance.rerank()
         self._commands.append(m.Doze(instance))
 

@@ -7,10 +7,13 @@ from typing import Literal
 
 from infermux.core.backoff import Backoff
 from infermux.core.engine import MemoryEstimate, Sleep
+from infermux.core.errors import InfermuxError
 
 Reason = Literal["evicted", "idle", "requested", "config", "moved", "device_lost", "died"]
 # An instance that took a second longer to load is kept as if it had been used this much later.
 RELOAD_WORTH = 10
+# So is one that took a second longer to read its latest conversations, up to these limits.
+_WARM_CONVERSATIONS, _MOST_WARMTH = 4, 120
 ANY_ENGINE = ""
 
 
@@ -51,6 +54,8 @@ class Shape:
     sleep: Sleep | None = None
     # True if it runs another installation than the one that the seats' refusals describe.
     own_program: bool = False
+    # True if the prompts that it has read survive its unloading.
+    saves_state: bool = False
 
     @property
     def build(self) -> str:
@@ -130,11 +135,15 @@ class Instance:
     pinned: bool = False
     # Once this is set it takes no new lease, and stops when its last one ends.
     leaving: Reason | None = None
+    # Why it died, if it did.
+    last_words: str = ""
     # The instance on a worse device that is to leave when this one is ready.
     replaces: "Instance | None" = None
     ready_at: float = math.inf
     last_used: float = 0.0
     load_seconds: float = 0.0
+    # The seconds spent reading each recent conversation, which evicting it would throw away.
+    warmth: dict[int | None, float] = field(default_factory=dict)
     # Its place in the order of eviction: lowest first.
     rank: tuple[int, float] = (3, 0.0)
 
@@ -143,9 +152,18 @@ class Instance:
         return self.leases > 0 or self.state == "loading"
 
     def rerank(self) -> None:
-        worth = self.last_used + RELOAD_WORTH * self.load_seconds
+        worth = self.last_used + RELOAD_WORTH * (self.load_seconds + sum(self.warmth.values()))
         going = self.state == "stopping" or self.leaving or self.unit.retired
         self.rank = (2 * self.busy + (not going), worth)
+
+    def has_read(self, ticket: "Ticket") -> None:
+        shape, warmth = self.unit.shape, self.warmth
+        if shape.saves_state or not shape.devices or not ticket.prefill_seconds:
+            return
+        seconds = warmth.pop(ticket.conversation, 0) + ticket.prefill_seconds
+        warmth[ticket.conversation] = min(seconds, _MOST_WARMTH)
+        if len(warmth) > _WARM_CONVERSATIONS:
+            del warmth[next(iter(warmth))]
 
     def holds(self, tokens: int) -> bool:
         return tokens < self.unit.shape.window(self.context)
@@ -162,3 +180,7 @@ class Ticket:
     # What it is waiting to load, kept so that the same instances go on draining.
     plan: Plan | None = None
     instance: Instance | None = None
+    # Why earlier variants could not serve it, once it has its instance.
+    passed: dict[Unit, InfermuxError] = field(default_factory=dict)
+    # How long the instance took to read its prompt. Set this before it leaves.
+    prefill_seconds: float = 0.0

@@ -10,6 +10,7 @@ from infermux.core.engine import (
     Placement,
     Sleep,
     Sleeper,
+    SnapshotBudget,
     TokenCounter,
     Variant,
     Weights,
@@ -30,6 +31,7 @@ from infermux.core.events import (
     FinishReason,
     Logprob,
     ReasoningDelta,
+    Shortcuts,
     Started,
     TextDelta,
     ToolCall,
@@ -69,6 +71,7 @@ from infermux.core.units import Duration, Size, Tokens
 from infermux.hosting.child import call_in_child, output_of
 from infermux.hosting.environment import device_masks, our_masks
 from infermux.hosting.server import Launch, ServerEngine, ServerModel, ServerOptions, as_arguments
+from infermux.hosting.snapshots import SHORTEST_SNAPSHOT, Shelf, Snapshot, Snapshots, common_prefix
 from infermux.hosting.supervisor import Site
 from infermux.hosting.threads import Worker, engine_thread
 from infermux.hosting.upstream import Upstream
@@ -86,12 +89,19 @@ from infermux.prompting.prompt import MEDIA_MARK
 from infermux.prompting.sampler import Sampler
 from infermux.prompting.stops import StopScanner
 from infermux.prompting.task_model import TaskBackend, open_task_model
-from infermux.prompting.token_model import MediaBackend, MediaTokens, TokenBackend, open_token_model
+from infermux.prompting.token_model import (
+    MediaBackend,
+    MediaTokens,
+    ThreadSharer,
+    TokenBackend,
+    open_token_model,
+)
 from infermux.prompting.tokenizer import JsonTokenizer, Tokenizer, Vocabulary, byte_alphabet
 from infermux.sdk.hookspecs import hookimpl
 
 __all__ = [
     "MEDIA_MARK",
+    "SHORTEST_SNAPSHOT",
     "Capabilities",
     "ContextLengthExceeded",
     "Device",
@@ -143,15 +153,21 @@ __all__ = [
     "ServerEngine",
     "ServerModel",
     "ServerOptions",
+    "Shelf",
+    "Shortcuts",
     "Site",
     "Size",
     "Sleep",
     "Sleeper",
+    "Snapshot",
+    "SnapshotBudget",
+    "Snapshots",
     "Started",
     "StopScanner",
     "TaskBackend",
     "Text",
     "TextDelta",
+    "ThreadSharer",
     "Token",
     "TokenBackend",
     "TokenCounter",
@@ -175,6 +191,7 @@ __all__ = [
     "byte_alphabet",
     "cache_dir",
     "call_in_child",
+    "common_prefix",
     "content_token",
     "device_masks",
     "did_you_mean",

@@ -65,8 +65,14 @@ def _chat_body(text: str, fields: dict[str, Any]) -> dict[str, Any]:
 def run_gateway(
     config: dict[str, Any] | Path, plugins: Iterable[object] = (), *, installed: bool = True
 ) -> Iterator[RunningGateway]:
-    """Serve a config file, or its tables, with `plugins` and by default the installed ones too."""
-    parsed = load_config(config) if isinstance(config, Path) else parse_config(config)
+    """Serve a config file, or its tables, with `plugins` and by default the installed ones too.
+
+    Unless the tables say otherwise, no snapshot goes to disk, where a later test would find it.
+    """
+    if isinstance(config, Path):
+        parsed = load_config(config)
+    else:
+        parsed = parse_config({"snapshots": {"disk": 0}} | config)
     listening = structs.replace(parsed.server, port=0, drain_timeout=Duration(1))
     server = Server(
         structs.replace(parsed, server=listening), Plugins(plugins, installed=installed)

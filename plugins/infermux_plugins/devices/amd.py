@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import structs
 
 from infermux.sdk import Device
-from infermux_plugins.devices.common import Mask, number, numbered, pairs, read
+from infermux_plugins.devices.common import Mask, number, numbered, pairs, read, scaled
 
 # The third byte of gpu_metrics is its format, and integrated GPUs have their own.
 _APU_FORMATS = (b"\x02", b"\x03")
@@ -59,7 +59,7 @@ class AmdProbe:
         shared = self._integrated[pci] and total["gtt"] > total["vram"]
         area = "gtt" if shared else "vram"
         unique = read(folder / "unique_id")
-        return Device(
+        card = Device(
             id="rocm",
             name=read(folder / "product_name") or f"AMD GPU {read(folder / 'device')}",
             memory=total[area],
@@ -67,4 +67,14 @@ class AmdProbe:
             shared=shared,
             pci=pci,
             uuid=f"GPU-{unique}" if unique.strip("0") else None,
+        )
+        if read(folder / "power/runtime_status") == "suspended":
+            # Reading a sensor would wake it.
+            return card
+        return structs.replace(
+            card,
+            utilization=scaled(folder, "gpu_busy_percent", 100),
+            temperature=scaled(folder, "hwmon/*/temp1_input", 1000),
+            power=scaled(folder, "hwmon/*/power1_average", 10**6)
+            or scaled(folder, "hwmon/*/power1_input", 10**6),
         )

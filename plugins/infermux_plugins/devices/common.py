@@ -22,6 +22,12 @@ def number(path: Path) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
+def scaled(folder: Path, pattern: str, unit: int) -> float | None:
+    """The first sensor that matches, divided by `unit`."""
+    values = (number(path) for path in sorted(folder.glob(pattern)))
+    return next((value / unit for value in values if value is not None), None)
+
+
 def pairs(path: Path) -> dict[str, str]:
     """A file of "key value" lines."""
     lines = (line.split() for line in read(path).splitlines())

@@ -10,12 +10,13 @@ from pathlib import Path
 import psutil
 
 from infermux.sdk import Device
-from infermux_plugins.devices.common import number, our_processes, pairs, read
+from infermux_plugins.devices.common import number, our_processes, pairs, read, scaled
 
 _FEATURES = (
     *("avx", "avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16"),
     *("amx_tile", "amx_int8", "amx_bf16", "asimd", "asimddp", "i8mm", "sve"),
 )
+_SENSORS = ("coretemp", "k10temp", "zenpower", "cpu_thermal")
 
 
 class CpuProbe:
@@ -23,6 +24,8 @@ class CpuProbe:
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
+        # The ticks that all processors had spent at the last probe: idle, and in all.
+        self._ticks = (0, 0)
 
     def probe(self) -> list[Device]:
         processors = self._processors()
@@ -41,8 +44,22 @@ class CpuProbe:
                 cores=min([count, *self._quotas()]),
                 sockets=len({socket for socket, _ in cores}) or 1,
                 features=tuple(feature for feature in _FEATURES if feature in flags),
+                utilization=self._utilization(),
+                temperature=self._temperature(),
             )
         ]
+
+    def _utilization(self) -> float | None:
+        """The whole machine's, since the last probe."""
+        ticks = [int(word) for word in read(self._root / "proc/stat").split()[1:9]]
+        before, self._ticks = self._ticks, (sum(ticks[3:5]), sum(ticks))
+        idle, total = (now - then for now, then in zip(self._ticks, before, strict=True))
+        return round(min(max(1 - idle / total, 0), 1), 3) if total > 0 else None
+
+    def _temperature(self) -> float | None:
+        sensors = self._root.glob("sys/class/hwmon/*")
+        found = (scaled(s, "temp1_input", 1000) for s in sensors if read(s / "name") in _SENSORS)
+        return max(filter(None, found), default=None)
 
     def _processors(self) -> list[dict[str, str]]:
         """The entries of /proc/cpuinfo for the processors that this process may run on."""

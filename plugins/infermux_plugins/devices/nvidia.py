@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -13,6 +14,7 @@ from infermux.sdk import Device, EngineFailed, call_in_child
 from infermux_plugins.devices.common import Mask, numbered
 
 _CUDA_NO_DEVICE = 100
+_DIE_SENSOR = 0
 
 
 class NvidiaProbe:
@@ -61,11 +63,22 @@ def _card(nvml: Any, key: int | str | None) -> Device:
     else:
         handle = whole = nvml.nvmlDeviceGetHandleByIndex(key)
     pci = nvml.nvmlDeviceGetPciInfo(whole)
+
+    def reading(ask: Callable[[], float]) -> float | None:
+        with contextlib.suppress(nvml.NVMLError):
+            return ask()
+        return None
+
     card = Device(
         id="cuda",
         name=nvml.nvmlDeviceGetName(handle),
         uuid=nvml.nvmlDeviceGetUUID(handle),
         pci=f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0",
+        utilization=reading(lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100),
+        temperature=reading(lambda: nvml.nvmlDeviceGetTemperatureV(whole, _DIE_SENSOR))
+        # Older drivers have only this.
+        or reading(lambda: nvml.nvmlDeviceGetTemperature(whole, _DIE_SENSOR)),
+        power=reading(lambda: nvml.nvmlDeviceGetPowerUsage(whole) / 1000),
     )
     try:
         memory = nvml.nvmlDeviceGetMemoryInfo(handle)

@@ -1,6 +1,9 @@
 """The `llama-server` engine: llama.cpp's own server, whose GPU builds need no compiling."""
 
 import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import msgspec
@@ -13,12 +16,17 @@ from infermux.sdk import (
     Feature,
     InvalidModel,
     Launch,
+    Model,
     Operation,
     Placement,
     Sampling,
     ServerEngine,
+    ServerModel,
     ServerOptions,
+    Shelf,
     Site,
+    SnapshotBudget,
+    Snapshots,
     Variant,
     as_arguments,
     device_masks,
@@ -26,7 +34,8 @@ from infermux.sdk import (
     read_metadata,
 )
 from infermux_plugins.llama_server.devices import CARD_KINDS, DeviceList, names_for, refusal
-from infermux_plugins.llamacpp.memory import estimate
+from infermux_plugins.llama_server.states import carried_over
+from infermux_plugins.llamacpp.memory import estimate, with_draft
 from infermux_plugins.llamacpp.options import KvType
 from infermux_plugins.llamacpp.options import Options as LibraryOptions
 
@@ -44,16 +53,22 @@ class Options(ServerOptions, frozen=True, kw_only=True):
     device_names: dict[str, str] = msgspec.field(default_factory=dict)
 
 
+class LlamaServerModel(ServerModel):
+    scores_are_logits = True
+
+
 class LlamaServerEngine(ServerEngine):
     name = "llama-server"
     formats = ("gguf",)
     options = Options
+    model_class = LlamaServerModel
     device_kinds = (*CARD_KINDS, "cpu")
     programs = (("llama-server",), ("llama", "serve"))
     install = "Install llama.cpp (`brew install llama.cpp`, conda-forge, or a release of its own)"
 
     def __init__(self) -> None:
         self._devices = DeviceList()
+        self._snapshots = Snapshots()
 
     async def refuses(self, device: Device) -> str | None:
         if device.kind == "cpu":
@@ -71,6 +86,7 @@ class LlamaServerEngine(ServerEngine):
         library = LibraryOptions(gpu_layers=options.gpu_layers, kv_type=options.kv_type)
         operations: set[Operation] = {variant.task or metadata.operation}
         memory = estimate(variant.weights, metadata, library, generates="generate" in operations)
+        memory = await asyncio.to_thread(with_draft, memory, variant.draft, library)
         if "audio" in metadata.modalities:
             operations |= {"generate", "transcribe"}
         elif "transcribe" in operations:
@@ -95,9 +111,30 @@ class LlamaServerEngine(ServerEngine):
                 host=memory.host + windows * _CHECKPOINTS + 60 * 2**20,
             ),
             spread="any",
+            saves_state=_saves_state(program, variant, "generate" in operations),
             refusals={k: why for k, why in refusals.items() if why and not options.device_names},
             forward=frozenset(options.forward),
         )
+
+    @contextlib.asynccontextmanager
+    async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
+        async with contextlib.AsyncExitStack() as stack:
+            model = await stack.enter_async_context(super().open(variant, placement))
+            if (await self.inspect(variant)).saves_state and placement.snapshots.disk:
+                assert isinstance(model, ServerModel)
+                shelf = await asyncio.to_thread(self._shelf, variant, placement)
+                slots = min(variant.options.parallel, placement.slots)
+                await stack.enter_async_context(carried_over(model, shelf, slots))
+            yield model
+
+    def _shelf(self, variant: Variant, placement: Placement) -> Shelf:
+        assert variant.weights
+        program = self.program(variant)
+        build = program, Path(program[0]).stat().st_mtime_ns
+        settings = self.name, build, variant.model, variant.options, placement.devices[0].kind
+        # It reads and writes only files, so memory would be no quicker.
+        budget = SnapshotBudget(disk=placement.snapshots.disk)
+        return self._snapshots.shelf(variant.weights, settings, budget)
 
     async def launch(self, variant: Variant, placement: Placement, site: Site) -> Launch:
         assert variant.weights
@@ -121,6 +158,9 @@ class LlamaServerEngine(ServerEngine):
             "--ctx-checkpoints": _CHECKPOINTS,
         }
         switches = ["--kv-unified", "--jinja", "--offline"]
+        if not _takes_placeholders(self.program(variant)):
+            flags["--slot-save-path"] = site.folder
+        flags["--model-draft"] = variant.draft and variant.draft.path
         for name, value in msgspec.to_builtins(metadata.sampling.over(_NEUTRAL)).items():
             flags[_SAMPLING_FLAGS.get(name, f"--{name.replace('_', '-')}")] = value
         if variant.chat_template:
@@ -148,6 +188,12 @@ class LlamaServerEngine(ServerEngine):
             env=masks | {"LLAMA_API_KEY": site.key},
             on_socket=on_socket,
         )
+
+
+def _saves_state(program: list[str], variant: Variant, generates: bool) -> bool:
+    """A container may not see our folder, and some releases save nothing that has a projector."""
+    assert variant.weights
+    return generates and not variant.weights.projector and not _takes_placeholders(program)
 
 
 def _takes_placeholders(program: list[str]) -> bool:

@@ -16,6 +16,7 @@ from infermux.sdk import (
     Placement,
     PromptCounter,
     Request,
+    Snapshots,
     TaskBackend,
     TokenBackend,
     Tokenizer,
@@ -28,7 +29,7 @@ from infermux.sdk import (
     read_metadata,
 )
 from infermux_plugins.llamacpp.backends import BUILD_FLAGS, Gpu, find_gpu, list_gpus
-from infermux_plugins.llamacpp.memory import estimate
+from infermux_plugins.llamacpp.memory import estimate, with_draft
 from infermux_plugins.llamacpp.options import Options
 
 PACKAGE = "llama-cpp-python==0.3.38"
@@ -42,6 +43,7 @@ class LlamaCppEngine(Engine):
 
     def __init__(self) -> None:
         self._counter = PromptCounter(_load_tokenizer)
+        self._snapshots = Snapshots()
 
     def unavailable(self) -> str | None:
         if find_spec("llama_cpp") is None:
@@ -71,13 +73,15 @@ class LlamaCppEngine(Engine):
             cause = f"The llamacpp engine cannot {task}."
             raise InvalidModel(cause, "Use llama-server, or an OpenVINO export.")
         generates = task == "generate"
+        memory = estimate(variant.weights, metadata, variant.options, generates=generates)
         return Capabilities(
             operations=frozenset({task}),
             modalities=metadata.modalities if generates else frozenset({"text"}),
             features=frozenset(get_args(Feature) if generates else ()),
             context=metadata.context,
-            memory=estimate(variant.weights, metadata, variant.options, generates=generates),
+            memory=await asyncio.to_thread(with_draft, memory, variant.draft, variant.options),
             spread="any",
+            saves_state=generates,
         )
 
     @contextlib.asynccontextmanager
@@ -89,11 +93,9 @@ class LlamaCppEngine(Engine):
             return Embedder(variant.weights, variant.options, placement)
 
         def load() -> TokenBackend:
-            from infermux_plugins.llamacpp.batcher import Batcher
-            from infermux_plugins.llamacpp.native import Llama
+            from infermux_plugins.llamacpp.loading import load_batcher
 
-            assert variant.weights
-            return Batcher(Llama(variant.weights, variant.options, placement))
+            return load_batcher(variant, placement, self._snapshots)
 
         assert placement.context
         self._counter.forget()

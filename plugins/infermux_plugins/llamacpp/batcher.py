@@ -1,7 +1,8 @@
 """The batching loop: each step decodes one token for every reply, and a chunk of new prompts."""
 
 import itertools
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from typing import Any
 
 from infermux.sdk import (
     EngineFailed,
@@ -12,63 +13,30 @@ from infermux.sdk import (
     Media,
     MediaTokens,
     Sampler,
+    Shelf,
+    common_prefix,
 )
+from infermux_plugins.llamacpp.drafting import Drafter, DraftModel
 from infermux_plugins.llamacpp.native import Llama, Span
 from infermux_plugins.llamacpp.projector import Piece
+from infermux_plugins.llamacpp.slots import Slot, Slots, Task
 
 # A prompt waits for one that is being read if that saves it this many tokens.
 _WORTH_WAITING = 32
 
 
-@dataclass(eq=False)
-class _Task:
-    job: Job
-    sampler: Sampler
-    # The prompt, then the reply so far.
-    tokens: list[int]
-    # What each negative token stands for.
-    pieces: dict[int, Piece]
-
-    def size(self, length: int | None = None) -> int:
-        """The room that its first tokens take."""
-        tokens = self.tokens[:length] if self.pieces else ()
-        extra = (
-            (piece.size - piece.positions) * tokens.count(token) // piece.positions
-            for token, piece in self.pieces.items()
-            if piece.size != piece.positions
-        )
-        return (len(self.tokens) if length is None else length) + sum(extra)
-
-    @property
-    def generated(self) -> int:
-        return len(self.tokens) - len(self.job.tokens)
-
-
-@dataclass(eq=False)
-class _Slot:
-    sequence: int
-    # What the cache holds for this sequence. It stays after the task, for the next turn.
-    tokens: list[int] = field(default_factory=list)
-    task: _Task | None = None
-    used: int = 0
-
-    @property
-    def unread(self) -> int:
-        return len(self.task.tokens) - len(self.tokens) if self.task else 0
-
-    @property
-    def ready(self) -> bool:
-        """Whether it has text to read next."""
-        return self.task is not None and self.task.tokens[len(self.tokens)] >= 0
-
-
 class Batcher:
-    def __init__(self, llama: Llama) -> None:
+    def __init__(
+        self, llama: Llama, shelf: Shelf, *, speculate: bool, draft: DraftModel | None = None
+    ) -> None:
         self._llama = llama
         self.tokenizer = llama.tokenizer
-        self._queue: JobQueue[_Task] = JobQueue()
-        self._slots = [_Slot(sequence) for sequence in range(llama.slots)]
-        self._clock = itertools.count(1)
+        self._queue: JobQueue[Task] = JobQueue()
+        self._slots = Slots(llama, shelf)
+        # A wrong guess has to be taken back, which a recurrent state does not allow.
+        self._speculates = speculate and not llama.recurrent
+        self._draft = draft
+        self._threads = 2**31
         # After the cache has overflowed, nothing new starts until a reply has ended.
         self._crowded = False
 
@@ -80,21 +48,30 @@ class Batcher:
             pieces |= self._llama.projector.pieces(media)
         if job.tokens[-1] < 0:
             raise InvalidRequest("The prompt ends with media.", "Add some text after it.")
-        self._queue.put(_Task(job, Sampler(job, matcher), list(job.tokens), pieces))
+        drafter = Drafter(None if pieces else self._draft) if self._speculates else None
+        self._queue.put(Task(job, Sampler(job, matcher), list(job.tokens), pieces, drafter))
 
     def media_tokens(self, media: Media) -> MediaTokens:
         assert self._llama.projector
         return self._llama.projector.tokens(media)
 
+    def use_threads(self, count: int) -> None:
+        self._threads = count
+
     def run(self) -> None:
-        while not self._queue.closed and (self._busy() or self._queue.wait()):
-            for slot in self._busy():
+        while not self._queue.closed and (self._slots.busy() or self._queue.wait()):
+            for slot in self._slots.busy():
                 if slot.task and slot.task.job.cancelled:
                     self._release(slot)
+            self._llama.use_threads(self._threads)
+            if self._draft:
+                self._draft.use_threads(self._threads)
             self._admit()
             self._read_media()
             if any(slot.ready for slot in self._slots):
                 self._step()
+        # Not after a failure, which may have left the cache in any state.
+        self._slots.put_away()
 
     def stop(self) -> None:
         self._queue.close()
@@ -102,13 +79,13 @@ class Batcher:
     def close(self) -> None:
         self._slots.clear()
         self._queue.waiting.clear()
+        if self._draft:
+            self._draft.close()
         self._llama.close()
 
-    def _busy(self) -> list[_Slot]:
-        return [slot for slot in self._slots if slot.task]
-
-    def _release(self, slot: _Slot) -> None:
-        slot.task, slot.used, self._crowded = None, next(self._clock), False
+    def _release(self, slot: Slot) -> None:
+        self._slots.release(slot)
+        self._crowded = False
 
     def _admit(self) -> None:
         waiting = self._queue.waiting
@@ -121,44 +98,15 @@ class Batcher:
             full = self._crowded or needed >= self._llama.capacity
             if len(running) == len(self._slots) or (running and full):
                 return
-            donor, keep = self._best_prefix(task.tokens)
-            coming = max(
-                (_common(other.tokens, task.tokens) for other in self._reading()), default=0
-            )
-            if coming < keep + _WORTH_WAITING:
+            reading = (slot.task for slot in self._slots if slot.task and slot.unread > 1)
+            coming = max((common_prefix(other.tokens, task.tokens) for other in reading), default=0)
+            if coming < self._slots.best_prefix(task.tokens)[1] + _WORTH_WAITING:
                 waiting.remove(task)
-                self._begin(task, donor, keep)
-
-    def _reading(self) -> list[_Task]:
-        return [slot.task for slot in self._slots if slot.task and slot.unread > 1]
-
-    def _best_prefix(self, tokens: list[int]) -> tuple[_Slot, int]:
-        def reusable(slot: _Slot) -> int:
-            # The last token is always read again, for its logits.
-            keep = min(_common(slot.tokens, tokens), len(tokens) - 1)
-            usable = keep and self._llama.can_resume(slot.sequence, len(slot.tokens), keep)
-            return keep if usable else 0
-
-        found = [(slot, reusable(slot)) for slot in self._slots]
-        return max(found, key=lambda pair: (pair[1], -len(pair[0].tokens), not pair[0].task))
-
-    def _begin(self, task: _Task, donor: _Slot, keep: int) -> None:
-        # A conversation that goes on takes its own slot. One that only starts alike leaves the
-        # other's cache alone, and takes the slot that has been idle longest.
-        slot = donor
-        if donor.task or keep < 0.9 * len(donor.tokens):
-            slot = min((s for s in self._slots if not s.task), key=lambda s: s.used)
-        if slot is not donor and keep:
-            self._llama.share(donor.sequence, slot.sequence, keep)
-        elif keep < len(slot.tokens):
-            self._llama.truncate(slot.sequence, keep)
-        slot.tokens, slot.task, slot.used = task.tokens[:keep], task, next(self._clock)
-        if not task.generated:
-            task.job.cached = task.size(keep)
+                self._slots.begin(task)
 
     def _read_media(self) -> None:
         """Read one piece, if any prompt has come to one. It cannot share a batch with tokens."""
-        slot = next((slot for slot in self._busy() if not slot.ready), None)
+        slot = next((slot for slot in self._slots.busy() if not slot.ready), None)
         if slot is None or (task := slot.task) is None:
             return
         at = len(slot.tokens)
@@ -174,7 +122,7 @@ class Batcher:
         if at and self._llama.can_resume(slot.sequence, at + piece.positions, at):
             self._llama.truncate(slot.sequence, at)
         else:
-            self._forget(slot)
+            self._slots.forget(slot)
         self._make_room(1)
 
     def _step(self) -> None:
@@ -183,36 +131,67 @@ class Batcher:
         if slots[0].unread == 1:
             # Replies wait for the whole step, so prompts get less of it while any is being written.
             room = min(room, max(room // 8, 32) + len(slots))
+        if len(slots) == 1 and self._speculate(slots[0]):
+            return
         while True:
             spans = _fill(slots, room)
             if (results := self._llama.decode(spans)) is not None:
                 break
             if (room := self._make_room(sum(len(span.tokens) for span in spans))) == 0:
                 return
-        for slot, span, logits in zip(slots, spans, results, strict=False):
+        for slot, span, rows in zip(slots, spans, results, strict=False):
             slot.tokens += span.tokens
-            task = slot.task
-            if task is None or logits is None:
-                continue
-            try:
-                token = task.sampler.sample(logits)
-            except InfermuxError as error:
-                task.job.fail(error)
-                self._release(slot)
-                continue
-            task.tokens.append(token.id)
-            task.job.emit(token)
-            ended = token.id in self.tokenizer.vocabulary.ends
-            if ended or task.generated >= task.job.max_tokens:
-                task.job.finish("stop" if ended else "length")
-                self._release(slot)
+            if slot.task and len(slot.tokens) == slot.task.checkpoint:
+                self._slots.save(slot)
+            if rows:
+                self._write(slot, rows[0])
+
+    def _speculate(self, slot: Slot) -> bool:
+        """Check a draft, if there is one. Beside other replies, it would only slow them."""
+        task, start = slot.task, len(slot.tokens)
+        if not (task and task.drafter and task.generated and slot.unread == 1):
+            return False
+        room = min(task.job.max_tokens - task.generated, self._llama.batch_size) - 1
+        if not (draft := task.drafter.draft(task.tokens, room)):
+            return False
+        tokens = [task.tokens[-1], *draft]
+        span = Span(slot.sequence, start, tokens, len(tokens))
+        while not (results := self._llama.decode([span])):
+            if not self._slots.clear_idle():
+                return False
+        task.job.drafted += len(draft)
+        for read, logits, guess in zip(tokens, results[0], [*draft, None], strict=True):
+            slot.tokens.append(read)
+            if not self._write(slot, logits) or task.tokens[-1] != guess:
+                break
+            task.job.accepted += 1
+        self._llama.truncate(slot.sequence, len(slot.tokens))
+        task.drafter.judged(len(draft), len(slot.tokens) - start - 1)
+        return True
+
+    def _write(self, slot: Slot, logits: Any) -> bool:
+        """Add a token to a slot's reply. Returns whether the reply goes on."""
+        task = slot.task
+        assert task
+        try:
+            token = task.sampler.sample(logits)
+        except InfermuxError as error:
+            task.job.fail(error)
+            self._release(slot)
+            return False
+        task.tokens.append(token.id)
+        task.job.emit(token)
+        ended = token.id in self.tokenizer.vocabulary.ends
+        if ended or task.generated >= task.job.max_tokens:
+            task.job.finish("stop" if ended else "length")
+            self._release(slot)
+        return slot.task is not None
 
     def _make_room(self, tried: int) -> int:
         """Free some of the cache. Returns the batch size to try next, or 0 to plan afresh."""
-        if idle := [slot for slot in self._slots if slot.tokens and not slot.task]:
-            self._forget(min(idle, key=lambda slot: slot.used))
+        if self._slots.clear_idle():
             return tried
-        busy = self._busy()
+        busy = self._slots.busy()
         if tried > len(busy):
             return max(tried // 2, len(busy))
         # The newest reply steps aside, and is read again from its own tokens when there is room.
@@ -223,35 +202,20 @@ class Batcher:
         else:
             slot.task.job.fail(EngineFailed("llama.cpp's cache is full.", "Raise `context`."))
         self._release(slot)
-        self._forget(slot)
+        self._slots.forget(slot)
         self._crowded = len(busy) > 1
         return 0
 
-    def _forget(self, slot: _Slot) -> None:
-        self._llama.truncate(slot.sequence, 0)
-        slot.tokens, slot.used = [], 0
 
-
-def _fill(slots: list[_Slot], room: int) -> list[Span]:
+def _fill(slots: Sequence[Slot], room: int) -> list[Span]:
     spans = []
     for slot in slots:
         if slot.task and (count := min(slot.unread, room)):
-            start = len(slot.tokens)
-            tokens = slot.task.tokens[start : start + count]
+            start, checkpoint = len(slot.tokens), slot.task.checkpoint
+            end = checkpoint if start < checkpoint < start + count else start + count
+            tokens = slot.task.tokens[start:end]
             if slot.task.pieces:
                 tokens = list(itertools.takewhile(lambda token: token >= 0, tokens))
-            spans.append(Span(slot.sequence, start, tokens, len(tokens) == slot.unread))
+            spans.append(Span(slot.sequence, start, tokens, int(len(tokens) == slot.unread)))
             room -= len(tokens)
     return spans
-
-
-def _common(a: list[int], b: list[int]) -> int:
-    """The length of the prefix that two lists share."""
-    low, high = 0, min(len(a), len(b))
-    while low < high:
-        middle = (low + high + 1) // 2
-        if a[low:middle] == b[low:middle]:
-            low = middle
-        else:
-            high = middle - 1
-    return low

@@ -33,7 +33,7 @@ class Embedder(TaskBackend):
         params = lib.llama_context_default_params()
         # An encoder aborts on an input that is not all in one batch.
         params.n_ctx = params.n_batch = params.n_ubatch = self._window
-        params.n_threads = params.n_threads_batch = options.threads or placement.threads
+        params.n_threads = params.n_threads_batch = placement.threads
         params.embeddings = params.no_perf = True
         params.pooling_type = getattr(lib, f"LLAMA_POOLING_TYPE_{metadata.pooling.upper()}")
         self._context = lib.llama_init_from_model(self._model, params)

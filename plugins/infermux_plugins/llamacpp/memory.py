@@ -1,6 +1,8 @@
 """How much memory llama.cpp takes for a model."""
 
-from infermux.sdk import MemoryEstimate, Metadata, Weights
+from msgspec import structs
+
+from infermux.sdk import MemoryEstimate, Metadata, Weights, read_metadata
 from infermux_plugins.llamacpp.options import Options
 
 _MIB = 2**20
@@ -38,4 +40,17 @@ def estimate(
         per_device=300 * _MIB + 4 * options.batch * metadata.vocabulary_size,
         host=kept_back + 20 * _MIB + 350 * metadata.vocabulary_size,
         measurable=True,
+    )
+
+
+def with_draft(memory: MemoryEstimate, draft: Weights | None, options: Options) -> MemoryEstimate:
+    """Add a draft model, which has one sequence in a context of the same size. Blocks."""
+    if draft is None:
+        return memory
+    more = estimate(draft, read_metadata(draft), options)
+    return structs.replace(
+        memory,
+        fixed=memory.fixed + more.fixed + more.per_slot,
+        per_token=memory.per_token + more.per_token,
+        host=memory.host + more.host,
     )

@@ -4,6 +4,8 @@ Bad arguments abort the process, so each one is checked here: batch sizes, seque
 ids. Sequences share one unified cache, without which copying part of one aborts too.
 """
 
+import ctypes
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -31,12 +33,12 @@ _NO_ROOM = 1
 
 
 class Span(NamedTuple):
-    """Tokens to add to a sequence, and whether the last one's logits are wanted."""
+    """Tokens to add to a sequence, and how many of the last ones' logits are wanted."""
 
     sequence: int
     position: int
     tokens: Sequence[int]
-    logits: bool
+    logits: int
 
 
 class Llama:
@@ -49,12 +51,13 @@ class Llama:
         if self.slots > (most := lib.llama_max_parallel_sequences()):
             raise InvalidModel(f"llama.cpp has at most {most} slots.", "Lower `slots`.")
         gpus = chosen_gpus(placement)
+        self._most_threads = self._threads = placement.threads
         self._model = load_model(weights, options, placement, gpus)
         self._context: Any = None
         self._batch: Any = None
         self.projector: Projector | None = None
         try:
-            self._start(options, weights, threads := options.threads or placement.threads)
+            self._start(options, weights, threads := placement.threads)
             if weights.projector:
                 gpu = device_list(gpus)[0]
                 projector = Projector(weights.projector, self._model, gpu, threads, self.batch_size)
@@ -89,10 +92,12 @@ class Llama:
         self.batch_size: int = lib.llama_n_batch(self._context)
         self._batch = lib.llama_batch_init(self.batch_size, 0, 1)
         self._window = lib.llama_model_n_swa(model)
-        self._recurrent = lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(model)
+        self.recurrent: bool = lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(
+            model
+        )
         self.tokenizer = LlamaTokenizer(vocab)
 
-    def decode(self, spans: Sequence[Span]) -> list[NDArray[np.float32] | None] | None:
+    def decode(self, spans: Sequence[Span]) -> list[list[NDArray[np.float32]]] | None:
         """Each span's logits, valid until the next call. None if the cache has no room."""
         size, batch = self.tokenizer.vocabulary.size, self._batch
         if not 0 < sum(len(span.tokens) for span in spans) <= self.batch_size:
@@ -113,20 +118,22 @@ class Llama:
                 token[at], pos[at], seq_count[at], wanted[at] = value, position, 1, False
                 seq[at][0] = span.sequence
                 at += 1
-            wanted[at - 1] = span.logits
-            rows.append(at - 1 if span.logits else None)
+            rows.append(range(at - min(span.logits, len(span.tokens)), at))
+            for row in rows[-1]:
+                wanted[row] = True
         batch.n_tokens = at
         status = lib.llama_decode(self._context, batch)
         if status == _NO_ROOM:
             return None
         if status:
             raise RuntimeError(f"llama_decode returned {status}: {last_errors()}")
-        return [
-            None
-            if row is None
-            else np.ctypeslib.as_array(lib.llama_get_logits_ith(self._context, row), (size,))
-            for row in rows
-        ]
+        logits = functools.partial(lib.llama_get_logits_ith, self._context)
+        return [[np.ctypeslib.as_array(logits(row), (size,)) for row in span] for span in rows]
+
+    def use_threads(self, count: int) -> None:
+        if (count := min(count, self._most_threads)) != self._threads:
+            self._threads = count
+            lib.llama_set_n_threads(self._context, count, count)
 
     def decode_piece(self, piece: Piece, sequence: int, position: int) -> bool:
         """False if the cache has no room. Part of the piece may then have been added."""
@@ -143,7 +150,7 @@ class Llama:
         llama.cpp will rewind past a sliding window without complaint, and give wrong logits.
         """
         self._check(sequence)
-        if self._recurrent:
+        if self.recurrent:
             return keep == length
         oldest: int = lib.llama_memory_seq_pos_min(self._memory, sequence)
         return 0 <= oldest <= max(0, keep - self._window + 1 if self._window else 0)
@@ -158,6 +165,32 @@ class Llama:
         self._check(source)
         self.truncate(target, 0)
         lib.llama_memory_seq_cp(self._memory, source, target, 0, keep)
+
+    def least_prefix(self, length: int) -> int:
+        """The shortest prefix that a saved sequence can go on from. Only its window is saved."""
+        if self.recurrent:
+            return length
+        return length - 1 if 0 < self._window < length else 0
+
+    def state_size(self, sequence: int) -> int:
+        self._check(sequence)
+        return int(lib.llama_state_seq_get_size(self._context, sequence))
+
+    def copy_state(self, sequence: int, target: memoryview) -> None:
+        self._check(sequence)
+        size = len(target)
+        if lib.llama_state_seq_get_data(self._context, _pointer(target), size, sequence) != size:
+            raise RuntimeError(f"sequence {sequence} could not be saved: {last_errors()}")
+
+    def restore(self, sequence: int, state: memoryview) -> bool:
+        """False if the cache has no room for it, or it is not of this context's kind."""
+        self.truncate(sequence, 0)
+        if lib.llama_state_seq_set_data(self._context, _pointer(state), len(state), sequence):
+            return True
+        last_errors()
+        # One of a model's two caches may have taken its half.
+        self.truncate(sequence, 0)
+        return False
 
     def _check(self, sequence: int) -> None:
         if not 0 <= sequence < self.slots:
@@ -176,3 +209,7 @@ class Llama:
             lib.llama_free(self._context)
         lib.llama_model_free(self._model)
         self._batch = self._context = self._model = None
+
+
+def _pointer(buffer: memoryview) -> Any:
+    return np.frombuffer(buffer, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))

@@ -14,5 +14,5 @@ class Options(Struct, frozen=True):
     flash_attention: bool | None = None
     swa_full: bool = False
     batch: Annotated[int, Meta(ge=8, le=16_384)] = 512
-    threads: Annotated[int, Meta(ge=1, le=512)] | None = None
+    speculate: bool = True
     mmap: bool | None = None

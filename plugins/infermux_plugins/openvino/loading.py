@@ -42,7 +42,7 @@ def load_backend(weights: Weights, options: Options, placement: Placement) -> To
     tokenizer = JsonTokenizer(weights)
     plain = options.pipeline == "plain" or (options.pipeline == "auto" and device.kind == "npu")
     own = plain_properties(device.kind, placement.context) if plain else {}
-    with _loading(weights, options, name, own) as (path, properties):
+    with _loading(weights, options, name, own | _threads(placement)) as (path, properties):
         if plain:
             kind = genai.VLMPipeline if takes_only_text(weights) else genai.LLMPipeline
             pipeline = kind(path, name, **properties)
@@ -61,7 +61,7 @@ def load_backend(weights: Weights, options: Options, placement: Placement) -> To
 def load_task_backend(weights: Weights, options: Options, placement: Placement) -> TaskBackend:
     assert placement.context
     name, metadata = device_name(placement.devices[0]), read_metadata(weights)
-    with _loading(weights, options, name, {}) as (path, properties):
+    with _loading(weights, options, name, _threads(placement)) as (path, properties):
         if metadata.operation == "transcribe":
             return Whisper(genai.WhisperPipeline(path, name, **properties), JsonTokenizer(weights))
         core = openvino.Core()
@@ -89,6 +89,13 @@ def _loading(
             cause,
             'Check `devices` and `options.properties`, or try `options.pipeline = "plain"`.',
         ) from None
+
+
+def _threads(placement: Placement) -> dict[str, Any]:
+    """It chooses better than we could among the cores of a hybrid CPU, unless it is to use few."""
+    device = placement.devices[0]
+    limited = device.kind == "cpu" and placement.threads != device.cores
+    return {"INFERENCE_NUM_THREADS": placement.threads} if limited else {}
 
 
 def plain_properties(kind: str, context: int) -> dict[str, Any]:

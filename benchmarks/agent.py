@@ -1,0 +1,135 @@
+"""What a coding agent waits for, on servers that have room for one model, beside our peers.
+
+Run it with `make bench`, or name some of the servers. Each run starts the server afresh, and the
+servers take turns, so that a slow spell of the machine falls on all of them.
+"""
+
+import json
+import os
+import statistics
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx
+
+from benchmarks import peers
+from benchmarks.chart import bar_chart
+from benchmarks.tables import print_table
+
+RUNS = int(os.environ.get("RUNS", "3"))
+OURS = "infermux, llamacpp"
+PEERS = ("Ollama", "llama-server", "llama-cpp-python")
+SERVERS = {
+    OURS: (peers.infermux_engine, "llamacpp"),
+    "infermux, openvino": (peers.infermux_engine, "openvino"),
+    "Ollama": (peers.ollama,),
+    "llama-server": (peers.llama_server,),
+    "llama-cpp-python": (peers.llama_cpp_server,),
+    "llama-server, n-grams": (peers.llama_server, "--spec-default"),
+}
+# About 2,500 tokens.
+LIBRARY = "".join(f"def scale_{n}(value):\n    return value * {n} + offset\n\n" for n in range(130))
+SETTINGS = """def load_settings(path):
+    with open(path) as handle:
+        lines = handle.read().splitlines()
+    settings = {}
+    for line in lines:
+        if not line or line.startswith("#"):
+            continue
+        key, value = line.split("=", 1)
+        settings[key.strip()] = value.strip()
+    return settings
+"""
+
+
+class Reply(NamedTuple):
+    text: str
+    tokens: int
+    first_token: float
+    seconds: float
+
+    @property
+    def rate(self):
+        return (self.tokens - 1) / (self.seconds - self.first_token)
+
+
+def ask(http, turns, tokens, model="a"):
+    """`turns` are texts, or messages."""
+    messages = [{"role": "user", "content": t} if isinstance(t, str) else t for t in turns]
+    body = {"model": model, "messages": messages, "max_tokens": tokens, "temperature": 0}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    began, first, pieces, usage = time.perf_counter(), None, [], {}
+    with http.stream("POST", "/v1/chat/completions", json=body) as response:
+        for line in response.raise_for_status().iter_lines():
+            chunk = json.loads(line[6:]) if line.startswith("data: {") else {"choices": []}
+            usage = chunk.get("usage") or usage
+            if text := "".join(choice["delta"].get("content") or "" for choice in chunk["choices"]):
+                first = first or time.perf_counter() - began
+                pieces.append(text)
+    count = usage.get("completion_tokens", len(pieces))
+    return Reply("".join(pieces), count, first, time.perf_counter() - began)
+
+
+def one_day(http):
+    found = {"Cold start, s": ask(http, ["Say hello."], 4).first_token}
+    turns = [
+        {"role": "system", "content": f"You review this code.\n{LIBRARY}"},
+        "What does scale_3 do?",
+    ]
+    for name in ("First turn, s", "Next turn, s", "After a swap, s"):
+        if "swap" in name:
+            ask(http, ["Say hello."], 4, model="b")
+        reply = ask(http, turns, 12)
+        found[name] = reply.first_token
+        turns += [{"role": "assistant", "content": reply.text}, f"And scale_{len(turns)}?"]
+    found["Prose, tok/s"] = ask(http, ["Write a long story about a lighthouse."], 96).rate
+    edit = f"Repeat this code exactly.\n```python\n{SETTINGS}```"
+    found["Code edit, tok/s"] = ask(http, [edit], 96).rate
+    stories = [
+        f"Write a long story about a {thing}." for thing in ("fox", "ship", "clock", "river")
+    ]
+    with ThreadPoolExecutor(4) as pool:
+        began = time.perf_counter()
+        tokens = sum(pool.map(lambda story: ask(http, [story], 96).tokens, stories))
+    return found | {"Four at once, tok/s": tokens / (time.perf_counter() - began)}
+
+
+def advantage(rows, ours):
+    """How many times better than the best peer, in each column."""
+    return {
+        column: min(rows[peer][column] for peer in PEERS) / value
+        if column.endswith(", s")
+        else value / max(rows[peer][column] for peer in PEERS)
+        for column, value in rows[ours].items()
+    }
+
+
+def main():
+    runs = {name: [] for name in sys.argv[1:] or SERVERS}
+    for name in [*runs] * RUNS:
+        with (
+            peers.started(*SERVERS[name]) as server,
+            httpx.Client(base_url=server.url, timeout=600, trust_env=False) as http,
+        ):
+            runs[name].append(one_day(http))
+        print(name, [round(value, 2) for value in runs[name][-1].values()], file=sys.stderr)
+    rows = {
+        name: {column: statistics.median(day[column] for day in days) for column in days[0]}
+        for name, days in runs.items()
+    }
+    if rows.keys() == SERVERS.keys():
+        shown = ("After a swap, s", "First turn, s", "Code edit, tok/s")
+        Path(__file__).parent.parent.joinpath("docs/images/agent.svg").write_text(
+            bar_chart(rows, shown)
+        )
+        rows |= {
+            f"{name}, times better": advantage(rows, name) for name in rows if "infermux" in name
+        }
+    print_table(rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""Carrying llama-server's slots over from one process to the next."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import msgspec
+
+from infermux.sdk import SHORTEST_SNAPSHOT, InfermuxError, ServerModel, Shelf, Snapshot
+
+_FILE = "slot.bin"
+_SECONDS = 120
+
+
+class _Saved(msgspec.Struct):
+    n_saved: int
+
+
+@contextlib.asynccontextmanager
+async def carried_over(model: ServerModel, shelf: Shelf, slots: int) -> AsyncIterator[None]:
+    """Fill the slots with the model's last ones, and save them again at the end.
+
+    The server matches prompts to slots itself. Either step may fail, and only costs a rereading.
+    """
+    file = model.site.folder / _FILE
+
+    async def act(slot: int, action: str) -> bytes:
+        async with asyncio.timeout(_SECONDS):
+            url = f"{model.origin}/slots/{slot}?action={action}"
+            return await model.call("POST", url, {"filename": _FILE})
+
+    restored = []
+    for slot, snapshot in enumerate(shelf.all()[:slots]):
+        with contextlib.suppress(InfermuxError, TimeoutError, OSError):
+            if await asyncio.to_thread(_unpack, shelf, snapshot, file):
+                await act(slot, "restore")
+                restored.append(snapshot)
+    file.unlink(missing_ok=True)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(InfermuxError, TimeoutError, OSError, ValueError):
+            for slot in range(slots):
+                saved = msgspec.json.decode(await act(slot, "save"), type=_Saved)
+                if saved.n_saved >= SHORTEST_SNAPSHOT:
+                    await asyncio.to_thread(_pack, shelf, file)
+            for snapshot in restored:
+                await asyncio.to_thread(shelf.discard, snapshot)
+            await asyncio.to_thread(shelf.flush)
+
+
+def _unpack(shelf: Shelf, snapshot: Snapshot, file: Path) -> bool:
+    return bool((read := shelf.read(snapshot)) and file.write_bytes(read[0]))
+
+
+def _pack(shelf: Shelf, file: Path) -> None:
+    with file.open("rb") as source:
+        # The file is opaque, so its one token is only a name that no other snapshot has.
+        shelf.save([secrets.randbits(63)], 1, file.stat().st_size, source.readinto)

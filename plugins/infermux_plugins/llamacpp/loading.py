@@ -1,0 +1,28 @@
+"""Putting a model, its draft model and its snapshots together."""
+
+import llama_cpp
+from msgspec import structs
+
+from infermux.sdk import Placement, Snapshots, Variant
+from infermux_plugins.llamacpp.batcher import Batcher
+from infermux_plugins.llamacpp.drafting import DraftModel
+from infermux_plugins.llamacpp.native import Llama
+from infermux_plugins.llamacpp.options import Options
+
+
+def load_batcher(variant: Variant, placement: Placement, snapshots: Snapshots) -> Batcher:
+    assert variant.weights
+    options: Options = variant.options
+    layout = options.kv_type, options.flash_attention, options.swa_full, placement.devices[0].kind
+    settings = "llamacpp", llama_cpp.__version__, layout
+    shelf = snapshots.shelf(variant.weights, settings, placement.snapshots)
+    llama, draft = Llama(variant.weights, options, placement), None
+    try:
+        if variant.draft:
+            draft = DraftModel(
+                Llama(variant.draft, options, structs.replace(placement, slots=1)), llama
+            )
+    except BaseException:
+        llama.close()
+        raise
+    return Batcher(llama, shelf, speculate=options.speculate, draft=draft)

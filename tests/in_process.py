@@ -79,6 +79,17 @@ class InProcessEngine(OfficialClient):
         rounds = sum(len(set(emitted[at : at + 4])) == 4 for at in range(len(emitted)))
         assert rounds > len(emitted) / 3
 
+    def test_a_long_prompt_does_not_stall_a_reply(self, gateway, emitted):
+        with raw_post(gateway, ENDLESS, "/v1/completions"):
+            wait_until(lambda: emitted)
+            with raw_post(
+                gateway, {"prompt": [7, 8] * 400, "stream": True}, "/v1/completions"
+            ) as late:
+                assert late.recv(12) == b"HTTP/1.1 200"
+                before = len(emitted)
+                wait_until(lambda: len(set(emitted)) == 2)
+        assert [job is emitted[0] for job in emitted].index(False) - before >= 2
+
     @pytest.mark.parametrize("stream", [True, False])
     def test_disconnect_stops_decoding(self, gateway, emitted, stream):
         with raw_post(gateway, ENDLESS | {"stream": stream}, "/v1/completions"):

@@ -23,10 +23,11 @@ from infermux.sdk import (
     ToolResult,
     ToolUse,
     Usage,
+    pixels,
 )
 from infermux.testing import ScriptedEngine, run_gateway
 from infermux.testing.conformance import EngineConformance
-from tests.support import error_of, image_part, openai_client, picture, scripted, text_of
+from tests.support import error_of, image_part, openai_client, scripted, text_of
 
 HELLO = [{"role": "user", "content": "Hello."}]
 TOOLS = [{"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}]
@@ -72,10 +73,12 @@ def test_a_conversation_reaches_the_engine_whole(served):
     )
     assert text_of(response) == "Hi there."
     request = engine.requests[-1]
+    (image,) = request.media()
+    assert (pixels(image) == (255, 0, 0)).all()
     assert request.messages == (
         Message("system", (Text("Be brief."),)),
         Message("assistant", (Reasoning("Hm."), ToolUse("c1", "read", "{broken"))),
-        Message("tool", (ToolResult("c1", (Media("image", picture(), "image/png"),)),)),
+        Message("tool", (ToolResult("c1", (Media("image", image.data, "image/png"),)),)),
     )
     assert (request.sampling, request.stop) == (Sampling(top_k=5, seed=3), ("END",))
     assert (request.max_tokens, request.extra) == (9, {})

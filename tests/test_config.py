@@ -109,7 +109,7 @@ M = '[models.m]\nsource = "org/name"\n'
         ("\n# caf\xe9".encode("latin-1"), "line 2 is not UTF-8"),
         ('models.m.source = "http://999.1.1.1/v1"', "not a plain http"),
         (
-            M + 'devices = ["cdua"]',
+            M + 'engine = "openvino"\ndevices = ["cdua"]',
             "models.m.devices: the openvino engine does not run",
         ),
         ("devices.cuda.enabled = false", 'Write [devices."cuda:0"]'),

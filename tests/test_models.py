@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -16,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from infermux.core.errors import DiskError, DownloadFailed
+from infermux.models.blobs import sha256_of
 from infermux.models.formats import FORMATS, local_weights, select_files
 from infermux.models.library import obtain
 from infermux.models.sources import HubSource, UrlSource, parse_source
@@ -139,6 +139,13 @@ def test_a_damaged_header_is_read_or_refused(tmp_path_factory, changes):
 def hub(tmp_path, monkeypatch):
     """A stand-in hub that serves the folders under `hub.root`, into an empty cache."""
     state = SimpleNamespace(root=tmp_path / "hub", requests=[], fetched=[], status=None)
+    # The offset that each download starts at, and what happens to its bytes on the way.
+    state.offsets, state.spoil = [], lambda data: data
+
+    def entry(file):
+        found = {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": "0"}
+        lfs = {"oid": sha256_of(file), "size": found["size"], "pointerSize": 130}
+        return found | ({"lfs": lfs} if file.suffix != ".json" else {})
 
     def handle(request):
         path = unquote(urlsplit(request.path).path).removeprefix("/api/models")
@@ -154,15 +161,17 @@ def hub(tmp_path, monkeypatch):
         if revision not in ("", "main", COMMIT):
             return request.answer(404, headers={"x-error-code": "RevisionNotFound"})
         if action == "tree":
-            files = [(f.name, f.stat().st_size) for f in folder.iterdir()]
-            tree = [{"type": "file", "path": n, "size": size, "oid": "0"} for n, size in files]
-            return request.answer(200, tree)
+            return request.answer(200, [entry(file) for file in folder.iterdir()])
         if action != "resolve":
             return request.answer(200, {"id": f"{org}/{name}", "sha": COMMIT})
         data = (folder / file).read_bytes()
-        state.fetched += [file] if request.command == "GET" else []
-        etag = hashlib.sha1(data).hexdigest()
-        return request.answer(200, data, {"x-repo-commit": COMMIT, "etag": f'"{etag}"'})
+        start = int(request.headers.get("range", "bytes=0-")[6:-1])
+        headers = {"x-repo-commit": COMMIT, "etag": f'"{sha256_of(folder / file)}"'}
+        headers["content-length"] = len(data) - start
+        if request.command == "GET":
+            state.fetched.append(file)
+            state.offsets.append(start)
+        return request.answer(206 if start else 200, state.spoil(data[start:]), headers)
 
     with http_server(handle) as state.url:
         monkeypatch.setattr(constants, "ENDPOINT", state.url)
@@ -208,6 +217,37 @@ def test_another_programs_download_works_offline(hub, tmp_path):
 def test_hub_refusals(hub, source, says):
     with pytest.raises(InvalidModel, match=says):
         obtain(source, FORMATS, fetch=True)
+
+
+def pull(hub, tmp_path):
+    env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "cache")}
+    (config := tmp_path / "c.toml").write_text(
+        'models.m = { source = "org/ggufs", engine = "llama-server", options.command = "true" }'
+    )
+    return infermux("pull", "m", "--config", config, env=env)
+
+
+def test_an_interrupted_pull_resumes(hub, tmp_path):
+    hub.spoil = lambda data: data[:500]
+    assert (cut := pull(hub, tmp_path)).returncode == 1
+    assert "could not be downloaded" in cut.stderr
+    hub.spoil = lambda data: data
+    assert "is ready for llama-server" in pull(hub, tmp_path).stdout
+    assert hub.offsets == [0, 500, 1000, 1500, 2000]
+    (pulled,) = tmp_path.glob("cache/*/snapshots/*/*.gguf")
+    assert pulled.read_bytes() == (hub.root / "org/ggufs" / pulled.name).read_bytes()
+
+
+def test_pull_checks_what_arrives_and_what_it_has(hub, tmp_path):
+    hub.spoil = lambda data: data[:-1] + b"!"
+    assert "checksum is wrong" in pull(hub, tmp_path).stderr
+    assert not list(tmp_path.glob("cache/*/blobs/*"))
+    hub.spoil = lambda data: data
+    assert pull(hub, tmp_path).returncode == 0
+    (pulled,) = tmp_path.glob("cache/*/snapshots/*/*.gguf")
+    pulled.write_bytes((whole := pulled.read_bytes())[:-1] + b"!")
+    assert "was damaged" in pull(hub, tmp_path).stdout
+    assert pulled.read_bytes() == whole
 
 
 def test_a_hub_failure_can_be_retried(hub):

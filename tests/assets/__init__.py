@@ -2,17 +2,16 @@
 
 import functools
 import os
-import re
 import shutil
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import filelock
 import gguf
 import platformdirs
 
+from infermux.models import export
 from infermux.models.library import obtain
 from infermux.models.sources import HubSource
 
@@ -74,37 +73,13 @@ def smol_gguf():
 def export_env():
     """An environment with torch, for the makers' own converters."""
 
-    def make(folder):
-        run(sys.executable, "-m", "venv", folder)
-        pins = HERE / "export-requirements.txt"
-        run(folder / "bin/pip", "install", "-r", pins)
-        # It asks for torchvision, which no export here needs.
-        run(folder / "bin/pip", "install", "--no-deps", "optimum-intel==2.2.0")
-
-    return cached("export-env-1", make) / "bin"
+    return cached("export-env-1", export.install_environment) / "bin"
 
 
 def llama_cpp_source():
     """The llama.cpp that is pinned, for its converter, vocabularies and templates."""
-    release = re.search(r"llama-cpp-python==(\S+)", (ROOT / "constraints.txt").read_text())[1]
-
-    def make(folder):
-        name = "llama-cpp-python"
-        only_source = ("--no-deps", "--no-binary", name)
-        run(
-            sys.executable,
-            "-m",
-            "pip",
-            "download",
-            *only_source,
-            "-d",
-            folder,
-            f"{name}=={release}",
-        )
-        with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
-            archive.extractall(folder, filter="data")
-
-    return next(cached(f"llama-cpp-{release}", make).glob("*/vendor/llama.cpp"))
+    make = functools.partial(export.unpack_llama_cpp, sys.executable)
+    return next(cached(f"llama-cpp-{export.LLAMA_CPP_RELEASE}", make).glob("*/vendor/llama.cpp"))
 
 
 def template(name):

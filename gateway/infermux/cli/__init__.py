@@ -5,9 +5,14 @@ import sys
 import rich_click as click
 
 from infermux import __version__
+from infermux.cli.bench import bench, tune
+from infermux.cli.chat import chat
 from infermux.cli.control import COMMANDS
+from infermux.cli.doctor import doctor
+from infermux.cli.init import init
 from infermux.cli.launch import launch
 from infermux.cli.serve import serve
+from infermux.cli.weights import convert, pull
 from infermux.core.errors import ConfigError, InfermuxError
 
 
@@ -17,7 +22,7 @@ def cli() -> None:
     """One endpoint in front of every local inference engine."""
 
 
-for command in (serve, launch, *COMMANDS):
+for command in (serve, init, doctor, pull, convert, chat, launch, bench, tune, *COMMANDS):
     cli.add_command(command)
 
 

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import functools
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import rich_click as click
 
+from infermux.cli.choosing import config_option
 from infermux.core.errors import ConfigError, InfermuxError
 
 if TYPE_CHECKING:
@@ -109,6 +110,29 @@ class Client:
             ) from None
         return answer
 
+    def stream(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
+        """The chunks of a streamed reply."""
+        import httpx
+
+        data = json.dumps(body | {"stream": True})
+        try:
+            with (
+                self.http(admin=False) as http,
+                http.stream("POST", path, content=data) as response,
+            ):
+                lines = (
+                    response.iter_lines()
+                    if response.is_success
+                    else [f"data: {response.read().decode()}"]
+                )
+                for chunk in (json.loads(line[6:]) for line in lines if line.startswith("data: {")):
+                    if "error" in chunk:
+                        raise InfermuxError(chunk["error"]["message"])
+                    yield chunk
+        except (httpx.HTTPError, ValueError) as error:
+            cause = f"The connection to {self.url} failed ({type(error).__name__})."
+            raise InfermuxError(cause, "Check that the gateway is running.") from None
+
     def locally(self, ask: Local) -> Any:
         """What an idle gateway with this config would answer."""
         import msgspec
@@ -132,7 +156,7 @@ def client_options(function: Callable[..., None]) -> Callable[..., None]:
 
     @click.option("--url", envvar="INFERMUX_URL", help="The gateway. Default: the config's.")
     @click.option("--api-key", envvar="INFERMUX_API_KEY", help="Default: the config's first.")
-    @click.option("--config", "config_file", metavar="FILE", help="The config file.")
+    @config_option
     @functools.wraps(function)
     def command(url: str | None, api_key: str | None, config_file: str | None, **own: Any) -> None:
         function(Client(url, api_key, config_file), **own)

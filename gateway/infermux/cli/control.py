@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING, Any
 import rich_click as click
 
 from infermux.cli import display
+from infermux.cli.choosing import variant_option
 from infermux.cli.client import Client, client_command
 
 if TYPE_CHECKING:
     from infermux.gateway.service import Gateway
-
-_variant = click.option("--variant", help="One variant, by name.")
 
 
 async def _devices(gateway: "Gateway") -> object:
@@ -57,7 +56,7 @@ def ps(client: Client) -> Any:
 
 @client_command(display.loaded)
 @click.argument("model")
-@_variant
+@variant_option
 def load(client: Client, model: str, variant: str | None) -> Any:
     """Load a model, fetching it if need be."""
     return client.call("load", {"model": model, "variant": variant})
@@ -65,7 +64,7 @@ def load(client: Client, model: str, variant: str | None) -> Any:
 
 @client_command(display.instances)
 @click.argument("model")
-@_variant
+@variant_option
 def unload(client: Client, model: str, variant: str | None) -> Any:
     """Unload a model once its requests have finished."""
     return client.call("unload", {"model": model, "variant": variant})

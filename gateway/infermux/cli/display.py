@@ -25,7 +25,7 @@ def say(text: str) -> None:
     click.echo(plain(text))
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     cells = [[heading.upper() for heading in headings], *([*map(plain, row)] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -47,7 +47,7 @@ def devices(answer: Any) -> None:
         return [device["id"], device["name"], *map(_size, sizes), ", ".join(item["engines"])]
 
     headings = ("id", "name", "memory", "in use", "budget", "reserved", "free", "engines")
-    _table(headings, map(row, answer["devices"]))
+    table(headings, map(row, answer["devices"]))
     for item in answer["devices"]:
         device = item["device"]
         if device["cores"]:
@@ -70,7 +70,7 @@ def engines(answer: Any) -> None:
         )
         for e in answer["engines"]
     )
-    _table(("engine", "available", "reads", "devices"), rows)
+    table(("engine", "available", "reads", "devices"), rows)
     for engine in answer["engines"]:
         if engine["unavailable"]:
             say(f"{engine['name']}: {engine['unavailable']}")
@@ -89,7 +89,7 @@ def models(answer: Any) -> None:
         return [model, v["name"], v["engine"], v["state"], v["context"], size, takes, v["source"]]
 
     headings = ("model", "variant", "engine", "state", "context", "memory", "takes", "source")
-    _table(headings, (row(*pair) for pair in variants))
+    table(headings, (row(*pair) for pair in variants))
     for model, variant in variants:
         if variant["problem"]:
             say(f"{model}/{variant['name']}: {variant['problem']}")
@@ -106,7 +106,7 @@ def instances(answer: Any) -> None:
         return [*names, state, i["context"], load, idle, _memory(i["memory"])]
 
     headings = ("model", "variant", "engine", "state", "context", "requests", "idle", "memory")
-    _table(headings, map(row, answer["instances"]))
+    table(headings, map(row, answer["instances"]))
     if answer["waiting"]:
         say(f"Requests waiting: {answer['waiting']}")
 

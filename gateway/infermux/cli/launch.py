@@ -38,10 +38,10 @@ def launch(
         raise ConfigError(f"There is no agent named {agent!r}.", did_you_mean(agent, AGENTS))
     if not (only_print or shutil.which(name)):
         raise ConfigError(f"`{name}` is not on PATH.", f"Run `{AGENTS[name].install}`.")
-    card = _card(client, model)
+    card = model_card(client, model)
     if not only_print or card["context_length"] is None:
         _load(client, card["id"])
-        card = _card(client, card["id"])
+        card = model_card(client, card["id"])
     context = _context(card, name)
     folder = state_dir("agents", name)
     target = Target(client.url, card["id"], context, "image" in card["modalities"], folder)
@@ -63,7 +63,7 @@ def launch(
     os.execvpe(name, command, env | setup.env | dict.fromkeys(setup.key_variables, key))
 
 
-def _card(client: Client, model: str | None) -> Any:
+def model_card(client: Client, model: str | None) -> Any:
     if model:
         return client.call(f"/v1/models/{quote(model, safe='')}")
     cards = client.call("/v1/models")["data"]
@@ -92,7 +92,7 @@ def _load(client: Client, model: str) -> None:
     with console.status("") as status:
         while not wait([done], 0.5).done:
             line = f"Loading {plain(model)}"
-            if progress := _card(client, model)["download"]:
+            if progress := model_card(client, model)["download"]:
                 sizes = " of ".join(format_size(progress[key]) for key in ("done", "total"))
                 line = f"Downloading {plain(model)}: {sizes}"
             status.update(Text(line))

@@ -31,7 +31,8 @@ from infermux.models.sources import parse_source, short_name
 from infermux.prompting.parsing import FAMILIES
 
 Flags = dict[str, dict[str, Any]]
-_ANY_HOST: Flags = {"server": {"allow_anonymous": True}}
+# For a command that listens on nothing.
+ANY_HOST: Flags = {"server": {"allow_anonymous": True}}
 _MODEL_KEYS = ("aliases", "variants", "preload")
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 
@@ -65,7 +66,7 @@ def load_config(path: Path | None, flags: Flags | None = None) -> Config:
 def load_server(path: Path | None) -> Server:
     """Where a gateway with this config listens. It may be running on an earlier, sound version."""
     try:
-        return load_config(path, _ANY_HOST).server
+        return load_config(path, ANY_HOST).server
     except ConfigError:
         if path is None or not path.is_file():
             raise
@@ -77,7 +78,7 @@ def load_server(path: Path | None) -> Server:
         server = table.get("server")
         wanted = ("host", "port", "api_keys", "admin_keys", "tls_cert")
         reach = {k: server[k] for k in wanted if isinstance(server, dict) and k in server}
-        return parse_config({"server": reach}, str(path), path.absolute().parent, _ANY_HOST).server
+        return parse_config({"server": reach}, str(path), path.absolute().parent, ANY_HOST).server
 
 
 def sources_config(sources: Iterable[str]) -> dict[str, Any]:
@@ -88,7 +89,7 @@ def sources_config(sources: Iterable[str]) -> dict[str, Any]:
             name = short_name(parse_source(text, Path.cwd()))
         except InvalidModel as error:
             raise ConfigError(error.cause, error.remedy) from None
-        models[_unused(name, models)] = {"source": text.replace("${", "$${"), "preload": True}
+        models[unused_name(name, models)] = {"source": text.replace("${", "$${"), "preload": True}
     return models
 
 
@@ -200,7 +201,7 @@ def _variants(table: dict[str, Any], key: str, base: Path) -> dict[str, VariantC
             raise key_error(f"{here}.name", "another variant has this name.", "Rename one.")
         variants[here] = structs.replace(
             variant,
-            name=variant.name or _unused(variant.engine or "default", taken),
+            name=variant.name or unused_name(variant.engine or "default", taken),
             source=variant.source.strip(),
             projector=variant.projector and _path(variant.projector, base),
             env=_environment(variant.env, f"{here}.env"),
@@ -269,7 +270,7 @@ def _devices(tables: dict[str, DeviceConfig]) -> dict[str, DeviceConfig]:
     return devices
 
 
-def _unused(name: str, taken: Iterable[str]) -> str:
+def unused_name(name: str, taken: Iterable[str]) -> str:
     used = {other.casefold() for other in taken}
     options = (name, *(f"{name}-{number}" for number in range(2, len(used) + 2)))
     return next(option for option in options if option.casefold() not in used)

@@ -1,9 +1,10 @@
 """The contract between the gateway and an engine plugin."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
@@ -152,6 +153,9 @@ class Engine(Protocol):
     options: type[Struct] = Struct
     # The kinds of device that it runs on, best first. None, for a server that runs elsewhere.
     device_kinds: tuple[str, ...] = (CPU,)
+
+    # The modules that it imports on use, each with the package to install. `doctor` tries them.
+    libraries: Mapping[str, str] = MappingProxyType({})
 
     def unavailable(self) -> str | None:
         """Why the engine cannot run here, with the command that fixes it. Imports nothing big."""

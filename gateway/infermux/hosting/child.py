@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from infermux.core.errors import EngineFailed, quote
-from infermux.hosting.environment import NO_TELEMETRY, inherited
+from infermux.core.telemetry import NO_TELEMETRY
+from infermux.hosting.environment import inherited
 
 _SECONDS = 60
 

@@ -28,8 +28,9 @@ from typing import TypeVar
 import psutil
 
 from infermux.core.errors import DiskError, EngineFailed, InfermuxError, OutOfMemory, quote
+from infermux.core.telemetry import NO_TELEMETRY
 from infermux.hosting import warden
-from infermux.hosting.environment import NO_TELEMETRY, inherited
+from infermux.hosting.environment import inherited
 
 T = TypeVar("T")
 _LOG_LINES, _LINE_BYTES = 500, 2000

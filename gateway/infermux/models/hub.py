@@ -8,6 +8,7 @@ from typing import Any
 
 from infermux.core.engine import Weights
 from infermux.core.errors import DownloadFailed, InfermuxError, InvalidModel, quote
+from infermux.models import blobs
 from infermux.models.disk import disk_errors, require_space
 from infermux.models.formats import Selection, checked_weights, select_files
 from infermux.models.progress import Progress
@@ -20,6 +21,8 @@ from huggingface_hub import constants, errors
 
 # Sees the small files of a safetensors model before the large ones are fetched, and may refuse.
 Vet = Callable[[Path], object]
+# How the hub client's bar for bytes on disk is named.
+_ON_DISK = "Reconstruct"
 
 
 def cached_weights(source: HubSource, formats: Sequence[str]) -> Weights | None:
@@ -56,19 +59,36 @@ def download(source: HubSource, formats: Sequence[str], vet: Vet, progress: Prog
 
 def _download(source: HubSource, formats: Sequence[str], vet: Vet, progress: Progress) -> Weights:
     tree = hub.HfApi().list_repo_tree(source.repo, revision=source.revision, recursive=True)
-    sizes = {file.path: file.size for file in tree if isinstance(file, hub.RepoFile)}
+    files = {file.path: file for file in tree if isinstance(file, hub.RepoFile)}
+    sizes = {name: file.size for name, file in files.items()}
     selection = select_files(sizes, formats, source.tag, source.repo)
 
     def fetch(names: Sequence[str], *, quietly: bool) -> Path:
         have = _snapshot(source)
         missing = [name for name in names if not (have and (have / name).is_file())]
-        progress.done, progress.total = 0, sum(sizes.get(name, 0) for name in missing)
-        require_space(Path(constants.HF_HUB_CACHE), progress.total)
+        large = {
+            name: _repo_folder(source) / "blobs" / lfs.sha256
+            for name in missing
+            if name in files and (lfs := files[name].lfs)
+            if blobs.is_digest(lfs.sha256) and lfs.size < blobs.LARGEST
+        }
+        progress.total = sum(sizes.get(name, 0) for name in missing)
+        progress.done = sum(map(blobs.fetched_bytes, large.values()))
+        require_space(Path(constants.HF_HUB_CACHE), progress.total - progress.done)
+        if large:
+            counts = {"initial": progress.done, "total": progress.total, "unit_scale": True}
+            bar = _progress_bar(source.repo, progress, shown=not quietly)
+            with bar(desc=_ON_DISK, unit="B", **counts) as shown:
+                for name, blob in large.items():
+                    url = hub.hf_hub_url(source.repo, name, revision=source.revision)
+                    blobs.fetch_blob(url, blob, sizes[name], shown.update)
         folder = hub.snapshot_download(
             source.repo,
             revision=source.revision,
             allow_patterns=[glob.escape(name) for name in names],
-            tqdm_class=_progress_bar(source.repo, progress, shown=bool(missing) and not quietly),
+            tqdm_class=_progress_bar(
+                source.repo, progress, shown=bool(missing) and not (quietly or large)
+            ),
         )
         return Path(str(folder))
 
@@ -86,7 +106,7 @@ def _progress_bar(label: str, progress: Progress, *, shown: bool) -> type:
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **options: Any) -> None:
             options.pop("name", None)
-            self._counts = on_disk = str(options.get("desc")).startswith("Reconstruct")
+            self._counts = on_disk = str(options.get("desc")).startswith(_ON_DISK)
             hidden = not (shown and on_disk) or constants.HF_HUB_DISABLE_PROGRESS_BARS
             pace = 0.1 if os.isatty(2) else 5
             options |= {"desc": f"Downloading {label}", "bar_format": None, "mininterval": pace}
@@ -107,8 +127,33 @@ def _progress_bar(label: str, progress: Progress, *, shown: bool) -> type:
     return Bar
 
 
+def cached_repos() -> list[tuple[str, Path]]:
+    """Each repository in the cache that has its main branch, with its folder."""
+    names = (
+        folder.name.split("--", 2) for folder in Path(constants.HF_HUB_CACHE).glob("models--*--*")
+    )
+    repos = sorted(f"{org}/{name}" for _, org, name in names)
+    return [(repo, folder) for repo in repos if (folder := _snapshot(HubSource(repo)))]
+
+
+def drop_damaged(source: HubSource) -> list[str]:
+    """Check the cached files that are named for their checksums, and remove any that fail."""
+    folder, damaged = _snapshot(source), []
+    for file in folder.rglob("*") if folder else ():
+        name = file.readlink().name if file.is_symlink() and file.is_file() else ""
+        if blobs.is_digest(name) and blobs.sha256_of(file) != name:
+            for path in (file.resolve(), _repo_folder(source) / "blobs" / name, file):
+                path.unlink(missing_ok=True)
+            damaged.append(file.name)
+    return damaged
+
+
+def _repo_folder(source: HubSource) -> Path:
+    return Path(constants.HF_HUB_CACHE) / f"models--{source.repo.replace('/', '--')}"
+
+
 def _snapshot(source: HubSource) -> Path | None:
-    repo = Path(constants.HF_HUB_CACHE) / f"models--{source.repo.replace('/', '--')}"
+    repo = _repo_folder(source)
     commit = source.revision or "main"
     if (ref := repo / "refs" / commit).is_file():
         commit = ref.read_text().strip()

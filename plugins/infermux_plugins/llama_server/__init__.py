@@ -160,7 +160,8 @@ class LlamaServerEngine(ServerEngine):
         switches = ["--kv-unified", "--jinja", "--offline"]
         if not _takes_placeholders(self.program(variant)):
             flags["--slot-save-path"] = site.folder
-        flags["--model-draft"] = variant.draft and variant.draft.path
+        if variant.draft:
+            flags |= {"--model-draft": variant.draft.path, "--spec-type": "draft-simple"}
         for name, value in msgspec.to_builtins(metadata.sampling.over(_NEUTRAL)).items():
             flags[_SAMPLING_FLAGS.get(name, f"--{name.replace('_', '-')}")] = value
         if variant.chat_template:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from importlib.util import find_spec
+from types import MappingProxyType
 from typing import get_args
 
 from infermux.sdk import (
@@ -39,6 +40,7 @@ class LlamaCppEngine(Engine):
     name = "llamacpp"
     formats = ("gguf",)
     options = Options
+    libraries = MappingProxyType({"llama_cpp": PACKAGE})
     device_kinds = ("cuda", "rocm", "metal", "intel-gpu", "cpu")
 
     def __init__(self) -> None:

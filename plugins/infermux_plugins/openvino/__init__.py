@@ -5,6 +5,7 @@ import contextlib
 import os
 from collections.abc import AsyncIterator
 from importlib.util import find_spec
+from types import MappingProxyType
 
 from infermux.sdk import (
     Capabilities,
@@ -40,6 +41,7 @@ class OpenVinoEngine(Engine):
     name = "openvino"
     formats = ("openvino", "gguf")
     options = Options
+    libraries = MappingProxyType({"openvino_genai": "openvino-genai"})
     # An NPU is slow and limited beside the CPU that it comes with.
     device_kinds = ("intel-gpu", "cpu", "npu")
 

@@ -1,0 +1,160 @@
+"""`infermux doctor`."""
+
+import asyncio
+import json
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import rich_click as click
+
+from infermux.cli.choosing import config_option
+from infermux.cli.display import say
+from infermux.core.errors import ConfigError, InfermuxError
+from infermux.core.paths import cache_dir, state_dir
+from infermux.core.units import format_size
+
+if TYPE_CHECKING:
+    from infermux.gateway.service import Gateway
+
+_LITTLE_SPACE = 2 * 2**30
+
+
+class Finding(NamedTuple):
+    # What is "absent" is optional, and what is "broken" stops something that should work.
+    state: Literal["ok", "absent", "broken"]
+    subject: str
+    detail: str
+
+
+@click.command()
+@config_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def doctor(config_file: str | None, as_json: bool) -> None:
+    """Say which engines, devices and models work, and how to fix those that don't."""
+
+    async def examine() -> list[Finding]:
+        return [finding async for finding in _examine(config_file)]
+
+    findings = asyncio.run(examine())
+    if as_json:
+        click.echo(json.dumps([finding._asdict() for finding in findings], indent=2))
+    else:
+        width = max(len(finding.subject) for finding in findings)
+        for state, subject, detail in findings:
+            say(f"{state:8}{subject:{width}}  {detail}")
+    raise SystemExit(any(finding.state == "broken" for finding in findings))
+
+
+async def _examine(config_file: str | None) -> AsyncIterator[Finding]:
+    from infermux.config.load import find_config, load_config, parse_config
+    from infermux.gateway import reports
+    from infermux.gateway.service import Gateway
+    from infermux.observability.logs import configure_logging
+    from infermux.registry import Plugins
+
+    configure_logging(quiet=True)
+    plugins = Plugins()
+    try:
+        gateway = Gateway(load_config(find_config(config_file)), plugins)
+        yield Finding("ok", "config", gateway.config.origin)
+    except ConfigError as error:
+        gateway = Gateway(parse_config({}), plugins)
+        yield Finding("broken", "config", error.message)
+    await gateway.fleet.probe()
+    for finding in (*_engines(gateway), *_devices(gateway), *_folders()):
+        yield finding
+    for model in (await reports.models(gateway)).models:
+        served = any(not variant.problem for variant in model.variants)
+        for variant in model.variants:
+            subject = f"model {model.name}/{variant.name}"
+            if variant.problem:
+                yield Finding("absent" if served else "broken", subject, variant.problem)
+            elif variant.state == "absent":
+                yield Finding(
+                    "absent", subject, f"`infermux pull {shlex.quote(model.name)}` fetches it."
+                )
+            else:
+                yield Finding("ok", subject, f"on {variant.engine}")
+
+
+def _engines(gateway: "Gateway") -> Iterator[Finding]:
+    from infermux.gateway import reports
+    from infermux.hosting.child import output_of
+
+    for plugin, reason in gateway.plugins.broken.items():
+        yield Finding("broken", f"plugin {plugin}", f"{reason}. Reinstall the package that has it.")
+    for report in reports.engines(gateway).engines:
+        subject = f"engine {report.name}"
+        if report.unavailable:
+            yield Finding("absent", subject, report.unavailable)
+            continue
+        # A library that is installed may still fail to load, or crash as it does.
+        for module, package in gateway.plugins.engines[report.name].libraries.items():
+            try:
+                output_of([sys.executable, "-P", "-c", f"import {module}"], {})
+            except InfermuxError as error:
+                fix = f"{shlex.quote(sys.executable)} -m pip install --force-reinstall {package}"
+                yield Finding("broken", subject, f"{error.cause} Run `{fix}`.")
+                break
+        else:
+            yield Finding(
+                "ok", subject, f"on {', '.join(report.devices) or 'no device of this machine'}"
+            )
+
+
+def _devices(gateway: "Gateway") -> Iterator[Finding]:
+    from infermux.gateway import reports
+    from infermux.inventory import DISABLED
+
+    found = reports.devices(gateway)
+    for probe, reason in found.probe_errors.items():
+        yield Finding("broken", f"probe {probe}", reason)
+    for report in found.devices:
+        subject = f"device {report.device.id}"
+        if report.engines:
+            yield Finding(
+                "ok", subject, f"{report.device.name}, with {format_size(report.budget)} for models"
+            )
+        for engine, reason in report.refusals.items():
+            # An engine that is missing altogether has a line of its own.
+            if not (report.engines and gateway.plugins.engines[engine].unavailable()):
+                state: Literal["absent", "broken"] = (
+                    "absent" if report.engines or reason == DISABLED else "broken"
+                )
+                yield Finding(state, subject, f"not for {engine}: {reason}")
+    nodes = (*Path("/dev/dri").glob("renderD*"), *Path("/dev/accel").glob("*"), Path("/dev/kfd"))
+    for node in nodes:
+        if node.exists() and not os.access(node, os.R_OK | os.W_OK):
+            fix = f"sudo usermod -aG {node.stat().st_gid} $USER"
+            yield Finding(
+                "broken", str(node), f"You may not use it. Run `{fix}`, and log in again."
+            )
+
+
+def _folders() -> Iterator[Finding]:
+    from huggingface_hub import constants
+
+    folders = {
+        "cache": cache_dir(),
+        "state": state_dir(),
+        "hub cache": Path(constants.HF_HUB_CACHE),
+    }
+    for name, folder in folders.items():
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        free, move = (
+            shutil.disk_usage(existing).free,
+            "HF_HOME" if "hub" in name else "INFERMUX_HOME",
+        )
+        if not (existing.is_dir() and os.access(existing, os.W_OK)):
+            yield Finding("broken", name, f"{folder} cannot be written. Set {move}.")
+        elif free < _LITTLE_SPACE:
+            yield Finding(
+                "broken", name, f"{folder} has only {format_size(free)} free. Set {move}."
+            )
+        else:
+            yield Finding("ok", name, f"{folder}, with {format_size(free)} free")

@@ -1,0 +1,116 @@
+"""`infermux init`."""
+
+import asyncio
+import json
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import rich_click as click
+
+from infermux.cli.display import plain, say
+from infermux.core.errors import ConfigError
+from infermux.core.paths import user_config
+from infermux.core.units import format_size
+
+if TYPE_CHECKING:
+    from infermux.gateway.reports import Devices, VariantReport
+    from infermux.models.local import Found
+
+_STARTER = """\
+# No model was found, so here is a starter: a 270 MB download that runs anywhere, and knows little.
+[models.smol]
+source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+"""
+
+
+@click.command()
+@click.argument("folders", nargs=-1, type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--output", type=Path, help="Default: your own config file. - prints it.")
+@click.option("--force", is_flag=True, help="Replace the file, and keep the old one as .bak.")
+def init(folders: tuple[Path, ...], output: Path | None, force: bool) -> None:
+    """Write a config for this machine, and the models that it and any FOLDERS already hold."""
+    from infermux.config.load import unused_name
+    from infermux.models.disk import disk_errors
+    from infermux.models.local import models_on_disk
+
+    output = output or user_config()
+    printing = str(output) == "-"
+    if not (printing or force) and output.exists():
+        raise ConfigError(f"{output} already exists.", "Give --force, or another --output.")
+    found: dict[str, Found] = {}
+    seen = set()
+    for one in models_on_disk(folders):
+        if (real := Path(one.source).resolve()) not in seen and one.source.isprintable():
+            seen.add(real)
+            found[unused_name(one.name.lower(), found)] = one
+    devices, variants = asyncio.run(_look(found))
+    usable = [name for name in found if not variants[name].problem]
+    tables = (
+        _table(name, found[name], variants[name])
+        for name in sorted(found, key=lambda n: n not in usable)
+    )
+    text = "\n".join([*_head(devices), *tables, *[_STARTER] * (not usable)])
+    if printing:
+        click.echo(text, nl=False)
+        return
+    with disk_errors(output.parent):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        if output.exists():
+            output.replace(output.with_name(f"{output.name}.bak"))
+        output.write_text(text, "utf-8")
+    flag = "" if output == user_config() else f" --config {shlex.quote(str(output))}"
+    counts = f"{len(usable)} of the {len(found)} models found"
+    say(f"Wrote {output}, with {counts}. Run `infermux serve{flag}`.")
+
+
+def _keys(found: "Found") -> dict[str, str]:
+    keys = {"source": found.source, "projector": found.projector}
+    return {key: str(value).replace("${", "$${") for key, value in keys.items() if value}
+
+
+async def _look(found: dict[str, "Found"]) -> tuple["Devices", dict[str, "VariantReport"]]:
+    """What a gateway would make of each model, without fetching, converting or loading any."""
+    from infermux.config.load import parse_config
+    from infermux.gateway import reports
+    from infermux.gateway.service import Gateway
+    from infermux.observability.logs import configure_logging
+    from infermux.registry import Plugins
+
+    configure_logging(quiet=True)
+    config = parse_config({"models": {name: _keys(one) for name, one in found.items()}})
+    gateway, variants = Gateway(config, Plugins()), {}
+    await gateway.fleet.probe()
+    for name, (served,) in gateway.models.items():
+        await served.entry.look()
+        (variants[name],) = (await reports.model(gateway, name)).variants
+    return reports.devices(gateway), variants
+
+
+def _head(devices: "Devices") -> Iterator[str]:
+    yield "# Written by `infermux init`. Saving it reloads a running gateway.\n"
+    yield "version = 1\n"
+    yield '[server]\nhost = "127.0.0.1"    # beyond loopback, set api_keys too\nport = 8080\n'
+    for report in devices.devices:
+        device, engines = report.device, ", ".join(report.engines) or "none; see `infermux doctor`"
+        facts = plain(f"{device.name}, {format_size(device.memory)}. Engines: {engines}.")
+        budget = f'memory = "{format_size(report.budget)}"    # for all models together'
+        yield f'# {facts}\n# [devices."{device.id}"]\n# {budget}\n'
+
+
+def _table(name: str, found: "Found", variant: "VariantReport") -> str:
+    lines = [f"[models.{json.dumps(name, ensure_ascii=False)}]"]
+    lines += [
+        f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in _keys(found).items()
+    ]
+    if variant.problem:
+        return "".join(
+            f"# {line}\n" for line in (plain(f"From {found.origin}. {variant.problem}"), *lines)
+        )
+    facts = "It is converted on first use."
+    if variant.memory:
+        uses = " and ".join(variant.operations), ", ".join(variant.modalities)
+        size = format_size(variant.memory)
+        facts = f"It will {uses[0]} ({uses[1]}) on {variant.engine}, in about {size}."
+    return "\n".join([f"# From {found.origin}. {facts}", *lines, ""])

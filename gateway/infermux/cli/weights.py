@@ -1,0 +1,183 @@
+"""`infermux pull` and `infermux convert`."""
+
+import asyncio
+import contextlib
+import shlex
+import shutil
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import rich_click as click
+
+from infermux.cli.choosing import chosen, config_option, only_variant, variant_option
+from infermux.cli.display import say
+from infermux.core.errors import ConfigError, InfermuxError, InvalidModel
+from infermux.core.units import format_size
+
+if TYPE_CHECKING:
+    from infermux.config.schema import Config
+    from infermux.core.engine import Weights
+
+# The GGUF type of each of Optimum's precisions.
+_PRECISIONS = {"int4": "Q4_0", "int8": "Q8_0", "fp16": "F16", "fp32": "F32"}
+# An export of a folder, unlike one of a hub id, must be told what the model is for.
+_TASKS = {
+    "generate": "text-generation-with-past",
+    "embed": "feature-extraction",
+    "rerank": "text-classification",
+    "transcribe": "automatic-speech-recognition-with-past",
+}
+
+
+@click.command()
+@click.argument("model")
+@config_option
+@variant_option
+def pull(model: str, config_file: str | None, variant: str | None) -> None:
+    """Fetch and check MODEL, a name in the config or a source. An interrupted pull resumes."""
+    failed = False
+    for config in chosen(config_file, model, variant):
+        name, one = only_variant(config)
+        try:
+            say(f"{name}/{one.name}: {_pull(config)}")
+        except InfermuxError as error:
+            click.echo(f"error: {name}/{one.name}: {error.message}", err=True)
+            failed = True
+    raise SystemExit(failed)
+
+
+def _pull(config: "Config") -> str:
+    from infermux.catalog import build_catalog
+    from infermux.models import hub
+    from infermux.models.sources import HubSource, parse_source
+    from infermux.registry import Plugins
+
+    ((entry,),) = build_catalog(config, Plugins()).values()
+    if not any(set(engine.formats) - {"url"} for engine in entry.engines):
+        return "it has nothing to fetch."
+    if isinstance(source := parse_source(entry.config.source, config.base), HubSource):
+        for name in hub.drop_damaged(source):
+            say(f"{name} was damaged, and is fetched again.")
+    resolved = asyncio.run(entry.resolve())
+    weights = resolved.variant.weights
+    assert weights
+    size = format_size(sum(file.stat().st_size for file in weights.files))
+    return f"{weights.path} ({weights.format}, {size}) is ready for {resolved.engine.name}."
+
+
+@click.command()
+@click.argument("source")
+@click.option("--to", "target", type=click.Choice(["openvino", "gguf"]), required=True)
+@click.option(
+    "--weights",
+    "precision",
+    type=click.Choice(list(_PRECISIONS)),
+    default="int8",
+    show_default=True,
+)
+@click.option("--group-size", type=int, help="OpenVINO int4: weights that share a scale, or -1.")
+@click.option("--ratio", type=click.FloatRange(0, 1), help="OpenVINO int4: the share of layers.")
+@click.option("--sym", is_flag=True, help="OpenVINO int4 and int8: symmetric, as an NPU needs.")
+@click.option("--output", type=Path, help="Default: a name in the working folder.")
+@click.option("--python", type=Path, help="An environment that already has the converters.")
+def convert(
+    source: str,
+    target: str,
+    precision: str,
+    output: Path | None,
+    python: Path | None,
+    **tuning: Any,
+) -> None:
+    """Convert SOURCE, a hub id or a folder of safetensors, to OpenVINO IR or GGUF."""
+    from infermux.models.disk import disk_errors, require_space
+    from infermux.models.library import obtain
+    from infermux.models.sources import UrlSource, parse_source, short_name
+    from infermux.observability.logs import configure_logging
+
+    configure_logging()
+    flags = _optimum_flags(target, precision, tuning)
+    if isinstance(parsed := parse_source(source, Path.cwd()), UrlSource):
+        raise ConfigError("A server cannot be converted.", "Give a hub id or a folder.")
+    ending = ".gguf" if target == "gguf" else "-ov"
+    output = (output or Path(f"{short_name(parsed)}-{precision}{ending}")).absolute()
+    if output.exists():
+        raise ConfigError(f"{output} already exists.", "Remove it, or give another --output.")
+    if python and not shutil.which(python):
+        raise ConfigError(f"{python} is not a program that can be run.", "Correct --python.")
+    weights = obtain(parsed, ["safetensors"], fetch=True)
+    assert weights
+    size = sum(file.stat().st_size for file in weights.files)
+    require_space(output.parent, size * (2 if precision == "fp32" else 1))
+    with disk_errors(output.parent):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".converting-", dir=output.parent) as folder:
+            partial = Path(folder, output.name)
+            if target == "gguf":
+                _to_gguf(weights, _PRECISIONS[precision], partial, python)
+            else:
+                _to_openvino(weights, ["--weight-format", precision, *flags], partial, python)
+            for made in sorted(Path(folder).iterdir(), key=lambda path: path == partial):
+                made.replace(output.with_name(made.name))
+    say(f"Wrote {output}. Serve it with `infermux serve {shlex.quote(str(output))}`.")
+
+
+def _optimum_flags(target: str, precision: str, tuning: dict[str, Any]) -> list[object]:
+    flags: list[object] = []
+    for name, value in tuning.items():
+        if value is None or value is False:
+            continue
+        flag, takes = (
+            f"--{name.replace('_', '-')}",
+            ("int4", "int8") if name == "sym" else ("int4",),
+        )
+        if target != "openvino" or precision not in takes:
+            raise ConfigError(
+                f"{flag} is only for --to openvino with {' or '.join(takes)} weights.",
+                "Leave it out.",
+            )
+        flags += [flag] if value is True else [flag, value]
+    return flags
+
+
+def _to_openvino(
+    weights: "Weights", flags: list[object], output: Path, python: Path | None
+) -> None:
+    from infermux.models import export
+    from infermux.models.metadata import read_metadata
+
+    metadata = read_metadata(weights)
+    task = "image-text-to-text" if "image" in metadata.modalities else _TASKS[metadata.operation]
+    command = python or export.converters_python(), "-m", "optimum.commands.optimum_cli", "export"
+    source = "--model", weights.path, "--library", "transformers", "--task", task
+    click.echo("Exporting with Optimum Intel ...", err=True)
+    export.run(*command, "openvino", *source, *flags, output)
+    # The export leaves out an image model's settings, and how an embedding model pools.
+    for name in ("preprocessor_config.json", "modules.json", "1_Pooling/config.json"):
+        if (weights.path / name).is_file() and not (output / name).exists():
+            (output / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(weights.path / name, output / name)
+
+
+def _to_gguf(weights: "Weights", kind: str, output: Path, python: Path | None) -> None:
+    """With our own converter where it applies, which needs no torch; else with llama.cpp's."""
+    from infermux.models import convert as own
+    from infermux.models import export
+    from infermux.models.metadata import read_metadata
+
+    ours = None
+    with contextlib.suppress(InvalidModel):
+        ours = own.convertible(weights.path, kind, "")
+    if ours:
+        own.convert(weights.path, weights.files, kind, output)
+        return
+    if kind == "Q4_0":
+        cause = "llama.cpp's converter, which this architecture needs, writes no 4-bit weights."
+        raise ConfigError(cause, "Convert to fp16, and run `llama-quantize IN OUT Q4_K_M`.")
+    python = python or export.converters_python()
+    command = python, export.gguf_script(python), weights.path
+    click.echo("Converting with llama.cpp's script ...", err=True)
+    export.run(*command, "--outtype", kind.lower(), "--outfile", output)
+    if read_metadata(weights).modalities != {"text"}:
+        projector = output.with_name(f"mmproj-{output.name}")
+        export.run(*command, "--mmproj", "--outtype", "f16", "--outfile", projector)

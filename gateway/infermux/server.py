@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import uvicorn
 
 from infermux.api.app import create_app
-from infermux.api.connection import Connection
+from infermux.api.corking import CorkedConnection
 from infermux.config.schema import Config, local_url
 from infermux.core.errors import ConfigError
 from infermux.gateway.service import Gateway
@@ -30,7 +30,7 @@ class Server(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 app,
-                http=functools.partial(Connection, lambda: self.gateway.config.limits),  # type: ignore[arg-type]
+                http=functools.partial(CorkedConnection, lambda: self.gateway.config.limits),  # type: ignore[arg-type]
                 ssl_certfile=config.server.tls_cert,
                 ssl_keyfile=config.server.tls_key,
                 ws="none",

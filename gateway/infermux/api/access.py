@@ -110,7 +110,7 @@ def _given_keys(scope: Scope) -> list[bytes]:
 
 def _digest(key: str) -> bytes:
     """Of one length, so that comparing shows nothing of a key's."""
-    return hashlib.sha256(key.encode()).digest()
+    return hashlib.blake2s(key.encode()).digest()
 
 
 def _matching(given: list[bytes], keys: tuple[Key, ...]) -> Key | None:

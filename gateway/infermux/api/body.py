@@ -62,7 +62,7 @@ class BodyBudget:
 
 def header(scope: Scope, name: bytes) -> str:
     """A request header. Several of one name are joined, as HTTP means them to be."""
-    return ", ".join(value.decode("latin-1") for key, value in scope["headers"] if key == name)
+    return b", ".join([value for key, value in scope["headers"] if key == name]).decode("latin-1")
 
 
 async def read_json(scope: Scope, receive: Receive, limits: Limits) -> dict[str, Any]:

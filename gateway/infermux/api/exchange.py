@@ -6,10 +6,9 @@ the request through queueing, loading, prefill and decoding.
 """
 
 import asyncio
-import functools
 import re
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from urllib.parse import quote
 
 import structlog
@@ -117,7 +116,7 @@ class Exchange(ASGIResponse):
             elif not isinstance(event, Started):
                 self._record.pieces += 1
             if call.stream:
-                await self._write(call.writer, functools.partial(call.writer.event, event))
+                await self._write(call.writer, event)
             else:
                 kept.append(event)
         return call.writer.end() if call.stream else call.writer.whole(kept)
@@ -139,17 +138,17 @@ class Exchange(ASGIResponse):
             if (wait := due - time.monotonic()) > 0:
                 await asyncio.sleep(min(wait, pause, 3600))
             else:
-                await self._write(writer, writer.keep_alive)
+                await self._write(writer, None)
 
-    async def _write(self, writer: Writer, encode: Callable[[], bytes]) -> None:
-        """Events are encoded only as they go out, since a dialect may number them."""
+    async def _write(self, writer: Writer, event: Event | None) -> None:
+        """Send an event, or else a keep-alive. It is encoded only now: dialects may number them."""
         async with self._sending:
             data = b""
             if self._stream is None:
                 await self._start(200, _STREAM_HEADERS)
                 self._stream = writer
                 data = writer.begin()
-            if data := data + encode():
+            if data := data + (writer.keep_alive() if event is None else writer.event(event)):
                 await self._send({"type": "http.response.body", "body": data, "more_body": True})
                 self._quiet_since = time.monotonic()
 

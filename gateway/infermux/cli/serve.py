@@ -1,6 +1,7 @@
 """`infermux serve`."""
 
 import asyncio
+import gc
 import json
 import os
 import shlex
@@ -52,11 +53,21 @@ def serve(
     for name, reason in plugins.broken.items():
         log.warning("a plugin did not load", plugin=name, reason=reason)
     server = Server(config, plugins)
+    _tune_allocation()
     status = uvloop.run(_run(server, needs_one=bool(sources)))
     sys.stdout.flush()
     sys.stderr.flush()
     # The hub client's threads cannot be stopped, and Python would wait for a download to finish.
     os._exit(status)
+
+
+def _tune_allocation() -> None:
+    """A request makes thousands of objects and a few large buffers, and all soon go."""
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
+    # Once glibc has freed a block this large, it stops handing smaller ones back to the system,
+    # only to fault them in again for the next request.
+    bytes(2**23)
 
 
 def _config(sources: tuple[str, ...], config_file: str | None, flags: "Flags") -> "Config":

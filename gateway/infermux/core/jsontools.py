@@ -1,16 +1,20 @@
 """Checks on decoded JSON."""
 
+from typing import Any
+
+_CONTAINERS = frozenset({dict, list})
+
 
 def deeper_than(value: object, limit: int) -> bool:
     """Whether objects and arrays nest more than `limit` deep."""
-    level = [value]
-    for _ in range(limit + 1):
-        containers = [item for item in level if isinstance(item, dict | list)]
-        if not containers:
+    level: list[Any] = [value] if type(value) in _CONTAINERS else []
+    for _ in range(limit):
+        if not level:
             return False
         level = [
             child
-            for item in containers
-            for child in (item.values() if isinstance(item, dict) else item)
+            for item in level
+            for child in (item.values() if type(item) is dict else item)
+            if type(child) in _CONTAINERS
         ]
-    return True
+    return bool(level)

@@ -7,7 +7,7 @@ pyreqwest's holds a reply back until it has 64 KiB, and cannot cancel before the
 import functools
 import io
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 import aiohttp
@@ -30,7 +30,11 @@ class StreamingTransport(httpx.AsyncBaseTransport):
         )
         self._pooled, self._fresh = (
             aiohttp.ClientSession(
-                connector=connector, timeout=timeout, cookie_jar=aiohttp.DummyCookieJar()
+                connector=connector,
+                timeout=timeout,
+                cookie_jar=aiohttp.DummyCookieJar(),
+                # A server that compresses a stream holds its chunks back.
+                headers={"accept-encoding": "identity"},
             )
             for connector in (
                 connect(limit=0, keepalive_timeout=IDLE_SECONDS),
@@ -39,6 +43,7 @@ class StreamingTransport(httpx.AsyncBaseTransport):
         )
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        await request.aread()
         try:
             try:
                 response = await _send(self._pooled, request)
@@ -54,6 +59,13 @@ class StreamingTransport(httpx.AsyncBaseTransport):
     async def aclose(self) -> None:
         await self._pooled.close()
         await self._fresh.close()
+
+
+def next_bytes(response: httpx.Response) -> Callable[[], Awaitable[bytes]]:
+    """A way to read one of our responses, which gives no bytes at its end. It is quicker than any
+    of httpx's."""
+    assert isinstance(response.stream, _Body)
+    return response.stream.read
 
 
 async def _send(session: aiohttp.ClientSession, request: httpx.Request) -> aiohttp.ClientResponse:
@@ -72,9 +84,12 @@ class _Body(httpx.AsyncByteStream):
         self._response = response
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        while chunk := await self.read():
+            yield chunk
+
+    async def read(self) -> bytes:
         try:
-            while chunk := await self._response.content.readany():
-                yield chunk
+            return await self._response.content.readany()
         except aiohttp.ClientError as error:
             raise httpx.TransportError(type(error).__name__) from error
 

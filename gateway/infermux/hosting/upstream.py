@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +17,7 @@ from infermux.core.operations import Embed, Embeddings, Rerank, Scores, Transcri
 from infermux.core.request import Request
 from infermux.hosting import upstream_tasks
 from infermux.hosting.sse import EventReader
-from infermux.hosting.transport import StreamingTransport
+from infermux.hosting.transport import StreamingTransport, next_bytes
 from infermux.hosting.upstream_reply import ReplyReader, upstream_error
 from infermux.hosting.upstream_request import request_body
 
@@ -48,14 +49,15 @@ class Upstream(Model):
         self.context: int | None = None
         self.base_url = base_url.rstrip("/")
         self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
-        transport = StreamingTransport(timeout, socket)
-        self._client = httpx.AsyncClient(transport=transport, trust_env=False)
+        # httpx's client would add cookies, redirects and proxies, at a fifth of a request's cost.
+        self._transport = StreamingTransport(timeout, socket)
+        self._url = functools.cache(lambda path: httpx.URL(self.base_url + path))
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._client.aclose()
+        await self._transport.aclose()
 
     def adapt(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         """The fields to send to `path` in place of `body`. Raise for what cannot be sent."""
@@ -133,7 +135,6 @@ class Upstream(Model):
             data=self.adapt(path, {"model": self.model} | upstream_tasks.audio_fields(task)),
             files={"file": ("audio.wav", task.audio.data, task.audio.mime)},
         )
-        await request.aread()
         async with self._send(request) as response:
             return upstream_tasks.read_transcript(await _read(response), task)
 
@@ -146,8 +147,9 @@ class Upstream(Model):
         self, path: str, fields: dict[str, Any], relay: Mapping[str, str]
     ) -> httpx.Request:
         headers = {**relay, **self._headers, "content-type": "application/json"}
-        body = msgspec.json.encode(self.adapt(path, fields))
-        return httpx.Request("POST", self.base_url + path, headers=headers, content=body)
+        body = httpx.ByteStream(msgspec.json.encode(self.adapt(path, fields)))
+        # Given a stream, it skips working out headers that the transport adds anyway.
+        return httpx.Request("POST", self._url(path), headers=headers, stream=body)
 
     async def _stream(
         self, request: Request, fields: dict[str, Any]
@@ -155,12 +157,10 @@ class Upstream(Model):
         path = "/chat/completions" if request.prompt is None else "/completions"
         reader, reply, started = EventReader(), ReplyReader(request, self.error), False
         async with self._send(self._json_request(path, fields, request.relay)) as response:
-            chunks = response.aiter_raw()
-            more = True
-            while more:
-                chunk = await anext(chunks, None)
-                more = chunk is not None
-                for data in reader.finish() if chunk is None else reader.feed(chunk):
+            read, chunk = next_bytes(response), b"more"
+            while chunk:
+                chunk = await read()
+                for data in reader.feed(chunk) if chunk else reader.finish():
                     if data in (b"[DONE]", b""):
                         continue
                     # A server may answer 200 and then refuse the prompt in its first chunk.
@@ -178,7 +178,7 @@ class Upstream(Model):
     @contextlib.asynccontextmanager
     async def _send(self, request: httpx.Request) -> AsyncIterator[httpx.Response]:
         try:
-            response = await self._client.send(request, stream=True)
+            response = await self._transport.handle_async_request(request)
             async with contextlib.aclosing(response):
                 if response.status_code != 200:
                     raise self.error(response.status_code, await _read(response))

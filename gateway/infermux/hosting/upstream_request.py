@@ -84,6 +84,8 @@ def tool_definition(tool: Tool) -> dict[str, Any]:
 
 
 def _messages(message: Message) -> list[dict[str, Any]]:
+    if len(message.parts) == 1 and isinstance(only := message.parts[0], Text) and not message.name:
+        return [{"role": message.role, "content": only.text}]
     results: list[dict[str, Any]] = []
     content: list[Text | Media] = []
     item: dict[str, Any] = {"role": message.role}

@@ -4,13 +4,23 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from infermux.api.errors import error_reply
 from infermux.config.schema import Limits
-from infermux.core.errors import InfermuxError, QueueFull, RequestTimeout, RequestTooLarge
+from infermux.core.errors import (
+    InfermuxError,
+    InvalidRequest,
+    MethodNotAllowed,
+    QueueFull,
+    RequestTimeout,
+    RequestTooLarge,
+)
 
 _HEAD_BYTES = 64 * 1024
+# uvicorn queues requests that are sent ahead of their turn, and would take any number.
+_MOST_UNANSWERED = 64
 # A request earns another second for each so many bytes.
 _SLOWEST_RATE = 16 * 1024
 
@@ -23,6 +33,8 @@ class Connection(HttpToolsProtocol):
         self._writing: asyncio.TimerHandle | None = None
         self._in_head = True
         self._received = self._credited = 0
+        # The bytes of the head so far or, in a body, those since its last piece: its trailers.
+        self._framing = 0
         # How much longer this reply may wait for the client to read, in all.
         self._patience = self._timeout = min(self._limits.client_timeout, 2**31)
         self._paused_at = 0.0
@@ -39,29 +51,71 @@ class Connection(HttpToolsProtocol):
         for timer in (self._reading, self._writing):
             if timer:
                 timer.cancel()
-        # uvicorn tells only the last of several requests that were sent together.
+        self._abandon()
+        super().connection_lost(exc)
+
+    def _abandon(self) -> None:
+        """uvicorn tells only the last of several requests that were sent together."""
         for cycle in self._unanswered:
             cycle.disconnected = True
             cycle.message_event.set()
-        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
         self._expect_request()
         self._received += len(data)
-        super().data_received(data)
-        if self._in_head and self._received > _HEAD_BYTES:
-            self._refuse(RequestTooLarge("The request's headers are over 64 KiB.", "Send fewer."))
+        while data and not self.transport.is_closing():
+            # The parser gets no more than a head may have, however much arrived at once.
+            room = _HEAD_BYTES - self._framing if self._in_head else len(data)
+            data = self._parse(data[:room]) + data[room:]
+            if self._framing >= _HEAD_BYTES:
+                cause = "The request's headers are over 64 KiB."
+                self._refuse(RequestTooLarge(cause, "Send fewer."))
+
+    def _parse(self, data: bytes) -> bytes:
+        """Gives what has yet to be parsed."""
+        self._framing += len(data)
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self._refuse(InvalidRequest("The request is not valid HTTP/1.1.", "Check the URL."))
+        except httptools.HttpParserUpgrade as upgrade:
+            # Java's client offers HTTP/2 with every request, and the parser then skips the body.
+            # So the request is read again without the offer.
+            method = self.parser.get_method()
+            if method == b"CONNECT":
+                self._refuse(MethodNotAllowed("The gateway is not a proxy.", "See /schema."))
+            version = self.parser.get_http_version().encode()
+            lines = (b"%b: %b\r\n" % pair for pair in self.headers if pair[0] != b"upgrade")
+            head = b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(lines))
+            self.parser = httptools.HttpRequestParser(self)
+            return head + data[int(upgrade.args[0]) :]
+        return b""
 
     def on_message_begin(self) -> None:
         self._expect_request()
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
+        self._framing = 0
+        if self.parser.should_upgrade():
+            return
         super().on_headers_complete()
         self._in_head, self._patience = False, self._timeout
         self._unanswered = [c for c in (*self._unanswered, self.cycle) if not c.response_complete]
+        if len(self._unanswered) > _MOST_UNANSWERED:
+            self._abandon()
+            self.transport.abort()
+            raise ConnectionAbortedError  # Only this stops the parser.
+
+    def on_body(self, body: bytes) -> None:
+        self._framing = 0
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
+        self._framing = 0
+        if self.parser.should_upgrade():
+            return
         super().on_message_complete()
         if self._reading:
             self._reading.cancel()

@@ -1,5 +1,6 @@
 """JSON schemas as llguidance grammars."""
 
+import itertools
 import json
 import re
 from collections.abc import Mapping
@@ -9,6 +10,11 @@ from infermux.core.errors import InvalidRequest, quote
 
 # llguidance follows references by recursion, and a few thousand levels overflow its stack.
 _DEEPEST_REFERENCES = 2000
+# A small schema can make a check take for ever: by references that multiply, or by these keywords,
+# which run Python's patterns.
+_MOST_REFERENCES = 5000
+_SLOW = ("pattern", "patternProperties", "unevaluatedProperties", "unevaluatedItems")
+_UNSURE = re.compile(r'"(pattern|format)": "|"(patternProperties|unevaluated(Properties|Items))": ')
 
 
 def invalid_schema(reason: str, tool: str | None = None) -> InvalidRequest:
@@ -39,27 +45,62 @@ def json_grammar(schema: Mapping[str, Any], tool: str | None = None) -> str:
 
 
 def violation(schema: Mapping[str, Any], text: str) -> str | None:
-    """How JSON text breaks a schema. Patterns go unchecked, since Python's can take for ever."""
-    import jsonschema
-    import referencing
-
-    unchecked = dict.fromkeys(("pattern", "patternProperties"), lambda *_: None)
-    validator = jsonschema.validators.extend(jsonschema.Draft202012Validator, unchecked)  # type: ignore[no-untyped-call]
+    """How JSON text breaks a schema, as far as that can be judged quickly."""
     try:
-        # An empty registry fetches no $ref.
-        errors = validator(schema, registry=referencing.Registry()).iter_errors(json.loads(text))
-        return next((str(e.message) for e in errors if "patternProperties" not in e.schema), None)
-    except json.JSONDecodeError as error:
-        return f"it is not JSON ({error})"
-    except Exception:
-        # The schema is in an older dialect that this validator cannot judge.
+        return _first_error(schema, text)
+    except _Unjudged:
         return None
 
 
 def fits(schema: Mapping[str, Any], text: str, *, or_unsure: bool) -> bool:
-    """Whether JSON text matches a schema. `or_unsure` decides if it has patterns."""
-    unsure = re.search(r'"(pattern|format)": "|"patternProperties": ', json.dumps(schema))
-    return (or_unsure or not unsure) and violation(schema, text) is None
+    """Whether JSON text matches a schema. `or_unsure` decides if that cannot be judged."""
+    if not or_unsure and _UNSURE.search(json.dumps(schema)):
+        return False
+    try:
+        return _first_error(schema, text) is None
+    except _Unjudged:
+        return or_unsure
+
+
+class _Unjudged(Exception):
+    """The schema is in an older dialect, is broken, or would take too long."""
+
+
+def _first_error(schema: Mapping[str, Any], text: str) -> str | None:
+    import jsonschema
+    import referencing
+
+    usual, followed = jsonschema.Draft202012Validator, itertools.count()
+
+    def reference(*arguments: Any) -> Any:
+        if next(followed) > _MOST_REFERENCES:
+            raise _Unjudged
+        return usual.VALIDATORS["$ref"](*arguments)
+
+    def additional(validator: Any, allowed: Any, value: Any, node: Any) -> Any:
+        if "patternProperties" in node:
+            return None
+        return usual.VALIDATORS["additionalProperties"](validator, allowed, value, node)
+
+    def undated(node: dict[str, Any]) -> dict[str, Any]:
+        """A part that names its dialect would get that dialect's own validator, with no limits."""
+        if isinstance(node.get("$schema"), str):
+            del node["$schema"]
+        return node
+
+    keywords = {"$ref": reference, "$dynamicRef": reference, "additionalProperties": additional}
+    validator = jsonschema.validators.extend(
+        usual, keywords | dict.fromkeys(_SLOW, lambda *_: None)
+    )  # type: ignore[no-untyped-call]
+    try:
+        plain = json.loads(json.dumps(schema), object_hook=undated)
+        # An empty registry fetches no $ref.
+        errors = validator(plain, registry=referencing.Registry()).iter_errors(json.loads(text))
+        return next((str(error.message) for error in errors), None)
+    except json.JSONDecodeError as error:
+        return f"it is not JSON ({error})"
+    except Exception:
+        raise _Unjudged from None
 
 
 def _reference_depth(schema: Mapping[str, Any]) -> int:

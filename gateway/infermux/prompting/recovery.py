@@ -25,7 +25,11 @@ async def recovered(
             elif isinstance(event, Finish):
                 found = [*parser.finish(event.reason == "length"), event]
             for each in found:
-                called |= isinstance(each, ToolCall)
+                if isinstance(each, ToolCall):
+                    # A server that did not see its calls cannot have kept them to one.
+                    if called and not request.tool_choice.parallel:
+                        continue
+                    called = True
                 if called and isinstance(each, Finish) and each.reason == "stop":
                     each = structs.replace(each, reason="tool_calls")
                 yield each

@@ -71,9 +71,14 @@ class Turn:
         thinks = parser and (parser.thinking or request.thinking or request.reasoning_effort)
         if not parser or (wanted and not (thinks or self._tools)):
             lead = parser.answering("") if parser else ""
+            started = False
             async with aclosing(self._plain(lead, first=True)) as events:
                 async for event in events:
+                    started = True
                     yield event
+            if not started:
+                # The lead took the last of the window, so the engine was never asked.
+                yield Started()
             return
         if wanted or any(tool.strict for tool in self._tools.values()):
             await asyncio.to_thread(self._check_schemas)
@@ -190,6 +195,10 @@ class Turn:
             passed += self._text.show("", last=True)
             self._text.skip()
             if isinstance(event, ToolCall):
+                if self._required and self._calls and event.name not in self._tools:
+                    # The demand is met, and forcing this call would only repeat an earlier one.
+                    self._ended = True
+                    break
                 if not self._allows(event):
                     self._strayed, self._chosen = True, self._tools.get(event.name)
                     self._kept = (self._parser.call_offsets[self._calls], self._kept[1])

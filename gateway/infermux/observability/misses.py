@@ -54,11 +54,10 @@ class Misses:
             return
         turn = _Turn((record.model, record.caller.name), record.fingerprint, usage.prompt)
         earlier = self._earlier(turn)
+        if earlier:
+            self._turns.remove(earlier)
         self._turns.appendleft(turn)
-        if not earlier:
-            return
-        self._turns.remove(earlier)
-        if earlier.prompt - usage.cached > max(_LOST * earlier.prompt, _SLACK_TOKENS):
+        if earlier and earlier.prompt - usage.cached > max(_LOST * earlier.prompt, _SLACK_TOKENS):
             record.cache_miss = cause = _cause(earlier.fingerprint, turn.fingerprint)
             facts = record.id, time.time(), record.model, cause, usage.prompt, usage.cached
             self.recent.appendleft(Miss(*facts))

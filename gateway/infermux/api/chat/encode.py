@@ -97,7 +97,7 @@ class ChatWriter(_Writer):
                 delta.tool_calls = [_call(event, self._calls[event.index])]
                 self._calls[event.index] += 1
             case Finish():
-                choice.finish_reason = event.reason
+                _finish(choice, [event])
                 self._finished.add(event.index)
             case _:
                 return b""
@@ -108,12 +108,12 @@ class ChatWriter(_Writer):
         calls = [_call(event, UNSET) for event in events if isinstance(event, ToolCall)]
         reasoning = "".join(event.text for event in events if isinstance(event, ReasoningDelta))
         content = whole.text or (None if calls else "")
-        return wire.Choice(
+        choice = wire.Choice(
             index,
             message=wire.AssistantMessage("assistant", content, reasoning or UNSET, calls or UNSET),
             logprobs=self._chat_logprobs(whole.logprobs),
-            finish_reason=_reason(events),
         )
+        return _finish(choice, events)
 
     def _chat_logprobs(self, logprobs: Iterable[Logprob]) -> wire.ChatLogprobs | None:
         if not self._logprobs:
@@ -140,15 +140,14 @@ class TextWriter(_Writer):
         if isinstance(event, TextDelta):
             return self._chunk(self._text(event.index, event))
         if isinstance(event, Finish):
-            return self._chunk(wire.Choice(event.index, text="", finish_reason=event.reason))
+            return self._chunk(_finish(wire.Choice(event.index, text=""), [event]))
         return b""
 
     def _fold(self, index: int, events: Sequence[Event]) -> wire.Choice:
         whole = _joined(events)
         choice = self._text(index, whole)
         choice.text = (self.echoes[index] if self.echoes else "") + whole.text
-        choice.finish_reason = _reason(events)
-        return choice
+        return _finish(choice, events)
 
     def _text(self, index: int, delta: TextDelta) -> wire.Choice:
         if not self._logprobs:
@@ -170,8 +169,10 @@ def _joined(events: Sequence[Event]) -> TextDelta:
     return TextDelta("".join(delta.text for delta in deltas), logprobs)
 
 
-def _reason(events: Sequence[Event]) -> str:
-    return next(event.reason for event in reversed(events) if isinstance(event, Finish))
+def _finish(choice: wire.Choice, events: Sequence[Event]) -> wire.Choice:
+    last = next(event for event in reversed(events) if isinstance(event, Finish))
+    choice.finish_reason, choice.stop_reason = last.reason, last.stop_string or UNSET
+    return choice
 
 
 def _call(call: ToolCall, index: int | UnsetType) -> wire.NewCall:

@@ -186,6 +186,8 @@ class Choice(Struct):
     text: str | UnsetType = UNSET
     logprobs: Any = None
     finish_reason: str | None = None
+    # The stop string that ended it, under vLLM's name, for a gateway in front of this one.
+    stop_reason: str | UnsetType = UNSET
 
 
 class Completion(Struct):

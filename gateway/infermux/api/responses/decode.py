@@ -106,6 +106,8 @@ def _whole_input(
             items += store.get(record.caller, name, "input")
         elif kind not in _HOSTED_CALLS:
             items.append(item | {"type": kind})
+        # One reference may stand for a whole conversation.
+        check_length(items, limits, "input")
     return items
 
 

@@ -15,13 +15,15 @@ from infermux.core.request import Media
 from infermux.observability.record import Record
 
 _TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
+# Subtitles have two digits for hours, and a server's times may not even be finite.
+_LATEST = 100 * 3600 - 1
 
 
 class TranscriptionForm(Struct):
     file: Annotated[bytes, Meta(min_length=1)]
     model: str = ""
     # "en-US" is read as "en".
-    language: Annotated[str, Meta(pattern=r"^([A-Za-z]{2,3}([-_]\w+)*|auto)?\Z")] = ""
+    language: Annotated[str, Meta(pattern=r"^([A-Za-z]{2,3}([-_][A-Za-z0-9]+)*|auto)?\Z")] = ""
     prompt: str = ""
     temperature: Annotated[float, Meta(ge=0, le=2)] = 0
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
@@ -36,7 +38,7 @@ def decode_transcription(raw: dict[str, Any], _: Limits, record: Record) -> Task
     form = typed(raw, TranscriptionForm, strict=False)
     if form.stream:
         raise InvalidRequest("Transcripts are not streamed.", "Leave it out.", param="stream")
-    if raw.get("timestamp_granularities[]") == "word":
+    if "word" in raw.get("timestamp_granularities[]", ""):
         cause = "Only segments have timestamps."
         raise InvalidRequest(cause, 'Ask for "segment".', param="timestamp_granularities")
     language = form.language.lower().replace("_", "-").partition("-")[0]
@@ -68,7 +70,7 @@ def decode_transcription(raw: dict[str, Any], _: Limits, record: Record) -> Task
 
 def _subtitles(segments: list[Segment], style: str) -> str:
     def moment(seconds: float) -> str:
-        whole, part = divmod(round(max(seconds, 0) * 1000), 1000)
+        whole, part = divmod(round(min(max(0, seconds), _LATEST) * 1000), 1000)
         point = "," if style == "srt" else "."
         return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{point}{part:03}"
 

@@ -10,6 +10,8 @@ from infermux.sdk import (
     ContextLengthExceeded,
     Device,
     DeviceProbe,
+    Embed,
+    Embeddings,
     Engine,
     Event,
     Finish,
@@ -17,11 +19,16 @@ from infermux.sdk import (
     Model,
     Placement,
     Request,
+    Rerank,
+    Scores,
+    Segment,
     Started,
     StopScanner,
     Text,
     TextDelta,
     ToolCall,
+    Transcribe,
+    Transcript,
     Usage,
     Variant,
     hookimpl,
@@ -43,6 +50,10 @@ class ScriptedEngine(Engine):
 
     `Started` and `Finish` are added where the script has none. `loading` is played, for its pauses
     and exceptions, by each load. A word of the prompt counts as a token.
+
+    Where `capabilities` lists them, the other operations play a script that is not a function for
+    its pauses and exceptions. An embedding then counts the letters a to h, a score is the share of
+    the query's words that a document has, and each string of the script is a second of speech.
     """
 
     def __init__(
@@ -60,9 +71,10 @@ class ScriptedEngine(Engine):
         self.loading = loading
         self.capabilities = capabilities or Capabilities(context=4096)
         self.requests: list[Request] = []
+        self.tasks: list[Embed | Rerank | Transcribe] = []
         self.loads: list[tuple[Variant, Placement]] = []
         self.loaded: list[ScriptedModel] = []
-        # Generations in progress.
+        # Generations and tasks in progress.
         self.active = 0
 
     @hookimpl
@@ -153,6 +165,36 @@ class ScriptedModel(Model):
             yield Finish(reason, Usage(prompt, count), stops.found)
         finally:
             engine.active -= 1
+
+    async def embed(self, task: Embed) -> Embeddings:
+        await self._play(task)
+        texts = [item if isinstance(item, str) else "a " * len(item) for item in task.inputs]
+        vectors = [[float(text.count(letter)) for letter in "abcdefgh"] for text in texts]
+        return Embeddings(vectors, sum(len(text.split()) for text in texts))
+
+    async def rerank(self, task: Rerank) -> Scores:
+        await self._play(task)
+        wanted, documents = set(task.query.split()), [text.split() for text in task.documents]
+        scores = [len(wanted.intersection(words)) / (len(wanted) or 1) for words in documents]
+        return Scores(scores, sum(map(len, documents)))
+
+    async def transcribe(self, task: Transcribe) -> Transcript:
+        said = await self._play(task)
+        segments = [Segment(second, second + 1, text) for second, text in enumerate(said)]
+        return Transcript("".join(said), task.language or "en", segments if task.timestamps else [])
+
+    async def _play(self, task: Embed | Rerank | Transcribe) -> list[str]:
+        """Obey the script, and give its strings."""
+        engine = self._engine
+        steps = [] if callable(engine.script) else list(engine.script)
+        engine.tasks.append(task)
+        engine.active += 1
+        try:
+            for step in steps:
+                await _obey(step)
+        finally:
+            engine.active -= 1
+        return [step for step in steps if isinstance(step, str)]
 
 
 async def _obey(step: Step) -> None:

@@ -28,7 +28,9 @@ def event(delta, *ending):
 
 
 WHOLE = reply("chat.completion", "stop", USAGE, message={"role": "assistant", "content": "word"})
-FIRST, WORD = event({"role": "assistant", "content": ""}), event({"content": " word"})
+FIRST = event({"role": "assistant", "content": ""})
+# LiteLLM ends a stream that keeps repeating one chunk.
+WORDS = [event({"content": f" word{number}"}) for number in range(10)]
 LAST = event({}, "stop", USAGE) + b"data: [DONE]\n\n"
 
 
@@ -40,9 +42,9 @@ async def chat(request):
     with contextlib.suppress(ConnectionError):
         await response.prepare(request)
         await response.write(FIRST)
-        for _ in range(asked.max_tokens):
+        for number in range(asked.max_tokens):
             await asyncio.sleep(PAUSE_SECONDS)
-            await response.write(WORD)
+            await response.write(WORDS[number % 10])
         await response.write(LAST)
     return response
 

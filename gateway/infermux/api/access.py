@@ -38,7 +38,7 @@ class Access:
     def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
         self._app = app
         self._gateway = gateway
-        # By key's name: the requests that it may make now, and when that was worked out.
+        # By key: the requests that it may make now, and when that was worked out.
         self._buckets: dict[str, tuple[float, float]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -56,19 +56,21 @@ class Access:
             is_open = path in _OPEN or path.startswith("/ui/")
             key = None if is_open else _admit(scope, path, server)
             if key and key.requests_per_minute and method == "POST" and not admin:
-                self._spend(key.name, key.requests_per_minute)
+                self._spend(key.key, key.requests_per_minute)
         except InfermuxError as error:
             record = Record(api="refused", outcome=error.code)
             self._gateway.ended(record)
             headers, body = error_reply(path, error)
             await _reply(send, error.status, headers | {"x-request-id": record.id}, body)
             return
-        scope["state"]["caller"] = Caller(key.name, key.models) if key else Caller()
+        scope["state"]["caller"] = (
+            Caller(key.name, key.models, _digest(key.key)) if key else Caller()
+        )
         await self._app(scope, receive, send)
 
-    def _spend(self, name: str, per_minute: int) -> None:
+    def _spend(self, key: str, per_minute: int) -> None:
         now = time.monotonic()
-        left, then = self._buckets.get(name, (per_minute, now))
+        left, then = self._buckets.get(key, (per_minute, now))
         left = min(left + (now - then) * per_minute / 60, per_minute)
         if left < 1:
             error = RateLimited(
@@ -77,7 +79,7 @@ class Access:
             )
             error.headers = {"retry-after": str(math.ceil((1 - left) * 60 / per_minute))}
             raise error
-        self._buckets[name] = left - 1, now
+        self._buckets[key] = left - 1, now
 
 
 def _admit(scope: Scope, path: str, server: Server) -> Key | None:

@@ -90,7 +90,9 @@ def parse_form(data: bytes, content_type: str) -> dict[str, Any]:
             pieces: list[bytes] = []
             for item in parser.parse(data):
                 if isinstance(item, multipart.MultipartSegment):
-                    pieces = fields[item.name] = []
+                    # The values of a list, which repeats its name, are joined by commas.
+                    listed = item.name.endswith("[]") and item.name in fields
+                    pieces = fields[item.name] = [*fields[item.name], b","] if listed else []
                 elif item:
                     pieces.append(bytes(item))
         whole = {name: b"".join(pieces) for name, pieces in fields.items()}

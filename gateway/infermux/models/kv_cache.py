@@ -1,5 +1,6 @@
 """How many numbers a model's KV cache keeps for each token."""
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +16,11 @@ def _totals(layers: Iterable[tuple[int, bool]], window: int) -> dict[str, int]:
     for size, sliding in layers:
         totals["kv_sliding" if sliding and window else "kv_full"] += size
     return totals
+
+
+def _both(heads: int, size: int) -> int:
+    """Keys and values. Multiplying a string from a damaged config would fill the memory."""
+    return 2 * operator.index(heads) * operator.index(size)
 
 
 def gguf_cache(header: GgufHeader) -> dict[str, int]:
@@ -51,11 +57,11 @@ def config_cache(config: dict[str, Any]) -> dict[str, int]:
     def layer(index: int) -> tuple[int, bool]:
         kind = config["layer_types"][index] if config.get("layer_types") else "full_attention"
         if kind in ("sliding_attention", "chunked_attention"):
-            return 2 * kv_heads * size, True
+            return _both(kv_heads, size), True
         if kind not in ("full_attention", "attention"):
             return 0, False
         wide = config.get("global_head_dim") or size
-        return 2 * (config.get("num_global_key_value_heads") or kv_heads) * wide, False
+        return _both(config.get("num_global_key_value_heads") or kv_heads, wide), False
 
     own = config.get("num_hidden_layers", 0) - (config.get("num_kv_shared_layers") or 0)
     return _totals(map(layer, range(min(own, _MOST_LAYERS))), config.get("sliding_window") or 0)

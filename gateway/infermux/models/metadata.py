@@ -60,7 +60,7 @@ def read_metadata(weights: Weights) -> Metadata:
             return msgspec.convert(_from_gguf(weights), Metadata)
         return msgspec.convert(_from_folder(weights.path), Metadata)
     except (
-        msgspec.ValidationError,
+        ValueError,
         TypeError,
         LookupError,
         AttributeError,

@@ -16,6 +16,8 @@ _HEADS = ("the thinking or template settings", "the tools")
 _LOST = 0.1
 # Caches work in blocks.
 _SLACK_TOKENS = 64
+# The messages that a turn adds: a reply, and a few results.
+_USUAL_GROWTH = 4
 
 
 class Miss(Struct):
@@ -28,7 +30,7 @@ class Miss(Struct):
 
 
 class _Turn(Struct):
-    owner: tuple[str, str]
+    owner: tuple[str, bytes]
     fingerprint: tuple[int, ...]
     prompt: int
 
@@ -52,7 +54,7 @@ class Misses:
         usage = record.usage
         if not (record.fingerprint and usage.prompt):
             return
-        turn = _Turn((record.model, record.caller.name), record.fingerprint, usage.prompt)
+        turn = _Turn((record.model, record.caller.identity), record.fingerprint, usage.prompt)
         earlier = self._earlier(turn)
         if earlier:
             self._turns.remove(earlier)
@@ -64,11 +66,17 @@ class Misses:
 
     def _earlier(self, turn: _Turn) -> _Turn | None:
         """The last turn: shorter, or the same, and with at least half its messages still there."""
-        messages = set(turn.fingerprint[len(_HEADS) :])
+        ours = turn.fingerprint
+        others = [other for other in self._turns if other.owner == turn.owner]
+        # Most turns only add to the last one, which is quick to see.
+        if begun := [o for o in others if o.fingerprint == ours[: len(o.fingerprint)]]:
+            longest = max(begun, key=lambda other: len(other.fingerprint))
+            if len(longest.fingerprint) >= len(ours) - _USUAL_GROWTH:
+                return longest
+        messages = set(ours[len(_HEADS) :])
         best, most = None, 0
-        for other in self._turns:
-            shorter = len(other.fingerprint) < len(turn.fingerprint)
-            if other.owner == turn.owner and (shorter or other.fingerprint == turn.fingerprint):
+        for other in others:
+            if len(other.fingerprint) < len(ours) or other.fingerprint == ours:
                 theirs = other.fingerprint[len(_HEADS) :]
                 shared = len(messages.intersection(theirs))
                 if shared > most and 2 * shared >= len(theirs):

@@ -18,6 +18,8 @@ class Caller(Struct, frozen=True):
 
     name: str = ""
     models: tuple[str, ...] = ("*",)
+    # A hash of the key. An unnamed key's name is its position, which another may come to have.
+    identity: bytes = b""
 
     def may_use(self, model: str) -> bool:
         patterns = (pattern.casefold().replace("[", "[[]") for pattern in self.models)

@@ -14,23 +14,23 @@ _OVERHEAD = 300
 
 class Store:
     def __init__(self) -> None:
-        self._entries: OrderedDict[tuple[str, str], bytes] = OrderedDict()
+        self._entries: OrderedDict[tuple[bytes, str], bytes] = OrderedDict()
         self._size = 0
 
     def put(self, caller: Caller, name: str, items: list[dict[str, Any]], budget: int) -> None:
         data = msgspec.json.encode(items)
         if len(data) + _OVERHEAD <= budget:
-            self._entries[caller.name, name] = data
+            self._entries[caller.identity, name] = data
             self._size += len(data) + _OVERHEAD
         while self._size > budget:
             self._size -= len(self._entries.popitem(last=False)[1]) + _OVERHEAD
 
     def get(self, caller: Caller, name: str, param: str) -> list[dict[str, Any]]:
-        if (data := self._entries.get((caller.name, name))) is None:
+        if (data := self._entries.get((caller.identity, name))) is None:
             raise InvalidRequest(
                 f"{quote(name)} is not stored for this key. Only the latest responses are.",
                 "Send the whole conversation in `input`, or raise `limits.stored_responses`.",
                 param=param,
             )
-        self._entries.move_to_end((caller.name, name))
+        self._entries.move_to_end((caller.identity, name))
         return msgspec.json.decode(data, type=list[dict[str, Any]])

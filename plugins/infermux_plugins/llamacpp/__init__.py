@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator
 from importlib.util import find_spec
 from types import MappingProxyType
@@ -34,6 +35,11 @@ from infermux_plugins.llamacpp.memory import estimate, with_draft
 from infermux_plugins.llamacpp.options import Options
 
 PACKAGE = "llama-cpp-python==0.3.38"
+
+# By default a thread spins for milliseconds while it waits for another. If some other program has
+# that one's core, replies then come tens of times slower. OpenMP reads this as it loads.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 
 class LlamaCppEngine(Engine):

@@ -122,7 +122,7 @@ def test_models_at_work_together_divide_the_cores(monkeypatch):
         replies = [pool.submit(gateway.chat, model=name) for name in gates]
         wait_until(lambda: engine.active == 3)
         assert sorted(shares.values()) == [2, 3, 3]
-        for name, share in (("a", 4), ("b", 8), ("c", 8)):
+        for name, share in (("a", 4), ("b", 512), ("c", 512)):
             gates[name].set()
             text_of(replies.pop(0).result())
             wait_until(lambda share=share: shares["c"] == share)

@@ -228,12 +228,12 @@ def pull(hub, tmp_path):
 
 
 def test_an_interrupted_pull_resumes(hub, tmp_path):
-    hub.spoil = lambda data: data[:500]
+    hub.spoil = lambda data: data[: 500 if len(hub.offsets) < 3 else 0]
     assert (cut := pull(hub, tmp_path)).returncode == 1
     assert "could not be downloaded" in cut.stderr
     hub.spoil = lambda data: data
     assert "is ready for llama-server" in pull(hub, tmp_path).stdout
-    assert hub.offsets == [0, 500, 1000, 1500, 2000]
+    assert hub.offsets == [0, 500, *[1000] * 5]
     (pulled,) = tmp_path.glob("cache/*/snapshots/*/*.gguf")
     assert pulled.read_bytes() == (hub.root / "org/ggufs" / pulled.name).read_bytes()
 

@@ -91,6 +91,13 @@ def test_a_new_conversation_reuses_a_shared_system_prompt(model, first):
     assert [warm[-1][:2]] == cold(model(), prompts[-1])
 
 
+def test_two_agents_with_one_long_system_prompt_keep_their_own_turns():
+    prompts = [[*range(1000, 2700), *range(start, start + 150)] for start in (3000, 4000)]
+    with serve(assets.tiny_gemma_gguf(), options={"swa_full": True}, context=4096) as gateway:
+        cached = [run(gateway, prompt, max_tokens=1)[2] for prompt in prompts * 2]
+    assert cached == [0, 1700, 1849, 1849]
+
+
 def test_a_damaged_or_unwanted_snapshot_is_not_used(folder):
     prompt, source = list(range(1000, 1400)), assets.tiny_gemma_gguf()
     with serve(source, {"enabled": False}) as gateway:

@@ -1,5 +1,6 @@
 """The MODEL argument of the commands that work without a running gateway."""
 
+import os
 from typing import TYPE_CHECKING
 
 import rich_click as click
@@ -29,10 +30,11 @@ def chosen(config_file: str | None, model: str, variant: str | None) -> list["Co
 
     configure_logging()
     config = load_config(find_config(config_file), ANY_HOST)
+    is_source = "/" in model or os.path.exists(model)  # noqa: PTH110
     try:
-        name = Names(config).find(model)
+        name = Names(config).find(model, wildcards=not is_source)
     except ModelNotFound as error:
-        if "/" not in model and not Path(model).exists():
+        if not is_source:
             raise ConfigError(error.cause, error.remedy) from None
         models = parse_config({"models": sources_config([model])}, "the command line").models
         config, name = structs.replace(config, models=models, base=Path.cwd()), next(iter(models))

@@ -68,6 +68,11 @@ async def _examine(config_file: str | None) -> AsyncIterator[Finding]:
     await gateway.fleet.probe()
     for finding in (*_engines(gateway), *_devices(gateway), *_folders()):
         yield finding
+    await gateway.discover()
+    for name, problem in gateway.remotes.problems.items():
+        yield Finding("broken" if problem else "ok", f"remote {name}", problem or "it answers")
+    # A listing would not wait for a server that is slow to fail.
+    await asyncio.gather(*(s.entry.look() for group in gateway.models.values() for s in group))
     for model in (await reports.models(gateway)).models:
         served = any(not variant.problem for variant in model.variants)
         for variant in model.variants:
@@ -139,13 +144,15 @@ def _devices(gateway: "Gateway") -> Iterator[Finding]:
 def _folders() -> Iterator[Finding]:
     from huggingface_hub import constants
 
+    from infermux.models.disk import nearest_existing
+
     folders = {
         "cache": cache_dir(),
         "state": state_dir(),
         "hub cache": Path(constants.HF_HUB_CACHE),
     }
     for name, folder in folders.items():
-        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        existing = nearest_existing(folder)
         free, move = (
             shutil.disk_usage(existing).free,
             "HF_HOME" if "hub" in name else "INFERMUX_HOME",

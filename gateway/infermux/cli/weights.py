@@ -58,7 +58,7 @@ def _pull(config: "Config") -> str:
         return "it has nothing to fetch."
     if isinstance(source := parse_source(entry.config.source, config.base), HubSource):
         for name in hub.drop_damaged(source):
-            say(f"{name} was damaged, and is fetched again.")
+            say(f"{name} was damaged, and has been removed.")
     resolved = asyncio.run(entry.resolve())
     weights = resolved.variant.weights
     assert weights

@@ -9,6 +9,9 @@ from infermux.core.devices import CPU
 from infermux.core.engine import Model
 from infermux.scheduling.state import Instance
 
+# A model that works alone may have been given more threads than there are cores.
+_ALL = 512
+
 
 class Cores:
     def __init__(self, models: Mapping[Instance, Model]) -> None:
@@ -25,4 +28,4 @@ class Cores:
                 share, spare = divmod(self.count, len(working))
                 # A plugin's model need not subclass ours.
                 if hint := getattr(self._models[instance], "use_threads", None):
-                    hint(max(share + (position < spare), 1))
+                    hint(max(share + (position < spare), 1) if len(working) > 1 else _ALL)

@@ -23,7 +23,7 @@ class Remotes:
         self._plugins = plugins
         # By remote and source. A server that is down keeps its last list.
         self._listed: dict[tuple[str, str], list[str]] = {}
-        self._problems: dict[str, str] = {}
+        self.problems: dict[str, str] = {}
 
     def merged(self, config: Config) -> Config:
         """`config`, with a variant for each discovered model after any that it already has."""
@@ -62,9 +62,9 @@ class Remotes:
             self._listed[name, entry.config.source] = kept = sorted(fit)[:MOST_MODELS]
             if len(kept) < len(names):
                 problem = f"{len(names) - len(kept)} of its names are unusable, or one too many."
-        if problem and problem != self._problems.get(name):
+        if problem and problem != self.problems.get(name):
             log.warning("a remote's models were not all listed", remote=name, reason=problem)
-        self._problems[name] = problem
+        self.problems[name] = problem
 
     def _entry(self, config: Config, name: str) -> Entry:
         key, remote = child_key("remotes", name), config.remotes[name]

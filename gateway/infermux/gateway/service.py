@@ -70,7 +70,7 @@ class Gateway:
             memory=self.fleet.memory, loaded=self.fleet.loaded, devices=self.fleet.inventory.devices
         )
         self.activity = Activity()
-        self._remotes = Remotes(plugins)
+        self.remotes = Remotes(plugins)
         self._hops = Hops()
         self.misses = Misses()
         self.media = Loader(config.media, config.limits, on_fetch=self.metrics.fetched)
@@ -117,7 +117,7 @@ class Gateway:
         """Load the requests' media, and give the stream of their replies."""
         variants = self._route(requests[0].model, record)
         requests = [await media.with_media(self.media, request) for request in requests]
-        record.fingerprint = fingerprint(requests[0])
+        record.fingerprint, record.choices = fingerprint(requests[0]), len(requests) * n
         return all_choices(requests, n, lambda one: generate(self.fleet, variants, one, record))
 
     async def perform(self, task: Task, record: Record) -> Answer:
@@ -236,12 +236,12 @@ class Gateway:
             log.exception("the config was not reloaded")
 
     async def discover(self) -> None:
-        if await self._remotes.refresh(self._written):
+        if await self.remotes.refresh(self._written):
             log.info("the remotes' models changed", changed=self._configure(self._written))
 
     def _configure(self, written: Config) -> list[str]:
         """Take a config, keeping each variant that is unchanged. Returns the changed models."""
-        config, best_kinds = tuned(self._remotes.merged(written), self.plugins)
+        config, best_kinds = tuned(self.remotes.merged(written), self.plugins)
         catalog = build_catalog(config, self.plugins, self.fleet.inventory.devices)
         old, before = dict(self.models), self.config.models if self.models else {}
         self.models = {}

@@ -76,7 +76,8 @@ class Snapshots:
         key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
         with self._lock:
             self._budget = budget
-            self._all = [s for s in self._all if s.state or (budget.disk and s.path)]
+            for snapshot in () if budget.disk else self._all:
+                snapshot.path = None
             known = {snapshot.path for snapshot in self._all}
             for path in _folder().glob(f"{key}-*{files.SUFFIX}") if budget.disk else ():
                 if path not in known:
@@ -94,8 +95,8 @@ class Snapshots:
             _remove(path)
 
     def of(self, key: str) -> list[Snapshot]:
-        with self._lock:
-            return [snapshot for snapshot in self._all if snapshot.key == key]
+        """Like `read`, this takes no lock, so as not to wait while another model saves."""
+        return [snapshot for snapshot in tuple(self._all) if snapshot.key == key]
 
     def save(self, key: str, tokens: list[int], least: int, size: int, fill: files.Fill) -> None:
         with self._lock:
@@ -117,18 +118,17 @@ class Snapshots:
             self._all.append(new)
 
     def read(self, snapshot: Snapshot) -> tuple[memoryview, Literal["memory", "disk"]] | None:
-        with self._lock:
-            self._touch(snapshot)
-            if snapshot.state:
-                return snapshot.state, "memory"
-            try:
-                if snapshot.path:
-                    return files.read_state(snapshot.path), "disk"
-            except FileNotFoundError:
-                pass  # Another process needed the room.
-            except (OSError, ValueError, files.Damaged):
-                log.warning("a damaged snapshot was discarded", tokens=len(snapshot.tokens))
-            self.discard(snapshot)
+        self._touch(snapshot)
+        if state := snapshot.state:
+            return state, "memory"
+        try:
+            if path := snapshot.path:
+                return files.read_state(path), "disk"
+        except FileNotFoundError:
+            pass  # Something else needed the room.
+        except (OSError, ValueError, files.Damaged):
+            log.warning("a damaged snapshot was discarded", tokens=len(snapshot.tokens))
+        self.discard(snapshot)
         return None
 
     def discard(self, snapshot: Snapshot) -> None:
@@ -146,9 +146,9 @@ class Snapshots:
 
     def _touch(self, snapshot: Snapshot) -> None:
         snapshot.used = time.time()
-        if snapshot.path:
+        if path := snapshot.path:
             with contextlib.suppress(OSError):
-                os.utime(snapshot.path)
+                os.utime(path)
 
     def _drop_covered(self, new: Snapshot) -> None:
         for old in self.of(new.key):

@@ -49,11 +49,12 @@ def fetch_blob(url: str, blob: Path, size: int, advance: Callable[[int], object]
         while (before := fetched_bytes(blob)) < size:
             try:
                 _append(url, partial, before, size, advance)
-            except OSError:
-                raise
             except Exception as error:
-                refused = getattr(getattr(error, "response", None), "status_code", 500) < 500
-                if refused or (failures := failures + 1) == _ATTEMPTS:
+                # The hub client's HTTP errors are OSErrors too, as the disk's are.
+                status = getattr(getattr(error, "response", None), "status_code", None)
+                failures = 0 if fetched_bytes(blob) > before else failures + 1
+                lasting = status < 500 if status else isinstance(error, OSError)
+                if lasting or failures == _ATTEMPTS:
                     raise
             else:
                 if fetched_bytes(blob) <= before:

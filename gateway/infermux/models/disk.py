@@ -15,9 +15,13 @@ from infermux.core.units import format_size
 _MOVE = "or move the caches with HF_HOME and INFERMUX_HOME."
 
 
+def nearest_existing(folder: Path) -> Path:
+    # Unlike Path's, this is false for what lies in a folder that cannot be entered.
+    return next(filter(os.path.exists, (folder, *folder.parents)))
+
+
 def require_space(folder: Path, size: int) -> None:
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    if size > (free := shutil.disk_usage(existing).free):
+    if size > (free := shutil.disk_usage(nearest_existing(folder)).free):
         raise DiskError(
             f"The disk is full: {folder} needs {format_size(size)} and has {format_size(free)}.",
             f"Free some space, {_MOVE}",

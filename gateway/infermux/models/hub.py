@@ -90,6 +90,11 @@ def _download(source: HubSource, formats: Sequence[str], vet: Vet, progress: Pro
                 source.repo, progress, shown=bool(missing) and not (quietly or large)
             ),
         )
+        for name in set(missing) - set(large):
+            listed = files[name].lfs if name in files else None
+            if listed and blobs.sha256_of(Path(str(folder), name)) != listed.sha256:
+                drop_damaged(source)
+                raise DownloadFailed(f"{name} arrived damaged: its checksum is wrong.", "Retry.")
         return Path(str(folder))
 
     if selection.side_files:

@@ -62,7 +62,11 @@ def _in_hub_cache() -> Iterator[Found]:
 
 
 def _in_ollama(top: Path) -> Iterator[Found]:
-    for manifest in sorted(top.glob("manifests/*/*/*/*")):
+    manifests: list[Path] = []
+    # A system-wide Ollama's folder is often closed to users.
+    with contextlib.suppress(OSError):
+        manifests = sorted(top.glob("manifests/*/*/*/*"))
+    for manifest in manifests:
         with contextlib.suppress(OSError, InvalidModel, LookupError, TypeError, AttributeError):
             layers = {
                 layer["mediaType"].rpartition(".")[2]: top

@@ -121,11 +121,12 @@ class Metrics:
                 series(self.tokens, *route, kind).inc(count)
                 if key:
                     series(self._key_tokens, key, kind).inc(count)
-        if record.leased is not None:
-            series(self.queue_wait, *route).observe(record.leased - record.arrived)
+        # One that was given up on in the queue had the worst wait of all.
+        if record.leased is not None or (record.model and record.outcome == "cancelled"):
+            series(self.queue_wait, *route).observe((record.leased or now) - record.arrived)
             series(self.duration, *route).observe(now - record.arrived)
         if record.first_token is not None:
             series(self.first_token, *route).observe(record.first_token - record.arrived)
-            if usage.completion > 1:
-                gap = (now - record.first_token) / (usage.completion - 1)
+            if (tokens := usage.completion / record.choices) > 1:
+                gap = (now - record.first_token) / (tokens - 1)
                 series(self.per_token, *route).observe(gap)

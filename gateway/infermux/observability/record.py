@@ -39,6 +39,7 @@ class Record(Struct, kw_only=True):
     # "ok", "cancelled" or an error code.
     outcome: str = "ok"
     usage: Usage = Usage()
+    choices: int = 1
     audio_seconds: float = 0
     # A hash of each part of its prompt, and why an earlier turn's was read again, if it was.
     fingerprint: tuple[int, ...] = ()

@@ -28,6 +28,9 @@ class TaskBackend:
     def transcribe(self, task: Transcribe, abandoned: threading.Event) -> Transcript:
         raise NotImplementedError
 
+    def use_threads(self, count: int) -> None:
+        """A hint for its next input. It runs on the event loop, so it only notes the count."""
+
     def close(self) -> None:
         pass
 
@@ -62,6 +65,9 @@ class _TaskModel(Model):
     def __init__(self, thread: EngineThread[_Keeper]) -> None:
         self._thread = thread
         self._backend = thread.worker.backend
+
+    def use_threads(self, count: int) -> None:
+        self._backend.use_threads(count)
 
     async def embed(self, task: Embed) -> Embeddings:
         found = await self._each(self._backend.embed, task.inputs, "input")

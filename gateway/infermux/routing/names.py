@@ -38,7 +38,7 @@ class Names:
     def default(self) -> str | None:
         return self._exact.get((self._default or "").casefold())
 
-    def find(self, asked: str) -> str:
+    def find(self, asked: str, *, wildcards: bool = True) -> str:
         if not (name := asked or self._default):
             raise InvalidRequest(
                 "The request names no model.", did_you_mean("", self._public), param="model"
@@ -47,7 +47,7 @@ class Names:
             folded = name.casefold()
             if found := self._exact.get(folded):
                 return found
-            for pattern, model in self._globs:
+            for pattern, model in self._globs if wildcards else ():
                 if pattern.match(folded):
                     return model
         raise ModelNotFound(

@@ -36,7 +36,7 @@ from infermux.sdk import (
 from infermux_plugins.llama_server.devices import CARD_KINDS, DeviceList, names_for, refusal
 from infermux_plugins.llama_server.states import carried_over
 from infermux_plugins.llamacpp.memory import estimate, with_draft
-from infermux_plugins.llamacpp.options import KvType
+from infermux_plugins.llamacpp.options import KvType, long_rope
 from infermux_plugins.llamacpp.options import Options as LibraryOptions
 
 # Copies of a sliding window that a slot keeps, to rewind to.
@@ -131,7 +131,8 @@ class LlamaServerEngine(ServerEngine):
         assert variant.weights
         program = self.program(variant)
         build = program, Path(program[0]).stat().st_mtime_ns
-        settings = self.name, build, variant.model, variant.options, placement.devices[0].kind
+        layout = variant.options, placement.devices[0].kind, long_rope(variant.weights, placement)
+        settings = self.name, build, variant.model, layout
         # It reads and writes only files, so memory would be no quicker.
         budget = SnapshotBudget(disk=placement.snapshots.disk)
         return self._snapshots.shelf(variant.weights, settings, budget)

@@ -35,8 +35,9 @@ async def carried_over(model: ServerModel, shelf: Shelf, slots: int) -> AsyncIte
     for slot, snapshot in enumerate(shelf.all()[:slots]):
         with contextlib.suppress(InfermuxError, TimeoutError, OSError):
             if await asyncio.to_thread(_unpack, shelf, snapshot, file):
-                await act(slot, "restore")
+                # One that it refuses is replaced as well.
                 restored.append(snapshot)
+                await act(slot, "restore")
     file.unlink(missing_ok=True)
     try:
         yield

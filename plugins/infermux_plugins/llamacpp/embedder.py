@@ -33,7 +33,7 @@ class Embedder(TaskBackend):
         params = lib.llama_context_default_params()
         # An encoder aborts on an input that is not all in one batch.
         params.n_ctx = params.n_batch = params.n_ubatch = self._window
-        params.n_threads = params.n_threads_batch = placement.threads
+        self._threads = self._most_threads = placement.threads
         params.embeddings = params.no_perf = True
         params.pooling_type = getattr(lib, f"LLAMA_POOLING_TYPE_{metadata.pooling.upper()}")
         self._context = lib.llama_init_from_model(self._model, params)
@@ -55,11 +55,15 @@ class Embedder(TaskBackend):
             raise InvalidRequest(cause, "Send text.", param="input")
         if memory := lib.llama_get_memory(self._context):
             lib.llama_memory_clear(memory, False)
+        lib.llama_set_n_threads(self._context, self._threads, self._threads)
         tokens = (ctypes.c_int32 * len(item))(*item)
         failed = lib.llama_decode(self._context, lib.llama_batch_get_one(tokens, len(item)))
         if failed or not (vector := lib.llama_get_embeddings_seq(self._context, 0)):
             raise EngineFailed(f"llama.cpp gave no embedding: {last_errors()}.", "Retry.")
         return vector[: lib.llama_model_n_embd_out(self._model)], len(item)
+
+    def use_threads(self, count: int) -> None:
+        self._threads = min(count, self._most_threads)
 
     def close(self) -> None:
         self._tokenizer.close()

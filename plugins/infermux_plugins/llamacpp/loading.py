@@ -7,14 +7,14 @@ from infermux.sdk import Placement, Snapshots, Variant
 from infermux_plugins.llamacpp.batcher import Batcher
 from infermux_plugins.llamacpp.drafting import DraftModel
 from infermux_plugins.llamacpp.native import Llama
-from infermux_plugins.llamacpp.options import Options
+from infermux_plugins.llamacpp.options import Options, long_rope
 
 
 def load_batcher(variant: Variant, placement: Placement, snapshots: Snapshots) -> Batcher:
     assert variant.weights
     options: Options = variant.options
     layout = options.kv_type, options.flash_attention, options.swa_full, placement.devices[0].kind
-    settings = "llamacpp", llama_cpp.__version__, layout
+    settings = "llamacpp", llama_cpp.__version__, layout, long_rope(variant.weights, placement)
     shelf = snapshots.shelf(variant.weights, settings, placement.snapshots)
     llama, draft = Llama(variant.weights, options, placement), None
     try:

@@ -1,8 +1,10 @@
-"""The `options` of a llamacpp variant."""
+"""The `options` of a llamacpp variant, and one that llama.cpp sets by itself."""
 
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+
+from infermux.sdk import Placement, Weights, read_header
 
 KvType = Literal["f32", "f16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"]
 
@@ -16,3 +18,11 @@ class Options(Struct, frozen=True):
     batch: Annotated[int, Meta(ge=8, le=16_384)] = 512
     speculate: bool = True
     mmap: bool | None = None
+
+
+def long_rope(weights: Weights, placement: Placement) -> bool:
+    """Whether this window makes llama.cpp rotate keys by a model's other factors, as for Phi."""
+    header = read_header(weights.path)
+    switch = header.get("{arch}.rope.scaling.original_context_length")
+    has_two = len(weights.files) > 1 or any("rope_factors" in t.name for t in header.tensors)
+    return bool(has_two and switch and (placement.context or 0) > switch)

@@ -89,7 +89,7 @@ class Slots(list[Slot]):
         # A conversation that goes on takes its own slot. One that only starts alike leaves the
         # other's cache alone, and takes the slot that has been idle longest.
         slot = donor
-        if donor.task or keep < 0.9 * len(donor.tokens):
+        if donor.task or keep < 0.9 * len(donor.tokens) or donor.prompt - keep >= SHORTEST_SNAPSHOT:
             slot = min((s for s in self if not s.task), key=lambda s: s.used)
             self._retire(slot, keep if slot is donor else 0)
         if self._restore(slot, task, keep):
@@ -147,7 +147,7 @@ class Slots(list[Slot]):
 
     def forget(self, slot: Slot) -> None:
         self._llama.truncate(slot.sequence, 0)
-        slot.tokens, slot.used = [], 0
+        slot.tokens, slot.used, slot.prompt = [], 0, 0
 
     def put_away(self) -> None:
         """Save every sequence, to disk as well, since the model is about to unload."""

@@ -195,7 +195,7 @@ class OfficialClient:
 
     def test_openai_chat(self, client):
         messages = [{"role": "user", "content": QUESTION}]
-        request = {"model": "subject", "messages": messages, "temperature": 0, "max_tokens": 12}
+        request = {"model": "subject", "messages": messages, "temperature": 0, "max_tokens": 7}
         whole = client.chat.completions.create(**request)
         assert "Paris" in whole.choices[0].message.content
         chunks = client.chat.completions.create(**request, stream=True)

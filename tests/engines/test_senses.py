@@ -100,9 +100,11 @@ class TestTinyGemma:
     def test_images_keep_their_places_and_are_told_apart(self, gateway):
         red, blue, words = image_part("red"), image_part("blue"), "Some words. " * 30
         prompts = [(words, red, "and", blue), (words, blue, "and", red), (words, "and", red, blue)]
-        replies = [ask(gateway, *parts) for parts in prompts]
+        # Without the penalty, random weights repeat one token.
+        varied = {"repetition_penalty": 100, "max_tokens": 48 if "gemma3" in gateway.kind else 12}
+        replies = [ask(gateway, *parts, **varied) for parts in prompts]
         assert len({text_of(reply) for reply in replies}) == 3
-        again = ask(gateway, *prompts[2])
+        again = ask(gateway, *prompts[2], **varied)
         assert text_of(again) == text_of(replies[2])
         if "plain" not in gateway.kind:
             assert 64 <= usage(replies[1])[1] <= usage(ask(gateway, words))[0]

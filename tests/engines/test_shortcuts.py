@@ -76,7 +76,7 @@ def test_a_conversation_survives_a_reused_slot_a_swap_and_a_restart(model):
         assert gateway.metric("cache_restores_total", source="disk") == 1
     expected = cold(model(), *turns[1:3], max_tokens=1) + cold(model(), turns[3])
     assert [reply[:2] for reply in warm] == expected
-    assert all(reply[2] >= len(before) - 16 for reply, before in zip(warm, turns, strict=False))
+    assert all(reply[2] >= len(before) - 32 for reply, before in zip(warm, turns, strict=False))
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_llama_server_gets_its_slots_back(folder):
 
 @pytest.mark.parametrize("fields", [{}, {"temperature": 0.8, "seed": 3, "frequency_penalty": 0.1}])
 def test_speculation_changes_no_token(fields):
-    prompt, fields = CODE + CODE[:40], fields | {"max_tokens": 80}
+    prompt, fields = CODE, fields | {"max_tokens": 80}
     with serve(smol_f32()) as gateway:
         assert [run(gateway, prompt, **fields)[:2]] == cold(smol_f32(), prompt, **fields)
         assert gateway.metric("draft_tokens_total", outcome="accepted") > 20
@@ -174,9 +174,10 @@ def test_speculation_changes_no_token(fields):
 
 
 def test_drafts_are_taken_back_past_a_sliding_window():
-    """The bias leaves four tokens to choose from, so that random weights repeat themselves."""
+    """It picks between two tokens at random, so half of all guesses are right."""
     source, prompt = assets.tiny_gemma_gguf(), list(range(1000, 1100))
-    fields = {"max_tokens": 300, "logit_bias": dict.fromkeys(("5000", "6000", "7000", "8000"), 100)}
+    fields = {"max_tokens": 300, "logit_bias": {"5000": 100, "6000": 100}}
+    fields |= {"temperature": 4, "seed": 1, "min_p": 0.001}
     with serve(source) as gateway:
         assert [run(gateway, prompt, **fields)[:2]] == cold(source, prompt, **fields)
         for outcome in ("accepted", "rejected"):

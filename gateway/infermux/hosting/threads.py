@@ -88,6 +88,8 @@ async def engine_thread(load: Callable[[], W]) -> AsyncIterator[EngineThread[W]]
     helpers = ThreadPoolExecutor(4, "infermux-helper")
 
     def life() -> str:
+        # What was freed for it, such as a tokenizer that counted its prompt, may still be resident.
+        release_memory()
         # A panic in a Rust library is a BaseException.
         try:
             worker = load()

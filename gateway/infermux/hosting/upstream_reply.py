@@ -217,7 +217,7 @@ def _is_json(text: str) -> bool:
 
 _OVERFLOW = re.compile(
     r"context.length.exceeded|maximum context length|exceeds? (the )?(available |model )?"
-    r"(max(imum)? )?(context|length)|prompt is too long",
+    r"(max(imum)? )?(context|length)|prompt is too long|tokens\) is too large to process",
     re.IGNORECASE,
 )
 _WINDOW = re.compile(r"(?:context length is|context size \(|max length:?) ?(\d{1,12})")

@@ -121,7 +121,7 @@ class JsonTokenizer:
         """An encoder's whole input, of one text or two: its tokens, and their types."""
         markers = self.vocabulary.control
         texts = [_broken(part, markers) for part in (text, second) if part is not None]
-        encoded = self._tokenizer.encode(*texts)
+        encoded = self._tokenizer.encode(texts[0] if second is None else texts)
         return encoded.ids, encoded.type_ids
 
     def piece(self, token: int) -> bytes:

@@ -2,18 +2,20 @@
 
 import contextlib
 import os
+import secrets
 import signal
 import subprocess
 import tempfile
 
 import psutil
 
-from infermux.testing import run_gateway, wait_until
+from infermux.testing import run_gateway
 from infermux.testing.conformance import EngineConformance
 from tests import assets
-from tests.support import QUESTION, OfficialClient, alive, free_port, instances, text_of
+from tests.support import QUESTION, OfficialClient, alive, error_of, free_port, instances, text_of
 
 GREEDY = {"temperature": 0, "max_tokens": 12}
+RAY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_TOKEN": secrets.token_hex()}
 
 
 def vllm(source=assets.SMOL, **options):
@@ -52,7 +54,7 @@ def ray_cluster():
         command = [assets.vllm_env() / "ray", "start", "--head", "--block", f"--port={port}"]
         command += ["--node-ip-address=127.0.0.1", "--include-dashboard=false", "--num-cpus=4"]
         command += ["--disable-usage-stats", "--object-store-memory=200000000"]
-        env = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "PYTHONUNBUFFERED": "1"}
+        env = os.environ | RAY | {"PYTHONUNBUFFERED": "1"}
         with subprocess.Popen(
             [*command, f"--temp-dir={folder}"],
             env=env,
@@ -62,7 +64,7 @@ def ray_cluster():
         ) as head:
             try:
                 assert any("Ray runtime started" in line for line in head.stdout)
-                yield f"127.0.0.1:{port}", psutil.Process(head.pid)
+                yield f"127.0.0.1:{port}"
             finally:
                 for process in psutil.Process(head.pid).children(True):
                     with contextlib.suppress(psutil.Error):
@@ -70,16 +72,13 @@ def ray_cluster():
                 os.killpg(head.pid, signal.SIGKILL)
 
 
-def test_on_a_ray_cluster():
-    def workers():
-        return [p for p in head.children(True) if alive(p.pid) and "RayWorker" in str(p.cmdline())]
-
-    with ray_cluster() as (address, head):
+def test_it_joins_a_ray_cluster_where_the_cpu_build_can_place_no_worker():
+    with ray_cluster() as address:
         variant = vllm(ray=address) | {"context": 1024}
         variant["options"]["args"] += ["--kv-cache-memory-bytes", 2**28]
         variant["env"] |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-        variant["env"] |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        variant["env"] |= RAY
         with run_gateway({"models": {"m": variant}}) as gateway:
-            assert "Paris" in text_of(gateway.chat(QUESTION, **GREEDY))
-            assert workers()
-        wait_until(lambda: not workers())
+            message = error_of(gateway.chat(QUESTION, **GREEDY), 502, "engine_failed")
+    # It says this only once it has connected.
+    assert "current platform cpu does not support ray" in message

@@ -41,6 +41,7 @@ _MARK = "INFERMUX_PROCESS"
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _SECRET = re.compile(r"(^|[-_])(key|token|secret|password)$", re.IGNORECASE)
 _ERROR = re.compile(r"\w(Error|Exception): |\berror\b.*: ")
+_MILD = re.compile(r"\b(DEBUG|INFO|WARN(ING)?)\b")
 _NO_MEMORY = re.compile(
     r"out.of.(\w+.)?(memory|resources)|(fail\w+|unable) to alloc|bad_alloc|cannot allocate memory"
     r"|less than (desired|requested) \w* ?memory|no available memory|available KV cache memory \(",
@@ -136,7 +137,7 @@ class Process:
     def tail(self) -> str:
         """The log's last lines, after its first error: the cause is often far from the end."""
         lines = list(self.log)
-        first = [line for line in lines[:-8] if _ERROR.search(line)][:1]
+        first = [line for line in lines[:-8] if _ERROR.search(line) and not _MILD.search(line)][:1]
         shown = " | ".join(line[-300:] for line in (*first, *lines[-8:]))
         return f"Its log ends: {quote(shown, 3000)}." if shown else "It logged nothing."
 

@@ -29,6 +29,8 @@ def vllm(source=assets.SMOL, **options):
 
 
 class TestVllm(OfficialClient, EngineConformance):
+    cache_block = 128
+
     @classmethod
     def variant(cls):
         return vllm() | {"context": 1024}

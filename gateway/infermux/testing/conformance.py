@@ -52,6 +52,8 @@ class EngineConformance:
     knows_facts = True
     # Whether a repeated prompt must be reported as cached.
     caches_prompts = True
+    # The tokens in each block of that cache, if it keeps only whole ones.
+    cache_block = 1
 
     @classmethod
     def variant(cls) -> dict[str, Any]:
@@ -160,7 +162,8 @@ class EngineConformance:
         first, second = (_ok(gateway.chat(text, max_tokens=1))["usage"] for _ in range(2))
         assert first["prompt_tokens_details"]["cached_tokens"] < first["prompt_tokens"] / 2
         cached = second["prompt_tokens_details"]["cached_tokens"]
-        least = 0.85 * second["prompt_tokens"] if self.caches_prompts else 0
+        whole_blocks = (second["prompt_tokens"] - 1) // self.cache_block * self.cache_block
+        least = min(0.85 * second["prompt_tokens"], whole_blocks) if self.caches_prompts else 0
         assert least <= cached <= second["prompt_tokens"]
 
     def test_completion(self, gateway: RunningGateway) -> None:

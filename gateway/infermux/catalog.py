@@ -18,11 +18,11 @@ from infermux.core.errors import ConfigError, InfermuxError, InvalidModel, did_y
 from infermux.core.request import Modality
 from infermux.hosting.server import ServerEngine
 from infermux.hosting.threads import in_background
-from infermux.isolation.engine import Isolated
-from infermux.models.formats import FORMATS, projects_into
+from infermux.isolation.engine import Isolated, with_child
+from infermux.models.formats import FORMATS, OtherFormat, projects_into
 from infermux.models.library import obtain
 from infermux.models.progress import Progress
-from infermux.models.sources import Source, UrlSource, parse_source
+from infermux.models.sources import HubSource, Source, UrlSource, parse_source
 from infermux.registry import Plugins
 
 Devices = Callable[[], Iterable[Device]]
@@ -55,6 +55,7 @@ class Entry:
         # Why the last attempt to resolve it failed.
         self.problem: InfermuxError | None = None
         self._progress = Progress()
+        self._origins = plugins.origins
         self._work: dict[bool, asyncio.Task[Resolved | None]] = {}
         engines = _candidates(config, key, plugins)
         self._source: Source | None = None
@@ -160,6 +161,34 @@ class Entry:
             raise InvalidModel(cause, "Correct `projector`.")
         return structs.replace(weights, projector=named)
 
+    def _obtain(
+        self, source: HubSource | Path, reasons: dict[str, str | None], *, fetch: bool
+    ) -> Weights | None:
+        """Weights for an engine that is available. `reasons` says why each is not."""
+
+        def get(engines: list[Engine]) -> Weights | None:
+            readable = {name for engine in engines for name in engine.formats}
+            return obtain(source, readable, fetch=fetch, progress=self._progress)
+
+        available = [engine for engine in self.engines if not reasons[engine.name]]
+        try:
+            return get([engine for engine in available if not engine.last_resort] or available)
+        except OtherFormat as error:
+            readers = [e for e in self.engines if set(e.formats).intersection(error.formats)]
+            # A tag asks for a quantisation, which the weights as they are would not be.
+            tagged = isinstance(source, HubSource) and source.tag
+            if (spare := [engine for engine in readers if engine in available]) and not tagged:
+                return get(spare)
+            missing = (_unavailable(e.name, why) for e in readers if (why := reasons[e.name]))
+            raise InvalidModel(error.cause, " ".join((error.remedy, *missing))) from None
+
+    def _placed(self, engine: Engine, variant: Variant, found: Capabilities) -> Resolved:
+        """With a process of its own, if the engine asks for one and the config doesn't object."""
+        origin = self._origins.get(engine.name)
+        if found.isolate and origin and runs_in_process(engine) and not self.config.isolation:
+            return Resolved(Isolated(engine, origin), variant, with_child(found))
+        return Resolved(engine, variant, found)
+
     async def _resolve(self, *, fetch: bool) -> Resolved | None:
         reasons = {engine.name: self.unavailable(engine) for engine, _ in self._engines}
         if all(reasons.values()):
@@ -167,17 +196,12 @@ class Entry:
         engines, source = self._engines, self._source
         weights: Weights | None = None
         if source is not None and not isinstance(source, UrlSource):
-            readable = {name for e, _ in engines if not reasons[e.name] for name in e.formats}
-            weights = await in_background(
-                lambda: obtain(source, readable, fetch=fetch, progress=self._progress)
-            )
+            weights = await in_background(lambda: self._obtain(source, reasons, fetch=fetch))
             if weights is None:
                 return None
             weights = await in_background(functools.partial(self._with_projector, weights))
             engines = [pair for pair in engines if weights.format in pair[0].formats]
-            engines.sort(
-                key=lambda p: (p[0].formats.index(weights.format), isinstance(p[0], ServerEngine))
-            )
+            engines.sort(key=lambda pair: _preference(pair[0], weights.format))
         refusals, missing = [], []
         for engine, options in engines:
             if reason := reasons[engine.name]:
@@ -194,7 +218,7 @@ class Entry:
                         f"It cannot use {' or '.join(kinds)}:", " ".join(reasons_given)
                     )
                 allowed = found.modalities & (self.modalities or found.modalities)
-                self.resolved = Resolved(
+                self.resolved = self._placed(
                     engine, variant, structs.replace(found, modalities=allowed)
                 )
                 return self.resolved
@@ -222,6 +246,11 @@ def build_catalog(
         }
     except ConfigError as error:
         raise ConfigError(f"{config.origin}: {error.cause}", error.remedy) from None
+
+
+def _preference(engine: Engine, weights_format: str) -> tuple[bool, int, bool]:
+    rank = engine.formats.index(weights_format)
+    return engine.last_resort, rank, isinstance(engine, ServerEngine)
 
 
 def _unavailable(engine: str, reason: str | None) -> str:

@@ -38,6 +38,12 @@ main(socket)
 """
 
 
+def with_child(found: Capabilities) -> Capabilities:
+    """With the memory that the process itself takes."""
+    memory = structs.replace(found.memory, host=found.memory.host + _CHILD_BYTES)
+    return structs.replace(found, memory=memory)
+
+
 class Isolated(Engine):
     """`origin` is the plugin's entry point, and `devices` lists what the gateway sees."""
 
@@ -46,6 +52,7 @@ class Isolated(Engine):
     ) -> None:
         self.name, self.formats = engine.name, engine.formats
         self.options, self.device_kinds = engine.options, engine.device_kinds
+        self.last_resort = engine.last_resort
         self.unavailable = engine.unavailable  # type: ignore[method-assign]
         self._origin = origin
         self._devices = devices
@@ -54,9 +61,7 @@ class Isolated(Engine):
         # For the gateway's own environment, the inventory has already asked about each device.
         devices = [d for d in self._devices() if variant.python and d.kind in self.device_kinds]
         async with self._child(variant) as child:
-            found: Capabilities = await child.load("inspect", variant, devices)
-        memory = structs.replace(found.memory, host=found.memory.host + _CHILD_BYTES)
-        return structs.replace(found, memory=memory)
+            return with_child(await child.load("inspect", variant, devices))
 
     @contextlib.asynccontextmanager
     async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:

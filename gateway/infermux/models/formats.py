@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 from xml.etree import ElementTree
@@ -11,9 +11,17 @@ from msgspec import Struct
 
 from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel, did_you_mean, quote
+from infermux.models import litertlm, pte
 from infermux.models.gguf_header import MAGIC, read_header
+from infermux.models.on_device import (
+    BROWSER_BUNDLE,
+    FILE_FORMATS,
+    builds,
+    pick_build,
+    vocabulary_ggufs,
+)
 
-FORMATS = ("openvino", "gguf", "safetensors")
+FORMATS = ("openvino", "gguf", "safetensors", *FILE_FORMATS)
 IR_MODELS = ("openvino_model.xml", "openvino_language_model.xml", "openvino_encoder_model.xml")
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.(gguf|safetensors)$)", re.IGNORECASE)
 _QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q\d(?:_[a-z0-9]+)*|b?fp?(?:16|32)|mxfp4)(?![a-z0-9])")
@@ -40,10 +48,45 @@ class Selection(Struct, frozen=True):
         return (*self.weights, self.projector) if self.projector else self.weights
 
 
+class OtherFormat(InvalidModel):
+    """A source that only an engine of other `formats` can use."""
+
+    formats: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, cause: str, remedy: str, formats: Sequence[str]) -> "OtherFormat":
+        error = cls(cause, remedy)
+        error.formats = tuple(formats)
+        return error
+
+
 def select_files(
     names: Collection[str], formats: Sequence[str], tag: str | None, where: str
 ) -> Selection:
-    """The fewest of a repository's or folder's files that make one model."""
+    """The fewest of a repository's or folder's files that make one model.
+
+    Where `names` maps each file to its size, a GGUF that is only a vocabulary is passed over.
+    """
+    hollow = vocabulary_ggufs(names) if isinstance(names, Mapping) else []
+    names = [name for name in names if name not in hollow]
+    if selection := _select(names, formats, tag, where, hollow):
+        return selection
+    others = [name for name in FORMATS if _select(names, [name], None, where, hollow)]
+    causes = [f"{where} holds no model in a format that can be used here ({', '.join(formats)})."]
+    causes += [f"{name} is too small to hold weights: it is a vocabulary." for name in hollow[:1]]
+    causes += [f"{name} {BROWSER_BUNDLE}" for name in builds(names, "task")[:1]]
+    remedy = (
+        f"Choose an engine that reads {' or '.join(others)}, which it does hold."
+        if others
+        else "Choose a source with GGUF files, OpenVINO IR, safetensors and a config.json, a "
+        ".litertlm or a .pte."
+    )
+    raise OtherFormat.of(" ".join(causes), remedy, others)
+
+
+def _select(
+    names: list[str], formats: Sequence[str], tag: str | None, where: str, hollow: list[str]
+) -> Selection | None:
     top = sorted(name for name in names if "/" not in name)
     side = tuple(name for name in sorted(names) if _SIDE_FILES.fullmatch(name))
     for wanted in formats:
@@ -57,11 +100,28 @@ def select_files(
             # Some repositories hold the same weights twice, as consolidated.safetensors too.
             shards = tuple(name for name in top if re.fullmatch(r"model(-.+)?\.safetensors", name))
             if shards:
+                # A model's own code is run only where the config trusts it.
+                side += tuple(name for name in top if name.endswith(".py"))
                 return Selection(wanted, tuple(sorted({*shards, *shard_names(shards[0])})), side)
-    raise InvalidModel(
-        f"{where} holds no model in a format that can be used here ({', '.join(formats)}).",
-        "Choose a source with GGUF files, OpenVINO IR, or safetensors and a config.json.",
-    )
+        if wanted in FILE_FORMATS and (found := builds(names, wanted)):
+            chosen = pick_build(found, tag, where)
+            if wanted == "pte":
+                return _program_files(chosen, names, hollow)
+            return Selection(wanted, (chosen,))
+    return None
+
+
+def _program_files(program: str, names: Collection[str], hollow: Sequence[str] = ()) -> Selection:
+    """A .pte has no tokenizer or template, and may keep its weights in a .ptd."""
+    path = PurePosixPath(program)
+    near = [
+        n for n in sorted(names) if PurePosixPath(n).parent in (path.parent, path.parent.parent)
+    ]
+    side = [name for name in near if _SIDE_FILES.fullmatch(PurePosixPath(name).name)]
+    if not any("chat_template" in name for name in side):
+        side += hollow[:1]
+    data = [name for name in (str(path.with_suffix(".ptd")),) if name in names]
+    return Selection("pte", (program, *data), tuple(side))
 
 
 def _gguf_models(names: Collection[str]) -> list[str]:
@@ -118,11 +178,14 @@ def shard_names(name: str) -> tuple[str, ...]:
 def local_weights(path: Path, formats: Sequence[str]) -> Weights:
     """The model in a file or folder. A file's content gives its format, whatever its name."""
     if path.is_dir():
-        names = [child.name for child in path.iterdir() if child.is_file()]
+        names = {child.name: child.stat().st_size for child in path.iterdir() if child.is_file()}
         selection = select_files(names, formats, None, str(path))
-        if selection.format == "gguf" and len(ggufs := _gguf_models(names)) > 1:
+        kind = "GGUF" if selection.format == "gguf" else f".{selection.format}"
+        models = _gguf_models(names) if kind == "GGUF" else builds(names, selection.format)
+        if selection.format in ("gguf", *FILE_FORMATS) and len(models) > 1:
             raise InvalidModel(
-                f"{path} holds several GGUF models: {', '.join(ggufs)}.", "Name one of the files."
+                f"{path} holds several {kind} models: {', '.join(models)}.",
+                "Name one of the files.",
             )
         return checked_weights(path, selection, immutable=False)
     if not path.is_file():
@@ -132,23 +195,37 @@ def local_weights(path: Path, formats: Sequence[str]) -> Weights:
         )
     with path.open("rb") as file:
         start = file.read(64)
-    signs = start.startswith(b"<?xml"), start.startswith(MAGIC), start[8:9] == b"{"
-    if found := next((name for name, sign in zip(FORMATS, signs, strict=True) if sign), None):
+    signs = {
+        "openvino": start.startswith(b"<?xml"),
+        "gguf": start.startswith(MAGIC),
+        "litertlm": start.startswith(litertlm.MAGIC),
+        "pte": start[4:8] == pte.MAGIC,
+        "safetensors": start[8:9] == b"{",
+    }
+    if found := next((name for name, sign in signs.items() if sign), None):
         return _named_file(path, found, formats)
+    if path.suffix == ".task":
+        raise InvalidModel(f"{path} {BROWSER_BUNDLE}", "Use the model's .litertlm.")
     if start.startswith(b"version https://git-lfs"):
         raise InvalidModel(f"{path} is a Git LFS pointer, not the model.", "Run `git lfs pull`.")
     raise InvalidModel(
-        f"{path} is not a GGUF, safetensors or OpenVINO IR file.",
+        f"{path} is not a GGUF, safetensors, OpenVINO IR, .litertlm or .pte file.",
         "If a download was cut short, fetch it again.",
     )
 
 
 def _named_file(path: Path, found: str, formats: Sequence[str]) -> Weights:
     if found not in formats:
-        raise InvalidModel(
+        raise OtherFormat.of(
             f"{path} is in the {found} format, and the engine reads {' and '.join(formats)}.",
             "Leave `engine` out, or choose another.",
+            [found],
         )
+    if found == "litertlm":
+        return checked_weights(path.parent, Selection(found, (path.name,)), False)
+    if found == "pte":
+        names = [child.name for child in path.parent.glob("*")]
+        return checked_weights(path.parent, _program_files(path.name, names), False)
     if found == "gguf":
         projector = _projector(path.name, [child.name for child in path.parent.glob("*")])
         selection = Selection(found, shard_names(path.name), projector=projector)
@@ -173,6 +250,9 @@ def checked_weights(folder: Path, selection: Selection, immutable: bool) -> Weig
         path = files[0]
         if selection.projector and projects_into(folder / selection.projector, path):
             projector = folder / selection.projector
+    elif selection.format in FILE_FORMATS:
+        path = files[0]
+        (pte.read_program if selection.format == "pte" else litertlm.read_bundle)(path)
     elif selection.format == "openvino":
         for file in files:
             if file.suffix == ".xml":
@@ -200,8 +280,10 @@ def _check_gguf(files: Sequence[Path]) -> None:
             "Keep the parts together, with their names ending like -00001-of-00002.gguf.",
         )
     if not any(header.tensors for header in headers):
+        beside = builds([child.name for child in first.path.parent.glob("*")], "pte")
         raise InvalidModel(
-            f"{first.path} holds a vocabulary but no weights.", "Choose a GGUF of the whole model."
+            f"{first.path} holds a vocabulary but no weights.",
+            f"The model is {beside[0]}." if beside else "Choose a GGUF of the whole model.",
         )
     # llama.cpp aborts on these, where it would return an error for most faults.
     for key, most in (("block_count", 512), ("embedding_length", 2**20)):

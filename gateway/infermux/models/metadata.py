@@ -15,6 +15,9 @@ from infermux.core.request import Modality, Sampling
 from infermux.models.formats import read_json
 from infermux.models.gguf_header import read_header
 from infermux.models.kv_cache import config_cache, gguf_cache
+from infermux.models.litertlm import read_bundle
+from infermux.models.on_device import side_folder
+from infermux.models.pte import read_program
 
 # generation_config.json's name for each recommended setting, and GGUF's.
 SAMPLING_KEYS = {
@@ -29,6 +32,10 @@ SAMPLING_KEYS = {
 _SENSES = {"vision": "image", "audio": "audio"}
 _ENCODERS = re.compile(r"bert|mpnet|electra")
 _RANK_POOLING = 4
+# A compiled graph doesn't give its dimensions.
+_COMPILED: dict[str, Any] = {"operation": "generate", "pooling": "last"} | dict.fromkeys(
+    ("vocabulary_size", "hidden_size", "layers", "heads", "kv_full", "kv_sliding", "window"), 0
+)
 
 
 class Metadata(Struct, frozen=True, kw_only=True):
@@ -55,9 +62,10 @@ class Metadata(Struct, frozen=True, kw_only=True):
 
 def read_metadata(weights: Weights) -> Metadata:
     """Blocks for up to a second on a large vocabulary."""
+    readers = {"gguf": _from_gguf, "litertlm": _from_bundle, "pte": _from_program}
     try:
-        if weights.format == "gguf":
-            return msgspec.convert(_from_gguf(weights), Metadata)
+        if weights.format in readers:
+            return msgspec.convert(readers[weights.format](weights), Metadata)
         return msgspec.convert(_from_folder(weights.path), Metadata)
     except (
         ValueError,
@@ -95,6 +103,36 @@ def _from_gguf(weights: Weights) -> dict[str, Any]:
         "hidden_size": header.get("{arch}.embedding_length", 0),
         "layers": header.get("{arch}.block_count", 0),
         **gguf_cache(header),
+    }
+
+
+def _from_bundle(weights: Weights) -> dict[str, Any]:
+    bundle = read_bundle(weights.path)
+    return _COMPILED | {
+        "architecture": bundle.architecture,
+        "modalities": bundle.modalities,
+        # The header has only a default. The limit is in the graph, which the engine asks about.
+        "context": None,
+        "chat_template": bundle.chat_template,
+        "sampling": _sampling(bundle.sampling),
+    }
+
+
+def _from_program(weights: Weights) -> dict[str, Any]:
+    """The config.json beside a .pte describes its source, with a longer window and more senses."""
+    program, folder = read_program(weights.path), side_folder(weights)
+    template = folder_template(folder)
+    for vocabulary in () if template else sorted(folder.glob("*.gguf")):
+        with contextlib.suppress(InvalidModel):
+            template = template or read_header(vocabulary).get("tokenizer.chat_template")
+    return _COMPILED | {
+        "architecture": read_json(folder / "config.json").get("model_type", ""),
+        "modalities": {"text"},
+        "context": program.context,
+        "chat_template": template,
+        "sampling": folder_sampling(folder),
+        "vocabulary_size": program.constant("get_vocab_size") or 0,
+        "layers": program.constant("get_n_layers") or 0,
     }
 
 

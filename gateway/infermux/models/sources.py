@@ -15,7 +15,7 @@ _HUB_ID = re.compile(
     r"(?::(?P<tag>[\w.-]+))?(?:@(?P<revision>\w[\w./-]*))?(?::(?P<late_tag>[\w.-]+))?",
     re.ASCII,
 )
-_FILE_SUFFIXES = (".gguf", ".safetensors", ".xml")
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".xml", ".litertlm", ".pte", ".task")
 
 
 class HubSource(Struct, frozen=True):
@@ -75,4 +75,4 @@ def short_name(source: Source) -> str:
     if isinstance(source, UrlSource):
         return urlsplit(source.url).netloc
     name = source.name if source.name not in ("", "..") else source.resolve().name
-    return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", name, flags=re.IGNORECASE)
+    return re.sub(r"(-\d{5}-of-\d{5})?\.(gguf|litertlm|pte)$", "", name, flags=re.IGNORECASE)

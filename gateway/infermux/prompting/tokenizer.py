@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgspec
 
@@ -10,6 +10,8 @@ from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
 from infermux.models.formats import read_json
 from infermux.models.gguf_header import read_header
+from infermux.models.litertlm import read_bundle
+from infermux.models.on_device import side_folder
 from infermux.models.vocabulary import has_tokenizer_json, tokenizer_json
 
 # Files often name only one end token, and leave out the one that their chat template uses.
@@ -58,29 +60,46 @@ def _broken(text: str, markers: Iterable[str]) -> str:
     return text
 
 
+def _compile(text: str) -> tuple[Any, dict[int, Any]]:
+    """A tokenizer that neither pads nor truncates, and its added tokens."""
+    import tokenizers
+
+    editable: Any = tokenizers.Tokenizer.from_str(text)
+    if hasattr(editable, "compile"):
+        editable.truncation = editable.padding = None
+        compiled = editable.compile()
+        return compiled, compiled.added_tokens
+    # Transformers holds the library below 1.0.
+    editable.no_truncation()
+    editable.no_padding()
+    return editable, editable.get_added_tokens_decoder()
+
+
 class JsonTokenizer:
-    """The tokenizer of a model folder, or of a GGUF that `has_tokenizer_json`. Loading blocks."""
+    """A model's tokenizer.json, or `text` in its place. Loading blocks.
 
-    def __init__(self, weights: Weights) -> None:
-        import tokenizers
+    Some GGUFs (see `has_tokenizer_json`) and some .litertlm bundles have one too.
+    """
 
+    def __init__(self, weights: Weights, text: str | None = None) -> None:
         header = read_header(weights.path) if weights.format == "gguf" else None
         if header and not has_tokenizer_json(header):
             raise InvalidModel(f"Only llama.cpp reads the tokenizer of {weights.path}.")
+        bundled, folder = weights.format == "litertlm", side_folder(weights)
+        if bundled and not (text := read_bundle(weights.path).tokenizer_json()):
+            raise InvalidModel(f"Only LiteRT-LM reads the tokenizer of {weights.path}.")
         try:
             if header:
                 text = msgspec.json.encode(tokenizer_json(header)).decode()
-                editable = tokenizers.Tokenizer.from_str(text)
-            else:
-                editable = tokenizers.Tokenizer.from_file(weights.path / "tokenizer.json")
-            editable.truncation = editable.padding = None
-            self._tokenizer = tokenizer = editable.compile()
-        except (ValueError, TypeError, IndexError, OSError) as error:
+            tokenizer, added = _compile(text or (folder / "tokenizer.json").read_text("utf-8"))
+        except Exception as error:
+            # Before 1.0, the library raises a bare Exception.
             raise InvalidModel(
                 f"The tokenizer of {weights.path} cannot be read ({error}).",
                 "Fetch the model again. A folder needs its tokenizer.json.",
             ) from None
-        self._added = {index: token.content for index, token in tokenizer.added_tokens.items()}
+        self._tokenizer = tokenizer
+        self._added: dict[int, str] = {index: token.content for index, token in added.items()}
         self._bytes = {character: byte for byte, character in enumerate(byte_alphabet())}
         self._byte_level = tokenizer.token_to_id("<0x0A>") is None
 
@@ -92,13 +111,18 @@ class JsonTokenizer:
             )
             usual = header.get("tokenizer.ggml.pre") in ("llama-bpe", "tekken")
             add_bos = bool(header.get("tokenizer.ggml.add_bos_token", usual))
+        elif bundled:
+            # Its runtime adds the first token, and stops at the last.
+            bos, eos, ends, add_bos = None, None, (), False
         else:
-            config = read_json(weights.path / "tokenizer_config.json")
+            config = read_json(folder / "tokenizer_config.json")
             bos, eos = (self._named(config.get(key)) for key in ("bos_token", "eos_token"))
-            listed = read_json(weights.path / "generation_config.json").get("eos_token_id")
+            listed = (
+                read_json(folder / "generation_config.json") or read_json(folder / "config.json")
+            ).get("eos_token_id")
             ends = listed if isinstance(listed, list) else [listed]
             add_bos = bool(config.get("add_bos_token")) or tokenizer.encode("").ids[:1] == [bos]
-        control = {token.content for token in tokenizer.added_tokens.values() if token.special}
+        control = {token.content for token in added.values() if token.special}
         turn_ends = (self._named(name) for name in _TURN_ENDS if name in control)
         self.vocabulary = Vocabulary(
             size=tokenizer.get_vocab_size(),
@@ -112,10 +136,13 @@ class JsonTokenizer:
 
     def _named(self, token: object) -> int | None:
         content = token.get("content") if isinstance(token, dict) else token
-        return self._tokenizer.token_to_id(content) if isinstance(content, str) else None
+        found: int | None = (
+            self._tokenizer.token_to_id(content) if isinstance(content, str) else None
+        )
+        return found
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def encode_input(self, text: str, second: str | None = None) -> tuple[list[int], list[int]]:
         """An encoder's whole input, of one text or two: its tokens, and their types."""
@@ -127,7 +154,7 @@ class JsonTokenizer:
     def piece(self, token: int) -> bytes:
         if token in self._added:
             return self._added[token].encode()
-        text = self._tokenizer.id_to_token(token) or ""
+        text: str = self._tokenizer.id_to_token(token) or ""
         if not self._byte_level:
             byte = re.fullmatch(r"<0x([0-9A-F]{2})>", text)
             return bytes.fromhex(byte[1]) if byte else text.replace("\u2581", " ").encode()

@@ -1,0 +1,105 @@
+"""The `litert` engine: .litertlm bundles, through LiteRT-LM."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from importlib.util import find_spec
+from types import MappingProxyType
+
+from infermux.sdk import (
+    Capabilities,
+    Engine,
+    InvalidModel,
+    MemoryEstimate,
+    Modality,
+    Model,
+    Placement,
+    TokenBackend,
+    Variant,
+    hookimpl,
+    open_token_model,
+)
+from infermux_plugins.litert.info import Info, read_info
+from infermux_plugins.litert.options import Options
+
+# LiteRT-LM's name for each kind of device, best first.
+_BACKENDS = dict.fromkeys(("cuda", "rocm", "metal", "intel-gpu"), "gpu") | {
+    "cpu": "cpu",
+    "npu": "npu",
+}
+_SENSES: tuple[Modality, ...] = ("text", "image", "audio")
+# What the runtime itself gives a bundle that names no length.
+_USUAL_CONTEXT = 4096
+# A bundle doesn't give the size of its cache. SmolLM2's takes 45 KiB a token.
+_TOKEN_BYTES, _RUNTIME_BYTES = 64 * 2**10, 200 * 2**20
+
+
+class LiteRtEngine(Engine):
+    name = "litert"
+    formats = ("litertlm",)
+    options = Options
+    libraries = MappingProxyType({"litert_lm": "litert-lm-api"})
+    device_kinds = tuple(_BACKENDS)
+
+    def unavailable(self) -> str | None:
+        return None if find_spec("litert_lm") else "it needs `pip install litert-lm-api`."
+
+    async def inspect(self, variant: Variant) -> Capabilities:
+        assert variant.weights
+        path = variant.weights.path
+        info = await asyncio.to_thread(read_info, path)
+        if variant.options.speculative and not info.speculates:
+            cause = f"{path.name} has no drafter for speculative decoding."
+            raise InvalidModel(cause, "Remove `options.speculative`.")
+        context = _longest(info)
+        return Capabilities(
+            # A bundle without the encoder would take an image or a sound, and ignore it.
+            modalities=frozenset(sense for sense in _SENSES if sense in info.backends),
+            features=frozenset({"completion", "response_format", "tools"}),
+            context=context,
+            memory=MemoryEstimate(
+                fixed=path.stat().st_size + (0 if info.dynamic else context * _TOKEN_BYTES),
+                per_token=_TOKEN_BYTES if info.dynamic else 0,
+                host=_RUNTIME_BYTES,
+            ),
+            refusals=_refusals(info, variant.options),
+            # The runtime maps the file, and dies if it is overwritten.
+            isolate=not variant.weights.immutable,
+        )
+
+    @contextlib.asynccontextmanager
+    async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
+        assert variant.weights and placement.context
+        info = await asyncio.to_thread(read_info, variant.weights.path)
+        context = min(placement.context, _longest(info))
+
+        def load() -> TokenBackend:
+            from infermux_plugins.litert.backend import Backend
+            from infermux_plugins.litert.loading import load_engine
+
+            assert variant.weights
+            backend = _BACKENDS[placement.devices[0].kind]
+            engine = load_engine(variant, info, backend, context, placement.threads)
+            return Backend(engine, variant.weights, info, context)
+
+        async with open_token_model(load, variant, context) as model:
+            yield model
+
+
+def _longest(info: Info) -> int:
+    return info.context if info.context > 0 else _USUAL_CONTEXT
+
+
+def _refusals(info: Info, options: Options) -> dict[str, str]:
+    built_for = info.backends["text"] or ["cpu", "gpu"]
+    why = f"the bundle is built for the {' or '.join(name.upper() for name in built_for)}."
+    refusals = {kind: why for kind, backend in _BACKENDS.items() if backend not in built_for}
+    if not options.dispatch_libraries:
+        needs = "an NPU needs `options.dispatch_libraries`, the folder of its LiteRT libraries."
+        refusals.setdefault("npu", needs)
+    return refusals
+
+
+@hookimpl
+def infermux_engines() -> list[Engine]:
+    return [LiteRtEngine()]

@@ -1,0 +1,213 @@
+"""Replies from LiteRT-LM, one at a time, each continuing the last one's conversation if it can."""
+
+import contextlib
+import secrets
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import litert_lm
+
+from infermux.sdk import (
+    MEDIA_MARK,
+    ContextLengthExceeded,
+    EngineFailed,
+    InvalidRequest,
+    Job,
+    Media,
+    MediaTokens,
+    Sampling,
+    SerialBackend,
+    Weights,
+    content_token,
+    quote,
+    read_bundle,
+    samples,
+)
+from infermux_plugins.litert.info import Info
+from infermux_plugins.litert.messages import VERBATIM, Channels, media_marker, message
+from infermux_plugins.litert.schemas import Constraint
+from infermux_plugins.litert.tokenizer import BundleTokenizer
+
+# Left unset, the runtime would take 1, and never sample.
+_TOP_K = 64
+# Gemma 4's, which are the most of any bundle known: for an image, and for a second of sound.
+_IMAGE_TOKENS, _SAMPLES_A_TOKEN, _MARKER_TOKENS = 280, 640, 5
+_POLL_SECONDS = 0.05
+
+
+@dataclass
+class _Task:
+    # The prompt, without the token that the runtime begins with.
+    text: str
+    max_tokens: int
+    constraint: Constraint | None
+
+
+@dataclass
+class _Session:
+    conversation: Any
+    # What is fixed when a conversation is made.
+    settings: tuple[object, ...]
+    # What its cache holds, up to the token that ended the last reply.
+    text: str = ""
+    media: list[int] = field(default_factory=list)
+
+
+class Backend(SerialBackend[_Task]):
+    def __init__(self, engine: Any, weights: Weights, info: Info, context: int) -> None:
+        super().__init__()
+        self._engine, self._info, self._context = engine, info, context
+        bundle = read_bundle(weights.path)
+        self._channels = bundle.channels
+        self.tokenizer = BundleTokenizer(engine, weights, bundle)
+        encoders = {"image": engine.vision_backend, "audio": engine.audio_backend}
+        self._markers = {name: media_marker(engine, name) for name in encoders if encoders[name]}
+        self._session: _Session | None = None
+
+    def media_tokens(self, media: Media) -> MediaTokens:
+        """At most so many. The true count is known once the prompt has been read."""
+        if media.modality == "image":
+            size = self._info.image_tokens if self._info.image_tokens > 0 else _IMAGE_TOKENS
+        else:
+            size = len(samples(media)) // _SAMPLES_A_TOKEN
+        return MediaTokens([content_token(media)] * (size + _MARKER_TOKENS), size + _MARKER_TOKENS)
+
+    def prepare(self, job: Job) -> _Task:
+        if (job.sampling.repetition_penalty or 1) < 1:
+            cause = "LiteRT-LM takes no `repetition_penalty` below 1."
+            raise InvalidRequest(cause, "Raise it.", param="repetition_penalty")
+        if not (text := job.text.removeprefix(self.tokenizer.opening)):
+            raise InvalidRequest("The prompt is empty.", "Send some text.", param="prompt")
+        # As text, a marker that a user wrote takes a token more or less.
+        size = sum(len(self.tokenizer.encode(part)) for part in job.text.split(MEDIA_MARK))
+        size += sum(token < 0 for token in job.tokens)
+        if size >= self._context:
+            raise ContextLengthExceeded.of(size, self._context)
+        constraint = None if job.schema is None else Constraint(job.schema)
+        return _Task(text, min(job.max_tokens, self._context - size), constraint)
+
+    def serve(self, job: Job, prepared: _Task) -> None:
+        reply = None
+        try:
+            session, unread = self._resume(job, prepared)
+            reply = self._write(job, prepared, session, unread)
+        except RuntimeError as error:
+            said = quote(str(error).partition("\n")[0], 300)
+            raise EngineFailed(f"LiteRT-LM failed: {said}.", "Retry.") from None
+        finally:
+            # A conversation that was cancelled never answers again, and none can be rewound.
+            if reply is None:
+                self._forget()
+        if reply is not None:
+            session.text = prepared.text + reply
+            session.media = [content_token(item) for item in job.media]
+
+    def _resume(self, job: Job, task: _Task) -> tuple[_Session, str]:
+        """A conversation, and the text that it has yet to read."""
+        sampling, session = job.sampling, self._session
+        settings = sampling.temperature, sampling.top_k, sampling.top_p, bool(task.constraint)
+        # A seed takes effect only in a new conversation.
+        if session and session.settings == settings and sampling.seed is None:
+            media = [content_token(item) for item in job.media[: len(session.media)]]
+            for end in map(self.tokenizer.spell, self.tokenizer.vocabulary.ends):
+                unread = task.text.removeprefix(session.text + end)
+                if 0 < len(unread) < len(task.text) and media == session.media:
+                    return session, unread
+        self._forget()
+        guidance = litert_lm.LiteRtLmConstraintProviderType.LL_GUIDANCE
+        held = litert_lm.ConstrainedDecodingConfig(enable=True, provider=guidance)
+        conversation = self._engine.create_conversation(
+            chat_template=VERBATIM,
+            automatic_tool_calling=False,
+            filter_channel_content_from_kv_cache=False,
+            sampler_config=self._sampler(sampling),
+            constrained_decoding_config=held if task.constraint else None,
+            # A drafter knows nothing of the grammar.
+            enable_speculative_decoding=False if task.constraint else None,
+        )
+        self._session = _Session(conversation, settings)
+        return self._session, task.text
+
+    def _sampler(self, sampling: Sampling) -> Any:
+        temperature = 1.0 if sampling.temperature is None else sampling.temperature
+        top_p = 1.0 if sampling.top_p is None else sampling.top_p
+        if temperature < 1e-4 or not top_p:
+            return litert_lm.SamplerConfig(top_k=1, top_p=1.0, temperature=1.0, seed=0)
+        top_k = sampling.top_k if sampling.top_k and sampling.top_k > 0 else _TOP_K
+        return litert_lm.SamplerConfig(
+            top_k=min(top_k, self.tokenizer.vocabulary.size),
+            top_p=top_p,
+            temperature=temperature,
+            seed=secrets.randbits(31) if sampling.seed is None else sampling.seed % 2**31,
+        )
+
+    def _write(self, job: Job, task: _Task, session: _Session, unread: str) -> str | None:
+        """The reply, if the conversation's cache holds exactly that and can go on."""
+        conversation, constraint = session.conversation, task.constraint
+        media = job.media[len(session.media) :]
+        job.cached = conversation.token_count if session.text else 0
+        chunks = conversation.send_message_async(
+            message(unread, media, self._markers),
+            max_output_tokens=task.max_tokens,
+            repetition_penalty_config=_penalties(job.sampling),
+            response_format=constraint and litert_lm.ResponseFormat.json(constraint.schema),
+        )
+        channels, reply, sent = Channels(self._channels, unread), "", 0
+        with self._watching(job, conversation):
+            for text in filter(None, map(channels.text_of, chunks)):
+                reply += text
+                if not constraint or constraint.streams:
+                    job.emit_text(constraint.restore(text) if constraint else text)
+                    sent += 1
+        if not self.wanted(job):
+            return None
+        total, last = conversation.token_count, conversation.get_benchmark_info()
+        job.measured = job.cached + last.last_prefill_token_count
+        if media:
+            job.measured = total - last.last_decode_token_count
+        written = total - job.measured
+        cut = written >= task.max_tokens or total >= self._context
+        if constraint and not cut:
+            constraint.check(constraint.restore(reply))
+        # A chunk may hold several tokens, and the last token has none.
+        rest = constraint.restore(reply) if constraint and not constraint.streams else ""
+        if rest or written > sent:
+            job.emit_text(rest, min(written, task.max_tokens) - sent)
+        job.finish("length" if cut else "stop")
+        whole = not (cut or constraint) and len(self.tokenizer.encode(reply)) + 1 == written
+        return reply if whole else None
+
+    @contextlib.contextmanager
+    def _watching(self, job: Job, conversation: Any) -> Iterator[None]:
+        """Cancel from another thread, since this one is blocked for as long as a prompt takes."""
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(_POLL_SECONDS):
+                if not self.wanted(job):
+                    conversation.cancel_process()
+
+        watcher = threading.Thread(target=watch, name="infermux-litert-cancel", daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()
+
+    def _forget(self) -> None:
+        if self._session:
+            self._session.conversation.close()
+        self._session = None
+
+    def close(self) -> None:
+        self._forget()
+        self._engine.close()
+
+
+def _penalties(sampling: Sampling) -> Any:
+    names = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+    given = {name: value for name in names if (value := getattr(sampling, name))}
+    return litert_lm.RepetitionPenaltyConfig(**given) if given else None

@@ -1,0 +1,69 @@
+"""A bundle's tokenizer: its tokenizer.json, or else SentencePiece through the runtime."""
+
+from typing import Any
+
+from infermux.sdk import Bundle, InvalidModel, JsonTokenizer, Tokenizer, Vocabulary, Weights
+
+_UNKNOWN, _CONTROL, _USER_DEFINED, _BYTE = 2, 3, 4, 6
+# The runtime looks for these in a prompt's text, whether or not they are tokens.
+_MEDIA_MARKERS = frozenset(
+    f"<{marker}>"
+    for sense in ("image", "audio")
+    for marker in (f"start_of_{sense}", f"{sense}_soft_token", f"|{sense}|")
+)
+
+
+class BundleTokenizer:
+    def __init__(self, engine: Any, weights: Weights, bundle: Bundle) -> None:
+        pieces = bundle.pieces()
+        self._inner: Tokenizer = (
+            _SentencePiece(engine, pieces) if pieces else JsonTokenizer(weights)
+        )
+        self.piece = self._inner.piece
+        own, bos = self._inner.vocabulary, engine.bos_token_id
+        ends = [tokens[0] for tokens in engine.eos_token_ids if len(tokens) == 1]
+        if not all(0 <= token < own.size for token in (bos or 0, *ends)):
+            cause = f"{weights.path} starts or stops on a token that its tokenizer lacks."
+            raise InvalidModel(cause, "Export it again.")
+        channels = {marker.strip() for pair in bundle.channels.values() for marker in pair}
+        self.vocabulary = Vocabulary(
+            size=own.size,
+            control=own.control,
+            added=(own.added | _MEDIA_MARKERS | channels) - own.control,
+            bos=bos,
+            eos=next(iter(ends), None),
+            add_bos=bos is not None,
+            ends=frozenset(ends),
+        )
+        # The runtime begins every conversation with this itself.
+        self.opening = "" if bos is None else self.spell(bos)
+
+    def spell(self, token: int) -> str:
+        return self.piece(token).decode(errors="replace")
+
+    def encode(self, text: str) -> list[int]:
+        if self.vocabulary.bos is not None and text.startswith(self.opening):
+            return [self.vocabulary.bos, *self._inner.encode(text.removeprefix(self.opening))]
+        return self._inner.encode(text)
+
+
+class _SentencePiece:
+    def __init__(self, engine: Any, pieces: list[Any]) -> None:
+        self._engine, self._pieces = engine, pieces
+        self.vocabulary = Vocabulary(
+            size=len(pieces),
+            control=frozenset(piece.text for piece in pieces if piece.kind in (_UNKNOWN, _CONTROL)),
+            added=frozenset(piece.text for piece in pieces if piece.kind == _USER_DEFINED),
+            bos=None,
+            eos=None,
+            add_bos=False,
+            ends=frozenset(),
+        )
+
+    def encode(self, text: str) -> list[int]:
+        # The call takes a C string. A NUL is one token, as this stand-in for it is.
+        return list(self._engine.tokenize(text.replace("\0", "\1"))) if text else []
+
+    def piece(self, token: int) -> bytes:
+        text, kind = self._pieces[token]
+        return bytes.fromhex(text[3:5]) if kind == _BYTE else text.replace("\u2581", " ").encode()

@@ -122,13 +122,16 @@ class _Child(Model):
         return True
 
     async def load(self, *call: object) -> Any:
-        """A call before the model is ready, whose crash is reported with the log."""
+        """A call before the model is ready, whose failure is reported with the log."""
         watching = asyncio.create_task(self.process.died(max(self._hang_timeout, _LOAD_SECONDS)))
         try:
             return await self._ask(*call)
-        except InfermuxError:
+        except InfermuxError as error:
             if self.process.ended.done():
                 raise await self.process.failure("did not load the model") from None
+            if type(error) is EngineFailed and self.process.log:
+                # A native library often says why only there.
+                raise EngineFailed(f"{error.cause} {self.process.tail()}", error.remedy) from None
             raise
         finally:
             watching.cancel()

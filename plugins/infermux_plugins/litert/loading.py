@@ -47,5 +47,5 @@ def load_engine(variant: Variant, info: Info, backend: str, context: int, thread
     except RuntimeError:
         raise EngineFailed(
             f"LiteRT-LM could not load {variant.weights.path.name} on the {backend.upper()}.",
-            "It has written the reason to standard error. A GPU needs a Vulkan or Metal driver.",
+            "See its log for the reason. A GPU needs a Vulkan or Metal driver.",
         ) from None

@@ -1,0 +1,102 @@
+"""A program on this machine's CPU, a step at a time.
+
+ExecuTorch's own text runner aborts on a character that is split across tokens, and refuses a
+prompt longer than one step.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from executorch.extension.pybindings import portable_lib
+from numpy.typing import NDArray
+
+from infermux.sdk import (
+    Choice,
+    Choices,
+    InvalidModel,
+    Job,
+    JsonTokenizer,
+    SerialBackend,
+    Weights,
+    quote,
+    read_program,
+    shared_prefix,
+)
+from infermux_plugins.executorch.options import Options
+
+_KERNELS = ("extension/llm/custom_ops/*custom_ops_aot_lib.*", "kernels/quantized/*_ops_aot_lib.*")
+# Operators that show a cache to be a ring, in which new tokens overwrite old ones.
+_RING = ("with_indices", "remainder")
+
+
+class HostBackend(SerialBackend[Choice]):
+    def __init__(self, weights: Weights, options: Options, threads: int) -> None:
+        super().__init__()
+        self.tokenizer = JsonTokenizer(weights)
+        self._choices = Choices(self.tokenizer)
+        self._files = [str(file) for file in weights.files]
+        program = read_program(weights.path)
+        tokens, positions = program.methods["forward"]
+        self._batch = min(options.batch, tokens.sizes[1])
+        # Optimum's exports take each token's position, and ExecuTorch's own take the first's.
+        self._all_positions = positions.sizes[0] > 1
+        # What the program's cache holds.
+        self._held: list[int] = []
+        # Importing their modules would load these too, along with torch's compiler.
+        package = Path(portable_lib.__file__).parents[2]
+        for library in (found for pattern in _KERNELS for found in package.glob(pattern)):
+            torch.ops.load_library(str(library))
+        portable_lib._unsafe_reset_threadpool(options.threads or threads)
+        try:
+            self._module: Any = portable_lib._load_for_executorch(*self._files)
+            self._rewinds, self._restarts = self._try_cache()
+        except RuntimeError as error:
+            cause = f"ExecuTorch cannot run {weights.path}: {quote(str(error), 300)}."
+            remedy = "Export it with this release, and keep any .ptd beside it under the same name."
+            raise InvalidModel(cause, remedy) from None
+        if any(sign in name for name in program.operators for sign in _RING):
+            self._rewinds = False
+
+    def _try_cache(self) -> tuple[bool, bool]:
+        """Whether a position can be written again, and whether the first one clears the state.
+
+        A recurrent layer makes the first untrue, and the file doesn't say if it has one.
+        """
+        first, second, second_again, first_again = (self._step([5 + at], at) for at in (0, 1, 1, 0))
+        return (
+            np.allclose(second, second_again, atol=1e-4),
+            np.allclose(first, first_again, atol=1e-4),
+        )
+
+    def _step(self, tokens: list[int], at: int) -> NDArray[np.float32]:
+        """The logits that follow the last token."""
+        positions = list(range(at, at + (len(tokens) if self._all_positions else 1)))
+        logits = self._module.forward((torch.tensor([tokens]), torch.tensor(positions)))[0]
+        return np.array(logits.float().numpy().reshape(-1, logits.shape[-1])[-1])
+
+    def prepare(self, job: Job) -> Choice:
+        return self._choices(job)
+
+    def serve(self, job: Job, prepared: Choice) -> None:
+        # The last token is always read again, for its logits.
+        keep = shared_prefix(self._held, job.tokens[:-1])
+        if keep < len(self._held) and not self._rewinds:
+            keep = 0
+        if not keep and not self._restarts:
+            self._module = None
+            self._module = portable_lib._load_for_executorch(*self._files)
+        del self._held[keep:]
+        job.cached, unread = keep, job.tokens[keep:]
+        while self.wanted(job):
+            tokens, unread = unread[: self._batch], unread[self._batch :]
+            logits = self._step(tokens, len(self._held))
+            self._held += tokens
+            if not unread:
+                if (token := prepared(logits)) is None:
+                    return
+                unread = [token]
+
+    def close(self) -> None:
+        self._module = None

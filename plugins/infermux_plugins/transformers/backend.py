@@ -1,0 +1,99 @@
+"""Replies from Transformers, one at a time."""
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+
+from infermux.sdk import (
+    Choice,
+    Choices,
+    EngineFailed,
+    InfermuxError,
+    InvalidModel,
+    InvalidRequest,
+    Job,
+    JsonTokenizer,
+    Media,
+    MediaTokens,
+    Placement,
+    SerialBackend,
+    Variant,
+    content_token,
+    quote,
+)
+from infermux_plugins.transformers.loading import load_model, sources
+from infermux_plugins.transformers.options import Options
+from infermux_plugins.transformers.ranks import Ranks
+from infermux_plugins.transformers.runner import Order, Runner
+from infermux_plugins.transformers.senses import Senses
+
+
+class Backend(SerialBackend[Choice]):
+    def __init__(self, variant: Variant, placement: Placement) -> None:
+        super().__init__()
+        options: Options = variant.options
+        self.tokenizer = _load_tokenizer(variant)
+        self._choices = Choices(self.tokenizer)
+        self._senses = Senses.of(variant)
+        threads = options.threads or placement.threads
+        self._runner: Runner | Ranks
+        if (ranks := max(options.tensor_parallel, len(placement.devices))) > 1:
+            self._runner = Ranks(variant, placement.devices, ranks, max(threads // ranks, 1))
+        else:
+            model = load_model(variant, placement.devices[0], threads)
+            self._runner = Runner(model, self._senses, options.batch)
+
+    def media_tokens(self, media: Media) -> MediaTokens:
+        assert self._senses
+        size = len(self._senses.columns(media)["input_ids"])
+        return MediaTokens([content_token(media)] * size, size)
+
+    def prepare(self, job: Job) -> Choice:
+        if job.tokens[-1] < 0:
+            raise InvalidRequest("The prompt ends with media.", "Add some text after it.")
+        return self._choices(job)
+
+    def serve(self, job: Job, prepared: Choice) -> None:
+        order = Order(job.tokens, job.media, job.max_tokens)
+        try:
+            self._runner.run(order, _Reply(self, job, prepared))
+        except torch.OutOfMemoryError:
+            cause = "The device ran out of memory."
+            raise EngineFailed(cause, "Lower `context` or `options.batch`.") from None
+        except (ValueError, IndexError, TypeError) as error:
+            cause = f"Transformers failed: {type(error).__name__}: {quote(str(error), 400)}."
+            raise EngineFailed(cause, "Change the request, or try another engine.") from None
+
+    def close(self) -> None:
+        self._runner.close()
+
+
+class _Reply:
+    def __init__(self, backend: Backend, job: Job, choice: Choice) -> None:
+        self._backend, self._job, self._choice = backend, job, choice
+
+    def reading(self, cached: int) -> bool:
+        self._job.cached = cached
+        return self._backend.wanted(self._job)
+
+    def choose(self, logits: NDArray[np.float32]) -> int | None:
+        try:
+            return self._choice(logits) if self._backend.wanted(self._job) else None
+        except InfermuxError as error:
+            # Other processes may be waiting to hear that the reply is over.
+            self._job.fail(error.fresh())
+            return None
+
+
+def _load_tokenizer(variant: Variant) -> JsonTokenizer:
+    assert variant.weights
+    folder = variant.weights.path
+    if (folder / "tokenizer.json").is_file():
+        return JsonTokenizer(variant.weights)
+    try:
+        converted = transformers.AutoTokenizer.from_pretrained(folder, **sources(variant.options))
+        return JsonTokenizer(variant.weights, converted.backend_tokenizer.to_str())
+    except (ImportError, ValueError, OSError, AttributeError) as error:
+        cause = f"{folder} has no tokenizer.json, and none can be made: {quote(str(error), 300)}."
+        raise InvalidModel(cause, "Copy one from a model with the same vocabulary.") from None

@@ -10,7 +10,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from infermux.sdk import read_bundle
-from tests.assets import HERE, SMOLVLM, cached, from_hub, run, smol_folder
+from tests.assets import HERE, SMOLVLM, cached, from_hub, run, smol_folder, tiny_gemma
 from tests.formats.files import proto
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
@@ -30,13 +30,20 @@ def executorch_env():
     return environment("executorch", 1)
 
 
-def litert_env():
-    def mend(folder):
-        # The exporter imports a schema from TensorFlow, which it does not depend on.
-        for file in folder.glob("lib/*/site-packages/litert_torch/**/bonsai_flux2.py"):
-            file.write_text(file.read_text().replace("tensorflow.lite.python", "ai_edge_litert"))
+def mend_litert_torch(folder):
+    (models,) = folder.glob("lib/*/site-packages/litert_torch/generative/export_hf/model_ext")
+    for name, old, new in (
+        # It imports a schema from TensorFlow, which it does not depend on.
+        ("bonsai_flux2/bonsai_flux2.py", "tensorflow.lite.python", "ai_edge_litert"),
+        # It assumes the widths of the real Gemma 4's encoders, and not the tiny one's.
+        ("gemma4/vision_exportable.py", "dummy_image.shape[-1]", "64"),
+        ("gemma4/audio_exportable.py", "(1, 204, 1536)", "(1, 204, 64)"),
+    ):
+        (models / name).write_text((models / name).read_text().replace(old, new))
 
-    return environment("litert", 1, mend)
+
+def litert_env():
+    return environment("litert", 1, mend_litert_torch)
 
 
 def litert_runtime():
@@ -127,3 +134,35 @@ def smol_with_channel():
             file.write(channel)
 
     return cached("smol-litert-channel", make) / "model.litertlm"
+
+
+def sentencepiece(tokenizer):
+    """Gemma's tokenizer.json as the SentencePiece model that its real bundles have."""
+    added = {token["content"] for token in tokenizer["added_tokens"]}
+    kinds = {"<unk>": 2, "<pad>": 3, "<eos>": 3, "<bos>": 3} | {
+        f"<0x{n:02X}>": 6 for n in range(256)
+    }
+    pieces = (
+        (1, proto((1, text), (2, -float(token)), (3, kinds.get(text, 4 if text in added else 1))))
+        for text, token in sorted(tokenizer["model"]["vocab"].items(), key=lambda pair: pair[1])
+    )
+    bpe_with_bytes = proto((3, 2), (35, 1), (40, 3), (41, 2), (42, 1), (43, 0))
+    return proto(*pieces, (2, bpe_with_bytes), (3, proto((1, "identity"), (3, 0), (4, 0))))
+
+
+def tiny_gemma_litertlm():
+    """With its vision and audio encoders."""
+
+    def make(folder):
+        source = shutil.copytree(tiny_gemma(), folder / "source")
+        settings = json.loads((source / "tokenizer_config.json").read_text())
+        settings |= {"stc_token": "<|tool_call>", "etc_token": "<tool_call|>"}
+        settings |= {"escape_token": '<|"|>', "str_token": "<|tool_response>"}
+        (source / "tokenizer_config.json").write_text(json.dumps(settings))
+        tokenizer = json.loads((source / "tokenizer.json").read_text())
+        (source / "tokenizer.model").write_bytes(sentencepiece(tokenizer))
+        options = "--task=multimodal_lm", "--prefill_lengths=[128]", "--cache_length=1024"
+        run(litert_env() / "litert-torch", "export_hf", source, folder, *options)
+        shutil.rmtree(source)
+
+    return cached("tiny-gemma-litert", make) / "model.litertlm"

@@ -1,6 +1,12 @@
 """Checks that the tests of several formats share."""
 
+from infermux.testing.conformance import GREEDY
 from tests.support import text_of
+
+
+def ask(gateway, *parts, **fields):
+    content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+    return gateway.chat(messages=[{"role": "user", "content": content}], **GREEDY | fields)
 
 
 def cached_tokens(reply):

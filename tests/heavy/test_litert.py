@@ -8,12 +8,13 @@ import json
 import jsonschema
 import pytest
 
+from infermux.sdk import read_bundle
 from infermux.testing import run_gateway
 from infermux.testing.conformance import GREEDY, STORY, EngineConformance
 from tests.assets import formats
 from tests.formats.conftest import STANDINS
-from tests.formats.support import Multilingual, cached_tokens, second_turn
-from tests.support import QUESTION, text_of
+from tests.formats.support import Multilingual, ask, cached_tokens, second_turn
+from tests.support import QUESTION, audio_part, error_of, image_part, text_of
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -79,6 +80,50 @@ def test_a_channel_comes_back_with_its_markers():
         opened_by_prompt = complete(gateway, "a b c d e f g h i j\n" * 3 + "a b c", max_tokens=6)
     assert opened_by_model["choices"][0]["text"] == " b c d e f g h i"
     assert opened_by_prompt["choices"][0]["text"] == " d e f g h i"
+
+
+class TestTinyGemma:
+    """Random weights, with Gemma 4's template, vocabulary and encoders."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def gateway(cls):
+        path = formats.tiny_gemma_litertlm()
+        assert read_bundle(path).pieces()
+        with run_gateway({"models": {"m": {"source": str(path)}}}) as gateway:
+            yield gateway
+
+    def test_text_is_counted_as_the_runtime_reads_it(self, gateway):
+        text = "你好 🦙 <turn|> <bos> <start_of_image>"
+        reply = gateway.chat(text, **GREEDY)
+        assert text_of(reply)
+        assert reply.json()["usage"]["completion_tokens"] == 12
+        # Its five tokens, and a single <bos>.
+        assert complete(gateway, "One two three four five")["usage"]["prompt_tokens"] == 6
+
+    @pytest.mark.parametrize(
+        "parts", [(audio_part(440), audio_part(3000)), (image_part("red"), image_part("blue"))]
+    )
+    def test_media_reaches_the_model(self, gateway, parts):
+        one, other, again = (ask(gateway, parts[n], "What is it?") for n in (0, 1, 0))
+        assert text_of(one) == text_of(again) != text_of(other)
+        plain = ask(gateway, "What is it?").json()["usage"]["prompt_tokens"]
+        assert one.json()["usage"]["prompt_tokens"] > plain + 20
+
+    def test_awkward_media(self, gateway):
+        parts = image_part(size=(4000, 2)), audio_part(seconds=0.001), image_part(size=(1, 1))
+        assert text_of(ask(gateway, *parts, audio_part(seconds=12), "Which?"))
+        error_of(ask(gateway, audio_part(seconds=60), "Well?"), 400, "context_length_exceeded")
+
+    def test_a_forced_call(self, gateway):
+        schema = {"properties": {"city": {"enum": ["New York", "北京"]}}, "required": ["city"]}
+        tools = [
+            {"function": {"name": "map", "parameters": schema | {"additionalProperties": False}}}
+        ]
+        reply = gateway.chat(tools=tools, tool_choice="required", temperature=0, max_tokens=99)
+        assert reply.status_code == 200, reply.text
+        (call,) = reply.json()["choices"][0]["message"]["tool_calls"]
+        jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
 
 
 def test_the_stand_in_takes_nothing_that_the_real_package_does_not(litert_lm):

@@ -12,7 +12,7 @@ from infermux.testing import run_gateway, wait_until
 from infermux.testing.conformance import GREEDY, STORY, EngineConformance
 from tests import assets
 from tests.assets import formats
-from tests.formats.support import Multilingual, cached_tokens, second_turn
+from tests.formats.support import Multilingual, ask, cached_tokens, second_turn
 from tests.support import QUESTION, alive, audio_part, error_of, image_part, text_of
 
 
@@ -24,11 +24,6 @@ def variant(source, python=formats.transformers_env, **options):
         "context": 1024,
         "options": options,
     }
-
-
-def ask(gateway, *parts, **fields):
-    content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
-    return gateway.chat(messages=[{"role": "user", "content": content}], **GREEDY | fields)
 
 
 def logprobs(response):
@@ -123,6 +118,19 @@ def test_optimum_exports_and_answers():
             part.path for child in psutil.Process().children(True) for part in child.memory_maps()
         }
         assert any("openvino_intel_cpu_plugin" in path for path in libraries)
+
+
+def test_optimum_reads_an_export_that_sees():
+    model = variant(assets.tiny_gemma_ir(), assets.export_env)
+    with run_gateway({"models": {"m": model}}) as gateway:
+        red, blue, again = (
+            logprobs(ask(gateway, image_part(colour), "Well?", logprobs=True, max_tokens=3))
+            for colour in ("red", "blue", "red")
+        )
+        assert red == pytest.approx(again, abs=1e-3)
+        assert red != pytest.approx(blue, abs=1e-3)
+        assert text_of(ask(gateway, "And with none?"))
+        error_of(ask(gateway, audio_part(), "Well?"), 400, "unsupported_modality")
 
 
 def test_two_processes_say_what_one_does():

@@ -117,7 +117,7 @@ class Backend(SerialBackend[_Task]):
                     return session, unread
         self._forget()
         guidance = litert_lm.LiteRtLmConstraintProviderType.LL_GUIDANCE
-        held = litert_lm.ConstrainedDecodingConfig(enable=True, provider=guidance)
+        held = litert_lm.ConstrainedDecodingConfig(enable=False, provider=guidance)
         conversation = self._engine.create_conversation(
             chat_template=VERBATIM,
             automatic_tool_calling=False,
@@ -127,6 +127,9 @@ class Backend(SerialBackend[_Task]):
             # A drafter knows nothing of the grammar.
             enable_speculative_decoding=False if task.constraint else None,
         )
+        # Natively, `enable` only adds Gemma's own tool grammar, which takes seconds to build and
+        # refuses other vocabularies. The Python side insists on it before it passes a schema on.
+        held.enable = True
         self._session = _Session(conversation, settings)
         return self._session, task.text
 

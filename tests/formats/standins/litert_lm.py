@@ -137,6 +137,8 @@ class Engine:
         enable_speculative_decoding=None,
     ):
         assert not automatic_tool_calling
+        if constrained_decoding_config and constrained_decoding_config.enable:
+            raise RuntimeError("Failed to create conversation")
         self.conversations.append(Conversation(self))
         self.conversations[-1].settings = SimpleNamespace(**locals())
         return self.conversations[-1]

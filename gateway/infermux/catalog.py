@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import difflib
 import functools
 import shutil
 from collections.abc import Callable, Iterable
@@ -341,7 +342,10 @@ def _with_options(
         try:
             accepted.append((engine, convert(config.options, engine.options, f"{key}.options")))
         except ConfigError as error:
-            errors.append((set(config.options) - set(engine.options.__struct_fields__), error))
+            known = engine.options.__struct_fields__
+            unknown = set(config.options) - set(known)
+            strange = [name for name in unknown if not difflib.get_close_matches(name, known)]
+            errors.append(((len(strange), len(unknown)), error))
     if not accepted:
-        raise min(errors, key=lambda pair: len(pair[0]))[1]
+        raise min(errors, key=lambda pair: pair[0])[1]
     return accepted

@@ -221,3 +221,9 @@ def test_a_damaged_header_is_read_or_refused(tmp_path_factory, write, changes):
     path.write_bytes(data)
     with contextlib.suppress(InvalidModel):
         assert read_metadata(local_weights(path, FORMATS)).operation == "generate"
+
+
+def test_a_tokenizer_takes_one_text_or_a_pair(tmp_path):
+    tokenizer = JsonTokenizer(local_weights(files.write_bundle(tmp_path / "m"), FORMATS))
+    assert tokenizer.encode_input("ab")[0] == [*b"ab"]
+    assert tokenizer.encode_input("ab", "c") == ([*b"abc"], [0, 0, 1])

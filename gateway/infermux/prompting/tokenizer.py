@@ -148,7 +148,8 @@ class JsonTokenizer:
         """An encoder's whole input, of one text or two: its tokens, and their types."""
         markers = self.vocabulary.control
         texts = [_broken(part, markers) for part in (text, second) if part is not None]
-        encoded = self._tokenizer.encode(texts[0] if second is None else texts)
+        # Only a batch takes a pair in the same way before and after the library's 1.0.
+        (encoded,) = self._tokenizer.encode_batch([texts[0] if second is None else tuple(texts)])
         return encoded.ids, encoded.type_ids
 
     def piece(self, token: int) -> bytes:

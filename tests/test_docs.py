@@ -19,8 +19,8 @@ from tests.assets import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def undocumented(names, page):
-    text = (ROOT / "docs" / page).read_text()
+def undocumented(names, *pages):
+    text = "".join((ROOT / "docs" / page).read_text() for page in pages)
     names = list(names)
     assert names
     return [name for name in names if not re.search(rf"`[\[-]*{re.escape(name)}[`\]. ]", text)]
@@ -43,7 +43,7 @@ def test_config_keys():
 def test_engines_and_their_options():
     engines = Plugins().engines
     options = [key for engine in engines.values() for key in engine.options.__struct_fields__]
-    assert not undocumented([*engines, *options], "engines.md")
+    assert not undocumented([*engines, *options], "engines.md", "formats.md")
 
 
 def test_hooks():

@@ -102,6 +102,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     saves_state: bool = False
     # Request fields unknown to the API that this engine wants in `Request.extra`.
     forward: frozenset[str] = frozenset()
+    # True if it should get a process of its own, unless the config says `isolation = "none"`.
+    isolate: bool = False
 
 
 class SnapshotBudget(Struct, frozen=True):
@@ -146,9 +148,11 @@ class Engine(Protocol):
     """A way to run models. Subclass it to inherit the defaults."""
 
     name: str
-    # What it reads, best first: "gguf", "openvino", "safetensors" or "url". An engine that lists
-    # none gets `source` as written, and is used only where the config names it.
+    # What it reads, best first: "gguf", "openvino", "safetensors", "litertlm", "pte" or "url". An
+    # engine that lists none gets `source` as written, and is used only where the config names it.
     formats: tuple[str, ...] = ()
+    # True if, unless the config names it, it gets only what no other engine can read or convert.
+    last_resort: bool = False
     # The schema of a variant's `options` table.
     options: type[Struct] = Struct
     # The kinds of device that it runs on, best first. None, for a server that runs elsewhere.

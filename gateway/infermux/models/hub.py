@@ -40,7 +40,7 @@ def _listed(source: HubSource, formats: Sequence[str]) -> Selection | None:
         tree = hub.get_cached_repo_tree(source.repo, revision=source.revision)
     except (errors.CachedRepoTreeNotFoundError, errors.HFValidationError):
         return None
-    return select_files([file.path for file in tree], formats, source.tag, source.repo)
+    return select_files({file.path: file.size for file in tree}, formats, source.tag, source.repo)
 
 
 def download(source: HubSource, formats: Sequence[str], vet: Vet, progress: Progress) -> Weights:
@@ -170,7 +170,8 @@ def _cached_by_others(source: HubSource, formats: Sequence[str]) -> Weights | No
     """A model that another program cached without the repository's file list."""
     if not (folder := _snapshot(source)):
         return None
-    names = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+    files = (file for file in folder.rglob("*") if file.is_file())
+    names = {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
     try:
         selection = select_files(names, formats, source.tag, source.repo)
         listed = _listed(source, formats)

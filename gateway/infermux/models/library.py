@@ -11,7 +11,13 @@ from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
 from infermux.core.paths import cache_dir
 from infermux.models.disk import make_once
-from infermux.models.formats import FORMATS, Selection, checked_weights, local_weights
+from infermux.models.formats import (
+    FORMATS,
+    OtherFormat,
+    Selection,
+    checked_weights,
+    local_weights,
+)
 from infermux.models.progress import Progress
 from infermux.models.sources import HubSource, short_name
 
@@ -42,7 +48,10 @@ def obtain(
         if converts:
             from infermux.models.convert import convertible
 
-            convertible(folder, weight_type, name)
+            try:
+                convertible(folder, weight_type, name)
+            except InvalidModel as error:
+                raise OtherFormat.of(error.cause, error.remedy, ["safetensors"]) from None
 
     try:
         if isinstance(source, Path):
@@ -57,9 +66,9 @@ def obtain(
             return weights
         target = _converted_path(short_name(source), weights, weight_type)
         if not target.exists():
+            vet(weights.path)
             if not fetch:
                 return None
-            vet(weights.path)
             _convert(name, weights.path, weights.files, weight_type, target)
         return checked_weights(target.parent, Selection("gguf", (target.name,)), immutable=True)
     except OSError as error:

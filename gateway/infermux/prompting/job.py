@@ -17,6 +17,8 @@ class Token(Struct, frozen=True):
     id: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()
+    # From an engine that gives text and not ids. `id` is then -1.
+    text: str | None = None
 
 
 class Job:
@@ -50,6 +52,8 @@ class Job:
         # It may count these too. See `Shortcuts`.
         self.restored: Literal["memory", "disk"] | None = None
         self.drafted = self.accepted = 0
+        # The prompt's length, from an engine that can measure it only by reading it.
+        self.measured: int | None = None
         # Once this is true nobody is listening, and the engine must drop the job.
         self.cancelled = False
         self.results: asyncio.Queue[Token | FinishReason | Exception] = asyncio.Queue()
@@ -57,6 +61,12 @@ class Job:
 
     def emit(self, token: Token) -> None:
         self._put(token)
+
+    def emit_text(self, text: str, tokens: int = 1) -> None:
+        """Text that took so many tokens, from an engine that does not say which."""
+        for _ in range(tokens - 1):
+            self._put(Token(-1, text=""))
+        self._put(Token(-1, text=text))
 
     def finish(self, reason: FinishReason) -> None:
         self._put(reason)

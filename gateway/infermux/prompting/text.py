@@ -23,7 +23,7 @@ class TextStream:
         """The characters that this token completes."""
         if token.id in self._tokenizer.vocabulary.ends:
             return ""
-        piece = self._tokenizer.piece(token.id)
+        piece = self._tokenizer.piece(token.id) if token.text is None else token.text.encode()
         if token.logprob is not None:
             top = tuple(Logprob(self._tokenizer.piece(rival), value) for rival, value in token.top)
             self._waiting.append((self._decoded, Logprob(piece, token.logprob, top)))

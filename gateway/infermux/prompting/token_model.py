@@ -140,6 +140,7 @@ class _TokenModel(Model):
         async with contextlib.aclosing(turn.events()) as events:
             async for event in events:
                 yield event
+        size = (jobs[0].measured if jobs else None) or size
         finish = turn.finish(size, jobs[0].cached if jobs else 0)
         restored = next((job.restored for job in jobs if job.restored), None)
         drafts = sum(job.drafted for job in jobs), sum(job.accepted for job in jobs)

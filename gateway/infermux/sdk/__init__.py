@@ -78,8 +78,12 @@ from infermux.hosting.upstream import Upstream
 from infermux.hosting.upstream_reply import error_message
 from infermux.hosting.upstream_tasks import sigmoid
 from infermux.media.arrays import content_token, encoder_pixels, pixels, samples
+from infermux.models.formats import read_json
 from infermux.models.gguf_header import GgufHeader, read_header
+from infermux.models.litertlm import Bundle, read_bundle
 from infermux.models.metadata import Metadata, read_metadata
+from infermux.models.on_device import side_folder
+from infermux.models.pte import Program, read_program
 from infermux.models.vocabulary import has_tokenizer_json
 from infermux.prompting.counting import PromptCounter
 from infermux.prompting.grammar import invalid_schema, json_grammar, violation
@@ -87,6 +91,7 @@ from infermux.prompting.job import Job, JobQueue, Token
 from infermux.prompting.parsing import OutputParser
 from infermux.prompting.prompt import MEDIA_MARK
 from infermux.prompting.sampler import Sampler
+from infermux.prompting.serial import Choice, Choices, SerialBackend, shared_prefix
 from infermux.prompting.stops import StopScanner
 from infermux.prompting.task_model import TaskBackend, open_task_model
 from infermux.prompting.token_model import (
@@ -102,7 +107,10 @@ from infermux.sdk.hookspecs import hookimpl
 __all__ = [
     "MEDIA_MARK",
     "SHORTEST_SNAPSHOT",
+    "Bundle",
     "Capabilities",
+    "Choice",
+    "Choices",
     "ContextLengthExceeded",
     "Device",
     "DeviceProbe",
@@ -140,6 +148,7 @@ __all__ = [
     "OutputParser",
     "Part",
     "Placement",
+    "Program",
     "PromptCounter",
     "Reasoning",
     "ReasoningDelta",
@@ -150,6 +159,7 @@ __all__ = [
     "Sampling",
     "Scores",
     "Segment",
+    "SerialBackend",
     "ServerEngine",
     "ServerModel",
     "ServerOptions",
@@ -208,9 +218,14 @@ __all__ = [
     "output_of",
     "pixels",
     "quote",
+    "read_bundle",
     "read_header",
+    "read_json",
     "read_metadata",
+    "read_program",
     "samples",
+    "shared_prefix",
+    "side_folder",
     "sigmoid",
     "violation",
 ]

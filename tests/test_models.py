@@ -250,6 +250,17 @@ def test_pull_checks_what_arrives_and_what_it_has(hub, tmp_path):
     assert pulled.read_bytes() == whole
 
 
+def test_weights_must_have_the_configs_checksum(tmp_path):
+    path = write_gguf(tmp_path / "m.gguf")
+    keys = {"source": str(path), "engine": "openvino"}
+    models = {"m": keys | {"sha256": sha256_of(path).upper()}, "other": keys | {"sha256": "0" * 64}}
+    with run_gateway({"models": models}) as gateway:
+        found = [
+            m["variants"][0]["problem"] for m in gateway.http.get("/admin/models").json()["models"]
+        ]
+    assert ["`sha256`" in problem for problem in found] == [False, True]
+
+
 def test_a_hub_failure_can_be_retried(hub):
     hub.status = 418
     with pytest.raises(DownloadFailed, match="Check the network"):

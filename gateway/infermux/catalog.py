@@ -20,7 +20,8 @@ from infermux.core.request import Modality
 from infermux.hosting.server import ServerEngine
 from infermux.hosting.threads import in_background
 from infermux.isolation.engine import Isolated, with_child
-from infermux.models.formats import FORMATS, OtherFormat, projects_into
+from infermux.models.companions import with_projector
+from infermux.models.formats import FORMATS, OtherFormat
 from infermux.models.library import obtain
 from infermux.models.progress import Progress
 from infermux.models.sources import HubSource, Source, UrlSource, parse_source
@@ -63,6 +64,11 @@ class Entry:
         if any(engine.formats for engine in engines):
             self._source = _source(config, key, base)
             engines = _readers(engines, self._source, key)
+        self._draft = _draft_source(config, key, base)
+        if config.sha256 and (self._source is None or isinstance(self._source, UrlSource)):
+            raise key_error(
+                f"{key}.sha256", "the gateway never sees this model's files.", "Remove it."
+            )
         engines = [
             _hosted(e, config, key, plugins, devices) for e in _on_devices(engines, config, key)
         ]
@@ -150,17 +156,8 @@ class Entry:
     def _with_projector(self, weights: Weights) -> Weights:
         if self.modalities == frozenset({"text"}):
             return structs.replace(weights, projector=None)
-        if not self.config.projector:
-            return weights
-        named = Path(self.config.projector)
-        if (
-            weights.format != "gguf"
-            or not named.is_file()
-            or not projects_into(named, weights.path)
-        ):
-            cause = f"{named} is not a GGUF projector for this model."
-            raise InvalidModel(cause, "Correct `projector`.")
-        return structs.replace(weights, projector=named)
+        named = self.config.projector
+        return with_projector(weights, Path(named)) if named else weights
 
     def _obtain(
         self, source: HubSource | Path, reasons: dict[str, str | None], *, fetch: bool
@@ -169,7 +166,8 @@ class Entry:
 
         def get(engines: list[Engine]) -> Weights | None:
             readable = {name for engine in engines for name in engine.formats}
-            return obtain(source, readable, fetch=fetch, progress=self._progress)
+            sha256 = self.config.sha256
+            return obtain(source, readable, fetch=fetch, progress=self._progress, sha256=sha256)
 
         available = [engine for engine in self.engines if not reasons[engine.name]]
         try:
@@ -203,14 +201,23 @@ class Entry:
             weights = await in_background(functools.partial(self._with_projector, weights))
             engines = [pair for pair in engines if weights.format in pair[0].formats]
             engines.sort(key=lambda pair: _preference(pair[0], weights.format))
+        draft = None
+        if small := self._draft:
+            draft = await in_background(lambda: obtain(small, ["gguf"], fetch=fetch))
+            if draft is None:
+                return None
         refusals, missing = [], []
         for engine, options in engines:
             if reason := reasons[engine.name]:
                 missing.append(_unavailable(engine.name, reason))
                 continue
             variant = self.variant(options, weights)
+            if draft:
+                variant = structs.replace(variant, draft=structs.replace(draft, projector=None))
             try:
                 found = await engine.inspect(variant)
+                if draft and not found.drafts:
+                    raise InvalidModel(f"The {engine.name} engine takes no `draft`.", "Remove it.")
                 kinds = [device.partition(":")[0] for device in self.config.devices]
                 kinds = [k for k in engine.device_kinds if k in kinds or not kinds]
                 if kinds and all(kind in found.refusals for kind in kinds):
@@ -286,6 +293,16 @@ def _source(config: VariantConfig, key: str, base: Path) -> Source:
         return parse_source(config.source, base)
     except InvalidModel as error:
         raise key_error(f"{key}.source", error.cause, error.remedy) from None
+
+
+def _draft_source(config: VariantConfig, key: str, base: Path) -> HubSource | Path | None:
+    try:
+        source = parse_source(config.draft, base) if config.draft else None
+        if isinstance(source, UrlSource):
+            raise InvalidModel("a server cannot be a draft model.", "Give a path or a hub id.")
+    except InvalidModel as error:
+        raise key_error(f"{key}.draft", error.cause, error.remedy) from None
+    return source
 
 
 def _readers(engines: list[Engine], source: Source, key: str) -> list[Engine]:

@@ -92,6 +92,8 @@ class VariantConfig(Struct, frozen=True, kw_only=True):
     pinned: bool = False
     preload: bool = False
     projector: str | None = None
+    draft: str | None = None
+    sha256: Annotated[str, Meta(pattern=r"^[0-9A-Fa-f]{64}\Z")] | None = None
     task: Operation | None = None
     isolation: Literal["none", "process"] | None = None
     env: dict[str, str | int | float] = {}

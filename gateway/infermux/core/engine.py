@@ -100,6 +100,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     sleep: Sleep | None = None
     # True if it keeps the prompts that it has read in `Snapshots`, so that they survive unloading.
     saves_state: bool = False
+    # True if it can use a variant's `draft`.
+    drafts: bool = False
     # Request fields unknown to the API that this engine wants in `Request.extra`.
     forward: frozenset[str] = frozenset()
     # True if it should get a process of its own, unless the config says `isolation = "none"`.

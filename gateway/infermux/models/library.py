@@ -10,6 +10,7 @@ import structlog
 from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
 from infermux.core.paths import cache_dir
+from infermux.models.companions import check_sha256
 from infermux.models.disk import make_once
 from infermux.models.formats import (
     FORMATS,
@@ -33,6 +34,7 @@ def obtain(
     *,
     fetch: bool,
     progress: Progress | None = None,
+    sha256: str | None = None,
 ) -> Weights | None:
     """Weights in one of the `readable` formats. Blocks.
 
@@ -62,6 +64,8 @@ def obtain(
             weights = hub.cached_weights(source, formats)
             if weights is None and fetch:
                 weights = hub.download(source, formats, vet, progress or Progress())
+        if weights and sha256:
+            check_sha256(weights, sha256)
         if weights is None or not (converts and weights.format == "safetensors"):
             return weights
         target = _converted_path(short_name(source), weights, weight_type)

@@ -48,7 +48,7 @@ class HostBackend(SerialBackend[Choice]):
         package = Path(portable_lib.__file__).parents[2]
         for library in (found for pattern in _KERNELS for found in package.glob(pattern)):
             torch.ops.load_library(str(library))
-        portable_lib._unsafe_reset_threadpool(options.threads or threads)
+        portable_lib._unsafe_reset_threadpool(threads)
         try:
             self._module: Any = portable_lib._load_for_executorch(*self._files)
             self._rewinds, self._restarts = self._try_cache()

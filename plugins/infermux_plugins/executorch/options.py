@@ -8,7 +8,6 @@ from msgspec import Meta, Struct
 class Options(Struct, frozen=True):
     # On this machine.
     batch: Annotated[int, Meta(ge=1, le=16_384)] = 256
-    threads: Annotated[int, Meta(ge=1, le=512)] | None = None
     # On a phone.
     runner: str | None = None
     libraries: str | None = None

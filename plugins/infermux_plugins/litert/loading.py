@@ -20,7 +20,7 @@ def load_engine(variant: Variant, info: Info, backend: str, context: int, thread
             return litert_lm.Backend.NPU(litert_dispatch_lib_dir=str(folder))
         if name == "gpu":
             return litert_lm.Backend.GPU()
-        return litert_lm.Backend.CPU(thread_count=options.threads or threads)
+        return litert_lm.Backend.CPU(thread_count=threads)
 
     def encoder(sense: str) -> Any:
         """It goes with the language model if it can, and is loaded when it is first needed."""

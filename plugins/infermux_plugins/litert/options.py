@@ -7,5 +7,4 @@ from msgspec import Meta, Struct
 
 class Options(Struct, frozen=True):
     speculative: bool | None = None
-    threads: Annotated[int, Meta(ge=1, le=512)] | None = None
     dispatch_libraries: Annotated[str, Meta(min_length=1)] | None = None

@@ -111,6 +111,7 @@ class LlamaServerEngine(ServerEngine):
                 host=memory.host + windows * _CHECKPOINTS + 60 * 2**20,
             ),
             spread="any",
+            drafts=True,
             saves_state=_saves_state(program, variant, "generate" in operations),
             refusals={k: why for k, why in refusals.items() if why and not options.device_names},
             forward=frozenset(options.forward),

@@ -90,6 +90,7 @@ class LlamaCppEngine(Engine):
             memory=await asyncio.to_thread(with_draft, memory, variant.draft, variant.options),
             spread="any",
             saves_state=generates,
+            drafts=generates,
         )
 
     @contextlib.asynccontextmanager

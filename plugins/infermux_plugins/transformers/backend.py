@@ -36,7 +36,7 @@ class Backend(SerialBackend[Choice]):
         self.tokenizer = _load_tokenizer(variant)
         self._choices = Choices(self.tokenizer)
         self._senses = Senses.of(variant)
-        threads = options.threads or placement.threads
+        threads = placement.threads
         self._runner: Runner | Ranks
         if (ranks := max(options.tensor_parallel, len(placement.devices))) > 1:
             self._runner = Ranks(variant, placement.devices, ranks, max(threads // ranks, 1))

@@ -13,7 +13,6 @@ class Options(Struct, frozen=True):
     trust_remote_code: bool = False
     tensor_parallel: Annotated[int, Meta(ge=1, le=64)] = 1
     batch: Annotated[int, Meta(ge=8, le=65_536)] = 512
-    threads: Annotated[int, Meta(ge=1, le=512)] | None = None
 
 
 def uses_optimum(variant: Variant) -> bool:

@@ -1,7 +1,6 @@
 """For engines that write one reply at a time."""
 
 import threading
-from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -119,9 +118,3 @@ class _Spellings:
         # SentencePiece puts a space before any text, so let a newline take it.
         led, skip = self._encode("\n" + text), len(self._newline)
         return led[skip:] if led[:skip] == self._newline else self._encode(text)
-
-
-def shared_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    """The number of tokens that both begin with."""
-    unlike = (at for at, pair in enumerate(zip(a, b, strict=False)) if pair[0] != pair[1])
-    return next(unlike, min(len(a), len(b)))

@@ -91,7 +91,7 @@ from infermux.prompting.job import Job, JobQueue, Token
 from infermux.prompting.parsing import OutputParser
 from infermux.prompting.prompt import MEDIA_MARK
 from infermux.prompting.sampler import Sampler
-from infermux.prompting.serial import Choice, Choices, SerialBackend, shared_prefix
+from infermux.prompting.serial import Choice, Choices, SerialBackend
 from infermux.prompting.stops import StopScanner
 from infermux.prompting.task_model import TaskBackend, open_task_model
 from infermux.prompting.token_model import (
@@ -224,7 +224,6 @@ __all__ = [
     "read_metadata",
     "read_program",
     "samples",
-    "shared_prefix",
     "side_folder",
     "sigmoid",
     "violation",

@@ -20,9 +20,9 @@ from infermux.sdk import (
     JsonTokenizer,
     SerialBackend,
     Weights,
+    common_prefix,
     quote,
     read_program,
-    shared_prefix,
 )
 from infermux_plugins.executorch.options import Options
 
@@ -81,7 +81,7 @@ class HostBackend(SerialBackend[Choice]):
 
     def serve(self, job: Job, prepared: Choice) -> None:
         # The last token is always read again, for its logits.
-        keep = shared_prefix(self._held, job.tokens[:-1])
+        keep = common_prefix(self._held, job.tokens[:-1])
         if keep < len(self._held) and not self._rewinds:
             keep = 0
         if not keep and not self._restarts:

@@ -14,7 +14,7 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
-from infermux.sdk import Media, shared_prefix
+from infermux.sdk import Media, common_prefix
 from infermux_plugins.transformers.senses import Columns, Senses
 
 # Given several tokens and a cache, a recurrent layer may silently start afresh.
@@ -95,7 +95,7 @@ class Runner:
     def _rewind(self, tokens: list[int], after_media: int) -> int:
         """Cut the cache back to what it shares with the prompt, and return that length."""
         # The last token is always read again, for its logits.
-        keep = shared_prefix(self._held, tokens[:-1])
+        keep = common_prefix(self._held, tokens[:-1])
         # A model may remember how far its media moved the positions.
         if self._cache is None or keep < max(after_media, _after_media(self._held), 1):
             keep = 0

@@ -23,6 +23,7 @@ from infermux.isolation.engine import Isolated, with_child
 from infermux.models.companions import with_projector
 from infermux.models.formats import FORMATS, OtherFormat
 from infermux.models.library import obtain
+from infermux.models.on_device import FILE_FORMATS
 from infermux.models.progress import Progress
 from infermux.models.sources import HubSource, Source, UrlSource, parse_source
 from infermux.registry import Plugins
@@ -169,11 +170,12 @@ class Entry:
             sha256 = self.config.sha256
             return obtain(source, readable, fetch=fetch, progress=self._progress, sha256=sha256)
 
-        available = [engine for engine in self.engines if not reasons[engine.name]]
+        among = [engine for engine in self.engines if engine.name in reasons]
+        available = [engine for engine in among if not reasons[engine.name]]
         try:
             return get([engine for engine in available if not engine.last_resort] or available)
         except OtherFormat as error:
-            readers = [e for e in self.engines if set(e.formats).intersection(error.formats)]
+            readers = [e for e in among if set(e.formats).intersection(error.formats)]
             # A tag asks for a quantisation, which the weights as they are would not be.
             tagged = isinstance(source, HubSource) and source.tag
             if (spare := [engine for engine in readers if engine in available]) and not tagged:
@@ -189,10 +191,28 @@ class Entry:
         return Resolved(engine, variant, found)
 
     async def _resolve(self, *, fetch: bool) -> Resolved | None:
-        reasons = {engine.name: self.unavailable(engine) for engine, _ in self._engines}
+        try:
+            return await self._resolve_among(self._engines, fetch=fetch)
+        except InvalidModel:
+            # The best files were of no use, and the source may hold others that are.
+            tagged = isinstance(self._source, HubSource) and self._source.tag
+            spare = [
+                (engine, options)
+                for engine, options in self._engines
+                if (engine.last_resort and not tagged) or set(engine.formats) & set(FILE_FORMATS)
+            ]
+            if 0 < len(spare) < len(self._engines):
+                with contextlib.suppress(InvalidModel):
+                    return await self._resolve_among(spare, fetch=fetch)
+            raise
+
+    async def _resolve_among(
+        self, engines: list[tuple[Engine, Struct]], *, fetch: bool
+    ) -> Resolved | None:
+        reasons = {engine.name: self.unavailable(engine) for engine, _ in engines}
         if all(reasons.values()):
             raise InvalidModel(" ".join(_unavailable(*pair) for pair in reasons.items()))
-        engines, source = self._engines, self._source
+        source = self._source
         weights: Weights | None = None
         if source is not None and not isinstance(source, UrlSource):
             weights = await in_background(lambda: self._obtain(source, reasons, fetch=fetch))

@@ -329,7 +329,9 @@ def test_a_servers_answers_and_errors(body, status):
     with contextlib.suppress(InfermuxError):
         assert len(upstream_tasks.read_embeddings(body, 1).vectors) == 1
     with contextlib.suppress(InfermuxError):
-        assert len(upstream_tasks.from_zero_to_one(upstream_tasks.read_scores(body, 1).scores)) == 1
+        assert (
+            len(list(map(upstream_tasks.sigmoid, upstream_tasks.read_scores(body, 1).scores))) == 1
+        )
     with contextlib.suppress(InfermuxError):
         task = Transcribe(audio=Media("audio"), timestamps=True)
         assert isinstance(upstream_tasks.read_transcript(body, task).text, str)

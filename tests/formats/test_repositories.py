@@ -18,6 +18,7 @@ from infermux.prompting.prompt import Prompter
 from infermux.registry import Plugins
 from infermux.sdk import InvalidModel, JsonTokenizer, Message, Request, Text, read_metadata
 from infermux_plugins.litert import LiteRtEngine
+from infermux_plugins.llamacpp import LlamaCppEngine
 from infermux_plugins.transformers import TransformersEngine
 from tests import assets
 from tests.formats import files
@@ -159,6 +160,21 @@ def test_a_missing_engine_is_named_before_any_weights_are_fetched(published, mon
         with pytest.raises(InvalidModel, match=f"The {engine.name} engine is unavailable: install"):
             resolve(repo)
     assert not [name for name in published.fetched if name.endswith((".litertlm", ".safetensors"))]
+
+
+def test_files_that_no_engine_takes_give_way_to_others(published, monkeypatch):
+    for engine in (LlamaCppEngine, TransformersEngine):
+        monkeypatch.setattr(engine, "unavailable", lambda _: "install it.")
+    files.write_bundle(published.root / GOOGLE / "m.litertlm")
+    assert resolve(GOOGLE).engine.name == "litert"
+    monkeypatch.setattr(TransformersEngine, "unavailable", lambda _: None)
+    write_gguf(write_safetensors(published.root / "org/both", GEMMA_4) / "m.gguf", "gemma4")
+    assert resolve("org/both").engine.name == "transformers"
+
+
+def test_shards_may_repeat_their_suffix():
+    names = ["config.json", "model.safetensors-00001-of-00001.safetensors"]
+    assert select_files(names, FORMATS, None, "here").weights == (names[1],)
 
 
 def cut(path):

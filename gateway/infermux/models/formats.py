@@ -98,7 +98,9 @@ def _select(
             return Selection(wanted, shard_names(chosen), projector=_projector(chosen, names))
         if wanted == "safetensors" and "config.json" in top:
             # Some repositories hold the same weights twice, as consolidated.safetensors too.
-            shards = tuple(name for name in top if re.fullmatch(r"model(-.+)?\.safetensors", name))
+            shards = tuple(
+                name for name in top if re.fullmatch(r"model([-.].+)?\.safetensors", name)
+            )
             if shards:
                 # A model's own code is run only where the config trusts it.
                 side += tuple(name for name in top if name.endswith(".py"))

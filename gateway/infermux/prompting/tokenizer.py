@@ -12,6 +12,7 @@ from infermux.models.formats import read_json
 from infermux.models.gguf_header import read_header
 from infermux.models.litertlm import read_bundle
 from infermux.models.on_device import side_folder
+from infermux.models.pte import read_program
 from infermux.models.vocabulary import has_tokenizer_json, tokenizer_json
 
 # Files often name only one end token, and leave out the one that their chat template uses.
@@ -121,6 +122,14 @@ class JsonTokenizer:
                 read_json(folder / "generation_config.json") or read_json(folder / "config.json")
             ).get("eos_token_id")
             ends = listed if isinstance(listed, list) else [listed]
+            if weights.format == "pte" and not config:
+                # Exporters' defaults may be another model's, so only a marker is believed.
+                constants = read_program(weights.path).constants
+                firsts, lasts = (
+                    [token for token in constants.get(name, ()) if token in added]
+                    for name in ("get_bos_id", "get_eos_ids")
+                )
+                bos, eos, ends = next(iter(firsts), None), next(iter(lasts), None), [*ends, *lasts]
             add_bos = bool(config.get("add_bos_token")) or tokenizer.encode("").ids[:1] == [bos]
         control = {token.content for token in added.values() if token.special}
         turn_ends = (self._named(name) for name in _TURN_ENDS if name in control)

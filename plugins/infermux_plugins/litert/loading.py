@@ -5,7 +5,7 @@ from typing import Any
 
 import litert_lm
 
-from infermux.sdk import EngineFailed, Variant, cache_dir
+from infermux.sdk import EngineFailed, InvalidModel, Variant, cache_dir
 from infermux_plugins.litert.info import Info
 from infermux_plugins.litert.options import Options
 
@@ -27,7 +27,10 @@ def load_engine(variant: Variant, info: Info, backend: str, context: int, thread
         if sense not in info.backends or sense not in (variant.modalities or info.backends):
             return None
         able = info.backends[sense] or ["cpu"]
-        return named(next((name for name in (backend, "cpu") if name in able), able[0]))
+        if not (allowed := [name for name in (backend, "cpu") if name in able]):
+            cause = f"The bundle's {sense} encoder runs only on the {able[0].upper()}."
+            raise InvalidModel(cause, f"Use that device, or leave {sense} out of `modalities`.")
+        return named(allowed[0])
 
     litert_lm.set_min_log_severity(litert_lm.LogSeverity.ERROR)
     # Repacked weights would otherwise be written beside the model.

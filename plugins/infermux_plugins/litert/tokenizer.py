@@ -11,6 +11,7 @@ _MEDIA_MARKERS = frozenset(
     for sense in ("image", "audio")
     for marker in (f"start_of_{sense}", f"{sense}_soft_token", f"|{sense}|")
 )
+_TURN_MARKERS = frozenset({"<|turn>", "<turn|>", "<start_of_turn>", "<end_of_turn>"})
 
 
 class BundleTokenizer:
@@ -26,10 +27,12 @@ class BundleTokenizer:
             cause = f"{weights.path} starts or stops on a token that its tokenizer lacks."
             raise InvalidModel(cause, "Export it again.")
         channels = {marker.strip() for pair in bundle.channels.values() for marker in pair}
+        # Not even an assistant's message may spell these, whatever the bundle calls them.
+        control = own.control | _MEDIA_MARKERS | (own.added & _TURN_MARKERS)
         self.vocabulary = Vocabulary(
             size=own.size,
-            control=own.control,
-            added=(own.added | _MEDIA_MARKERS | channels) - own.control,
+            control=control,
+            added=(own.added | channels) - control,
             bos=bos,
             eos=next(iter(ends), None),
             add_bos=bos is not None,

@@ -1,0 +1,49 @@
+// Calling the gateway, with the admin key if there is one.
+
+const KEY = "infermux-key";
+
+export const key = {
+  get: () => sessionStorage.getItem(KEY),
+  set: (value) => sessionStorage.setItem(KEY, value),
+  forget: () => sessionStorage.removeItem(KEY),
+};
+
+export class Refusal extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+// A GET, or a POST if there is a body. An error status is thrown, with the gateway's message.
+export async function call(path, { body, signal, secret = key.get() } = {}) {
+  const headers = secret ? { authorization: `Bearer ${secret}` } : {};
+  if (body) headers["content-type"] = "application/json";
+  const response = await fetch(path, {
+    method: body ? "POST" : "GET",
+    body: body && JSON.stringify(body),
+    cache: "no-store",
+    headers,
+    signal,
+  });
+  if (response.ok) return response;
+  const reply = await response.json().catch(() => null);
+  throw new Refusal(response.status, reply?.error?.message ?? `HTTP ${response.status}`);
+}
+
+// The chunks of a streamed chat. An error event is thrown, and so is a stream that is cut short.
+export async function* chunks(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let read; !(read = await reader.read()).done; ) {
+    const lines = (rest + read.value).split("\n");
+    rest = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith("data: "))) {
+      if (line === "data: [DONE]") return;
+      const chunk = JSON.parse(line.slice(6));
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
+  }
+  throw new Error("The connection closed before the reply was finished.");
+}

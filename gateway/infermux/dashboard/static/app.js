@@ -1,0 +1,101 @@
+// The frame: signing in, moving between pages, and saying when the gateway cannot be reached.
+
+import { call, key } from "./api.js";
+import { byId, h, patch, pill, prose } from "./dom.js";
+import * as logs from "./logs.js";
+import * as overview from "./overview.js";
+import * as playground from "./playground.js";
+import * as requests from "./requests.js";
+import { data, failures, onChange, watch } from "./store.js";
+
+const VIEWS = new Map(Object.entries({ overview, requests, playground, logs }));
+const THEME = "infermux-theme";
+let access = "unknown";
+
+const current = () => (VIEWS.has(location.hash.slice(1)) ? location.hash.slice(1) : "overview");
+
+// One report shows whether a key is needed, before the others are asked for.
+function follow() {
+  const needs = { unknown: ["ps"], refused: [], granted: ["ps", ...VIEWS.get(current()).needs] };
+  watch(document.hidden ? [] : needs[access]);
+  draw();
+}
+
+function draw() {
+  const granted = access === "granted";
+  byId("sign-in").hidden = access !== "refused";
+  byId("sign-out").hidden = !(granted && key.get());
+  document.querySelector("nav").hidden = !granted;
+  for (const name of VIEWS.keys()) {
+    byId(`view-${name}`).hidden = !granted || name !== current();
+    document.querySelector(`nav [href="#${name}"]`).ariaCurrent = name === current() ? "page" : null;
+  }
+  const offline = failures.has("ps");
+  patch(byId("connection"), offline ? pill("Offline", "bad") : granted && pill("Live", "good"));
+  patch(byId("notices"), access !== "refused" && notices().map(notice));
+  if (granted) VIEWS.get(current()).draw();
+}
+
+const notice = (text) => h("p.notice", { role: "alert" }, prose(text));
+
+function notices() {
+  if (failures.has("ps")) return ["The gateway is not answering. This is what it last reported."];
+  const { config_error: config } = data.models ?? {};
+  return [
+    ...[...failures].map(([name, error]) => `/admin/${name} failed: ${error.message}`),
+    ...(config ? [`The last edit of the config was not taken. ${config}`] : []),
+  ];
+}
+
+onChange(() => {
+  const refusal = [...failures.values()].find((error) => [401, 403].includes(error.status));
+  if (refusal) {
+    access = "refused";
+    showRefusal(key.get() || refusal.status === 403 ? refusal : null);
+    key.forget();
+  } else if (data.ps && access === "unknown") access = "granted";
+  follow();
+  if (refusal) byId("key").focus();
+});
+
+function showRefusal(error) {
+  const wrong = error?.status === 401;
+  patch(byId("refusal"), error && prose(wrong ? "That key is not valid." : error.message));
+}
+
+byId("sign-in").onsubmit = async (event) => {
+  event.preventDefault();
+  const secret = byId("key").value.trim();
+  try {
+    await call("/admin/ps", { secret });
+  } catch (error) {
+    showRefusal(error);
+    return byId("key").select();
+  }
+  key.set(secret);
+  event.target.reset();
+  access = "granted";
+  follow();
+};
+
+byId("sign-out").onclick = () => {
+  key.forget();
+  location.reload();
+};
+
+byId("theme").onclick = () => {
+  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  const chosen = (localStorage.getItem(THEME) ?? system) === "dark" ? "light" : "dark";
+  if (chosen === system) localStorage.removeItem(THEME);
+  else localStorage.setItem(THEME, chosen);
+  applyTheme();
+};
+
+function applyTheme() {
+  document.documentElement.style.colorScheme = localStorage.getItem(THEME) ?? "";
+}
+
+addEventListener("hashchange", follow);
+document.addEventListener("visibilitychange", follow);
+applyTheme();
+follow();

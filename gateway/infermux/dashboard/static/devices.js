@@ -1,0 +1,57 @@
+// Each device's memory, as a bar divided among its models.
+
+import { h, prose, swatch } from "./dom.js";
+import { bytes, dotted, percent } from "./format.js";
+import { colourOf, data } from "./store.js";
+
+export function devices() {
+  const problems = Object.entries(data.devices.probe_errors).map(([probe, reason]) =>
+    h("article.card.device", h("h3", `The ${probe} probe failed`), h("p.error", prose(reason))),
+  );
+  return [data.devices.devices.map(card), problems];
+}
+
+function card({ device, budget, reserved, free, engines, refusals }) {
+  const parts = data.ps.instances
+    .filter((instance) => instance.memory[device.id])
+    .map(({ model, variant, state, memory }) => ({
+      key: `${model}/${variant}`,
+      name: model,
+      note: state === "ready" ? "" : state,
+      size: memory[device.id],
+      colour: colourOf(model),
+    }));
+  const others = budget - reserved - free;
+  if (others > budget / 200) {
+    parts.push({ key: "", name: "Other programs", size: others, colour: "var(--faint)" });
+  }
+  const whole = Math.max(budget, reserved, 1);
+  const segments = parts.map(({ key, name, note, size, colour }) =>
+    h(note ? "i.striped" : "i", {
+      "data-key": key,
+      title: `${name}: ${bytes(size)}`,
+      style: { width: `${(100 * size) / whole}%`, "--colour": colour },
+    }),
+  );
+  const legend = parts.map(({ name, note, size, colour }) =>
+    h("li", swatch(colour), h("span.clip", name), h("span.muted", note), h("span.amount", bytes(size))),
+  );
+  const summary = `${bytes(reserved)} of ${bytes(budget)}`;
+  return h(
+    "article.card.device",
+    { "data-key": device.id, "aria-label": device.id },
+    h("header", h("h3", device.id), h("span.muted.clip", { title: device.name }, device.name)),
+    h("p.readings", h("span", h("b", bytes(reserved)), ` of ${bytes(budget)}`), h("span", readings(device))),
+    h("div.bar", { role: "img", "aria-label": `${summary} reserved` }, segments),
+    h("ul", legend, h("li.muted", swatch("var(--track)"), "Free", h("span.amount", bytes(free)))),
+    !engines.length && h("p.warning", prose(dotted("No engine can use it", ...Object.values(refusals)))),
+  );
+}
+
+function readings({ utilization, temperature, power }) {
+  return dotted(
+    Number.isFinite(utilization) && `${percent(utilization)} busy`,
+    Number.isFinite(temperature) && `${Math.round(temperature)} °C`,
+    Number.isFinite(power) && `${Math.round(power)} W`,
+  );
+}

@@ -1,0 +1,109 @@
+// Every variant, with its state and its load or unload button.
+
+import { call } from "./api.js";
+import { byId, empty, h, patch, pill, prose, swatch } from "./dom.js";
+import { NONE, bytes, count, dotted, duration, percent } from "./format.js";
+import { colourOf, data, refresh } from "./store.js";
+
+const STATES = {
+  loaded: ["Loaded", "good"],
+  loading: ["Loading", "busy"],
+  available: ["Not loaded", "plain"],
+  absent: ["Not fetched", "plain"],
+  failed: ["Failed", "bad"],
+  unplaceable: ["Cannot run", "warn"],
+  draining: ["Draining", "warn"],
+  stopping: ["Unloading", "busy"],
+  dozing: ["Asleep", "plain"],
+  asleep: ["Asleep", "plain"],
+};
+const HEADINGS = ["Model", "Variant", "State", "Where", "Memory", "Context", ""];
+// By variant: the action that is under way, and why the last one failed.
+const pending = new Map();
+const errors = new Map();
+
+export function drawModels() {
+  const rows = data.models.models.flatMap((model) => model.variants.map((v) => row(model, v)));
+  const head = h("div.row.variant.head", { "aria-hidden": "true" }, HEADINGS.map((text) => h("span", text)));
+  patch(byId("models"), rows.length ? [head, rows] : empty("The config has no models yet."));
+}
+
+function row(model, variant) {
+  const id = `${model.name}/${variant.name}`;
+  const instances = data.ps.instances.filter((i) => i.model === model.name && i.variant === variant.name);
+  const [instance] = instances;
+  const later = variant !== model.variants[0];
+  const reserved = instances.flatMap((one) => Object.values(one.memory)).reduce((a, b) => a + b, 0);
+  const estimate = variant.memory && `${variant.measured ? "" : "~"}${bytes(variant.memory)}`;
+  const context = instance?.context ?? variant.context;
+  const devices = [...new Set(instances.flatMap((one) => one.devices))];
+  if (variant.state === "loaded" && errors.get(id)?.action === "load") errors.delete(id);
+  const problem = errors.get(id)?.message ?? variant.problem;
+  const senses = variant.modalities.filter((modality) => modality !== "text");
+  const engine = variant.engine !== variant.name && variant.engine;
+  return h(
+    later ? "div.row.variant.later" : "div.row.variant",
+    { "data-key": id, role: "group", "aria-label": id },
+    h("span.name", swatch(colourOf(model.name)), h("b.clip", { title: model.name }, model.name)),
+    h(
+      "span.what.clip",
+      { title: variant.source },
+      variant.name,
+      h("span.muted", [engine, ...senses].filter(Boolean).map((word) => ` · ${word}`)),
+    ),
+    h("span.state", state(variant, instances)),
+    h(
+      "span.where.clip",
+      instance && (devices.join(", ") || "remote"),
+      instance && h("span.muted", ` · ${activity(instances)}`),
+    ),
+    h("span.amount", reserved ? bytes(reserved) : estimate || NONE),
+    h("span.amount", context ? count(context) : NONE),
+    button(id, { model: model.name, variant: variant.name }, instance ? "unload" : "load", variant),
+    problem && h("p.problem", prose(problem)),
+  );
+}
+
+function state({ state, download }, instances) {
+  if (download) {
+    const label = `Downloaded ${bytes(download.done)} of ${bytes(download.total)}`;
+    const bar = h("progress", { max: download.total, value: download.done, "aria-label": label, title: label });
+    return [bar, percent(download.done / download.total)];
+  }
+  const states = instances.map((instance) => instance.state);
+  const shown = states.includes("ready") ? "loaded" : (states[0] ?? state);
+  return pill(...(STATES[shown] ?? [shown]));
+}
+
+function activity(instances) {
+  const total = (field) => instances.reduce((all, instance) => all + instance[field], 0);
+  const idle = Math.min(...instances.map((instance) => instance.idle_seconds ?? 0));
+  return dotted(
+    total("requests") ? `${total("requests")} of ${total("slots")} slots` : idle < 1 ? "idle" : `idle ${duration(idle)}`,
+    instances[0].pinned && "pinned",
+  );
+}
+
+function button(id, target, wanted, variant) {
+  const action = pending.get(id) ?? wanted;
+  const waiting = pending.has(id) || variant.state === "loading";
+  const label = action === "load" ? "Load" : "Unload";
+  // A button that was really disabled would lose the keyboard's focus.
+  const onclick = waiting ? null : () => act(id, action, target);
+  return h("button", { "aria-label": `${label} ${id}`, "aria-disabled": waiting && "true", onclick }, label);
+}
+
+async function act(id, action, body) {
+  pending.set(id, action);
+  errors.delete(id);
+  drawModels();
+  // By then, a download has begun and can be followed.
+  setTimeout(refresh, 300);
+  try {
+    await call(`/admin/${action}`, { body });
+  } catch (error) {
+    errors.set(id, { action, message: error.message });
+  }
+  pending.delete(id);
+  refresh();
+}

@@ -1,0 +1,90 @@
+// A request as a row that opens: where it went, where its time went, and what to do about it.
+
+import { empty, h, pill, prose, swatch } from "./dom.js";
+import { NONE, clock, compact, count, dotted, duration, plural } from "./format.js";
+import { colourOf } from "./store.js";
+
+const PHASES = [
+  { name: "Queue", field: "queue_seconds", colour: "var(--queue)" },
+  { name: "Load", field: "load_seconds", colour: "var(--load)" },
+  { name: "Prefill", field: "prefill_seconds", colour: "var(--prefill)" },
+  { name: "Decode", field: "decode_seconds", colour: "var(--decode)" },
+];
+const ADVICE = {
+  Queue: "Most of its time was spent waiting for a free slot or for memory. More `slots`, `replicas` or budget would shorten that.",
+  Load: "Most of its time was spent loading the model. `preload`, `pinned` or a longer `idle_timeout` would keep it ready.",
+  Prefill: "Most of its time was spent reading the prompt. Keep the start of the prompt the same from turn to turn, so that it is cached.",
+};
+const SLOW_SECONDS = 1;
+
+export const failed = (request) => !["ok", "cancelled"].includes(request.outcome);
+export const rerouted = (request) => Object.keys(request.passed_over).length > 0;
+
+export function requestRows(requests, otherwise = "No requests yet. Send one from the playground.") {
+  if (!requests.length) return empty(otherwise);
+  const head = h(
+    "div.row.request.head",
+    { "aria-hidden": "true" },
+    ["Time", "Model", "Outcome"].map((text) => h("span", text)),
+    h("span.key", PHASES.map(({ name, colour }) => h("span", swatch(colour), name))),
+    ["Total", "In / out"].map((text) => h("span.amount", text)),
+  );
+  return [head, requests.map(row)];
+}
+
+function row(request) {
+  const { id, model, outcome, seconds, prompt, completion } = request;
+  const tone = failed(request) ? "bad" : outcome === "ok" ? "good" : "plain";
+  const segments = PHASES.map(({ name, field, colour }) =>
+    h("i", {
+      title: `${name}: ${duration(request[field])}`,
+      style: { width: `${(100 * (request[field] ?? 0)) / (seconds || 1)}%`, "--colour": colour },
+    }),
+  );
+  return h(
+    "details",
+    { "data-key": id },
+    h(
+      "summary.row.request",
+      h("span.time.muted", clock(request.time)),
+      h(
+        "span.name",
+        swatch(colourOf(model)),
+        h("span.clip", h("b", model || "No model"), h("span.muted", request.device && ` · ${request.device}`)),
+      ),
+      h(
+        "span.outcome",
+        pill(outcome, tone),
+        outcome === "ok" && rerouted(request) && pill("rerouted", "warn"),
+        request.cache_miss && pill("cache miss", "warn"),
+      ),
+      h("span.bar", segments),
+      h("span.amount.total", duration(seconds)),
+      h("span.amount.tokens", prompt || completion ? `${compact(prompt)} / ${compact(completion)}` : NONE),
+    ),
+    details(request),
+  );
+}
+
+function details(request) {
+  const { variant, engine, device, prompt, cached, completion, decode_seconds: decode } = request;
+  const rate = completion > 1 && decode > 0 && `${compact((completion - 1) / decode)} a second`;
+  const passed = Object.entries(request.passed_over).map(([name, code]) => h("div", `${name}: `, h("code", code)));
+  const facts = [
+    ["Served by", variant ? dotted(variant, engine !== variant && engine, device) : "No variant"],
+    ["Passed over", passed.length > 0 && passed],
+    ["Prompt", prompt > 0 && `${plural(prompt, "token")}, ${count(cached)} cached`],
+    ["Reply", completion > 0 && dotted(plural(completion, "token"), rate)],
+    ["Cache miss", request.cache_miss],
+    ["Client", dotted(request.api, request.key && `key ${request.key}`)],
+    ["Id", h("code", request.id)],
+  ];
+  const most = PHASES.find(({ field }) => request[field] > Math.max(request.seconds / 2, SLOW_SECONDS));
+  const advice = ADVICE[most?.name];
+  return h(
+    "div.details",
+    h("dl", facts.map(([name, value]) => value && [h("dt", name), h("dd", value)])),
+    h("dl", PHASES.map(({ name, field, colour }) => [h("dt", swatch(colour), name), h("dd", duration(request[field]))])),
+    advice && h("p.advice", prose(advice)),
+  );
+}

@@ -1,0 +1,1 @@
+"""A long run of mixed traffic and faults against a real gateway. Run it with `make soak`."""

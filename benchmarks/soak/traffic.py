@@ -1,0 +1,103 @@
+"""The clients, and their own tally of what happened."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from dataclasses import dataclass, field
+
+import httptools
+
+from benchmarks.soak.dialects import PATHS, body_of, reply_of
+from benchmarks.soak.subject import LEAVES, PATIENCE, STAYS
+from benchmarks.soak.wire import Connection, Response
+
+_MANNERS = {"plain": 91.5, "leaves": 8, "slow": 0.3, "stalls": 0.2}
+
+
+@dataclass
+class Tally:
+    # Requests that were read to their end, by dialect and outcome, and those that were not.
+    ended: Counter = field(default_factory=Counter)
+    left: Counter = field(default_factory=Counter)
+    tokens: Counter = field(default_factory=Counter)
+    manners: Counter = field(default_factory=Counter)
+    # Whole replies, by model.
+    answered: Counter = field(default_factory=Counter)
+    faults: Counter = field(default_factory=Counter)
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def requests(self):
+        return self.ended.total() + self.left.total()
+
+    def outcomes(self):
+        found = Counter()
+        for (_, outcome), count in self.ended.items():
+            found[outcome] += count
+        return found
+
+
+class Client:
+    def __init__(self, subject, tally, random, number):
+        self._subject, self._tally, self._random, self._number = subject, tally, random, number
+        self._kept = None
+
+    async def run(self, finished):
+        try:
+            while not finished():
+                await self._one()
+        finally:
+            self._hang_up()
+
+    def _hang_up(self):
+        if self._kept:
+            self._kept.close()
+        self._kept = None
+
+    async def _one(self):
+        random, subject = self._random, self._subject
+        api = random.choice(list(PATHS))
+        (manner,) = random.choices(list(_MANNERS), list(_MANNERS.values()))
+        narrow, leaves = manner in ("slow", "stalls"), manner in ("leaves", "stalls")
+        stream = narrow or random.random() < 0.6
+        question = subject.scenario.question(random, self._number, api, long=narrow)
+        body = body_of(api, question.model, question.prompt, question.limit, stream)
+        if narrow:
+            self._hang_up()
+        self._kept = self._kept or Connection(subject.port, narrow=narrow)
+        self._tally.manners[manner] += 1
+        response = Response()
+        try:
+            await self._kept.send(PATHS[api], body, subject.key(LEAVES if leaves else STAYS))
+            await self._read(response, manner)
+            self._judge(api, question, reply_of(api, response, stream), leaves)
+        except (OSError, ValueError, KeyError, httptools.HttpParserError) as error:
+            self._tally.problems.append(f"{manner} {api} {body}: {error!r}")
+        if manner != "plain" or not response.complete:
+            self._hang_up()
+
+    async def _read(self, response, manner):
+        stay = self._subject.scenario.stay_seconds
+        if manner == "stalls":
+            await asyncio.sleep(self._random.uniform(stay, 4 * stay))
+        elif manner == "leaves":
+            # Skewed towards zero, to land in every phase from queueing to the last token.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(stay * self._random.random() ** 3):
+                    await self._kept.read(response)
+        else:
+            async with asyncio.timeout(PATIENCE):
+                await self._kept.read(response, 0.005 * (manner == "slow"))
+
+    def _judge(self, api, question, reply, leaves):
+        tally, whole = self._tally, reply.outcome == "ok"
+        if leaves:
+            tally.left[api] += 1
+        else:
+            tally.ended[api, reply.outcome] += 1
+            tally.tokens.update(prompt=reply.prompt, completion=reply.completion)
+            tally.answered[question.model] += whole
+        if reply.outcome not in question.outcomes and not (leaves and reply.outcome is None):
+            raise ValueError(f"it ended as {reply.outcome}: {reply.message}")
+        if not question.accepts(reply.text, whole):
+            raise ValueError(f"these are not its tokens: {reply.text[:300]!r}")

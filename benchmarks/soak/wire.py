@@ -1,0 +1,56 @@
+"""An HTTP connection that its user can read slowly, or drop, at a known point."""
+
+import asyncio
+import json
+import socket
+
+import httptools
+
+
+class Response:
+    def __init__(self):
+        self.status = None
+        self.body = bytearray()
+        self.complete = False
+        self._parser = httptools.HttpResponseParser(self)
+
+    def feed(self, data):
+        self._parser.feed_data(data)
+
+    def on_headers_complete(self):
+        self.status = self._parser.get_status_code()
+
+    def on_body(self, data):
+        self.body += data
+
+    def on_message_complete(self):
+        self.complete = True
+
+
+class Connection:
+    def __init__(self, port, *, narrow=False):
+        self._socket = socket.socket()
+        if narrow:
+            # Loopback would otherwise buffer megabytes, and the gateway would never have to wait.
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1024)
+        self._socket.connect(("127.0.0.1", port))
+        self._socket.setblocking(False)
+        self._loop = asyncio.get_running_loop()
+
+    async def send(self, path, body, key):
+        data = json.dumps(body).encode()
+        head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {key}\r\n"
+        head += f"content-type: application/json\r\ncontent-length: {len(data)}\r\n\r\n"
+        await self._loop.sock_sendall(self._socket, head.encode() + data)
+
+    async def read(self, response, pause=0):
+        while not response.complete:
+            if pause:
+                await asyncio.sleep(pause)
+            if not (data := await self._loop.sock_recv(self._socket, 2**16)):
+                raise ConnectionError("the gateway hung up before its reply was complete")
+            response.feed(data)
+
+    def close(self):
+        self._socket.close()

@@ -62,7 +62,10 @@ async def at_rest(subject):
     process, looks = subject.process, []
     for _ in range(25):
         await asyncio.sleep(0.1)
-        looks.append((process.memory_info().rss, process.num_fds(), process.num_threads()))
+        # Without mapped files: the kernel drops those as it likes, which could hide a leak.
+        info = process.memory_info()
+        private = info.rss - getattr(info, "shared", 0)
+        looks.append((private, process.num_fds(), process.num_threads()))
     return Rest(*map(min, zip(*looks, strict=True)))
 
 

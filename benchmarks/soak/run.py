@@ -48,7 +48,9 @@ def soak(scenario, folder, *, rounds, requests=0, seconds=0, seed=0, progress=la
 
     with subject.running():
         uvloop.run(all_rounds())
-        problems += audit.growth(result.rests) + audit.exit_status(subject)
+        # A run that was cut short has not been unloaded, so its size says nothing.
+        problems += [] if problems else audit.growth(result.rests)
+        problems += audit.exit_status(subject)
     problems += audit.unexpected_exceptions(subject)
     if not problems:
         problems += [f"it never happened: {name}" for name in _missing(subject, result.tally)]

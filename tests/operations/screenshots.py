@@ -49,11 +49,13 @@ def config():
         return {"engine": engine, "devices": [device], **sizes, **more}
 
     gemma = [variant("vllm", "cuda:0", 14, slots=16), variant("openvino", "cpu", 6)]
+    gemma[1]["modalities"] = ["image"]
+    plain = {"modalities": ["text"]}
     models = {
         "gemma-4-e4b": {"variants": gemma},
-        "qwen3-coder": variant("llamacpp", "cuda:1", 17, "64k", pinned=True),
+        "qwen3-coder": variant("llamacpp", "cuda:1", 17, "64k", pinned=True, **plain),
         "gemma-4-e2b": variant("llamacpp", "cuda:0", 4.5),
-        "qwen3-8b": variant("openvino", "cpu", 9),
+        "qwen3-8b": variant("openvino", "cpu", 9, **plain),
     }
     return {"models": models, "server": {"admin_keys": [{"name": "admin", "key": KEY}]}}
 
@@ -74,6 +76,10 @@ def photograph(page, folder, screen):
     page.keyboard.press("Enter")
     page.locator("#latest summary").first.wait_for()
     take("overview")
+    models = page.locator("#models").bounding_box()
+    top = {"x": 0, "y": 0, "width": page.viewport_size["width"]}
+    top["height"] = models["y"] + models["height"] + 20
+    page.screenshot(path=folder / f"readme-{screen}.png", full_page=True, clip=top)
     page.get_by_role("link", name="Requests").click()
     page.locator("#request-list summary").first.wait_for()
     page.locator("#request-pause").check()

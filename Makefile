@@ -8,18 +8,21 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile \
 	--constraint constraints.txt
 
-.PHONY: serve test test-engines test-all lint llamacpp bench clean
+.PHONY: serve test test-engines test-operations test-all lint llamacpp bench soak clean
 
 serve: $(VENV)/.base
 	@exec $(BIN)/infermux serve --config config.toml $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest tests --ignore tests/engines --ignore tests/heavy $(ARGS)
+	$(BIN)/pytest tests --ignore tests/engines --ignore tests/heavy --ignore tests/operations $(ARGS)
 
 test-engines: $(VENV)/.dev llamacpp
 	$(BIN)/pytest tests/engines $(ARGS)
 
-test-all: test test-engines
+test-operations: $(VENV)/.dev
+	$(BIN)/pytest tests/operations $(ARGS)
+
+test-all: test test-engines test-operations
 	$(BIN)/pytest tests/heavy $(ARGS)
 
 lint: $(VENV)/.dev
@@ -34,6 +37,9 @@ bench: $(VENV)/.dev llamacpp
 	$(BIN)/python -m benchmarks.responsiveness
 	$(BIN)/python -m benchmarks.scheduling
 	$(BIN)/python -m benchmarks.memory
+
+soak: $(VENV)/.dev llamacpp
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 llamacpp: $(VENV)/.llamacpp
 

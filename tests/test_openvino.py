@@ -87,3 +87,9 @@ def test_ggufs_that_it_would_misread_are_refused(tmp_path, fields, reason):
 def test_telemetry_is_off_before_openvino_can_be_imported():
     code = "import os, infermux_plugins.openvino; print(os.environ['OPENVINO_TELEMETRY_OPTOUT'])"
     assert assets.run(sys.executable, "-c", code, env={"OPENVINO_TELEMETRY_OPTOUT": "0"}) == "1\n"
+
+
+def test_loads_that_overlap_do_not_depend_on_each_other_to_find_the_tokenizers():
+    code = "import os, infermux_plugins.openvino.loading; "
+    code += "print(os.path.isfile(os.environ['OPENVINO_TOKENIZERS_PATH_GENAI']))"
+    assert assets.run(sys.executable, "-c", code) == "True\n"

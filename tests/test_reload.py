@@ -1,5 +1,6 @@
 """Editing the config of a running gateway."""
 
+import gc
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from infermux.gateway.measurements import measurements
+from infermux.scheduling.state import Unit
 from infermux.testing import ScriptedEngine, run_gateway, wait_until
 from tests.support import error_of, free_port, infermux, serving, text_of
 
@@ -131,3 +133,16 @@ def test_commands_find_the_gateway_while_its_config_is_wrong(config):
     with run_gateway(config, [ScriptedEngine()]) as gateway:
         config.write_text(f"server.port = {gateway.url.rpartition(':')[2]}\nmodls = 1")
         assert infermux("ps", "--config", config).returncode == 0
+
+
+def test_a_variant_that_has_left_the_config_is_freed(config):
+    def remembered():
+        gc.collect()
+        return sum(type(o) is Unit and o.name == "edited/scripted" for o in gc.get_objects())
+
+    with run_gateway(config, [ScriptedEngine()]) as gateway:
+        for context in range(2000, 2005):
+            config.write_text(f'[models.edited]\nengine = "scripted"\ncontext = {context}\n')
+            gateway.http.post("/admin/reload")
+            text_of(gateway.chat())
+        wait_until(lambda: remembered() == 1)

@@ -21,6 +21,7 @@ from infermux.core.errors import (
     RouteNotFound,
     quote,
 )
+from infermux.dashboard import dashboard_routes
 from infermux.gateway.service import Gateway
 from infermux.observability.record import new_request_id
 from infermux.registry import Plugins
@@ -31,7 +32,12 @@ log = structlog.get_logger()
 def create_app(config: Config, plugins: Plugins) -> Litestar:
     gateway = Gateway(config, plugins)
     app = Litestar(
-        [*inference_routes(gateway), *public_routes(gateway), admin_routes(gateway)],
+        [
+            *inference_routes(gateway),
+            *public_routes(gateway),
+            admin_routes(gateway),
+            *dashboard_routes(),
+        ],
         lifespan=[lambda _: gateway.running()],
         state=State({"gateway": gateway}),
         exception_handlers={Exception: _render_error},

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Mapping
+from weakref import WeakSet
 
 import structlog
 
@@ -50,7 +51,8 @@ class Fleet:
         # Requests that are waiting for a download, and are not yet in the scheduler's queue.
         self.fetching = 0
         self.metrics = metrics
-        self._owners: dict[Unit, Served] = {}
+        # Weak, so that a variant that has left the config is freed after its last request.
+        self._resolved: WeakSet[Served] = WeakSet()
         self._measurements = measurements()
         self._meter = Meter(self.scheduler, inventory, self.probe)
         # What other programs held on each device at the last look.
@@ -60,7 +62,8 @@ class Fleet:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def owner(self, unit: Unit) -> Served:
-        return self._owners[unit]
+        assert isinstance(unit.owner, Served)
+        return unit.owner
 
     def unit(self, served: Served, resolved: Resolved) -> Unit:
         if served.unit is None:
@@ -72,7 +75,8 @@ class Fleet:
                 served.unit.learned = dict(
                     self._measurements.entries.get(variant_key(resolved, shape), {})
                 )
-            self._owners[served.unit] = served
+            served.unit.owner = served
+            self._resolved.add(served)
         return served.unit
 
     def _shape(self, entry: Entry, resolved: Resolved) -> Shape:
@@ -135,7 +139,7 @@ class Fleet:
     @contextlib.asynccontextmanager
     async def _open(self, instance: Instance) -> AsyncIterator[Model]:
         unit = instance.unit
-        entry = (served := self._owners[unit]).entry
+        entry = (served := self.owner(unit)).entry
         # The files may have changed since they were last checked.
         resolved = await entry.resolve()
         if (shape := self._shape(entry, resolved)) != unit.shape:
@@ -208,8 +212,8 @@ class Fleet:
 
     def loaded(self) -> Iterator[tuple[str, str, int]]:
         """Each variant's model, name, and number of instances that are ready."""
-        for unit, served in self._owners.items():
-            if unit.instances or not served.retired:
+        for served in self._resolved:
+            if (unit := served.unit) and (unit.instances or not served.retired):
                 ready = sum(instance.state == "ready" for instance in unit.instances)
                 yield served.entry.model, served.entry.name, ready
 
@@ -236,7 +240,7 @@ class Fleet:
 
     async def _record_size(self, instance: Instance) -> None:
         unit, memory = instance.unit, instance.unit.shape.memory
-        size, resolved = await self._meter.end(instance), self._owners[unit].entry.resolved
+        size, resolved = await self._meter.end(instance), self.owner(unit).entry.resolved
         # So little growth means that the model is somewhere unseen, such as in a container.
         if size is None or size < memory.fixed / 10 or not resolved:
             return

@@ -6,6 +6,7 @@ import ctypes
 import gc
 import sys
 import threading
+import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Generic, Protocol, TypeVar
@@ -13,6 +14,9 @@ from typing import Generic, Protocol, TypeVar
 from infermux.core.errors import EngineFailed
 
 T = TypeVar("T")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# The loads and unloads under way. Like the allocator, this belongs to the whole process.
+_changing: set[object] = set()
 
 
 def _spawn(work: Callable[[], T], name: str) -> "Future[T]":
@@ -39,6 +43,18 @@ def release_memory() -> None:
     gc.collect()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def _trim_eagerly(who: object, eager: bool) -> None:
+    """`malloc_trim` misses the top of each thread's heap, where glibc lets up to 64 MiB stay.
+
+    A low limit would cost a running model page faults, so it holds only while one comes or goes.
+    """
+    (_changing.add if eager else _changing.discard)(who)
+    if sys.platform == "linux" and (tune := getattr(ctypes.CDLL(None), "mallopt", None)):
+        # Setting either stops glibc from raising both by itself, which it does up to these.
+        tune(_M_MMAP_THRESHOLD, 32 * 2**20)
+        tune(_M_TRIM_THRESHOLD, 2**20 if _changing else 64 * 2**20)
 
 
 class Worker(Protocol):
@@ -111,10 +127,21 @@ async def engine_thread(load: Callable[[], W]) -> AsyncIterator[EngineThread[W]]
         if load_result.exception() is None:
             load_result.result().stop()
 
+    def release_the_rest() -> None:
+        """Its tokenizer is freed only once our callers have let go of the model."""
+        time.sleep(1)
+        release_memory()
+        _trim_eagerly(helpers, False)
+
+    _trim_eagerly(helpers, True)
     ended = asyncio.wrap_future(_spawn(life, "infermux-engine"))
     try:
-        yield EngineThread(await asyncio.wrap_future(loaded), ended, helpers)
+        thread = EngineThread(await asyncio.wrap_future(loaded), ended, helpers)
+        _trim_eagerly(helpers, False)
+        yield thread
     finally:
+        _trim_eagerly(helpers, True)
+        ended.add_done_callback(lambda _: _spawn(release_the_rest, "infermux-background"))
         # A native load cannot be interrupted, so a cancelled one is stopped when it is done.
         loaded.add_done_callback(stop)
         await asyncio.shield(ended)

@@ -77,6 +77,9 @@ class Isolated(Engine):
         # The child has another working folder.
         paths = [str(Path.cwd() / path) for path in sys.path if path]
         env = our_masks() | variant.env
+        if not variant.python and os.environ.get("PYTHONPATH"):
+            # Otherwise it could import another copy of infermux than the one that is running.
+            env.setdefault("PYTHONPATH", os.pathsep.join(paths))
         if os.environ.get("INFERMUX_HOME"):
             env["INFERMUX_HOME"] = str(cache_dir().parent)
         with private_site() as site:

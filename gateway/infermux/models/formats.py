@@ -300,12 +300,13 @@ def _check_gguf(files: Sequence[Path]) -> None:
 
 def _check_ir(graph: Path) -> None:
     again = "Download or export the model again."
+    constants = []
     try:
-        constants = [
-            int(node.attrib["offset"]) + int(node.attrib["size"])
-            for _, node in ElementTree.iterparse(graph)
-            if node.tag == "data" and "offset" in node.attrib and "size" in node.attrib
-        ]
+        for _, node in ElementTree.iterparse(graph):
+            if node.tag == "data" and "offset" in node.attrib and "size" in node.attrib:
+                constants.append(int(node.attrib["offset"]) + int(node.attrib["size"]))
+            # The whole tree is half a million objects, and Python's heap would not shrink again.
+            node.clear()
     except (ElementTree.ParseError, ValueError) as error:
         raise InvalidModel(f"{graph} is damaged ({error}).", again) from None
     data = graph.with_suffix(".bin")

@@ -84,6 +84,8 @@ class Unit:
     shape: Shape
     policy: Policy = Policy()
     instances: list["Instance"] = field(default_factory=list)
+    # What the gateway knows of it. The scheduler never looks.
+    owner: object = field(default=None, repr=False)
     # True once the config no longer has it. It still serves the requests that it was chosen for.
     retired: bool = False
     # Measured bytes by kind, in place of the estimate's `fixed` and `per_slot`.

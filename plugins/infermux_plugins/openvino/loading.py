@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import re
 import shutil
 import tempfile
@@ -11,6 +12,7 @@ from typing import Any
 
 import openvino
 import openvino_genai as genai
+import openvino_tokenizers
 
 from infermux.sdk import (
     InvalidModel,
@@ -33,6 +35,10 @@ from infermux_plugins.openvino.support import device_name, native_message, takes
 from infermux_plugins.openvino.whisper import Whisper
 
 _NPU_REPLY_TOKENS = 128
+
+# Unless this is set, GenAI sets it during each load and unsets it afterwards, so a load that ends
+# takes it from under any other.
+os.environ.setdefault("OPENVINO_TOKENIZERS_PATH_GENAI", str(openvino_tokenizers._ext_path))
 
 
 def load_backend(weights: Weights, options: Options, placement: Placement) -> TokenBackend:

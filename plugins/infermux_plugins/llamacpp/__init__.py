@@ -31,15 +31,15 @@ from infermux.sdk import (
     read_metadata,
 )
 from infermux_plugins.llamacpp.backends import BUILD_FLAGS, Gpu, find_gpu, list_gpus
-from infermux_plugins.llamacpp.memory import estimate, with_draft
-from infermux_plugins.llamacpp.options import Options
+from infermux_plugins.llamacpp.memory import estimate, with_draft, with_scores
+from infermux_plugins.llamacpp.options import Options, plain_attention
 
 PACKAGE = "llama-cpp-python==0.3.38"
 
 # By default a thread spins for milliseconds while it waits for another. If some other program has
 # that one's core, replies then come tens of times slower. OpenMP reads this as it loads.
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
 class LlamaCppEngine(Engine):
@@ -52,6 +52,7 @@ class LlamaCppEngine(Engine):
     def __init__(self) -> None:
         self._counter = PromptCounter(_load_tokenizer)
         self._snapshots = Snapshots()
+        self._has_gpu = False
 
     def unavailable(self) -> str | None:
         if find_spec("llama_cpp") is None:
@@ -62,6 +63,7 @@ class LlamaCppEngine(Engine):
         if device.kind == "cpu":
             return None
         gpus = [Gpu(*fields) for fields in await asyncio.to_thread(call_in_child, list_gpus)]
+        self._has_gpu = bool(gpus)
         if find_gpu(device, gpus):
             return None
         return (
@@ -82,6 +84,8 @@ class LlamaCppEngine(Engine):
             raise InvalidModel(cause, "Use llama-server, or an OpenVINO export.")
         generates = task == "generate"
         memory = estimate(variant.weights, metadata, variant.options, generates=generates)
+        if generates and not self._has_gpu and plain_attention(variant.weights, variant.options):
+            memory = with_scores(memory, metadata)
         return Capabilities(
             operations=frozenset({task}),
             modalities=metadata.modalities if generates else frozenset({"text"}),

@@ -7,6 +7,7 @@ ids. Sequences share one unified cache, without which copying part of one aborts
 import ctypes
 import functools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import llama_cpp as lib
@@ -18,7 +19,7 @@ from infermux.sdk import (
     Placement,
     Weights,
 )
-from infermux_plugins.llamacpp.backends import device_list
+from infermux_plugins.llamacpp.backends import device_list, list_gpus
 from infermux_plugins.llamacpp.library import (
     LlamaTokenizer,
     chosen_gpus,
@@ -26,7 +27,7 @@ from infermux_plugins.llamacpp.library import (
     load_error,
     load_model,
 )
-from infermux_plugins.llamacpp.options import Options
+from infermux_plugins.llamacpp.options import PLAIN_STEP, Options, plain_attention
 from infermux_plugins.llamacpp.projector import Piece, Projector
 
 _NO_ROOM = 1
@@ -83,7 +84,13 @@ class Llama:
         params.swa_full = options.swa_full
         if options.flash_attention is not None:
             params.flash_attn_type = int(options.flash_attention)
-        self._context = lib.llama_init_from_model(model, params)
+        elif plain_attention(weights, options) and not list_gpus():
+            params.flash_attn_type = 0
+            params.n_ubatch = max(min(options.batch, PLAIN_STEP), self.slots)
+        # Each takes a tenth of a second or more, and clearing the cache needs no GIL.
+        with ThreadPoolExecutor(1) as helper:
+            tokenizer = helper.submit(LlamaTokenizer, vocab)
+            self._context = lib.llama_init_from_model(model, params)
         if not self._context:
             raise load_error(weights, "Lower `context`, or change `options.kv_type`.")
         self._memory = lib.llama_get_memory(self._context)
@@ -95,7 +102,7 @@ class Llama:
         self.recurrent: bool = lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(
             model
         )
-        self.tokenizer = LlamaTokenizer(vocab)
+        self.tokenizer = tokenizer.result()
 
     def decode(self, spans: Sequence[Span]) -> list[list[NDArray[np.float32]]] | None:
         """Each span's logits, valid until the next call. None if the cache has no room."""

@@ -1,6 +1,8 @@
 """The servers that infermux is measured beside. Each is installed once, and bound to loopback."""
 
 import contextlib
+import getpass
+import grp
 import json
 import os
 import signal
@@ -190,6 +192,7 @@ def nginx(folder, port, upstream):
         for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     )
     (folder / "nginx.conf").write_text(f"""
+        user {getpass.getuser()} {grp.getgrgid(os.getgid()).gr_name};
         daemon off; master_process off; pid {folder}/pid; events {{ worker_connections 4096; }}
         http {{
             {paths} access_log off; client_max_body_size 64m; client_body_buffer_size 1m;

@@ -15,6 +15,7 @@ USAGE = {"prompt_tokens": 9, "completion_tokens": 1, "total_tokens": 10}
 class Asked(msgspec.Struct):
     stream: bool = False
     max_tokens: int = 1
+    max_completion_tokens: int = 0
 
 
 def reply(kind, finish=None, usage=None, **choice):
@@ -42,7 +43,7 @@ async def chat(request):
     with contextlib.suppress(ConnectionError):
         await response.prepare(request)
         await response.write(FIRST)
-        for number in range(asked.max_tokens):
+        for number in range(asked.max_completion_tokens or asked.max_tokens):
             await asyncio.sleep(PAUSE_SECONDS)
             await response.write(WORDS[number % 10])
         await response.write(LAST)

@@ -129,6 +129,8 @@ class Request(Struct, frozen=True, kw_only=True):
         found: list[Media] = []
         for message in self.messages:
             for part in message.parts:
+                if type(part) is Text:
+                    continue
                 if isinstance(part, Media):
                     found.append(part)
                 elif isinstance(part, ToolResult):

@@ -1,5 +1,6 @@
 """Finding the variants that may serve a request, and getting a lease on one."""
 
+import functools
 import time
 from collections.abc import Sequence
 
@@ -30,7 +31,6 @@ class Search:
         self._demands = demands
         self._request = request
         self.conversation = conversation_key(request) if request else None
-        self._guess = most_tokens(request) if request else 0
         self.variants = variants
         self.ruled_out: dict[Served, InfermuxError] = {}
         # The prompt's length, for the variants whose tokenizer has measured it.
@@ -39,6 +39,10 @@ class Search:
         self.fell_back: set[Served] = set()
         # The variant that would have to be fetched next, in a dry run.
         self.unfetched: Served | None = None
+
+    @functools.cached_property
+    def _guess(self) -> int:
+        return most_tokens(self._request) if self._request else 0
 
     async def ticket(self, *, fetch: bool = True) -> Ticket | None:
         """A ticket for the variants that remain. One is fetched only if none before it will do."""

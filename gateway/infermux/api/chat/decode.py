@@ -183,14 +183,16 @@ def _message(given: wire.ChatMessage, index: int) -> Message:
         content = tuple(_part(part, f"messages[{index}]") for part in given.content or ())
     if given.role == "tool":
         return Message("tool", (ToolResult(given.tool_call_id or "", content),), given.name)
-    parts: list[Part] = [*content]
-    if reasoning := given.reasoning_content or given.reasoning:
-        parts.insert(0, Reasoning(reasoning))
+    role = "system" if given.role == "developer" else given.role
+    reasoning = given.reasoning_content or given.reasoning
+    if not (reasoning or given.tool_calls):
+        return Message(role, content, given.name)
+    parts: list[Part] = [Reasoning(reasoning), *content] if reasoning else [*content]
     for call in given.tool_calls or ():
         arguments = call.function.arguments or {}
         text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
         parts.append(ToolUse(call.id or "", call.function.name, text))
-    return Message("system" if given.role == "developer" else given.role, tuple(parts), given.name)
+    return Message(role, tuple(parts), given.name)
 
 
 def _part(part: wire.ContentPart, param: str) -> Text | Media:

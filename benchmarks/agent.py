@@ -30,6 +30,8 @@ SERVERS = {
     "llama-cpp-python": (peers.llama_cpp_server,),
     "llama-server, n-grams": (peers.llama_server, "--spec-default"),
 }
+# llama-server closes a connection after a stream, without saying so.
+ONCE = {"connection": "close"}
 # About 2,500 tokens.
 LIBRARY = "".join(f"def scale_{n}(value):\n    return value * {n} + offset\n\n" for n in range(130))
 SETTINGS = """def load_settings(path):
@@ -112,7 +114,7 @@ def main():
     for name in [*runs] * RUNS:
         with (
             peers.started(*SERVERS[name]) as server,
-            httpx.Client(base_url=server.url, timeout=600, trust_env=False) as http,
+            httpx.Client(base_url=server.url, headers=ONCE, timeout=600, trust_env=False) as http,
         ):
             runs[name].append(one_day(http))
         print(name, [round(value, 2) for value in runs[name][-1].values()], file=sys.stderr)

@@ -31,8 +31,8 @@ from infermux.sdk import (
     read_metadata,
 )
 from infermux_plugins.llamacpp.backends import BUILD_FLAGS, Gpu, find_gpu, list_gpus
-from infermux_plugins.llamacpp.memory import estimate, with_draft, with_scores
-from infermux_plugins.llamacpp.options import Options, plain_attention
+from infermux_plugins.llamacpp.memory import estimate, with_draft
+from infermux_plugins.llamacpp.options import Options
 
 PACKAGE = "llama-cpp-python==0.3.38"
 
@@ -52,7 +52,6 @@ class LlamaCppEngine(Engine):
     def __init__(self) -> None:
         self._counter = PromptCounter(_load_tokenizer)
         self._snapshots = Snapshots()
-        self._has_gpu = False
 
     def unavailable(self) -> str | None:
         if find_spec("llama_cpp") is None:
@@ -63,7 +62,6 @@ class LlamaCppEngine(Engine):
         if device.kind == "cpu":
             return None
         gpus = [Gpu(*fields) for fields in await asyncio.to_thread(call_in_child, list_gpus)]
-        self._has_gpu = bool(gpus)
         if find_gpu(device, gpus):
             return None
         return (
@@ -84,8 +82,6 @@ class LlamaCppEngine(Engine):
             raise InvalidModel(cause, "Use llama-server, or an OpenVINO export.")
         generates = task == "generate"
         memory = estimate(variant.weights, metadata, variant.options, generates=generates)
-        if generates and not self._has_gpu and plain_attention(variant.weights, variant.options):
-            memory = with_scores(memory, metadata)
         return Capabilities(
             operations=frozenset({task}),
             modalities=metadata.modalities if generates else frozenset({"text"}),

@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from infermux.sdk import MemoryEstimate, Metadata, Weights, read_metadata
-from infermux_plugins.llamacpp.options import PLAIN_STEP, Options
+from infermux_plugins.llamacpp.options import Options
 
 _MIB = 2**20
 # The buffers for encoding one image.
@@ -41,11 +41,6 @@ def estimate(
         host=kept_back + 20 * _MIB + 350 * metadata.vocabulary_size,
         measurable=True,
     )
-
-
-def with_scores(memory: MemoryEstimate, metadata: Metadata) -> MemoryEstimate:
-    """Add what `plain_attention` takes: a score from each head, for each token of a step."""
-    return structs.replace(memory, per_token=memory.per_token + 4 * metadata.heads * PLAIN_STEP)
 
 
 def with_draft(memory: MemoryEstimate, draft: Weights | None, options: Options) -> MemoryEstimate:

@@ -19,7 +19,7 @@ from infermux.sdk import (
     Placement,
     Weights,
 )
-from infermux_plugins.llamacpp.backends import device_list, list_gpus
+from infermux_plugins.llamacpp.backends import device_list
 from infermux_plugins.llamacpp.library import (
     LlamaTokenizer,
     chosen_gpus,
@@ -27,7 +27,7 @@ from infermux_plugins.llamacpp.library import (
     load_error,
     load_model,
 )
-from infermux_plugins.llamacpp.options import PLAIN_STEP, Options, plain_attention
+from infermux_plugins.llamacpp.options import Options
 from infermux_plugins.llamacpp.projector import Piece, Projector
 
 _NO_ROOM = 1
@@ -84,9 +84,6 @@ class Llama:
         params.swa_full = options.swa_full
         if options.flash_attention is not None:
             params.flash_attn_type = int(options.flash_attention)
-        elif plain_attention(weights, options) and not list_gpus():
-            params.flash_attn_type = 0
-            params.n_ubatch = max(min(options.batch, PLAIN_STEP), self.slots)
         # Each takes a tenth of a second or more, and clearing the cache needs no GIL.
         with ThreadPoolExecutor(1) as helper:
             tokenizer = helper.submit(LlamaTokenizer, vocab)

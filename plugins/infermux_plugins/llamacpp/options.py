@@ -1,13 +1,11 @@
-"""The `options` of a llamacpp variant, and the settings that follow from them."""
+"""The `options` of a llamacpp variant, and one that llama.cpp sets by itself."""
 
-import platform
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from infermux.sdk import Placement, Weights, read_header
 
-PLAIN_STEP = 128
 KvType = Literal["f32", "f16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"]
 
 
@@ -20,22 +18,6 @@ class Options(Struct, frozen=True):
     batch: Annotated[int, Meta(ge=8, le=16_384)] = 512
     speculate: bool = True
     mmap: bool | None = None
-
-
-def plain_attention(weights: Weights, options: Options) -> bool:
-    """Whether a build for the CPU alone should leave flash attention off.
-
-    There, it is slow for under 64 tokens: for every token of a reply, and for a short next turn.
-    Without it, a step's scores take memory, so steps are `PLAIN_STEP` tokens. That is too few for
-    an image, for experts, and for the slack by which a sliding window can be rewound.
-    """
-    header = read_header(weights.path)
-    unsuited = (
-        header.get(f"{{arch}}.{key}") for key in ("expert_count", "attention.sliding_window")
-    )
-    if options.flash_attention is not None or weights.projector or any(unsuited):
-        return False
-    return options.kv_type == "f16" and platform.machine() == "x86_64"
 
 
 def long_rope(weights: Weights, placement: Placement) -> bool:

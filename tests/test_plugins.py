@@ -86,3 +86,11 @@ with run_gateway({"models": {"m": {"source": "./missing.gguf"}}}) as gateway:
 print([name for name in ("openvino", "llama_cpp", "torch") if name in sys.modules])
 """
     assert assets.run(sys.executable, "-c", code).splitlines()[-1] == "[]"
+
+
+def test_an_idle_gateway_has_imported_no_heavy_library():
+    code = "import sys, infermux.server, infermux.registry; infermux.registry.Plugins(); "
+    code += (
+        "print({'numpy', 'PIL', 'av', 'openvino', 'llama_cpp', 'tokenizers'} & set(sys.modules))"
+    )
+    assert assets.run(sys.executable, "-c", code) == "set()\n"

@@ -1,17 +1,19 @@
-"""Choosing tokens from logits, for engines that leave that to their caller."""
+"""Choosing tokens from logits, for engines that leave that to their caller.
 
-from typing import TYPE_CHECKING
+numpy is imported on use: it would be an eighth of an idle gateway's memory.
+"""
 
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, TypeAlias
 
 from infermux.core.errors import InvalidRequest, quote
 from infermux.prompting.job import Job, Token
 
 if TYPE_CHECKING:
+    import numpy as np
     from llguidance import LLMatcher
+    from numpy.typing import NDArray
 
-Logits = NDArray[np.float32]
+Logits: TypeAlias = "NDArray[np.float32]"
 _GREEDY_BELOW = 1e-4
 
 
@@ -19,6 +21,8 @@ class Sampler:
     """The state of one reply. Applies bias, penalties, grammar, temperature and cut-offs."""
 
     def __init__(self, job: Job, matcher: "LLMatcher | None" = None) -> None:
+        import numpy as np
+
         self._job = job
         self._matcher = matcher
         seed = job.sampling.seed
@@ -30,6 +34,8 @@ class Sampler:
 
     def sample(self, logits: Logits) -> Token:
         """The next token. Its logprobs are the model's own, before any setting changed them."""
+        import numpy as np
+
         token = self._choose(self._adjust(logits))
         self._counts[token] = self._counts.get(token, 0) + 1
         if self._matcher and not self._matcher.consume_token(token):
@@ -44,6 +50,8 @@ class Sampler:
         )
 
     def _adjust(self, logits: Logits) -> Logits:
+        import numpy as np
+
         job, settings = self._job, self._job.sampling
         logits = logits.copy()
         if job.logit_bias:
@@ -64,6 +72,8 @@ class Sampler:
         return logits
 
     def _choose(self, logits: Logits) -> int:
+        import numpy as np
+
         settings = self._job.sampling
         temperature = 1.0 if settings.temperature is None else settings.temperature
         if temperature < _GREEDY_BELOW:
@@ -98,8 +108,10 @@ class Sampler:
         )
 
 
-def _largest(values: Logits, count: int) -> NDArray[np.intp]:
+def _largest(values: Logits, count: int) -> "NDArray[np.intp]":
     """The indices of the `count` largest values, largest first."""
+    import numpy as np
+
     count = min(count, len(values))
     if count == 0:
         return np.empty(0, np.intp)

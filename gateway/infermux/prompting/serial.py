@@ -3,8 +3,6 @@
 import threading
 from typing import Any, Generic, TypeVar
 
-import numpy as np
-
 from infermux.core.errors import EngineFailed, InfermuxError
 from infermux.prompting.grammar import invalid_schema, json_grammar
 from infermux.prompting.job import Job, JobQueue
@@ -60,6 +58,8 @@ class Choice:
         """The token to read next, or None if the reply is over."""
         # A model's rows are padded to a round number, or lack the tokens that were added later.
         size = self._vocabulary.size
+        import numpy as np
+
         logits = np.pad(logits[:size], (0, max(size - len(logits), 0)), constant_values=-np.inf)
         if not np.isfinite(logits.max()):
             raise EngineFailed("The model's output is not a number.", "Use a wider data type.")

@@ -63,14 +63,11 @@ def serve(
 
 def _tune_allocation() -> None:
     """A request makes thousands of objects and a few large buffers, and all soon go."""
-    from infermux.hosting.threads import limit_heaps
-
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)
     # Once glibc has freed a block this large, it stops handing smaller ones back to the system,
     # only to fault them in again for the next request.
     bytes(2**23)
-    limit_heaps()
 
 
 def _config(sources: tuple[str, ...], config_file: str | None, flags: "Flags") -> "Config":

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import ctypes
 import gc
-import os
 import sys
 import threading
 import time
@@ -15,7 +14,7 @@ from typing import Generic, Protocol, TypeVar
 from infermux.core.errors import EngineFailed
 
 T = TypeVar("T")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # The loads and unloads under way. Like the allocator, this belongs to the whole process.
 _changing: set[object] = set()
 
@@ -52,20 +51,10 @@ def _trim_eagerly(who: object, eager: bool) -> None:
     A low limit would cost a running model page faults, so it holds only while one comes or goes.
     """
     (_changing.add if eager else _changing.discard)(who)
-    # Setting either stops glibc from raising both by itself, which it does up to these.
-    _tune(_M_MMAP_THRESHOLD, 32 * 2**20)
-    _tune(_M_TRIM_THRESHOLD, 2**20 if _changing else 64 * 2**20)
-
-
-def limit_heaps() -> None:
-    """glibc makes up to eight heaps for each core, and every load leaves scraps in one of them."""
-    if "MALLOC_ARENA_MAX" not in os.environ:
-        _tune(_M_ARENA_MAX, max(os.cpu_count() or 1, 2))
-
-
-def _tune(parameter: int, value: int) -> None:
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(parameter, value)
+    if sys.platform == "linux" and (tune := getattr(ctypes.CDLL(None), "mallopt", None)):
+        # Setting either stops glibc from raising both by itself, which it does up to these.
+        tune(_M_MMAP_THRESHOLD, 32 * 2**20)
+        tune(_M_TRIM_THRESHOLD, 2**20 if _changing else 64 * 2**20)
 
 
 class Worker(Protocol):

@@ -73,7 +73,7 @@ def test_markers_stay_text_in_tools_calls_results_and_kwargs(tokenizer):
     template = "{{ messages | tojson }}{{ note }}"
     tokens, text, _ = astuple(Prompter(tokenizer, template).prepare(request))
     assert IM_END not in tokens
-    assert spelled(tokenizer, tokens).count(marker) == text.count("< |im_end|>") >= 7
+    assert spelled(tokenizer, tokens).count(marker) == text.count("< |im_end|>") == 8
 
 
 def test_a_longer_conversation_keeps_its_prefix(prompter):

@@ -6,7 +6,7 @@ from typing import Literal
 
 from infermux.config.schema import Limits
 from infermux.core.errors import InvalidRequest, did_you_mean, quote
-from infermux.core.request import Message, Text, Tool, ToolChoice
+from infermux.core.request import Message, Sampling, Text, Tool, ToolChoice
 from infermux.observability.record import Record
 
 # Claude Code begins its system prompt with a line that differs on every request.
@@ -25,6 +25,11 @@ def check_length(messages: Sequence[object], limits: Limits, param: str) -> None
 
 def output_cap(tokens: int | None) -> int | None:
     return min(tokens, 2**31 - 1) if tokens and tokens > 0 else None
+
+
+def sampling_of(body: Sampling) -> Sampling:
+    """A body's sampling settings, without its other fields."""
+    return Sampling(**{name: getattr(body, name) for name in Sampling.__struct_fields__})
 
 
 def switch(given: object) -> bool | None:

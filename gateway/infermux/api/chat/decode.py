@@ -12,6 +12,7 @@ from infermux.api.decoding import (
     checked_choice,
     leave_out,
     output_cap,
+    sampling_of,
     split_prefill,
     steady,
     switch,
@@ -26,7 +27,6 @@ from infermux.core.request import (
     Part,
     Reasoning,
     Request,
-    Sampling,
     Text,
     Tool,
     ToolChoice,
@@ -101,7 +101,7 @@ def _common(body: wire.GenerationBody, raw: dict[str, Any]) -> dict[str, Any]:
         ) from None
     return {
         "model": body.model or "",
-        "sampling": Sampling(**{name: getattr(body, name) for name in Sampling.__struct_fields__}),
+        "sampling": sampling_of(body),
         "stop": tuple(stop for stop in stops if stop),
         "logit_bias": bias,
         "response_format": _response_format(body.response_format),

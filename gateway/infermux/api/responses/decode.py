@@ -7,7 +7,7 @@ from typing import Any
 from infermux.api.body import typed
 from infermux.api.chat.wire import AudioPart
 from infermux.api.chat.wire import RefusalPart as Refusal
-from infermux.api.decoding import check_length, checked_choice, output_cap, steady
+from infermux.api.decoding import check_length, checked_choice, output_cap, sampling_of, steady
 from infermux.api.dialect import Call
 from infermux.api.responses import wire
 from infermux.api.responses.encode import ResponsesWriter
@@ -22,7 +22,6 @@ from infermux.core.request import (
     Part,
     Reasoning,
     Request,
-    Sampling,
     Text,
     Tool,
     ToolChoice,
@@ -68,7 +67,7 @@ def decode_response(store: Store, raw: dict[str, Any], limits: Limits, record: R
         messages=steady(messages),
         tools=tools,
         tool_choice=choice,
-        sampling=Sampling(**{name: getattr(body, name) for name in Sampling.__struct_fields__}),
+        sampling=sampling_of(body),
         max_tokens=output_cap(body.max_output_tokens),
         response_format=_format(body.text.format if body.text else None),
         reasoning_effort=body.reasoning.effort if body.reasoning else None,

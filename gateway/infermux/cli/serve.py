@@ -1,7 +1,6 @@
 """`infermux serve`."""
 
 import asyncio
-import gc
 import json
 import os
 import shlex
@@ -38,6 +37,7 @@ def serve(
     import structlog
     import uvloop
 
+    from infermux.hosting.allocator import tune_for_serving
     from infermux.observability.logs import configure_logging
     from infermux.registry import Plugins
     from infermux.server import Server
@@ -53,21 +53,12 @@ def serve(
     for name, reason in plugins.broken.items():
         log.warning("a plugin did not load", plugin=name, reason=reason)
     server = Server(config, plugins)
-    _tune_allocation()
+    tune_for_serving()
     status = uvloop.run(_run(server, needs_one=bool(sources)))
     sys.stdout.flush()
     sys.stderr.flush()
     # The hub client's threads cannot be stopped, and Python would wait for a download to finish.
     os._exit(status)
-
-
-def _tune_allocation() -> None:
-    """A request makes thousands of objects and a few large buffers, and all soon go."""
-    gc.freeze()
-    gc.set_threshold(50_000, 10, 10)
-    # Once glibc has freed a block this large, it stops handing smaller ones back to the system,
-    # only to fault them in again for the next request.
-    bytes(2**23)
 
 
 def _config(sources: tuple[str, ...], config_file: str | None, flags: "Flags") -> "Config":

@@ -2,9 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
-import gc
-import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
@@ -12,11 +9,9 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Generic, Protocol, TypeVar
 
 from infermux.core.errors import EngineFailed
+from infermux.hosting.allocator import release_memory, trim_eagerly
 
 T = TypeVar("T")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-# The loads and unloads under way. Like the allocator, this belongs to the whole process.
-_changing: set[object] = set()
 
 
 def _spawn(work: Callable[[], T], name: str) -> "Future[T]":
@@ -36,25 +31,6 @@ def _spawn(work: Callable[[], T], name: str) -> "Future[T]":
 async def in_background(work: Callable[[], T]) -> T:
     """Run long work on a thread that, unlike asyncio's own, does not hold up the process's exit."""
     return await asyncio.wrap_future(_spawn(work, "infermux-background"))
-
-
-def release_memory() -> None:
-    """Hand freed memory back to the system. glibc keeps it otherwise."""
-    gc.collect()
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
-
-
-def _trim_eagerly(who: object, eager: bool) -> None:
-    """`malloc_trim` misses the top of each thread's heap, where glibc lets up to 64 MiB stay.
-
-    A low limit would cost a running model page faults, so it holds only while one comes or goes.
-    """
-    (_changing.add if eager else _changing.discard)(who)
-    if sys.platform == "linux" and (tune := getattr(ctypes.CDLL(None), "mallopt", None)):
-        # Setting either stops glibc from raising both by itself, which it does up to these.
-        tune(_M_MMAP_THRESHOLD, 32 * 2**20)
-        tune(_M_TRIM_THRESHOLD, 2**20 if _changing else 64 * 2**20)
 
 
 class Worker(Protocol):
@@ -131,16 +107,16 @@ async def engine_thread(load: Callable[[], W]) -> AsyncIterator[EngineThread[W]]
         """Its tokenizer is freed only once our callers have let go of the model."""
         time.sleep(1)
         release_memory()
-        _trim_eagerly(helpers, False)
+        trim_eagerly(helpers, False)
 
-    _trim_eagerly(helpers, True)
+    trim_eagerly(helpers, True)
     ended = asyncio.wrap_future(_spawn(life, "infermux-engine"))
     try:
         thread = EngineThread(await asyncio.wrap_future(loaded), ended, helpers)
-        _trim_eagerly(helpers, False)
+        trim_eagerly(helpers, False)
         yield thread
     finally:
-        _trim_eagerly(helpers, True)
+        trim_eagerly(helpers, True)
         ended.add_done_callback(lambda _: _spawn(release_the_rest, "infermux-background"))
         # A native load cannot be interrupted, so a cancelled one is stopped when it is done.
         loaded.add_done_callback(stop)

@@ -1,5 +1,6 @@
 """In-process engines in a child process, and loads that take the gateway down."""
 
+import json
 import os
 import subprocess
 import sys
@@ -11,7 +12,8 @@ from infermux.core.errors import ConfigError
 from infermux.testing import ScriptedEngine, run_gateway, wait_until
 from infermux.testing.conformance import EngineConformance
 from tests import assets
-from tests.servers import native
+from tests.servers import native, slow_caller
+from tests.servers.raw import raw_variant
 from tests.support import alive, config_file, error_of, serving, text_of
 
 ISOLATED = {"engine": "native", "isolation": "process"}
@@ -54,6 +56,16 @@ def test_a_hang_costs_only_that_request():
         old = pid_of(gateway)
         assert "no output for 2 s" in error_of(gateway.chat("hang"), 502, "engine_failed")
         wait_until(lambda: not alive(old))
+
+
+def test_a_long_tool_call_is_not_a_hang(tmp_path):
+    variant = raw_variant(tmp_path, "{{ messages[-1].content }}{{ tools | length }}", 1024)
+    variant |= {"parser": "gemma4", "isolation": "process", "hang_timeout": "2s"}
+    tools = [{"type": "function", "function": {"name": "save"}}]
+    with run_gateway({"models": {"m": variant}}, [slow_caller]) as gateway:
+        reply = gateway.chat(tools=tools).raise_for_status().json()
+    (call,) = reply["choices"][0]["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"note": slow_caller.NOTE}
 
 
 def test_a_crash_while_loading_is_an_error_with_its_stack(tmp_path):

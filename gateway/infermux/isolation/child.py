@@ -16,8 +16,11 @@ from infermux import __version__
 from infermux.core.devices import Device
 from infermux.core.engine import Capabilities, Engine, Model, Placement, Variant
 from infermux.core.errors import EngineFailed, InfermuxError, InvalidModel, OutOfMemory, quote
-from infermux.isolation.frames import receive, send
+from infermux.core.request import Request
+from infermux.isolation.frames import PULSE, receive, send
 from infermux.registry import GROUP, Plugins
+
+_PULSE_SECONDS = 0.25
 
 
 class Child:
@@ -46,9 +49,7 @@ class Child:
         answer: object = None
         try:
             if name == "generate":
-                async with contextlib.aclosing(self._model.generate(*arguments)) as events:
-                    async for event in events:
-                        await send(writer, event)
+                await self._generate(writer, *arguments)
             else:
                 answer = await (getattr(self, name, None) or getattr(self._model, name))(*arguments)
         except InfermuxError as error:
@@ -60,6 +61,23 @@ class Child:
             cause = f"The engine failed: {type(error).__name__}: {quote(str(error), 500)}."
             answer = EngineFailed(cause, "Retry.")
         await send(writer, answer)
+
+    async def _generate(self, writer: asyncio.StreamWriter, request: Request) -> None:
+        pulsing = asyncio.create_task(self._pulse(writer))
+        try:
+            async with contextlib.aclosing(self._model.generate(request)) as events:
+                async for event in events:
+                    await send(writer, event)
+        finally:
+            pulsing.cancel()
+
+    async def _pulse(self, writer: asyncio.StreamWriter) -> None:
+        """A tool call is one event however long it takes, and must not be taken for a hang."""
+        with contextlib.suppress(ConnectionError):
+            while (before := getattr(self._model, "tokens_written", None)) is not None:
+                await asyncio.sleep(_PULSE_SECONDS)
+                if getattr(self._model, "tokens_written", None) != before:
+                    await send(writer, PULSE)
 
     async def choose(self, version: str, origin: str, name: str) -> None:
         if version != __version__:

@@ -20,7 +20,7 @@ from infermux.core.paths import cache_dir
 from infermux.core.request import Request
 from infermux.hosting.environment import our_masks
 from infermux.hosting.supervisor import Process, Site, private_site, supervise
-from infermux.isolation.frames import receive, send
+from infermux.isolation.frames import PULSE, receive, send
 
 # A second interpreter, with the sdk imported.
 _CHILD_BYTES = 70 * 2**20
@@ -156,7 +156,8 @@ class _Child(Model):
             while (event := await anext(replies)) is not None:
                 if not isinstance(event, Started):
                     self.process.progressed()
-                yield event
+                if event != PULSE:
+                    yield event
 
     async def embed(self, task: Embed) -> Embeddings:
         return await self._ask("embed", task)  # type: ignore[no-any-return]

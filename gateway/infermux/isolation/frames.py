@@ -9,6 +9,8 @@ import pickle
 from typing import Any
 
 _LENGTH_BYTES = 8
+# Sent between a reply's events, while the model writes what is not yet one.
+PULSE = "pulse"
 
 
 async def send(writer: asyncio.StreamWriter, message: object) -> None:

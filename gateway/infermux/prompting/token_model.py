@@ -90,6 +90,8 @@ class _TokenModel(Model):
         self._prompter = prompter
         self._context = context
         self._defaults = defaults
+        # Shows that it is at work while no event does, as during a tool call.
+        self.tokens_written = 0
 
     async def died(self) -> str:
         return await self._thread.died()
@@ -131,6 +133,7 @@ class _TokenModel(Model):
                 await self._thread.call(lambda: self._backend.submit(job))
                 yield Started()
                 while isinstance(item := await job.results.get(), Token):
+                    self.tokens_written += 1
                     yield item
             if isinstance(item, Exception):
                 raise item

@@ -5,12 +5,22 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from infermux.sdk import Device, EngineFailed, Finish, Shortcuts, Usage
+from infermux.sdk import Device, EngineFailed, Finish, InvalidModel, Shortcuts, Usage
 from infermux.testing import ScriptedEngine, ScriptedProbe, run_gateway, wait_until
 from infermux.testing.scripted import ScriptedModel
 from tests.support import config_file, raw_post, scripted, text_of
 
 TRACE = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01"
+
+
+class Broken(ScriptedEngine):
+    looks, mended = 0, False
+
+    async def inspect(self, variant):
+        self.looks += 1
+        if not self.mended:
+            raise InvalidModel("Its library is missing.")
+        return await super().inspect(variant)
 
 
 def admin(gateway, route):
@@ -43,6 +53,35 @@ def test_a_request_is_reported_with_its_route_and_no_prompt():
     assert sum(point["requests"] for point in activity["points"]) == 1
     assert "No driver." in logs["gateway"][0]
     assert "secret" not in str([report, activity, logs])
+
+
+def test_a_variant_that_is_avoided_after_a_failure_is_still_reported(monkeypatch):
+    monkeypatch.setattr("infermux.core.backoff.FIRST_SECONDS", 300)
+    failing = ScriptedEngine([EngineFailed("No luck.")], name="failing")
+    refusing = ScriptedEngine(name="refusing", loading=[InvalidModel("No.")])
+    engines = [Broken(name="missing"), failing, refusing, ScriptedEngine()]
+    variants = [{"engine": engine.name} for engine in engines]
+    with run_gateway({"models": {"m": {"variants": variants}}}, engines) as gateway:
+        assert text_of(gateway.chat()) == text_of(gateway.chat())
+        counts = [gateway.metric("fallbacks_total", variant=engine.name) for engine in engines]
+        reports = admin(gateway, "requests")
+    assert len(failing.requests) == 1
+    assert counts == [0, 2, 2, 0]
+    reasons = {"failing": "engine_failed", "refusing": "invalid_model", "missing": "invalid_model"}
+    assert [report["passed_over"] for report in reports] == [reasons] * 2
+
+
+@pytest.mark.parametrize(("slow_from", "looks"), [(0, 1), (300, 3)])
+def test_watching_a_broken_variant_does_not_repeat_a_slow_inspection(monkeypatch, slow_from, looks):
+    monkeypatch.setattr("infermux.catalog._SLOW_LOOK_SECONDS", slow_from)
+    engine = Broken()
+    with run_gateway({"models": {"m": {"engine": engine.name}}}, [engine]) as gateway:
+        for _ in range(3):
+            assert admin(gateway, "models")["models"][0]["variants"][0]["state"] == "failed"
+        assert engine.looks == looks
+        engine.mended = True
+        assert text_of(gateway.chat())
+        assert admin(gateway, "models")["models"][0]["variants"][0]["state"] == "loaded"
 
 
 def test_a_reply_in_progress_shows_and_a_cancelled_one_is_counted():

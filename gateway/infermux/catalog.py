@@ -5,6 +5,7 @@ import contextlib
 import difflib
 import functools
 import shutil
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -29,6 +30,8 @@ from infermux.models.sources import HubSource, Source, UrlSource, parse_source
 from infermux.registry import Plugins
 
 Devices = Callable[[], Iterable[Device]]
+# A look that fails slowly, as one in a child process does, is not repeated for a while.
+_SLOW_LOOK_SECONDS, _RELOOK_SECONDS = 0.5, 30
 log = structlog.get_logger()
 
 
@@ -57,6 +60,7 @@ class Entry:
         self.resolved: Resolved | None = None
         # Why the last attempt to resolve it failed.
         self.problem: InfermuxError | None = None
+        self._next_look = 0.0
         self._progress = Progress()
         self._origins = plugins.origins
         self._work: dict[bool, asyncio.Task[Resolved | None]] = {}
@@ -123,8 +127,10 @@ class Entry:
 
     async def look(self) -> Resolved | None:
         """Resolve the variant if that takes no download or conversion. A failure sets `problem`."""
+        if self.resolved or time.monotonic() < self._next_look:
+            return self.resolved
         with contextlib.suppress(InfermuxError):
-            return self.resolved or await self._shared(fetch=False)
+            return await self._shared(fetch=False)
         return None
 
     async def resolve(self) -> Resolved:
@@ -141,10 +147,13 @@ class Entry:
         return await asyncio.shield(self._work[fetch])
 
     async def _noted(self, *, fetch: bool) -> Resolved | None:
+        began = time.monotonic()
         try:
             resolved = await self._resolve(fetch=fetch)
         except InfermuxError as error:
             self.problem = error.fresh()
+            if not fetch and time.monotonic() - began > _SLOW_LOOK_SECONDS:
+                self._next_look = time.monotonic() + _RELOOK_SECONDS
             raise
         except Exception as error:
             log.exception("inspection failed", model=self.model)

@@ -10,7 +10,15 @@ from msgspec import structs
 
 from infermux.catalog import Entry
 from infermux.core.engine import Model
-from infermux.core.errors import ContextLengthExceeded, EngineFailed, InfermuxError, InvalidRequest
+from infermux.core.errors import (
+    ContextLengthExceeded,
+    DiskError,
+    DownloadFailed,
+    EngineFailed,
+    InfermuxError,
+    InvalidModel,
+    InvalidRequest,
+)
 from infermux.core.events import Event, Finish, Started
 from infermux.core.operations import Answer, Task, operation_of
 from infermux.core.request import Request
@@ -135,19 +143,23 @@ async def _lease(fleet: Fleet, search: Search, record: Record) -> tuple[Ticket, 
     finally:
         waiting.dec()
         record.passed_over |= {s.entry.name: error.code for s, error in search.ruled_out.items()}
-    reasons = search.ruled_out | {fleet.owner(unit): why for unit, why in ticket.passed.items()}
-    for served, error in reasons.items():
-        if error.status == EngineFailed.status and served not in search.fell_back:
+    chosen = fleet.owner(instance.unit)
+    for served, error in search.passed_over(ticket, chosen).items():
+        record.passed_over[served.entry.name] = error.code
+        if _is_failure(served, error) and served not in search.fell_back:
             search.fell_back.add(served)
             engine = served.unit.shape.engine if served.unit else ""
             metrics.fallbacks.labels(record.model, served.entry.name, engine).inc()
-        record.passed_over[served.entry.name] = error.code
-    record.variant, record.engine = (
-        fleet.owner(instance.unit).entry.name,
-        instance.unit.shape.engine,
-    )
+    record.variant, record.engine = chosen.entry.name, instance.unit.shape.engine
     record.device = ",".join(instance.devices) or "remote"
     if record.leased is None:
         record.leased = time.monotonic()
         record.load_seconds = max(min(instance.ready_at - began, instance.load_seconds), 0)
     return ticket, instance
+
+
+def _is_failure(served: Served, error: InfermuxError) -> bool:
+    """A variant that no installed engine accepts has not failed: one config may suit many boxes."""
+    if isinstance(error, InvalidModel):
+        return served.unit is not None
+    return isinstance(error, EngineFailed | DownloadFailed | DiskError)

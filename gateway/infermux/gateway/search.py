@@ -1,6 +1,7 @@
 """Finding the variants that may serve a request, and getting a lease on one."""
 
 import functools
+import itertools
 import time
 from collections.abc import Sequence
 
@@ -35,6 +36,8 @@ class Search:
         self.ruled_out: dict[Served, InfermuxError] = {}
         # The prompt's length, for the variants whose tokenizer has measured it.
         self.tokens: dict[Served, int] = {}
+        # The variants that the latest ticket left out for an earlier request's failure.
+        self._avoided: dict[Served, InfermuxError] = {}
         # The variants whose failure has been counted as a fallback.
         self.fell_back: set[Served] = set()
         # The variant that would have to be fetched next, in a dry run.
@@ -47,6 +50,9 @@ class Search:
     async def ticket(self, *, fetch: bool = True) -> Ticket | None:
         """A ticket for the variants that remain. One is fetched only if none before it will do."""
         now = time.monotonic()
+        self._avoided = {
+            s: s.cooling.error for s in self.variants if s.cooling and s.is_cooling(now)
+        }
         # Variants that are cooling down are tried only if no other remains.
         for cooling in (False, True):
             candidates: list[tuple[Unit, int]] = []
@@ -72,6 +78,7 @@ class Search:
                 candidates.append((unit, self.tokens.get(served, 0)))
             if candidates:
                 return Ticket(tuple(candidates), self.conversation)
+            self._avoided = {}
         return None
 
     async def lease(self) -> tuple[Ticket, Instance]:
@@ -89,6 +96,13 @@ class Search:
                 runner.release(ticket)
                 raise
         raise self.failure()
+
+    def passed_over(self, ticket: Ticket, chosen: Served) -> dict[Served, InfermuxError]:
+        """Why the ticket's lease is on `chosen`, and not on another variant."""
+        preferred = itertools.takewhile(lambda served: served is not chosen, self.variants)
+        avoided = {served: self._avoided[served] for served in preferred if served in self._avoided}
+        refused = {self._fleet.owner(unit): why for unit, why in ticket.passed.items()}
+        return avoided | self.ruled_out | refused
 
     def failure(self) -> InfermuxError:
         reasons = {s.entry.name: self.ruled_out[s] for s in self.variants if s in self.ruled_out}

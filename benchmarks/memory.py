@@ -5,6 +5,7 @@ Run it with `make bench`.
 
 import contextlib
 import json
+import random
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from tests.support import QUESTION, serving, text_of
 
 MIB = 2**20
 CONTEXT = 2048
+PROMPTS = 200
 MODELS = {
     "SmolLM2 GGUF, llamacpp": ("llamacpp", assets.smol_gguf),
     "SmolLM2 GGUF, openvino": ("openvino", assets.smol_gguf),
@@ -43,12 +45,15 @@ def table(name, engine, source, context=CONTEXT):
 
 
 def estimate_and_footprint(engine, source):
-    """The footprint is how much the process has grown once a prompt nearly fills the window."""
+    """The estimate, the reservation after one reply, and how much the process grows in use."""
     with fresh_gateway(table("m", engine, source)) as (gateway, resident):
         estimate = gateway.http.post("/admin/explain", json={"model": "m"}).json()["memory"]["cpu"]
         before = resident()
-        text_of(gateway.chat("word " * (CONTEXT - 100), max_tokens=4))
-        return estimate, resident() - before
+        chance = random.Random(0)
+        for words in (*(chance.randrange(1, 230) for _ in range(PROMPTS)), CONTEXT - 100):
+            text_of(gateway.chat(f"{chance.random()} " + "word " * words, max_tokens=4))
+        (instance,) = gateway.http.get("/admin/ps").json()["instances"]
+        return estimate, instance["memory"]["cpu"], resident() - before
 
 
 def swap(count):
@@ -76,10 +81,10 @@ def swap(count):
 
 
 def main():
-    print("| Model | Estimate, MiB | Footprint, MiB | Ratio |\n|---|---|---|---|")
+    print("| Model | Estimate, MiB | Reserved, MiB | Footprint, MiB |\n|---|---|---|---|")
     for name, (engine, source) in MODELS.items():
-        estimate, real = estimate_and_footprint(engine, source())
-        print(f"| {name} | {estimate // MIB} | {real // MIB} | {estimate / real:.2f} |")
+        sizes = estimate_and_footprint(engine, source())
+        print(f"| {name} |", *(f"{size // MIB} |" for size in sizes), flush=True)
     sizes, replies = swap(20)
     print(f"\n20 swaps, {replies} replies. Resident MiB: {[size // MIB for size in sizes]}")
 

@@ -238,7 +238,7 @@ def test_an_out_of_memory_load_is_retried_with_more_room():
 
 def test_a_cards_measured_footprint_is_remembered(tmp_path, monkeypatch):
     monkeypatch.setenv("INFERMUX_HOME", str(tmp_path))
-    memory = MemoryEstimate(fixed=14 * GIB, measurable=True)
+    memory = MemoryEstimate(fixed=14 * GIB, measurable=True, cpu_growth=GIB)
 
     def reserved(b):
         return b.admin("ps")["instances"][0]["memory"]
@@ -257,6 +257,24 @@ def test_a_cards_measured_footprint_is_remembered(tmp_path, monkeypatch):
         b.gpu.capabilities = Capabilities(memory=memory)
         assert (b.where("m"), reserved(b)) == ("cuda:1", {"cuda:1": 9 * GIB})
     assert json.loads((tmp_path / "state/measurements.json").read_text())["version"] == 1
+
+
+def test_a_footprint_on_the_cpu_allows_for_what_is_yet_to_fill(tmp_path, monkeypatch):
+    monkeypatch.setenv("INFERMUX_HOME", str(tmp_path))
+    engine = ScriptedEngine()
+    memory = {"fixed": 5 * GIB, "per_token": 2**20, "cpu_growth": GIB}
+    engine.capabilities = Capabilities(
+        memory=MemoryEstimate(**memory, measurable=True, lazy_context=True)
+    )
+    monkeypatch.setattr(
+        "infermux.gateway.meter.resident_memory", lambda: 2 * GIB * len(engine.loads)
+    )
+    config = {"models": {"m": {"engine": engine.name, "context": 512}}}
+    with run_gateway(config, [engine, ScriptedProbe(CPU)]) as gateway:
+        gateway.chat().raise_for_status()
+        wait_until((tmp_path / "state/measurements.json").exists)
+        (instance,) = gateway.http.get("/admin/ps").json()["instances"]
+    assert instance["memory"] == {"cpu": 3.5 * GIB}
 
 
 def test_preloads_pins_and_idle_timeouts():

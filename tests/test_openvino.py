@@ -1,5 +1,6 @@
 """The real engine, on SmolLM2 as `make serve` converts it."""
 
+import os
 import sys
 
 import pytest
@@ -93,3 +94,30 @@ def test_loads_that_overlap_do_not_depend_on_each_other_to_find_the_tokenizers()
     code = "import os, infermux_plugins.openvino.loading; "
     code += "print(os.path.isfile(os.environ['OPENVINO_TOKENIZERS_PATH_GENAI']))"
     assert assets.run(sys.executable, "-c", code) == "True\n"
+
+
+@pytest.mark.parametrize(
+    ("env", "properties", "limits"),
+    [
+        ({}, {}, ("64", "16")),
+        ({"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "9"}, {"CPU_RUNTIME_CACHE_CAPACITY": "7"}, ("7", "9")),
+        ({"DNNL_PRIMITIVE_CACHE_CAPACITY": "9"}, {}, ("64", None)),
+    ],
+)
+def test_a_cpu_keeps_few_kernels_unless_it_is_told_otherwise(monkeypatch, env, properties, limits):
+    from infermux_plugins.openvino.loading import genai
+
+    def watched(path, scheduler, device, given):
+        process_limit = os.getenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY")
+        seen.append((given["CPU_RUNTIME_CACHE_CAPACITY"], process_limit))
+        return pipeline(path, scheduler, device, given)
+
+    pipeline, seen = genai.ContinuousBatchingPipeline, []
+    monkeypatch.setattr(genai, "ContinuousBatchingPipeline", watched)
+    monkeypatch.delenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", raising=False)
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    variant = TestOpenVinoGguf.variant() | {"devices": "cpu", "options": {"properties": properties}}
+    with run_gateway({"models": {"m": variant}}) as gateway:
+        assert "Paris" in text_of(gateway.chat(QUESTION, temperature=0, max_tokens=12))
+    assert seen == [limits]

@@ -70,6 +70,8 @@ class MemoryEstimate(Struct, frozen=True, kw_only=True):
     measurable: bool = False
     # True if, on a CPU, the context takes up memory only as it fills.
     lazy_context: bool = False
+    # What else it gains on a CPU after its first reply. This is added to the figure that is seen.
+    cpu_growth: int = 0
 
 
 class Sleep(Struct, frozen=True, kw_only=True):

@@ -245,8 +245,8 @@ class Fleet:
         if size is None or size < memory.fixed / 10 or not resolved:
             return
         context = memory.per_token * (instance.context or 0)
-        if memory.lazy_context and instance.kind == CPU:
-            size += context
+        if instance.kind == CPU:
+            size += memory.cpu_growth + context * memory.lazy_context
         # A mixture of experts has touched only some of its mapped weights by now.
         files = resolved.variant.weights.files if resolved.variant.weights else ()
         with contextlib.suppress(OSError):

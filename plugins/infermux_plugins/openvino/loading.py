@@ -35,6 +35,9 @@ from infermux_plugins.openvino.support import device_name, native_message, takes
 from infermux_plugins.openvino.whisper import Whisper
 
 _NPU_REPLY_TOKENS = 128
+# On a CPU, each new length of input makes kernels. A model would keep 5,000 of them, which is
+# hundreds of MiB, and oneDNN would keep 1,024 after the model has gone.
+_MODEL_KERNELS, _PROCESS_KERNELS = 64, 16
 
 # Unless this is set, GenAI sets it during each load and unsets it afterwards, so a load that ends
 # takes it from under any other.
@@ -48,7 +51,7 @@ def load_backend(weights: Weights, options: Options, placement: Placement) -> To
     tokenizer = JsonTokenizer(weights)
     plain = options.pipeline == "plain" or (options.pipeline == "auto" and device.kind == "npu")
     own = plain_properties(device.kind, placement.context) if plain else {}
-    with _loading(weights, options, name, own | _threads(placement)) as (path, properties):
+    with _loading(weights, options, name, own | _for_cpu(placement)) as (path, properties):
         if plain:
             kind = genai.VLMPipeline if takes_only_text(weights) else genai.LLMPipeline
             pipeline = kind(path, name, **properties)
@@ -67,7 +70,7 @@ def load_backend(weights: Weights, options: Options, placement: Placement) -> To
 def load_task_backend(weights: Weights, options: Options, placement: Placement) -> TaskBackend:
     assert placement.context
     name, metadata = device_name(placement.devices[0]), read_metadata(weights)
-    with _loading(weights, options, name, _threads(placement)) as (path, properties):
+    with _loading(weights, options, name, _for_cpu(placement)) as (path, properties):
         if metadata.operation == "transcribe":
             return Whisper(genai.WhisperPipeline(path, name, **properties), JsonTokenizer(weights))
         core = openvino.Core()
@@ -97,11 +100,19 @@ def _loading(
         ) from None
 
 
-def _threads(placement: Placement) -> dict[str, Any]:
-    """It chooses better than we could among the cores of a hybrid CPU, unless it is to use few."""
+def _for_cpu(placement: Placement) -> dict[str, Any]:
+    """The properties that only a CPU takes. This also sets the limit that has no property."""
     device = placement.devices[0]
-    limited = device.kind == "cpu" and placement.threads != device.cores
-    return {"INFERENCE_NUM_THREADS": placement.threads} if limited else {}
+    if device.kind != "cpu":
+        return {}
+    # Not set on import, because a GPU's kernels, which are slow to make, share the limit.
+    if "DNNL_PRIMITIVE_CACHE_CAPACITY" not in os.environ:
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(_PROCESS_KERNELS))
+    properties: dict[str, Any] = {"CPU_RUNTIME_CACHE_CAPACITY": str(_MODEL_KERNELS)}
+    # It chooses better than we could among the cores of a hybrid CPU, unless it is to use few.
+    if placement.threads != device.cores:
+        properties["INFERENCE_NUM_THREADS"] = placement.threads
+    return properties
 
 
 def plain_properties(kind: str, context: int) -> dict[str, Any]:

@@ -7,6 +7,8 @@ _MIB = 2**20
 # The default is a byte for each number, plus the scales that go with each group of them.
 _KV_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "u4": 0.7}
 _DEFAULT_KV_BYTES = 1.2
+# The kernels and buffers that it gathers as it meets inputs of new lengths.
+_CPU_GROWTH = 64 * _MIB
 
 
 def estimate(weights: Weights, metadata: Metadata, options: Options) -> MemoryEstimate:
@@ -22,6 +24,7 @@ def estimate(weights: Weights, metadata: Metadata, options: Options) -> MemoryEs
         host=size + 220 * _MIB + 700 * metadata.vocabulary_size,
         measurable=True,
         lazy_context=True,
+        cpu_growth=_CPU_GROWTH,
     )
 
 
@@ -35,4 +38,5 @@ def estimate_for_task(weights: Weights, metadata: Metadata) -> MemoryEstimate:
         host=size + 100 * _MIB,
         measurable=True,
         lazy_context=True,
+        cpu_growth=_CPU_GROWTH,
     )

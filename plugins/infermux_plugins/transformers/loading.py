@@ -116,16 +116,14 @@ def _into_openvino(weights: Weights, options: Options, device: Device, threads: 
     sees = "image" in read_metadata(weights).modalities
     auto = intel.OVModelForVisualCausalLM if sees else intel.OVModelForCausalLM
     folder = weights.path if weights.format == "openvino" else _exported(auto, weights, options)
-    on_cpu = device.kind == "cpu"
-    return auto.from_pretrained(
-        folder,
-        device="CPU" if on_cpu else device.handles.get("openvino", "GPU"),
+    if device.kind == "cpu":
+        # Each new length of prompt makes kernels, and it would keep hundreds of MiB of them.
+        name, config = "CPU", {"INFERENCE_NUM_THREADS": threads, "CPU_RUNTIME_CACHE_CAPACITY": "64"}
+    else:
         # With no folder named, a GPU's compiled model is written beside the weights.
-        ov_config={"INFERENCE_NUM_THREADS": threads}
-        if on_cpu
-        else {"CACHE_DIR": str(cache_dir("optimum", "compiled"))},
-        **sources(options),
-    )
+        name = device.handles.get("openvino", "GPU")
+        config = {"CACHE_DIR": str(cache_dir("optimum", "compiled"))}
+    return auto.from_pretrained(folder, device=name, ov_config=config, **sources(options))
 
 
 def _exported(auto: Any, weights: Weights, options: Options) -> Path:

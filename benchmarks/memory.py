@@ -46,7 +46,9 @@ def table(name, engine, source, context=CONTEXT):
 
 def estimate_and_footprint(engine, source):
     """The estimate, the reservation after one reply, and how much the process grows in use."""
-    with fresh_gateway(table("m", engine, source)) as (gateway, resident):
+    # Snapshots have a budget of their own, so they go straight to disk.
+    config = "snapshots.memory = 0\n" + table("m", engine, source)
+    with fresh_gateway(config) as (gateway, resident):
         estimate = gateway.http.post("/admin/explain", json={"model": "m"}).json()["memory"]["cpu"]
         before = resident()
         chance = random.Random(0)
@@ -59,7 +61,7 @@ def estimate_and_footprint(engine, source):
 def swap(count):
     """Two clients for each engine, with room for one model, until there have been `count` swaps.
 
-    Returns the resident memory after each reply from OpenVINO's instances, by the swaps so far.
+    Returns the resident memory during the replies of OpenVINO's instances, by the swaps so far.
     """
     config = 'devices.cpu.memory = "700MiB"\nserver.swap_grace = 0.2\n'
     config += table("a", "openvino", assets.smol_ir(), 512)
@@ -69,11 +71,14 @@ def swap(count):
 
         def client(model):
             while (swaps := gateway.metric("model_unloads_total", reason="evicted")) < count:
-                reply = gateway.chat(QUESTION, model=model, temperature=0, max_tokens=8)
-                replies.append(text_of(reply))
+                with gateway.stream(QUESTION, model=model, temperature=0, max_tokens=8) as chunks:
+                    text = ""
+                    for chunk in chunks:
+                        text += chunk["choices"][0]["delta"].get("content", "")
+                        if model == "a":
+                            sizes[swaps] = max(sizes.get(swaps, 0), resident())
+                replies.append(text)
                 assert gateway.metric("model_loaded") <= 1
-                if model == "a":
-                    sizes[swaps] = max(sizes.get(swaps, 0), resident())
 
         list(pool.map(client, "abab"))
     assert all("Paris" in reply for reply in replies), set(replies)

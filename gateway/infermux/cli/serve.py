@@ -72,6 +72,8 @@ def _config(sources: tuple[str, ...], config_file: str | None, flags: "Flags") -
 
 
 async def _run(server: "Server", *, needs_one: bool) -> int:
+    from infermux.hosting.allocator import collect_regularly
+
     def stop() -> None:
         if server.should_exit:
             os._exit(130)
@@ -100,7 +102,14 @@ async def _run(server: "Server", *, needs_one: bool) -> int:
         signal.SIGHUP, lambda: server.gateway.spawn(server.gateway.try_reload())
     )
     announcing = asyncio.create_task(announce())
+    collecting = asyncio.create_task(
+        collect_regularly(
+            busy=lambda: bool(server.gateway.activity.live),
+            loaded=lambda: bool(server.gateway.fleet.scheduler.instances),
+        )
+    )
     await server.run_until_stopped()
+    collecting.cancel()
     return 2 if announcing.done() and not announcing.result() else 0
 
 

@@ -1,10 +1,16 @@
 """How the process keeps and returns memory. Most of this does nothing without glibc."""
 
+import asyncio
 import ctypes
 import gc
 import sys
+import time
+from collections.abc import Callable
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_YOUNG_SECONDS = 2
+# A full collection pauses every reply, so it waits for a lull, up to a point.
+_FULL_SECONDS_IDLE, _FULL_SECONDS_BUSY = 60, 600
 # The loads and unloads under way. Like the allocator, this belongs to the whole process.
 _changing: set[object] = set()
 
@@ -21,6 +27,25 @@ def tune_for_serving() -> None:
     # Once glibc has freed a block this large, it stops handing smaller ones back to the system,
     # only to fault them in again for the next request.
     bytes(2**23)
+
+
+async def collect_regularly(busy: Callable[[], bool], loaded: Callable[[], bool]) -> None:
+    """A failure's traceback forms a cycle, which holds its request, media and all.
+
+    Left to its threshold, the collector would let thousands of those pile up. And once the last
+    model has gone, the heap that the busiest moment needed goes back to the system.
+    """
+    last_full, used = time.monotonic(), False
+    while True:
+        await asyncio.sleep(_YOUNG_SECONDS)
+        was_used, used = used, busy() or loaded()
+        if was_used and not used:
+            release_memory()
+        elif time.monotonic() - last_full >= (_FULL_SECONDS_BUSY if busy() else _FULL_SECONDS_IDLE):
+            gc.collect()
+            last_full = time.monotonic()
+        else:
+            gc.collect(1)
 
 
 def release_memory() -> None:

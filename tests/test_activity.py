@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from infermux.sdk import Device, EngineFailed, Finish, InvalidModel, Shortcuts, Usage
+from infermux.sdk import Capabilities, Device, EngineFailed, Finish, InvalidModel, Shortcuts, Usage
 from infermux.testing import ScriptedEngine, ScriptedProbe, run_gateway, wait_until
 from infermux.testing.scripted import ScriptedModel
-from tests.support import config_file, raw_post, scripted, text_of
+from infermux_plugins import openvino
+from tests.support import config_file, image_part, raw_post, scripted, text_of
 
 TRACE = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01"
 
@@ -69,6 +70,28 @@ def test_a_variant_that_is_avoided_after_a_failure_is_still_reported(monkeypatch
     assert counts == [0, 2, 2, 0]
     reasons = {"failing": "engine_failed", "refusing": "invalid_model", "missing": "invalid_model"}
     assert [report["passed_over"] for report in reports] == [reasons] * 2
+
+
+def test_a_fault_in_a_variants_source_is_a_fallback(tmp_path):
+    (damaged := tmp_path / "m.gguf").write_bytes(b"GGUF")
+    variants = [{"engine": "openvino", "source": str(damaged)}, {"engine": "scripted"}]
+    with run_gateway(
+        {"models": {"m": {"variants": variants}}}, [ScriptedEngine(), openvino]
+    ) as gateway:
+        assert text_of(gateway.chat())
+        assert gateway.metric("fallbacks_total", variant="openvino") == 1
+
+
+def test_a_failing_variant_is_not_blamed_for_a_request_that_it_could_not_take(monkeypatch):
+    monkeypatch.setattr("infermux.core.backoff.FIRST_SECONDS", 300)
+    blind, seeing = ScriptedEngine([EngineFailed("No luck.")], name="blind"), ScriptedEngine()
+    blind.capabilities = Capabilities()
+    seeing.capabilities = Capabilities(modalities=frozenset({"text", "image"}))
+    config = {"models": {"m": {"variants": [{"engine": "blind"}, {"engine": seeing.name}]}}}
+    with run_gateway(config, [blind, seeing]) as gateway:
+        assert text_of(gateway.chat()) == text_of(gateway.chat([image_part()]))
+        assert gateway.metric("fallbacks_total") == 1
+        assert admin(gateway, "requests")[0]["passed_over"] == {"blind": "unsupported_modality"}
 
 
 @pytest.mark.parametrize(("slow_from", "looks"), [(0, 1), (300, 3)])

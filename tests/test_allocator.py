@@ -6,7 +6,10 @@ import weakref
 
 import pytest
 
+from infermux.gateway.search import Search
 from infermux.hosting import allocator
+from infermux.sdk import EngineFailed
+from infermux.testing import ScriptedEngine, run_gateway, wait_until
 
 
 class Cycle:
@@ -62,3 +65,16 @@ def test_the_heap_is_returned_once_after_the_last_model(monkeypatch, tick, busy,
     monkeypatch.setattr(allocator, "release_memory", lambda: released.append(True))
     tick(busy=busy, loaded=[False, True, True, False, False])
     assert len(released) == count
+
+
+@pytest.mark.parametrize(("names", "status"), [(["failing"], 502), (["failing", "scripted"], 200)])
+def test_a_request_that_met_a_failure_does_not_wait_for_the_collector(request, names, status):
+    failing = ScriptedEngine(lambda _: [EngineFailed("No luck.")], name="failing")
+    config = {"models": {"m": {"variants": [{"engine": name} for name in names]}}}
+    request.addfinalizer(gc.enable)
+    with run_gateway(config, [failing, ScriptedEngine()]) as gateway:
+        gc.collect()
+        gc.disable()
+        before = {id(thing) for thing in gc.get_objects() if type(thing) is Search}
+        assert gateway.chat().status_code == status
+        wait_until(lambda: all(id(t) in before for t in gc.get_objects() if type(t) is Search))

@@ -16,7 +16,14 @@ from infermux.config.schema import Config, VariantConfig
 from infermux.config.tables import child_key, convert, key_error
 from infermux.core.devices import DEVICE_KINDS, Device
 from infermux.core.engine import Capabilities, Engine, Variant, Weights
-from infermux.core.errors import ConfigError, InfermuxError, InvalidModel, did_you_mean, quote
+from infermux.core.errors import (
+    ConfigError,
+    InfermuxError,
+    InvalidModel,
+    NotAccepted,
+    did_you_mean,
+    quote,
+)
 from infermux.core.request import Modality
 from infermux.hosting.server import ServerEngine
 from infermux.hosting.threads import in_background
@@ -190,7 +197,7 @@ class Entry:
             if (spare := [engine for engine in readers if engine in available]) and not tagged:
                 return get(spare)
             missing = (_unavailable(e.name, why) for e in readers if (why := reasons[e.name]))
-            raise InvalidModel(error.cause, " ".join((error.remedy, *missing))) from None
+            raise NotAccepted(error.cause, " ".join((error.remedy, *missing))) from None
 
     def _placed(self, engine: Engine, variant: Variant, found: Capabilities) -> Resolved:
         """With a process of its own, if the engine asks for one and the config doesn't object."""
@@ -220,7 +227,7 @@ class Entry:
     ) -> Resolved | None:
         reasons = {engine.name: self.unavailable(engine) for engine, _ in engines}
         if all(reasons.values()):
-            raise InvalidModel(" ".join(_unavailable(*pair) for pair in reasons.items()))
+            raise NotAccepted(" ".join(_unavailable(*pair) for pair in reasons.items()))
         source = self._source
         weights: Weights | None = None
         if source is not None and not isinstance(source, UrlSource):
@@ -261,7 +268,7 @@ class Entry:
                 return self.resolved
             except InvalidModel as error:
                 refusals.append(str(error))
-        raise InvalidModel(" ".join(dict.fromkeys(refusals + missing)))
+        raise NotAccepted(" ".join(dict.fromkeys(refusals + missing)))
 
 
 def build_catalog(

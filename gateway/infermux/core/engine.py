@@ -71,6 +71,7 @@ class MemoryEstimate(Struct, frozen=True, kw_only=True):
     # True if, on a CPU, the context takes up memory only as it fills.
     lazy_context: bool = False
     # What else it gains on a CPU after its first reply. This is added to the figure that is seen.
+    # The other fields must allow for it already.
     cpu_growth: int = 0
 
 

@@ -82,6 +82,10 @@ class InvalidModel(InfermuxError):
     code, status = "invalid_model", 400
 
 
+class NotAccepted(InvalidModel):
+    """No installed engine takes the variant. One config may suit many boxes, so it is no fault."""
+
+
 class LoopDetected(InfermuxError):
     """Not an `InvalidRequest`, so that the gateway before this one tries its next variant."""
 

@@ -18,6 +18,7 @@ from infermux.core.errors import (
     InfermuxError,
     InvalidModel,
     InvalidRequest,
+    NotAccepted,
 )
 from infermux.core.events import Event, Finish, Started
 from infermux.core.operations import Answer, Task, operation_of
@@ -113,7 +114,7 @@ async def _dispatch(
                 # The same variant may have a larger window on another device.
                 search.tokens[served] = error.tokens
             else:
-                search.ruled_out[served] = error
+                search.ruled_out[served] = error.fresh()
         except InvalidRequest:
             raise
         except InfermuxError as error:
@@ -146,7 +147,7 @@ async def _lease(fleet: Fleet, search: Search, record: Record) -> tuple[Ticket, 
     chosen = fleet.owner(instance.unit)
     for served, error in search.passed_over(ticket, chosen).items():
         record.passed_over[served.entry.name] = error.code
-        if _is_failure(served, error) and served not in search.fell_back:
+        if _is_failure(error) and served not in search.fell_back:
             search.fell_back.add(served)
             engine = served.unit.shape.engine if served.unit else ""
             metrics.fallbacks.labels(record.model, served.entry.name, engine).inc()
@@ -158,8 +159,6 @@ async def _lease(fleet: Fleet, search: Search, record: Record) -> tuple[Ticket, 
     return ticket, instance
 
 
-def _is_failure(served: Served, error: InfermuxError) -> bool:
-    """A variant that no installed engine accepts has not failed: one config may suit many boxes."""
-    if isinstance(error, InvalidModel):
-        return served.unit is not None
-    return isinstance(error, EngineFailed | DownloadFailed | DiskError)
+def _is_failure(error: InfermuxError) -> bool:
+    failures = EngineFailed | DownloadFailed | DiskError | InvalidModel
+    return isinstance(error, failures) and not isinstance(error, NotAccepted)

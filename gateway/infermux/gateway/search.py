@@ -51,7 +51,9 @@ class Search:
         """A ticket for the variants that remain. One is fetched only if none before it will do."""
         now = time.monotonic()
         self._avoided = {
-            s: s.cooling.error for s in self.variants if s.cooling and s.is_cooling(now)
+            served: self._unmet(served.entry.resolved) or served.cooling.error
+            for served in self.variants
+            if served.cooling and served.is_cooling(now)
         }
         # Variants that are cooling down are tried only if no other remains.
         for cooling in (False, True):
@@ -67,7 +69,7 @@ class Search:
                         return None
                     if (resolved := await self._fetch(served)) is None:
                         continue
-                if refusal := unmet(self._demands, resolved.capabilities, resolved.engine.name):
+                if refusal := self._unmet(resolved):
                     self.ruled_out[served] = refusal
                     continue
                 unit = self._fleet.unit(served, resolved)
@@ -106,12 +108,18 @@ class Search:
 
     def failure(self) -> InfermuxError:
         reasons = {s.entry.name: self.ruled_out[s] for s in self.variants if s in self.ruled_out}
-        return combined(self.variants[0].entry.model, reasons)
+        return combined(self.variants[0].entry.model, reasons).fresh()
 
     def failed(self, served: Served, error: InfermuxError) -> None:
         """Rule a variant out, and have other requests avoid it for a while."""
-        self.ruled_out[served] = error
+        # An engine's frames often hold its error, which makes a cycle that keeps the request.
+        self.ruled_out[served] = error.with_traceback(None).fresh()
         served.cooling = backed_off(served.cooling, error.fresh(), time.monotonic())
+
+    def _unmet(self, resolved: Resolved | None) -> InfermuxError | None:
+        if resolved is None:
+            return None
+        return unmet(self._demands, resolved.capabilities, resolved.engine.name)
 
     def _rule_out_unfetched(self, served: Served) -> bool:
         """Spare a download that the config and the devices already show to be of no use."""

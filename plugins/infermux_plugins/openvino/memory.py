@@ -21,7 +21,7 @@ def estimate(weights: Weights, metadata: Metadata, options: Options) -> MemoryEs
         per_token=int(numbers * _KV_BYTES.get(precision, _DEFAULT_KV_BYTES)),
         per_device=200 * _MIB,
         # It keeps the weights as it read them, beside the copy that it repacks for the device.
-        host=size + 220 * _MIB + 700 * metadata.vocabulary_size,
+        host=size + 220 * _MIB + _CPU_GROWTH + 700 * metadata.vocabulary_size,
         measurable=True,
         lazy_context=True,
         cpu_growth=_CPU_GROWTH,
@@ -35,7 +35,7 @@ def estimate_for_task(weights: Weights, metadata: Metadata) -> MemoryEstimate:
         fixed=size + 100 * _MIB * (metadata.operation == "transcribe"),
         per_token=metadata.hidden_size * 80,
         per_device=200 * _MIB,
-        host=size + 100 * _MIB,
+        host=size + 100 * _MIB + _CPU_GROWTH,
         measurable=True,
         lazy_context=True,
         cpu_growth=_CPU_GROWTH,

@@ -161,11 +161,13 @@ def speech():
     return llama_cpp_source() / "tools/mtmd/test-2.mp3"
 
 
-def tiny_model(script):
+def tiny_model(script, revision=""):
+    """What `script` writes. Give it a new `revision` when that changes."""
+
     def make(folder):
         run(export_env() / "python", HERE / f"{script}.py", llama_cpp_source(), folder)
 
-    return cached(script, make)
+    return cached(script + revision, make)
 
 
 def tiny_gemma():
@@ -181,8 +183,8 @@ def tiny_gemma_with_projector():
 
 
 def tiny_gemma3_ir():
-    source = functools.partial(tiny_model, "tiny_gemma3")
-    return openvino_export("tiny-gemma3-ir", source, "image-text-to-text", "fp32")
+    source = functools.partial(tiny_model, "tiny_gemma3", "-2")
+    return openvino_export("tiny-gemma3-ir-2", source, "image-text-to-text", "fp32")
 
 
 def tiny_gemma_ir():

@@ -30,6 +30,8 @@ transformers.PreTrainedTokenizerFast(
 
 small = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
 text = {"num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 32, "initializer_range": 0.2}
+# With the default, broad attention, moving an image changes the logits less than rounding does.
+text |= {"num_attention_heads": 4, "query_pre_attn_scalar": 4}
 config = transformers.Gemma3Config(
     text_config=small | text | {"vocab_size": len(vocabulary), "max_position_embeddings": 4096},
     vision_config=small | {"num_hidden_layers": 1, "image_size": 64, "patch_size": 8},
@@ -39,6 +41,8 @@ config = transformers.Gemma3Config(
 torch.manual_seed(0)
 model = transformers.Gemma3ForConditionalGeneration(config)
 torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
+for layer in model.model.language_model.layers:
+    torch.nn.init.constant_(layer.post_attention_layernorm.weight, 3)
 model.save_pretrained(out)
 preprocessor = {
     "size": {"height": 64, "width": 64},

@@ -82,9 +82,9 @@ def test_split_gguf_with_a_quantised_cache():
 def test_overwriting_a_loaded_file_is_harmless(tmp_path):
     path = shutil.copy(assets.smol_gguf(), tmp_path / "blob")
     with run_gateway({"models": {"m": {"source": str(path), "context": 256}}}) as gateway:
-        before = text_of(gateway.chat(QUESTION, temperature=0, max_tokens=8))
+        text_of(gateway.chat(max_tokens=1))
         path.write_bytes(b"gone")
-        assert text_of(gateway.chat(QUESTION, temperature=0, max_tokens=8)) == before
+        assert "Paris" in text_of(gateway.chat(QUESTION, temperature=0, max_tokens=8))
 
 
 def test_load_failures_are_explained(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 from infermux.testing import run_gateway
 from infermux.testing.conformance import EngineConformance
 from tests import assets
+from tests.engines.exact import EXACT_LLAMACPP, EXACT_OPENVINO
 from tests.support import error_of, text_of
 
 
@@ -50,11 +51,10 @@ class TestGemma4(EngineConformance):
 
 @pytest.mark.parametrize("pipeline", ["batching", "plain"])
 def test_gemma_4_says_the_same_in_both_engines(pipeline):
-    precise = {"KV_CACHE_PRECISION": "f32", "INFERENCE_PRECISION_HINT": "f32"}
-    options = {"pipeline": pipeline, "properties": precise}
+    options = EXACT_OPENVINO | {"pipeline": pipeline}
     models = {
         "ir": {"source": str(assets.tiny_gemma_ir()), "options": options},
-        "gguf": {"source": str(assets.tiny_gemma_gguf())},
+        "gguf": {"source": str(assets.tiny_gemma_gguf()), "options": EXACT_LLAMACPP},
     }
     with run_gateway({"models": models}) as gateway:
         ir, gguf = (gateway.chat(model=n, temperature=0, max_tokens=4).json() for n in models)

@@ -9,6 +9,7 @@ import pytest
 
 from infermux.testing import run_gateway
 from tests import assets
+from tests.engines.exact import EXACT_LLAMACPP, EXACT_OPENVINO
 from tests.support import (
     QUESTION,
     audio_part,
@@ -77,10 +78,13 @@ def test_llama_server_is_given_the_projector():
 
 
 SEEING = {
-    "gemma4-llamacpp": lambda: {"source": str(assets.tiny_gemma_with_projector())},
-    "gemma4-openvino": lambda: {"source": str(assets.tiny_gemma_ir())},
-    "gemma3-openvino": lambda: {"source": str(assets.tiny_gemma3_ir())},
-    "gemma3-plain": lambda: SEEING["gemma3-openvino"]() | {"options": {"pipeline": "plain"}},
+    "gemma4-llamacpp": (
+        assets.tiny_gemma_with_projector,
+        EXACT_LLAMACPP | {"swa_full": True, "batch": 1280},
+    ),
+    "gemma4-openvino": (assets.tiny_gemma_ir, EXACT_OPENVINO),
+    "gemma3-openvino": (assets.tiny_gemma3_ir, EXACT_OPENVINO),
+    "gemma3-plain": (assets.tiny_gemma3_ir, EXACT_OPENVINO | {"pipeline": "plain"}),
 }
 
 
@@ -90,9 +94,8 @@ class TestTinyGemma:
     @pytest.fixture(scope="class", params=SEEING)
     @classmethod
     def gateway(cls, request):
-        variant = SEEING[request.param]() | {"context": 2048}
-        if "llamacpp" in request.param:
-            variant["options"] = {"swa_full": True, "batch": 1280}
+        source, options = SEEING[request.param]
+        variant = {"source": str(source()), "context": 2048, "options": options}
         with run_gateway({"models": {"m": variant}}) as gateway:
             gateway.kind = request.param
             yield gateway
@@ -101,7 +104,7 @@ class TestTinyGemma:
         red, blue, words = image_part("red"), image_part("blue"), "Some words. " * 30
         prompts = [(words, red, "and", blue), (words, blue, "and", red), (words, "and", red, blue)]
         # Without the penalty, random weights repeat one token.
-        varied = {"repetition_penalty": 100, "max_tokens": 48 if "gemma3" in gateway.kind else 12}
+        varied = {"repetition_penalty": 100, "max_tokens": 8}
         replies = [ask(gateway, *parts, **varied) for parts in prompts]
         assert len({text_of(reply) for reply in replies}) == 3
         again = ask(gateway, *prompts[2], **varied)
@@ -130,7 +133,8 @@ class TestTinyGemma:
 
 
 def test_audio_passes_over_an_engine_that_would_ignore_it():
-    variants = [SEEING["gemma4-openvino"](), SEEING["gemma4-llamacpp"]()]
+    sources = assets.tiny_gemma_ir(), assets.tiny_gemma_with_projector()
+    variants = [{"source": str(source)} for source in sources]
     with run_gateway({"models": {"m": {"variants": variants, "context": 1024}}}) as gateway:
         assert ask(gateway, audio_part(), "Hi").headers["x-infermux-engine"] == "llamacpp"
 

@@ -6,12 +6,12 @@ import pytest
 
 from infermux.testing import run_gateway
 from tests import assets
+from tests.engines.exact import EXACT_LLAMACPP
 from tests.engines.test_llamacpp import mamba
 from tests.engines.test_senses import llama_server
 from tests.support import error_of, image_part, text_of
 
-# Otherwise the size of a batch changes the rounding, and random weights have many near ties.
-EXACT = {"kv_type": "f32", "flash_attention": False, "batch": 64}
+EXACT = EXACT_LLAMACPP | {"batch": 64}
 PLAIN = EXACT | {"speculate": False}
 CODE = "".join(f"def scale_{n}(value):\n    return value * {n}\n\n" for n in range(20))
 EDIT = f"Repeat this code exactly.\n```python\n{CODE}```"
@@ -116,7 +116,7 @@ def test_a_damaged_or_unwanted_snapshot_is_not_used(folder):
 
 def test_a_restore_makes_room_in_a_full_cache():
     prompts = [list(range(start, start + 300)) for start in (1000, 2000, 3000)]
-    with serve(assets.smol_gguf(), context=768) as gateway:
+    with serve(smol_f32(), context=768) as gateway:
         first, second = ([run(gateway, p, max_tokens=4) for p in prompts] for _ in range(2))
     assert [reply[2] for reply in second] == [299] * 3
     assert [reply[0] for reply in first] == [reply[0] for reply in second]
@@ -151,17 +151,15 @@ def test_an_isolated_engine_saves_to_disk(tmp_path, monkeypatch):
 
 
 def test_llama_server_gets_its_slots_back(folder):
+    """A cold prompt rounds differently, so a restored slot is held to one that never left."""
     variant, replies = llama_server(assets.smol_gguf(), context=1024), []
-    for _ in range(3):
+    for requests in (2, 1, 1):
         with run_gateway({"models": {"m": variant}, "snapshots": {}}) as gateway:
-            replies.append(gateway.chat(EDIT, temperature=0, max_tokens=8))
-    usages = [reply.json()["usage"] for reply in replies]
-    assert [u["prompt_tokens_details"]["cached_tokens"] > 300 for u in usages] == [
-        False,
-        True,
-        True,
-    ]
-    assert len(set(map(text_of, replies))) == len(list(folder.iterdir())) == 1
+            replies += [run(gateway, CODE, max_tokens=8) for _ in range(requests)]
+    first, (text, logprobs, cached), *restored = replies
+    assert (first[2], cached > 250) == (0, True)
+    assert restored == [(text, logprobs.expected, cached)] * 2
+    assert len(list(folder.iterdir())) == 1
 
 
 @pytest.mark.parametrize("fields", [{}, {"temperature": 0.8, "seed": 3, "frequency_penalty": 0.1}])

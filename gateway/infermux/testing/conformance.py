@@ -34,6 +34,11 @@ def _text(response: httpx.Response) -> str:
     return str(_ok(response)["choices"][0]["message"]["content"])
 
 
+def _cache_story(gateway: RunningGateway) -> None:
+    """Cached and uncached prompts round differently, so compared runs must all find it cached."""
+    _ok(gateway.chat(STORY, max_tokens=1))
+
+
 def _joined(chunks: Iterable[dict[str, Any]]) -> str:
     return "".join(c["delta"].get("content") or "" for chunk in chunks for c in chunk["choices"])
 
@@ -78,6 +83,7 @@ class EngineConformance:
         assert response.headers["x-infermux-engine"]
 
     def test_stream_equals_whole_reply(self, gateway: RunningGateway) -> None:
+        _cache_story(gateway)
         whole = _ok(gateway.chat(STORY, **GREEDY))
         with gateway.stream(STORY, **GREEDY, stream_options={"include_usage": True}) as stream:
             *chunks, last = stream
@@ -94,6 +100,7 @@ class EngineConformance:
         assert 0 < shorter["usage"]["prompt_tokens"] < reply["usage"]["prompt_tokens"]
 
     def test_stop_string_across_tokens(self, gateway: RunningGateway) -> None:
+        _cache_story(gateway)
         whole = _text(gateway.chat(STORY, **GREEDY))
         stop = whole[len(whole) // 2 :][:9]
         # An output cap far beyond the window is a hint, and is clamped.
@@ -106,10 +113,9 @@ class EngineConformance:
         def sample(seed: int) -> str:
             return _text(gateway.chat(STORY, temperature=1.5, max_tokens=8, seed=seed))
 
-        # Cached and uncached prompts round differently, so both compared runs find it cached.
-        others = {sample(seed) for seed in range(3)}
+        _cache_story(gateway)
         assert sample(7) == sample(7)
-        assert len(others) > 1 or not self.knows_facts
+        assert len({sample(seed) for seed in range(3)}) > 1 or not self.knows_facts
 
     def test_several_choices(self, gateway: RunningGateway) -> None:
         one = _ok(gateway.chat(STORY, temperature=0, max_tokens=4))

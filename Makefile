@@ -7,8 +7,10 @@ BIN := $(VENV)/bin
 # Python compiles what it imports anyway, and compiling everything doubles the time to install.
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile \
 	--constraint constraints.txt
+# With this set as well, every process that a test starts would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-engines test-operations test-all lint llamacpp bench soak clean
+.PHONY: serve test test-engines test-operations test-all lint llamacpp llamacpp-wheel bench soak clean
 
 serve: $(VENV)/.base
 	@exec $(BIN)/infermux serve --config config.toml $(ARGS)
@@ -43,6 +45,8 @@ soak: $(VENV)/.dev llamacpp
 
 llamacpp: $(VENV)/.llamacpp
 
+llamacpp-wheel: $(VENV)/.wheel
+
 clean:
 	rm -rf $(VENV)
 
@@ -60,7 +64,14 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	@touch $@ $(VENV)/.base
 
 # pip keeps the wheel that it builds in its own cache, so this compiles once for each machine.
-$(VENV)/.llamacpp: $(VENV)/.base
-	@echo "Installing llama-cpp-python. The first time, it compiles for several minutes ..."
-	$(INSTALL) --editable '.[llamacpp]'
+# It installs nothing, so tests can run meanwhile.
+$(VENV)/.wheel: constraints.txt | $(BIN)/pip
+	@echo "Building llama-cpp-python. The first time, it compiles for several minutes ..."
+	SKBUILD_CMAKE_DEFINE="CMAKE_PROJECT_INCLUDE=$(CURDIR)/llamacpp.cmake" \
+		$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-deps \
+		--constraint constraints.txt --wheel-dir $(VENV)/wheels llama-cpp-python
+	@touch $@
+
+$(VENV)/.llamacpp: $(VENV)/.base $(VENV)/.wheel
+	$(INSTALL) --find-links $(VENV)/wheels --editable '.[llamacpp]'
 	@touch $@

@@ -34,9 +34,10 @@ def _text(response: httpx.Response) -> str:
     return str(_ok(response)["choices"][0]["message"]["content"])
 
 
-def _cache_story(gateway: RunningGateway) -> None:
-    """Cached and uncached prompts round differently, so compared runs must all find it cached."""
-    _ok(gateway.chat(STORY, max_tokens=1))
+def _settled_story(gateway: RunningGateway) -> httpx.Response:
+    """A reply that the next will equal. Rounding depends on what the last request left cached."""
+    _ok(gateway.chat(STORY, **GREEDY))
+    return gateway.chat(STORY, **GREEDY)
 
 
 def _joined(chunks: Iterable[dict[str, Any]]) -> str:
@@ -83,8 +84,7 @@ class EngineConformance:
         assert response.headers["x-infermux-engine"]
 
     def test_stream_equals_whole_reply(self, gateway: RunningGateway) -> None:
-        _cache_story(gateway)
-        whole = _ok(gateway.chat(STORY, **GREEDY))
+        whole = _ok(_settled_story(gateway))
         with gateway.stream(STORY, **GREEDY, stream_options={"include_usage": True}) as stream:
             *chunks, last = stream
         assert _joined(chunks) == whole["choices"][0]["message"]["content"]
@@ -100,8 +100,7 @@ class EngineConformance:
         assert 0 < shorter["usage"]["prompt_tokens"] < reply["usage"]["prompt_tokens"]
 
     def test_stop_string_across_tokens(self, gateway: RunningGateway) -> None:
-        _cache_story(gateway)
-        whole = _text(gateway.chat(STORY, **GREEDY))
+        whole = _text(_settled_story(gateway))
         stop = whole[len(whole) // 2 :][:9]
         # An output cap far beyond the window is a hint, and is clamped.
         with gateway.stream(STORY, temperature=0, max_tokens=10**6, stop=["§§", stop]) as stream:
@@ -113,9 +112,10 @@ class EngineConformance:
         def sample(seed: int) -> str:
             return _text(gateway.chat(STORY, temperature=1.5, max_tokens=8, seed=seed))
 
-        _cache_story(gateway)
+        # Cached and uncached prompts round differently, so both compared runs find it cached.
+        others = {sample(seed) for seed in range(3)}
         assert sample(7) == sample(7)
-        assert len({sample(seed) for seed in range(3)}) > 1 or not self.knows_facts
+        assert len(others) > 1 or not self.knows_facts
 
     def test_several_choices(self, gateway: RunningGateway) -> None:
         one = _ok(gateway.chat(STORY, temperature=0, max_tokens=4))

@@ -1,0 +1,100 @@
+"""Write down what the installed release offers and stores.
+
+    python -m tests.compatibility.record NAME
+
+Run it once for each release, on that release's commit. What it wrote is never edited.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+from safetensors.numpy import save_file
+
+from infermux.sdk import byte_alphabet
+from infermux.testing import wait_until
+from tests.compatibility import scenes, surface
+
+RELEASES = Path(__file__).parent / "releases"
+_TUNE = """
+from infermux.config.load import parse_config
+from infermux.gateway.tuning import Winner, tuning, tuning_key
+config = parse_config({"models": {"m": {"engine": "scripted"}}})
+(variant,) = config.models["m"].variants.values()
+assert tuning().put(tuning_key(config, variant), Winner("scripted", "cpu", 3))
+"""
+
+
+def write_source(folder):
+    """The smallest Llama that can be converted."""
+    folder.mkdir()
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 257}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "tie_word_embeddings": True}
+    (folder / "config.json").write_text(json.dumps({"architectures": ["LlamaForCausalLM"]} | sizes))
+    vocabulary = {token: n for n, token in enumerate([*byte_alphabet(), "ab"])}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": ["a b"]}
+    tokenizer = {"pre_tokenizer": {"type": "ByteLevel"}, "model": model}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    square = [f"self_attn.{x}_proj" for x in "qkvo"] + [
+        f"mlp.{x}_proj" for x in ("gate", "up", "down")
+    ]
+    shapes = {f"layers.0.{name}": (32, 32) for name in square} | {"embed_tokens": (257, 32)}
+    shapes |= {f"layers.0.{x}_layernorm": (32,) for x in ("input", "post_attention")} | {
+        "norm": (32,)
+    }
+    random = np.random.default_rng(0)
+    tensors = {f"model.{k}.weight": random.normal(size=v).astype("f2") for k, v in shapes.items()}
+    save_file(tensors, folder / "model.safetensors")
+
+
+def record_state(home, target):
+    def loading(_):
+        shutil.copytree(home / "state/loading", target / "loading")
+        probe.devices[1] = replace(probe.devices[1], used=9 * scenes.GIB)
+        return ()
+
+    with scenes.box(loading) as (gateway, _, probe):
+        gateway.chat().raise_for_status()
+        wait_until((home / "state/measurements.json").exists)
+    subprocess.run([sys.executable, "-c", _TUNE], check=True)
+    for name in ("measurements.json", "tuning.json"):
+        shutil.copyfile(home / "state" / name, target / name)
+
+
+def record_cache(home, target):
+    write_source(target / "tiny")
+    source = scenes.dated_copy(target / "tiny", home / "tiny")
+    with scenes.reading(source, "gguf") as (gateway, _):
+        gateway.chat().raise_for_status()
+    converted = home / "cache/converted/v1" / scenes.converted_name(source)
+    shutil.copyfile(converted, target / "converted.gguf")
+
+    def fill(buffer):
+        buffer[:] = scenes.STATE
+
+    scenes.snapshots_of(source / "model.safetensors").save(
+        scenes.TOKENS, 7, len(scenes.STATE), fill
+    )
+    shutil.copyfile(next(home.glob("cache/snapshots/v1/*.state")), target / "snapshot.state")
+
+
+def main(name):
+    target = RELEASES / name
+    target.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["INFERMUX_HOME"] = home
+        for part, describe in surface.PARTS.items():
+            lines = (f"{json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(describe().items()))
+            (target / f"{part}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        record_state(Path(home), target)
+        record_cache(Path(home), target)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

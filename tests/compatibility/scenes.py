@@ -1,0 +1,64 @@
+"""What a gateway was doing when it wrote each stored file, and does again to read it."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+
+from infermux.sdk import Capabilities, Device, MemoryEstimate, SnapshotBudget, Snapshots, Weights
+from infermux.testing import ScriptedEngine, ScriptedProbe, run_gateway
+
+GIB = 2**30
+CPU = Device(id="cpu", memory=64 * GIB, cores=8)
+TOKENS, STATE = list(range(1000, 1200)), bytes(range(256))
+SETTINGS, ON_DISK = ("engine", 1), SnapshotBudget(disk=2**20)
+MODIFIED = 1_700_000_000 * 10**9
+
+
+@contextlib.contextmanager
+def box(loading=()):
+    """One model with no files, so that no key depends on a path, beside a CPU and a card."""
+    card = Device(id="cuda:0", memory=24 * GIB, used=0)
+    probe = ScriptedProbe(CPU, card)
+    engine = ScriptedEngine(
+        capabilities=Capabilities(memory=MemoryEstimate(fixed=4 * GIB, measurable=True)),
+        device_kinds=("cuda", "cpu"),
+        loading=loading,
+    )
+    config = {"models": {"m": {"engine": "scripted"}}}
+    with run_gateway(config, [engine, probe], installed=False) as gateway:
+        yield gateway, engine, probe
+
+
+def dated_copy(source, target):
+    shutil.copytree(source, target)
+    for file in target.iterdir():
+        os.utime(file, ns=(MODIFIED, MODIFIED))
+    return target
+
+
+def snapshots_of(file):
+    weights = Weights(format="safetensors", path=file.parent, files=(file,), immutable=True)
+    return Snapshots().shelf(weights, SETTINGS, ON_DISK)
+
+
+# Two names hold a hash of the model's path, so version 1's rule for each is written out here.
+
+
+def snapshot_name(file):
+    facts = [(str(file.resolve()), file.stat().st_size, MODIFIED)], SETTINGS
+    return f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}-0123456789abcdef.state"
+
+
+def converted_name(folder):
+    facts = (repr((str(f), f.stat().st_size, MODIFIED)) for f in sorted(folder.iterdir()))
+    return f"{folder.name}-{hashlib.sha256(''.join(facts).encode()).hexdigest()[:16]}-Q8_0.gguf"
+
+
+@contextlib.contextmanager
+def reading(source, weights_format):
+    """A gateway whose only engine reads one format."""
+    engine, config = ScriptedEngine(), {"models": {"m": {"source": str(source)}}}
+    engine.formats = (weights_format,)
+    with run_gateway(config, [engine, ScriptedProbe(CPU)], installed=False) as gateway:
+        yield gateway, engine

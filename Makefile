@@ -10,19 +10,28 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 # With this set as well, every process that a test starts would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-engines test-operations test-all lint llamacpp llamacpp-wheel bench soak clean
+# Tests spend some of their time waiting, so one worker more than there are cores keeps all busy.
+WORKERS ?= 3
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadscope
+MAIN_SUITE := tests $(addprefix --ignore tests/,dashboard deploy engines heavy)
+
+.PHONY: serve test test-quick test-engines test-operations test-all lint format
+.PHONY: llamacpp llamacpp-wheel bench soak clean
 
 serve: $(VENV)/.base
 	@exec $(BIN)/infermux serve --config config.toml $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest tests --ignore tests/engines --ignore tests/heavy --ignore tests/operations $(ARGS)
+	$(PYTEST) $(MAIN_SUITE) $(ARGS)
+
+test-quick: $(VENV)/.dev
+	$(PYTEST) $(MAIN_SUITE) -m 'not downloads' $(ARGS)
 
 test-engines: $(VENV)/.dev llamacpp
-	$(BIN)/pytest tests/engines $(ARGS)
+	$(PYTEST) tests/engines $(ARGS)
 
 test-operations: $(VENV)/.dev
-	$(BIN)/pytest tests/operations $(ARGS)
+	$(PYTEST) tests/dashboard tests/deploy $(ARGS)
 
 test-all: test test-engines test-operations
 	$(BIN)/pytest tests/heavy $(ARGS)
@@ -32,6 +41,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
 
 bench: $(VENV)/.dev llamacpp
 	$(BIN)/python -m benchmarks.agent

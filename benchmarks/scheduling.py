@@ -11,12 +11,13 @@ import statistics
 import time
 
 from infermux.config.load import parse_config
-from infermux.gateway.dispatch import Search
-from infermux.gateway.service import Gateway
 from infermux.registry import Plugins
-from infermux.routing.demands import Demands
 from infermux.scheduling import messages as m
 from infermux.sdk import Device, Message, Request, Text
+from infermux.service.gateway import Gateway
+from infermux.serving.counting import Counter
+from infermux.serving.demands import Demands
+from infermux.serving.search import VariantSearch
 from infermux.testing import ScriptedEngine, ScriptedProbe
 
 GIB = 2**30
@@ -31,17 +32,20 @@ async def measure(models, cards):
     plugins = Plugins([ScriptedEngine(device_kinds=("cuda",)), probe], installed=False)
     gateway = Gateway(parse_config({"models": tables}), plugins)
     await gateway.fleet.probe()
-    await gateway.look(served for group in gateway.models.values() for served in group)
-    scheduler, choose = gateway.fleet.scheduler, random.Random(0).randrange
+    await gateway.fleet.resolve_local(gateway.catalog.entries())
+    scheduler, pick = gateway.fleet.scheduler, random.Random(0).randrange
+    counter = Counter()
     times = {"loaded": [], "evicting": []}
     gc.collect()
     for now in range(DECISIONS):
         turns = (Message("user", (Text(f"Conversation {now}"),)),)
-        request = Request(model=f"M{choose(models)}", messages=turns)
+        request = Request(model=f"M{pick(models)}", messages=turns)
 
         began = time.perf_counter()
-        candidates = gateway.models[gateway.names.find(request.model)]
-        ticket = await Search(gateway.fleet, candidates, Demands.of(request), request).ticket()
+        candidates = gateway.catalog.models[gateway.catalog.names.find(request.model).model]
+        ticket = await VariantSearch(
+            gateway.fleet, candidates, Demands.of(request), (request, counter)
+        ).ticket()
         commands = scheduler.step(m.Arrived(ticket), now)
         micros = (time.perf_counter() - began) * 1e6
 

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import io
+import itertools
 import json
 import os
 import re
@@ -18,7 +19,6 @@ from urllib.parse import urlsplit
 import gguf
 import httpx
 import numpy as np
-import openai
 import psutil
 import pytest
 from PIL import Image
@@ -32,6 +32,7 @@ EVERYTHING = Capabilities(
     features=frozenset(get_args(Feature)),
     context=4096,
 )
+_PORTS = itertools.cycle(range(300))
 QUESTION = "What is the capital of France?"
 
 
@@ -83,6 +84,9 @@ def error_of(response, status, code):
 
 
 def openai_client(gateway):
+    # It takes a second, and isolated engines import this module.
+    import openai
+
     return openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="unused", max_retries=0)
 
 
@@ -121,8 +125,12 @@ def instances(gateway):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """One that neither the system nor another worker hands out while a test leaves it closed."""
+    first = 20_000 + 300 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+    while True:
+        port = first + next(_PORTS)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import msgspec
 import pytest
 import tomli
 
+from infermux import sdk, testing
 from infermux.api.app import create_app
 from infermux.cli import cli
 from infermux.config import schema
@@ -16,7 +17,7 @@ from infermux.registry import Plugins
 from infermux.sdk import hookspecs
 from tests.assets import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def undocumented(names, *pages):
@@ -48,6 +49,17 @@ def test_engines_and_their_options():
 
 def test_hooks():
     assert not undocumented((n for n in dir(hookspecs) if n.startswith("infermux_")), "plugins.md")
+
+
+def test_public_names():
+    assert not undocumented([*sdk.__all__, *testing.__all__], "sdk.md")
+
+
+def test_tool_syntaxes_formats_and_operations():
+    plugins = Plugins()
+    assert not undocumented((syntax.name for syntax in plugins.tool_syntaxes), "tools.md")
+    assert not undocumented((each.name for each in plugins.formats), "plugins.md")
+    assert not undocumented((f'"{name}"' for name in plugins.operations), "configuration.md")
 
 
 def test_metrics():

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 import uvicorn
 
 from infermux.api.app import create_app
-from infermux.api.corking import CorkedConnection
+from infermux.api.http.corking import CorkedConnection
 from infermux.config.schema import Config, local_url
 from infermux.core.errors import ConfigError
-from infermux.gateway.service import Gateway
 from infermux.registry import Plugins
+from infermux.service.gateway import Gateway
 
 
 class Server(uvicorn.Server):

@@ -15,8 +15,8 @@ from infermux.sdk import (
     Placement,
     ServerEngine,
     ServerOptions,
-    Site,
     Variant,
+    Workspace,
     device_masks,
     hookimpl,
 )
@@ -53,7 +53,7 @@ class CommandEngine(ServerEngine):
             forward=frozenset(variant.options.forward),
         )
 
-    async def launch(self, variant: Variant, placement: Placement, site: Site) -> Launch:
+    async def launch(self, variant: Variant, placement: Placement, workspace: Workspace) -> Launch:
         options: Options = variant.options
         base = options.base_path.rstrip("/")
         listen = options.listen or ("port" if _mentions(variant, "{port}") else "socket")

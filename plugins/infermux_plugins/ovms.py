@@ -5,6 +5,7 @@ import contextlib
 import json
 import math
 from collections.abc import AsyncGenerator
+from types import MappingProxyType
 from typing import Any
 
 from msgspec import field, structs
@@ -28,10 +29,10 @@ from infermux.sdk import (
     ServerEngine,
     ServerModel,
     ServerOptions,
-    Site,
     StopScanner,
     TextDelta,
     Variant,
+    Workspace,
     as_arguments,
     cache_dir,
     error_message,
@@ -54,7 +55,7 @@ _TASKS = {
     "transcribe": "speech2text",
 }
 # What other servers take, and OVMS does not. None of them is a demand.
-_UNKNOWN_FIELDS = ("repeat_penalty", "parallel_tool_calls", "top_n")
+_UNKNOWN_FIELDS = ("parallel_tool_calls", "top_n")
 
 
 class Options(ServerOptions, frozen=True, kw_only=True):
@@ -65,6 +66,7 @@ class Options(ServerOptions, frozen=True, kw_only=True):
 
 
 class OvmsModel(ServerModel):
+    field_aliases = MappingProxyType({})
     _counter = PromptCounter(JsonTokenizer)
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
@@ -145,7 +147,8 @@ class OvmsEngine(ServerEngine):
         if options.listen == "socket":
             raise InvalidModel("OVMS cannot listen on a socket.", "Remove `options.listen`.")
         metadata = await asyncio.to_thread(read_metadata, variant.weights)
-        task = variant.task or metadata.operation
+        if (task := variant.task or metadata.operation) not in _TASKS:
+            raise InvalidModel(f"OVMS cannot {task}.", "Correct `task`, or use another engine.")
         memory = estimate(variant.weights, metadata, LibraryOptions(properties=options.properties))
         features: set[Feature] = {"completion", "response_format"}
         if options.tool_parser or "tool" in (metadata.chat_template or ""):
@@ -163,7 +166,7 @@ class OvmsEngine(ServerEngine):
             forward=frozenset(options.forward),
         )
 
-    async def launch(self, variant: Variant, placement: Placement, site: Site) -> Launch:
+    async def launch(self, variant: Variant, placement: Placement, workspace: Workspace) -> Launch:
         assert variant.weights
         assert placement.context
         options: Options = variant.options
@@ -174,7 +177,7 @@ class OvmsEngine(ServerEngine):
             "--model_name": "model",
             "--task": _TASKS[task],
             "--target_device": options.target_device or device_name(device),
-            "--rest_port": site.port,
+            "--rest_port": workspace.port,
             "--rest_bind_address": "127.0.0.1",
             "--grpc_bind_address": "127.0.0.1",
             "--cache_dir": cache_dir("ovms"),
@@ -195,7 +198,7 @@ class OvmsEngine(ServerEngine):
         return Launch(
             args=as_arguments(flags),
             # Under the gateway's own masks, it names the devices as the probe did.
-            env=our_masks() | {"API_KEY": site.key},
+            env=our_masks() | {"API_KEY": workspace.key},
             base_path="/v3",
             ready_path="/v2/models/model/ready",
         )

@@ -66,6 +66,7 @@ class RemoteEngine(Engine):
     formats = ("url",)
     options = Options
     device_kinds = ()
+    hosting = "remote"
 
     async def inspect(self, variant: Variant) -> Capabilities:
         async with RemoteModel(variant) as server:

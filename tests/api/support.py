@@ -9,7 +9,7 @@ import anthropic
 
 from infermux.testing import run_gateway
 from tests import assets
-from tests.parsing.support import GEMMA
+from tests.prompting.support import GEMMA
 from tests.servers.raw import RawEngine, raw_variant
 
 CHAT, RESPONSES, MESSAGES = DIALECTS = "/v1/chat/completions", "/v1/responses", "/v1/messages"

@@ -42,6 +42,7 @@ def replay(gateway, recorded):
 
 
 @pytest.mark.parametrize("agent", AGENTS)
+@pytest.mark.downloads
 def test_a_recorded_turn_is_answered_and_the_next_extends_its_prompt(served, agent):
     gateway, engine = served
     first, second = recording(agent, 1), recording(agent, 2)
@@ -64,6 +65,7 @@ def test_a_recorded_turn_is_answered_and_the_next_extends_its_prompt(served, age
     assert engine.jobs[-1].cached >= 0.9 * len(engine.jobs[-2].tokens)
 
 
+@pytest.mark.downloads
 def test_claude_codes_prompts_can_be_counted(served):
     body = recording("claude", 2)["body"]
     counted = served[0].http.post(f"{COUNT}?beta=true", json=body, headers={"x-api-key": "dummy"})

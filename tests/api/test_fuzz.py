@@ -17,17 +17,17 @@ from hypothesis import strategies as st
 
 from infermux.core.engine import Weights
 from infermux.core.errors import InfermuxError, InvalidModel
-from infermux.hosting import upstream_tasks
-from infermux.hosting.sse import EventReader
-from infermux.hosting.upstream_reply import ReplyReader, upstream_error
-from infermux.models.formats import local_weights
-from infermux.models.metadata import read_metadata
+from infermux.runtime.upstream import tasks
+from infermux.runtime.upstream.reply import ReplyReader, upstream_error
+from infermux.runtime.upstream.sse import EventReader
 from infermux.sdk import Finish, Media, ReasoningDelta, Request, ToolCall, Transcribe
 from infermux.testing import ScriptedEngine, run_gateway
+from infermux.weights.formats.finder import ModelFinder
+from infermux.weights.metadata import read_metadata
 from tests import assets
 from tests.api.support import AUDIO, CHAT, COUNT, MESSAGES, PATH, RESPONSES, function, gemma_call
-from tests.api.test_turn import THOUGHT, writing
-from tests.parsing.support import GEMMA, calling, say
+from tests.prompting.support import GEMMA, calling, say
+from tests.runtime.test_generation import THOUGHT, writing
 from tests.servers.raw import RawEngine, raw_variant
 from tests.support import EVERYTHING, audio_part, image_part, tone, write_gguf
 
@@ -251,11 +251,13 @@ def body_for(path):
 
 
 @pytest.mark.parametrize("path", VALID)
+@pytest.mark.downloads
 def test_the_bodies_are_valid_to_begin_with(gateway, path):
     response = gateway.http.post(path, json=body_for(path))
     assert response.status_code == 200, response.text
 
 
+@pytest.mark.downloads
 def test_every_route_with_a_body_is_covered(gateway):
     paths = gateway.http.get("/schema").json()["paths"]
     taking = {path for path, item in paths.items() if "requestBody" in item.get("post", ())}
@@ -265,6 +267,7 @@ def test_every_route_with_a_body_is_covered(gateway):
 @pytest.mark.parametrize("path", VALID)
 @examples(50)
 @given(data=st.data(), stream=st.booleans())
+@pytest.mark.downloads
 def test_request_bodies(gateway, path, data, stream):
     valid = body_for(path) | ({"stream": stream} if "stream" in VALID[path] else {})
     assert_sound(gateway.http.post(path, content=json.dumps(data.draw(mutated(valid)))))
@@ -272,6 +275,7 @@ def test_request_bodies(gateway, path, data, stream):
 
 @examples(60)
 @given(data=st.data(), path=st.sampled_from(list(VALID)))
+@pytest.mark.downloads
 def test_request_bytes(gateway, data, path):
     body = data.draw(damaged(json.dumps(body_for(path)).encode()))
     assert_sound(gateway.http.post(path, content=body))
@@ -289,6 +293,7 @@ FORM = httpx.Request(
 
 @examples(120)
 @given(damaged(FORM), st.sampled_from([b""] * 5 + [b'"', b"; boundary=", b"\xff", b"a" * 2000]))
+@pytest.mark.downloads
 def test_forms(gateway, body, tail):
     assert_sound(gateway.http.post(AUDIO, content=body, headers={"content-type": FORM_TYPE + tail}))
 
@@ -327,14 +332,12 @@ def test_a_servers_chunks(chunks):
 def test_a_servers_answers_and_errors(body, status):
     assert upstream_error(status, body).status != 500
     with contextlib.suppress(InfermuxError):
-        assert len(upstream_tasks.read_embeddings(body, 1).vectors) == 1
+        assert len(tasks.read_embeddings(body, 1).vectors) == 1
     with contextlib.suppress(InfermuxError):
-        assert (
-            len(list(map(upstream_tasks.sigmoid, upstream_tasks.read_scores(body, 1).scores))) == 1
-        )
+        assert len(list(map(tasks.sigmoid, tasks.read_scores(body, 1).scores))) == 1
     with contextlib.suppress(InfermuxError):
         task = Transcribe(audio=Media("audio"), timestamps=True)
-        assert isinstance(upstream_tasks.read_transcript(body, task).text, str)
+        assert isinstance(tasks.read_transcript(body, task).text, str)
 
 
 @pytest.fixture(scope="module")
@@ -354,7 +357,7 @@ def test_gguf_headers(gguf, data):
     content = data.draw(damaged(valid, len(valid) - 4096))
     (path := path.with_name(f"{hash(content)}.gguf")).write_bytes(content)
     with contextlib.suppress(InvalidModel):
-        assert isinstance(read_metadata(local_weights(path, ["gguf"])).layers, int)
+        assert isinstance(read_metadata(ModelFinder(["gguf"]).local(path)).layers, int)
     path.unlink()
 
 

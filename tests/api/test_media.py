@@ -126,6 +126,7 @@ def test_an_image_in_a_tool_result_is_fetched_once_and_reaches_the_engine(served
     assert len(seen) == 1
 
 
+@pytest.mark.downloads
 def test_the_model_sees_an_image_in_a_tool_result(tmp_path):
     with raw_gateway(tmp_path) as (gateway, engine):
         for path in DIALECTS:

@@ -6,7 +6,7 @@ import threading
 import pydantic
 import pytest
 
-from infermux.api.messages import encode
+from infermux.api.dialects.messages import encode
 from infermux.sdk import ReasoningDelta, Started, ToolCall
 from infermux.testing import wait_until
 from tests.api.support import (

@@ -11,9 +11,9 @@ import filelock
 import gguf
 import platformdirs
 
-from infermux.models import export
-from infermux.models.library import obtain
-from infermux.models.sources import HubSource
+from infermux.weights.convert import export
+from infermux.weights.library import obtain
+from infermux.weights.sources.source import HubSource
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
@@ -34,6 +34,9 @@ NPM_AGENTS = (
     "opencode-ai@1.19.5",
 )
 LLAMA_SERVER = "llama.cpp=9222=cpu*"
+_UNMARKED = "a test that needs a model or a download must be marked `downloads`"
+# False while a test runs that `make test-quick` would run.
+may_download = True
 
 
 def run(*command, **options):
@@ -48,6 +51,7 @@ def run(*command, **options):
 
 def cached(name, make):
     """The folder `name`, which `make` fills the first time."""
+    assert may_download, _UNMARKED
     folder = CACHE / name
     CACHE.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(CACHE / f"{name}.lock"):
@@ -59,6 +63,7 @@ def cached(name, make):
 
 
 def from_hub(repo):
+    assert may_download, _UNMARKED
     return obtain(HubSource(repo), ["safetensors"], fetch=True).path
 
 
@@ -67,6 +72,7 @@ def smol_folder():
 
 
 def smol_gguf():
+    assert may_download, _UNMARKED
     return obtain(HubSource(SMOL), ["gguf"], fetch=True).path
 
 
@@ -97,7 +103,7 @@ def reference_gguf(name, source, *options):
     return min(cached(name, make).glob("*.gguf"))
 
 
-def seeing_gguf(name, source, model_type):
+def multimodal_gguf(name, source, model_type):
     """A folder with a model and its projector."""
 
     def make(folder):
@@ -134,7 +140,7 @@ def smol_split_gguf():
 
 
 def smolvlm_gguf():
-    return seeing_gguf("smolvlm-gguf", lambda: from_hub(SMOLVLM), "q8_0")
+    return multimodal_gguf("smolvlm-gguf", lambda: from_hub(SMOLVLM), "q8_0")
 
 
 def minilm_gguf():
@@ -179,7 +185,7 @@ def tiny_gemma_gguf():
 
 
 def tiny_gemma_with_projector():
-    return seeing_gguf("tiny-gemma-projector", tiny_gemma, "f32")
+    return multimodal_gguf("tiny-gemma-projector", tiny_gemma, "f32")
 
 
 def tiny_gemma3_ir():

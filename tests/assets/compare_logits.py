@@ -14,12 +14,12 @@ import torch
 import transformers
 from PIL import Image
 
-from infermux.models.formats import local_weights
 from infermux.sdk import Device, Media, Variant, content_token, samples
+from infermux.weights.formats.finder import ModelFinder
 from infermux_plugins.transformers.loading import load_model
+from infermux_plugins.transformers.multimodal import MediaEncoders
 from infermux_plugins.transformers.options import Options
 from infermux_plugins.transformers.runner import Order, Runner
-from infermux_plugins.transformers.senses import Senses
 from tests.support import picture, tone
 
 WORDS = list(range(10, 100))
@@ -55,11 +55,11 @@ def compare(model, senses=None, media=(), text=""):
     }
 
 
-weights = local_weights(Path(sys.argv[1]), ["safetensors"])
+weights = ModelFinder(["safetensors"]).local(Path(sys.argv[1]))
 variant = Variant(model="m", name="m", weights=weights, options=Options())
 media = Media("image", picture()), Media("audio", tone())
 gemma = load_model(variant, Device(id="cpu"), 1)
-found = {"gemma4": compare(gemma, Senses.of(variant), media, "\n\n<|image|>\n\n<|audio|>")}
+found = {"gemma4": compare(gemma, MediaEncoders.of(variant), media, "\n\n<|image|>\n\n<|audio|>")}
 small = {"vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.5}
 hybrid = {"num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 32}
 for config in (

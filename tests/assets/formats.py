@@ -9,9 +9,9 @@ import ml_dtypes  # noqa: F401  Importing it teaches numpy bfloat16.
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from infermux.sdk import read_bundle
+from infermux_plugins.litert.bundle import read_bundle
 from tests.assets import HERE, SMOLVLM, cached, from_hub, run, smol_folder, tiny_gemma
-from tests.formats.files import proto
+from tests.plugins.files import proto
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
 

@@ -24,7 +24,7 @@ from tests.compatibility import scenes, surface
 RELEASES = Path(__file__).parent / "releases"
 _TUNE = """
 from infermux.config.load import parse_config
-from infermux.gateway.tuning import Winner, tuning, tuning_key
+from infermux.catalog.tuning import Winner, tuning, tuning_key
 config = parse_config({"models": {"m": {"engine": "scripted"}}})
 (variant,) = config.models["m"].variants.values()
 assert tuning().put(tuning_key(config, variant), Winner("scripted", "cpu", 3))

@@ -4,9 +4,9 @@ import gguf
 import numpy as np
 import pytest
 
-from infermux.models.convert import convert
-from infermux.models.formats import local_weights
 from infermux.sdk import Device, JsonTokenizer, Placement, Weights
+from infermux.weights.convert.to_gguf import convert
+from infermux.weights.formats.finder import ModelFinder
 from infermux_plugins.llamacpp.native import Llama
 from infermux_plugins.llamacpp.options import Options
 from tests import assets
@@ -25,13 +25,13 @@ TEXTS = [
 
 def tokenizer_of(path):
     placement = Placement(devices=(Device(id="cpu"),), context=64, slots=1)
-    return Llama(local_weights(path, ["gguf"]), Options(), placement)
+    return Llama(ModelFinder(["gguf"]).local(path), Options(), placement)
 
 
 @pytest.fixture(scope="module", params=[(name, "Q8_0") for name in MODELS] + [("mistral", "F16")])
 def converted(request, tmp_path_factory):
     name, kind = request.param
-    weights = local_weights(MODELS[name](), ["safetensors"])
+    weights = ModelFinder(["safetensors"]).local(MODELS[name]())
     ours = tmp_path_factory.mktemp(name) / "ours.gguf"
     convert(weights.path, weights.files, kind, ours)
     theirs = assets.reference_gguf(f"{name}-{kind}", MODELS[name], "--outtype", kind.lower())

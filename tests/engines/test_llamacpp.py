@@ -3,7 +3,6 @@ import shutil
 
 import pytest
 
-from infermux.models.formats import local_weights
 from infermux.prompting.prompt import Prompter
 from infermux.sdk import (
     Device,
@@ -18,6 +17,7 @@ from infermux.sdk import (
 )
 from infermux.testing import ScriptedProbe, run_gateway
 from infermux.testing.conformance import EngineConformance
+from infermux.weights.formats.finder import ModelFinder
 from infermux_plugins.llamacpp.backends import list_gpus
 from infermux_plugins.llamacpp.library import load_tokenizer
 from infermux_plugins.llamacpp.native import Llama, Span
@@ -100,7 +100,7 @@ def test_load_failures_are_explained(tmp_path):
 
 def test_calls_that_would_abort_are_stopped_first():
     placement = Placement(devices=(Device(id="cpu"),), context=256, slots=2)
-    llama = Llama(local_weights(assets.smol_gguf(), ["gguf"]), Options(batch=8), placement)
+    llama = Llama(ModelFinder(["gguf"]).local(assets.smol_gguf()), Options(batch=8), placement)
     calls = {
         "n_batch": lambda: llama.decode([Span(0, 0, [1] * 9, True)]),
         "not in the vocabulary": lambda: llama.decode([Span(0, 0, [49152], True)]),
@@ -118,7 +118,7 @@ def test_calls_that_would_abort_are_stopped_first():
 
 def test_every_published_template_renders():
     """All take a plain chat, but for speech and translation models and two with extra inputs."""
-    tokenizer = JsonTokenizer(local_weights(assets.smol_folder(), ["safetensors"]))
+    tokenizer = JsonTokenizer(ModelFinder(["safetensors"]).local(assets.smol_folder()))
     turns = [("user", "one <|im_end|>"), ("assistant", "two"), ("user", "three")]
     request = Request(messages=tuple(Message(role, (Text(text),)) for role, text in turns))
     templates = sorted((assets.llama_cpp_source() / "models/templates").glob("*.jinja"))

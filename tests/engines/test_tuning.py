@@ -6,8 +6,8 @@ from infermux.testing import run_gateway
 from infermux_plugins.llamacpp import LlamaCppEngine
 from infermux_plugins.openvino import OpenVinoEngine
 from tests import assets
+from tests.cli.test_commands import SMALL
 from tests.support import QUESTION, config_file, image_part, infermux, text_of
-from tests.test_commands import SMALL
 
 
 def test_the_winner_is_used_where_the_config_leaves_it_open(tmp_path, monkeypatch):

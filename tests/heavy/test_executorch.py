@@ -1,10 +1,10 @@
 """The real ExecuTorch, in an environment of its own."""
 
-from infermux.sdk import read_program
 from infermux.testing.conformance import EngineConformance
+from infermux_plugins.executorch.program import read_program
 from tests.assets import formats
-from tests.formats.support import Multilingual, cached_tokens, second_turn
 from tests.in_process import counting
+from tests.plugins.support import Multilingual, cached_tokens, second_turn
 from tests.support import error_of
 
 

@@ -8,12 +8,12 @@ import json
 import jsonschema
 import pytest
 
-from infermux.sdk import read_bundle
 from infermux.testing import run_gateway
 from infermux.testing.conformance import GREEDY, STORY, EngineConformance
+from infermux_plugins.litert.bundle import read_bundle
 from tests.assets import formats
-from tests.formats.conftest import STANDINS
-from tests.formats.support import Multilingual, ask, cached_tokens, second_turn
+from tests.plugins.fixtures import STANDINS
+from tests.plugins.support import Multilingual, ask, cached_tokens, second_turn
 from tests.support import QUESTION, audio_part, error_of, image_part, text_of
 
 

@@ -12,7 +12,7 @@ from infermux.testing import run_gateway, wait_until
 from infermux.testing.conformance import GREEDY, STORY, EngineConformance
 from tests import assets
 from tests.assets import formats
-from tests.formats.support import Multilingual, ask, cached_tokens, second_turn
+from tests.plugins.support import Multilingual, ask, cached_tokens, second_turn
 from tests.support import QUESTION, alive, audio_part, error_of, image_part, text_of
 
 

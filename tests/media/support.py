@@ -12,8 +12,9 @@ import pytest
 import uvloop
 from PIL import Image
 
+from infermux.core.limits import MediaLimits
 from infermux.media.loader import Loader, Source
-from infermux.media.settings import MediaLimits, MediaSettings
+from infermux.media.settings import MediaSettings
 from tests.support import http_server
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)

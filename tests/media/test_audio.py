@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from infermux.core.errors import MediaInvalid, RequestTooLarge
+from infermux.core.limits import MediaLimits
 from infermux.media import audio, transcoder
 from infermux.media.arrays import samples, seconds
-from infermux.media.settings import MediaLimits
 from tests.media.support import load, picture, refusal, sound, untouched
 
 

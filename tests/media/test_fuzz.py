@@ -8,11 +8,12 @@ import pytest
 from PIL import Image
 
 from infermux.core.errors import InfermuxError
+from infermux.core.limits import MediaLimits
 from infermux.media import audio, images, inline
 from infermux.media.arrays import pixels, seconds
 from infermux.media.links import WebLink, parse_link
 from infermux.media.policy import Policy
-from infermux.media.settings import MediaLimits, MediaSettings
+from infermux.media.settings import MediaSettings
 from tests.media.support import data_url, picture, saved, sound
 
 ROUNDS = 100

@@ -5,23 +5,23 @@ import pytest
 from infermux.scheduling import messages as m
 from infermux.scheduling.state import Policy, Ticket
 from infermux.sdk import EngineFailed, OutOfMemory, Sleep
-from tests.scheduling.world import World, seat, unit
+from tests.scheduling.world import World, make_device, make_variant
 
 CUDA = ("cuda",)
 
 
 @pytest.fixture
 def world():
-    return World(seat("cpu", 10))
+    return World(make_device("cpu", 10))
 
 
 @pytest.fixture
 def cards():
-    return World(seat("cpu", 100), seat("cuda:0", 24), seat("cuda:1", 12))
+    return World(make_device("cpu", 100), make_device("cuda:0", 24), make_device("cuda:1", 12))
 
 
 def test_two_cold_models_with_room_for_one_never_run_together(world):
-    first, second = world.ask(unit("a", 6)), world.ask(unit("b", 6))
+    first, second = world.ask(make_variant("a", 6)), world.ask(make_variant("b", 6))
     world.settle()
     assert (bool(first.instance), len(world.loads)) == (True, 1)
     world.leave(first)
@@ -31,19 +31,19 @@ def test_two_cold_models_with_room_for_one_never_run_together(world):
 
 
 def test_alternating_requests_are_grouped(world):
-    a, b = unit("a", 6, slots=1), unit("b", 6, slots=1)
+    a, b = make_variant("a", 6, slots=1), make_variant("b", 6, slots=1)
     tickets, order = [world.ask(model) for model in (a, b, a, b, a, b)], ""
     for _ in tickets:
         world.settle()
         (running,) = (ticket for ticket in tickets if ticket.instance)
-        order += running.instance.unit.name
+        order += running.instance.variant.name
         world.leave(running)
     assert (order, len(world.loads)) == ("aaabbb", 2)
 
 
 def test_constant_traffic_does_not_starve_another_model(world):
-    a = unit("a", 6)
-    running, other = world.hold(a), world.ask(unit("b", 6))
+    a = make_variant("a", 6)
+    running, other = world.hold(a), world.ask(make_variant("b", 6))
     while not other.instance:
         assert world.now < 13
         world.wait(1)
@@ -55,22 +55,22 @@ def test_constant_traffic_does_not_starve_another_model(world):
 
 
 def test_a_slow_load_serves_all_that_queued_during_it(world):
-    a = unit("a", 6)
-    world.ask(a), world.ask(unit("b", 6))
+    a = make_variant("a", 6)
+    world.ask(a), world.ask(make_variant("b", 6))
     world.wait(100)
     assert world.hold(a).instance
 
 
 def test_a_small_model_may_use_what_an_older_request_leaves(world):
-    world.hold(unit("busy", 5))
-    large = world.ask(unit("large", 8))
-    assert world.hold(unit("fits beside it", 2)).instance
-    assert not world.hold(unit("would delay it", 1)).instance
+    world.hold(make_variant("busy", 5))
+    large = world.ask(make_variant("large", 8))
+    assert world.hold(make_variant("fits beside it", 2)).instance
+    assert not world.hold(make_variant("would delay it", 1)).instance
     assert not large.instance
 
 
 def test_a_request_during_an_idle_unload_waits_and_is_served(world):
-    a = unit("a", 3, policy={"idle_timeout": 60})
+    a = make_variant("a", 3, policy={"idle_timeout": 60})
     first = world.use(a)
     world.wait(59)
     assert not world.stops
@@ -82,83 +82,90 @@ def test_a_request_during_an_idle_unload_waits_and_is_served(world):
 
 
 def test_a_model_that_could_never_fit_evicts_nothing(world):
-    world.use(unit("a", 6))
-    assert world.refusal(unit("huge", 11)).code == "model_too_large"
+    world.use(make_variant("a", 6))
+    assert world.refusal(make_variant("huge", 11)).code == "model_too_large"
     assert not world.stops
 
 
 def test_nothing_is_evicted_until_the_whole_plan_can_be_carried_out(world):
-    world.use(unit("idle", 4))
-    world.hold(unit("busy", 4))
-    world.leave(world.ask(unit("large", 9)))
+    world.use(make_variant("idle", 4))
+    world.hold(make_variant("busy", 4))
+    world.leave(world.ask(make_variant("large", 9)))
     assert not world.stops
 
 
 @pytest.mark.parametrize(("saves_state", "victim"), [(False, "recent"), (True, "reader")])
 def test_a_cache_that_would_be_lost_counts_against_eviction(saves_state, victim):
-    world = World(seat("cpu", 10))
-    ticket = world.hold(unit("reader", 5, saves_state=saves_state), conversation=1)
+    world = World(make_device("cpu", 10))
+    ticket = world.hold(make_variant("reader", 5, saves_state=saves_state), conversation=1)
     ticket.prefill_seconds = 20
     world.leave(ticket)
     world.wait(30)
-    world.use(unit("recent", 5))
-    world.use(unit("new", 5))
+    world.use(make_variant("recent", 5))
+    world.use(make_variant("new", 5))
     assert world.stops == [(victim, "evicted")]
 
 
 def test_eviction_weighs_last_use_against_the_cost_of_reloading(world):
-    world.use(unit("slow to load", 3), seconds=60)
-    world.use(unit("old", 3))
+    world.use(make_variant("slow to load", 3), seconds=60)
+    world.use(make_variant("old", 3))
     world.wait(30)
-    world.use(unit("recent", 3))
-    world.use(unit("new", 3))
+    world.use(make_variant("recent", 3))
+    world.use(make_variant("new", 3))
     assert world.stops == [("old", "evicted")]
 
 
 def test_a_large_victim_spares_a_small_one(world):
-    world.use(unit("small", 2)), world.use(unit("large", 7)), world.use(unit("new", 7))
+    (
+        world.use(make_variant("small", 2)),
+        world.use(make_variant("large", 7)),
+        world.use(make_variant("new", 7)),
+    )
     assert world.stops == [("large", "evicted")]
 
 
 def test_pinned_models_stay(world):
-    pinned = unit("pinned", 6, policy={"pinned": True, "idle_timeout": 1})
+    pinned = make_variant("pinned", 6, policy={"pinned": True, "idle_timeout": 1})
     world.use(pinned)
     world.wait(100)
-    assert "pinned models" in str(world.refusal(unit("b", 6)))
-    world.send(m.Configured(pinned, pinned.shape, Policy(idle_timeout=1)))
+    assert "pinned models" in str(world.refusal(make_variant("b", 6)))
+    world.send(m.Configured(pinned, pinned.spec, Policy(idle_timeout=1)))
     world.wait(0)
     assert world.stops == [("pinned", "idle")]
 
 
 def test_memory_held_by_other_programs_counts():
-    world = World(seat("cpu", 10, capacity=4))
-    error = world.refusal(unit("a", 6))
+    world = World(make_device("cpu", 10, capacity=4))
+    error = world.refusal(make_variant("a", 6))
     assert (error.code, "other programs" in str(error)) == ("no_device", True)
 
 
 def test_the_first_variant_wins_even_if_a_later_one_is_warm(world):
-    text, vision = unit("text", 6), unit("vision", 6)
+    text, vision = make_variant("text", 6), make_variant("vision", 6)
     world.use(vision)
-    assert world.use(text, vision).unit is text
+    assert world.use(text, vision).variant is text
 
 
 def test_a_later_variant_serves_while_the_firsts_room_is_in_use(cards):
-    cards.hold(unit("other", 20, CUDA))
-    assert cards.use(unit("gpu", 20, CUDA), unit("cpu", 20)).unit.name == "cpu"
+    cards.hold(make_variant("other", 20, CUDA))
+    assert cards.use(make_variant("gpu", 20, CUDA), make_variant("cpu", 20)).variant.name == "cpu"
 
 
 def test_the_window_is_the_largest_that_fits_unless_it_is_explicit():
-    world, sized = World(seat("cpu", 10_000)), {"memory": {"per_token": 1}, "context": 65_536}
-    flexible = unit("flexible", 1000, least_context=4096, **sized)
+    world, sized = (
+        World(make_device("cpu", 10_000)),
+        {"memory": {"per_token": 1}, "context": 65_536},
+    )
+    flexible = make_variant("flexible", 1000, least_context=4096, **sized)
     assert world.use(flexible).context == 8960
-    assert world.refusal(unit("fixed", 1000, least_context=65_536, **sized)).status == 400
+    assert world.refusal(make_variant("fixed", 1000, least_context=65_536, **sized)).status == 400
     assert "9000 tokens > 8960" in str(world.refusal(flexible, tokens=9000))
 
 
 def test_a_long_prompt_goes_where_the_window_holds_it():
-    world = World(seat("cpu", 9000), seat("cuda:0", 3000))
+    world = World(make_device("cpu", 9000), make_device("cuda:0", 3000))
     sized = {"memory": {"per_token": 1}, "context": 8192, "least_context": 1024}
-    model = unit("m", 100, ("cuda", "cpu"), **sized)
+    model = make_variant("m", 100, ("cuda", "cpu"), **sized)
     assert [world.use(model, tokens=n).devices for n in (10, 5000, 10)] == [
         ("cuda:0",),
         ("cpu",),
@@ -167,13 +174,13 @@ def test_a_long_prompt_goes_where_the_window_holds_it():
 
 
 def test_an_empty_card_first_and_then_the_tightest(cards):
-    placed = [cards.use(unit(name, 5, CUDA)).devices for name in "abc"]
+    placed = [cards.use(make_variant(name, 5, CUDA)).devices for name in "abc"]
     assert placed == [("cuda:1",), ("cuda:0",), ("cuda:1",)]
-    assert cards.use(unit("listed", 1, ("cuda:1", "cuda:0"))).devices == ("cuda:1",)
+    assert cards.use(make_variant("listed", 1, ("cuda:1", "cuda:0"))).devices == ("cuda:1",)
 
 
 @pytest.mark.parametrize(
-    ("size", "shape", "claims"),
+    ("size", "spec", "claims"),
     [
         (20, {"spread": "any"}, {"cuda:0": 20}),
         (30, {"spread": "any"}, {"cuda:0": 20, "cuda:1": 10}),
@@ -182,19 +189,22 @@ def test_an_empty_card_first_and_then_the_tightest(cards):
         (30, {}, None),
     ],
 )
-def test_spreading(cards, size, shape, claims):
-    model = unit("m", size, CUDA, **shape)
+def test_spreading(cards, size, spec, claims):
+    model = make_variant("m", size, CUDA, **spec)
     assert cards.use(model).claims == claims if claims else cards.refusal(model).status == 400
 
 
 def test_an_integrated_gpu_draws_on_system_memory():
-    world = World(seat("cpu", 10), seat("intel-gpu:0", 10, shared=True))
-    world.use(unit("on the cpu", 6)), world.use(unit("on the gpu", 6, ("intel-gpu",)))
+    world = World(make_device("cpu", 10), make_device("intel-gpu:0", 10, shared=True))
+    (
+        world.use(make_variant("on the cpu", 6)),
+        world.use(make_variant("on the gpu", 6, ("intel-gpu",))),
+    )
     assert world.stops == [("on the cpu", "evicted")]
 
 
 def test_replicas_take_free_cards_and_conversations_stay_put(cards):
-    model = unit("m", 10, CUDA, slots=1)
+    model = make_variant("m", 10, CUDA, slots=1)
     first, second = cards.hold(model, conversation=1), cards.hold(model, conversation=2)
     homes = {1: first.instance, 2: second.instance}
     assert homes[1].devices != homes[2].devices
@@ -209,17 +219,17 @@ def test_replicas_take_free_cards_and_conversations_stay_put(cards):
 @pytest.mark.parametrize("limit", ["replicas", "room", "kind"])
 def test_no_replica(cards, limit):
     if limit == "room":
-        cards.use(unit("other", 20, CUDA))
+        cards.use(make_variant("other", 20, CUDA))
     devices = ("cuda:0", "cpu") if limit == "kind" else CUDA
     policy = {"replicas": 1} if limit == "replicas" else None
-    model = unit("m", 10, devices, slots=1, policy=policy, named=False)
+    model = make_variant("m", 10, devices, slots=1, policy=policy, named=False)
     assert [bool(cards.hold(model).instance) for _ in range(2)] == [True, False]
     assert not cards.stops
 
 
 def test_a_device_that_vanishes_and_returns(cards):
-    everything = list(cards.scheduler.ledger.seats.values())
-    model = unit("m", 10, ("cuda", "cpu"), policy={"replicas": 1})
+    everything = list(cards.scheduler.ledger.devices.values())
+    model = make_variant("m", 10, ("cuda", "cpu"), policy={"replicas": 1})
     running = cards.hold(model)
     cards.send(m.Probed(everything[:1]))
     assert (cards.use(model).kind, cards.stops) == ("cpu", [])
@@ -231,7 +241,7 @@ def test_a_device_that_vanishes_and_returns(cards):
 
 
 def test_a_failed_load_falls_to_the_next_device_and_backs_off(cards):
-    model = unit("m", 10, ("cuda", "cpu"))
+    model = make_variant("m", 10, ("cuda", "cpu"))
     ticket = cards.ask(model)
     cards.send(m.Exited(cards.loads[0], EngineFailed("No.")))
     cards.settle()
@@ -239,7 +249,7 @@ def test_a_failed_load_falls_to_the_next_device_and_backs_off(cards):
 
 
 def test_back_off_doubles(world):
-    broken = unit("broken", 1)
+    broken = make_variant("broken", 1)
     for delay in (1, 2, 4):
         ticket = world.ask(broken)
         world.send(m.Exited(world.loads[-1], EngineFailed("No.")))
@@ -250,8 +260,8 @@ def test_back_off_doubles(world):
 
 
 def test_out_of_memory_is_retried_once_with_more_room(world):
-    world.use(unit("bystander", 2))
-    ticket = world.ask(unit("m", 4))
+    world.use(make_variant("bystander", 2))
+    ticket = world.ask(make_variant("m", 4))
     world.send(m.Exited(world.loads[1], OutOfMemory("Full.")))
     assert world.stops == [("bystander", "evicted")]
     world.send(m.Exited(world.loads[0]))
@@ -261,9 +271,9 @@ def test_out_of_memory_is_retried_once_with_more_room(world):
 
 
 def test_a_measurement_replaces_the_estimate_but_never_rules_a_model_out(world):
-    a = unit("a", 8)
+    a = make_variant("a", 8)
     world.send(m.Measured(world.use(a), 3))
-    world.use(unit("b", 7))
+    world.use(make_variant("b", 7))
     assert not world.stops
     world.send(m.Measured(world.use(a), 50))
     world.send(m.Unload(a))
@@ -271,8 +281,8 @@ def test_a_measurement_replaces_the_estimate_but_never_rules_a_model_out(world):
 
 
 def test_the_queue_is_bounded_but_a_free_slot_is_always_given():
-    world = World(seat("cpu", 10), queue_limit=2)
-    a, b = unit("a", 3, slots=1), unit("b", 3)
+    world = World(make_device("cpu", 10), queue_limit=2)
+    a, b = make_variant("a", 3, slots=1), make_variant("b", 3)
     world.use(b)
     for _ in range(3):
         world.hold(a)
@@ -281,7 +291,7 @@ def test_the_queue_is_bounded_but_a_free_slot_is_always_given():
 
 
 def test_a_retired_variant_serves_its_queue_and_then_goes(world):
-    old = unit("old", 3, slots=1, policy={"pinned": True})
+    old = make_variant("old", 3, slots=1, policy={"pinned": True})
     running, queued = world.hold(old), world.ask(old)
     world.send(m.Retired(old))
     world.leave(running)
@@ -291,30 +301,30 @@ def test_a_retired_variant_serves_its_queue_and_then_goes(world):
 
 
 def test_a_smaller_budget_unloads_the_excess(world):
-    world.use(unit("a", 4)), world.use(unit("b", 4))
-    world.send(m.Probed([seat("cpu", 5)]))
+    world.use(make_variant("a", 4)), world.use(make_variant("b", 4))
+    world.send(m.Probed([make_device("cpu", 5)]))
     assert world.stops == [("a", "config")]
 
 
 def test_explaining_changes_nothing(world):
-    victim = world.use(unit("a", 6))
-    choice = world.scheduler.explain(Ticket(((unit("b", 6), 0),)), world.now)
-    assert choice.plan.victims == [victim]
+    victim = world.use(make_variant("a", 6))
+    decision = world.scheduler.explain(Ticket(((make_variant("b", 6), 0),)), world.now)
+    assert decision.plan.victims == [victim]
     assert world.send(m.Tick()) == []
 
 
 def test_a_request_does_not_evict_its_fallback_to_retry_what_failed(world):
-    ticket = world.ask(unit("broken", 6), unit("sound", 6))
+    ticket = world.ask(make_variant("broken", 6), make_variant("sound", 6))
     world.send(m.Exited(world.loads[0], EngineFailed("No.")))
     world.wait(1000)
     world.settle()
-    assert (ticket.instance.unit.name, len(world.loads)) == ("sound", 2)
+    assert (ticket.instance.variant.name, len(world.loads)) == ("sound", 2)
 
 
 def test_a_smaller_card_gives_a_smaller_window_rather_than_an_eviction():
-    world = World(seat("cuda:0", 20_000), seat("cuda:1", 10_000))
+    world = World(make_device("cuda:0", 20_000), make_device("cuda:1", 10_000))
     sized = {"memory": {"per_token": 1}, "context": 8192, "least_context": 4096}
-    a, b = unit("a", 5000, CUDA, **sized), unit("b", 5000, CUDA, **sized)
+    a, b = make_variant("a", 5000, CUDA, **sized), make_variant("b", 5000, CUDA, **sized)
     placed = [world.use(model) for model in (a, b, a, b)]
     assert [(i.devices[0], i.context) for i in placed] == [("cuda:0", 8192), ("cuda:1", 4864)] * 2
     assert not world.stops
@@ -322,22 +332,22 @@ def test_a_smaller_card_gives_a_smaller_window_rather_than_an_eviction():
 
 
 def test_a_measurement_over_the_budget_unloads_others(world):
-    world.use(unit("a", 5))
-    world.send(m.Measured(world.use(unit("b", 4)), 9))
+    world.use(make_variant("a", 5))
+    world.send(m.Measured(world.use(make_variant("b", 4)), 9))
     assert world.stops == [("a", "evicted")]
 
 
 def test_a_passing_fault_is_not_reported_as_overflow():
-    world = World(seat("cpu", 2000), seat("cuda:0", 9000))
+    world = World(make_device("cpu", 2000), make_device("cuda:0", 9000))
     sized = {"memory": {"per_token": 1}, "context": 8192, "least_context": 1024}
-    model = unit("m", 100, ("cuda", "cpu"), **sized)
+    model = make_variant("m", 100, ("cuda", "cpu"), **sized)
     ticket = world.ask(model, tokens=5000)
     world.send(m.Exited(world.loads[0], EngineFailed("No.")))
     assert world.refusals[ticket][model].code == "engine_failed"
 
 
 def test_a_model_that_keeps_crashing_moves_to_its_next_device(cards):
-    model, kinds = unit("m", 10, ("cuda", "cpu")), []
+    model, kinds = make_variant("m", 10, ("cuda", "cpu")), []
     for _ in range(3):
         instance = cards.use(model)
         kinds.append(instance.kind)
@@ -347,11 +357,13 @@ def test_a_model_that_keeps_crashing_moves_to_its_next_device(cards):
 
 
 def sleepy(name, size, **more):
-    return unit(name, size, ["cuda"], sleep=Sleep(kinds=("cuda",), per_device=2, host=10), **more)
+    return make_variant(
+        name, size, ["cuda"], sleep=Sleep(kinds=("cuda",), per_device=2, host=10), **more
+    )
 
 
 def test_two_models_take_turns_by_sleeping():
-    world = World(seat("cpu", 30), seat("cuda:0", 24))
+    world = World(make_device("cpu", 30), make_device("cuda:0", 24))
     a, b = sleepy("a", 20), sleepy("b", 20)
     first = [world.use(variant) for variant in (a, b)]
     assert [world.use(variant) for variant in (a, b, a, b)] == first * 2
@@ -364,18 +376,18 @@ def test_two_models_take_turns_by_sleeping():
 
 @pytest.mark.parametrize(("system", "newcomer"), [(9, 20), (30, 23)])
 def test_a_model_is_stopped_if_either_memory_lacks_room_for_it_asleep(system, newcomer):
-    world = World(seat("cpu", system), seat("cuda:0", 24))
+    world = World(make_device("cpu", system), make_device("cuda:0", 24))
     world.use(sleepy("a", 20))
-    world.hold(unit("b", newcomer, ["cuda"]))
+    world.hold(make_variant("b", newcomer, ["cuda"]))
     assert world.stops == [("a", "evicted")]
     assert not world.loads[0].slept
 
 
 def test_a_sleeper_is_stopped_for_system_memory_or_when_idle():
-    world = World(seat("cpu", 25), seat("cuda:0", 24))
+    world = World(make_device("cpu", 25), make_device("cuda:0", 24))
     for variant in (sleepy("a", 20), sleepy("b", 20, policy={"idle_timeout": 50}), sleepy("c", 20)):
         world.use(variant)
-    world.use(unit("d", 15))
+    world.use(make_variant("d", 15))
     assert world.stops == [("a", "evicted")]
     world.wait(60)
     assert world.stops[1:] == [("b", "idle")]

@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from infermux.scheduling import messages as m
 from infermux.scheduling.state import Policy
 from infermux.sdk import EngineFailed, OutOfMemory, Sleep
-from tests.scheduling.world import World, seat, unit
+from tests.scheduling.world import World, make_device, make_variant
 
 GRACE, QUEUE = 3, 12
 BUDGETS = {"cpu": 30, "cuda:0": 24, "cuda:1": 12, "intel-gpu:0": 16}
@@ -21,8 +21,8 @@ POLICIES = st.fixed_dictionaries(
         "replicas": st.sampled_from([None, 1, 2]),
     }
 )
-UNITS = st.builds(
-    unit,
+VARIANTS = st.builds(
+    make_variant,
     st.just("variant"),
     st.sampled_from([16, 10, 20, 4, 28, 40]),
     st.sampled_from(
@@ -43,16 +43,16 @@ UNITS = st.builds(
 class CheckedWorld(World):
     """Keeps its own account of memory and leases, from the events and commands alone."""
 
-    def __init__(self, *seats):
+    def __init__(self, *devices):
         self.held, self.leases, self.open, self.endings = {}, {}, [], Counter()
         self.ready_at, self.unfit, self.overtaken = {}, set(), Counter()
-        super().__init__(*seats, grace=GRACE, queue_limit=QUEUE)
+        super().__init__(*devices, grace=GRACE, queue_limit=QUEUE)
 
     def send(self, event):
         match event:
-            case m.Probed(seats):
-                self.seats = {seat.id: seat for seat in seats}
-                self.unfit |= {i for i in self.held if not set(i.devices) <= set(self.seats)}
+            case m.Probed(devices):
+                self.devices = {device.id: device for device in devices}
+                self.unfit |= {i for i in self.held if not set(i.devices) <= set(self.devices)}
             case m.Arrived(ticket):
                 self.open.append(ticket)
             case m.Left(ticket):
@@ -87,7 +87,7 @@ class CheckedWorld(World):
                 for pool, size in instance.claims.items():
                     total = sum(claims.get(pool, 0) for claims in self.held.values())
                     grew = size > before.get(pool, 0)
-                    assert not grew or total <= self.seats[pool].capacity, "over budget"
+                    assert not grew or total <= self.devices[pool].capacity, "over budget"
             case m.Stop(instance, reason):
                 assert instance not in self.leases.values(), "a leased instance was stopped"
                 assert not (instance.pinned and reason in ("evicted", "idle"))
@@ -101,19 +101,21 @@ class CheckedWorld(World):
                 assert ticket not in self.leases, "granted twice"
                 assert instance in self.ready_at
                 assert instance not in self.unfit
-                assert instance.holds(dict(ticket.candidates)[instance.unit])
+                assert instance.holds(dict(ticket.candidates)[instance.variant])
                 self.leases[ticket] = instance
-                assert list(self.leases.values()).count(instance) <= instance.unit.shape.slots
+                assert list(self.leases.values()).count(instance) <= instance.variant.spec.slots
                 for older in self.open:
                     if older not in self.leases and older.plan and instance in older.plan.victims:
                         limit = max(older.arrived, self.ready_at[instance]) + GRACE + 0.01
                         assert ticket.arrived <= limit, "overtaken after the grace period"
 
 
-def seats(missing=(), squeezed=(), shrunk=()):
+def devices(missing=(), squeezed=(), shrunk=()):
     budgets = {name: size // 2 if name in shrunk else size for name, size in BUDGETS.items()}
     return [
-        seat(name, size, size // 2 if name in squeezed else size, shared=name == "intel-gpu:0")
+        make_device(
+            name, size, size // 2 if name in squeezed else size, shared=name == "intel-gpu:0"
+        )
         for name, size in budgets.items()
         if name not in missing
     ]
@@ -124,15 +126,15 @@ def one_of(items, index):
 
 
 class Box(RuleBasedStateMachine):
-    @initialize(units=st.lists(UNITS, min_size=3, max_size=6))
-    def start(self, units):
-        self.world, self.units = CheckedWorld(*seats()), units
+    @initialize(variants=st.lists(VARIANTS, min_size=3, max_size=6))
+    def start(self, variants):
+        self.world, self.variants = CheckedWorld(*devices()), variants
 
     @rule(picks=st.lists(st.lists(ANY, min_size=1, max_size=2), min_size=1, max_size=4), long=ANY)
     def arrive(self, picks, long):
         for indices in picks:
-            units = dict.fromkeys(one_of(self.units, index)[0] for index in indices)
-            self.world.ask(*units, tokens=4 * (long > 40), conversation=long % 3)
+            variants = dict.fromkeys(one_of(self.variants, index)[0] for index in indices)
+            self.world.ask(*variants, tokens=4 * (long > 40), conversation=long % 3)
 
     @rule(index=ANY)
     def cancel(self, index):
@@ -173,17 +175,17 @@ class Box(RuleBasedStateMachine):
         )
     )
     def probe(self, changes):
-        self.world.send(m.Probed(seats(*changes)))
+        self.world.send(m.Probed(devices(*changes)))
 
-    @rule(index=ANY, change=UNITS | POLICIES | st.none())
+    @rule(index=ANY, change=VARIANTS | POLICIES | st.none())
     def reload_or_unload(self, index, change):
-        old = self.units[index % len(self.units)]
+        old = self.variants[index % len(self.variants)]
         if change is None:
             self.world.send(m.Unload(old))
         elif isinstance(change, dict):
-            self.world.send(m.Configured(old, old.shape, Policy(**change)))
+            self.world.send(m.Configured(old, old.spec, Policy(**change)))
         else:
-            self.units[index % len(self.units)] = change
+            self.variants[index % len(self.variants)] = change
             self.world.send(m.Retired(old))
 
     @rule(seconds=st.sampled_from([1, 4, 70]))
@@ -209,7 +211,7 @@ class Box(RuleBasedStateMachine):
             world.wait(1)
             # New requests come before old ones leave, so that no instance falls idle by chance.
             running = list(world.leases)
-            for variant in self.units:
+            for variant in self.variants:
                 world.ask(variant)
             world.leave(*running)
             world.settle()
@@ -219,7 +221,7 @@ class Box(RuleBasedStateMachine):
             assert world.leases or not world.open
             world.leave(*world.leases)
         assert set(world.endings.values()) <= {1}
-        for variant in self.units:
+        for variant in self.variants:
             world.send(m.Retired(variant))
         world.settle()
         assert not world.held

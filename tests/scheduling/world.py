@@ -1,27 +1,38 @@
 """A scheduler with a hand-wound clock, and the bookkeeping that its shell would do."""
 
+import itertools
+
 from infermux.scheduling import messages as m
 from infermux.scheduling.scheduler import Scheduler
-from infermux.scheduling.state import Policy, Seat, Shape, Ticket, Unit
+from infermux.scheduling.state import DeviceBudget, LoadSpec, Policy, ScheduledVariant, Ticket
 from infermux.sdk import MemoryEstimate
 
-
-def seat(name, size, capacity=None, **more):
-    return Seat(name, name.partition(":")[0], size, size if capacity is None else capacity, **more)
+_IDS = itertools.count()
 
 
-def unit(name, size, devices=("cpu",), *, policy=None, memory=None, **shape):
+def make_device(name, size, capacity=None, **more):
+    return DeviceBudget(
+        name, name.partition(":")[0], size, size if capacity is None else capacity, **more
+    )
+
+
+def make_variant(name, size, devices=("cpu",), *, policy=None, memory=None, **spec):
     estimate = MemoryEstimate(fixed=size, **(memory or {}))
-    shape = {"slots": 2, "context": None, "named": True} | shape
-    return Unit(name, Shape("engine", tuple(devices), estimate, **shape), Policy(**(policy or {})))
+    spec = {"slots": 2, "context": None, "named": True} | spec
+    return ScheduledVariant(
+        next(_IDS),
+        name,
+        LoadSpec("engine", tuple(devices), estimate, **spec),
+        Policy(**(policy or {})),
+    )
 
 
 class World:
-    def __init__(self, *seats, **options):
+    def __init__(self, *devices, **options):
         self.scheduler = Scheduler(**options)
         self.now = 0.0
         self.loads, self.stops, self.refusals = [], [], {}
-        self.send(m.Probed(seats))
+        self.send(m.Probed(devices))
 
     def send(self, event):
         self.now += 0.001
@@ -31,13 +42,13 @@ class World:
                 case m.Load(instance):
                     self.loads.append(instance)
                 case m.Stop(instance, reason):
-                    self.stops.append((instance.unit.name, reason))
+                    self.stops.append((instance.variant.name, reason))
                 case m.Refuse(ticket, reasons):
                     self.refusals[ticket] = reasons
         return commands
 
-    def ask(self, *units, tokens=0, conversation=None):
-        ticket = Ticket(tuple((unit, tokens) for unit in units), conversation)
+    def ask(self, *variants, tokens=0, conversation=None):
+        ticket = Ticket(tuple((variant, tokens) for variant in variants), conversation)
         self.send(m.Arrived(ticket))
         return ticket
 
@@ -55,15 +66,15 @@ class World:
             ends = {"loading": m.Loaded(instance, seconds), "dozing": m.Slept(instance)}
             self.send(ends.get(instance.state, m.Exited(instance)))
 
-    def hold(self, *units, seconds=1.0, **options):
+    def hold(self, *variants, seconds=1.0, **options):
         """A request that has been given its instance, if it can be."""
-        ticket = self.ask(*units, **options)
+        ticket = self.ask(*variants, **options)
         self.settle(seconds)
         return ticket
 
-    def use(self, *units, **options):
+    def use(self, *variants, **options):
         """A whole request. Returns the instance that served it."""
-        ticket = self.hold(*units, **options)
+        ticket = self.hold(*variants, **options)
         instance = ticket.instance
         assert instance, self.refusals.get(ticket, "it is still waiting")
         self.leave(ticket)
@@ -74,6 +85,6 @@ class World:
         if self.now >= self.scheduler.wake_at:
             self.send(m.Tick())
 
-    def refusal(self, *units, **options):
-        (error,) = self.refusals[self.ask(*units, **options)].values()
+    def refusal(self, *variants, **options):
+        (error,) = self.refusals[self.ask(*variants, **options)].values()
         return error

@@ -12,7 +12,7 @@ import sys
 import threading
 from pathlib import Path
 
-from infermux.api.body import parse_form
+from infermux.api.http.body import parse_form
 from infermux.testing import run_gateway
 from tests.support import http_server
 

@@ -1,1 +1,1 @@
-"""HTTP: the Litestar app, and one folder for each dialect."""
+"""HTTP: the Litestar app, its routes, and the dialects that they speak."""

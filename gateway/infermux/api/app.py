@@ -8,11 +8,11 @@ from litestar.datastructures import State
 from litestar.exceptions import HTTPException
 from litestar.types import Message, Scope
 
-from infermux.api.access import Access
-from infermux.api.admin import admin_routes
-from infermux.api.errors import error_reply
-from infermux.api.inference import inference_routes
-from infermux.api.routes import public_routes
+from infermux.api.http.access import Access
+from infermux.api.http.errors import error_reply
+from infermux.api.routes.admin import admin_routes
+from infermux.api.routes.inference import inference_routes
+from infermux.api.routes.public import public_routes
 from infermux.config.schema import Config
 from infermux.core.errors import (
     InfermuxError,
@@ -21,10 +21,10 @@ from infermux.core.errors import (
     RouteNotFound,
     quote,
 )
+from infermux.core.record import new_request_id
 from infermux.dashboard import dashboard_routes
-from infermux.gateway.service import Gateway
-from infermux.observability.record import new_request_id
 from infermux.registry import Plugins
+from infermux.service.gateway import Gateway
 
 log = structlog.get_logger()
 
@@ -58,8 +58,9 @@ async def _add_request_id(message: Message, scope: Scope) -> None:
 
 
 def _render_error(request: Request[Any, Any, State], raised: Exception) -> Response[bytes]:
-    error = _as_ours(raised, request.method, request.scope["path"])
-    headers, body = error_reply(request.scope["path"], error)
+    path = request.scope["path"]
+    error = _as_ours(raised, request.method, path)
+    headers, body = error_reply(error, request.app.state.gateway.plugins.dialect_at(path))
     return Response(body, status_code=error.status, headers=headers)
 
 

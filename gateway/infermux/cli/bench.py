@@ -54,8 +54,8 @@ def tune(
     model: str, config_file: str | None, variant: str | None, as_json: bool, **sizes: int
 ) -> None:
     """Try the engines, devices and thread counts that MODEL leaves open, and keep the fastest."""
+    from infermux.catalog.tuning import Winner, tuning, tuning_key
     from infermux.cli.trial import Workload
-    from infermux.gateway.tuning import Winner, tuning, tuning_key
 
     workload, trials, winners = Workload(**sizes), [], []
     for config in chosen(config_file, model, variant):
@@ -75,8 +75,8 @@ def _seconds(trial: "Trial", workload: "Workload") -> float:
 
 async def _choices(config: "Config") -> list["Config"]:
     """The variant, with each way of making the choices that it leaves open."""
-    from infermux.gateway.service import Gateway
     from infermux.registry import Plugins
+    from infermux.service.gateway import Gateway
 
     (name, variant), plugins, found = only_variant(config), Plugins(), []
     await (fleet := Gateway(config, plugins).fleet).probe()

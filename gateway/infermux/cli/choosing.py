@@ -17,6 +17,7 @@ def chosen(config_file: str | None, model: str, variant: str | None) -> list["Co
     """For each variant of a configured model, or for a source, a config with nothing else."""
     from pathlib import Path
 
+    from infermux.catalog.names import Names
     from infermux.config.load import (
         ANY_HOST,
         find_config,
@@ -26,13 +27,12 @@ def chosen(config_file: str | None, model: str, variant: str | None) -> list["Co
     )
     from infermux.core.errors import ConfigError, ModelNotFound, did_you_mean
     from infermux.observability.logs import configure_logging
-    from infermux.routing.names import Names
 
     configure_logging()
     config = load_config(find_config(config_file), ANY_HOST)
     is_source = "/" in model or os.path.exists(model)  # noqa: PTH110
     try:
-        name = Names(config).find(model, wildcards=not is_source)
+        name = Names(config).find(model, wildcards=not is_source).model
     except ModelNotFound as error:
         if not is_source:
             raise ConfigError(error.cause, error.remedy) from None

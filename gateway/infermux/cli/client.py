@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import httpx
 
     from infermux.config.schema import Config, Server
-    from infermux.gateway.service import Gateway
+    from infermux.service.gateway import Gateway
 
 Local = Callable[["Gateway"], Awaitable[object]]
 
@@ -137,14 +137,14 @@ class Client:
         """What an idle gateway with this config would answer."""
         import msgspec
 
-        from infermux.gateway.service import Gateway
         from infermux.observability.logs import configure_logging
         from infermux.registry import Plugins
+        from infermux.service.gateway import Gateway
 
         async def run() -> object:
             gateway = Gateway(self.config, Plugins())
             await gateway.fleet.probe()
-            await gateway.discover()
+            await gateway.reloads.discover()
             return await ask(gateway)
 
         configure_logging(quiet=True)

@@ -9,23 +9,23 @@ from infermux.cli.choosing import variant_option
 from infermux.cli.client import Client, client_command
 
 if TYPE_CHECKING:
-    from infermux.gateway.service import Gateway
+    from infermux.service.gateway import Gateway
 
 
 async def _devices(gateway: "Gateway") -> object:
-    from infermux.gateway import reports
+    from infermux.service import reports
 
     return reports.devices(gateway)
 
 
 async def _engines(gateway: "Gateway") -> object:
-    from infermux.gateway import reports
+    from infermux.service import reports
 
     return reports.engines(gateway)
 
 
 async def _models(gateway: "Gateway") -> object:
-    from infermux.gateway import reports
+    from infermux.service import reports
 
     return await reports.models(gateway)
 
@@ -79,7 +79,7 @@ def explain(client: Client, **question: Any) -> Any:
     """Say where a request would go, what it would evict, and why other variants lose."""
 
     async def locally(gateway: "Gateway") -> object:
-        from infermux.gateway.explain import Question, explain
+        from infermux.service.explain import Question, explain
 
         return await explain(gateway, Question(**question))
 

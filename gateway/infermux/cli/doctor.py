@@ -17,9 +17,10 @@ from infermux.cli.display import say
 from infermux.core.errors import ConfigError, InfermuxError
 from infermux.core.paths import cache_dir, state_dir
 from infermux.core.units import format_size
+from infermux.system.files import closed_device_files
 
 if TYPE_CHECKING:
-    from infermux.gateway.service import Gateway
+    from infermux.service.gateway import Gateway
 
 _LITTLE_SPACE = 2 * 2**30
 
@@ -52,10 +53,10 @@ def doctor(config_file: str | None, as_json: bool) -> None:
 
 async def _examine(config_file: str | None) -> AsyncIterator[Finding]:
     from infermux.config.load import find_config, load_config, parse_config
-    from infermux.gateway import reports
-    from infermux.gateway.service import Gateway
     from infermux.observability.logs import configure_logging
     from infermux.registry import Plugins
+    from infermux.service import reports
+    from infermux.service.gateway import Gateway
 
     configure_logging(quiet=True)
     plugins = Plugins()
@@ -68,11 +69,11 @@ async def _examine(config_file: str | None) -> AsyncIterator[Finding]:
     await gateway.fleet.probe()
     for finding in (*_engines(gateway), *_devices(gateway), *_folders()):
         yield finding
-    await gateway.discover()
-    for name, problem in gateway.remotes.problems.items():
+    await gateway.reloads.discover()
+    for name, problem in gateway.catalog.remotes.problems.items():
         yield Finding("broken" if problem else "ok", f"remote {name}", problem or "it answers")
     # A listing would not wait for a server that is slow to fail.
-    await asyncio.gather(*(s.entry.look() for group in gateway.models.values() for s in group))
+    await asyncio.gather(*(entry.resolve_local() for entry in gateway.catalog.entries()))
     for model in (await reports.models(gateway)).models:
         served = any(not variant.problem for variant in model.variants)
         for variant in model.variants:
@@ -88,8 +89,8 @@ async def _examine(config_file: str | None) -> AsyncIterator[Finding]:
 
 
 def _engines(gateway: "Gateway") -> Iterator[Finding]:
-    from infermux.gateway import reports
-    from infermux.hosting.child import output_of
+    from infermux.runtime.process.oneshot import output_of
+    from infermux.service import reports
 
     for plugin, reason in gateway.plugins.broken.items():
         yield Finding("broken", f"plugin {plugin}", f"{reason}. Reinstall the package that has it.")
@@ -113,8 +114,8 @@ def _engines(gateway: "Gateway") -> Iterator[Finding]:
 
 
 def _devices(gateway: "Gateway") -> Iterator[Finding]:
-    from infermux.gateway import reports
-    from infermux.inventory import DISABLED
+    from infermux.fleet.inventory import DISABLED
+    from infermux.service import reports
 
     found = reports.devices(gateway)
     for probe, reason in found.probe_errors.items():
@@ -132,19 +133,14 @@ def _devices(gateway: "Gateway") -> Iterator[Finding]:
                     "absent" if report.engines or reason == DISABLED else "broken"
                 )
                 yield Finding(state, subject, f"not for {engine}: {reason}")
-    nodes = (*Path("/dev/dri").glob("renderD*"), *Path("/dev/accel").glob("*"), Path("/dev/kfd"))
-    for node in nodes:
-        if node.exists() and not os.access(node, os.R_OK | os.W_OK):
-            fix = f"sudo usermod -aG {node.stat().st_gid} $USER"
-            yield Finding(
-                "broken", str(node), f"You may not use it. Run `{fix}`, and log in again."
-            )
+    for node, fix in closed_device_files().items():
+        yield Finding("broken", str(node), f"You may not use it. Run `{fix}`, and log in again.")
 
 
 def _folders() -> Iterator[Finding]:
     from huggingface_hub import constants
 
-    from infermux.models.disk import nearest_existing
+    from infermux.weights.disk import nearest_existing
 
     folders = {
         "cache": cache_dir(),

@@ -15,8 +15,8 @@ from infermux.core.paths import user_config
 from infermux.core.units import format_size
 
 if TYPE_CHECKING:
-    from infermux.gateway.reports import Devices, VariantReport
-    from infermux.models.local import Found
+    from infermux.service.reports import Devices, VariantReport
+    from infermux.weights.sources.local import Found
 
 _STARTER = """\
 # No model was found, so here is a starter: a 270 MB download that runs anywhere, and knows little.
@@ -32,8 +32,8 @@ source = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def init(folders: tuple[Path, ...], output: Path | None, force: bool) -> None:
     """Write a config for this machine, and the models that it and any FOLDERS already hold."""
     from infermux.config.load import unused_name
-    from infermux.models.disk import disk_errors
-    from infermux.models.local import models_on_disk
+    from infermux.weights.disk import disk_errors
+    from infermux.weights.sources.local import models_on_disk
 
     output = output or user_config()
     printing = str(output) == "-"
@@ -45,7 +45,7 @@ def init(folders: tuple[Path, ...], output: Path | None, force: bool) -> None:
         if (real := Path(one.source).resolve()) not in seen and one.source.isprintable():
             seen.add(real)
             found[unused_name(one.name.lower(), found)] = one
-    devices, variants = asyncio.run(_look(found))
+    devices, variants = asyncio.run(_inspect(found))
     usable = [name for name in found if not variants[name].problem]
     tables = (
         _table(name, found[name], variants[name])
@@ -70,20 +70,20 @@ def _keys(found: "Found") -> dict[str, str]:
     return {key: str(value).replace("${", "$${") for key, value in keys.items() if value}
 
 
-async def _look(found: dict[str, "Found"]) -> tuple["Devices", dict[str, "VariantReport"]]:
+async def _inspect(found: dict[str, "Found"]) -> tuple["Devices", dict[str, "VariantReport"]]:
     """What a gateway would make of each model, without fetching, converting or loading any."""
     from infermux.config.load import parse_config
-    from infermux.gateway import reports
-    from infermux.gateway.service import Gateway
     from infermux.observability.logs import configure_logging
     from infermux.registry import Plugins
+    from infermux.service import reports
+    from infermux.service.gateway import Gateway
 
     configure_logging(quiet=True)
     config = parse_config({"models": {name: _keys(one) for name, one in found.items()}})
     gateway, variants = Gateway(config, Plugins()), {}
     await gateway.fleet.probe()
-    for name, (served,) in gateway.models.items():
-        await served.entry.look()
+    for name, (entry,) in gateway.catalog.models.items():
+        await entry.resolve_local()
         (variants[name],) = (await reports.model(gateway, name)).variants
     return reports.devices(gateway), variants
 

@@ -17,6 +17,7 @@ from infermux.cli.display import plain
 from infermux.core.errors import ConfigError, DiskError, did_you_mean
 from infermux.core.paths import state_dir
 from infermux.core.units import format_size
+from infermux.system.processes import replace_with
 
 # For a server that doesn't give its window.
 _USUAL_CONTEXT = 32_768
@@ -60,7 +61,7 @@ def launch(
         raise DiskError(f"{folder} cannot be written ({error}).", "Set INFERMUX_HOME.") from None
     key = client.key(admin=False) or "none"
     env = {variable: value for variable, value in os.environ.items() if variable not in setup.unset}
-    os.execvpe(name, command, env | setup.env | dict.fromkeys(setup.key_variables, key))
+    replace_with(command, env | setup.env | dict.fromkeys(setup.key_variables, key))
 
 
 def model_card(client: Client, model: str | None) -> Any:

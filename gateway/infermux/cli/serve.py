@@ -4,11 +4,12 @@ import asyncio
 import json
 import os
 import shlex
-import signal
 import sys
 from typing import TYPE_CHECKING
 
 import rich_click as click
+
+from infermux.system import loop
 
 if TYPE_CHECKING:
     from infermux.config.load import Flags
@@ -35,12 +36,11 @@ def serve(
 ) -> None:
     """Serve the models of a config, or each SOURCE: a hub id, a file, a folder or a URL."""
     import structlog
-    import uvloop
 
-    from infermux.hosting.allocator import tune_for_serving
     from infermux.observability.logs import configure_logging
     from infermux.registry import Plugins
     from infermux.server import Server
+    from infermux.system.allocator import tune_for_serving
 
     configure_logging()
     log = structlog.get_logger()
@@ -54,7 +54,7 @@ def serve(
         log.warning("a plugin did not load", plugin=name, reason=reason)
     server = Server(config, plugins)
     tune_for_serving()
-    status = uvloop.run(_run(server, needs_one=bool(sources)))
+    status = loop.run(_run(server, needs_one=bool(sources)))
     sys.stdout.flush()
     sys.stderr.flush()
     # The hub client's threads cannot be stopped, and Python would wait for a download to finish.
@@ -72,7 +72,7 @@ def _config(sources: tuple[str, ...], config_file: str | None, flags: "Flags") -
 
 
 async def _run(server: "Server", *, needs_one: bool) -> int:
-    from infermux.hosting.allocator import collect_regularly
+    from infermux.system.allocator import collect_regularly
 
     def stop() -> None:
         if server.should_exit:
@@ -82,25 +82,25 @@ async def _run(server: "Server", *, needs_one: bool) -> int:
 
     async def announce() -> bool:
         gateway = server.gateway
-        await gateway.settled.wait()
-        for name, error in gateway.preload_errors.items():
+        await gateway.upkeep.settled.wait()
+        for name, error in gateway.upkeep.preload_errors.items():
             click.echo(f"error: {name}: {error}", err=True)
-        working = [name for name in gateway.models if name not in gateway.preload_errors]
+        working = [
+            name for name in gateway.catalog.models if name not in gateway.upkeep.preload_errors
+        ]
         if needs_one and not working:
             server.should_exit = True
             return False
         preloaded = [name for name in working if gateway.config.models[name].preload]
         example, settings = next(iter(preloaded + working), None), gateway.config.server
         keyed = bool(settings.api_keys or settings.admin_keys) and not settings.allow_anonymous
-        click.echo(_banner(server.url, list(gateway.models), example, keyed))
+        click.echo(_banner(server.url, list(gateway.catalog.models), example, keyed))
         sys.stdout.flush()
         return True
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop)
-    asyncio.get_running_loop().add_signal_handler(
-        signal.SIGHUP, lambda: server.gateway.spawn(server.gateway.try_reload())
-    )
+    loop.on_interrupt(stop)
+    loop.on_terminate(stop)
+    loop.on_hang_up(server.gateway.upkeep.reload_soon)
     announcing = asyncio.create_task(announce())
     collecting = asyncio.create_task(
         collect_regularly(

@@ -16,12 +16,12 @@ from infermux.cli.choosing import changed, only_variant
 from infermux.config.schema import Config, SnapshotConfig
 from infermux.core.errors import InfermuxError, InvalidModel
 from infermux.core.events import Finish, Started, Usage
+from infermux.core.record import Record
 from infermux.core.request import Message, Request, Sampling, Text
-from infermux.gateway.meter import resident_memory
-from infermux.gateway.service import Gateway
+from infermux.fleet.meter import resident_memory
 from infermux.observability.logs import configure_logging
-from infermux.observability.record import Record
 from infermux.registry import Plugins
+from infermux.service.gateway import Gateway
 
 _WORDS = "time year people way day man thing woman life child world school state family".split()  # noqa: SIM905
 # Any model goes on with this for as long as it is allowed to.
@@ -87,19 +87,22 @@ def _in_child(config: Config, workload: Workload, trial: Trial) -> Trial:
 
 
 async def _measure(gateway: Gateway, workload: Workload, trial: Trial) -> None:
-    (served,), fleet = gateway.models[trial.model], gateway.fleet
-    capabilities = (await served.entry.resolve()).capabilities
+    (entry,), fleet = gateway.catalog.models[trial.model], gateway.fleet
+    capabilities = (await entry.resolve()).capabilities
     if "generate" not in capabilities.operations:
         raise InvalidModel("Only a model that generates text can be timed.")
     raw, before = "completion" in capabilities.features, fleet.inventory.known
     least, peak = resident_memory(), [0]
     threading.Thread(target=_watch_memory, args=(peak,), daemon=True).start()
-    instance = await gateway.load([served])
+    instance = await gateway.upkeep.load([entry])
     assert instance
-    trial.engine, trial.device = instance.unit.shape.engine, ",".join(instance.devices) or "remote"
+    trial.engine, trial.device = (
+        instance.variant.spec.engine,
+        ",".join(instance.devices) or "remote",
+    )
     trial.load_seconds = instance.load_seconds
     if instance.kind == "cpu":
-        trial.threads = served.entry.config.threads or fleet.cores.count
+        trial.threads = entry.config.threads or fleet.cores.count
 
     # These two warm it up, and show how many tokens a word takes.
     few, more = [(await _reply(gateway, trial.model, n, 4, raw=raw))[0].prompt for n in (8, 40)]

@@ -48,22 +48,22 @@ def pull(model: str, config_file: str | None, variant: str | None) -> None:
 
 
 def _pull(config: "Config") -> str:
-    from infermux.catalog import build_catalog
-    from infermux.models import hub
-    from infermux.models.sources import HubSource, parse_source
+    from infermux.catalog.catalog import Catalog
     from infermux.registry import Plugins
+    from infermux.weights.sources import hub
+    from infermux.weights.sources.source import HubSource, parse_source
 
-    ((entry,),) = build_catalog(config, Plugins()).values()
-    if not any(set(engine.formats) - {"url"} for engine in entry.engines):
+    (entry,) = Catalog(config, Plugins()).entries()
+    if not any(set(engine.formats) - {"url"} for engine in entry.resolver.engines.values()):
         return "it has nothing to fetch."
     if isinstance(source := parse_source(entry.config.source, config.base), HubSource):
         for name in hub.drop_damaged(source):
             say(f"{name} was damaged, and has been removed.")
-    resolved = asyncio.run(entry.resolve())
-    weights = resolved.variant.weights
+    variant = asyncio.run(entry.resolve())
+    weights = variant.weights
     assert weights
     size = format_size(sum(file.stat().st_size for file in weights.files))
-    return f"{weights.path} ({weights.format}, {size}) is ready for {resolved.engine.name}."
+    return f"{weights.path} ({weights.format}, {size}) is ready for {variant.engine}."
 
 
 @click.command()
@@ -90,10 +90,10 @@ def convert(
     **tuning: Any,
 ) -> None:
     """Convert SOURCE, a hub id or a folder of safetensors, to OpenVINO IR or GGUF."""
-    from infermux.models.disk import disk_errors, require_space
-    from infermux.models.library import obtain
-    from infermux.models.sources import UrlSource, parse_source, short_name
     from infermux.observability.logs import configure_logging
+    from infermux.weights.disk import disk_errors, require_space
+    from infermux.weights.library import obtain
+    from infermux.weights.sources.source import UrlSource, parse_source, short_name
 
     configure_logging()
     flags = _optimum_flags(target, precision, tuning)
@@ -143,8 +143,8 @@ def _optimum_flags(target: str, precision: str, tuning: dict[str, Any]) -> list[
 def _to_openvino(
     weights: "Weights", flags: list[object], output: Path, python: Path | None
 ) -> None:
-    from infermux.models import export
-    from infermux.models.metadata import read_metadata
+    from infermux.weights.convert import export
+    from infermux.weights.metadata import read_metadata
 
     metadata = read_metadata(weights)
     task = "image-text-to-text" if "image" in metadata.modalities else _TASKS[metadata.operation]
@@ -161,9 +161,9 @@ def _to_openvino(
 
 def _to_gguf(weights: "Weights", kind: str, output: Path, python: Path | None) -> None:
     """With our own converter where it applies, which needs no torch; else with llama.cpp's."""
-    from infermux.models import convert as own
-    from infermux.models import export
-    from infermux.models.metadata import read_metadata
+    from infermux.weights.convert import export
+    from infermux.weights.convert import to_gguf as own
+    from infermux.weights.metadata import read_metadata
 
     ours = None
     with contextlib.suppress(InvalidModel):

@@ -27,8 +27,7 @@ from infermux.core.devices import CPU
 from infermux.core.errors import ConfigError, InvalidModel, did_you_mean
 from infermux.core.paths import user_config
 from infermux.media.policy import Policy
-from infermux.models.sources import parse_source, short_name
-from infermux.prompting.parsing import FAMILIES
+from infermux.weights.sources.source import parse_source, short_name
 
 Flags = dict[str, dict[str, Any]]
 # For a command that listens on nothing.
@@ -193,9 +192,6 @@ def _variants(table: dict[str, Any], key: str, base: Path) -> dict[str, VariantC
         for name in ("defaults", "options", "env"):
             merged[name] = shared.get(name, {}) | own.get(name, {})
         variant = convert(merged, VariantConfig, here)
-        if variant.parser not in (None, *FAMILIES):
-            remedy = did_you_mean(variant.parser or "", FAMILIES)
-            raise key_error(f"{here}.parser", "there is no such family.", remedy)
         taken = [other.name for other in variants.values()]
         if variant.name in taken:
             raise key_error(f"{here}.name", "another variant has this name.", "Rename one.")

@@ -6,12 +6,11 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from infermux.core.engine import SnapshotBudget
-from infermux.core.operations import Operation
+from infermux.core.limits import Count, Limits
 from infermux.core.request import Modality, Sampling
 from infermux.core.units import Duration, Size, Tokens
-from infermux.media.settings import MediaLimits, MediaSettings
+from infermux.media.settings import MediaSettings
 
-Count = Annotated[int, Meta(ge=1)]
 Slots = Annotated[int, Meta(ge=1, le=4096)]
 
 
@@ -42,20 +41,6 @@ class Server(Struct, frozen=True, kw_only=True):
     keep_alive: Duration = Duration(15)
     swap_grace: Duration = Duration(10)
     probe_interval: Duration = Duration(10)
-
-
-class Limits(MediaLimits, frozen=True, kw_only=True):
-    body: Size = Size(64 * 2**20)
-    json_depth: Annotated[int, Meta(ge=8, le=256)] = 128
-    json_values: Count = 1_000_000
-    messages: Count = 20_000
-    choices: Count = 128
-    inputs: Count = 2048
-    waiting: Count = 512
-    all_bodies: Size = Size(2**30)
-    connections: Count = 4096
-    client_timeout: Duration = Duration(60)
-    stored_responses: Size = Size(64 * 2**20)
 
 
 class SnapshotConfig(Struct, frozen=True, kw_only=True):
@@ -94,7 +79,7 @@ class VariantConfig(Struct, frozen=True, kw_only=True):
     projector: str | None = None
     draft: str | None = None
     sha256: Annotated[str, Meta(pattern=r"^[0-9A-Fa-f]{64}\Z")] | None = None
-    task: Operation | None = None
+    task: str | None = None
     isolation: Literal["none", "process"] | None = None
     env: dict[str, str | int | float] = {}
     python: str | None = None

@@ -1,19 +1,26 @@
 """The contract between the gateway and an engine plugin."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Collection, Mapping
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Literal, NewType, Protocol, runtime_checkable
 
 from msgspec import Struct
 
 from infermux.core.devices import CPU, Device
 from infermux.core.errors import InvalidRequest
 from infermux.core.events import Event
-from infermux.core.operations import Operation
+from infermux.core.operations import Task
 from infermux.core.request import Feature, Modality, Request
+
+# Where a model runs: on a thread of the gateway, in an isolated child, in a server that the gateway
+# starts, or in one that runs elsewhere.
+Hosting = Literal["thread", "child", "server", "remote"]
+# Joins the catalog's entry for a variant to the scheduler's view of it. It is never used again, so
+# a variant that has left the config keeps its own while it serves its last requests.
+VariantId = NewType("VariantId", int)
 
 
 class Weights(Struct, frozen=True, kw_only=True):
@@ -26,33 +33,10 @@ class Weights(Struct, frozen=True, kw_only=True):
     # True in the hub cache and our own, where no file is ever rewritten in place. Mapping any
     # other file into memory lets a `cp` over it kill the process.
     immutable: bool = False
-    # The GGUF that lets a GGUF model see or hear, if one was found beside it.
+    # The GGUF that gives a GGUF model vision or audio input, if one was found beside it.
     projector: Path | None = None
-
-
-class Variant(Struct, frozen=True, kw_only=True):
-    """One engine with one set of weights, as the user configured it."""
-
-    model: str
-    name: str
-    source: str = ""
-    weights: Weights | None = None
-    # A small model with the same vocabulary, to guess tokens with.
-    draft: Weights | None = None
-    chat_template: str | None = None
-    # The family of its tool calls, if the config overrides the template's.
-    parser: str | None = None
-    # What the config says that the model takes, for an engine that cannot find out.
-    modalities: frozenset[Modality] | None = None
-    # What the config says that the model is for, where its files would not show it.
-    task: Operation | None = None
-    # For a process that runs it: more variables, and the Python of another environment.
-    env: dict[str, str] = {}
-    python: Path | None = None
-    # Seconds without any output, with requests waiting, before such a process counts as hung.
-    hang_timeout: float = 900
-    # An instance of the engine's own `options` type.
-    options: Any = None
+    # The `WeightsFormat` that found them. Without it, the installed one of that name reads them.
+    reader: Any = None
 
 
 class MemoryEstimate(Struct, frozen=True, kw_only=True):
@@ -88,7 +72,7 @@ class Sleep(Struct, frozen=True, kw_only=True):
 class Capabilities(Struct, frozen=True, kw_only=True):
     """What an engine can really do with a variant's weights."""
 
-    operations: frozenset[Operation] = frozenset({"generate"})
+    operations: frozenset[str] = frozenset({"generate"})
     modalities: frozenset[Modality] = frozenset({"text"})
     features: frozenset[Feature] = frozenset()
     # The model's own window in tokens, if it is known.
@@ -101,7 +85,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     # Kinds of device that this variant cannot use although its engine lists them, with the reason.
     refusals: dict[str, str] = {}
     sleep: Sleep | None = None
-    # True if it keeps the prompts that it has read in `Snapshots`, so that they survive unloading.
+    # True if it keeps its KV cache in `Snapshots`, so that it survives unloading.
     saves_state: bool = False
     # True if it can use a variant's `draft`.
     drafts: bool = False
@@ -109,6 +93,36 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     forward: frozenset[str] = frozenset()
     # True if it should get a process of its own, unless the config says `isolation = "none"`.
     isolate: bool = False
+
+
+class Variant(Struct, frozen=True, kw_only=True):
+    """One engine with one set of weights: what the user asked for, and what was found."""
+
+    model: str
+    name: str
+    source: str = ""
+    weights: Weights | None = None
+    # A small model with the same vocabulary, for speculative decoding.
+    draft: Weights | None = None
+    chat_template: str | None = None
+    # The name of its tool syntax, if the config overrides the template's.
+    parser: str | None = None
+    # The `ToolSyntax` classes to choose from. With none, the installed ones are used.
+    tool_syntaxes: tuple[Any, ...] = ()
+    # What the config says that the model takes, for an engine that cannot find out.
+    modalities: frozenset[Modality] | None = None
+    # What the config says that the model is for, where its files would not show it.
+    task: str | None = None
+    # For a process that runs it: more variables, and the Python of another environment.
+    env: dict[str, str] = {}
+    python: Path | None = None
+    # Seconds without any output, with requests waiting, before such a process counts as hung.
+    hang_timeout: float = 900
+    # An instance of the engine's own `options` type.
+    options: Any = None
+    # The engine that accepted it, and what `inspect` said. Both are set once that has returned.
+    engine: str = ""
+    capabilities: Capabilities = Capabilities()
 
 
 class SnapshotBudget(Struct, frozen=True):
@@ -133,11 +147,22 @@ class Placement(Struct, frozen=True, kw_only=True):
 
 
 class Model(Protocol):
-    """A loaded variant. Subclass it to inherit `died`."""
+    """A loaded variant. Subclass it to inherit the defaults."""
+
+    # True if its text may still hold tool calls, which the config's `parser` is to find.
+    leaves_markup: bool = False
+    # The latest output of its process, if it has one, for /admin/logs.
+    process_log: Collection[str] | None = None
 
     def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         """Yield `Started`, content and `Finish`. Closing the generator must stop the work."""
         raise InvalidRequest("This model does not generate text.", "Choose a chat model.")
+
+    async def run_operation(self, name: str, task: Task) -> Any:
+        """Do an operation other than generating, through the method that has its name."""
+        if not (method := getattr(self, name, None)):
+            raise InvalidRequest(f"This model's engine cannot {name}.", "Correct its `task`.")
+        return await method(task)
 
     async def died(self) -> str:
         """Return, with the reason, once the model can no longer serve."""
@@ -153,8 +178,8 @@ class Engine(Protocol):
     """A way to run models. Subclass it to inherit the defaults."""
 
     name: str
-    # What it reads, best first: "gguf", "openvino", "safetensors", "litertlm", "pte" or "url". An
-    # engine that lists none gets `source` as written, and is used only where the config names it.
+    # What it reads, best first: names of weights formats, such as "gguf", or "url". An engine that
+    # lists none gets `source` as written, and is used only where the config names it.
     formats: tuple[str, ...] = ()
     # True if, unless the config names it, it gets only what no other engine can read or convert.
     last_resort: bool = False
@@ -162,6 +187,8 @@ class Engine(Protocol):
     options: type[Struct] = Struct
     # The kinds of device that it runs on, best first. None, for a server that runs elsewhere.
     device_kinds: tuple[str, ...] = (CPU,)
+    # Where its models run. One with no kind of device is "remote", whatever this says.
+    hosting: Hosting = "thread"
 
     # The modules that it imports on use, each with the package to install. `doctor` tries them.
     libraries: Mapping[str, str] = MappingProxyType({})
@@ -179,6 +206,17 @@ class Engine(Protocol):
 
     def open(self, variant: Variant, placement: Placement) -> AbstractAsyncContextManager[Model]:
         """Load the variant. Leaving the context unloads it and returns its memory."""
+
+
+# The first release's engines and models need subclass nothing, so they may lack a later member.
+
+
+def hosting_of(engine: Engine) -> Hosting:
+    return getattr(engine, "hosting", Engine.hosting) if engine.device_kinds else "remote"
+
+
+async def run_operation(model: Model, name: str, task: Task) -> Any:
+    return await getattr(type(model), "run_operation", Model.run_operation)(model, name, task)
 
 
 @runtime_checkable

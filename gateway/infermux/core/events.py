@@ -3,6 +3,7 @@
 `index` is the choice that an event belongs to. Engines leave it at 0, and the gateway sets it.
 """
 
+import secrets
 from typing import Literal
 
 from msgspec import Struct
@@ -11,7 +12,7 @@ FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 
 
 class Usage(Struct, frozen=True):
-    """Token counts. `prompt` includes `cached`, the tokens that did not have to be read again."""
+    """Token counts. `prompt` includes `cached`, the tokens that needed no prefill."""
 
     prompt: int = 0
     completion: int = 0
@@ -59,12 +60,12 @@ class ToolCall(Struct, frozen=True, tag="tool_call"):
     index: int = 0
 
 
-class Shortcuts(Struct, frozen=True):
+class GenerationStats(Struct, frozen=True):
     """What an engine did to answer sooner."""
 
-    # Where the prompt's saved state came from, if it was restored.
+    # Where the prompt's KV cache came from, if it was restored.
     restored: Literal["memory", "disk"] | None = None
-    # Tokens that were guessed ahead, and how many of those were right.
+    # Tokens that speculative decoding drafted, and how many of those were accepted.
     drafted: int = 0
     accepted: int = 0
 
@@ -74,7 +75,11 @@ class Finish(Struct, frozen=True, tag="finish"):
     usage: Usage = Usage()
     stop_string: str | None = None
     index: int = 0
-    shortcuts: Shortcuts | None = None
+    shortcuts: GenerationStats | None = None
 
 
 Event = Started | TextDelta | ReasoningDelta | ToolCall | Finish
+
+
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"

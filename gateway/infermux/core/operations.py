@@ -6,16 +6,19 @@ from msgspec import Struct
 
 from infermux.core.request import Media
 
+# The built-in ones. Plugins may add more.
 Operation = Literal["generate", "embed", "rerank", "transcribe"]
 
 
-class _Task(Struct, frozen=True, kw_only=True):
+class Task(Struct, frozen=True, kw_only=True):
+    """What a model is asked to do. The gateway fetches and checks any `Media` in it."""
+
     model: str = ""
     # HTTP headers to pass on, for an engine that is a server.
     relay: dict[str, str] = {}
 
 
-class Embed(_Task, frozen=True, kw_only=True):
+class Embed(Task, frozen=True, kw_only=True):
     # Texts or token ids. There is at least one, and none is empty.
     inputs: tuple[str | tuple[int, ...], ...]
 
@@ -27,7 +30,7 @@ class Embeddings(Struct, frozen=True):
     tokens: int = 0
 
 
-class Rerank(_Task, frozen=True, kw_only=True):
+class Rerank(Task, frozen=True, kw_only=True):
     query: str
     documents: tuple[str, ...]
 
@@ -39,7 +42,7 @@ class Scores(Struct, frozen=True):
     tokens: int = 0
 
 
-class Transcribe(_Task, frozen=True, kw_only=True):
+class Transcribe(Task, frozen=True, kw_only=True):
     audio: Media
     # An ISO 639-1 code, or None to detect it.
     language: str | None = None
@@ -59,17 +62,6 @@ class Transcript(Struct, frozen=True):
     text: str
     language: str | None = None
     segments: list[Segment] = []
-
-
-Task = Embed | Rerank | Transcribe
-Answer = Embeddings | Scores | Transcript
-
-
-def operation_of(task: Task) -> Operation:
-    """Also the name of the model's method that does it."""
-    if isinstance(task, Embed):
-        return "embed"
-    return "rerank" if isinstance(task, Rerank) else "transcribe"
 
 
 @runtime_checkable

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, structs
 
 Modality = Literal["text", "image", "audio"]
+Priority = Literal["low", "normal", "high"]
 Role = Literal["system", "user", "assistant", "tool"]
 Feature = Literal[
     "completion", "tools", "response_format", "logprobs", "top_logprobs", "logit_bias"
@@ -151,3 +152,14 @@ class Request(Struct, frozen=True, kw_only=True):
             "logit_bias": self.logit_bias,
         }
         return frozenset(feature for feature, demanded in demands.items() if demanded)
+
+
+def tool_definition(tool: Tool) -> dict[str, Any]:
+    function: dict[str, Any] = {
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": tool.parameters or {"type": "object", "properties": {}},
+    }
+    if tool.strict:
+        function["strict"] = True
+    return {"type": "function", "function": function}

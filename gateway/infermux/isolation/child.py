@@ -5,7 +5,6 @@ import contextlib
 import faulthandler
 import importlib.metadata
 import os
-import signal
 import traceback
 from collections.abc import Sequence
 from typing import Any
@@ -14,11 +13,13 @@ from msgspec import structs
 
 from infermux import __version__
 from infermux.core.devices import Device
-from infermux.core.engine import Capabilities, Engine, Model, Placement, Variant
+from infermux.core.engine import Capabilities, Engine, Model, Placement, Variant, run_operation
 from infermux.core.errors import EngineFailed, InfermuxError, InvalidModel, OutOfMemory, quote
+from infermux.core.operations import Task
 from infermux.core.request import Request
 from infermux.isolation.frames import PULSE, receive, send
 from infermux.registry import GROUP, Plugins
+from infermux.system import loop, sockets
 
 _PULSE_SECONDS = 0.25
 
@@ -31,8 +32,8 @@ class Child:
 
     async def serve(self, socket: str) -> None:
         stopped = asyncio.Event()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
-        await asyncio.start_unix_server(self._connected, socket)
+        loop.on_terminate(stopped.set)
+        await sockets.listen(socket, self._connected)
         await stopped.wait()
         await self._loaded.aclose()
 
@@ -96,11 +97,16 @@ class Child:
         refusals = {kind: reason for kind, reason in reasons if reason and kind not in usable}
         return structs.replace(found, refusals=refusals | found.refusals)
 
+    async def run_operation(self, name: str, task: Task) -> Any:
+        return await run_operation(self._model, name, task)
+
     async def use_threads(self, count: int) -> None:
         self._model.use_threads(count)
 
-    async def open(self, variant: Variant, placement: Placement) -> None:
+    async def open(self, variant: Variant, placement: Placement) -> bool:
+        """Gives the model's `leaves_markup`."""
         self._model = await self._loaded.enter_async_context(self._engine.open(variant, placement))
+        return getattr(self._model, "leaves_markup", False)
 
 
 def main(socket: str) -> None:

@@ -15,12 +15,13 @@ from infermux.core.devices import Device
 from infermux.core.engine import Capabilities, Engine, Model, Placement, Variant
 from infermux.core.errors import EngineFailed, InfermuxError, InvalidModel
 from infermux.core.events import Event, Started
-from infermux.core.operations import Embed, Embeddings, Rerank, Scores, Transcribe, Transcript
+from infermux.core.operations import Task
 from infermux.core.paths import cache_dir
 from infermux.core.request import Request
-from infermux.hosting.environment import our_masks
-from infermux.hosting.supervisor import Process, Site, private_site, supervise
 from infermux.isolation.frames import PULSE, receive, send
+from infermux.runtime.process.environment import our_masks
+from infermux.runtime.process.supervisor import Process, Workspace, private_workspace, supervise
+from infermux.system import sockets
 
 # A second interpreter, with the sdk imported.
 _CHILD_BYTES = 70 * 2**20
@@ -44,8 +45,15 @@ def with_child(found: Capabilities) -> Capabilities:
     return structs.replace(found, memory=memory)
 
 
+def _portable(variant: Variant) -> Variant:
+    """Another environment may lack our plugins, so it uses the tool syntaxes that it has."""
+    return structs.replace(variant, tool_syntaxes=()) if variant.python else variant
+
+
 class Isolated(Engine):
     """`origin` is the plugin's entry point, and `devices` lists what the gateway sees."""
+
+    hosting = "child"
 
     def __init__(
         self, engine: Engine, origin: str, devices: Callable[[], Iterable[Device]] = tuple
@@ -61,12 +69,12 @@ class Isolated(Engine):
         # For the gateway's own environment, the inventory has already asked about each device.
         devices = [d for d in self._devices() if variant.python and d.kind in self.device_kinds]
         async with self._child(variant) as child:
-            return with_child(await child.load("inspect", variant, devices))
+            return with_child(await child.load("inspect", _portable(variant), devices))
 
     @contextlib.asynccontextmanager
     async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
         async with self._child(variant) as child:
-            await child.load("open", variant, placement)
+            child.leaves_markup = await child.load("open", _portable(variant), placement)
             yield child
 
     @contextlib.asynccontextmanager
@@ -82,22 +90,22 @@ class Isolated(Engine):
             env.setdefault("PYTHONPATH", os.pathsep.join(paths))
         if os.environ.get("INFERMUX_HOME"):
             env["INFERMUX_HOME"] = str(cache_dir().parent)
-        with private_site() as site:
-            command = [python, "-P", "-c", _BOOTSTRAP, str(site.socket)]
+        with private_workspace() as workspace:
+            command = [python, "-P", "-c", _BOOTSTRAP, str(workspace.socket)]
             command += [sys.implementation.cache_tag or "", *paths]
             async with supervise(
-                f"The {self.name} process", command, site, env=env, stop_timeout=_STOP_SECONDS
+                f"The {self.name} process", command, workspace, env=env, stop_timeout=_STOP_SECONDS
             ) as process:
-                child = _Child(site, process, variant.hang_timeout)
+                child = _Child(workspace, process, variant.hang_timeout)
                 await process.until_ready(child.listens, _START_SECONDS)
                 await child.load("choose", __version__, self._origin, self.name)
                 yield child
 
 
 class _Child(Model):
-    def __init__(self, site: Site, process: Process, hang_timeout: float) -> None:
-        self._socket = site.socket
-        self.process = process
+    def __init__(self, workspace: Workspace, process: Process, hang_timeout: float) -> None:
+        self._socket = workspace.socket
+        self.process, self.process_log = process, process.log
         self._hang_timeout = hang_timeout
         self._threads = 0
         self._telling: asyncio.Task[None] | None = None
@@ -118,7 +126,7 @@ class _Child(Model):
 
     async def listens(self) -> bool:
         try:
-            _, writer = await asyncio.open_unix_connection(self._socket)
+            _, writer = await sockets.connect(self._socket)
         except OSError:
             return False
         writer.close()
@@ -159,14 +167,8 @@ class _Child(Model):
                 if event != PULSE:
                     yield event
 
-    async def embed(self, task: Embed) -> Embeddings:
-        return await self._ask("embed", task)  # type: ignore[no-any-return]
-
-    async def rerank(self, task: Rerank) -> Scores:
-        return await self._ask("rerank", task)  # type: ignore[no-any-return]
-
-    async def transcribe(self, task: Transcribe) -> Transcript:
-        return await self._ask("transcribe", task)  # type: ignore[no-any-return]
+    async def run_operation(self, name: str, task: Task) -> Any:
+        return await self._ask("run_operation", name, task)
 
     async def sleep(self) -> None:
         await self._ask("sleep")
@@ -180,7 +182,7 @@ class _Child(Model):
 
     async def _replies(self, *call: object) -> AsyncGenerator[Any, None]:
         try:
-            reader, writer = await asyncio.open_unix_connection(self._socket)
+            reader, writer = await sockets.connect(self._socket)
             with contextlib.closing(writer):
                 await send(writer, call)
                 while not isinstance(reply := await receive(reader), InfermuxError):

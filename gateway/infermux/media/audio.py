@@ -8,10 +8,12 @@ import threading
 import wave
 
 from infermux.core.errors import MediaInvalid, RequestTooLarge
+from infermux.core.limits import MediaLimits
 from infermux.core.request import Media
 from infermux.media import transcoder
 from infermux.media.cache import Decoded
-from infermux.media.settings import MediaLimits, check_decoded
+from infermux.media.settings import check_decoded
+from infermux.system.processes import DETACHED
 
 # Encoders pad a sound to whole frames, and one of just the allowed length should pass.
 PADDING_SECONDS = 0.25
@@ -48,8 +50,7 @@ def _transcode(data: bytes, longest: float, abandoned: threading.Event) -> tuple
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-        # Ctrl-C is for the gateway, which lets its requests finish.
-        start_new_session=True,
+        **DETACHED,
     ) as child:
         assert child.stdin
         with contextlib.suppress(BrokenPipeError):

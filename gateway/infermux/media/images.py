@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image, ImageOps, TiffImagePlugin
 
 from infermux.core.errors import InfermuxError, MediaInvalid, RequestTooLarge
+from infermux.core.limits import MediaLimits
 from infermux.core.request import Media
 from infermux.media.cache import Decoded
-from infermux.media.settings import MediaLimits
 
 # Pillow reads many more, and runs Ghostscript for one of them.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")

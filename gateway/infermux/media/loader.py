@@ -21,12 +21,13 @@ from infermux.core.errors import (
     RequestTooLarge,
     ShuttingDown,
 )
+from infermux.core.limits import MediaLimits
 from infermux.core.request import Media
 from infermux.media import files, inline
 from infermux.media.cache import Cache, Decoded
 from infermux.media.links import WebLink, parse_link
 from infermux.media.policy import Policy
-from infermux.media.settings import MediaLimits, MediaSettings, check_decoded, check_size
+from infermux.media.settings import MediaSettings, check_decoded, check_size
 
 if TYPE_CHECKING:
     from infermux.media.fetch import Resolver

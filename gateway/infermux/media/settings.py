@@ -1,10 +1,11 @@
-"""The `[media]` config table, and the media keys of `[limits]`."""
+"""The `[media]` config table, and checks of the media keys of `[limits]`."""
 
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from infermux.core.errors import RequestTooLarge
+from infermux.core.limits import MediaLimits
 from infermux.core.units import Duration, Size, format_size
 
 
@@ -16,15 +17,6 @@ class MediaSettings(Struct, frozen=True, kw_only=True):
     fetch_timeout: Duration = Duration(30)
     cache: Size = Size(256 * 2**20)
     cache_time: Duration = Duration(600)
-
-
-class MediaLimits(Struct, frozen=True, kw_only=True):
-    media_items: Annotated[int, Meta(ge=0)] = 256
-    media_size: Size = Size(25 * 2**20)
-    media_decoded: Size = Size(2 * 2**30)
-    # Pillow has a ceiling of its own, just above this.
-    image_pixels: Annotated[int, Meta(ge=1, le=178_000_000)] = 50_000_000
-    audio_duration: Duration = Duration(3600)
 
 
 def check_size(size: int, limit: int) -> None:

@@ -5,15 +5,15 @@ it returns a sample. Only a process can be given a limit on that. This one impor
 so that it starts quickly.
 """
 
-import contextlib
 import io
 import itertools
-import resource
 import sys
 from collections.abc import Iterable, Iterator
 
 import av
 from av.container import InputContainer
+
+from infermux.system.processes import limit_self
 
 RATE = 16_000
 SOURCE_RATES = range(1000, 384_001)
@@ -88,14 +88,7 @@ def _frames(container: InputContainer, longest: float) -> Iterator[av.AudioFrame
 
 def main(longest: float) -> int:
     data = sys.stdin.buffer.read()
-    for kind, limit in (
-        (resource.RLIMIT_DATA, MEMORY + len(data)),
-        (resource.RLIMIT_CPU, 30 + int(longest / 30)),
-        (resource.RLIMIT_CORE, 0),
-    ):
-        # It fails where a lower limit is already set, and for memory on macOS.
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(kind, (limit, limit))
+    limit_self(memory=MEMORY + len(data), cpu_seconds=30 + int(longest / 30))
     try:
         sys.stdout.buffer.writelines(transcode(data, longest))
     except TooLong:

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from infermux.observability.record import Record
+from infermux.core.record import Record
 
 STEP_SECONDS, _POINTS, _REQUESTS = 5, 120, 200
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 
 from msgspec import Struct, structs
 
@@ -14,7 +14,7 @@ class EngineLog(Struct):
     variant: str
     engine: str
     running: bool
-    lines: Sequence[str]
+    lines: Collection[str]
 
 
 class Logs(Struct):
@@ -30,7 +30,7 @@ class Journal:
     def note(self, text: str) -> None:
         self._lines.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}")
 
-    def follow(self, route: Iterable[str], lines: deque[str]) -> EngineLog:
+    def follow(self, route: Iterable[str], lines: Collection[str]) -> EngineLog:
         """Keep a process's output, which outlives it: that is when it is wanted."""
         model, variant, engine = route
         self._engines.insert(0, EngineLog(model, variant, engine, True, lines))

@@ -15,8 +15,8 @@ from prometheus_client import (
 
 from infermux import __version__
 from infermux.core.devices import Device
-from infermux.core.events import Shortcuts
-from infermux.observability.record import Record
+from infermux.core.events import GenerationStats
+from infermux.core.record import Record
 
 # From a cached token to a cold model on a slow disk.
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 300, 600)
@@ -53,7 +53,9 @@ class Metrics:
         self.restarts = self._counter("engine_restarts", "Loads after a death.", *_ROUTE)
         self.reloads = self._counter("config_reloads", "Readings of the config.", "outcome")
         self._restores = self._counter("cache_restores", "Saved state used.", *_ROUTE, "source")
-        self._drafts = self._counter("draft_tokens", "Tokens guessed ahead.", *_ROUTE, "outcome")
+        self._drafts = self._counter(
+            "draft_tokens", "Tokens drafted by speculative decoding.", *_ROUTE, "outcome"
+        )
         self._key_requests = self._counter("key_requests", "Requests by key.", "key", "outcome")
         self._key_tokens = self._counter("key_tokens", "Tokens by key.", "key", "kind")
         self._fetches = self._counter("media_fetches", "Links to media.", "outcome")
@@ -90,13 +92,13 @@ class Metrics:
     def fetched(self, outcome: str) -> None:
         self._fetches.labels(outcome).inc()
 
-    def shortcuts(self, record: Record, taken: Shortcuts) -> None:
+    def generated(self, record: Record, stats: GenerationStats) -> None:
         route = record.model, record.variant, record.engine
-        if taken.restored:
-            self.series(self._restores, *route, taken.restored).inc()
-        if taken.drafted:
-            self.series(self._drafts, *route, "accepted").inc(taken.accepted)
-            self.series(self._drafts, *route, "rejected").inc(taken.drafted - taken.accepted)
+        if stats.restored:
+            self.series(self._restores, *route, stats.restored).inc()
+        if stats.drafted:
+            self.series(self._drafts, *route, "accepted").inc(stats.accepted)
+            self.series(self._drafts, *route, "rejected").inc(stats.drafted - stats.accepted)
 
     def render(self) -> bytes:
         for gauge, read in self._watched.items():

@@ -1,4 +1,4 @@
-"""Why a conversation's prompt was read again. Only hashes of prompts are kept."""
+"""Why a conversation's prompt was prefilled again. Only hashes of prompts are kept."""
 
 import time
 from collections import deque
@@ -6,8 +6,8 @@ from collections import deque
 import msgspec
 from msgspec import Struct
 
+from infermux.core.record import Record
 from infermux.core.request import Request
-from infermux.observability.record import Record
 
 _CONVERSATIONS, _MISSES = 64, 100
 # What comes before the messages in a fingerprint.
@@ -29,7 +29,7 @@ class Miss(Struct):
     cached: int
 
 
-class _Turn(Struct):
+class _Prompt(Struct):
     owner: tuple[str, bytes]
     fingerprint: tuple[int, ...]
     prompt: int
@@ -47,27 +47,27 @@ def fingerprint(request: Request) -> tuple[int, ...]:
 class Misses:
     def __init__(self) -> None:
         self.recent: deque[Miss] = deque(maxlen=_MISSES)
-        self._turns: deque[_Turn] = deque(maxlen=_CONVERSATIONS)
+        self._prompts: deque[_Prompt] = deque(maxlen=_CONVERSATIONS)
 
     def note(self, record: Record) -> None:
-        """Set the record's `cache_miss`, if it read much of its conversation again."""
+        """Set the record's `cache_miss`, if it prefilled much of its conversation again."""
         usage = record.usage
         if not (record.fingerprint and usage.prompt):
             return
-        turn = _Turn((record.model, record.caller.identity), record.fingerprint, usage.prompt)
-        earlier = self._earlier(turn)
+        prompt = _Prompt((record.model, record.caller.identity), record.fingerprint, usage.prompt)
+        earlier = self._earlier(prompt)
         if earlier:
-            self._turns.remove(earlier)
-        self._turns.appendleft(turn)
+            self._prompts.remove(earlier)
+        self._prompts.appendleft(prompt)
         if earlier and earlier.prompt - usage.cached > max(_LOST * earlier.prompt, _SLACK_TOKENS):
-            record.cache_miss = cause = _cause(earlier.fingerprint, turn.fingerprint)
+            record.cache_miss = cause = _cause(earlier.fingerprint, prompt.fingerprint)
             facts = record.id, time.time(), record.model, cause, usage.prompt, usage.cached
             self.recent.appendleft(Miss(*facts))
 
-    def _earlier(self, turn: _Turn) -> _Turn | None:
+    def _earlier(self, prompt: _Prompt) -> _Prompt | None:
         """The last turn: shorter, or the same, and with at least half its messages still there."""
-        ours = turn.fingerprint
-        others = [other for other in self._turns if other.owner == turn.owner]
+        ours = prompt.fingerprint
+        others = [other for other in self._prompts if other.owner == prompt.owner]
         # Most turns only add to the last one, which is quick to see.
         if begun := [o for o in others if o.fingerprint == ours[: len(o.fingerprint)]]:
             longest = max(begun, key=lambda other: len(other.fingerprint))

@@ -1,1 +1,1 @@
-"""From a request to tokens and back: shared by every engine that works on tokens."""
+"""Chat templates, tool syntaxes and grammars: text in, text out."""

@@ -8,10 +8,19 @@ import msgspec
 
 from infermux.core.errors import InvalidRequest
 from infermux.core.jsontools import deeper_than
-from infermux.core.request import Media, Message, Reasoning, Request, Text, ToolResult, ToolUse
-from infermux.hosting.upstream_request import tool_definition
+from infermux.core.request import (
+    Media,
+    Message,
+    Reasoning,
+    Request,
+    Text,
+    ToolResult,
+    ToolUse,
+    tool_definition,
+)
 from infermux.prompting.conversation import Conversation
 from infermux.prompting.parsing import OutputParser
+from infermux.prompting.parsing.lookup import Syntaxes
 from infermux.prompting.tokenizer import Tokenizer
 
 # Put inside any marker found in users' text. The prompt is cut here before it is tokenized, so the
@@ -67,11 +76,15 @@ class _Guard:
 
 class Prompter:
     def __init__(
-        self, tokenizer: Tokenizer, template: str | None, family: str | None = None
+        self,
+        tokenizer: Tokenizer,
+        template: str | None,
+        parser: str | None = None,
+        among: Syntaxes = (),
     ) -> None:
         self._tokenizer = tokenizer
         self._template = template or ""
-        self._conversation = Conversation(template, family) if template else None
+        self._conversation = Conversation(template, parser, among) if template else None
         vocabulary = tokenizer.vocabulary
         markup = " ".join(
             [self._template, *(self._conversation.markers if self._conversation else ())]
@@ -109,7 +122,7 @@ class Prompter:
         if request.prompt is not None or not self._conversation:
             return None
         tools = request.tools if request.tool_choice.mode != "none" else ()
-        return OutputParser(self._conversation.family, tools, prompt.text, self._template)
+        return OutputParser(self._conversation.syntax, tools, prompt.text, self._template)
 
     def guarded(self, text: str) -> str:
         return str(self._guard(text))
@@ -173,7 +186,7 @@ class Prompter:
             request.reasoning_effort,
         )
         if request.prefill:
-            parser = OutputParser(self._conversation.family, (), text, self._template)
+            parser = OutputParser(self._conversation.syntax, (), text, self._template)
             text += parser.answering("") + self._guard_own(request.prefill)
         order = [int(number) for number in _NUMBERED_MARK.findall(text)]
         if sorted(order) != list(range(len(media))):

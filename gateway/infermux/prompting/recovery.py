@@ -8,12 +8,13 @@ from msgspec import structs
 from infermux.core.events import Event, Finish, TextDelta, ToolCall
 from infermux.core.request import Request
 from infermux.prompting.parsing import OutputParser
+from infermux.prompting.parsing.syntax import ToolSyntax
 
 
 async def recovered(
-    events: AsyncGenerator[Event, None], family: str, request: Request
+    events: AsyncGenerator[Event, None], syntax: type[ToolSyntax], request: Request
 ) -> AsyncGenerator[Event, None]:
-    parser = OutputParser(family, request.tools if request.tool_choice.mode != "none" else ())
+    parser = OutputParser(syntax, request.tools if request.tool_choice.mode != "none" else ())
     called = False
     async with aclosing(events):
         async for event in events:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from infermux.core.devices import CPU
 from infermux.core.errors import NoDevice
-from infermux.scheduling.state import Instance, Seat
+from infermux.scheduling.state import DeviceBudget, Instance
 
 # The devices of each kind that a variant may use, best kind first.
-Tiers = dict[str, list[Seat]]
+Tiers = dict[str, list[DeviceBudget]]
 
 
 @dataclass(slots=True)
@@ -23,22 +23,22 @@ class Pool:
 
 class Ledger:
     def __init__(self) -> None:
-        self.seats: dict[str, Seat] = {}
+        self.devices: dict[str, DeviceBudget] = {}
         # A device that vanishes keeps its pool, for the instances that are still on it.
         self.pools: dict[str, Pool] = {CPU: Pool()}
         self._tiers: dict[tuple[str, tuple[str, ...]], Tiers | NoDevice] = {}
         # For sizing to keep what holds until a device or a pin changes.
-        self.rooms: dict[object, list[tuple[int, Seat]]] = {}
+        self.rooms: dict[object, list[tuple[int, DeviceBudget]]] = {}
 
-    def set_seats(self, seats: Iterable[Seat]) -> None:
-        self.seats = {seat.id: seat for seat in seats}
+    def set_devices(self, devices: Iterable[DeviceBudget]) -> None:
+        self.devices = {device.id: device for device in devices}
         self._tiers.clear()
         self.rooms.clear()
         for pool in self.pools.values():
             pool.budget = pool.capacity = 0
-        for seat in self.seats.values():
-            pool = self.pools.setdefault(seat.id, Pool())
-            pool.budget, pool.capacity = seat.budget, seat.capacity
+        for device in self.devices.values():
+            pool = self.pools.setdefault(device.id, Pool())
+            pool.budget, pool.capacity = device.budget, device.capacity
 
     def add(self, instance: Instance) -> None:
         if instance.pinned:
@@ -81,13 +81,13 @@ class Ledger:
         tiers: Tiers = {}
         refusals: dict[str, str] = {}
         for name in wanted:
-            for seat in self.seats.values():
-                if name not in (seat.id, seat.kind):
+            for device in self.devices.values():
+                if name not in (device.id, device.kind):
                     continue
-                if reason := seat.refusals.get(engine):
-                    refusals[seat.id] = reason
-                elif seat not in tiers.setdefault(seat.kind, []):
-                    tiers[seat.kind].append(seat)
+                if reason := device.refusals.get(engine):
+                    refusals[device.id] = reason
+                elif device not in tiers.setdefault(device.kind, []):
+                    tiers[device.kind].append(device)
         if tiers:
             return tiers
         if refusals:

@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from infermux.core.errors import InfermuxError
-from infermux.scheduling.state import Instance, Policy, Reason, Seat, Shape, Ticket, Unit
+from infermux.scheduling.state import (
+    DeviceBudget,
+    Instance,
+    LoadSpec,
+    Policy,
+    Reason,
+    ScheduledVariant,
+    Ticket,
+)
 
 
 class Arrived(Struct):
@@ -47,27 +55,27 @@ class Measured(Struct):
 
 
 class Probed(Struct):
-    seats: Sequence[Seat]
+    devices: Sequence[DeviceBudget]
 
 
 class Configured(Struct):
-    unit: Unit
-    shape: Shape
+    variant: ScheduledVariant
+    spec: LoadSpec
     policy: Policy
 
 
 class Retired(Struct):
-    unit: Unit
+    variant: ScheduledVariant
 
 
 class Unload(Struct):
-    unit: Unit
+    variant: ScheduledVariant
 
 
-class Forgiven(Struct):
+class BackoffCleared(Struct):
     """Someone asked for the variant by name, so its back-off ends."""
 
-    unit: Unit
+    variant: ScheduledVariant
 
 
 class Tick(Struct):
@@ -86,7 +94,7 @@ Event = (
     | Configured
     | Retired
     | Unload
-    | Forgiven
+    | BackoffCleared
     | Tick
 )
 
@@ -119,7 +127,7 @@ class Grant(Struct):
 
 class Refuse(Struct):
     ticket: Ticket
-    reasons: dict[Unit, InfermuxError]
+    reasons: dict[ScheduledVariant, InfermuxError]
 
 
 Command = Load | Stop | Doze | Wake | Grant | Refuse

@@ -7,10 +7,10 @@ from operator import attrgetter, itemgetter
 from infermux.core.devices import CPU
 from infermux.scheduling.ledger import Ledger
 from infermux.scheduling.sizing import Layout, claims_on, usable
-from infermux.scheduling.state import Instance, Plan, Seat, Ticket, Unit
+from infermux.scheduling.state import DeviceBudget, Instance, Plan, ScheduledVariant, Ticket
 
 # The least that its victims could cost, the devices with their room, the context and the bytes.
-_Candidate = tuple[tuple[int, float], Sequence[tuple[int, Seat]], int | None, int]
+_Candidate = tuple[tuple[int, float], Sequence[tuple[int, DeviceBudget]], int | None, int]
 _RANK = attrgetter("rank")
 _NO_VICTIM = (-1, 0.0)
 
@@ -20,14 +20,14 @@ class Promises:
 
     def __init__(self, grace: float) -> None:
         self._grace = grace
-        self.plans: dict[Unit, Plan] = {}
+        self.plans: dict[ScheduledVariant, Plan] = {}
         # Bytes by pool, beyond those that the plans' victims will free.
         self.incoming: dict[str, int] = {}
         # Each victim, with the arrival of the request that needs it gone.
         self.taken: dict[Instance, float] = {}
 
     def add(self, plan: Plan, arrived: float) -> None:
-        self.plans[plan.unit] = plan
+        self.plans[plan.variant] = plan
         for name, size in plan.claims.items():
             freed = sum(victim.claims.get(name, 0) for victim in plan.victims)
             self.incoming[name] = self.incoming.get(name, 0) + max(size - freed, 0)
@@ -47,22 +47,27 @@ class Promises:
 
 
 def place(
-    unit: Unit, kind: str, layout: Layout, ledger: Ledger, promises: Promises, tokens: int = 0
+    variant: ScheduledVariant,
+    kind: str,
+    layout: Layout,
+    ledger: Ledger,
+    promises: Promises,
+    tokens: int = 0,
 ) -> Plan | None:
     """The least disruptive plan, or None if older requests have been promised the room."""
     if not layout.cards:
-        return Plan(unit, kind, (), layout.context, {}, [])
+        return Plan(variant, kind, (), layout.context, {}, [])
     # Devices that the config lists by id are preferred in its order.
-    listed = unit.shape.devices
+    listed = variant.spec.devices
     best, best_cost = None, None
     for floor, rooms, context, size in _device_sets(layout, ledger):
         if best_cost and floor > best_cost[0]:
             break
-        if tokens >= unit.shape.window(context):
+        if tokens >= variant.spec.window(context):
             continue
-        devices = tuple([seat.id for _, seat in rooms])
-        claims = claims_on(unit, size, rooms)
-        victims = _victims(unit, kind, devices, claims, ledger, promises)
+        devices = tuple([device.id for _, device in rooms])
+        claims = claims_on(variant, size, rooms)
+        victims = _victims(variant, kind, devices, claims, ledger, promises)
         if victims is None:
             continue
         first = ledger.pools[devices[0]]
@@ -76,30 +81,30 @@ def place(
             first.capacity - first.reserved,
         )
         if best_cost is None or cost < best_cost:
-            best, best_cost = Plan(unit, kind, devices, context, claims, victims), cost
+            best, best_cost = Plan(variant, kind, devices, context, claims, victims), cost
     return best
 
 
 def wake(sleeper: Instance, ledger: Ledger, promises: Promises) -> Plan | None:
     """The plan that gives a sleeping instance its memory back."""
-    unit, kind, devices = sleeper.unit, sleeper.kind, sleeper.devices
+    variant, kind, devices = sleeper.variant, sleeper.kind, sleeper.devices
     claims = dict(sleeper.yielded)
-    victims = _victims(unit, kind, devices, claims, ledger, promises, sleeper)
+    victims = _victims(variant, kind, devices, claims, ledger, promises, sleeper)
     if victims is None or sleeper in promises.taken:
         return None
-    return Plan(unit, kind, devices, sleeper.context, claims, victims, sleeper)
+    return Plan(variant, kind, devices, sleeper.context, claims, victims, sleeper)
 
 
 def sleeping_claims(
     victim: Instance, plan: Plan, ledger: Ledger, promises: Promises
 ) -> dict[str, int] | None:
     """What a victim would hold asleep, if it can sleep and that leaves every plan its room."""
-    sleep = victim.unit.shape.sleep
+    sleep = victim.variant.spec.sleep
     if not sleep or victim.kind not in sleep.kinds or victim.state != "ready":
         return None
-    if victim.leaving or victim.unit.retired or victim.unit is plan.unit:
+    if victim.leaving or victim.variant.retired or victim.variant is plan.variant:
         return None
-    if plan.unit.cramped.get(plan.kind) or any(ledger.seats[d].shared for d in victim.devices):
+    if plan.variant.ran_out.get(plan.kind) or any(ledger.devices[d].shared for d in victim.devices):
         return None
     claims = {name: min(sleep.per_device, victim.claims[name]) for name in victim.devices}
     claims[CPU] = victim.claims.get(CPU, 0) + (0 if victim.slept else sleep.host)
@@ -137,13 +142,13 @@ def _device_sets(layout: Layout, ledger: Ledger) -> list[_Candidate]:
     for order in (layout.rooms, by_free):
         for start in range(len(order) - layout.cards + 1):
             rooms = order[start : start + layout.cards]
-            if (room := usable(layout.shape.spread, rooms)) >= least:
+            if (room := usable(layout.spec.spread, rooms)) >= least:
                 found.append((_NO_VICTIM, rooms, *layout.sized(room)))
     return found
 
 
 def _victims(
-    unit: Unit,
+    variant: ScheduledVariant,
     kind: str,
     devices: tuple[str, ...],
     claims: dict[str, int],
@@ -153,12 +158,12 @@ def _victims(
 ) -> list[Instance] | None:
     taken = promises.taken
     # A device never holds two instances of one variant.
-    forced = [own for own in unit.instances if not set(own.devices).isdisjoint(devices)]
+    forced = [own for own in variant.instances if not set(own.devices).isdisjoint(devices)]
     if spare:
         forced.remove(spare)
     if forced and any(own.pinned or own in taken for own in forced):
         return None
-    if unit.cramped.get(kind) and not spare:
+    if variant.ran_out.get(kind) and not spare:
         # The ledger was wrong about the room here, so the retry gets all that is idle.
         idle = (i for name in devices for i in ledger.pools[name].instances if not i.busy)
         forced = list(dict.fromkeys([*forced, *(i for i in idle if not (i.pinned or i in taken))]))
@@ -200,12 +205,14 @@ def _shortfall(
     return short
 
 
-def still_works(plan: Plan, seats: Sequence[Seat], ledger: Ledger, promises: Promises) -> bool:
+def still_works(
+    plan: Plan, devices: Sequence[DeviceBudget], ledger: Ledger, promises: Promises
+) -> bool:
     """Whether a plan from an earlier round can be kept. Forgets its victims that are gone."""
     plan.victims = [victim for victim in plan.victims if victim.state != "gone"]
-    own = (i for i in plan.unit.instances if not set(i.devices).isdisjoint(plan.devices))
+    own = (i for i in plan.variant.instances if not set(i.devices).isdisjoint(plan.devices))
     return (
-        set(plan.devices) <= {seat.id for seat in seats}
+        set(plan.devices) <= {device.id for device in devices}
         and all(instance in plan.victims for instance in own)
         and not any(victim.pinned or victim in promises.taken for victim in plan.victims)
         and max(_shortfall(plan.claims, plan.victims, ledger, promises).values(), default=0) <= 0

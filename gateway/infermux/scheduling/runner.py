@@ -12,9 +12,10 @@ from infermux.core.engine import Model, Sleeper
 from infermux.core.errors import EngineFailed, InfermuxError, OutOfMemory, quote
 from infermux.scheduling import messages as m
 from infermux.scheduling.scheduler import Scheduler
-from infermux.scheduling.state import Instance, Ticket, Unit
+from infermux.scheduling.state import Instance, ScheduledVariant, Ticket
 
 SLEEP_SECONDS = 300
+# It is called as soon as the scheduler orders the load.
 Opener = Callable[[Instance], AbstractAsyncContextManager[Model]]
 
 log = structlog.get_logger()
@@ -23,7 +24,7 @@ log = structlog.get_logger()
 class Refused(Exception):
     """None of a ticket's variants can serve it."""
 
-    def __init__(self, reasons: dict[Unit, InfermuxError]) -> None:
+    def __init__(self, reasons: dict[ScheduledVariant, InfermuxError]) -> None:
         self.reasons = reasons
 
 
@@ -56,12 +57,12 @@ class Runner:
         self._answers.pop(ticket, None)
         self.send(m.Left(ticket))
 
-    async def unload(self, units: Iterable[Unit]) -> None:
+    async def unload(self, variants: Iterable[ScheduledVariant]) -> None:
         """Let the variants' requests finish, and wait until their instances have exited."""
         hosts = []
-        for unit in units:
-            hosts += [self._hosts[instance] for instance in unit.instances]
-            self.send(m.Unload(unit))
+        for variant in variants:
+            hosts += [self._hosts[instance] for instance in variant.instances]
+            self.send(m.Unload(variant))
         if hosts:
             await asyncio.wait(hosts)
 
@@ -83,7 +84,9 @@ class Runner:
                         answer.set_result(command)
                 case m.Load(instance):
                     self._orders[instance] = asyncio.Queue()
-                    self._hosts[instance] = asyncio.create_task(self._host(instance))
+                    self._hosts[instance] = asyncio.create_task(
+                        self._host(instance, self._open(instance))
+                    )
                 case m.Stop(instance) | m.Doze(instance) | m.Wake(instance):
                     self._orders[instance].put_nowait(command)
         if self.scheduler.wake_at < self._timer_at:
@@ -98,12 +101,12 @@ class Runner:
         self._timer_at = math.inf
         self.send(m.Tick())
 
-    async def _host(self, instance: Instance) -> None:
+    async def _host(self, instance: Instance, opening: AbstractAsyncContextManager[Model]) -> None:
         """An instance's whole life."""
         error: InfermuxError | None = None
         began = time.monotonic()
         try:
-            async with self._open(instance) as model:
+            async with opening as model:
                 self.models[instance] = model
                 self.send(m.Loaded(instance, time.monotonic() - began))
                 watching = asyncio.create_task(self._watch(instance, model))
@@ -116,9 +119,9 @@ class Runner:
         except Exception as raised:
             if instance.state == "loading":
                 error = _load_error(raised)
-                log.warning("load failed", variant=instance.unit.name, reason=str(error))
+                log.warning("load failed", variant=instance.variant.name, reason=str(error))
             else:
-                log.exception("unload failed", variant=instance.unit.name)
+                log.exception("unload failed", variant=instance.variant.name)
         finally:
             self.models.pop(instance, None)
             del self._orders[instance], self._hosts[instance]
@@ -133,10 +136,10 @@ class Runner:
                 async with asyncio.timeout(SLEEP_SECONDS):
                     await (model.sleep() if dozing else model.wake())
             except Exception as error:
-                name = instance.unit.name
+                name = instance.variant.name
                 log.warning("it did not sleep or wake", variant=name, reason=repr(error))
                 return
-            log.info("asleep" if dozing else "awake", variant=instance.unit.name)
+            log.info("asleep" if dozing else "awake", variant=instance.variant.name)
             self.send(m.Slept(instance) if dozing else m.Loaded(instance, instance.load_seconds))
 
     async def _watch(self, instance: Instance, model: Model) -> None:
@@ -144,7 +147,7 @@ class Runner:
             reason = await model.died()
         except Exception as error:
             reason = repr(error)
-        log.error("model died", variant=instance.unit.name, reason=reason)
+        log.error("model died", variant=instance.variant.name, reason=reason)
         if instance.leaving != "died":
             self.send(m.Died(instance, reason))
 

@@ -8,10 +8,10 @@ from infermux.core.backoff import backed_off
 from infermux.core.devices import CPU
 from infermux.core.errors import EngineFailed, InfermuxError, OutOfMemory, QueueFull
 from infermux.scheduling import messages as m
-from infermux.scheduling.choice import Choice, choose, growth, has_slot, preference
+from infermux.scheduling.decision import Decision, decide, growth, has_slot, preference
 from infermux.scheduling.ledger import Ledger
 from infermux.scheduling.placement import Promises, sleeping_claims
-from infermux.scheduling.state import Instance, Plan, Reason, Ticket, Unit
+from infermux.scheduling.state import Instance, Plan, Reason, ScheduledVariant, Ticket
 
 _CONVERSATIONS = 1024
 _YOUNG_SECONDS = 60
@@ -40,10 +40,10 @@ class Scheduler:
         commands, self._commands = self._commands, []
         return commands
 
-    def explain(self, ticket: Ticket, now: float) -> Choice:
+    def explain(self, ticket: Ticket, now: float) -> Decision:
         """What a request would do if it arrived now. Changes nothing."""
         ticket.arrived = now
-        return choose(ticket, self.ledger, self._promises)
+        return decide(ticket, self.ledger, self._promises)
 
     def _apply(self, event: m.Event) -> None:
         match event:
@@ -55,14 +55,14 @@ class Scheduler:
                 if instance := ticket.instance:
                     ticket.instance = None
                     instance.leases -= 1
-                    instance.has_read(ticket)
+                    instance.note_prefill(ticket)
                     self._touch(instance)
             case m.Loaded(instance, seconds):
                 self._loaded(instance, seconds)
             case m.Slept(instance):
                 self._slept(instance)
             case m.Died(instance, reason):
-                instance.last_words = reason
+                instance.death_reason = reason
                 self._died(instance)
             case m.Exited(instance, error):
                 self._exited(instance, error)
@@ -70,19 +70,19 @@ class Scheduler:
                 self._measured(instance, size)
             case m.Probed():
                 self._probed(event)
-            case m.Configured(unit, shape, policy):
-                unit.shape, unit.policy = shape, policy
-                self._repin(unit)
+            case m.Configured(variant, spec, policy):
+                variant.spec, variant.policy = spec, policy
+                self._repin(variant)
                 self.wake_at = self._now
-            case m.Retired(unit):
-                unit.retired = True
-                self._repin(unit)
-                self._draining |= dict.fromkeys(unit.instances)
-            case m.Unload(unit):
-                for instance in unit.instances:
+            case m.Retired(variant):
+                variant.retired = True
+                self._repin(variant)
+                self._draining |= dict.fromkeys(variant.instances)
+            case m.Unload(variant):
+                for instance in variant.instances:
                     self._drain(instance, "requested")
-            case m.Forgiven(unit):
-                unit.backoff.clear()
+            case m.BackoffCleared(variant):
+                variant.backoff.clear()
             case m.Tick():
                 self._expire()
             case _:
@@ -92,26 +92,26 @@ class Scheduler:
         """Serve the queue, oldest first. This runs after every event."""
         promises = self._promises = Promises(self.grace)
         # The variants in use, and whether a request is waiting for one of their slots.
-        crowded: dict[Unit, bool] = {}
+        crowded: dict[ScheduledVariant, bool] = {}
         kept = 0
         for ticket in list(self.waiting):
-            choice = choose(ticket, self.ledger, promises)
-            unit, instance = choice.unit, choice.instance
-            if unit is None:
-                self._refuse(ticket, choice.refused)
+            decision = decide(ticket, self.ledger, promises)
+            variant, instance = decision.variant, decision.instance
+            if variant is None:
+                self._refuse(ticket, decision.refused)
             elif instance and has_slot(instance):
-                ticket.passed = choice.refused
+                ticket.passed = decision.refused
                 self._grant(ticket, instance)
-                crowded.setdefault(unit, False)
+                crowded.setdefault(variant, False)
             elif kept >= self.queue_limit and ticket.arrived == self._now:
-                self._refuse(ticket, {unit: QueueFull.of(kept)})
+                self._refuse(ticket, {variant: QueueFull.of(kept)})
             else:
                 kept += 1
-                ticket.plan = choice.plan
+                ticket.plan = decision.plan
                 if instance:
-                    crowded[unit] = True
-                elif choice.plan and unit not in promises.plans:
-                    promises.add(choice.plan, ticket.arrived)
+                    crowded[variant] = True
+                elif decision.plan and variant not in promises.plans:
+                    promises.add(decision.plan, ticket.arrived)
 
         # Stopping comes last, so that a victim first serves those who are entitled to it.
         started = [plan for plan in list(promises.plans.values()) if self._advance(plan)]
@@ -121,10 +121,10 @@ class Scheduler:
             # Those plans are instances now, and the requests behind them must learn of that.
             self._plan()
             return
-        for unit, full in crowded.items():
-            if plan := growth(unit, full, self.ledger, promises, self._now):
-                live = [instance for instance in unit.instances if not instance.leaving]
-                surplus = len(live) >= (unit.policy.replicas or math.inf)
+        for variant, full in crowded.items():
+            if plan := growth(variant, full, self.ledger, promises, self._now):
+                live = [instance for instance in variant.instances if not instance.leaving]
+                surplus = len(live) >= (variant.policy.replicas or math.inf)
                 self._load(plan).replaces = max(live, key=preference) if surplus else None
 
     def _advance(self, plan: Plan) -> bool:
@@ -148,7 +148,7 @@ class Scheduler:
         instance.yielded = {name: instance.claims[name] - claims[name] for name in instance.devices}
         self.ledger.resize(instance, instance.claims | {CPU: claims[CPU]})
         instance.state, instance.leaving, instance.slept = "dozing", "evicted", True
-        instance.warmth.clear()
+        instance.prefill_cost.clear()
         instance.rerank()
         self._commands.append(m.Doze(instance))
 
@@ -156,14 +156,14 @@ class Scheduler:
         left = {name: instance.claims[name] - size for name, size in instance.yielded.items()}
         self.ledger.resize(instance, instance.claims | left)
         instance.state = "asleep"
-        self.wake_at = min(self.wake_at, self._now + instance.unit.policy.idle_timeout)
+        self.wake_at = min(self.wake_at, self._now + instance.variant.policy.idle_timeout)
 
     def _wake(self, instance: Instance) -> None:
         whole = {name: instance.claims[name] + size for name, size in instance.yielded.items()}
         self.ledger.resize(instance, instance.claims | whole)
         instance.state, instance.leaving, instance.ready_at = "loading", None, math.inf
         instance.rerank()
-        self._repin(instance.unit)
+        self._repin(instance.variant)
         self._commands.append(m.Wake(instance))
 
     def _grant(self, ticket: Ticket, instance: Instance) -> None:
@@ -172,38 +172,38 @@ class Scheduler:
         instance.leases += 1
         instance.rerank()
         if ticket.conversation is not None:
-            for unit, _ in ticket.candidates:
-                unit.conversations.pop(ticket.conversation, None)
-            known = instance.unit.conversations
+            for variant, _ in ticket.candidates:
+                variant.conversations.pop(ticket.conversation, None)
+            known = instance.variant.conversations
             known[ticket.conversation] = instance.epoch
             if len(known) > _CONVERSATIONS:
                 del known[next(iter(known))]
         self._commands.append(m.Grant(ticket, instance))
 
-    def _refuse(self, ticket: Ticket, reasons: dict[Unit, InfermuxError]) -> None:
+    def _refuse(self, ticket: Ticket, reasons: dict[ScheduledVariant, InfermuxError]) -> None:
         del self.waiting[ticket]
         self._commands.append(m.Refuse(ticket, reasons))
 
     def _load(self, plan: Plan) -> Instance:
-        unit = plan.unit
+        variant = plan.variant
         instance = Instance(
-            next(self._epochs), unit, plan.kind, plan.devices, plan.context, dict(plan.claims)
+            next(self._epochs), variant, plan.kind, plan.devices, plan.context, dict(plan.claims)
         )
         self.instances[instance] = None
-        unit.instances.append(instance)
+        variant.instances.append(instance)
         self.ledger.add(instance)
-        self._repin(unit)
-        if unit.retired:
+        self._repin(variant)
+        if variant.retired:
             self._draining[instance] = None
         self._commands.append(m.Load(instance))
         return instance
 
     def _loaded(self, instance: Instance, seconds: float) -> None:
-        unit = instance.unit
+        variant = instance.variant
         instance.state, instance.ready_at, instance.load_seconds = "ready", self._now, seconds
-        unit.backoff.pop(instance.kind, None)
-        if instance.kind in unit.cramped:
-            unit.cramped[instance.kind] = False
+        variant.backoff.pop(instance.kind, None)
+        if instance.kind in variant.ran_out:
+            variant.ran_out[instance.kind] = False
         if instance.replaces and not instance.leaving:
             self._drain(instance.replaces, "moved")
         instance.replaces = None
@@ -211,20 +211,22 @@ class Scheduler:
 
     def _died(self, instance: Instance) -> None:
         """It is loaded again at once, unless it keeps dying young on this kind of device."""
-        unit, kind = instance.unit, instance.kind
+        variant, kind = instance.variant, instance.kind
         error = EngineFailed(f"It keeps crashing on {kind or 'its server'}.", "See the log.")
-        earlier = unit.crashes.get(kind) if self._now - instance.ready_at < _YOUNG_SECONDS else None
-        unit.crashes[kind] = backed_off(
+        earlier = (
+            variant.crashes.get(kind) if self._now - instance.ready_at < _YOUNG_SECONDS else None
+        )
+        variant.crashes[kind] = backed_off(
             earlier, error, max(self._now, earlier.until if earlier else 0)
         )
         if earlier:
-            unit.backoff[kind] = unit.crashes[kind]
+            variant.backoff[kind] = variant.crashes[kind]
         self._drain(instance, "died")
 
     def _touch(self, instance: Instance) -> None:
         instance.last_used = self._now
         instance.rerank()
-        self.wake_at = min(self.wake_at, self._now + instance.unit.policy.idle_timeout)
+        self.wake_at = min(self.wake_at, self._now + instance.variant.policy.idle_timeout)
 
     def _drain(self, instance: Instance, reason: Reason) -> None:
         if instance.state not in ("stopping", "gone"):
@@ -232,7 +234,7 @@ class Scheduler:
             instance.leaving = reason if sleeping else instance.leaving or reason
             instance.rerank()
             self._draining[instance] = None
-            self._repin(instance.unit)
+            self._repin(instance.variant)
 
     def _stop(self, instance: Instance, reason: Reason) -> None:
         if instance.state != "dozing":
@@ -243,28 +245,28 @@ class Scheduler:
             self._commands.append(m.Stop(instance, reason))
 
     def _exited(self, instance: Instance, error: InfermuxError | None) -> None:
-        unit, kind = instance.unit, instance.kind
+        variant, kind = instance.variant, instance.kind
         instance.state = "gone"
         del self.instances[instance]
         self._draining.pop(instance, None)
-        unit.instances.remove(instance)
+        variant.instances.remove(instance)
         self.ledger.remove(instance)
-        self._repin(unit)
-        if isinstance(error, OutOfMemory) and not unit.cramped.get(kind):
-            unit.cramped[kind] = True
+        self._repin(variant)
+        if isinstance(error, OutOfMemory) and not variant.ran_out.get(kind):
+            variant.ran_out[kind] = True
         elif error:
-            unit.cramped.pop(kind, None)
-            unit.backoff[kind] = backed_off(unit.backoff.get(kind), error, self._now)
+            variant.ran_out.pop(kind, None)
+            variant.backoff[kind] = backed_off(variant.backoff.get(kind), error, self._now)
 
     def _measured(self, instance: Instance, size: int) -> None:
         if instance.state != "ready":
             return
-        memory, claims = instance.unit.shape.memory, instance.claims
+        memory, claims = instance.variant.spec.memory, instance.claims
         overhead = (
             memory.host if instance.kind == CPU else memory.per_device * len(instance.devices)
         )
         context = memory.per_token * (instance.context or 0)
-        instance.unit.learned[instance.kind] = max(size - overhead - context, 0)
+        instance.variant.learned[instance.kind] = max(size - overhead - context, 0)
         before = sum(claims[name] for name in instance.devices) or 1
         scaled = {name: claims[name] * size // before for name in instance.devices}
         self.ledger.resize(instance, claims | scaled)
@@ -272,10 +274,12 @@ class Scheduler:
 
     def _probed(self, event: m.Probed) -> None:
         budgets = {name: pool.budget for name, pool in self.ledger.pools.items()}
-        self.ledger.set_seats(event.seats)
+        self.ledger.set_devices(event.devices)
         for instance in list(self.instances):
-            seats = (self.ledger.seats.get(name) for name in instance.devices)
-            if any(not seat or instance.unit.shape.build in seat.refusals for seat in seats):
+            devices = (self.ledger.devices.get(name) for name in instance.devices)
+            if any(
+                not device or instance.variant.spec.build in device.refusals for device in devices
+            ):
                 self._drain(instance, "device_lost")
         if any(pool.budget < budgets.get(name, 0) for name, pool in self.ledger.pools.items()):
             self._shed("config")
@@ -290,13 +294,15 @@ class Scheduler:
                     excess -= instance.claims[name]
                     self._drain(instance, reason)
 
-    def _repin(self, unit: Unit) -> None:
+    def _repin(self, variant: ScheduledVariant) -> None:
         """Of a pinned variant's instances, the best one is pinned. Its replicas come and go."""
-        live = [i for i in unit.instances if not i.leaving]
+        live = [i for i in variant.instances if not i.leaving]
         keep = (
-            min(live, key=preference) if live and unit.policy.pinned and not unit.retired else None
+            min(live, key=preference)
+            if live and variant.policy.pinned and not variant.retired
+            else None
         )
-        for instance in unit.instances:
+        for instance in variant.instances:
             if instance.pinned != (instance is keep):
                 self.ledger.remove(instance)
                 instance.pinned = instance is keep
@@ -309,7 +315,7 @@ class Scheduler:
             if instance.state == "asleep" or not (
                 instance.busy or instance.pinned or instance.leaving
             ):
-                due = instance.last_used + instance.unit.policy.idle_timeout
+                due = instance.last_used + instance.variant.policy.idle_timeout
                 if due <= self._now:
                     self._drain(instance, "idle")
                 else:

@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from infermux.core.backoff import Backoff
-from infermux.core.engine import MemoryEstimate, Sleep
+from infermux.core.engine import MemoryEstimate, Sleep, VariantId
 from infermux.core.errors import InfermuxError
 
 Reason = Literal["evicted", "idle", "requested", "config", "moved", "device_lost", "died"]
 # An instance that took a second longer to load is kept as if it had been used this much later.
 RELOAD_WORTH = 10
-# So is one that took a second longer to read its latest conversations, up to these limits.
-_WARM_CONVERSATIONS, _MOST_WARMTH = 4, 120
+# So is one that took a second longer to prefill its latest conversations, up to these limits.
+_COSTED_CONVERSATIONS, _MOST_PREFILL_SECONDS = 4, 120
 ANY_ENGINE = ""
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
+class DeviceBudget:
     """A device that can be given work. Each one has a memory pool, named by its id."""
 
     id: str
@@ -33,7 +33,7 @@ class Seat:
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
+class LoadSpec:
     """What decides a variant's size and place."""
 
     engine: str
@@ -52,14 +52,14 @@ class Shape:
     longest: int | None = None
     card_counts: tuple[int, ...] = ()
     sleep: Sleep | None = None
-    # True if it runs another installation than the one that the seats' refusals describe.
+    # True if it runs another installation than the one that the devices' refusals describe.
     own_program: bool = False
-    # True if the prompts that it has read survive its unloading.
+    # True if its KV cache survives its unloading.
     saves_state: bool = False
 
     @property
     def build(self) -> str:
-        """Its key in a seat's refusals."""
+        """Its key in a device's refusals."""
         return ANY_ENGINE if self.own_program else self.engine
 
     def window(self, context: int | None) -> float:
@@ -77,15 +77,14 @@ class Policy:
 
 
 @dataclass(eq=False, slots=True)
-class Unit:
-    """A variant. Whatever it holds by kind is by kind of device."""
+class ScheduledVariant:
+    """The scheduler's view of a variant. Whatever it holds by kind is by kind of device."""
 
+    id: VariantId
     name: str
-    shape: Shape
+    spec: LoadSpec
     policy: Policy = Policy()
     instances: list["Instance"] = field(default_factory=list)
-    # What the gateway knows of it. The scheduler never looks.
-    owner: object = field(default=None, repr=False)
     # True once the config no longer has it. It still serves the requests that it was chosen for.
     retired: bool = False
     # Measured bytes by kind, in place of the estimate's `fixed` and `per_slot`.
@@ -93,7 +92,7 @@ class Unit:
     backoff: dict[str, Backoff] = field(default_factory=dict)
     crashes: dict[str, Backoff] = field(default_factory=dict)
     # Kinds on which a load ran out of memory, and whether its one retry is still to come.
-    cramped: dict[str, bool] = field(default_factory=dict)
+    ran_out: dict[str, bool] = field(default_factory=dict)
     # The instance that last served each recent conversation, by epoch.
     conversations: dict[int, int] = field(default_factory=dict)
 
@@ -102,7 +101,7 @@ class Unit:
 class Plan:
     """Where a new instance would go, and what must leave first."""
 
-    unit: Unit
+    variant: ScheduledVariant
     kind: str
     devices: tuple[str, ...]
     context: int | None
@@ -122,7 +121,7 @@ class Instance:
     """One load of a variant. A later load is another instance, with a later epoch."""
 
     epoch: int
-    unit: Unit
+    variant: ScheduledVariant
     kind: str
     devices: tuple[str, ...]
     context: int | None
@@ -138,14 +137,14 @@ class Instance:
     # Once this is set it takes no new lease, and stops when its last one ends.
     leaving: Reason | None = None
     # Why it died, if it did.
-    last_words: str = ""
+    death_reason: str = ""
     # The instance on a worse device that is to leave when this one is ready.
     replaces: "Instance | None" = None
     ready_at: float = math.inf
     last_used: float = 0.0
     load_seconds: float = 0.0
-    # The seconds spent reading each recent conversation, which evicting it would throw away.
-    warmth: dict[int | None, float] = field(default_factory=dict)
+    # Seconds of prefill for each recent conversation, which evicting it would throw away.
+    prefill_cost: dict[int | None, float] = field(default_factory=dict)
     # Its place in the order of eviction: lowest first.
     rank: tuple[int, float] = (3, 0.0)
 
@@ -154,21 +153,23 @@ class Instance:
         return self.leases > 0 or self.state == "loading"
 
     def rerank(self) -> None:
-        worth = self.last_used + RELOAD_WORTH * (self.load_seconds + sum(self.warmth.values()))
-        going = self.state == "stopping" or self.leaving or self.unit.retired
+        worth = self.last_used + RELOAD_WORTH * (
+            self.load_seconds + sum(self.prefill_cost.values())
+        )
+        going = self.state == "stopping" or self.leaving or self.variant.retired
         self.rank = (2 * self.busy + (not going), worth)
 
-    def has_read(self, ticket: "Ticket") -> None:
-        shape, warmth = self.unit.shape, self.warmth
-        if shape.saves_state or not shape.devices or not ticket.prefill_seconds:
+    def note_prefill(self, ticket: "Ticket") -> None:
+        spec, prefill_cost = self.variant.spec, self.prefill_cost
+        if spec.saves_state or not spec.devices or not ticket.prefill_seconds:
             return
-        seconds = warmth.pop(ticket.conversation, 0) + ticket.prefill_seconds
-        warmth[ticket.conversation] = min(seconds, _MOST_WARMTH)
-        if len(warmth) > _WARM_CONVERSATIONS:
-            del warmth[next(iter(warmth))]
+        seconds = prefill_cost.pop(ticket.conversation, 0) + ticket.prefill_seconds
+        prefill_cost[ticket.conversation] = min(seconds, _MOST_PREFILL_SECONDS)
+        if len(prefill_cost) > _COSTED_CONVERSATIONS:
+            del prefill_cost[next(iter(prefill_cost))]
 
     def holds(self, tokens: int) -> bool:
-        return tokens < self.unit.shape.window(self.context)
+        return tokens < self.variant.spec.window(self.context)
 
 
 @dataclass(eq=False, slots=True)
@@ -176,13 +177,13 @@ class Ticket:
     """One generation that needs an instance."""
 
     # The variants that could serve it, best first, each with the prompt's length (0 if unknown).
-    candidates: tuple[tuple[Unit, int], ...]
+    candidates: tuple[tuple[ScheduledVariant, int], ...]
     conversation: int | None = None
     arrived: float = 0.0
     # What it is waiting to load, kept so that the same instances go on draining.
     plan: Plan | None = None
     instance: Instance | None = None
     # Why earlier variants could not serve it, once it has its instance.
-    passed: dict[Unit, InfermuxError] = field(default_factory=dict)
-    # How long the instance took to read its prompt. Set this before it leaves.
+    passed: dict[ScheduledVariant, InfermuxError] = field(default_factory=dict)
+    # How long the instance took for its prefill. Set this before it leaves.
     prefill_seconds: float = 0.0

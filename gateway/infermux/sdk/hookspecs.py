@@ -5,7 +5,10 @@ from collections.abc import Iterable
 import pluggy
 
 from infermux.core.devices import DeviceProbe
+from infermux.core.dialect import Dialect, OperationSpec
 from infermux.core.engine import Engine
+from infermux.prompting.parsing.syntax import ToolSyntax
+from infermux.weights.formats.base import WeightsFormat
 
 hookspec = pluggy.HookspecMarker("infermux")
 hookimpl = pluggy.HookimplMarker("infermux")
@@ -20,4 +23,28 @@ def infermux_engines() -> Iterable[Engine]:
 @hookspec
 def infermux_devices() -> Iterable[DeviceProbe]:
     """Return the device probes that this plugin provides."""
+    raise NotImplementedError
+
+
+@hookspec
+def infermux_operations() -> Iterable[OperationSpec]:
+    """Return the operations that this plugin adds, each with its routes."""
+    raise NotImplementedError
+
+
+@hookspec
+def infermux_dialects() -> Iterable[Dialect]:
+    """Return the client APIs that this plugin adds."""
+    raise NotImplementedError
+
+
+@hookspec
+def infermux_tool_syntaxes() -> Iterable[type[ToolSyntax]]:
+    """Return the tool syntaxes that this plugin adds."""
+    raise NotImplementedError
+
+
+@hookspec
+def infermux_formats() -> Iterable[WeightsFormat]:
+    """Return the formats of weights that this plugin adds."""
     raise NotImplementedError

@@ -1,7 +1,9 @@
 """A real gateway on a loopback port, in a thread of the test's own process."""
 
 import contextlib
+import functools
 import json
+import ssl
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-import uvloop
 from msgspec import structs
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -17,6 +18,7 @@ from infermux.config.load import load_config, parse_config
 from infermux.core.units import Duration
 from infermux.registry import Plugins
 from infermux.server import Server
+from infermux.system import loop
 
 PATIENCE = 300
 
@@ -57,6 +59,12 @@ class RunningGateway:
         )
 
 
+@functools.cache
+def _trust() -> ssl.SSLContext:
+    """Loading the certificates would be a third of the work of starting a gateway."""
+    return httpx.create_ssl_context(trust_env=False)
+
+
 def _chat_body(text: str, fields: dict[str, Any]) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": text}], **fields}
 
@@ -77,11 +85,13 @@ def run_gateway(
     server = Server(
         structs.replace(parsed, server=listening), Plugins(plugins, installed=installed)
     )
-    thread = threading.Thread(target=lambda: uvloop.run(server.run_until_stopped()), daemon=True)
+    thread = threading.Thread(target=lambda: loop.run(server.run_until_stopped()), daemon=True)
     thread.start()
     try:
         wait_until(lambda: server.started or not thread.is_alive())
-        with httpx.Client(base_url=server.url, timeout=PATIENCE, trust_env=False) as http:
+        with httpx.Client(
+            base_url=server.url, timeout=PATIENCE, trust_env=False, verify=_trust()
+        ) as http:
             yield RunningGateway(server.url, http)
     finally:
         server.should_exit = True

@@ -17,18 +17,19 @@ from infermux.sdk import (
     MemoryEstimate,
     Model,
     Placement,
-    Program,
     TokenBackend,
     Variant,
     Weights,
+    WeightsFormat,
     hookimpl,
     open_token_model,
-    read_program,
     side_folder,
 )
 from infermux_plugins.executorch.adb import INSTALL_ADB, AdbProbe
+from infermux_plugins.executorch.format import PteFormat
 from infermux_plugins.executorch.options import Options
 from infermux_plugins.executorch.phone import PhoneBackend
+from infermux_plugins.executorch.program import Program, read_program
 
 _PACKAGE = "executorch==1.4.1"
 _INSTALL = f"it needs `pip install {_PACKAGE} 'torch==2.13.*'`."
@@ -132,3 +133,8 @@ def infermux_engines() -> list[Engine]:
 @hookimpl
 def infermux_devices() -> list[DeviceProbe]:
     return [AdbProbe()]
+
+
+@hookimpl
+def infermux_formats() -> list[WeightsFormat]:
+    return [PteFormat()]

@@ -13,29 +13,29 @@ from executorch.extension.pybindings import portable_lib
 from numpy.typing import NDArray
 
 from infermux.sdk import (
-    Choice,
-    Choices,
     InvalidModel,
     Job,
     JsonTokenizer,
     SerialBackend,
+    StepSampler,
+    StepSamplers,
     Weights,
     common_prefix,
     quote,
-    read_program,
 )
 from infermux_plugins.executorch.options import Options
+from infermux_plugins.executorch.program import read_program
 
 _KERNELS = ("extension/llm/custom_ops/*custom_ops_aot_lib.*", "kernels/quantized/*_ops_aot_lib.*")
 # Operators that show a cache to be a ring, in which new tokens overwrite old ones.
 _RING = ("with_indices", "remainder")
 
 
-class HostBackend(SerialBackend[Choice]):
+class HostBackend(SerialBackend[StepSampler]):
     def __init__(self, weights: Weights, options: Options, threads: int) -> None:
         super().__init__()
         self.tokenizer = JsonTokenizer(weights)
-        self._choices = Choices(self.tokenizer)
+        self._samplers = StepSamplers(self.tokenizer)
         self._files = [str(file) for file in weights.files]
         program = read_program(weights.path)
         tokens, positions = program.methods["forward"]
@@ -76,11 +76,11 @@ class HostBackend(SerialBackend[Choice]):
         logits = self._module.forward((torch.tensor([tokens]), torch.tensor(positions)))[0]
         return np.array(logits.float().numpy().reshape(-1, logits.shape[-1])[-1])
 
-    def prepare(self, job: Job) -> Choice:
-        return self._choices(job)
+    def prepare(self, job: Job) -> StepSampler:
+        return self._samplers(job)
 
-    def serve(self, job: Job, prepared: Choice) -> None:
-        # The last token is always read again, for its logits.
+    def serve(self, job: Job, prepared: StepSampler) -> None:
+        # The last token is always evaluated again, for its logits.
         keep = common_prefix(self._held, job.tokens[:-1])
         if keep < len(self._held) and not self._rewinds:
             keep = 0
@@ -88,15 +88,15 @@ class HostBackend(SerialBackend[Choice]):
             self._module = None
             self._module = portable_lib._load_for_executorch(*self._files)
         del self._held[keep:]
-        job.cached, unread = keep, job.tokens[keep:]
+        job.cached, pending = keep, job.tokens[keep:]
         while self.wanted(job):
-            tokens, unread = unread[: self._batch], unread[self._batch :]
+            tokens, pending = pending[: self._batch], pending[self._batch :]
             logits = self._step(tokens, len(self._held))
             self._held += tokens
-            if not unread:
+            if not pending:
                 if (token := prepared(logits)) is None:
                     return
-                unread = [token]
+                pending = [token]
 
     def close(self) -> None:
         self._module = None

@@ -23,15 +23,15 @@ from infermux.sdk import (
     Weights,
     as_arguments,
     read_metadata,
-    read_program,
     side_folder,
 )
 from infermux_plugins.executorch.adb import Abandoned, Phone
 from infermux_plugins.executorch.options import Options
+from infermux_plugins.executorch.program import read_program
 
 ROOT = "/data/local/tmp/infermux"
 _PROMPT, _REPLY = "prompt.tokens", "reply.txt"
-# Allowed for loading the model, and then for each token read or written.
+# Allowed for loading the model, and then for each token of prefill or decode.
 _LOAD_SECONDS, _TOKEN_SECONDS = 300, 1
 # The runner's name for each architecture in a config.json.
 _VERSIONS = {

@@ -16,9 +16,11 @@ from infermux.sdk import (
     Placement,
     TokenBackend,
     Variant,
+    WeightsFormat,
     hookimpl,
     open_token_model,
 )
+from infermux_plugins.litert.format import BundleFormat
 from infermux_plugins.litert.info import Info, read_info
 from infermux_plugins.litert.options import Options
 
@@ -27,7 +29,7 @@ _BACKENDS = dict.fromkeys(("cuda", "rocm", "metal", "intel-gpu"), "gpu") | {
     "cpu": "cpu",
     "npu": "npu",
 }
-_SENSES: tuple[Modality, ...] = ("text", "image", "audio")
+_MODALITIES: tuple[Modality, ...] = ("text", "image", "audio")
 # What the runtime itself gives a bundle that names no length.
 _USUAL_CONTEXT = 4096
 # A bundle doesn't give the size of its cache. SmolLM2's takes 45 KiB a token.
@@ -54,7 +56,7 @@ class LiteRtEngine(Engine):
         context = _longest(info)
         return Capabilities(
             # A bundle without the encoder would take an image or a sound, and ignore it.
-            modalities=frozenset(sense for sense in _SENSES if sense in info.backends),
+            modalities=frozenset(modality for modality in _MODALITIES if modality in info.backends),
             features=frozenset({"completion", "response_format", "tools"}),
             context=context,
             memory=MemoryEstimate(
@@ -103,3 +105,8 @@ def _refusals(info: Info, options: Options) -> dict[str, str]:
 @hookimpl
 def infermux_engines() -> list[Engine]:
     return [LiteRtEngine()]
+
+
+@hookimpl
+def infermux_formats() -> list[WeightsFormat]:
+    return [BundleFormat()]

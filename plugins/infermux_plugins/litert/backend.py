@@ -22,9 +22,9 @@ from infermux.sdk import (
     Weights,
     content_token,
     quote,
-    read_bundle,
     samples,
 )
+from infermux_plugins.litert.bundle import read_bundle
 from infermux_plugins.litert.info import Info
 from infermux_plugins.litert.messages import VERBATIM, Channels, media_marker, message
 from infermux_plugins.litert.schemas import Constraint
@@ -67,7 +67,7 @@ class Backend(SerialBackend[_Task]):
         self._session: _Session | None = None
 
     def media_tokens(self, media: Media) -> MediaTokens:
-        """At most so many. The true count is known once the prompt has been read."""
+        """At most so many. The true count is known after the prefill."""
         if media.modality == "image":
             size = self._info.image_tokens if self._info.image_tokens > 0 else _IMAGE_TOKENS
         else:
@@ -91,8 +91,8 @@ class Backend(SerialBackend[_Task]):
     def serve(self, job: Job, prepared: _Task) -> None:
         reply = None
         try:
-            session, unread = self._resume(job, prepared)
-            reply = self._write(job, prepared, session, unread)
+            session, pending = self._resume(job, prepared)
+            reply = self._write(job, prepared, session, pending)
         except RuntimeError as error:
             said = quote(str(error).partition("\n")[0], 300)
             raise EngineFailed(f"LiteRT-LM failed: {said}.", "Retry.") from None
@@ -105,16 +105,16 @@ class Backend(SerialBackend[_Task]):
             session.media = [content_token(item) for item in job.media]
 
     def _resume(self, job: Job, task: _Task) -> tuple[_Session, str]:
-        """A conversation, and the text that it has yet to read."""
+        """A conversation, and the text that it has yet to prefill."""
         sampling, session = job.sampling, self._session
         settings = sampling.temperature, sampling.top_k, sampling.top_p, bool(task.constraint)
         # A seed takes effect only in a new conversation.
         if session and session.settings == settings and sampling.seed is None:
             media = [content_token(item) for item in job.media[: len(session.media)]]
             for end in map(self.tokenizer.spell, self.tokenizer.vocabulary.ends):
-                unread = task.text.removeprefix(session.text + end)
-                if 0 < len(unread) < len(task.text) and media == session.media:
-                    return session, unread
+                pending = task.text.removeprefix(session.text + end)
+                if 0 < len(pending) < len(task.text) and media == session.media:
+                    return session, pending
         self._forget()
         guidance = litert_lm.LiteRtLmConstraintProviderType.LL_GUIDANCE
         held = litert_lm.ConstrainedDecodingConfig(enable=False, provider=guidance)
@@ -146,18 +146,18 @@ class Backend(SerialBackend[_Task]):
             seed=secrets.randbits(31) if sampling.seed is None else sampling.seed % 2**31,
         )
 
-    def _write(self, job: Job, task: _Task, session: _Session, unread: str) -> str | None:
+    def _write(self, job: Job, task: _Task, session: _Session, pending: str) -> str | None:
         """The reply, if the conversation's cache holds exactly that and can go on."""
         conversation, constraint = session.conversation, task.constraint
         media = job.media[len(session.media) :]
         job.cached = conversation.token_count if session.text else 0
         chunks = conversation.send_message_async(
-            message(unread, media, self._markers),
+            message(pending, media, self._markers),
             max_output_tokens=task.max_tokens,
             repetition_penalty_config=_penalties(job.sampling),
             response_format=constraint and litert_lm.ResponseFormat.json(constraint.schema),
         )
-        channels, reply, sent = Channels(self._channels, unread), "", 0
+        channels, reply, sent = Channels(self._channels, pending), "", 0
         with self._watching(job, conversation):
             for text in filter(None, map(channels.text_of, chunks)):
                 reply += text

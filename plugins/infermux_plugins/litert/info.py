@@ -14,7 +14,7 @@ sys.path.append(sys.argv[1])
 import litert_lm
 with litert_lm.ModelInfo(sys.argv[2]) as info:
     kinds, takes = litert_lm.LiteRtLmModality, info.input_modalities
-    senses = {"text": (kinds.TEXT, True), "image": (kinds.VISION, takes.vision),
+    modalities = {"text": (kinds.TEXT, True), "image": (kinds.VISION, takes.vision),
               "audio": (kinds.AUDIO, takes.audio)}
     print(json.dumps({
         "context": info.max_context_tokens,
@@ -22,7 +22,7 @@ with litert_lm.ModelInfo(sys.argv[2]) as info:
         "speculates": bool(info.llm and info.llm.has_speculative_decoding_support()),
         "image_tokens": info.max_vision_token_budget,
         "backends": {name: info.supported_backends_for_modality(kind)
-                     for name, (kind, taken) in senses.items() if taken},
+                     for name, (kind, taken) in modalities.items() if taken},
     }))
 """
 

@@ -22,14 +22,14 @@ def load_engine(variant: Variant, info: Info, backend: str, context: int, thread
             return litert_lm.Backend.GPU()
         return litert_lm.Backend.CPU(thread_count=threads)
 
-    def encoder(sense: str) -> Any:
+    def encoder(modality: str) -> Any:
         """It goes with the language model if it can, and is loaded when it is first needed."""
-        if sense not in info.backends or sense not in (variant.modalities or info.backends):
+        if modality not in info.backends or modality not in (variant.modalities or info.backends):
             return None
-        able = info.backends[sense] or ["cpu"]
+        able = info.backends[modality] or ["cpu"]
         if not (allowed := [name for name in (backend, "cpu") if name in able]):
-            cause = f"The bundle's {sense} encoder runs only on the {able[0].upper()}."
-            raise InvalidModel(cause, f"Use that device, or leave {sense} out of `modalities`.")
+            cause = f"The bundle's {modality} encoder runs only on the {able[0].upper()}."
+            raise InvalidModel(cause, f"Use that device, or leave {modality} out of `modalities`.")
         return named(allowed[0])
 
     litert_lm.set_min_log_severity(litert_lm.LogSeverity.ERROR)

@@ -21,15 +21,15 @@ VERBATIM = (
 _BEFORE, _AFTER = "qzbefore", "qzafter"
 
 
-def media_marker(engine: Any, sense: str) -> str:
+def media_marker(engine: Any, modality: str) -> str:
     """What the bundle's own template writes for an image or a sound."""
     before, after = ({"type": "text", "text": text} for text in (_BEFORE, _AFTER))
     with engine.create_conversation(automatic_tool_calling=False) as conversation:
-        probe = {"role": "user", "content": [before, {"type": sense, "blob": ""}, after]}
+        probe = {"role": "user", "content": [before, {"type": modality, "blob": ""}, after]}
         text: str = conversation.render_message_to_string(probe)
     marker = text.partition(_BEFORE)[2].partition(_AFTER)[0]
     if not marker.strip():
-        cause = f"The bundle's chat template has no place for {sense} input."
+        cause = f"The bundle's chat template has no place for {modality} input."
         raise InvalidModel(cause, "Leave that out of the variant's `modalities`.")
     return marker
 

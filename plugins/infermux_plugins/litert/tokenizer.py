@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from infermux.sdk import Bundle, InvalidModel, JsonTokenizer, Tokenizer, Vocabulary, Weights
+from infermux.sdk import InvalidModel, JsonTokenizer, Tokenizer, Vocabulary, Weights
+from infermux_plugins.litert.bundle import Bundle
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _BYTE = 2, 3, 4, 6
 # The runtime looks for these in a prompt's text, whether or not they are tokens.
 _MEDIA_MARKERS = frozenset(
     f"<{marker}>"
-    for sense in ("image", "audio")
-    for marker in (f"start_of_{sense}", f"{sense}_soft_token", f"|{sense}|")
+    for modality in ("image", "audio")
+    for marker in (f"start_of_{modality}", f"{modality}_soft_token", f"|{modality}|")
 )
 _TURN_MARKERS = frozenset({"<|turn>", "<turn|>", "<start_of_turn>", "<end_of_turn>"})
 

@@ -17,17 +17,16 @@ from infermux.sdk import (
     InvalidModel,
     Launch,
     Model,
-    Operation,
+    ModelSnapshots,
     Placement,
     Sampling,
     ServerEngine,
     ServerModel,
     ServerOptions,
-    Shelf,
-    Site,
     SnapshotBudget,
     Snapshots,
     Variant,
+    Workspace,
     as_arguments,
     device_masks,
     hookimpl,
@@ -84,7 +83,7 @@ class LlamaServerEngine(ServerEngine):
         program = self.program(variant)
         metadata = await asyncio.to_thread(read_metadata, variant.weights)
         library = LibraryOptions(gpu_layers=options.gpu_layers, kv_type=options.kv_type)
-        operations: set[Operation] = {variant.task or metadata.operation}
+        operations = {variant.task or metadata.operation}
         memory = estimate(variant.weights, metadata, library, generates="generate" in operations)
         memory = await asyncio.to_thread(with_draft, memory, variant.draft, library)
         if "audio" in metadata.modalities:
@@ -123,12 +122,12 @@ class LlamaServerEngine(ServerEngine):
             model = await stack.enter_async_context(super().open(variant, placement))
             if (await self.inspect(variant)).saves_state and placement.snapshots.disk:
                 assert isinstance(model, ServerModel)
-                shelf = await asyncio.to_thread(self._shelf, variant, placement)
+                snapshots = await asyncio.to_thread(self._snapshots_of, variant, placement)
                 slots = min(variant.options.parallel, placement.slots)
-                await stack.enter_async_context(carried_over(model, shelf, slots))
+                await stack.enter_async_context(carried_over(model, snapshots, slots))
             yield model
 
-    def _shelf(self, variant: Variant, placement: Placement) -> Shelf:
+    def _snapshots_of(self, variant: Variant, placement: Placement) -> ModelSnapshots:
         assert variant.weights
         program = self.program(variant)
         build = program, Path(program[0]).stat().st_mtime_ns
@@ -136,9 +135,9 @@ class LlamaServerEngine(ServerEngine):
         settings = self.name, build, variant.model, layout
         # It reads and writes only files, so memory would be no quicker.
         budget = SnapshotBudget(disk=placement.snapshots.disk)
-        return self._snapshots.shelf(variant.weights, settings, budget)
+        return self._snapshots.for_model(variant.weights, settings, budget)
 
-    async def launch(self, variant: Variant, placement: Placement, site: Site) -> Launch:
+    async def launch(self, variant: Variant, placement: Placement, workspace: Workspace) -> Launch:
         assert variant.weights
         options: Options = variant.options
         metadata = await asyncio.to_thread(read_metadata, variant.weights)
@@ -147,8 +146,8 @@ class LlamaServerEngine(ServerEngine):
             "--model": variant.weights.path,
             "--mmproj": variant.weights.projector,
             "--alias": "model",
-            "--host": site.socket if on_socket else "127.0.0.1",
-            "--port": site.port,
+            "--host": workspace.socket if on_socket else "127.0.0.1",
+            "--port": workspace.port,
             "--ctx-size": placement.context,
             "--parallel": min(options.parallel, placement.slots),
             "--threads": placement.threads,
@@ -161,13 +160,13 @@ class LlamaServerEngine(ServerEngine):
         }
         switches = ["--kv-unified", "--jinja", "--offline"]
         if not _takes_placeholders(self.program(variant)):
-            flags["--slot-save-path"] = site.folder
+            flags["--slot-save-path"] = workspace.folder
         if variant.draft:
             flags |= {"--model-draft": variant.draft.path, "--spec-type": "draft-simple"}
         for name, value in msgspec.to_builtins(metadata.sampling.over(_NEUTRAL)).items():
             flags[_SAMPLING_FLAGS.get(name, f"--{name.replace('_', '-')}")] = value
         if variant.chat_template:
-            flags["--chat-template-file"] = site.write("template.jinja", variant.chat_template)
+            flags["--chat-template-file"] = workspace.write("template.jinja", variant.chat_template)
         if (task := variant.task or metadata.operation) in ("embed", "rerank"):
             # An input must fit in one batch.
             flags |= dict.fromkeys(("--batch-size", "--ubatch-size"), placement.context)
@@ -188,7 +187,7 @@ class LlamaServerEngine(ServerEngine):
                 flags["--tensor-split"] = ",".join(str(size >> 20) for size in placement.memory)
         return Launch(
             args=[*as_arguments(flags), *switches],
-            env=masks | {"LLAMA_API_KEY": site.key},
+            env=masks | {"LLAMA_API_KEY": workspace.key},
             on_socket=on_socket,
         )
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from infermux.sdk import SHORTEST_SNAPSHOT, InfermuxError, ServerModel, Shelf, Snapshot
+from infermux.sdk import SHORTEST_SNAPSHOT, InfermuxError, ModelSnapshots, ServerModel, Snapshot
 
 _FILE = "slot.bin"
 _SECONDS = 120
@@ -19,12 +19,14 @@ class _Saved(msgspec.Struct):
 
 
 @contextlib.asynccontextmanager
-async def carried_over(model: ServerModel, shelf: Shelf, slots: int) -> AsyncIterator[None]:
+async def carried_over(
+    model: ServerModel, snapshots: ModelSnapshots, slots: int
+) -> AsyncIterator[None]:
     """Fill the slots with the model's last ones, and save them again at the end.
 
-    The server matches prompts to slots itself. Either step may fail, and only costs a rereading.
+    The server matches prompts to slots itself. Either step may fail, and only costs a prefill.
     """
-    file = model.site.folder / _FILE
+    file = model.workspace.folder / _FILE
 
     async def act(slot: int, action: str) -> bytes:
         async with asyncio.timeout(_SECONDS):
@@ -32,9 +34,9 @@ async def carried_over(model: ServerModel, shelf: Shelf, slots: int) -> AsyncIte
             return await model.call("POST", url, {"filename": _FILE})
 
     restored = []
-    for slot, snapshot in enumerate(shelf.all()[:slots]):
+    for slot, snapshot in enumerate(snapshots.all()[:slots]):
         with contextlib.suppress(InfermuxError, TimeoutError, OSError):
-            if await asyncio.to_thread(_unpack, shelf, snapshot, file):
+            if await asyncio.to_thread(_unpack, snapshots, snapshot, file):
                 # One that it refuses is replaced as well.
                 restored.append(snapshot)
                 await act(slot, "restore")
@@ -46,17 +48,17 @@ async def carried_over(model: ServerModel, shelf: Shelf, slots: int) -> AsyncIte
             for slot in range(slots):
                 saved = msgspec.json.decode(await act(slot, "save"), type=_Saved)
                 if saved.n_saved >= SHORTEST_SNAPSHOT:
-                    await asyncio.to_thread(_pack, shelf, file)
+                    await asyncio.to_thread(_pack, snapshots, file)
             for snapshot in restored:
-                await asyncio.to_thread(shelf.discard, snapshot)
-            await asyncio.to_thread(shelf.flush)
+                await asyncio.to_thread(snapshots.discard, snapshot)
+            await asyncio.to_thread(snapshots.flush)
 
 
-def _unpack(shelf: Shelf, snapshot: Snapshot, file: Path) -> bool:
-    return bool((read := shelf.read(snapshot)) and file.write_bytes(read[0]))
+def _unpack(snapshots: ModelSnapshots, snapshot: Snapshot, file: Path) -> bool:
+    return bool((read := snapshots.read(snapshot)) and file.write_bytes(read[0]))
 
 
-def _pack(shelf: Shelf, file: Path) -> None:
+def _pack(snapshots: ModelSnapshots, file: Path) -> None:
     with file.open("rb") as source:
         # The file is opaque, so its one token is only a name that no other snapshot has.
-        shelf.save([secrets.randbits(63)], 1, file.stat().st_size, source.readinto)
+        snapshots.save([secrets.randbits(63)], 1, file.stat().st_size, source.readinto)

@@ -12,8 +12,8 @@ from infermux.sdk import (
     JobQueue,
     Media,
     MediaTokens,
+    ModelSnapshots,
     Sampler,
-    Shelf,
     common_prefix,
 )
 from infermux_plugins.llamacpp.drafting import Drafter, DraftModel
@@ -21,19 +21,24 @@ from infermux_plugins.llamacpp.native import Llama, Span
 from infermux_plugins.llamacpp.projector import Piece
 from infermux_plugins.llamacpp.slots import Slot, Slots, Task
 
-# A prompt waits for one that is being read if that saves it this many tokens.
+# A prompt waits for one in prefill if that saves it this many tokens.
 _WORTH_WAITING = 32
 
 
 class Batcher:
     def __init__(
-        self, llama: Llama, shelf: Shelf, *, speculate: bool, draft: DraftModel | None = None
+        self,
+        llama: Llama,
+        snapshots: ModelSnapshots,
+        *,
+        speculate: bool,
+        draft: DraftModel | None = None,
     ) -> None:
         self._llama = llama
         self.tokenizer = llama.tokenizer
         self._queue: JobQueue[Task] = JobQueue()
-        self._slots = Slots(llama, shelf)
-        # A wrong guess has to be taken back, which a recurrent state does not allow.
+        self._slots = Slots(llama, snapshots)
+        # A rejected draft has to be taken back, which a recurrent state does not allow.
         self._speculates = speculate and not llama.recurrent
         self._draft = draft
         self._threads = 2**31
@@ -98,14 +103,16 @@ class Batcher:
             full = self._crowded or needed >= self._llama.capacity
             if len(running) == len(self._slots) or (running and full):
                 return
-            reading = (slot.task for slot in self._slots if slot.task and slot.unread > 1)
-            coming = max((common_prefix(other.tokens, task.tokens) for other in reading), default=0)
+            prefilling = (slot.task for slot in self._slots if slot.task and slot.pending > 1)
+            coming = max(
+                (common_prefix(other.tokens, task.tokens) for other in prefilling), default=0
+            )
             if coming < self._slots.best_prefix(task.tokens)[1] + _WORTH_WAITING:
                 waiting.remove(task)
                 self._slots.begin(task)
 
     def _read_media(self) -> None:
-        """Read one piece, if any prompt has come to one. It cannot share a batch with tokens."""
+        """Prefill one piece, if any prompt has come to one. It cannot share a batch with tokens."""
         slot = next((slot for slot in self._slots.busy() if not slot.ready), None)
         if slot is None or (task := slot.task) is None:
             return
@@ -126,9 +133,9 @@ class Batcher:
         self._make_room(1)
 
     def _step(self) -> None:
-        slots = sorted((slot for slot in self._slots if slot.ready), key=lambda slot: slot.unread)
+        slots = sorted((slot for slot in self._slots if slot.ready), key=lambda slot: slot.pending)
         room = self._llama.batch_size
-        if slots[0].unread == 1:
+        if slots[0].pending == 1:
             # Replies wait for the whole step, so prompts get less of it while any is being written.
             room = min(room, max(room // 8, 32) + len(slots))
         if len(slots) == 1 and self._speculate(slots[0]):
@@ -149,7 +156,7 @@ class Batcher:
     def _speculate(self, slot: Slot) -> bool:
         """Check a draft, if there is one. Beside other replies, it would only slow them."""
         task, start = slot.task, len(slot.tokens)
-        if not (task and task.drafter and task.generated and slot.unread == 1):
+        if not (task and task.drafter and task.generated and slot.pending == 1):
             return False
         room = min(task.job.max_tokens - task.generated, self._llama.batch_size) - 1
         if not (draft := task.drafter.draft(task.tokens, room)):
@@ -160,9 +167,9 @@ class Batcher:
             if not self._slots.clear_idle():
                 return False
         task.job.drafted += len(draft)
-        for read, logits, guess in zip(tokens, results[0], [*draft, None], strict=True):
+        for read, logits, drafted in zip(tokens, results[0], [*draft, None], strict=True):
             slot.tokens.append(read)
-            if not self._write(slot, logits) or task.tokens[-1] != guess:
+            if not self._write(slot, logits) or task.tokens[-1] != drafted:
                 break
             task.job.accepted += 1
         self._llama.truncate(slot.sequence, len(slot.tokens))
@@ -194,7 +201,7 @@ class Batcher:
         busy = self._slots.busy()
         if tried > len(busy):
             return max(tried // 2, len(busy))
-        # The newest reply steps aside, and is read again from its own tokens when there is room.
+        # The newest reply steps aside, and its tokens are prefilled again when there is room.
         slot = max(busy, key=lambda slot: slot.used)
         assert slot.task
         if len(busy) > 1:
@@ -210,12 +217,12 @@ class Batcher:
 def _fill(slots: Sequence[Slot], room: int) -> list[Span]:
     spans = []
     for slot in slots:
-        if slot.task and (count := min(slot.unread, room)):
+        if slot.task and (count := min(slot.pending, room)):
             start, checkpoint = len(slot.tokens), slot.task.checkpoint
             end = checkpoint if start < checkpoint < start + count else start + count
             tokens = slot.task.tokens[start:end]
             if slot.task.pieces:
                 tokens = list(itertools.takewhile(lambda token: token >= 0, tokens))
-            spans.append(Span(slot.sequence, start, tokens, int(len(tokens) == slot.unread)))
+            spans.append(Span(slot.sequence, start, tokens, int(len(tokens) == slot.pending)))
             room -= len(tokens)
     return spans

@@ -15,7 +15,7 @@ def load_batcher(variant: Variant, placement: Placement, snapshots: Snapshots) -
     options: Options = variant.options
     layout = options.kv_type, options.flash_attention, options.swa_full, placement.devices[0].kind
     settings = "llamacpp", llama_cpp.__version__, layout, long_rope(variant.weights, placement)
-    shelf = snapshots.shelf(variant.weights, settings, placement.snapshots)
+    saved = snapshots.for_model(variant.weights, settings, placement.snapshots)
     llama, draft = Llama(variant.weights, options, placement), None
     try:
         if variant.draft:
@@ -25,4 +25,4 @@ def load_batcher(variant: Variant, placement: Placement, snapshots: Snapshots) -
     except BaseException:
         llama.close()
         raise
-    return Batcher(llama, shelf, speculate=options.speculate, draft=draft)
+    return Batcher(llama, saved, speculate=options.speculate, draft=draft)

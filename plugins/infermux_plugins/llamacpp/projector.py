@@ -87,7 +87,7 @@ class Projector:
                     tokens += mtmd.mtmd_input_chunk_get_tokens_text(chunk, count)[:size]
                     continue
                 if size > self._batch and mtmd.mtmd_decode_use_non_causal(self.context, chunk):
-                    cause = f"This model reads an image's {size} tokens at once."
+                    cause = f"This model prefills an image's {size} tokens at once."
                     raise InvalidRequest(cause, f"Raise its `options.batch` to {size} or more.")
                 positions = mtmd.mtmd_input_chunk_get_n_pos(chunk)
                 pieces[key - number] = number, positions, size

@@ -1,10 +1,10 @@
-"""The sequences in a context's cache, and the snapshots of those that have had to leave it."""
+"""The sequences in a context's KV cache, and the snapshots of those that have had to leave it."""
 
 import functools
 import itertools
 from dataclasses import dataclass, field
 
-from infermux.sdk import SHORTEST_SNAPSHOT, Job, Sampler, Shelf, Snapshot, common_prefix
+from infermux.sdk import SHORTEST_SNAPSHOT, Job, ModelSnapshots, Sampler, Snapshot, common_prefix
 from infermux_plugins.llamacpp.drafting import Drafter
 from infermux_plugins.llamacpp.native import Llama
 from infermux_plugins.llamacpp.projector import Piece
@@ -53,20 +53,20 @@ class Slot:
     prompt: int = 0
 
     @property
-    def unread(self) -> int:
+    def pending(self) -> int:
         return len(self.task.tokens) - len(self.tokens) if self.task else 0
 
     @property
     def ready(self) -> bool:
-        """Whether it has text to read next."""
+        """Whether it has text to evaluate next."""
         return self.task is not None and self.task.tokens[len(self.tokens)] >= 0
 
 
 class Slots(list[Slot]):
-    def __init__(self, llama: Llama, shelf: Shelf) -> None:
+    def __init__(self, llama: Llama, snapshots: ModelSnapshots) -> None:
         super().__init__(Slot(sequence) for sequence in range(llama.slots))
         self._llama = llama
-        self._shelf = shelf
+        self._snapshots = snapshots
         self._clock = itertools.count(1)
 
     def busy(self) -> list[Slot]:
@@ -84,7 +84,7 @@ class Slots(list[Slot]):
     def begin(self, task: Task) -> None:
         """Give a task a slot, with as much of its prompt as any slot or snapshot holds."""
         donor, keep = self.best_prefix(task.tokens)
-        # Where it parts from what has been read before, whether or not that can be rewound.
+        # Where it parts from what has been prefilled before, whether or not that can be rewound.
         seen = max(_shared(held.tokens, task.tokens) for held in self._everything())
         # A conversation that goes on takes its own slot. One that only starts alike leaves the
         # other's cache alone, and takes the slot that has been idle longest.
@@ -104,24 +104,24 @@ class Slots(list[Slot]):
             task.job.cached = task.size(keep)
         # A sliding or recurrent state could not be rewound to there. The next prompt may well part
         # at the same place, such as the end of a system prompt, and will find it saved.
-        if self._shelf.enabled and seen - keep >= max(SHORTEST_SNAPSHOT, keep // 8):
+        if self._snapshots.enabled and seen - keep >= max(SHORTEST_SNAPSHOT, keep // 8):
             task.checkpoint = seen
 
     def _everything(self) -> list[Slot | Snapshot]:
-        return [*self, *self._shelf.all()]
+        return [*self, *self._snapshots.all()]
 
     def _restore(self, slot: Slot, task: Task, held: int) -> bool:
         """Returns whether any slot has changed."""
         room = self._llama.capacity - sum(other.task.size() for other in self if other.task)
         found = (
             (keep, snapshot)
-            for snapshot in self._shelf.all()
+            for snapshot in self._snapshots.all()
             if (keep := _shared(snapshot.tokens, task.tokens)) >= snapshot.least
             and keep >= held + _WORTH_RESTORING
             and len(snapshot.tokens) <= room
         )
         for _, snapshot in sorted(found, key=lambda pair: (-pair[0], pair[1].size)):
-            if read := self._shelf.read(snapshot):
+            if read := self._snapshots.read(snapshot):
                 break
         else:
             return False
@@ -129,7 +129,7 @@ class Slots(list[Slot]):
         while not self._llama.restore(slot.sequence, read[0]):
             if not self.clear_idle():
                 if not self.busy():
-                    self._shelf.discard(snapshot)
+                    self._snapshots.discard(snapshot)
                 return True
         slot.tokens, task.job.restored = list(snapshot.tokens), read[1]
         return True
@@ -153,12 +153,12 @@ class Slots(list[Slot]):
         """Save every sequence, to disk as well, since the model is about to unload."""
         for slot in sorted(self, key=lambda slot: slot.used):
             self._retire(slot)
-        self._shelf.flush()
+        self._snapshots.flush()
 
     def _retire(self, slot: Slot, keep: int = 0) -> None:
         """Save a sequence that is about to lose all but its first `keep` tokens."""
         llama, length = self._llama, len(slot.tokens)
-        if length - keep < SHORTEST_SNAPSHOT or not self._shelf.enabled:
+        if length - keep < SHORTEST_SNAPSHOT or not self._snapshots.enabled:
             return
         # Once saved, a sliding window cannot be rewound, so that is done now.
         settled = max(slot.prompt - _UNSETTLED, keep, 1)
@@ -174,9 +174,9 @@ class Slots(list[Slot]):
             llama.least_prefix(len(slot.tokens)),
             functools.partial(llama.copy_state, sequence),
         )
-        self._shelf.save(slot.tokens, least, llama.state_size(sequence), fill)
+        self._snapshots.save(slot.tokens, least, llama.state_size(sequence), fill)
 
 
 def _shared(held: list[int], prompt: list[int]) -> int:
-    """A prompt's last token is always read again, for its logits."""
+    """A prompt's last token is always evaluated again, for its logits."""
     return min(common_prefix(held, prompt), len(prompt) - 1)

@@ -15,7 +15,6 @@ from infermux.sdk import (
     JsonTokenizer,
     Metadata,
     Model,
-    Operation,
     Placement,
     PromptCounter,
     Request,
@@ -98,7 +97,7 @@ class OpenVinoEngine(Engine):
             yield model
 
 
-def _for_task(task: Operation, weights: Weights, metadata: Metadata) -> Capabilities:
+def _for_task(task: str, weights: Weights, metadata: Metadata) -> Capabilities:
     if weights.format == "gguf" or (task == "transcribe") != (metadata.operation == "transcribe"):
         cause = f"OpenVINO cannot {task} with {weights.path.name}."
         raise InvalidModel(cause, "Export the model for that with `optimum-cli export openvino`.")

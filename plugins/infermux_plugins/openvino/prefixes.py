@@ -13,7 +13,7 @@ class PrefixTracker:
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
     def cached(self, prompt: Sequence[int]) -> int:
-        # The last token is always read again, for its logits.
+        # The last token is always evaluated again, for its logits.
         count = 0
         for key in self._keys(prompt[:-1]):
             if key not in self._blocks:

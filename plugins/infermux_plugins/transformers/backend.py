@@ -6,8 +6,6 @@ import transformers
 from numpy.typing import NDArray
 
 from infermux.sdk import (
-    Choice,
-    Choices,
     EngineFailed,
     InfermuxError,
     InvalidModel,
@@ -18,43 +16,45 @@ from infermux.sdk import (
     MediaTokens,
     Placement,
     SerialBackend,
+    StepSampler,
+    StepSamplers,
     Variant,
     content_token,
     quote,
 )
 from infermux_plugins.transformers.loading import load_model, sources
+from infermux_plugins.transformers.multimodal import MediaEncoders
 from infermux_plugins.transformers.options import Options
 from infermux_plugins.transformers.ranks import Ranks
 from infermux_plugins.transformers.runner import Order, Runner
-from infermux_plugins.transformers.senses import Senses
 
 
-class Backend(SerialBackend[Choice]):
+class Backend(SerialBackend[StepSampler]):
     def __init__(self, variant: Variant, placement: Placement) -> None:
         super().__init__()
         options: Options = variant.options
         self.tokenizer = _load_tokenizer(variant)
-        self._choices = Choices(self.tokenizer)
-        self._senses = Senses.of(variant)
+        self._samplers = StepSamplers(self.tokenizer)
+        self._encoders = MediaEncoders.of(variant)
         threads = placement.threads
         self._runner: Runner | Ranks
         if (ranks := max(options.tensor_parallel, len(placement.devices))) > 1:
             self._runner = Ranks(variant, placement.devices, ranks, max(threads // ranks, 1))
         else:
             model = load_model(variant, placement.devices[0], threads)
-            self._runner = Runner(model, self._senses, options.batch)
+            self._runner = Runner(model, self._encoders, options.batch)
 
     def media_tokens(self, media: Media) -> MediaTokens:
-        assert self._senses
-        size = len(self._senses.columns(media)["input_ids"])
+        assert self._encoders
+        size = len(self._encoders.columns(media)["input_ids"])
         return MediaTokens([content_token(media)] * size, size)
 
-    def prepare(self, job: Job) -> Choice:
+    def prepare(self, job: Job) -> StepSampler:
         if job.tokens[-1] < 0:
             raise InvalidRequest("The prompt ends with media.", "Add some text after it.")
-        return self._choices(job)
+        return self._samplers(job)
 
-    def serve(self, job: Job, prepared: Choice) -> None:
+    def serve(self, job: Job, prepared: StepSampler) -> None:
         order = Order(job.tokens, job.media, job.max_tokens)
         try:
             self._runner.run(order, _Reply(self, job, prepared))
@@ -70,10 +70,10 @@ class Backend(SerialBackend[Choice]):
 
 
 class _Reply:
-    def __init__(self, backend: Backend, job: Job, choice: Choice) -> None:
+    def __init__(self, backend: Backend, job: Job, choice: StepSampler) -> None:
         self._backend, self._job, self._choice = backend, job, choice
 
-    def reading(self, cached: int) -> bool:
+    def prefilling(self, cached: int) -> bool:
         self._job.cached = cached
         return self._backend.wanted(self._job)
 

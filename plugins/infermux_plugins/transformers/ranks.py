@@ -21,10 +21,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from infermux.sdk import Device, EngineFailed, InfermuxError, Variant, device_masks
+from infermux.sdk import (
+    LOOPBACK_INTERFACE,
+    Device,
+    EngineFailed,
+    InfermuxError,
+    Variant,
+    device_masks,
+)
 from infermux_plugins.transformers.loading import load_model
+from infermux_plugins.transformers.multimodal import MediaEncoders
 from infermux_plugins.transformers.runner import Listener, Order, Runner
-from infermux_plugins.transformers.senses import Senses
 
 _POLL_SECONDS, _EXIT_SECONDS = 0.2, 5
 
@@ -39,7 +46,7 @@ class Ranks:
     ) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="infermux-"))
         self._links: list[connection.Connection] = []
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        loopback = LOOPBACK_INTERFACE
         env = os.environ | device_masks(devices)
         env |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
         env |= {
@@ -97,7 +104,9 @@ class Ranks:
     def run(self, order: Order, listener: Listener) -> None:
         self._tell(order)
         while (said := self._hear()) is not None:
-            self._tell(listener.reading(said) if isinstance(said, int) else listener.choose(said))
+            self._tell(
+                listener.prefilling(said) if isinstance(said, int) else listener.choose(said)
+            )
 
     def close(self) -> None:
         for link in self._links:
@@ -122,7 +131,7 @@ class _Relay:
         _send(self._link, message if self._first else None)
         return pickle.loads(self._link.recv_bytes())
 
-    def reading(self, cached: int) -> bool:
+    def prefilling(self, cached: int) -> bool:
         return bool(self.ask(cached))
 
     def choose(self, logits: NDArray[np.float32]) -> int | None:
@@ -159,7 +168,7 @@ def _serve(folder: Path) -> None:
     torch.distributed.init_process_group(backend, store, rank=rank, world_size=ranks)
     try:
         model = load_model(variant, device, threads, ranks)
-        runner = Runner(model, Senses.of(variant), variant.options.batch)
+        runner = Runner(model, MediaEncoders.of(variant), variant.options.batch)
     except InfermuxError as error:
         _send(link, error.fresh())
         return

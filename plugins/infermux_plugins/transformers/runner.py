@@ -15,7 +15,7 @@ import transformers
 from numpy.typing import NDArray
 
 from infermux.sdk import Media, common_prefix
-from infermux_plugins.transformers.senses import Columns, Senses
+from infermux_plugins.transformers.multimodal import Columns, MediaEncoders
 
 # Given several tokens and a cache, a recurrent layer may silently start afresh.
 _ATTENTION_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
@@ -29,7 +29,7 @@ class Order(NamedTuple):
 
 
 class Listener(Protocol):
-    def reading(self, cached: int) -> bool:
+    def prefilling(self, cached: int) -> bool:
         """Called before each chunk of the prompt. False abandons it."""
 
     def choose(self, logits: NDArray[np.float32]) -> int | None:
@@ -41,8 +41,8 @@ class _Stop(Exception):
 
 
 class Runner:
-    def __init__(self, model: Any, senses: Senses | None, batch: int) -> None:
-        self._model, self._senses, self._batch = model, senses, batch
+    def __init__(self, model: Any, encoders: MediaEncoders | None, batch: int) -> None:
+        self._model, self._encoders, self._batch = model, encoders, batch
         self._cache: Any = None
         self._held: list[int] = []
         # Optimum's models keep their cache inside OpenVINO.
@@ -67,15 +67,15 @@ class Runner:
         tokens, columns = order.tokens, self._columns(order)
         after_media = _after_media(tokens)
         cached = at = self._rewind(tokens, after_media)
-        while at < len(tokens) and listener.reading(cached):
+        while at < len(tokens) and listener.prefilling(cached):
             # Many models take media only in their first pass, and some see all of an image at once.
             end = max(at + self._batch, after_media + 1)
             if not self._resumes:
                 at, end = 0, len(tokens)
             inputs = {name: torch.tensor([column[:end]]) for name, column in columns.items()}
             if at < after_media:
-                assert self._senses
-                inputs |= self._senses.tensors(order.media)
+                assert self._encoders
+                inputs |= self._encoders.tensors(order.media)
             self._held, at = tokens[:end], end
             self._generate(inputs, order.max_tokens, listener if end >= len(tokens) else None)
 
@@ -83,9 +83,9 @@ class Runner:
         """The prompt's true ids, and the model's other inputs for each of them."""
         columns, at = {"input_ids": list(order.tokens)}, 0
         for media in order.media:
-            assert self._senses
+            assert self._encoders
             at = next(i for i in range(at, len(order.tokens)) if order.tokens[i] < 0)
-            own = self._senses.columns(media)
+            own = self._encoders.columns(media)
             for name, values in own.items():
                 column = columns.setdefault(name, [0] * len(order.tokens))
                 column[at : at + len(values)] = values
@@ -94,7 +94,7 @@ class Runner:
 
     def _rewind(self, tokens: list[int], after_media: int) -> int:
         """Cut the cache back to what it shares with the prompt, and return that length."""
-        # The last token is always read again, for its logits.
+        # The last token is always evaluated again, for its logits.
         keep = common_prefix(self._held, tokens[:-1])
         # A model may remember how far its media moved the positions.
         if self._cache is None or keep < max(after_media, _after_media(self._held), 1):

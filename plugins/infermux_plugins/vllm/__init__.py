@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from types import MappingProxyType
 from typing import Any, get_args
 
 from infermux.sdk import (
@@ -14,9 +15,9 @@ from infermux.sdk import (
     Placement,
     ServerEngine,
     ServerModel,
-    Site,
     Sleep,
     Variant,
+    Workspace,
     as_arguments,
     hookimpl,
     read_metadata,
@@ -42,12 +43,11 @@ _SLEEPS_ON = ("cuda", "rocm", "intel-gpu")
 
 
 class VllmModel(ServerModel):
+    field_aliases = MappingProxyType({})
+
     def adapt(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         if body.get("top_p") == 0:
             body = body | {"top_p": 1, "temperature": 0}
-        if path == "/audio/transcriptions":
-            return body
-        body.pop("repeat_penalty", None)
         for message in body.get("messages", ()):
             if "reasoning_content" in message:
                 message["reasoning"] = message["reasoning_content"]
@@ -103,14 +103,16 @@ class VllmEngine(ServerEngine):
             forward=frozenset(options.forward),
         )
 
-    async def launch(self, variant: Variant, placement: Placement, site: Site) -> Launch:
+    async def launch(self, variant: Variant, placement: Placement, workspace: Workspace) -> Launch:
         assert variant.weights
         options: Options = variant.options
         metadata = await asyncio.to_thread(read_metadata, variant.weights)
         flags, env = resources(variant, metadata, placement)
         on_socket = options.listen != "port"
         flags |= (
-            {"--uds": site.socket} if on_socket else {"--host": "127.0.0.1", "--port": site.port}
+            {"--uds": workspace.socket}
+            if on_socket
+            else {"--host": "127.0.0.1", "--port": workspace.port}
         )
         flags |= {
             "--served-model-name": "model",
@@ -130,13 +132,13 @@ class VllmEngine(ServerEngine):
             if unwanted := metadata.modalities - (variant.modalities or metadata.modalities):
                 flags["--limit-mm-per-prompt"] = json.dumps(dict.fromkeys(sorted(unwanted), 0))
         if variant.chat_template:
-            flags["--chat-template"] = site.write("template.jinja", variant.chat_template)
+            flags["--chat-template"] = workspace.write("template.jinja", variant.chat_template)
         if options.sleeps and placement.devices[0].kind in _SLEEPS_ON:
             switches.append("--enable-sleep-mode")
             env["VLLM_SERVER_DEV_MODE"] = "1"
         return Launch(
             args=["serve", str(variant.weights.path), *as_arguments(flags), *switches],
-            env=_ENVIRONMENT | env | {"VLLM_API_KEY": site.key},
+            env=_ENVIRONMENT | env | {"VLLM_API_KEY": workspace.key},
             on_socket=on_socket,
         )
 

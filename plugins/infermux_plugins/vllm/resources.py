@@ -1,10 +1,10 @@
 """What vLLM will take, and the flags that hold it to its reservation."""
 
 import math
-import sys
 from typing import Any
 
 from infermux.sdk import (
+    LOOPBACK_INTERFACE,
     MemoryEstimate,
     Metadata,
     Placement,
@@ -58,7 +58,7 @@ def resources(
         return flags, our_masks() | {"RAY_ADDRESS": options.ray}
     # Its workers talk among themselves on ports that would be open to the network.
     env = device_masks(placement.devices) | {"VLLM_HOST_IP": "127.0.0.1"}
-    env["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    env["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
     if device.kind != "cpu":
         # One share applies to every card.
         pairs = zip(placement.memory, placement.devices, strict=True)

@@ -39,7 +39,7 @@ function row(model, variant) {
   const devices = [...new Set(instances.flatMap((one) => one.devices))];
   if (variant.state === "loaded" && errors.get(id)?.action === "load") errors.delete(id);
   const problem = errors.get(id)?.message ?? variant.problem;
-  const senses = variant.modalities.filter((modality) => modality !== "text");
+  const media = variant.modalities.filter((modality) => modality !== "text");
   const engine = variant.engine !== variant.name && variant.engine;
   return h(
     later ? "div.row.variant.later" : "div.row.variant",
@@ -49,7 +49,7 @@ function row(model, variant) {
       "span.what.clip",
       { title: variant.source },
       variant.name,
-      h("span.muted", [engine, ...senses].filter(Boolean).map((word) => ` · ${word}`)),
+      h("span.muted", [engine, ...media].filter(Boolean).map((word) => ` · ${word}`)),
     ),
     h("span.state", state(variant, instances)),
     h(

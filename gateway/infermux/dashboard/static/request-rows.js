@@ -13,7 +13,7 @@ const PHASES = [
 const ADVICE = {
   Queue: "Most of its time was spent waiting for a free slot or for memory. More `slots`, `replicas` or budget would shorten that.",
   Load: "Most of its time was spent loading the model. `preload`, `pinned` or a longer `idle_timeout` would keep it ready.",
-  Prefill: "Most of its time was spent reading the prompt. Keep the start of the prompt the same from turn to turn, so that it is cached.",
+  Prefill: "Most of its time was spent on prefill. Keep the start of the prompt the same from turn to turn, so that the KV cache is reused.",
 };
 const SLOW_SECONDS = 1;
 

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from infermux.prompting.conversation.habits import Habits
+from infermux.prompting.conversation.capabilities import TemplateCapabilities
 from infermux.prompting.parsing.arguments import Schema, resolve
-from infermux.prompting.parsing.syntax import Syntax
+from infermux.prompting.parsing.syntax import ToolSyntax
 
 # Added to a name to get it past a template's filter, and removed from the prompt. Like a seam, it
 # is half of a surrogate pair, which no valid text contains.
@@ -20,7 +20,7 @@ _DEEPEST = 8
 _MOST_NODES = 2000
 
 
-def tool_prompt(tools: Iterable[Mapping[str, Any]], syntax: Syntax) -> str:
+def tool_prompt(tools: Iterable[Mapping[str, Any]], syntax: ToolSyntax) -> str:
     listed = "\n".join(_json(tool["function"]) for tool in tools)
     example = syntax.write("tool_name", {"parameter": "value"}).strip()
     return (
@@ -30,14 +30,14 @@ def tool_prompt(tools: Iterable[Mapping[str, Any]], syntax: Syntax) -> str:
     )
 
 
-def declare(tool: Mapping[str, Any], habits: Habits) -> dict[str, Any]:
+def declare(tool: Mapping[str, Any], caps: TemplateCapabilities) -> dict[str, Any]:
     function = dict(tool["function"])
     function["description"] = function.get("description") or ""
     parameters = dict(function.get("parameters") or {})
     parameters.setdefault("type", "object")
     parameters.setdefault("properties", {})
-    if not habits.any_schema or habits.hides_keywords:
-        parameters = _Simplifier(parameters, habits.hides_keywords).simplify(parameters, ())
+    if not caps.any_schema or caps.hides_keywords:
+        parameters = _Simplifier(parameters, caps.hides_keywords).simplify(parameters, ())
     function["parameters"] = parameters
     return {"type": "function", "function": function}
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from infermux.prompting.conversation.habits import Habits
-from infermux.prompting.parsing.mistral import call_id
-from infermux.prompting.parsing.syntax import Syntax
+from infermux.prompting.conversation.capabilities import TemplateCapabilities
+from infermux.prompting.parsing.calls import call_id
+from infermux.prompting.parsing.syntax import ToolSyntax
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
 # The only words that are put into anyone's mouth.
@@ -39,24 +39,27 @@ class Turn:
 
 
 def adapt(
-    messages: Iterable[Mapping[str, Any]], habits: Habits, syntax: Syntax, tool_prompt: str
+    messages: Iterable[Mapping[str, Any]],
+    caps: TemplateCapabilities,
+    syntax: ToolSyntax,
+    tool_prompt: str,
 ) -> list[Turn]:
     turns = _read(messages)
     if tool_prompt:
         if not turns or turns[0].role != "system":
             turns.insert(0, Turn("system"))
         turns[0].text = _paragraphs([turns[0].text, tool_prompt])
-    if not habits.writes_calls:
+    if not caps.writes_calls:
         turns = list(_calls_as_text(turns, syntax))
-    if not habits.empty_turns:
+    if not caps.empty_turns:
         turns = [turn for turn in turns if turn.role != "assistant" or turn.text or turn.calls]
     for at, turn in enumerate(turns):
-        if turn.role == "system" and not (habits.late_system if at else habits.system):
+        if turn.role == "system" and not (caps.late_system if at else caps.system):
             turn.role, turn.joins = "user", at == 0
     first = int(bool(turns) and turns[0].role == "system")
-    if not habits.any_start and (len(turns) == first or turns[first].role != "user"):
+    if not caps.any_start and (len(turns) == first or turns[first].role != "user"):
         turns.insert(first, Turn("user", _FIRST_TURN))
-    return list(_separate(_merge(turns, habits), habits))
+    return list(_separate(_merge(turns, caps), caps))
 
 
 def _read(messages: Iterable[Mapping[str, Any]]) -> list[Turn]:
@@ -115,19 +118,19 @@ def _result_as_text(text: str) -> Turn:
     return Turn("user", f"\n{text}\n".join(RESULT_TAGS), joins=True)
 
 
-def _calls_as_text(turns: list[Turn], syntax: Syntax) -> Iterator[Turn]:
+def _calls_as_text(turns: list[Turn], syntax: ToolSyntax) -> Iterator[Turn]:
     for turn in turns:
         written = [syntax.write(call.name, call.arguments) for call in turn.calls]
         yield replace(turn, text="\n".join(filter(None, [turn.text, *written])), calls=[])
         yield from (_result_as_text(call.result) for call in turn.calls if call.result is not None)
 
 
-def _merge(turns: list[Turn], habits: Habits) -> Iterator[Turn]:
+def _merge(turns: list[Turn], caps: TemplateCapabilities) -> Iterator[Turn]:
     groups: list[list[Turn]] = []
     for turn in turns:
         last = groups[-1][-1] if groups else None
         # Some APIs send a call as a message of its own, after the text that led to it.
-        continues = bool(turn.calls) or not habits.repeats
+        continues = bool(turn.calls) or not caps.repeats
         if last and last.role == turn.role and not last.calls and (last.joins or continues):
             groups[-1].append(turn)
         else:
@@ -138,16 +141,16 @@ def _merge(turns: list[Turn], habits: Habits) -> Iterator[Turn]:
         yield replace(group[0], text=text, reasoning=reasoning, calls=group[-1].calls)
 
 
-def _separate(turns: Iterable[Turn], habits: Habits) -> Iterator[Turn]:
+def _separate(turns: Iterable[Turn], caps: TemplateCapabilities) -> Iterator[Turn]:
     after_result = False
     for turn in turns:
-        if after_result and turn.role != "assistant" and not habits.user_after_tool:
+        if after_result and turn.role != "assistant" and not caps.user_after_tool:
             yield Turn("assistant", _AFTER_RESULT)
         after_result = bool(turn.calls)
-        if turn.calls and turn.text and habits.call_text == "apart":
+        if turn.calls and turn.text and caps.call_text == "apart":
             yield replace(turn, calls=[])
             turn = Turn("assistant", calls=turn.calls)
-        if habits.parallel_calls:
+        if caps.parallel_calls:
             yield turn
         else:
             yield replace(turn, calls=turn.calls[:1])
@@ -158,42 +161,42 @@ def _paragraphs(texts: Iterable[str]) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def write(turns: Iterable[Turn], habits: Habits) -> list[dict[str, Any]]:
+def write(turns: Iterable[Turn], caps: TemplateCapabilities) -> list[dict[str, Any]]:
     """The messages as the template reads them."""
     messages = []
     # Ids are made from positions: clients rewrite theirs, which would change the prompt.
     numbers = itertools.count()
     for turn in turns:
-        message: dict[str, Any] = {"role": turn.role, "content": _content(turn.text, habits)}
+        message: dict[str, Any] = {"role": turn.role, "content": _content(turn.text, caps)}
         messages.append(message)
         if turn.name:
             message["name"] = turn.name
-        if turn.calls and not turn.text and habits.null_content:
+        if turn.calls and not turn.text and caps.null_content:
             message["content"] = None
-        if turn.reasoning and habits.reasoning == "content":
+        if turn.reasoning and caps.reasoning == "content":
             thought = {"type": "thinking", "thinking": turn.reasoning}
             message["content"] = [thought, {"type": "text", "text": turn.text}]
-        elif habits.reasoning and (turn.reasoning or _needs_reasoning(turn, habits)):
-            message[habits.reasoning] = turn.reasoning
+        elif caps.reasoning and (turn.reasoning or _needs_reasoning(turn, caps)):
+            message[caps.reasoning] = turn.reasoning
         for index, call in enumerate(turn.calls):
             number = next(numbers)
-            count = index if habits.ids == "indexed" else number
-            key = call_id(number) if habits.ids == "plain" else f"functions.{call.name}:{count}"
+            count = index if caps.ids == "indexed" else number
+            key = call_id(number) if caps.ids == "plain" else f"functions.{call.name}:{count}"
             arguments: object = call.arguments
-            if habits.arguments_as_text:
+            if caps.arguments_as_text:
                 arguments = json.dumps(arguments, ensure_ascii=False)
             function = {"name": call.name, "arguments": arguments}
             item = {"id": key, "type": "function", "function": function}
             message.setdefault("tool_calls", []).append(item)
             if call.result is not None:
-                result = {"role": "tool", "content": _content(call.result, habits)}
+                result = {"role": "tool", "content": _content(call.result, caps)}
                 messages.append(result | {"tool_call_id": key, "name": call.name})
     return messages
 
 
-def _needs_reasoning(turn: Turn, habits: Habits) -> bool:
-    return habits.needs_reasoning and turn.role == "assistant"
+def _needs_reasoning(turn: Turn, caps: TemplateCapabilities) -> bool:
+    return caps.needs_reasoning and turn.role == "assistant"
 
 
-def _content(text: str, habits: Habits) -> object:
-    return [{"type": "text", "text": text}] if habits.content_parts else text
+def _content(text: str, caps: TemplateCapabilities) -> object:
+    return [{"type": "text", "text": text}] if caps.content_parts else text

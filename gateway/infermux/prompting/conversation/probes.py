@@ -1,13 +1,12 @@
-"""Finds a template's habits by rendering small conversations, and seeing which words come out."""
+"""Finds a template's capabilities by rendering small conversations, and seeing what comes out."""
 
 import json
 import re
 from typing import Any
 
 from infermux.core.request import Tool
-from infermux.prompting.conversation.habits import Habits
+from infermux.prompting.conversation.capabilities import TemplateCapabilities
 from infermux.prompting.conversation.renderer import Messages, Renderer, call_start
-from infermux.prompting.parsing.kimi import Kimi
 from infermux.prompting.parsing.reply import Reply
 from infermux.prompting.parsing.scanner import Scanner
 
@@ -43,25 +42,25 @@ _SYSTEM, _USER, _ASSISTANT = _say("system"), _say("user"), _say("assistant")
 _LATE, _AGAIN = _say("system", 2), _say("user", 2)
 
 
-def learn(renderer: Renderer, has_family: bool) -> Habits:
+def learn(renderer: Renderer, has_syntax: bool) -> TemplateCapabilities:
     prober = _Prober(renderer)
     prober.learn_turns()
-    if has_family:
+    if has_syntax:
         prober.learn_tools()
     prober.learn_order()
-    return prober.habits
+    return prober.caps
 
 
 class _Prober:
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
         self._syntax = renderer.syntax
-        self.habits = Habits(declares_tools=False, writes_calls=False)
+        self.caps = TemplateCapabilities(declares_tools=False, writes_calls=False)
 
     def _render(self, messages: Messages, tools: Messages | None = None, **variables: Any) -> str:
         if tools is None:
-            tools = _tools() if self.habits.declares_tools else ()
-        return self._renderer.attempt(self.habits, messages, tools, **variables)
+            tools = _tools() if self.caps.declares_tools else ()
+        return self._renderer.attempt(self.caps, messages, tools, **variables)
 
     def _shows(self, *messages: Message, **variables: Any) -> bool:
         """Whether every word comes out once, in order."""
@@ -77,16 +76,16 @@ class _Prober:
         return self._shows(*messages) and asks(messages) == asks([_USER])
 
     def _set(self, **changes: Any) -> None:
-        self.habits = self.habits._replace(**changes)
+        self.caps = self.caps._replace(**changes)
 
     def _choose(self, options: list[dict[str, Any]], *messages: Message, **variables: Any) -> bool:
         """Adopt the first of `options` under which the messages are shown."""
-        before = self.habits
+        before = self.caps
         for option in options:
-            self.habits = before._replace(**option)
+            self.caps = before._replace(**option)
             if self._shows(*messages, **variables):
                 return True
-        self.habits = before
+        self.caps = before
         return False
 
     def learn_turns(self) -> None:
@@ -103,27 +102,27 @@ class _Prober:
         self._set(declares_tools=_NAME in declaration)
         self._learn_calls()
         taught = any(opener in declaration for opener in self._syntax.openers)
-        if not (self.habits.writes_calls or taught):
+        if not (self.caps.writes_calls or taught):
             self._set(declares_tools=False)
-        if self.habits.declares_tools:
+        if self.caps.declares_tools:
             self._learn_schemas()
 
     def _learn_calls(self) -> None:
-        before = self.habits
+        before = self.caps
         found = []
         for as_text in (False, True):
             for null in (False, True):
                 self._set(writes_calls=True, arguments_as_text=as_text, null_content=null)
                 if length := self._calls_length():
-                    found.append((length, null, self.habits))
+                    found.append((length, null, self.caps))
             if found:
                 break
         # The wrong kind of empty content shows as "None", or as a turn of its own.
-        self.habits = min(found)[2] if found else before
+        self.caps = min(found)[2] if found else before
         if not found:
             return
         self._set(parallel_calls=self._shows(_USER, *_round(1, 2)))
-        if isinstance(self._syntax, Kimi):
+        if self._syntax.counts_calls:
             self._set(ids="counted")
             if self._render([_USER, *_round(1), *_round(2)]).count(f"{_NAME}:1") == 1:
                 self._set(ids="indexed")
@@ -132,7 +131,7 @@ class _Prober:
         ]
         with_text = (_USER, *_round(1, content="qztext1"), _ASSISTANT, _AGAIN)
         if not self._choose(ways, *with_text):
-            self.habits = before
+            self.caps = before
 
     def _calls_length(self) -> int:
         """The length of a prompt with two rounds of calls, if both are in the family's syntax."""
@@ -176,7 +175,7 @@ class _Prober:
     def learn_order(self) -> None:
         calls = _round(1)
         self._set(
-            user_after_tool=not self.habits.writes_calls or self._invites(_USER, *calls, _AGAIN)
+            user_after_tool=not self.caps.writes_calls or self._invites(_USER, *calls, _AGAIN)
         )
         self._set(
             late_system=self._invites(_SYSTEM, _USER, _ASSISTANT, _AGAIN, _LATE)
@@ -191,5 +190,5 @@ class _Prober:
         thought = {"reasoning_content": "qzthought1"}
         if not self._choose(fields[:3], _USER, *_round(1, **thought), **_THINKING):
             self._choose(fields[:3], _USER, thought | _ASSISTANT, **_THINKING)
-        if self.habits.reasoning is None and "[THINK]" in self._syntax.thoughts:
+        if self.caps.reasoning is None and "[THINK]" in self._syntax.thoughts:
             self._choose(fields[3:], _USER, thought | _ASSISTANT, _AGAIN)

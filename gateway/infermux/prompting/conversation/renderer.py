@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from infermux.core.errors import InvalidRequest
+from infermux.prompting.conversation.capabilities import TemplateCapabilities
 from infermux.prompting.conversation.declarations import DISGUISE, declare, tool_prompt
-from infermux.prompting.conversation.habits import Habits
 from infermux.prompting.conversation.history import Turn, adapt, write
-from infermux.prompting.parsing.syntax import Syntax
+from infermux.prompting.parsing.syntax import ToolSyntax
 from infermux.prompting.template import ChatTemplate
 
 Messages = Sequence[Mapping[str, Any]]
@@ -35,31 +35,35 @@ _PROBING = {
 
 
 class Renderer:
-    def __init__(self, source: str, syntax: Syntax) -> None:
+    def __init__(self, source: str, syntax: ToolSyntax) -> None:
         for pattern, repair in _REPAIRS:
             source = re.sub(pattern, repair, source)
         self._template = ChatTemplate(source)
         self.syntax = syntax
 
     def attempt(
-        self, habits: Habits, messages: Messages, tools: Messages = (), **variables: Any
+        self, caps: TemplateCapabilities, messages: Messages, tools: Messages = (), **variables: Any
     ) -> str:
         """The prompt for a probe, or nothing if the template refuses it."""
         try:
-            return self.render(habits, messages, tools, _PROBING | variables)
+            return self.render(caps, messages, tools, _PROBING | variables)
         except InvalidRequest:
             return ""
 
     def render(
-        self, habits: Habits, messages: Messages, tools: Messages, variables: Mapping[str, Any]
+        self,
+        caps: TemplateCapabilities,
+        messages: Messages,
+        tools: Messages,
+        variables: Mapping[str, Any],
     ) -> str:
-        native = habits.declares_tools
+        native = caps.declares_tools
         prompt = tool_prompt(tools, self.syntax) if tools and not native else ""
-        turns = adapt(messages, habits, self.syntax, prompt)
-        lifted = _lift_text(turns) if habits.call_text == "spliced" else []
-        declared = [declare(tool, habits) for tool in tools] if native else []
-        run = self._pin_tools if habits.moves_tools and declared else self._run
-        text = run(write(turns, habits), declared, variables)
+        turns = adapt(messages, caps, self.syntax, prompt)
+        lifted = _lift_text(turns) if caps.call_text == "spliced" else []
+        declared = [declare(tool, caps) for tool in tools] if native else []
+        run = self._pin_tools if caps.moves_tools and declared else self._run
+        text = run(write(turns, caps), declared, variables)
         return self._splice(text, lifted).replace(DISGUISE, "")
 
     def _run(self, messages: Messages, tools: Messages, variables: Mapping[str, Any]) -> str:
@@ -90,7 +94,7 @@ class Renderer:
         return "".join(pieces)
 
 
-def call_start(text: str, syntax: Syntax) -> int:
+def call_start(text: str, syntax: ToolSyntax) -> int:
     """Where the markup begins of a call whose name comes right after `text`, or -1."""
     reach = max(0, len(text) - 120)
     at = max((text.rfind(opener, reach) for opener in syntax.openers), default=-1)

@@ -20,7 +20,7 @@ _USUAL = ("low", "medium", "high")
 _BOOLEANS = {"true": True, "false": False}
 
 
-class Switches:
+class ThinkingSwitches:
     def __init__(self, source: str, render: Callable[[Mapping[str, Any]], str]) -> None:
         self._switches = {}
         for name, values in _SWITCHES.items():

@@ -1,6 +1,5 @@
 """From a model's raw output to text, reasoning and tool calls, as it is written."""
 
-from infermux.prompting.parsing.families import FAMILIES, detect_family
 from infermux.prompting.parsing.parser import OutputParser
 
-__all__ = ["FAMILIES", "OutputParser", "detect_family"]
+__all__ = ["OutputParser"]

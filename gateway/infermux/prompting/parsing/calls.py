@@ -6,7 +6,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from infermux.prompting.parsing.arguments import Schema, encode, encode_unquoted, join
-from infermux.prompting.parsing.reply import Call
+from infermux.prompting.parsing.reply import ParsedCall
 from infermux.prompting.parsing.scanner import Malformed, Read, Scanner
 from infermux.prompting.parsing.values import (
     Value,
@@ -39,7 +39,7 @@ def envelope_opening(name: str | None, key: str) -> str:
     return f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{key}": '
 
 
-def read_envelope(s: Scanner, known: Container[str] | None = None) -> Read[Call]:
+def read_envelope(s: Scanner, known: Container[str] | None = None) -> Read[ParsedCall]:
     """The rest of `{"name": ..., "arguments": ...}`, after its first brace.
 
     With `known`, no marker vouches for the call, so it must name one of those and have arguments.
@@ -68,7 +68,7 @@ def read_envelope(s: Scanner, known: Container[str] | None = None) -> Read[Call]
     parsed = parse_value(arguments or "{}") if isinstance(arguments, str) else arguments
     if not isinstance(parsed, dict):
         raise Malformed
-    return Call(_name(fields, known), encode(parsed, Schema()))
+    return ParsedCall(_name(fields, known), encode(parsed, Schema()))
 
 
 def _name(fields: dict[str, Value], known: Container[str] | None) -> str:
@@ -80,7 +80,9 @@ def _name(fields: dict[str, Value], known: Container[str] | None) -> str:
     return name
 
 
-def read_envelopes(s: Scanner, first: str, known: Container[str] | None = None) -> Read[list[Call]]:
+def read_envelopes(
+    s: Scanner, first: str, known: Container[str] | None = None
+) -> Read[list[ParsedCall]]:
     """Envelopes in a row or in an array, after the `first` bracket or brace."""
     if first == "[":
         yield from s.expect("{")
@@ -145,3 +147,8 @@ class Tagged:
             if (yield from finish()):
                 return s.since(start, end), None
         raise Malformed
+
+
+def call_id(number: int) -> str:
+    """Mistral's templates refuse any id but nine letters and digits."""
+    return f"c{number:08}"

@@ -4,27 +4,29 @@ from collections.abc import Iterable
 
 from infermux.core.events import Event
 from infermux.core.request import Tool
-from infermux.prompting.parsing.families import syntax_of
+from infermux.prompting.parsing.lookup import syntax_named
 from infermux.prompting.parsing.reply import Reply
 from infermux.prompting.parsing.scanner import Scanner
-from infermux.prompting.parsing.syntax import Syntax
+from infermux.prompting.parsing.syntax import ToolSyntax
 
 
 class OutputParser:
     """Turns one reply into `TextDelta`, `ReasoningDelta` and complete `ToolCall` events.
 
-    Feed it the model's text with special tokens spelled out. `prompt` shows whether a thought or a
-    call is open already. `template` matters only to `opening`, where it settles the generation.
+    `family` is a tool syntax, or its name. Feed it the model's text with special tokens spelled
+    out. `prompt` shows whether a thought or a call is open already. `template` matters only to
+    `opening`, where it settles the generation.
     """
 
     def __init__(
         self,
-        family: str | None,
+        family: str | type[ToolSyntax] | None,
         tools: Iterable[Tool] = (),
         prompt: str = "",
         template: str = "",
     ) -> None:
-        self._syntax = syntax_of(family)(tools, prompt, template)
+        syntax = family if isinstance(family, type) else syntax_named(family)
+        self._syntax = syntax(tools, prompt, template)
         self._reply, self._scanner = _resume(self._syntax)
         self._finished = False
 
@@ -95,7 +97,7 @@ class OutputParser:
         return events
 
 
-def _resume(syntax: Syntax) -> tuple[Reply, Scanner]:
+def _resume(syntax: ToolSyntax) -> tuple[Reply, Scanner]:
     """A reader in the state in which the prompt leaves the model."""
 
     def start(written: str) -> tuple[Reply, Scanner]:

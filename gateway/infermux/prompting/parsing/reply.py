@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from infermux.core.events import Event, ReasoningDelta, TextDelta, ToolCall
-from infermux.hosting.upstream_reply import new_call_id
+from infermux.core.events import Event, ReasoningDelta, TextDelta, ToolCall, new_call_id
 
 _BLANK = " \t\r\n"
 
 
-class Call(NamedTuple):
+class ParsedCall(NamedTuple):
     name: str
     arguments: str
     # Where it began, if that was after the start of the markup that it shares with others.
@@ -60,7 +59,7 @@ class Reply:
         self.call_start: int | None = None
         self.answer = Flow(self._text, _BLANK if has_tools else "", trim=False)
 
-    def add_calls(self, calls: list[Call], start: int) -> None:
+    def add_calls(self, calls: list[ParsedCall], start: int) -> None:
         for call in calls:
             self.events.append(ToolCall(new_call_id(), call.name, call.arguments))
             self.call_offsets.append(max(0, start if call.offset is None else call.offset))
@@ -82,10 +81,10 @@ class Thought(Flow):
     def __init__(self, reply: Reply) -> None:
         super().__init__(lambda text: reply.events.append(ReasoningDelta(text)), "\n", trim=True)
         self._reply = reply
-        self._drafts: list[tuple[list[Call], int]] = []
+        self._drafts: list[tuple[list[ParsedCall], int]] = []
         self._markup: list[str] = []
 
-    def draft(self, calls: list[Call], start: int, markup: str) -> None:
+    def draft(self, calls: list[ParsedCall], start: int, markup: str) -> None:
         self._drafts.append((calls, start))
         self.keep(markup)
 

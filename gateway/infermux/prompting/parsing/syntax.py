@@ -1,4 +1,4 @@
-"""What the families share: prose, with thoughts and calls between markers."""
+"""What the tool syntaxes share: prose, with thoughts and calls between markers."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from infermux.core.request import Tool
 from infermux.prompting.parsing.arguments import Schema
-from infermux.prompting.parsing.reply import Call, Flow, Reply, Thought
+from infermux.prompting.parsing.reply import Flow, ParsedCall, Reply, Thought
 from infermux.prompting.parsing.scanner import Malformed, Read, Scanner
 
 _NEWLINES = re.compile(r"\n*")
@@ -16,9 +16,15 @@ _TAG = re.compile(r"<[^<>\s=\"]{1,40}>|\[/?[A-Z_]{3,24}\]")
 _TAIL = 4096
 
 
-class Syntax:
-    """A family's way to write a reply. By itself, it has thoughts and no calls."""
+class ToolSyntax:
+    """How a family of models writes a reply. By itself, it has thoughts and no calls."""
 
+    # What a variant's `parser` is set to.
+    name = ""
+    # A chat template is in this syntax if it has all the patterns of any one row.
+    signs: tuple[tuple[str, ...], ...] = ()
+    # True if a call's id holds its tool's name and a count, as in "functions.read:0".
+    counts_calls = False
     thoughts: ClassVar[Mapping[str, str]] = {"<think>": "</think>"}
     # A plain tag is a thought only at the start of a reply. Later, the model is talking about it.
     thinks_anywhere = False
@@ -42,7 +48,7 @@ class Syntax:
         self.prompt = prompt
         self._template = template
 
-    def read_calls(self, s: Scanner, opener: str) -> Read[list[Call]]:
+    def read_calls(self, s: Scanner, opener: str) -> Read[list[ParsedCall]]:
         """Read what follows `opener`, or raise `Malformed`."""
         raise NotImplementedError
 

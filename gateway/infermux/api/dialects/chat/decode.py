@@ -1,0 +1,210 @@
+"""OpenAI's request bodies to `Request`s."""
+
+from typing import Any
+
+import msgspec
+
+from infermux.api.dialects.chat import wire
+from infermux.api.dialects.chat.encode import ChatWriter, TextWriter
+from infermux.api.dialects.decoding import (
+    check_length,
+    checked_choice,
+    leave_out,
+    output_cap,
+    sampling_of,
+    split_prefill,
+    switch,
+    without_cache_busters,
+)
+from infermux.core.dialect import GenerateCall, parse_body
+from infermux.core.errors import InvalidRequest
+from infermux.core.limits import Limits
+from infermux.core.record import Record
+from infermux.core.request import (
+    JsonFormat,
+    Media,
+    Message,
+    Part,
+    Reasoning,
+    Request,
+    Text,
+    Tool,
+    ToolChoice,
+    ToolResult,
+    ToolUse,
+)
+
+# OpenAI's default for /v1/completions, where a base model would otherwise run to the window's end.
+COMPLETION_TOKENS = 16
+
+
+def decode_chat(raw: dict[str, Any], limits: Limits, record: Record) -> GenerateCall:
+    body = parse_body(raw, wire.ChatBody)
+    check_length(body.messages, limits, "messages")
+    if raw.get("functions"):
+        raise InvalidRequest("`functions` is not supported.", "Use `tools`.", param="functions")
+    tools, kwargs = _tools(body.tools or [], record), body.chat_template_kwargs or {}
+    messages = without_cache_busters(
+        _message(item, index) for index, item in enumerate(body.messages)
+    )
+    messages, prefill = split_prefill(messages) if body.continue_final_message else (messages, "")
+    named = ((name, switch(kwargs.get(name))) for name in ("enable_thinking", "thinking"))
+    switches = {name: value for name, value in named if value is not None}
+    request = Request(
+        **_common(body, raw),
+        messages=messages,
+        prefill=prefill,
+        tools=tools,
+        tool_choice=_tool_choice(body, tools),
+        max_tokens=output_cap(body.max_completion_tokens) or output_cap(body.max_tokens),
+        logprobs=(body.top_logprobs or 0) if body.logprobs or body.top_logprobs else None,
+        thinking=next(iter(switches.values()), switch(body.enable_thinking)),
+        reasoning_effort=body.reasoning_effort,
+        template_kwargs={key: value for key, value in kwargs.items() if key not in switches},
+    )
+    n = _choices(body, 1, limits)
+    writer = ChatWriter(record, n, _wants_usage(body), request.logprobs is not None)
+    return GenerateCall((request,), n, bool(body.stream), writer)
+
+
+def decode_completion(raw: dict[str, Any], limits: Limits, record: Record) -> GenerateCall:
+    body = parse_body(raw, wire.CompletionBody)
+    prompts = prompts_of(body.prompt, "prompt")
+    n = _choices(body, len(prompts), limits)
+    echoes = [prompt for prompt in prompts if isinstance(prompt, str)] if body.echo else []
+    unsupported = {
+        "suffix": body.suffix,
+        "best_of": (body.best_of or 1) > n,
+        "echo": body.echo and (body.logprobs is not None or len(echoes) < len(prompts)),
+    }
+    for name, asked in unsupported.items():
+        if asked:
+            detail = " with `logprobs` or token ids" if name == "echo" else ""
+            raise InvalidRequest(f"`{name}` is not supported{detail}.", "Leave it out.", param=name)
+    common = _common(body, raw)
+    cap = COMPLETION_TOKENS if body.max_tokens is None else output_cap(body.max_tokens)
+    requests = tuple(
+        Request(**common, prompt=prompt, max_tokens=cap, logprobs=body.logprobs)
+        for prompt in prompts
+    )
+    writer = TextWriter(record, n * len(prompts), _wants_usage(body), body.logprobs is not None)
+    writer.echoes = [echo for echo in echoes for _ in range(n)]
+    return GenerateCall(requests, n, bool(body.stream), writer)
+
+
+def _common(body: wire.GenerationBody, raw: dict[str, Any]) -> dict[str, Any]:
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
+    try:
+        bias = {int(token): value for token, value in (body.logit_bias or {}).items()}
+    except ValueError:
+        raise InvalidRequest(
+            "`logit_bias` has a key that is not a number.", "Use token ids.", param="logit_bias"
+        ) from None
+    return {
+        "model": body.model or "",
+        "sampling": sampling_of(body),
+        "stop": tuple(stop for stop in stops if stop),
+        "logit_bias": bias,
+        "response_format": _response_format(body.response_format),
+        "extra": {key: value for key, value in raw.items() if key not in body.__struct_fields__},
+    }
+
+
+def _wants_usage(body: wire.GenerationBody) -> bool:
+    return bool(body.stream_options and body.stream_options.include_usage)
+
+
+def _choices(body: wire.GenerationBody, prompts: int, limits: Limits) -> int:
+    n = body.n or 1
+    if n * prompts > limits.choices:
+        raise InvalidRequest(
+            f"The request asks for more than {limits.choices} choices.",
+            "Ask for fewer, or raise `limits.choices`.",
+            param="n",
+        )
+    return n
+
+
+def prompts_of(given: str | list[str | int | list[int]], param: str) -> list[str | tuple[int, ...]]:
+    if isinstance(given, str):
+        return [given]
+    ids = tuple(item for item in given if isinstance(item, int))
+    if len(ids) == len(given):
+        return [ids]
+    if ids:
+        raise InvalidRequest(
+            f"`{param}` mixes token ids with other items.", "Send one or the other.", param=param
+        )
+    return [p if isinstance(p, str) else tuple(p) for p in given if not isinstance(p, int)]
+
+
+def _response_format(given: wire.ResponseFormat | None) -> JsonFormat | None:
+    if given is None or given.type == "text":
+        return None
+    named = given.json_schema or wire.JsonSchema()
+    schema = given.schema if named.schema is None else named.schema
+    if schema is None and given.type == "json_schema":
+        raise InvalidRequest(
+            "`response_format` has no schema.",
+            'Put it in {"json_schema": {"name": ..., "schema": ...}}.',
+            param="response_format",
+        )
+    return JsonFormat({"type": "object"} if schema is None else schema, named.name)
+
+
+def _tools(given: list[wire.ToolSpec], record: Record) -> tuple[Tool, ...]:
+    tools = []
+    for index, spec in enumerate(given):
+        if function := spec.function:
+            description, parameters = function.description or "", function.parameters or {}
+            tools.append(Tool(function.name, description, parameters, bool(function.strict)))
+        elif spec.type in ("function", "custom"):
+            raise InvalidRequest(
+                f"`tools[{index}]` has no `function`.",
+                'Send {"type": "function", "function": {"name": ...}}.',
+                param=f"tools[{index}]",
+            )
+        else:
+            leave_out(spec.type, record)
+    return tuple(tools)
+
+
+def _tool_choice(body: wire.ChatBody, tools: tuple[Tool, ...]) -> ToolChoice:
+    parallel = body.parallel_tool_calls is not False
+    if isinstance(body.tool_choice, wire.NamedChoice):
+        return checked_choice("required", body.tool_choice.function.name, parallel, tools)
+    return checked_choice(body.tool_choice or "auto", None, parallel, tools)
+
+
+def _message(given: wire.ChatMessage, index: int) -> Message:
+    content: tuple[Text | Media, ...]
+    if isinstance(given.content, str):
+        content = (Text(given.content),)
+    else:
+        content = tuple(_part(part, f"messages[{index}]") for part in given.content or ())
+    if given.role == "tool":
+        return Message("tool", (ToolResult(given.tool_call_id or "", content),), given.name)
+    role = "system" if given.role == "developer" else given.role
+    reasoning = given.reasoning_content or given.reasoning
+    if not (reasoning or given.tool_calls):
+        return Message(role, content, given.name)
+    parts: list[Part] = [Reasoning(reasoning), *content] if reasoning else [*content]
+    for call in given.tool_calls or ():
+        arguments = call.function.arguments or {}
+        text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+        parts.append(ToolUse(call.id or "", call.function.name, text))
+    return Message(role, tuple(parts), given.name)
+
+
+def _part(part: wire.ContentPart, param: str) -> Text | Media:
+    match part:
+        case wire.TextPart():
+            return Text(part.text)
+        case wire.RefusalPart():
+            return Text(part.refusal)
+        case wire.ImagePart(image_url=link):
+            return Media("image", link=link if isinstance(link, str) else link.url, param=param)
+        case wire.AudioUrlPart(audio_url=link):
+            return Media("audio", link=link if isinstance(link, str) else link.url, param=param)
+        case wire.AudioPart(input_audio=audio):
+            return Media("audio", base64=audio.data, param=param)

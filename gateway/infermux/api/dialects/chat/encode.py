@@ -1,0 +1,187 @@
+"""Events to OpenAI's replies and streams."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import msgspec
+from msgspec import UNSET, UnsetType
+
+from infermux.api.dialects.chat import wire
+from infermux.core.errors import InfermuxError
+from infermux.core.events import Event, Finish, Logprob, ReasoningDelta, TextDelta, ToolCall
+from infermux.core.record import Record
+
+_encode = msgspec.json.Encoder().encode
+
+
+def error_body(error: InfermuxError) -> bytes:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return _encode(wire.ErrorBody(wire.ErrorDetail(kind, error.code, error.message, error.param)))
+
+
+class _Writer(ABC):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, record: Record, choices: int, usage: bool, logprobs: bool) -> None:
+        self._record = record
+        self._id = f"{self.id_prefix}-{record.id}"
+        self._created = int(time.time())
+        self._choices = choices
+        self._stream_usage = usage
+        self._logprobs = logprobs
+
+    @abstractmethod
+    def _fold(self, index: int, events: Sequence[Event]) -> wire.Choice: ...
+
+    def whole(self, events: Sequence[Event]) -> bytes:
+        grouped: list[list[Event]] = [[] for _ in range(self._choices)]
+        for event in events:
+            grouped[event.index].append(event)
+        choices = [self._fold(index, group) for index, group in enumerate(grouped)]
+        return self._json(self.whole_object, choices, self._usage())
+
+    def end(self) -> bytes:
+        usage = self._json(self.chunk_object, [], self._usage()) if self._stream_usage else None
+        return (b"data: %b\n\n" % usage if usage else b"") + b"data: [DONE]\n\n"
+
+    def error(self, error: InfermuxError) -> bytes:
+        return b"data: %b\n\n" % error_body(error)
+
+    def _chunk(self, choice: wire.Choice) -> bytes:
+        return b"data: %b\n\n" % self._json(self.chunk_object, [choice], UNSET)
+
+    def _json(
+        self, kind: str, choices: list[wire.Choice], usage: wire.TokenUsage | UnsetType
+    ) -> bytes:
+        model = self._record.model
+        return _encode(wire.Completion(self._id, kind, self._created, model, choices, usage))
+
+    def _usage(self) -> wire.TokenUsage:
+        usage = self._record.usage
+        total = usage.prompt + usage.completion
+        cached = wire.CachedTokens(usage.cached)
+        return wire.TokenUsage(usage.prompt, usage.completion, total, cached)
+
+
+class ChatWriter(_Writer):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, record: Record, choices: int, usage: bool, logprobs: bool) -> None:
+        super().__init__(record, choices, usage, logprobs)
+        self._calls: Counter[int] = Counter()
+        self._finished: set[int] = set()
+
+    def begin(self) -> bytes:
+        role = wire.AssistantMessage("assistant", "")
+        return b"".join(self._chunk(wire.Choice(i, delta=role)) for i in range(self._choices))
+
+    def keep_alive(self) -> bytes:
+        # Some agents count only chunks as progress, and ignore comments.
+        index = min(set(range(self._choices)) - self._finished, default=0)
+        return self._chunk(wire.Choice(index, delta=wire.AssistantMessage()))
+
+    def event(self, event: Event) -> bytes:
+        delta = wire.AssistantMessage()
+        choice = wire.Choice(event.index, delta=delta)
+        match event:
+            case TextDelta():
+                delta.content = event.text
+                choice.logprobs = self._chat_logprobs(event.logprobs)
+            case ReasoningDelta():
+                delta.reasoning_content = event.text
+            case ToolCall():
+                delta.tool_calls = [_call(event, self._calls[event.index])]
+                self._calls[event.index] += 1
+            case Finish():
+                _finish(choice, [event])
+                self._finished.add(event.index)
+            case _:
+                return b""
+        return self._chunk(choice)
+
+    def _fold(self, index: int, events: Sequence[Event]) -> wire.Choice:
+        whole = _joined(events)
+        calls = [_call(event, UNSET) for event in events if isinstance(event, ToolCall)]
+        reasoning = "".join(event.text for event in events if isinstance(event, ReasoningDelta))
+        content = whole.text or (None if calls else "")
+        choice = wire.Choice(
+            index,
+            message=wire.AssistantMessage("assistant", content, reasoning or UNSET, calls or UNSET),
+            logprobs=self._chat_logprobs(whole.logprobs),
+        )
+        return _finish(choice, events)
+
+    def _chat_logprobs(self, logprobs: Iterable[Logprob]) -> wire.ChatLogprobs | None:
+        if not self._logprobs:
+            return None
+        return wire.ChatLogprobs([_token(t, [_token(r, UNSET) for r in t.top]) for t in logprobs])
+
+
+class TextWriter(_Writer):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, record: Record, choices: int, usage: bool, logprobs: bool) -> None:
+        super().__init__(record, choices, usage, logprobs)
+        # The text to put before each choice, if the client asked for its prompts back.
+        self.echoes: list[str] = []
+        self._offsets: Counter[int] = Counter()
+
+    def begin(self) -> bytes:
+        return b"".join(self._chunk(wire.Choice(i, text=t)) for i, t in enumerate(self.echoes))
+
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
+    def event(self, event: Event) -> bytes:
+        if isinstance(event, TextDelta):
+            return self._chunk(self._text(event.index, event))
+        if isinstance(event, Finish):
+            return self._chunk(_finish(wire.Choice(event.index, text=""), [event]))
+        return b""
+
+    def _fold(self, index: int, events: Sequence[Event]) -> wire.Choice:
+        whole = _joined(events)
+        choice = self._text(index, whole)
+        choice.text = (self.echoes[index] if self.echoes else "") + whole.text
+        return _finish(choice, events)
+
+    def _text(self, index: int, delta: TextDelta) -> wire.Choice:
+        if not self._logprobs:
+            return wire.Choice(index, text=delta.text)
+        logprobs = wire.TextLogprobs([], [], [], [])
+        for item in delta.logprobs:
+            logprobs.tokens.append(_spelling(item))
+            logprobs.token_logprobs.append(item.logprob)
+            logprobs.top_logprobs.append({_spelling(t): t.logprob for t in (*item.top, item)})
+            logprobs.text_offset.append(self._offsets[index])
+            # A character counts where its first byte is.
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in item.token)
+        return wire.Choice(index, text=delta.text, logprobs=logprobs)
+
+
+def _joined(events: Sequence[Event]) -> TextDelta:
+    deltas = [event for event in events if isinstance(event, TextDelta)]
+    logprobs = tuple(item for delta in deltas for item in delta.logprobs)
+    return TextDelta("".join(delta.text for delta in deltas), logprobs)
+
+
+def _finish(choice: wire.Choice, events: Sequence[Event]) -> wire.Choice:
+    last = next(event for event in reversed(events) if isinstance(event, Finish))
+    choice.finish_reason, choice.stop_reason = last.reason, last.stop_string or UNSET
+    return choice
+
+
+def _call(call: ToolCall, index: int | UnsetType) -> wire.NewCall:
+    return wire.NewCall(call.id, wire.FunctionCall(call.name, call.arguments), index=index)
+
+
+def _spelling(item: Logprob) -> str:
+    return item.token.decode(errors="backslashreplace")
+
+
+def _token(item: Logprob, top: list[wire.TokenLogprob] | UnsetType) -> wire.TokenLogprob:
+    return wire.TokenLogprob(_spelling(item), item.logprob, list(item.token), top)

@@ -1,0 +1,81 @@
+"""Checks that every dialect makes."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from infermux.core.errors import InvalidRequest, did_you_mean, quote
+from infermux.core.limits import Limits
+from infermux.core.record import Record
+from infermux.core.request import Message, Sampling, Text, Tool, ToolChoice
+
+# Claude Code begins its system prompt with a line that differs on every request.
+_CACHE_BUSTER = re.compile(r"x-anthropic-billing-header:[^\n]*\n*")
+_SWITCHES = {"true": True, "1": True, "on": True, "false": False, "0": False, "off": False}
+
+
+def check_length(messages: Sequence[object], limits: Limits, param: str) -> None:
+    if len(messages) > limits.messages:
+        raise InvalidRequest(
+            f"The request has more than {limits.messages} messages.",
+            "Send fewer, or raise `limits.messages`.",
+            param=param,
+        )
+
+
+def output_cap(tokens: int | None) -> int | None:
+    return min(tokens, 2**31 - 1) if tokens and tokens > 0 else None
+
+
+def sampling_of(body: Sampling) -> Sampling:
+    """A body's sampling settings, without its other fields."""
+    return Sampling(**{name: getattr(body, name) for name in Sampling.__struct_fields__})
+
+
+def switch(given: object) -> bool | None:
+    """A hint, so a value that is neither on nor off is ignored."""
+    return _SWITCHES.get(str(given).strip().lower())
+
+
+def leave_out(kind: str, record: Record) -> None:
+    """Note a hosted tool. Nothing here can run it, and that must not fail the turn."""
+    name = re.sub(r"\W", "?", kind[:40], flags=re.ASCII)
+    if name not in record.left_out and len(record.left_out) < 8:
+        record.left_out.append(name)
+
+
+def checked_choice(
+    mode: Literal["auto", "none", "required"],
+    name: str | None,
+    parallel: bool,
+    tools: Sequence[Tool],
+) -> ToolChoice:
+    names = [tool.name for tool in tools]
+    if mode == "required" and (not names or name not in (None, *names)):
+        wanted = "a tool" if name is None else quote(name)
+        raise InvalidRequest(
+            f"`tool_choice` requires {wanted}, which `tools` does not have.",
+            did_you_mean(name or "", names) or "Add it to `tools`.",
+            param="tool_choice",
+        )
+    return ToolChoice(mode, name, parallel)
+
+
+def without_cache_busters(messages: Iterable[Message]) -> tuple[Message, ...]:
+    """The messages, less what is known to change a prompt's start on every turn."""
+    first, *rest = messages
+    head = first.parts[0] if first.role == "system" and first.parts else None
+    if not (isinstance(head, Text) and (found := _CACHE_BUSTER.match(head.text))):
+        return (first, *rest)
+    left = head.text[found.end() :]
+    parts = (*([Text(left)] if left else ()), *first.parts[1:])
+    return (Message("system", parts, first.name), *rest) if parts or not rest else (*rest,)
+
+
+def split_prefill(messages: tuple[Message, ...]) -> tuple[tuple[Message, ...], str]:
+    """The conversation, and the text of a last assistant message that is to be continued."""
+    *earlier, last = messages
+    texts = [part.text for part in last.parts if isinstance(part, Text)]
+    if earlier and last.role == "assistant" and len(texts) == len(last.parts):
+        return tuple(earlier), "\n".join(texts)
+    return messages, ""

@@ -1,0 +1,72 @@
+"""Function, custom and namespace tools as one flat list of functions, and back."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from infermux.api.dialects.decoding import leave_out
+from infermux.api.dialects.responses import wire
+from infermux.core.errors import InvalidRequest
+from infermux.core.record import Record
+from infermux.core.request import Tool
+
+_FREE_TEXT = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The tool's whole input, as text."}},
+    "required": ["input"],
+}
+
+
+class Origin(NamedTuple):
+    namespace: str | None
+    name: str
+    custom: bool = False
+
+
+class Toolbox:
+    def __init__(self, specs: Iterable[wire.ResponsesTool], record: Record) -> None:
+        self.tools: list[Tool] = []
+        self._origins: dict[str, Origin] = {}
+        self._flat: dict[tuple[str | None, str], str] = {}
+        for spec in specs:
+            grouped = spec.type == "namespace"
+            # A group's description is said once, with its first tool.
+            preface = spec.description if grouped else None
+            for member in spec.tools or () if grouped else (spec,):
+                if member.type in ("function", "custom"):
+                    self._add(member, spec.name if grouped else None, preface)
+                    preface = None
+                else:
+                    leave_out(member.type, record)
+
+    def _add(self, spec: wire.ResponsesTool, namespace: str | None, preface: str | None) -> None:
+        if spec.name is None:
+            raise InvalidRequest("A tool has no `name`.", "Put it beside `type`.", param="tools")
+        if (namespace, spec.name) in self._flat:
+            return
+        flat = usual = self.flat_name(namespace, spec.name)
+        if flat in self._origins:
+            flat = f"{usual}_{len(self._origins)}"
+        while flat in self._origins:
+            flat += "_"
+        custom = spec.type == "custom"
+        self._flat[namespace, spec.name] = flat
+        self._origins[flat] = Origin(namespace, spec.name, custom)
+        notes = [preface, spec.description]
+        if custom and spec.format and spec.format.definition:
+            notes.append(
+                f"Its input follows this {spec.format.syntax} grammar:\n{spec.format.definition}"
+            )
+        parameters = _FREE_TEXT if custom else spec.parameters or {}
+        strict = custom or bool(spec.strict)
+        self.tools.append(Tool(flat, "\n\n".join(filter(None, notes)), parameters, strict))
+
+    def flat_name(self, namespace: str | None, name: str) -> str:
+        usual = f"{namespace.removesuffix('__')}__{name}" if namespace else name
+        return self._flat.get((namespace or None, name), usual)
+
+    def origin(self, flat: str) -> Origin:
+        """Models often leave a namespace out, which is clear enough if only one has the name."""
+        if flat in self._origins:
+            return self._origins[flat]
+        alike = [origin for origin in self._origins.values() if origin.name == flat]
+        return alike[0] if len(alike) == 1 else Origin(None, flat)

@@ -1,0 +1,1 @@
+"""The operations that have one answer, each with its route."""

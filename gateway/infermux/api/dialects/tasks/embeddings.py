@@ -1,0 +1,101 @@
+"""OpenAI's /v1/embeddings."""
+
+import base64
+import math
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from infermux.api.dialects.chat.decode import prompts_of
+from infermux.core.dialect import Endpoint, OperationSpec, TaskCall, parse_body
+from infermux.core.errors import InvalidRequest
+from infermux.core.limits import Limits
+from infermux.core.operations import Embed, Embeddings
+from infermux.core.record import Record
+
+
+class EmbeddingBody(Struct):
+    input: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: Annotated[int, Meta(ge=1)] | None = None
+
+
+class Vector(Struct):
+    index: int
+    embedding: list[float] | str
+    object: str = "embedding"
+
+
+class InputUsage(Struct):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class EmbeddingList(Struct):
+    model: str
+    data: list[Vector]
+    usage: InputUsage
+    object: str = "list"
+
+
+def check_count(count: int, limits: Limits, param: str) -> None:
+    if count > limits.inputs:
+        raise InvalidRequest(
+            f"`{param}` has more than {limits.inputs} items.",
+            "Send fewer, or raise `limits.inputs`.",
+            param=param,
+        )
+
+
+def decode_embeddings(raw: dict[str, Any], limits: Limits, record: Record) -> TaskCall:
+    body = parse_body(raw, EmbeddingBody)
+    inputs = prompts_of(body.input, "input")
+    check_count(len(inputs), limits, "input")
+    if not all(inputs):
+        at = [bool(item) for item in inputs].index(False)
+        raise InvalidRequest(f"`input[{at}]` is empty.", "Leave it out.", param="input")
+
+    def render(answer: Embeddings) -> bytes:
+        import numpy as np
+
+        vectors = np.array(answer.vectors, np.float64)
+        if (body.dimensions or 0) > vectors.shape[1]:
+            cause = f"This model's embeddings have only {vectors.shape[1]} dimensions."
+            raise InvalidRequest(cause, "Ask for no more.", param="dimensions")
+        vectors = vectors[:, : body.dimensions]
+        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        packed = body.encoding_format == "base64"
+        data = [
+            Vector(index, base64.b64encode(row.tobytes()).decode() if packed else row.tolist())
+            for index, row in enumerate(vectors.astype("<f4"))
+        ]
+        usage = InputUsage(answer.tokens, answer.tokens)
+        return msgspec.json.encode(EmbeddingList(record.model, data, usage))
+
+    return TaskCall(Embed(model=body.model or "", inputs=tuple(inputs)), render)
+
+
+def _is_sound(task: Embed, answer: Embeddings) -> bool:
+    vectors = answer.vectors
+    whole = len(vectors) == len(task.inputs) and len(set(map(len, vectors))) == 1
+    return whole and all(vector and math.isfinite(sum(vector)) for vector in vectors)
+
+
+EMBED = OperationSpec(
+    name="embed",
+    task=Embed,
+    answer=Embeddings,
+    is_sound=_is_sound,
+    endpoints=(
+        Endpoint(
+            name="embeddings",
+            path="/v1/embeddings",
+            summary="Turn texts into vectors of length 1.",
+            decode=decode_embeddings,
+            body=EmbeddingBody,
+            reply=EmbeddingList,
+        ),
+    ),
+)

@@ -1,0 +1,199 @@
+"""Who may call what. This wraps the whole app, so no route can be left out of it."""
+
+import hashlib
+import hmac
+import ipaddress
+import math
+import socket
+import time
+from fnmatch import fnmatchcase
+from urllib.parse import urlsplit
+
+from litestar.types import ASGIApp, Message, Receive, Scope, Send
+
+from infermux.api.http.body import header
+from infermux.api.http.errors import error_reply
+from infermux.config.access import is_loopback
+from infermux.config.schema import Key, Server
+from infermux.core.errors import (
+    Forbidden,
+    InfermuxError,
+    InvalidApiKey,
+    RateLimited,
+    quote,
+)
+from infermux.core.record import Caller, Record
+from infermux.service.gateway import Gateway
+
+_OPEN = ("/health", "/ready", "/ui")
+_EXPOSED = b"x-request-id, x-infermux-variant, x-infermux-engine, x-infermux-device, retry-after"
+
+
+def caller_of(scope: Scope) -> Caller:
+    caller: Caller = scope["state"]["caller"]
+    return caller
+
+
+class Access:
+    def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
+        self._app = app
+        self._gateway = gateway
+        # By key: the requests that it may make now, and when that was worked out.
+        self._buckets: dict[str, tuple[float, float]] = {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # As the router will read it.
+        path = "/" + "/".join(filter(None, scope["path"].strip().split("/")))
+        server, origin = self._gateway.config.server, header(scope, b"origin")
+        admin = path.startswith("/admin")
+        method = scope.get("method")
+        if origin and not admin and _origin_allowed(origin, server):
+            send = _with_cors(send, origin, scope)
+            if method == "OPTIONS":
+                await _reply(send, 204, {}, b"")
+                return
+        try:
+            is_open = path in _OPEN or path.startswith("/ui/")
+            key = None if is_open else _admit(scope, path, server)
+            if key and key.requests_per_minute and method == "POST" and not admin:
+                self._spend(key.key, key.requests_per_minute)
+        except InfermuxError as error:
+            record = Record(api="refused", outcome=error.code)
+            self._gateway.ended(record)
+            headers, body = error_reply(error, self._gateway.plugins.dialect_at(path))
+            await _reply(send, error.status, headers | {"x-request-id": record.id}, body)
+            return
+        scope["state"]["caller"] = (
+            Caller(key.name, key.models, _digest(key.key)) if key else Caller()
+        )
+        await self._app(scope, receive, send)
+
+    def _spend(self, key: str, per_minute: int) -> None:
+        now = time.monotonic()
+        left, then = self._buckets.get(key, (per_minute, now))
+        left = min(left + (now - then) * per_minute / 60, per_minute)
+        if left < 1:
+            error = RateLimited(
+                f"This key is limited to {per_minute} requests a minute.",
+                "Wait, or raise its `requests_per_minute`.",
+            )
+            error.headers = {"retry-after": str(math.ceil((1 - left) * 60 / per_minute))}
+            raise error
+        self._buckets[key] = left - 1, now
+
+
+def _admit(scope: Scope, path: str, server: Server) -> Key | None:
+    """The caller's key, or None for one who needs none."""
+    has_keys = bool(server.api_keys or server.admin_keys)
+    given = _given_keys(scope) if has_keys else []
+    if key := _matching(given, server.admin_keys):
+        return key
+    key = _matching(given, server.api_keys)
+    if path.startswith("/admin"):
+        if not has_keys:
+            _check_local(scope)
+            return None
+        error = Forbidden if key else InvalidApiKey
+        raise error("/admin takes an admin key.", "Send one of `server.admin_keys`.")
+    if key or (path == "/metrics" and server.public_metrics):
+        return key
+    if has_keys and (path == "/metrics" or not server.allow_anonymous):
+        cause = "The API key is not valid." if given else "The request has no API key."
+        raise InvalidApiKey(cause, "Send one as `Authorization: Bearer KEY`, or as `x-api-key`.")
+    _check_browser(scope, server)
+    return None
+
+
+def _given_keys(scope: Scope) -> list[bytes]:
+    scheme, _, token = header(scope, b"authorization").partition(" ")
+    given = (token if scheme.lower() == "bearer" else "", header(scope, b"x-api-key"))
+    return [_digest(text.strip()) for text in given if text.strip()]
+
+
+def _digest(key: str) -> bytes:
+    """Of one length, so that comparing shows nothing of a key's."""
+    return hashlib.blake2s(key.encode()).digest()
+
+
+def _matching(given: list[bytes], keys: tuple[Key, ...]) -> Key | None:
+    found = [key for key in keys for one in given if hmac.compare_digest(_digest(key.key), one)]
+    return found[0] if found else None
+
+
+def _host_name(scope: Scope) -> str:
+    try:
+        return (urlsplit(f"//{header(scope, b'host') or 'localhost'}").hostname or "").rstrip(".")
+    except ValueError:
+        return ""
+
+
+def _is_own_origin(scope: Scope) -> bool:
+    origin, host = header(scope, b"origin").lower(), header(scope, b"host").lower()
+    return origin in ("", f"http://{host}", f"https://{host}")
+
+
+def _origin_allowed(origin: str, server: Server) -> bool:
+    return "*" in server.allowed_origins or origin.lower() in server.allowed_origins
+
+
+def host_allowed(name: str, server: Server) -> bool:
+    """A web page can point only its own name at this machine, so any address is safe."""
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        own = socket.gethostname().lower()
+        known = ("localhost", "*.localhost", own, f"{own}.local", *server.allowed_hosts)
+        return name == server.host.lower() or any(fnmatchcase(name, one) for one in known)
+    return True
+
+
+def _check_browser(scope: Scope, server: Server) -> None:
+    """With no key to stop it, any page open in a browser could drive the gateway."""
+    if not host_allowed(name := _host_name(scope), server):
+        raise Forbidden(
+            f"The gateway takes no request without a key for the host {quote(name)}.",
+            "Add it to `server.allowed_hosts`.",
+        )
+    origin = header(scope, b"origin")
+    if not (_is_own_origin(scope) or _origin_allowed(origin, server)):
+        raise Forbidden(
+            f"The gateway takes no request without a key from pages of {quote(origin)}.",
+            "Add it to `server.allowed_origins`.",
+        )
+
+
+def _check_local(scope: Scope) -> None:
+    client = scope["client"]
+    proxied = any(header(scope, name) for name in (b"forwarded", b"x-forwarded-for", b"x-real-ip"))
+    local = client and is_loopback(client[0]) and is_loopback(_host_name(scope))
+    if proxied or not (local and _is_own_origin(scope)):
+        raise Forbidden(
+            "With no key, /admin answers only programs on the gateway's own machine.",
+            "Call it there, at 127.0.0.1 or localhost, or set `server.admin_keys`.",
+        )
+
+
+def _with_cors(send: Send, origin: str, scope: Scope) -> Send:
+    asked = header(scope, b"access-control-request-headers")
+    added = [
+        (b"access-control-allow-origin", origin.encode("latin-1")),
+        (b"access-control-allow-methods", b"GET, POST"),
+        (b"access-control-allow-headers", asked.encode("latin-1")),
+        (b"access-control-expose-headers", _EXPOSED),
+        (b"access-control-max-age", b"600"),
+        (b"vary", b"origin"),
+    ]
+
+    async def sending(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message["headers"], *added]
+        await send(message)
+
+    return sending
+
+
+async def _reply(send: Send, status: int, headers: dict[str, str], body: bytes) -> None:
+    headers = headers | ({"content-length": str(len(body))} if body else {})
+    pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": status, "headers": pairs})
+    await send({"type": "http.response.body", "body": body, "more_body": False})

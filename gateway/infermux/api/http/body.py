@@ -1,0 +1,164 @@
+"""Reading a JSON request body within limits."""
+
+import asyncio
+import codecs
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import multipart
+from litestar.types import Receive, Scope
+
+from infermux.core.errors import InvalidRequest, QueueFull, RequestTooLarge, quote
+from infermux.core.jsontools import deeper_than
+from infermux.core.limits import Limits
+from infermux.core.units import format_size
+
+_SMALL_BODY, _LARGE_BODY = 2**18, 2**20
+_MOST_FIELDS = 64
+_STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+# An escaped backslash, a whole surrogate pair, or (captured) half of one.
+_SURROGATES = re.compile(
+    rb"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE
+)
+
+
+class Disconnected(Exception):
+    """The client left before it had sent its whole request."""
+
+
+class BodyBudget:
+    """Bounds the bodies of all the requests in progress, each of which stays in memory."""
+
+    def __init__(self) -> None:
+        self._held = 0
+
+    @contextlib.contextmanager
+    def charging(self, receive: Receive, limits: Limits) -> Iterator[Receive]:
+        own = 0
+
+        async def charged() -> Any:
+            nonlocal own
+            message: Any = await receive()
+            size = len(message.get("body", b""))
+            own, self._held = own + size, self._held + size
+            # A small request gets through, so that large ones cannot lock everyone out.
+            if size and own > _SMALL_BODY and self._held > max(limits.all_bodies, own):
+                raise QueueFull(
+                    f"Requests in progress already hold {format_size(limits.all_bodies)}.",
+                    "Retry, or raise `limits.all_bodies`.",
+                )
+            return message
+
+        try:
+            yield charged
+        finally:
+            self._held -= own
+
+
+def header(scope: Scope, name: bytes) -> str:
+    """A request header. Several of one name are joined, as HTTP means them to be."""
+    return b", ".join([value for key, value in scope["headers"] if key == name]).decode("latin-1")
+
+
+async def read_json(scope: Scope, receive: Receive, limits: Limits) -> dict[str, Any]:
+    data = await _read(scope, receive, limits)
+    if len(data) > _LARGE_BODY:
+        return await asyncio.to_thread(parse_json, data, limits)
+    return parse_json(data, limits)
+
+
+async def read_form(scope: Scope, receive: Receive, limits: Limits) -> dict[str, Any]:
+    """A multipart form. `file` is bytes, and any other field is text."""
+    data = await _read(scope, receive, limits)
+    return await asyncio.to_thread(parse_form, data, header(scope, b"content-type"))
+
+
+def parse_form(data: bytes, content_type: str) -> dict[str, Any]:
+    kind, options = multipart.parse_options_header(content_type)
+    fields: dict[str, list[bytes]] = {}
+    try:
+        if kind != "multipart/form-data":
+            raise ValueError("its Content-Type is another")
+        with multipart.PushMultipartParser(
+            options.get("boundary", ""), len(data), max_segment_count=_MOST_FIELDS
+        ) as parser:
+            pieces: list[bytes] = []
+            for item in parser.parse(data):
+                if isinstance(item, multipart.MultipartSegment):
+                    # The values of a list, which repeats its name, are joined by commas.
+                    listed = item.name.endswith("[]") and item.name in fields
+                    pieces = fields[item.name] = [*fields[item.name], b","] if listed else []
+                elif item:
+                    pieces.append(bytes(item))
+        whole = {name: b"".join(pieces) for name, pieces in fields.items()}
+        return {name: v if name == "file" else v.decode() for name, v in whole.items()}
+    except ValueError as error:
+        raise InvalidRequest(
+            f"The body is not a multipart form ({quote(str(error))}).",
+            "Send it as `curl -F file=@clip.wav -F model=NAME` does.",
+        ) from None
+
+
+async def _read(scope: Scope, receive: Receive, limits: Limits) -> bytes:
+    declared = next((int(v) for name, v in scope["headers"] if name == b"content-length"), 0)
+    chunks: list[bytes] = []
+    size, more = 0, True
+    while more and max(size, declared) <= limits.body:
+        message = await receive()
+        if message["type"] != "http.request":
+            raise Disconnected
+        chunks.append(message.get("body", b""))
+        size += len(chunks[-1])
+        more = message.get("more_body", False)
+    if max(size, declared) > limits.body:
+        raise RequestTooLarge(
+            f"The request is larger than {format_size(limits.body)}.",
+            "Send less, or raise `limits.body`.",
+        )
+    return b"".join(chunks)
+
+
+def parse_json(data: bytes, limits: Limits) -> dict[str, Any]:
+    depth, most = limits.json_depth, limits.json_values
+    # Millions of tiny values take seconds to build, with every other request held up.
+    if len(data) > most and _values(data) > most and _values(_STRINGS.sub(b"", data)) > most:
+        raise RequestTooLarge(
+            f"The request has more than {most} JSON values.",
+            "Send less, or raise `limits.json_values`.",
+        )
+    try:
+        body = _decode(data.removeprefix(codecs.BOM_UTF8))
+    except RecursionError:
+        raise _too_deep(depth) from None
+    except ValueError as error:
+        raise InvalidRequest(
+            f"The body is not valid JSON ({error}).", "Send one JSON object, as UTF-8."
+        ) from None
+    if not isinstance(body, dict):
+        raise InvalidRequest("The body is not a JSON object.", 'Send {"model": ..., ...}.')
+    if deeper_than(body, depth):
+        raise _too_deep(depth)
+    return body
+
+
+def _values(data: bytes) -> int:
+    return data.count(b",") + data.count(b"[") + data.count(b"{")
+
+
+def _decode(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        # JavaScript cuts strings between the halves of an emoji. The half that is left stays in an
+        # agent's history, so refusing it would end the conversation for good.
+        return msgspec.json.decode(_SURROGATES.sub(lambda m: rb"\ufffd" if m[1] else m[0], data))
+
+
+def _too_deep(depth: int) -> InvalidRequest:
+    return InvalidRequest(
+        f"The body nests more than {depth} levels deep.",
+        "Flatten it, or raise `limits.json_depth`.",
+    )

@@ -1,0 +1,197 @@
+"""One request, from its first byte to its last.
+
+Litestar doesn't cancel a handler when the client leaves, and it cleans a stream up inside a
+cancelled scope. So generation routes hand everything to this ASGI response, in which one task owns
+the request through queueing, loading, prefill and decoding.
+"""
+
+import asyncio
+import re
+import time
+from collections.abc import AsyncGenerator, Mapping
+from urllib.parse import quote
+
+import structlog
+from litestar.response.base import ASGIResponse
+from litestar.types import Receive, Scope, Send
+
+from infermux.api.dialects.sse import EVENT_STREAM
+from infermux.api.http.access import caller_of
+from infermux.api.http.body import BodyBudget, Disconnected, header, read_form, read_json
+from infermux.api.http.errors import error_reply
+from infermux.core.dialect import CountCall, Endpoint, GenerateCall, TaskCall, Writer
+from infermux.core.errors import InfermuxError, ShuttingDown
+from infermux.core.events import Event, Finish, Started, Usage
+from infermux.core.limits import Limits
+from infermux.core.record import Record
+from infermux.service.gateway import Gateway
+
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+_TRACESTATE = re.compile(r"[ -~]{1,512}")
+
+log = structlog.get_logger()
+
+
+class Exchange(ASGIResponse):
+    def __init__(self, gateway: Gateway, endpoint: Endpoint, bodies: BodyBudget) -> None:
+        self._bodies = bodies
+        self._gateway = gateway
+        self._endpoint = endpoint
+        self._record = Record(api=endpoint.name)
+        # Set once a stream's headers have gone out.
+        self._stream: Writer | None = None
+        self._sending = asyncio.Lock()
+        self._quiet_since = 0.0
+        self._left = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send, limits = send, self._gateway.config.limits
+        self._record.caller = caller_of(scope)
+        with self._bodies.charging(receive, limits) as charged:
+            await self._run(scope, charged, limits)
+
+    async def _run(self, scope: Scope, receive: Receive, limits: Limits) -> None:
+        try:
+            self._record.relay = _relayed(scope)
+            body = await (read_form if self._endpoint.form else read_json)(scope, receive, limits)
+            call = self._endpoint.decode(body, limits, self._record)
+            del body
+            if isinstance(call, CountCall):
+                count = await self._gateway.count_tokens(call.request, self._record)
+                await self._last(200, call.render(count))
+            elif isinstance(call, TaskCall):
+                reply = await self._perform(call, receive)
+                await self._last(200, reply, {"content-type": call.content_type})
+            else:
+                await self._last(200, await self._serve(call, receive))
+        except InfermuxError as error:
+            await self._fail(error)
+        except Disconnected:
+            self._record.outcome = "cancelled"
+        except asyncio.CancelledError:
+            _this_task().uncancel()
+            if self._left:
+                self._record.outcome = "cancelled"
+            else:
+                await self._fail(ShuttingDown("The gateway is shutting down.", "Retry soon."))
+        except Exception:
+            log.exception("request failed", id=self._record.id)
+            await self._fail(InfermuxError("The gateway failed.", "Its log has the details."))
+        finally:
+            self._gateway.ended(self._record)
+
+    async def _perform(self, call: TaskCall, receive: Receive) -> bytes:
+        watching = asyncio.create_task(self._cancel_on_disconnect(receive, _this_task()))
+        try:
+            answer = await self._gateway.perform(call.task, self._record)
+            self._record.usage = Usage(getattr(answer, "tokens", 0))
+            return await asyncio.to_thread(call.render, answer)
+        finally:
+            watching.cancel()
+
+    async def _serve(self, call: GenerateCall, receive: Receive) -> bytes:
+        """Run the request, and return the last bytes of its reply."""
+        helpers = [asyncio.create_task(self._cancel_on_disconnect(receive, _this_task()))]
+        if call.stream:
+            helpers.append(asyncio.create_task(self._keep_alive(call.writer)))
+        events = None
+        try:
+            events = await self._gateway.generate(call.requests, call.n, self._record)
+            return await self._relay(call, events)
+        finally:
+            # The helpers end first, so that a disconnect cannot cut the clean-up short.
+            for helper in helpers:
+                helper.cancel()
+            if events:
+                await events.aclose()
+
+    async def _relay(self, call: GenerateCall, events: AsyncGenerator[Event, None]) -> bytes:
+        kept = []
+        async for event in events:
+            if isinstance(event, Finish):
+                self._record.usage += event.usage
+            elif not isinstance(event, Started):
+                self._record.pieces += 1
+            if call.stream:
+                await self._write(call.writer, event)
+            else:
+                kept.append(event)
+        return call.writer.end() if call.stream else call.writer.whole(kept)
+
+    async def _cancel_on_disconnect(self, receive: Receive, owner: "asyncio.Task[object]") -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._left = True
+        owner.cancel()
+
+    async def _keep_alive(self, writer: Writer) -> None:
+        """Headers wait for the engine, so that errors keep their status; but not for ever."""
+        server = self._gateway.config.server
+        pause = max(server.keep_alive, 0.01)
+        while True:
+            due = self._record.arrived + server.hold_headers
+            if self._stream:
+                due = self._quiet_since + pause
+            if (wait := due - time.monotonic()) > 0:
+                await asyncio.sleep(min(wait, pause, 3600))
+            else:
+                await self._write(writer, None)
+
+    async def _write(self, writer: Writer, event: Event | None) -> None:
+        """Send an event, or else a keep-alive. It is encoded only now: dialects may number them."""
+        async with self._sending:
+            data = b""
+            if self._stream is None:
+                kind = self._endpoint.stream_type or EVENT_STREAM
+                await self._start(200, [(b"content-type", kind.encode()), *_STREAM_HEADERS])
+                self._stream = writer
+                data = writer.begin()
+            if data := data + (writer.keep_alive() if event is None else writer.event(event)):
+                await self._send({"type": "http.response.body", "body": data, "more_body": True})
+                self._quiet_since = time.monotonic()
+
+    async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        record = self._record
+        headers = [*headers, (b"x-request-id", record.id.encode())]
+        if record.engine:
+            for name in ("variant", "engine", "device"):
+                value = quote(getattr(record, name), safe=":,/@+")
+                headers.append((f"x-infermux-{name}".encode(), value.encode()))
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def _last(self, status: int, data: bytes, extra: Mapping[str, str] = {}) -> None:
+        if self._stream is None:
+            headers = {
+                "content-type": "application/json",
+                "content-length": str(len(data)),
+                **extra,
+            }
+            await self._start(status, [(k.encode(), v.encode()) for k, v in headers.items()])
+        await self._send({"type": "http.response.body", "body": data, "more_body": False})
+
+    async def _fail(self, error: InfermuxError) -> None:
+        self._record.outcome = error.code
+        if self._stream:
+            await self._last(error.status, self._stream.error(error))
+        else:
+            headers, body = error_reply(
+                error, self._gateway.plugins.dialect_at(self._endpoint.path)
+            )
+            await self._last(error.status, body, headers)
+
+
+def _relayed(scope: Scope) -> dict[str, str]:
+    """The headers to pass on to an engine that is a server."""
+    relay = {"via": header(scope, b"via")}
+    if _TRACEPARENT.fullmatch(parent := header(scope, b"traceparent")):
+        relay["traceparent"] = parent
+        if _TRACESTATE.fullmatch(state := header(scope, b"tracestate")):
+            relay["tracestate"] = state
+    return relay
+
+
+def _this_task() -> "asyncio.Task[object]":
+    task = asyncio.current_task()
+    assert task
+    return task

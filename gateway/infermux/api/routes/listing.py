@@ -1,0 +1,62 @@
+"""What /v1/models says about a model."""
+
+from datetime import UTC, datetime
+
+from msgspec import Struct
+
+from infermux.service import reports
+from infermux.service.gateway import Gateway
+from infermux.weights.sources.progress import Progress
+
+
+class ModelCard(Struct, kw_only=True):
+    id: str
+    object: str = "model"
+    # Null until the weights are here, unless the config gives it. Some agents take the first key
+    # that looks like a context length, so no other may come before this one.
+    context_length: int | None
+    modalities: list[str]
+    features: list[str]
+    operations: list[str]
+    aliases: list[str]
+    # True if only a remote's list has it. Another gateway does not discover it again from here.
+    discovered: bool
+    # Whether it answers a request that names no model.
+    default: bool
+    download: Progress | None
+    created: int
+    owned_by: str = "infermux"
+    # What Anthropic's clients read.
+    type: str = "model"
+    display_name: str
+    created_at: datetime
+
+
+class ModelList(Struct):
+    data: list[ModelCard]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool = False
+    object: str = "list"
+
+
+async def model_card(gateway: Gateway, name: str) -> ModelCard:
+    discovered = gateway.config.models[name].discovered
+    report = await reports.model(gateway, name)
+    # An agent must not be told of a window or a modality that no device here can serve.
+    variants = [v for v in report.variants if v.state != "unplaceable"] or report.variants
+    modalities = {"text"}.union(*(variant.modalities for variant in variants))
+    return ModelCard(
+        id=name,
+        context_length=max((v.context for v in variants if v.context), default=None),
+        modalities=[kind for kind in ("text", "image", "audio") if kind in modalities],
+        features=sorted({feature for variant in variants for feature in variant.features}),
+        operations=sorted({name for variant in variants for name in variant.operations}),
+        aliases=report.aliases,
+        discovered=discovered,
+        default=gateway.catalog.names.default == name,
+        download=next((v.download for v in report.variants if v.download), None),
+        created=gateway.started,
+        display_name=name,
+        created_at=datetime.fromtimestamp(gateway.started, UTC),
+    )

@@ -1,1 +1,0 @@
-"""Embeddings, reranking and transcription."""

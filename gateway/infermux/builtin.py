@@ -1,0 +1,51 @@
+"""The core's own operations, dialects, tool syntaxes and formats, as a plugin like any other."""
+
+from infermux.api.dialects.chat import CHAT
+from infermux.api.dialects.messages import MESSAGES
+from infermux.api.dialects.responses import responses_dialect
+from infermux.api.dialects.tasks.embeddings import EMBED
+from infermux.api.dialects.tasks.rerank import RERANK
+from infermux.api.dialects.tasks.transcriptions import TRANSCRIBE
+from infermux.prompting.tool_syntaxes.deepseek import DeepSeek
+from infermux.prompting.tool_syntaxes.gemma import Gemma
+from infermux.prompting.tool_syntaxes.harmony import Harmony
+from infermux.prompting.tool_syntaxes.kimi import Kimi
+from infermux.prompting.tool_syntaxes.llama import Llama
+from infermux.prompting.tool_syntaxes.mistral import Mistral
+from infermux.prompting.tool_syntaxes.tool_call_tag import Glm, Hermes, QwenXml
+from infermux.sdk import (
+    Dialect,
+    Finish,
+    OperationSpec,
+    Request,
+    ToolSyntax,
+    WeightsFormat,
+    hookimpl,
+)
+from infermux.weights.formats.gguf import Gguf
+from infermux.weights.formats.openvino import OpenVinoIr
+from infermux.weights.formats.safetensors import Safetensors
+
+# Its answer is a stream, and its routes are the dialects'.
+GENERATE = OperationSpec(name="generate", task=Request, answer=Finish, title="chat")
+
+
+@hookimpl
+def infermux_operations() -> list[OperationSpec]:
+    return [GENERATE, EMBED, RERANK, TRANSCRIBE]
+
+
+@hookimpl
+def infermux_dialects() -> list[Dialect]:
+    return [CHAT, responses_dialect(), MESSAGES]
+
+
+@hookimpl
+def infermux_tool_syntaxes() -> list[type[ToolSyntax]]:
+    """A template gets the first that it shows the signs of."""
+    return [Gemma, Harmony, DeepSeek, Kimi, Mistral, Glm, QwenXml, Hermes, Llama]
+
+
+@hookimpl
+def infermux_formats() -> list[WeightsFormat]:
+    return [OpenVinoIr(), Gguf(), Safetensors()]

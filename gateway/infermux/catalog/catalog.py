@@ -1,0 +1,109 @@
+"""The models that can be asked for, by name, each with its variants."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+
+from infermux.catalog.candidates import Devices, candidates_for
+from infermux.catalog.discovery import Remotes
+from infermux.catalog.entry import CatalogEntry
+from infermux.catalog.names import Names, Route
+from infermux.catalog.resolver import Resolver
+from infermux.catalog.tuning import tuned
+from infermux.config.schema import Config
+from infermux.config.tables import child_key, key_error
+from infermux.core.devices import DEVICE_KINDS
+from infermux.core.engine import VariantId
+from infermux.core.errors import (
+    ConfigError,
+    Forbidden,
+    InvalidRequest,
+    ModelNotFound,
+    did_you_mean,
+    quote,
+)
+from infermux.core.record import Caller
+from infermux.registry import Plugins
+
+
+class Catalog:
+    def __init__(self, config: Config, plugins: Plugins, devices: Devices = tuple) -> None:
+        self._plugins = plugins
+        self._devices = devices
+        self._ids = map(VariantId, itertools.count(1))
+        self.remotes = Remotes(plugins)
+        self.models: dict[str, list[CatalogEntry]] = {}
+        self.configure(config)
+
+    def configure(
+        self, written: Config, in_use: Callable[[CatalogEntry], bool] = lambda _: False
+    ) -> None:
+        """Take a config, keeping each variant that is unchanged. A wrong one changes nothing."""
+        config, best_kinds = tuned(self.remotes.merged(written), self._plugins)
+        resolvers = self._resolvers(config)
+        old, self.models = self.models, {}
+        for name, group in resolvers.items():
+            # Variants are matched by what they are, since an unnamed one's name is its position.
+            old[name] = sorted(old.get(name, ()), key=lambda entry: not in_use(entry))
+            self.models[name] = [self._adopt(resolver, old[name]) for resolver in group]
+        for entry in itertools.chain(*old.values()):
+            entry.retired = True
+        # As the user wrote it, and with what discovery and tuning have added.
+        self.written, self.config = written, config
+        # The kind of device that was measured to be fastest, by model and variant.
+        self.best_kinds = best_kinds
+        self.names = Names(config)
+
+    def entries(self) -> list[CatalogEntry]:
+        return list(itertools.chain(*self.models.values()))
+
+    def route(self, asked: str, caller: Caller) -> Route:
+        """Where this name leads, if the caller may use it."""
+        if caller.models == ("*",):
+            return self.names.find(asked)
+        # The answer doesn't show whether there is such a model.
+        with contextlib.suppress(ModelNotFound, InvalidRequest):
+            if caller.may_use((route := self.names.find(asked)).model):
+                return route
+        raise Forbidden(
+            f"This key may not use {quote(asked)}.",
+            did_you_mean(asked, filter(caller.may_use, self.models)) or "Add it to its `models`.",
+            param="model",
+        )
+
+    def select(self, model: str, variant: str | None = None) -> list[CatalogEntry]:
+        """A model's variants, or the one that is named."""
+        entries = self.models[self.names.find(model).model]
+        if chosen := [entry for entry in entries if variant in (None, entry.name)]:
+            return chosen
+        raise ModelNotFound(
+            f"The model has no variant named {quote(variant or '')}.",
+            did_you_mean(variant or "", (entry.name for entry in entries)),
+        )
+
+    def _resolvers(self, config: Config) -> dict[str, list[Resolver]]:
+        """One for each variant. Checks all that can be checked without touching a source."""
+        plugins, found = self._plugins, {name: list[Resolver]() for name in config.models}
+        try:
+            kinds = {*DEVICE_KINDS, *(k for e in plugins.engines.values() for k in e.device_kinds)}
+            for device in config.devices:
+                if (kind := device.partition(":")[0]) not in kinds:
+                    key = child_key("devices", device)
+                    raise key_error(key, "no device is of this kind.", did_you_mean(kind, kinds))
+            for name, model in config.models.items():
+                for key, variant in model.variants.items():
+                    candidates = candidates_for(variant, key, config.base, plugins, self._devices)
+                    found[name].append(Resolver(name, variant, candidates, plugins))
+        except ConfigError as error:
+            raise ConfigError(f"{config.origin}: {error.cause}", error.remedy) from None
+        return found
+
+    def _adopt(self, resolver: Resolver, loose: list[CatalogEntry]) -> CatalogEntry:
+        """Take from `loose` the entry that is for the same variant, or else make a new one."""
+        config = resolver.config
+        if not (same := [entry for entry in loose if entry.same_instance(config)]):
+            return CatalogEntry(next(self._ids), resolver)
+        entry = min(same, key=lambda entry: entry.name != config.name)
+        loose.remove(entry)
+        entry.resolver.config = config
+        return entry

@@ -1,0 +1,89 @@
+"""Models that the config doesn't list, but that one of its `[remotes]` does."""
+
+import asyncio
+import fnmatch
+
+import structlog
+from msgspec import structs
+
+from infermux.catalog.candidates import candidates_for
+from infermux.catalog.resolver import Resolver
+from infermux.config.schema import Config, ModelConfig, RemoteConfig, VariantConfig
+from infermux.config.tables import child_key, key_error
+from infermux.core.engine import Discoverer, Variant
+from infermux.core.errors import ConfigError, InfermuxError
+from infermux.registry import Plugins
+
+# Names become metric labels, so a server gets only so many.
+MOST_MODELS, LONGEST_NAME = 256, 200
+log = structlog.get_logger()
+
+
+class Remotes:
+    def __init__(self, plugins: Plugins) -> None:
+        self._plugins = plugins
+        # By remote and source. A server that is down keeps its last list.
+        self._listed: dict[tuple[str, str], list[str]] = {}
+        self.problems: dict[str, str] = {}
+
+    def merged(self, config: Config) -> Config:
+        """`config`, with a variant for each discovered model after any that it already has."""
+        models = dict(config.models)
+        owners = {word.casefold(): n for n, m in models.items() for word in (*m.aliases, n)}
+        for name, remote in config.remotes.items():
+            self._lister(config, name)
+            for theirs in self._listed.get((name, remote.source), ()):
+                if any(fnmatch.fnmatch(theirs.casefold(), p.casefold()) for p in remote.only):
+                    public = remote.prefix + theirs
+                    public = owners.setdefault(public.casefold(), public)
+                    empty = ModelConfig(aliases=(), preload=False, variants={}, discovered=True)
+                    model = models.get(public, empty)
+                    if all(variant.name != name for variant in model.variants.values()):
+                        own = {child_key("remotes", name): _variant(name, remote, theirs)}
+                        models[public] = structs.replace(model, variants=model.variants | own)
+        return structs.replace(config, models=models)
+
+    async def refresh(self, config: Config) -> bool:
+        """Ask each server for its models. True if any list has changed."""
+        before = dict(self._listed)
+        await asyncio.gather(*(self._ask(config, name) for name in config.remotes))
+        return self._listed != before
+
+    async def _ask(self, config: Config, name: str) -> None:
+        engine, variant = self._lister(config, name)
+        problem = ""
+        try:
+            names = await engine.discover(variant)
+        except InfermuxError as error:
+            problem = str(error)
+        else:
+            fit = [n for n in names if n.strip() and n.isprintable() and len(n) <= LONGEST_NAME]
+            self._listed[name, variant.source] = kept = sorted(fit)[:MOST_MODELS]
+            if len(kept) < len(names):
+                problem = f"{len(names) - len(kept)} of its names are unusable, or one too many."
+        if problem and problem != self.problems.get(name):
+            log.warning("a remote's models were not all listed", remote=name, reason=problem)
+        self.problems[name] = problem
+
+    def _lister(self, config: Config, name: str) -> tuple[Discoverer, Variant]:
+        key, remote = child_key("remotes", name), config.remotes[name]
+        try:
+            if "model" in remote.options:
+                raise key_error(f"{key}.options.model", "every model is taken.", "Use `only`.")
+            written = _variant(name, remote, "")
+            candidates = candidates_for(written, key, config.base, self._plugins, tuple)
+            if not isinstance(engine := candidates.engines[0][0], Discoverer):
+                raise key_error(f"{key}.engine", "it cannot list models.", "Leave this key out.")
+        except ConfigError as error:
+            raise ConfigError(f"{config.origin}: {error.cause}", error.remedy) from None
+        return engine, Resolver(name, written, candidates, self._plugins).describe()
+
+
+def _variant(name: str, remote: RemoteConfig, model: str) -> VariantConfig:
+    return VariantConfig(
+        name=name,
+        engine=remote.engine,
+        source=remote.source,
+        slots=remote.slots,
+        options=remote.options | {"model": model},
+    )

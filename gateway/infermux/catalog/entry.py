@@ -1,0 +1,109 @@
+"""A variant's place in the catalog: what is known of it so far, and how it has fared."""
+
+import asyncio
+import contextlib
+import time
+
+import structlog
+from msgspec import structs
+
+from infermux.catalog.resolver import Resolver
+from infermux.config.schema import VariantConfig
+from infermux.core.backoff import Backoff
+from infermux.core.engine import Variant, VariantId
+from infermux.core.errors import InfermuxError, InvalidModel, quote
+from infermux.weights.sources.progress import Progress
+
+# An inspection that fails slowly, as one in a child process does, is not repeated for a while.
+_SLOW_SECONDS, _PAUSE_SECONDS = 0.5, 30
+# Changing these keys doesn't load a variant again.
+_LIVE_KEYS = ("name", "idle_timeout", "pinned", "replicas", "preload", "defaults")
+
+log = structlog.get_logger()
+
+
+class CatalogEntry:
+    """A request carries the entries that it may use, so one outlives its place in the config."""
+
+    def __init__(self, variant_id: VariantId, resolver: Resolver) -> None:
+        self.id = variant_id
+        self.model = resolver.model
+        self.resolver = resolver
+        # Set once its weights are here, and an engine has accepted them.
+        self.variant: Variant | None = None
+        # Why the last attempt at that failed.
+        self.problem: InfermuxError | None = None
+        # Set by a request that failed here. Until it ends, other variants are tried first.
+        self.cooling: Backoff | None = None
+        # True once the config no longer has it.
+        self.retired = False
+        # True if its last instance crashed, or lost its device.
+        self.lost = False
+        # Instances that died, and have not been replaced.
+        self.deaths = 0
+        self._paused_until = 0.0
+        self._work: dict[bool, asyncio.Task[Variant | None]] = {}
+
+    @property
+    def config(self) -> VariantConfig:
+        return self.resolver.config
+
+    @property
+    def name(self) -> str:
+        return self.resolver.config.name
+
+    @property
+    def fetching(self) -> bool:
+        return True in self._work and not self._work[True].done()
+
+    @property
+    def download(self) -> Progress | None:
+        progress = self.resolver.progress
+        return progress if self.fetching and progress.done < progress.total else None
+
+    def is_cooling(self, now: float) -> bool:
+        return self.cooling is not None and now < self.cooling.until
+
+    def same_instance(self, config: VariantConfig) -> bool:
+        """Whether an instance loaded for this variant would do for `config` too."""
+        ours = self.config
+        return structs.replace(config, **{key: getattr(ours, key) for key in _LIVE_KEYS}) == ours
+
+    async def resolve_local(self) -> Variant | None:
+        """Resolve the variant if that takes no download or conversion. A failure sets `problem`."""
+        if self.variant or time.monotonic() < self._paused_until:
+            return self.variant
+        with contextlib.suppress(InfermuxError):
+            return await self._shared(fetch=False)
+        return None
+
+    async def resolve(self) -> Variant:
+        """Fetch and check the weights."""
+        variant = await self._shared(fetch=True)
+        assert variant
+        return variant
+
+    async def _shared(self, *, fetch: bool) -> Variant | None:
+        """Callers share the work, and it outlives them."""
+        if fetch not in self._work or self._work[fetch].done():
+            task = self._work[fetch] = asyncio.create_task(self._noted(fetch=fetch))
+            task.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(self._work[fetch])
+
+    async def _noted(self, *, fetch: bool) -> Variant | None:
+        began = time.monotonic()
+        try:
+            variant = await self.resolver.resolve(fetch=fetch)
+        except InfermuxError as error:
+            self.problem = error.fresh()
+            if not fetch and time.monotonic() - began > _SLOW_SECONDS:
+                self._paused_until = time.monotonic() + _PAUSE_SECONDS
+            raise
+        except Exception as error:
+            log.exception("inspection failed", model=self.model)
+            cause = f"Its files could not be inspected: {quote(repr(error))}."
+            self.problem = InvalidModel(cause, "Fetch them again, and see the gateway's log.")
+            raise self.problem.fresh() from None
+        if variant:
+            self.variant, self.problem = variant, None
+        return variant

@@ -1,0 +1,50 @@
+"""What `infermux tune` found to be fastest, for the variants that leave the choice open."""
+
+import hashlib
+
+from msgspec import Struct, structs
+
+from infermux.config.schema import Config, VariantConfig
+from infermux.core.json_store import JsonStore
+from infermux.core.paths import state_dir
+from infermux.registry import Plugins
+
+VERSION = 1
+
+
+class Winner(Struct, frozen=True):
+    engine: str
+    # A kind of device.
+    device: str
+    threads: int | None = None
+
+
+def tuning() -> JsonStore[Winner]:
+    return JsonStore(state_dir("tuning.json"), VERSION, "winners", Winner)
+
+
+def tuning_key(config: Config, variant: VariantConfig) -> str:
+    """A winner holds for these weights, and for what the variant itself had decided."""
+    path = config.base / variant.source
+    try:
+        source = str(path.resolve(strict=True)) if variant.source else ""
+    except (OSError, ValueError):
+        source = variant.source
+    facts = source, variant.engine, variant.devices, variant.threads, variant.options
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def tuned(config: Config, plugins: Plugins) -> tuple[Config, dict[tuple[str, str], str]]:
+    """`config` with each winner's engine and threads, and its device by model and variant."""
+    winners, kinds, models = tuning().entries, {}, dict(config.models)
+    for name, model in config.models.items() if winners else ():
+        variants = dict(model.variants)
+        for key, variant in model.variants.items():
+            winner = winners.get(tuning_key(config, variant))
+            engine = plugins.engines.get(winner.engine) if winner else None
+            if winner and engine and (variant.engine or not engine.unavailable()):
+                threads = variant.threads or winner.threads
+                variants[key] = structs.replace(variant, engine=winner.engine, threads=threads)
+                kinds[name, variant.name] = winner.device
+        models[name] = structs.replace(model, variants=variants)
+    return structs.replace(config, models=models), kinds

@@ -1,0 +1,121 @@
+"""What dialects and operations provide. Everything between decoding and encoding is shared."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from infermux.core.errors import InfermuxError, InvalidRequest
+from infermux.core.events import Event
+from infermux.core.limits import Limits
+from infermux.core.operations import Task
+from infermux.core.record import Record
+from infermux.core.request import Request
+
+T = TypeVar("T")
+
+
+class Writer(Protocol):
+    """Encodes one reply, either whole or as a stream."""
+
+    def whole(self, events: Sequence[Event]) -> bytes: ...
+
+    def begin(self) -> bytes: ...
+
+    def event(self, event: Event) -> bytes: ...
+
+    def keep_alive(self) -> bytes:
+        """Something that the dialect's clients count as progress."""
+
+    def end(self) -> bytes: ...
+
+    def error(self, error: InfermuxError) -> bytes:
+        """The last event of a stream that failed."""
+
+
+class GenerateCall(Struct, frozen=True):
+    """A decoded request: `n` choices for each of its prompts."""
+
+    requests: tuple[Request, ...]
+    n: int
+    stream: bool
+    writer: Writer
+
+
+class TaskCall(Struct, frozen=True):
+    """A decoded request that has one answer."""
+
+    task: Task
+    # Gives the reply's body. It may block.
+    render: Callable[[Any], bytes]
+    content_type: str = "application/json"
+
+
+class CountCall(Struct, frozen=True):
+    """A request whose prompt is only to be measured."""
+
+    request: Request
+    render: Callable[[int], bytes]
+
+
+class Endpoint(Struct, frozen=True, kw_only=True):
+    """A POST route that uses a model."""
+
+    # The `api` label of its requests, in metrics and logs.
+    name: str
+    path: str
+    summary: str = ""
+    # Gets the body as a dict, and runs on the event loop. Raise `InvalidRequest` to refuse it.
+    decode: Callable[[dict[str, Any], Limits, Record], GenerateCall | TaskCall | CountCall]
+    # True if the body is a multipart form, and not JSON.
+    form: bool = False
+    # The content type of its streams, if it has any.
+    stream_type: str | None = None
+    # The types that /schema gives for its body and its reply.
+    body: Any = dict[str, Any]
+    reply: Any = dict[str, Any]
+
+
+class Dialect(Struct, frozen=True, kw_only=True):
+    """An API that clients speak."""
+
+    name: str
+    endpoints: tuple[Endpoint, ...]
+    # The JSON of an error, on its paths and any below them. The default is OpenAI's.
+    error_body: Callable[[InfermuxError], bytes] | None = None
+
+
+class OperationSpec(Struct, frozen=True, kw_only=True):
+    """Something that models can be asked to do."""
+
+    # In `Capabilities.operations` and a variant's `task`, and of the model's method that does it.
+    name: str
+    # What that method takes, and what it must return.
+    task: type
+    answer: type
+    # Its own routes, whose errors are in OpenAI's shape. Any dialect may ask for it too.
+    endpoints: tuple[Endpoint, ...] = ()
+    # What messages call it, if not by its first route.
+    title: str = ""
+    # Gets a task and its answer, and says whether that is whole and in finite numbers.
+    is_sound: Callable[[Any, Any], bool] | None = None
+
+    @property
+    def label(self) -> str:
+        return self.title or (self.endpoints[0].path if self.endpoints else self.name)
+
+
+def parse_body(body: dict[str, Any], kind: type[T], *, strict: bool = True) -> T:
+    """A body as a `kind`, or an error that names the field."""
+    try:
+        return msgspec.convert(body, kind, strict=strict)
+    except msgspec.ValidationError as error:
+        problem, _, where = str(error).rpartition(" - at `$")
+        param = where.strip(".`") if problem else None
+        subject = f"`{param}` is" if param else "The request is"
+        raise InvalidRequest(
+            f"{subject} not valid: {(problem or where)[:200]}.",
+            "See /schema for what it takes.",
+            param=param,
+        ) from None

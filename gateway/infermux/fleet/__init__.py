@@ -1,0 +1,1 @@
+"""The devices, and the instances on them: opening, measuring and replacing."""

@@ -1,0 +1,76 @@
+"""Changing the catalog under a running fleet: from the config file, or from the remotes' lists."""
+
+import asyncio
+from collections.abc import Callable
+
+import structlog
+
+from infermux.catalog.catalog import Catalog
+from infermux.config.load import load_config
+from infermux.config.schema import Config
+from infermux.core.errors import ConfigError
+from infermux.fleet.fleet import Fleet
+
+log = structlog.get_logger()
+
+
+class Reloads:
+    """`taken` is told of each config that comes into force."""
+
+    def __init__(self, catalog: Catalog, fleet: Fleet, taken: Callable[[Config], None]) -> None:
+        self._catalog, self._fleet, self._taken = catalog, fleet, taken
+        # Why the last edit of the config was not taken.
+        self.error: str | None = None
+        self._apply()
+
+    async def reload(self) -> list[str]:
+        """Read the file again, and give the changed models. If it is wrong, nothing changes."""
+        fleet = self._fleet
+        try:
+            changed = self._configure(await self._read())
+        except ConfigError as error:
+            self.error = str(error)
+            log.error("the config was not reloaded", reason=self.error)
+            fleet.journal.note(f"The config was not reloaded: {error}")
+            fleet.metrics.reloads.labels("failed").inc()
+            raise
+        self.error = None
+        await fleet.probe()
+        log.info("the config was reloaded", changed=changed)
+        fleet.journal.note("The config was reloaded.")
+        fleet.metrics.reloads.labels("ok").inc()
+        return changed
+
+    async def discover(self) -> None:
+        if await self._catalog.remotes.refresh(self._catalog.written):
+            log.info("the remotes' models changed", changed=self._configure(self._catalog.written))
+
+    async def _read(self) -> Config:
+        running = self._catalog.config
+        if running.path is None:
+            raise ConfigError("The gateway was started without a config file.")
+        # The socket is already bound, and a config must stay safe for its address.
+        bound = {"host": running.server.host, "port": running.server.port}
+        flags = running.flags | {"server": running.flags.get("server", {}) | bound}
+        config = await asyncio.to_thread(load_config, running.path, flags)
+        if self._catalog.models and not (config.models or config.remotes):
+            # It is more likely being rewritten than meant.
+            raise ConfigError(f"{config.origin}: it has no models.", "Add one.")
+        return config
+
+    def _configure(self, written: Config) -> list[str]:
+        catalog, fleet = self._catalog, self._fleet
+        before, entries = catalog.config.models, catalog.entries()
+        catalog.configure(written, in_use=lambda entry: bool(fleet.instances_of(entry)))
+        for entry in sorted(entries, key=lambda entry: entry.retired):
+            fleet.reconfigure(entry)
+        self._apply()
+        return [name for name, model in catalog.config.models.items() if model != before.get(name)]
+
+    def _apply(self) -> None:
+        config, fleet = self._catalog.config, self._fleet
+        fleet.settings, fleet.best_kinds = config.devices, self._catalog.best_kinds
+        fleet.snapshots = config.snapshots.budget
+        fleet.scheduler.queue_limit = config.limits.waiting
+        fleet.scheduler.grace = config.server.swap_grace
+        self._taken(config)

@@ -1,0 +1,51 @@
+"""What the scheduler is told of a variant."""
+
+from infermux.catalog.entry import CatalogEntry
+from infermux.config.schema import VariantConfig
+from infermux.core.engine import MemoryEstimate, Variant, hosting_of
+from infermux.scheduling.state import LoadSpec, Policy
+
+LOCAL_SLOTS, SERVER_SLOTS = 4, 64
+# With no `context` in the config, the window is the largest that fits between these.
+LEAST_CONTEXT, MOST_CONTEXT = 4096, 65_536
+
+
+def policy_of(config: VariantConfig) -> Policy:
+    return Policy(config.idle_timeout, config.pinned, config.replicas)
+
+
+def spec_of(
+    entry: CatalogEntry, variant: Variant, *, snapshots: bool, best_kind: str | None
+) -> LoadSpec:
+    """`best_kind` is the kind of device to try first, if the config lists none."""
+    config, engine, capabilities = (
+        entry.config,
+        entry.resolver.engines[variant.engine],
+        variant.capabilities,
+    )
+    local = bool(engine.device_kinds)
+    is_server = hosting_of(engine) in ("server", "remote")
+    context = capabilities.context
+    if local and variant.weights:
+        context = min(context or LEAST_CONTEXT, MOST_CONTEXT)
+    named = tuple(d for d in config.devices if d.partition(":")[0] in engine.device_kinds)
+    devices = named or sorted(engine.device_kinds, key=lambda kind: kind != best_kind)
+    memory = capabilities.memory
+    if config.memory is not None:
+        memory = MemoryEstimate(fixed=int(config.memory))
+    return LoadSpec(
+        engine=engine.name,
+        devices=tuple(d for d in devices if d.partition(":")[0] not in capabilities.refusals),
+        named=bool(named),
+        memory=memory,
+        slots=config.slots or (SERVER_SLOTS if is_server else LOCAL_SLOTS),
+        context=int(config.context or context or 0) or None,
+        least_context=int(config.context or min(context or 0, LEAST_CONTEXT)),
+        longest=capabilities.context if variant.weights else None,
+        spread=capabilities.spread,
+        device_count=config.device_count,
+        card_counts=capabilities.card_counts,
+        sleep=capabilities.sleep,
+        own_program=entry.resolver.own_program,
+        saves_state=snapshots and capabilities.saves_state,
+    )

@@ -1,1 +1,0 @@
-"""Ways to host an engine: on a thread, in a supervised process, or behind a server elsewhere."""

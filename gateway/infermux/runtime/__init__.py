@@ -1,0 +1,1 @@
+"""What engines are built from: threads, processes, clients of servers, and snapshots."""

@@ -1,0 +1,59 @@
+"""Asking a native library something without importing it into the gateway."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from infermux.core.errors import EngineFailed, quote
+from infermux.core.telemetry import NO_TELEMETRY
+from infermux.runtime.process.environment import inherited
+
+_SECONDS = 60
+
+
+def call_in_child(function: Callable[[], Any]) -> Any:
+    """Call a module-level function in a short-lived process. Its result must be JSON. Blocks."""
+    # -P keeps modules in the working folder from being imported.
+    command = [sys.executable, "-P", "-m", __name__, function.__module__, function.__name__]
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS, check=False
+        )
+        return json.loads(done.stdout)
+    except subprocess.TimeoutExpired:
+        reason = f"no answer in {_SECONDS} s"
+    except ValueError:
+        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        reason = quote(last_line or f"exit status {done.returncode}")
+    raise EngineFailed(f"{function.__name__} failed: {reason}.")
+
+
+def output_of(command: Sequence[str], env: Mapping[str, str]) -> str:
+    """What a program prints, in a supervised process's environment. Blocks."""
+    try:
+        done = subprocess.run(
+            command,
+            env=inherited() | NO_TELEMETRY | dict(env),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_SECONDS,
+            check=True,
+        )
+    except subprocess.CalledProcessError as error:
+        reason = quote(error.stderr.decode(errors="replace").strip()[-300:], 300)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        reason = quote(str(error))
+    else:
+        return done.stdout.decode(errors="replace")
+    raise EngineFailed(f"{quote(' '.join(command))} failed: {reason}.", "Check its installation.")
+
+
+if __name__ == "__main__":
+    # Drivers print to standard output, so the answer gets that to itself.
+    with os.fdopen(os.dup(1), "w") as answer:
+        os.dup2(2, 1)
+        json.dump(getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(), answer)

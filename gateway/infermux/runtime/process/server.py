@@ -1,0 +1,210 @@
+"""Engines that are OpenAI-style servers, which the gateway starts and stops."""
+
+import asyncio
+import contextlib
+import math
+import os
+import re
+import shutil
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from infermux.core.engine import Engine, Hosting, Model, Placement, Variant
+from infermux.core.errors import InfermuxError, InvalidModel, did_you_mean, quote
+from infermux.core.events import Event
+from infermux.core.operations import Embed, Embeddings, Rerank, Scores, Transcribe, Transcript
+from infermux.core.request import Request
+from infermux.core.units import Duration
+from infermux.runtime.process.supervisor import Process, Workspace, private_workspace, supervise
+from infermux.runtime.upstream.model import LOOKUP_TIMEOUT, Upstream
+
+_PLACEHOLDER = re.compile(r"\{([a-z_]+)\}")
+_PLACEHOLDERS = (
+    *("name", "folder", "port", "socket", "key", "key_file", "env_file"),
+    *("model", "source", "context", "slots", "threads"),
+)
+
+
+class ServerOptions(Struct, frozen=True, kw_only=True):
+    """The options of every such engine. Subclass it to add more."""
+
+    command: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
+    stop_command: tuple[str, ...] = ()
+    listen: Literal["socket", "port"] | None = None
+    start_timeout: Duration = Duration(600)
+    stop_timeout: Duration = Duration(10)
+    forward: tuple[str, ...] = ()
+
+
+class Launch(Struct, frozen=True, kw_only=True):
+    """How to start a server, and where it will answer."""
+
+    # What follows the program, and comes before the variant's own `args`.
+    args: Sequence[str] = ()
+    env: dict[str, str] = {}
+    # The name that requests ask the server for.
+    model: str = "model"
+    # Whether it listens on the workspace's socket. Otherwise it listens on the port.
+    on_socket: bool = False
+    # Paths: of the OpenAI routes, and of one that answers 200 once the model is loaded.
+    base_path: str = "/v1"
+    ready_path: str = "/health"
+
+
+class ServerModel(Upstream):
+    """A model in a supervised server. A subclass may add quirks, as with `Upstream`."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        site: Workspace,
+        process: Process,
+        variant: Variant,
+        placement: Placement,
+    ) -> None:
+        self.origin = "http://localhost" if launch.on_socket else f"http://127.0.0.1:{site.port}"
+        super().__init__(
+            self.origin + launch.base_path,
+            launch.model,
+            api_key=site.key,
+            timeout=math.inf,
+            socket=site.socket if launch.on_socket else None,
+        )
+        self.context = placement.context
+        self.variant = variant
+        self.process, self.process_log = process, process.log
+        # The first release called it `site`.
+        self.workspace = self.site = site
+        self._ready_path = launch.ready_path
+
+    async def ready(self) -> bool:
+        try:
+            async with asyncio.timeout(LOOKUP_TIMEOUT):
+                await self.call("GET", self.origin + self._ready_path)
+        except (InfermuxError, TimeoutError):
+            return False
+        return True
+
+    async def died(self) -> str:
+        return await self.process.died(self.variant.hang_timeout)
+
+    async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        async with self.process.working(), contextlib.aclosing(super().generate(request)) as events:
+            async for event in events:
+                yield event
+
+    def heard(self) -> None:
+        self.process.progressed()
+
+    async def embed(self, task: Embed) -> Embeddings:
+        return await self.process.answer(super().embed(task))
+
+    async def rerank(self, task: Rerank) -> Scores:
+        return await self.process.answer(super().rerank(task))
+
+    async def transcribe(self, task: Transcribe) -> Transcript:
+        return await self.process.answer(super().transcribe(task))
+
+
+class ServerEngine(Engine):
+    """Give it `programs`, `install`, `inspect` and `launch`. The supervisor does the rest."""
+
+    hosting: Hosting = "server"
+    options: type[Struct] = ServerOptions
+    model_class: type[ServerModel] = ServerModel
+    # The ways to spell its command, best first, and how to get one of them.
+    programs: tuple[tuple[str, ...], ...] = ()
+    install = ""
+
+    def unavailable(self) -> str | None:
+        if not self.programs or self._find(None):
+            return None
+        return f"`{self.programs[0][0]}` is not on PATH. {self.install}, or set `options.command`."
+
+    def program(self, variant: Variant) -> list[str]:
+        """The start of the variant's command line, with its placeholders still in it."""
+        options: ServerOptions = variant.options
+        for word in (*options.command, *options.args, *options.stop_command):
+            if unknown := set(_PLACEHOLDER.findall(word)) - set(_PLACEHOLDERS):
+                cause = f"{quote(word)} has an unknown placeholder."
+                raise InvalidModel(cause, did_you_mean(min(unknown), _PLACEHOLDERS))
+        path = variant.env.get("PATH", os.environ.get("PATH", os.defpath))
+        if variant.python:
+            path = f"{variant.python.parent}{os.pathsep}{path}"
+        if not options.command:
+            if found := self._find(path):
+                return found
+            where = f"beside {variant.python}" if variant.python else "on PATH"
+            raise InvalidModel(f"`{self.programs[0][0]}` is not {where}.", f"{self.install}.")
+        first, *rest = options.command
+        if not (whole := shutil.which(first, path=path)):
+            cause = f"{quote(first)} is not a program that can be run."
+            raise InvalidModel(cause, "Correct `options.command`.")
+        return [whole, *rest]
+
+    def _find(self, path: str | None) -> list[str] | None:
+        for first, *rest in self.programs:
+            if whole := shutil.which(first, path=path):
+                return [whole, *rest]
+        return None
+
+    async def launch(self, variant: Variant, placement: Placement, site: Workspace) -> Launch:
+        raise NotImplementedError
+
+    @contextlib.asynccontextmanager
+    async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
+        options: ServerOptions = variant.options
+        program = self.program(variant)
+        with private_workspace() as workspace:
+            launch = await self.launch(variant, placement, workspace)
+            values = _values(variant, placement, workspace)
+            own = dict(zip(variant.env, _filled(variant.env.values(), values), strict=True))
+            env = launch.env | own
+            workspace.write("key", workspace.key)
+            workspace.write("env", "".join(f"{name}={value}\n" for name, value in env.items()))
+            # A server in another environment looks for its tools there.
+            path = env.get("PATH", os.environ.get("PATH", os.defpath))
+            async with (
+                supervise(
+                    f"The {self.name} server",
+                    [*_filled(program, values), *launch.args, *_filled(options.args, values)],
+                    workspace,
+                    env=env | {"PATH": f"{Path(program[0]).parent}{os.pathsep}{path}"},
+                    stop_command=_filled(options.stop_command, values),
+                    stop_timeout=options.stop_timeout,
+                ) as process,
+                self.model_class(launch, workspace, process, variant, placement) as model,
+            ):
+                await process.until_ready(model.ready, options.start_timeout)
+                yield model
+
+
+def _values(variant: Variant, placement: Placement, workspace: Workspace) -> dict[str, Any]:
+    """Each placeholder's value. They come from the config and the scheduler, never a request."""
+    return {
+        "name": workspace.name,
+        "folder": workspace.folder,
+        "port": workspace.port,
+        "socket": workspace.socket,
+        "key": workspace.key,
+        "key_file": workspace.folder / "key",
+        "env_file": workspace.folder / "env",
+        "model": variant.model,
+        "source": variant.weights.path if variant.weights else variant.source,
+        "context": placement.context or 0,
+        "slots": placement.slots,
+        "threads": placement.threads,
+    }
+
+
+def _filled(words: Iterable[str], values: dict[str, Any]) -> list[str]:
+    return [_PLACEHOLDER.sub(lambda m: str(values.get(m[1], m[0])), word) for word in words]
+
+
+def as_arguments(flags: Mapping[str, object]) -> list[str]:
+    """Each flag and its value, but for those whose value is None."""
+    return [str(word) for pair in flags.items() if pair[1] is not None for word in pair]

@@ -1,0 +1,74 @@
+"""A snapshot on disk: a header, its tokens as 64-bit integers, and then the engine's state."""
+
+import contextlib
+import mmap
+import os
+import struct
+import tempfile
+import zlib
+from array import array
+from collections.abc import Callable
+from pathlib import Path
+
+from infermux.system.files import reserve
+
+VERSION = 1
+SUFFIX, PARTIAL = ".state", ".partial"
+_MAGIC = b"IMXSTATE"
+# The magic, the version, the two checksums, and then what the first checksum covers along with the
+# tokens: their number, the shortest usable prefix, and the state's size.
+_HEAD, _SIZES = struct.Struct("<8sIII"), struct.Struct("<QQQ")
+_TOKENS_AT = _HEAD.size + _SIZES.size
+
+# Copies the state into a buffer of its size.
+Fill = Callable[[memoryview], object]
+
+
+class Damaged(Exception):
+    """The file is not a whole snapshot of this version."""
+
+
+def size_on_disk(tokens: int, size: int) -> int:
+    return _TOKENS_AT + 8 * tokens + size
+
+
+def write(path: Path, tokens: list[int], least: int, size: int, fill: Fill) -> None:
+    """The state goes straight into the file's pages, so a large one takes no memory of ours."""
+    index = _SIZES.pack(len(tokens), least, size) + array("q", tokens).tobytes()
+    total = size_on_disk(len(tokens), size)
+    # Only its owner can read such a file.
+    descriptor, partial = tempfile.mkstemp(PARTIAL, dir=path.parent)
+    try:
+        reserve(descriptor, total)
+        pages = memoryview(mmap.mmap(descriptor, total))
+        fill(state := pages[total - size :])
+        head = _HEAD.pack(_MAGIC, VERSION, zlib.crc32(index), zlib.crc32(state))
+        pages[: total - size] = head + index
+        Path(partial).replace(path)
+    finally:
+        os.close(descriptor)
+        Path(partial).unlink(missing_ok=True)
+
+
+def read_index(path: Path) -> tuple[list[int], int, int]:
+    """Its tokens, the shortest usable prefix, and its state's size."""
+    with path.open("rb") as file, contextlib.suppress(struct.error):
+        magic, version, checksum, _ = _HEAD.unpack(file.read(_HEAD.size))
+        count, least, size = _SIZES.unpack(index := file.read(_SIZES.size))
+        whole = os.fstat(file.fileno()).st_size == size_on_disk(count, size)
+        if (magic, version, whole) == (_MAGIC, VERSION, True):
+            tokens = file.read(8 * count)
+            if zlib.crc32(index + tokens) == checksum:
+                return array("q", tokens).tolist(), least, size
+    raise Damaged
+
+
+def read_state(path: Path) -> memoryview:
+    """Mapping it is safe, since no snapshot is ever rewritten in place."""
+    *_, size = read_index(path)
+    with path.open("rb") as file:
+        pages = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    state = pages[len(pages) - size :]
+    if zlib.crc32(state) != _HEAD.unpack_from(pages)[-1]:
+        raise Damaged
+    return state

@@ -1,0 +1,252 @@
+"""The KV caches of sequences that an engine has processed, kept in memory and then on disk."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import secrets
+import shutil
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import structlog
+
+from infermux.core.engine import SnapshotBudget, Weights
+from infermux.core.paths import cache_dir
+from infermux.runtime.snapshots import files
+from infermux.system.files import anonymous_pages
+
+# Fewer tokens than this are prefilled about as soon as they are restored.
+SHORTEST_SNAPSHOT = 128
+# Of two snapshots that differ only in so many last tokens, one is enough.
+_ALIKE = 32
+# A partial file that is this old has lost its writer.
+_ABANDONED_SECONDS = 3600
+_COPY_BYTES = 2**22
+
+log = structlog.get_logger()
+
+
+@dataclass(eq=False)
+class Snapshot:
+    key: str
+    tokens: list[int]
+    # The shortest prefix that it can be rewound to: 0, but for a sliding or a recurrent state.
+    least: int
+    size: int
+    # When it was last of use. It is in memory, on disk, or both.
+    used: float
+    state: memoryview | None = None
+    path: Path | None = None
+
+    def covers(self, tokens: list[int], least: int) -> bool:
+        """Whether it does all that a snapshot of these would."""
+        shared = common_prefix(self.tokens, tokens)
+        return shared >= len(tokens) - (0 if least else _ALIKE) and self.least <= least
+
+
+def common_prefix(a: list[int], b: list[int]) -> int:
+    """The length of the prefix that two lists share."""
+    low, high = 0, min(len(a), len(b))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if a[low:middle] == b[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+class Snapshots:
+    """An engine has one, for all its models. Its methods block, and are safe from any thread."""
+
+    def __init__(self) -> None:
+        self._all: list[Snapshot] = []
+        self._budget = SnapshotBudget()
+        self._lock = threading.RLock()
+
+    def for_model(
+        self, weights: Weights, settings: object, budget: SnapshotBudget
+    ) -> "ModelSnapshots":
+        """One model's snapshots. `settings` is all else that their meaning depends on."""
+        paths = (*weights.files, *filter(None, [weights.projector]))
+        facts = [_identity(path, immutable=weights.immutable) for path in paths], settings
+        key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+        with self._lock:
+            self._budget = budget
+            for snapshot in () if budget.disk else self._all:
+                snapshot.path = None
+            known = {snapshot.path for snapshot in self._all}
+            for path in _folder().glob(f"{key}-*{files.SUFFIX}") if budget.disk else ():
+                if path not in known:
+                    self._index(key, path)
+            self._trim_memory(0)
+        return ModelSnapshots(self, key, enabled=budget != SnapshotBudget())
+
+    # Its name in the first release.
+    shelf = for_model
+
+    def _index(self, key: str, path: Path) -> None:
+        try:
+            self._all.append(
+                Snapshot(key, *files.read_index(path), path.stat().st_mtime, None, path)
+            )
+        except (OSError, files.Damaged):
+            log.warning("a damaged snapshot was discarded", file=path.name)
+            _remove(path)
+
+    def of(self, key: str) -> list[Snapshot]:
+        """Like `read`, this takes no lock, so as not to wait while another model saves."""
+        return [snapshot for snapshot in tuple(self._all) if snapshot.key == key]
+
+    def save(self, key: str, tokens: list[int], least: int, size: int, fill: files.Fill) -> None:
+        with self._lock:
+            if twin := next((s for s in self.of(key) if s.covers(tokens, least)), None):
+                self._touch(twin)
+                return
+            new = Snapshot(key, list(tokens), least, size, time.time())
+            if size <= self._budget.memory:
+                self._drop_covered(new)
+                self._trim_memory(size)
+                state = anonymous_pages(size)
+                fill(state)
+                new.state = state
+            elif self._write(new, fill):
+                self._drop_covered(new)
+            else:
+                return
+            self._all.append(new)
+
+    def read(self, snapshot: Snapshot) -> tuple[memoryview, Literal["memory", "disk"]] | None:
+        self._touch(snapshot)
+        if state := snapshot.state:
+            return state, "memory"
+        try:
+            if path := snapshot.path:
+                return files.read_state(path), "disk"
+        except FileNotFoundError:
+            pass  # Something else needed the room.
+        except (OSError, ValueError, files.Damaged):
+            log.warning("a damaged snapshot was discarded", tokens=len(snapshot.tokens))
+        self.discard(snapshot)
+        return None
+
+    def discard(self, snapshot: Snapshot) -> None:
+        with self._lock:
+            self._all = [other for other in self._all if other is not snapshot]
+            if snapshot.path:
+                _remove(snapshot.path)
+            snapshot.state = snapshot.path = None
+
+    def flush(self, snapshots: Iterable[Snapshot]) -> None:
+        with self._lock:
+            for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.used):
+                if (state := snapshot.state) and not snapshot.path:
+                    self._write(snapshot, functools.partial(_copy, state))
+
+    def _touch(self, snapshot: Snapshot) -> None:
+        snapshot.used = time.time()
+        if path := snapshot.path:
+            with contextlib.suppress(OSError):
+                os.utime(path)
+
+    def _drop_covered(self, new: Snapshot) -> None:
+        for old in self.of(new.key):
+            if new.covers(old.tokens, old.least):
+                self.discard(old)
+
+    def _trim_memory(self, room: int) -> None:
+        held = sorted((s for s in self._all if s.state), key=lambda snapshot: snapshot.used)
+        while held and sum(snapshot.size for snapshot in held) + room > self._budget.memory:
+            self.flush([oldest := held.pop(0)])
+            oldest.state = None
+        self._all = [snapshot for snapshot in self._all if snapshot.state or snapshot.path]
+
+    def _write(self, snapshot: Snapshot, fill: files.Fill) -> bool:
+        size = files.size_on_disk(len(snapshot.tokens), snapshot.size)
+        if size > self._budget.disk:
+            return False
+        path = _folder() / f"{snapshot.key}-{secrets.token_hex(8)}{files.SUFFIX}"
+        try:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._trim_disk(size)
+            files.write(path, snapshot.tokens, snapshot.least, snapshot.size, fill)
+            os.utime(path, (snapshot.used, snapshot.used))
+        except OSError as error:
+            log.warning("a snapshot was not saved", reason=str(error))
+            return False
+        snapshot.path = path
+        return True
+
+    def _trim_disk(self, room: int) -> None:
+        """The budget is for the folder, which other processes write to as well."""
+        found = []
+        for path in _folder().iterdir():
+            with contextlib.suppress(OSError):
+                stat = path.stat()
+                if path.suffix == files.SUFFIX:
+                    found.append((stat.st_mtime, stat.st_size, path))
+                elif (
+                    path.suffix == files.PARTIAL
+                    and time.time() > stat.st_mtime + _ABANDONED_SECONDS
+                ):
+                    path.unlink()
+        held = sum(size for _, size, _ in found)
+        # Half of what is free is left for downloads, and for everyone else.
+        most = min(self._budget.disk, (shutil.disk_usage(_folder()).free + held) // 2)
+        if room > most:
+            raise OSError("the disk is nearly full")
+        for _, size, path in sorted(found):
+            if held + room > most:
+                held -= size
+                _remove(path)
+                for snapshot in (s for s in self._all if s.path == path):
+                    snapshot.path = None
+
+
+class ModelSnapshots:
+    """The snapshots of one model."""
+
+    def __init__(self, store: Snapshots, key: str, *, enabled: bool) -> None:
+        self._store, self._key, self.enabled = store, key, enabled
+        self.read, self.discard = store.read, store.discard
+
+    def all(self) -> Sequence[Snapshot]:
+        """The latest first."""
+        there = (s for s in self._store.of(self._key) if s.state or s.path)
+        return sorted(there, key=lambda snapshot: -snapshot.used)
+
+    def save(self, tokens: list[int], least: int, size: int, fill: files.Fill) -> None:
+        """Keep a state of `size` bytes, which `fill` copies into a buffer, if there is room."""
+        if self.enabled and size:
+            self._store.save(self._key, tokens, least, size, fill)
+
+    def flush(self) -> None:
+        """Put on disk what is only in memory. Call this when the model unloads."""
+        self._store.flush(self._store.of(self._key))
+
+
+def _folder() -> Path:
+    return cache_dir("snapshots", f"v{files.VERSION}")
+
+
+def _identity(path: Path, *, immutable: bool) -> tuple[object, ...]:
+    """Changes whenever the file does. Hashing it would take as long as the prefill."""
+    stat = path.stat()
+    changed = (stat.st_mtime_ns,) if immutable else (stat.st_mtime_ns, stat.st_ctime_ns)
+    return str(path.resolve()), stat.st_size, *changed
+
+
+def _copy(source: memoryview, target: memoryview) -> None:
+    """In pieces, so that other threads can run in between."""
+    for at in range(0, len(source), _COPY_BYTES):
+        target[at : at + _COPY_BYTES] = source[at : at + _COPY_BYTES]
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()

@@ -1,0 +1,55 @@
+"""Measuring a prompt for a model that isn't loaded."""
+
+import functools
+import threading
+from collections.abc import Callable
+
+from infermux.core.engine import Variant, Weights
+from infermux.core.request import Request
+from infermux.prompting.parsing.lookup import Syntaxes
+from infermux.prompting.prompt import Prompter
+from infermux.prompting.tokenizer import Tokenizer
+from infermux.runtime.threads import in_background
+from infermux.weights.metadata import read_metadata
+
+
+class PromptCounter:
+    """Keeps its last two tokenizers. A large one takes 100 MB, outside any budget."""
+
+    def __init__(self, load: Callable[[Weights], Tokenizer]) -> None:
+        @functools.lru_cache(maxsize=2)
+        def prompter(
+            weights: Weights,
+            template: str | None,
+            parser: str | None,
+            among: Syntaxes,
+            changed: int,
+        ) -> tuple[Prompter, int]:
+            metadata = read_metadata(weights)
+            template = template or metadata.chat_template
+            return Prompter(load(weights), template, parser, among), metadata.context or 2**20
+
+        self._prompter = prompter
+        self._loading = threading.Lock()
+
+    def forget(self) -> None:
+        """Call this when a model loads, since it then has a tokenizer of its own."""
+        self._prompter.cache_clear()
+
+    async def count(self, variant: Variant, request: Request) -> int:
+        """An image or a sound counts as one token, since only a loaded model knows its size."""
+
+        def work() -> int:
+            assert variant.weights
+            with self._loading:
+                changed = variant.weights.files[0].stat().st_ctime_ns
+                prompter, window = self._prompter(
+                    variant.weights,
+                    variant.chat_template,
+                    variant.parser,
+                    variant.tool_syntaxes,
+                    changed,
+                )
+            return len(prompter.prepare(request, window).tokens)
+
+        return await in_background(work)

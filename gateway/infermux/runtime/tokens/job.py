@@ -1,0 +1,106 @@
+"""One reply's worth of work, passed between the event loop and an engine's thread."""
+
+import asyncio
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Generic, Literal, TypeVar
+
+from msgspec import Struct
+
+from infermux.core.events import FinishReason
+from infermux.core.request import Media, Sampling
+
+
+class Token(Struct, frozen=True):
+    id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()
+    # From an engine that gives text and not ids. `id` is then -1.
+    text: str | None = None
+
+
+class Job:
+    """The engine reads the fields, calls `emit` for each token, then `finish` or `fail`."""
+
+    def __init__(
+        self,
+        *,
+        tokens: list[int],
+        text: str = "",
+        media: Sequence[Media] = (),
+        max_tokens: int,
+        sampling: Sampling,
+        logit_bias: dict[int, float] | None = None,
+        logprobs: int | None = None,
+        schema: dict[str, Any] | None = None,
+    ) -> None:
+        # Negative ones are those that the backend gave for an image or a sound.
+        self.tokens = tokens
+        # The same prompt, for an engine that cannot take tokens. Each of `media` is a MEDIA_MARK.
+        self.text = text
+        self.media = media
+        # Already clamped to the room left in the context.
+        self.max_tokens = max_tokens
+        self.sampling = sampling
+        self.logit_bias = logit_bias or {}
+        self.logprobs = logprobs
+        self.schema = schema
+        # The engine sets this before its first token: prompt tokens that needed no prefill.
+        self.cached = 0
+        # It may count these too. See `GenerationStats`.
+        self.restored: Literal["memory", "disk"] | None = None
+        self.drafted = self.accepted = 0
+        # The prompt's length, from an engine that can measure it only by its prefill.
+        self.measured: int | None = None
+        # Once this is true nobody is listening, and the engine must drop the job.
+        self.cancelled = False
+        self.results: asyncio.Queue[Token | FinishReason | Exception] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
+
+    def emit(self, token: Token) -> None:
+        self._put(token)
+
+    def emit_text(self, text: str, tokens: int = 1) -> None:
+        """Text that took so many tokens, from an engine that does not say which."""
+        for _ in range(tokens - 1):
+            self._put(Token(-1, text=""))
+        self._put(Token(-1, text=text))
+
+    def finish(self, reason: FinishReason) -> None:
+        self._put(reason)
+
+    def fail(self, error: Exception) -> None:
+        self._put(error)
+
+    def _put(self, item: Token | FinishReason | Exception) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self.results.put_nowait, item)
+
+
+T = TypeVar("T")
+
+
+class JobQueue(Generic[T]):
+    """Work on its way to an engine's thread, which takes it from `waiting`."""
+
+    def __init__(self) -> None:
+        self.waiting: deque[T] = deque()
+        self.closed = False
+        self._changed = threading.Event()
+
+    def put(self, item: T) -> None:
+        self.waiting.append(item)
+        self._changed.set()
+
+    def close(self) -> None:
+        self.closed = True
+        self._changed.set()
+
+    def wait(self) -> bool:
+        """Block until there is work. False once the queue is closed."""
+        while not (self.waiting or self.closed):
+            self._changed.wait()
+            self._changed.clear()
+        return not self.closed

@@ -1,0 +1,178 @@
+"""A `Model` made from an engine that only turns tokens into more tokens."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+from msgspec import structs
+
+from infermux.core.engine import Model, Variant
+from infermux.core.errors import ContextLengthExceeded, EngineFailed
+from infermux.core.events import Event, FinishReason, GenerationStats, Started
+from infermux.core.request import Media, Request, Sampling
+from infermux.prompting.prompt import MEDIA_TOKEN, Prompt, Prompter
+from infermux.prompting.tokenizer import Tokenizer
+from infermux.runtime.threads import EngineThread, Worker, engine_thread
+from infermux.runtime.tokens.generation import Generation
+from infermux.runtime.tokens.job import Job, Token
+from infermux.weights.metadata import read_metadata
+
+
+class TokenBackend(Worker, Protocol):
+    """A worker that serves jobs on its thread."""
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    def submit(self, job: Job) -> None:
+        """Queue a job, or raise if it cannot be done. Runs on another thread, and may block."""
+
+
+class MediaTokens(NamedTuple):
+    """What stands for an image or a sound in a prompt."""
+
+    # One for each position. Those that are not text are negative, and follow from the content, so
+    # that comparing two prompts tells two images apart.
+    tokens: Sequence[int]
+    # The room that it takes in the context, which is more if tokens share positions.
+    size: int
+
+
+@runtime_checkable
+class MediaBackend(Protocol):
+    """A token backend with vision or audio input."""
+
+    def media_tokens(self, media: Media) -> MediaTokens:
+        """Runs on another thread, and may block."""
+
+
+@runtime_checkable
+class ThreadSharer(Protocol):
+    """A token backend that can change how many CPU threads it uses."""
+
+    def use_threads(self, count: int) -> None:
+        """Runs on the event loop, so it only notes the count."""
+
+
+@contextlib.asynccontextmanager
+async def open_token_model(
+    load: Callable[[], TokenBackend], variant: Variant, context: int
+) -> AsyncIterator[Model]:
+    """Run a backend on its own thread, as a `Model`.
+
+    The model does the chat template, the length check, decoding, tool calls, reasoning, stop
+    strings, logprobs and usage.
+    """
+    assert variant.weights, "a token-level engine has weights"
+    metadata = await asyncio.to_thread(read_metadata, variant.weights)
+    async with engine_thread(load) as thread:
+        template = variant.chat_template or metadata.chat_template
+        prompter = await asyncio.to_thread(
+            Prompter, thread.worker.tokenizer, template, variant.parser, variant.tool_syntaxes
+        )
+        # A pool larger than the model's window holds more conversations, not a longer one.
+        window = min(context, metadata.context or context)
+        yield _TokenModel(thread, prompter, window, metadata.sampling)
+
+
+class _TokenModel(Model):
+    def __init__(
+        self,
+        thread: EngineThread[TokenBackend],
+        prompter: Prompter,
+        context: int,
+        defaults: Sampling,
+    ) -> None:
+        self._thread = thread
+        self._backend = thread.worker
+        self._sharer = thread.worker if isinstance(thread.worker, ThreadSharer) else None
+        self._prompter = prompter
+        self._context = context
+        self._defaults = defaults
+        # Shows that it is at work while no event does, as during a tool call.
+        self.tokens_written = 0
+
+    async def died(self) -> str:
+        return await self._thread.died()
+
+    def use_threads(self, count: int) -> None:
+        if self._sharer:
+            self._sharer.use_threads(count)
+
+    async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        self._prompter.check_tokens(request.logit_bias, "logit_bias")
+        prompt, size = await self._thread.call(lambda: self._prepare(request))
+        room = self._context - size
+        if room < 1:
+            raise ContextLengthExceeded.of(size, self._context)
+        jobs: list[Job] = []
+
+        async def run(
+            lead: str, cap: int, schema: dict[str, Any] | None
+        ) -> AsyncGenerator[Token | Started | FinishReason, None]:
+            whole = prompt
+            if lead:
+                more = await self._thread.call(lambda: self._prompter.continuation(lead))
+                whole = Prompt(prompt.tokens + more.tokens, prompt.text + more.text, prompt.media)
+            if (cap := min(cap, room + len(prompt.tokens) - len(whole.tokens))) < 1:
+                yield "length"
+                return
+            job = Job(
+                tokens=whole.tokens,
+                text=whole.text,
+                media=whole.media,
+                max_tokens=cap,
+                sampling=request.sampling.over(self._defaults),
+                logit_bias=request.logit_bias,
+                logprobs=request.logprobs,
+                schema=schema,
+            )
+            jobs.append(job)
+            with self._owning(job):
+                await self._thread.call(lambda: self._backend.submit(job))
+                yield Started()
+                while isinstance(item := await job.results.get(), Token):
+                    self.tokens_written += 1
+                    yield item
+            if isinstance(item, Exception):
+                raise item
+            yield item
+
+        generation = Generation(request, self._prompter, prompt, self._backend.tokenizer, run, room)
+        async with contextlib.aclosing(generation.events()) as events:
+            async for event in events:
+                yield event
+        size = (jobs[0].measured if jobs else None) or size
+        finish = generation.finish(size, jobs[0].cached if jobs else 0)
+        restored = next((job.restored for job in jobs if job.restored), None)
+        drafts = sum(job.drafted for job in jobs), sum(job.accepted for job in jobs)
+        yield structs.replace(finish, shortcuts=GenerationStats(restored, *drafts))
+
+    def _prepare(self, request: Request) -> tuple[Prompt, int]:
+        """The prompt with its media in place, and the room that it takes."""
+        prompt = self._prompter.prepare(request, self._context)
+        if not prompt.media:
+            return prompt, len(prompt.tokens)
+        assert isinstance(self._backend, MediaBackend), "the engine declared media"
+        items, tokens, size = iter(prompt.media), list[int](), 0
+        for token in prompt.tokens:
+            found = MediaTokens((token,), 1)
+            # Past the end of the window, the count need not be exact.
+            if token == MEDIA_TOKEN and size <= self._context:
+                found = self._backend.media_tokens(next(items))
+            tokens += found.tokens
+            size += found.size
+        return Prompt(tokens, prompt.text, prompt.media), size
+
+    @contextlib.contextmanager
+    def _owning(self, job: Job) -> Iterator[None]:
+        def orphaned(ended: "asyncio.Future[str]") -> None:
+            job.fail(EngineFailed(f"The engine stopped: {ended.result()}.", "Retry."))
+
+        self._thread.ended.add_done_callback(orphaned)
+        try:
+            yield
+        finally:
+            job.cancelled = True
+            self._thread.ended.remove_done_callback(orphaned)

@@ -1,0 +1,1 @@
+"""The client for OpenAI-style servers."""

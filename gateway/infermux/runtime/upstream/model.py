@@ -1,0 +1,206 @@
+"""The one client for OpenAI-style servers, whether we started them or not."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Self
+
+import httpx
+import msgspec
+
+from infermux.core.engine import Model
+from infermux.core.errors import ContextLengthExceeded, EngineFailed, InfermuxError
+from infermux.core.events import Event, Started
+from infermux.core.operations import Embed, Embeddings, Rerank, Scores, Transcribe, Transcript
+from infermux.core.request import Request
+from infermux.runtime.upstream import tasks
+from infermux.runtime.upstream.reply import ReplyReader, upstream_error
+from infermux.runtime.upstream.request import request_body
+from infermux.runtime.upstream.sse import EventReader
+
+LOOKUP_TIMEOUT = 15.0
+MAX_DOCUMENT_BYTES = 64 * 2**20
+
+
+class Upstream(Model):
+    """A model behind `base_url`, or behind its path on a Unix `socket`.
+
+    Use it as an async context manager. `timeout` is the longest silence, in seconds, before or
+    within a reply. A subclass may override `adapt` and `error` for its server's quirks.
+    """
+
+    # Whether it reranks with a classifier's raw output. Otherwise that is told from the range.
+    scores_are_logits = False
+    # Second names under which fields are sent. A server of unknown kind gets both usual spellings.
+    field_aliases: Mapping[str, str] = MappingProxyType({"repetition_penalty": "repeat_penalty"})
+    leaves_markup = True
+
+    def __init__(
+        self,
+        base_url: str,
+        model: str = "",
+        *,
+        api_key: str | None = None,
+        timeout: float = 900,
+        socket: Path | None = None,
+    ) -> None:
+        # aiohttp is a fifth of the time that a command or an isolated engine would take to start.
+        from infermux.runtime.upstream.transport import StreamingTransport
+
+        self.model = model
+        # The server's window, if it is known.
+        self.context: int | None = None
+        self.base_url = base_url.rstrip("/")
+        self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        # httpx's client would add cookies, redirects and proxies, at a fifth of a request's cost.
+        self._transport = StreamingTransport(timeout, socket)
+        self._url = functools.cache(lambda path: httpx.URL(self.base_url + path))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._transport.aclose()
+
+    def adapt(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        """The fields to send to `path` in place of `body`. Raise for what cannot be sent."""
+        return body
+
+    def error(self, status: int, body: bytes) -> InfermuxError:
+        """Our error for one of the server's."""
+        return upstream_error(status, body)
+
+    def heard(self) -> None:
+        """Called for each chunk after a reply's first, even one whose call is held until whole."""
+
+    async def get(self, path: str) -> Any:
+        """The JSON at `path`, which starts at the base URL."""
+        try:
+            async with asyncio.timeout(LOOKUP_TIMEOUT):
+                return msgspec.json.decode(await self.call("GET", self.base_url + path))
+        except (TimeoutError, ValueError, RecursionError):
+            raise EngineFailed(
+                f"{self.base_url}{path} gave no JSON within {LOOKUP_TIMEOUT:.0f} s.",
+                "Check that `source` is the server's OpenAI base URL, which often ends in /v1.",
+            ) from None
+
+    async def call(self, method: str, url: str, json: object = None) -> bytes:
+        """The reply to any other request."""
+        request = httpx.Request(method, url, headers=self._headers, json=json)
+        async with self._send(request) as response:
+            return await _read(response)
+
+    async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        body = request_body(request, self.model)
+        body |= {alias: body[name] for name, alias in self.field_aliases.items() if name in body}
+        # Left out, the cap of a plain completion would be the server's default of 16.
+        if request.max_tokens or request.prompt is not None:
+            body["max_tokens"] = min(request.max_tokens or 2**31, self.context or 2**20)
+        started = False
+        while True:
+            try:
+                async with contextlib.aclosing(self._stream(request, body)) as events:
+                    async for event in events:
+                        started = True
+                        yield event
+                return
+            except ContextLengthExceeded as error:
+                # Some servers refuse a cap that doesn't fit beside the prompt, in the same words.
+                if started or error.tokens or not body.get("max_tokens"):
+                    raise
+                body["max_tokens"] = None
+
+    async def embed(self, task: Embed) -> Embeddings:
+        vectors, tokens = [], 0
+        for inputs in tasks.batches(task.inputs):
+            reply = await self._post("/embeddings", {"input": inputs}, task.relay)
+            part = tasks.read_embeddings(reply, len(inputs))
+            vectors += part.vectors
+            tokens += part.tokens
+        return Embeddings(vectors, tokens)
+
+    async def rerank(self, task: Rerank) -> Scores:
+        scores, tokens = [], 0
+        for documents in tasks.batches(task.documents):
+            fields = {"query": task.query, "documents": documents, "top_n": len(documents)}
+            reply = await self._post("/rerank", fields, task.relay)
+            part = tasks.read_scores(reply, len(documents))
+            scores += part.scores
+            tokens += part.tokens
+        logits = self.scores_are_logits or not all(0 <= score <= 1 for score in scores)
+        return Scores([tasks.sigmoid(s) for s in scores] if logits else scores, tokens)
+
+    async def transcribe(self, task: Transcribe) -> Transcript:
+        path = "/audio/transcriptions"
+        request = httpx.Request(
+            "POST",
+            self.base_url + path,
+            headers=task.relay | self._headers,
+            data=self.adapt(path, {"model": self.model} | tasks.audio_fields(task)),
+            files={"file": ("audio.wav", task.audio.data, task.audio.mime)},
+        )
+        async with self._send(request) as response:
+            return tasks.read_transcript(await _read(response), task)
+
+    async def _post(self, path: str, fields: dict[str, Any], relay: Mapping[str, str]) -> bytes:
+        request = self._json_request(path, {"model": self.model} | fields, relay)
+        async with self._send(request) as response:
+            return await _read(response)
+
+    def _json_request(
+        self, path: str, fields: dict[str, Any], relay: Mapping[str, str]
+    ) -> httpx.Request:
+        headers = {**relay, **self._headers, "content-type": "application/json"}
+        body = httpx.ByteStream(msgspec.json.encode(self.adapt(path, fields)))
+        # Given a stream, it skips working out headers that the transport adds anyway.
+        return httpx.Request("POST", self._url(path), headers=headers, stream=body)
+
+    async def _stream(
+        self, request: Request, fields: dict[str, Any]
+    ) -> AsyncGenerator[Event, None]:
+        path = "/chat/completions" if request.prompt is None else "/completions"
+        reader, reply, started = EventReader(), ReplyReader(request, self.error), False
+        async with self._send(self._json_request(path, fields, request.relay)) as response:
+            read, chunk = self._transport.next_bytes(response), b"more"
+            while chunk:
+                chunk = await read()
+                for data in reader.feed(chunk) if chunk else reader.finish():
+                    if data in (b"[DONE]", b""):
+                        continue
+                    # A server may answer 200 and then refuse the prompt in its first chunk.
+                    events = reply.feed(data)
+                    if not started:
+                        started = True
+                        yield Started()
+                    else:
+                        self.heard()
+                    for event in events:
+                        yield event
+        for event in reply.finish():
+            yield event
+
+    @contextlib.asynccontextmanager
+    async def _send(self, request: httpx.Request) -> AsyncIterator[httpx.Response]:
+        try:
+            response = await self._transport.handle_async_request(request)
+            async with contextlib.aclosing(response):
+                if response.status_code != 200:
+                    raise self.error(response.status_code, await _read(response))
+                yield response
+        except httpx.HTTPError as error:
+            raise EngineFailed(
+                f"The connection to {self.base_url} failed ({error}).",
+                "Check that the server is running and can be reached.",
+            ) from error
+
+
+async def _read(response: httpx.Response) -> bytes:
+    body = bytearray()
+    async for chunk in response.aiter_raw():
+        body += chunk
+        if len(body) > MAX_DOCUMENT_BYTES:
+            raise EngineFailed("The server sent a document of over 64 MiB.", "Check its log.")
+    return bytes(body)

@@ -1,0 +1,261 @@
+"""An OpenAI-style server's chunks and errors, read as events and our own errors."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from infermux.core.errors import (
+    ContextLengthExceeded,
+    EngineFailed,
+    InfermuxError,
+    InvalidModel,
+    InvalidRequest,
+    LoopDetected,
+    quote,
+)
+from infermux.core.events import (
+    Event,
+    Finish,
+    FinishReason,
+    Logprob,
+    ReasoningDelta,
+    TextDelta,
+    ToolCall,
+    Usage,
+    new_call_id,
+)
+from infermux.core.request import Request
+
+
+class _Function(Struct):
+    name: str | None = None
+    arguments: str | dict[str, Any] | None = None
+
+
+class _CallDelta(Struct):
+    index: int | None = None
+    id: str | None = None
+    function: _Function | None = None
+
+
+class _Delta(Struct):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_CallDelta] | None = None
+
+
+class _Token(Struct):
+    token: str = ""
+    logprob: float | None = None
+    raw: list[int] | None = msgspec.field(default=None, name="bytes")
+    top_logprobs: list["_Token"] | None = None
+
+
+class _Logprobs(Struct):
+    content: list[_Token] | None = None
+    tokens: list[str] | None = None
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[str, float] | None] | None = None
+
+
+class _Choice(Struct):
+    delta: _Delta | None = None
+    text: str | None = None
+    logprobs: _Logprobs | None = None
+    finish_reason: str | None = None
+    stop_reason: Any = None
+
+
+class _Details(Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+
+
+class _Chunk(Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+class _Call(Struct):
+    id: str | None
+    name: str
+    arguments: list[str]
+
+
+_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+_REASONS: dict[str, FinishReason] = {"length": "length", "content_filter": "content_filter"}
+_ABORTED = ("error", "abort")
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for the log of zero
+
+
+class ReplyReader:
+    """Reads the chunks of one streamed reply."""
+
+    def __init__(self, request: Request, error: Callable[[int, bytes], InfermuxError]) -> None:
+        self._top = request.logprobs
+        self._stops = request.stop
+        self._error = error
+        self._stop_string: str | None = None
+        self._calls: list[_Call] = []
+        self._open_calls: dict[int | None, _Call] = {}
+        self._reason: str | None = None
+        self._usage = Usage()
+        self._any_text = self._any_logprobs = False
+
+    def feed(self, data: bytes) -> list[Event]:
+        try:
+            chunk = _decode_chunk(data)
+        except (ValueError, RecursionError) as error:
+            raise EngineFailed(
+                f"The server sent a chunk that is not an OpenAI-style one ({error}).",
+                "Check that `source` is its OpenAI base URL.",
+            ) from None
+        if chunk.error:
+            code = chunk.error.get("code") if isinstance(chunk.error, dict) else None
+            raise self._error(code if isinstance(code, int) else 500, data)
+        if usage := chunk.usage:
+            details = usage.prompt_tokens_details or _Details()
+            counts = usage.prompt_tokens, usage.completion_tokens, details.cached_tokens
+            self._usage = Usage(*(max(count or 0, 0) for count in counts))
+        events: list[Event] = []
+        for choice in chunk.choices or ():
+            self._reason = choice.finish_reason or self._reason
+            if choice.stop_reason in self._stops:
+                self._stop_string = choice.stop_reason
+            text = choice.text
+            if delta := choice.delta:
+                text = delta.content
+                if reasoning := delta.reasoning_content or delta.reasoning:
+                    events.append(ReasoningDelta(reasoning))
+                for call in delta.tool_calls or ():
+                    self._add_to_call(call)
+            logprobs = self._logprobs(choice.logprobs) if choice.logprobs else ()
+            if text or logprobs:
+                self._any_text = True
+                events.append(TextDelta(text or "", logprobs))
+        return events
+
+    def finish(self) -> list[Event]:
+        if self._reason is None or self._reason in _ABORTED:
+            raise EngineFailed("The server ended its reply early.", "Check its log, and retry.")
+        if self._top is not None and self._any_text and not self._any_logprobs:
+            raise InvalidRequest(
+                "This model's server returns no logprobs.", "Leave them out.", param="logprobs"
+            )
+        reason = _REASONS.get(self._reason, "stop")
+        if reason == "length" and self._calls and not _is_json("".join(self._calls[-1].arguments)):
+            self._calls.pop()
+        events: list[Event] = []
+        used: set[str] = set()
+        for call in self._calls:
+            call_id = call.id if call.id and call.id not in used else new_call_id()
+            used.add(call_id)
+            events.append(ToolCall(call_id, call.name, "".join(call.arguments) or "{}"))
+        if events and reason == "stop":
+            reason = "tool_calls"
+        return [*events, Finish(reason, self._usage, self._stop_string)]
+
+    def _add_to_call(self, delta: _CallDelta) -> None:
+        function = delta.function or _Function()
+        call = self._open_calls.get(delta.index)
+        # Some servers give every call index 0, so a new name with a new id is a new call too.
+        repeated = call is not None and delta.id is not None and delta.id == call.id
+        if call is None or (function.name and call.name and not repeated):
+            call = self._open_calls[delta.index] = _Call(delta.id, "", [])
+            self._calls.append(call)
+        call.name = call.name or function.name or ""
+        if isinstance(function.arguments, dict):
+            call.arguments.append(msgspec.json.encode(function.arguments).decode())
+        elif function.arguments:
+            call.arguments.append(function.arguments)
+
+    def _logprobs(self, given: _Logprobs) -> tuple[Logprob, ...]:
+        if self._top is None:
+            return ()
+        tokens = given.content or []
+        if given.tokens and given.token_logprobs:
+            rivals = given.top_logprobs or [None] * len(given.tokens)
+            tokens = [
+                _Token(token, logprob, None, [_Token(*pair) for pair in (top or {}).items()])
+                for token, logprob, top in zip(
+                    given.tokens, given.token_logprobs, rivals, strict=False
+                )
+            ]
+        self._any_logprobs |= bool(tokens)
+        return tuple(_logprob(token, self._top) for token in tokens)
+
+
+def _logprob(token: _Token, top: int) -> Logprob:
+    return Logprob(
+        bytes(value & 0xFF for value in token.raw) if token.raw else token.token.encode(),
+        _IMPOSSIBLE if token.logprob is None else token.logprob,
+        tuple(_logprob(rival, 0) for rival in (token.top_logprobs or ())[:top]),
+    )
+
+
+def _is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+_OVERFLOW = re.compile(
+    r"context.length.exceeded|maximum context length|exceeds? (the )?(available |model )?"
+    r"(max(imum)? )?(context|length)|prompt is too long|tokens\) is too large to process",
+    re.IGNORECASE,
+)
+_WINDOW = re.compile(r"(?:context length is|context size \(|max length:?) ?(\d{1,12})")
+_PROMPT = re.compile(
+    r"(?:too long:|request \(|request has|prompt contains(?: at least)?|resulted in|prompt tokens:)"
+    r" ?(\d{1,12})"
+)
+
+
+def upstream_error(status: int, body: bytes) -> InfermuxError:
+    """Our error for a server's. Whether a retry can help decides between 4xx and 5xx."""
+    message = error_message(body)
+    if f'"code":"{LoopDetected.code}"'.encode() in body:
+        return LoopDetected("The model's server leads back here.", "Correct one `source`.")
+    if _OVERFLOW.search(message):
+        window, prompt = _WINDOW.search(message), _PROMPT.search(message)
+        if window and prompt and int(prompt[1]) >= int(window[1]):
+            return ContextLengthExceeded.of(int(prompt[1]), int(window[1]))
+        return ContextLengthExceeded(
+            f"prompt is too long: the server said {quote(message, 500)}",
+            "It exceeds this model's maximum context length (context_length_exceeded).",
+        )
+    if status in (401, 403):
+        # Its message may quote the key.
+        return InvalidModel(
+            f"The model's server refused the gateway's key (HTTP {status}).",
+            "Set `options.api_key` for this model.",
+        )
+    cause = f"The model's server answered HTTP {status}: {quote(message, 500)}"
+    if status in (404, 405) or 300 <= status < 400:
+        return InvalidModel(cause, "Check the model's `source` and `options.model`.")
+    if 400 <= status < 500 and status not in (408, 409, 429):
+        return InvalidRequest(cause)
+    return EngineFailed(cause, "Check its log, and retry.")
+
+
+def error_message(body: bytes) -> str:
+    try:
+        found = msgspec.json.decode(body)
+    except (ValueError, RecursionError):
+        found = None
+    for key in ("error", "detail", "message"):
+        if isinstance(found, dict):
+            found = found.get(key, found)
+    return found if isinstance(found, str) else body.decode(errors="replace")

@@ -1,0 +1,203 @@
+"""The rest of the sdk: optional protocols, and what engines are built from."""
+
+from importlib.metadata import entry_points
+from typing import TYPE_CHECKING, Any
+
+from infermux.core.dialect import CountCall
+from infermux.core.engine import Discoverer, Hosting, Sleep, Sleeper, SnapshotBudget, TokenCounter
+from infermux.core.errors import did_you_mean, quote
+from infermux.core.events import GenerationStats, Logprob
+from infermux.core.operations import (
+    Embed,
+    Embedder,
+    Embeddings,
+    Operation,
+    Rerank,
+    Reranker,
+    Scores,
+    Segment,
+    Transcribe,
+    Transcriber,
+    Transcript,
+)
+from infermux.core.paths import cache_dir
+from infermux.core.request import Part
+from infermux.core.units import Duration, Size, Tokens
+from infermux.media.arrays import content_token, encoder_pixels, pixels, samples
+from infermux.prompting.grammar import invalid_schema, json_grammar, violation
+from infermux.prompting.parsing import OutputParser
+from infermux.prompting.parsing.calls import read_envelopes
+from infermux.prompting.parsing.lookup import detect_syntax
+from infermux.prompting.prompt import MEDIA_MARK
+from infermux.prompting.tokenizer import Tokenizer, Vocabulary, byte_alphabet
+from infermux.runtime.process.environment import device_masks, our_masks
+from infermux.runtime.process.oneshot import call_in_child, output_of
+from infermux.runtime.process.server import (
+    Launch,
+    ServerEngine,
+    ServerModel,
+    ServerOptions,
+    as_arguments,
+)
+from infermux.runtime.process.supervisor import Workspace
+from infermux.runtime.snapshots.store import (
+    SHORTEST_SNAPSHOT,
+    ModelSnapshots,
+    Snapshot,
+    Snapshots,
+    common_prefix,
+)
+from infermux.runtime.task_model import TaskBackend, open_task_model
+from infermux.runtime.threads import Worker, engine_thread
+from infermux.runtime.tokens.counting import PromptCounter
+from infermux.runtime.tokens.job import Job, JobQueue, Token
+from infermux.runtime.tokens.json_tokenizer import JsonTokenizer
+from infermux.runtime.tokens.model import (
+    MediaBackend,
+    MediaTokens,
+    ThreadSharer,
+    TokenBackend,
+    open_token_model,
+)
+from infermux.runtime.tokens.sampler import Sampler
+from infermux.runtime.tokens.serial import SerialBackend, StepSampler, StepSamplers
+from infermux.runtime.upstream.model import Upstream
+from infermux.runtime.upstream.reply import error_message
+from infermux.runtime.upstream.tasks import sigmoid
+from infermux.system.sockets import LOOPBACK_INTERFACE
+from infermux.weights.formats.flatbuffer import FlatTable
+from infermux.weights.formats.gguf_header import GgufHeader, read_header
+from infermux.weights.formats.gguf_vocabulary import has_tokenizer_json
+from infermux.weights.formats.side_files import (
+    folder_sampling,
+    folder_template,
+    is_side_file,
+    read_json,
+    recommended_sampling,
+)
+from infermux.weights.formats.types import Listing, Selection, TokenizerSpec
+from infermux.weights.metadata import read_metadata, side_folder
+
+__all__ = [
+    "LOOPBACK_INTERFACE",
+    "MEDIA_MARK",
+    "SHORTEST_SNAPSHOT",
+    "Bundle",
+    "Choice",
+    "Choices",
+    "CountCall",
+    "Discoverer",
+    "Duration",
+    "Embed",
+    "Embedder",
+    "Embeddings",
+    "FlatTable",
+    "GenerationStats",
+    "GgufHeader",
+    "Hosting",
+    "Job",
+    "JobQueue",
+    "JsonTokenizer",
+    "Launch",
+    "Listing",
+    "Logprob",
+    "MediaBackend",
+    "MediaTokens",
+    "ModelSnapshots",
+    "Operation",
+    "OutputParser",
+    "Part",
+    "Program",
+    "PromptCounter",
+    "Rerank",
+    "Reranker",
+    "Sampler",
+    "Scores",
+    "Segment",
+    "Selection",
+    "SerialBackend",
+    "ServerEngine",
+    "ServerModel",
+    "ServerOptions",
+    "Shelf",
+    "Shortcuts",
+    "Site",
+    "Size",
+    "Sleep",
+    "Sleeper",
+    "Snapshot",
+    "SnapshotBudget",
+    "Snapshots",
+    "StepSampler",
+    "StepSamplers",
+    "TaskBackend",
+    "ThreadSharer",
+    "Token",
+    "TokenBackend",
+    "TokenCounter",
+    "Tokenizer",
+    "TokenizerSpec",
+    "Tokens",
+    "Transcribe",
+    "Transcriber",
+    "Transcript",
+    "Upstream",
+    "Vocabulary",
+    "Worker",
+    "Workspace",
+    "as_arguments",
+    "byte_alphabet",
+    "cache_dir",
+    "call_in_child",
+    "common_prefix",
+    "content_token",
+    "detect_syntax",
+    "device_masks",
+    "did_you_mean",
+    "encoder_pixels",
+    "engine_thread",
+    "error_message",
+    "folder_sampling",
+    "folder_template",
+    "has_tokenizer_json",
+    "invalid_schema",
+    "is_side_file",
+    "json_grammar",
+    "open_task_model",
+    "open_token_model",
+    "our_masks",
+    "output_of",
+    "pixels",
+    "quote",
+    "read_bundle",
+    "read_envelopes",
+    "read_header",
+    "read_json",
+    "read_metadata",
+    "read_program",
+    "recommended_sampling",
+    "samples",
+    "side_folder",
+    "sigmoid",
+    "violation",
+]
+
+# Their names in the first release.
+Shortcuts = GenerationStats
+Shelf = ModelSnapshots
+Site = Workspace
+Choice = StepSampler
+Choices = StepSamplers
+
+if TYPE_CHECKING:
+    Bundle: Any
+    Program: Any
+    read_bundle: Any
+    read_program: Any
+else:
+
+    def __getattr__(name: str) -> Any:
+        """A released name that belongs to one engine, whose package names it in an entry point."""
+        for entry in entry_points(group="infermux.sdk", name=name) if name in __all__ else ():
+            return entry.load()
+        raise AttributeError(f"infermux.sdk has no attribute {name!r}")

@@ -1,0 +1,191 @@
+"""The gateway's state, as the admin routes and the commands show it."""
+
+import asyncio
+import time
+from typing import Literal
+
+from msgspec import Struct
+
+from infermux.catalog.entry import CatalogEntry
+from infermux.core.devices import Device
+from infermux.core.errors import InfermuxError
+from infermux.core.request import Modality
+from infermux.scheduling.decision import windows
+from infermux.scheduling.sizing import estimated_base
+from infermux.scheduling.state import Instance, Ticket
+from infermux.service.gateway import Gateway
+from infermux.weights.sources.progress import Progress
+
+
+class DeviceReport(Struct):
+    device: Device
+    budget: int
+    reserved: int
+    # What a new load could take without evicting anything.
+    free: int
+    engines: list[str]
+    refusals: dict[str, str]
+
+
+class Devices(Struct):
+    devices: list[DeviceReport]
+    probe_errors: dict[str, str]
+
+
+class EngineReport(Struct):
+    name: str
+    formats: list[str]
+    # The devices here that it can use, and why it cannot use others of its kinds.
+    devices: list[str]
+    refusals: dict[str, str]
+    unavailable: str | None
+
+
+class Engines(Struct):
+    engines: list[EngineReport]
+    broken_plugins: dict[str, str]
+
+
+class VariantReport(Struct, kw_only=True):
+    name: str
+    source: str
+    state: Literal["loaded", "loading", "available", "absent", "failed", "unplaceable"]
+    problem: str | None = None
+    download: Progress | None = None
+    engine: str | None = None
+    modalities: list[Modality] = []
+    features: list[str] = []
+    operations: list[str] = []
+    context: int | None = None
+    # Its estimated or measured size with that context.
+    memory: int | None = None
+    measured: bool = False
+
+
+class ModelReport(Struct):
+    name: str
+    aliases: list[str]
+    variants: list[VariantReport]
+
+
+class Models(Struct):
+    models: list[ModelReport]
+    config_error: str | None
+
+
+class InstanceReport(Struct, kw_only=True):
+    model: str
+    variant: str
+    engine: str
+    devices: list[str]
+    state: str
+    context: int | None
+    # Bytes reserved, by device.
+    memory: dict[str, int]
+    requests: int
+    slots: int
+    pinned: bool
+    idle_seconds: float | None
+
+
+class Instances(Struct):
+    instances: list[InstanceReport]
+    waiting: int
+
+
+def devices(gateway: Gateway) -> Devices:
+    inventory, pools = gateway.fleet.inventory, gateway.fleet.scheduler.ledger.pools
+    reports = []
+    for name, known in inventory.known.items():
+        if pool := pools.get(name):
+            free, able = max(pool.capacity - pool.reserved, 0), inventory.engines_for(name)
+            reports.append(
+                DeviceReport(known.device, known.budget, pool.reserved, free, able, known.refusals)
+            )
+    return Devices(reports, inventory.errors)
+
+
+def engines(gateway: Gateway) -> Engines:
+    inventory = gateway.fleet.inventory
+    reports = []
+    for name, engine in gateway.plugins.engines.items():
+        unavailable = engine.unavailable()
+        usable = [device for device in inventory.known if name in inventory.engines_for(device)]
+        refusals = {d: k.refusals[name] for d, k in inventory.known.items() if name in k.refusals}
+        refusals = {} if unavailable else refusals
+        reports.append(EngineReport(name, list(engine.formats), usable, refusals, unavailable))
+    return Engines(reports, gateway.plugins.broken)
+
+
+async def model(gateway: Gateway, name: str) -> ModelReport:
+    variants, aliases = gateway.catalog.models[name], list(gateway.config.models[name].aliases)
+    await gateway.fleet.resolve_local(variants)
+    return ModelReport(name, aliases, [_variant(gateway, entry) for entry in variants])
+
+
+async def models(gateway: Gateway) -> Models:
+    found = await asyncio.gather(*(model(gateway, name) for name in gateway.catalog.models))
+    return Models(found, gateway.reloads.error)
+
+
+def _variant(gateway: Gateway, entry: CatalogEntry) -> VariantReport:
+    scheduled = gateway.fleet.scheduled(entry)
+    report = VariantReport(name=entry.name, source=entry.config.source, state="absent")
+    report.engine, report.download = entry.config.engine, entry.download
+    report.context = int(entry.config.context or 0) or None
+    problem: InfermuxError | None = entry.problem
+    if scheduled and entry.variant:
+        capabilities, memory = entry.variant.capabilities, scheduled.spec.memory
+        report.state, report.engine = "available", scheduled.spec.engine
+        report.modalities = [m for m in ("text", "image", "audio") if m in capabilities.modalities]
+        report.features = sorted(capabilities.features)
+        report.operations = sorted(capabilities.operations)
+        sizes = windows(scheduled, gateway.fleet.scheduler.ledger)
+        report.context = max(sizes, default=scheduled.spec.context)
+        if scheduled.spec.devices:
+            pool = max(report.context or 0, scheduled.spec.least_context)
+            base = max(scheduled.learned.values(), default=estimated_base(scheduled))
+            report.memory = base + memory.host + memory.per_token * pool
+            report.measured = bool(scheduled.learned)
+        waits = (entry.cooling, *scheduled.backoff.values())
+        problem = next((w.error for w in waits if w and time.monotonic() < w.until), problem)
+    states = {instance.state for instance in scheduled.instances} if scheduled else set()
+    if "ready" in states:
+        report.state = "loaded"
+    elif "loading" in states or entry.fetching:
+        report.state = "loading"
+    elif problem:
+        report.state = "failed"
+    elif problem := _no_place(gateway, entry):
+        report.state = "unplaceable"
+    report.problem = str(problem) if problem else None
+    return report
+
+
+def _no_place(gateway: Gateway, entry: CatalogEntry) -> InfermuxError | None:
+    if (scheduled := gateway.fleet.scheduled(entry)) is None:
+        return gateway.fleet.no_device(entry)
+    decision = gateway.fleet.scheduler.explain(Ticket(((scheduled, 0),)), time.monotonic())
+    return decision.refused.get(scheduled)
+
+
+def instance(gateway: Gateway, item: Instance) -> InstanceReport:
+    entry = gateway.fleet.entry_of(item.variant)
+    return InstanceReport(
+        model=entry.model,
+        variant=entry.name,
+        engine=item.variant.spec.engine,
+        devices=list(item.devices),
+        state="draining" if item.leaving and item.state == "ready" else item.state,
+        context=item.context,
+        memory=item.claims,
+        requests=item.leases,
+        slots=item.variant.spec.slots,
+        pinned=item.pinned,
+        idle_seconds=None if item.busy else round(time.monotonic() - item.last_used, 1),
+    )
+
+
+def instances(gateway: Gateway) -> Instances:
+    scheduler = gateway.fleet.scheduler
+    return Instances([instance(gateway, i) for i in scheduler.instances], len(scheduler.waiting))

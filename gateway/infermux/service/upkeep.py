@@ -1,0 +1,170 @@
+"""The work beside requests: preloads, reloads, and checks of devices and servers."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from typing import Any
+
+import structlog
+
+from infermux.catalog.catalog import Catalog
+from infermux.catalog.entry import CatalogEntry
+from infermux.config.watch import changes
+from infermux.core.devices import CPU
+from infermux.core.engine import hosting_of
+from infermux.core.errors import ConfigError, InfermuxError
+from infermux.fleet.fleet import Fleet
+from infermux.fleet.reloads import Reloads
+from infermux.scheduling.state import Instance
+from infermux.serving.demands import Demands
+from infermux.serving.search import VariantSearch
+
+log = structlog.get_logger()
+
+
+class Upkeep:
+    def __init__(self, catalog: Catalog, fleet: Fleet, reloads: Reloads) -> None:
+        self._catalog, self._fleet, self._reloads = catalog, fleet, reloads
+        # Set once every preload at start-up has finished or failed.
+        self.settled = asyncio.Event()
+        self.preload_errors: dict[str, InfermuxError] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        await self._fleet.probe()
+        self._warn_of_unused_devices()
+        self._spawn(self._start_up())
+        self._spawn(self._watch_config())
+        for chore in (self._check_devices, self._check_servers):
+            self._spawn(self._regularly(chore))
+        try:
+            yield
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def load(self, entries: Sequence[CatalogEntry], *, evict: bool = True) -> Instance | None:
+        """Load the variant that a text request would get. Without `evict`, only into free room."""
+        for entry in entries:
+            self._fleet.clear_backoff(entry)
+        search = VariantSearch(self._fleet, entries, Demands())
+        if not evict and (ticket := await search.ticket()):
+            plan = self._fleet.scheduler.explain(ticket, time.monotonic()).plan
+            if plan and any(not (v.leaving or v.variant.retired) for v in plan.victims):
+                return None
+        ticket, instance = await search.lease()
+        self._fleet.runner.release(ticket)
+        return instance
+
+    async def reload(self) -> None:
+        self._spawn(self._preload(await self._reloads.reload()))
+        self._spawn(self._reloads.discover())
+
+    def reload_soon(self) -> None:
+        self._spawn(self._try_reload())
+
+    async def _try_reload(self) -> None:
+        try:
+            await self.reload()
+        except ConfigError:
+            pass
+        except Exception:
+            log.exception("the config was not reloaded")
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+
+    def _ended(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("a background task failed", exc_info=error)
+
+    async def _start_up(self) -> None:
+        try:
+            await asyncio.gather(
+                self._reloads.discover(), self._preload(list(self._catalog.models))
+            )
+        finally:
+            self.settled.set()
+
+    async def _preload(self, names: Sequence[str]) -> None:
+        catalog = self._catalog
+        models = {name: catalog.models[name] for name in names if name in catalog.models}
+        groups: list[list[CatalogEntry]] = []
+        for name, entries in models.items():
+            self.preload_errors.pop(name, None)
+            groups += [[entry] for entry in entries if entry.config.preload]
+            groups += [entries] if catalog.config.models[name].preload else []
+        # Knowing the later variants lets a request choose among them without a download.
+        await self._fleet.resolve_local(e for group in models.values() if group[1:] for e in group)
+        for group in sorted(groups, key=lambda group: not group[0].config.pinned):
+            name = group[0].model
+            if any(entry.retired for entry in group):
+                continue
+            try:
+                if not await self.load(group, evict=group[0].config.pinned):
+                    log.warning("there is no room to preload", model=name)
+            except InfermuxError as error:
+                self.preload_errors[name] = error
+
+    async def _regularly(self, chore: Callable[[], Awaitable[None]]) -> None:
+        last = time.monotonic()
+        while True:
+            # Short sleeps, so that a reloaded interval takes effect.
+            interval = max(self._catalog.config.server.probe_interval, 0.02)
+            await asyncio.sleep(min(interval, 1))
+            if time.monotonic() - last >= interval:
+                await chore()
+                last = time.monotonic()
+
+    async def _check_devices(self) -> None:
+        await self._fleet.probe()
+        for entry in self._catalog.entries():
+            if entry.lost and entry.config.pinned:
+                entry.lost = False
+                self._spawn(self._restore(entry))
+
+    async def _restore(self, entry: CatalogEntry) -> None:
+        """Load a pinned variant that was lost, through no wish of the user's."""
+        try:
+            ticket, _ = await VariantSearch(self._fleet, [entry], Demands()).lease()
+        except InfermuxError:
+            entry.lost = True
+        else:
+            self._fleet.runner.release(ticket)
+
+    async def _check_servers(self) -> None:
+        """A server that was down is used again as soon as it answers, however long its back-off."""
+
+        async def check(entry: CatalogEntry) -> None:
+            with contextlib.suppress(InfermuxError):
+                await entry.resolve()
+                self._fleet.clear_backoff(entry)
+
+        unreachable = filter(self._is_unreachable, self._catalog.entries())
+        await asyncio.gather(self._reloads.discover(), *map(check, unreachable))
+
+    def _is_unreachable(self, entry: CatalogEntry) -> bool:
+        """Whether it is a server elsewhere that could not be connected to."""
+        if any(hosting_of(engine) != "remote" for engine in entry.resolver.engines.values()):
+            return False
+        scheduled = self._fleet.scheduled(entry)
+        failed = entry.cooling or (scheduled and scheduled.backoff)
+        return bool(failed) and not self._fleet.instances_of(entry)
+
+    async def _watch_config(self) -> None:
+        if path := self._catalog.config.path:
+            async for _ in changes(path):
+                await self._try_reload()
+
+    def _warn_of_unused_devices(self) -> None:
+        inventory, settings = self._fleet.inventory, self._catalog.config.devices
+        for name, known in inventory.known.items():
+            enabled = name not in settings or settings[name].enabled
+            if name != CPU and enabled and not inventory.engines_for(name):
+                log.warning("no installed engine can use a device", id=name, **known.refusals)

@@ -1,0 +1,66 @@
+"""Holding an engine to its side of the contract."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Iterator
+
+import structlog
+
+from infermux.core.dialect import OperationSpec
+from infermux.core.engine import Model, run_operation
+from infermux.core.errors import EngineFailed, InfermuxError, quote
+from infermux.core.events import Event, Finish, Started
+from infermux.core.operations import Task
+from infermux.core.request import Request
+
+CLEANUP_SECONDS = 10
+
+log = structlog.get_logger()
+
+
+async def checked_events(
+    model: Model, request: Request, engine: str
+) -> AsyncGenerator[Event, None]:
+    """The model's events, from `Started` to `Finish`. Anything else is an `InfermuxError`."""
+    started = finished = False
+    with _as_ours(engine):
+        events = model.generate(request)
+        try:
+            async for event in events:
+                if finished or isinstance(event, Started) == started:
+                    raise EngineFailed(
+                        f"The {engine} engine sent {type(event).__name__} out of order.",
+                        "Report this to its author.",
+                    )
+                started, finished = True, isinstance(event, Finish)
+                yield event
+        finally:
+            async with asyncio.timeout(CLEANUP_SECONDS):
+                await events.aclose()
+    if not finished:
+        raise EngineFailed(f"The {engine} engine ended its reply early.", "Retry.")
+
+
+async def checked_answer(model: Model, operation: OperationSpec, task: Task, engine: str) -> object:
+    with _as_ours(engine):
+        answer = await run_operation(model, operation.name, task)
+        sound = isinstance(answer, operation.answer)
+        sound = sound and (operation.is_sound is None or operation.is_sound(task, answer))
+    if not sound:
+        cause = f"The {engine} engine did not give each input an answer in finite numbers."
+        raise EngineFailed(cause, "Try other weights, or another engine.")
+    return answer
+
+
+@contextlib.contextmanager
+def _as_ours(engine: str) -> Iterator[None]:
+    try:
+        yield
+    except InfermuxError:
+        raise
+    except Exception as error:
+        log.exception("engine raised", engine=engine)
+        raise EngineFailed(
+            f"The {engine} engine failed: {type(error).__name__}: {quote(str(error), 500)}.",
+            "Retry, and see the gateway's log if it happens again.",
+        ) from error

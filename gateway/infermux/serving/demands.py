@@ -1,0 +1,108 @@
+"""Whether a variant can meet what a request demands."""
+
+import zlib
+from collections.abc import Mapping
+
+import msgspec
+from msgspec import Struct
+
+from infermux.core.dialect import OperationSpec
+from infermux.core.engine import Capabilities
+from infermux.core.errors import InvalidRequest, UnsupportedModality
+from infermux.core.request import Feature, Media, Modality, Request, Text, ToolResult, ToolUse
+
+_TEMPLATE_TOKENS, _TURN_TOKENS = 512, 16
+_OPENING = 256
+
+
+class Demands(Struct, frozen=True):
+    modalities: frozenset[Modality] = frozenset({"text"})
+    features: frozenset[Feature] = frozenset()
+    # None, to load a model whatever it is for.
+    operation: str | None = None
+
+    @classmethod
+    def of(cls, request: Request) -> "Demands":
+        return cls(request.modalities(), request.features(), "generate")
+
+
+def unmet(
+    demands: Demands,
+    capabilities: Capabilities,
+    engine: str,
+    operations: Mapping[str, OperationSpec],
+) -> InvalidRequest | None:
+    def label(name: str) -> str:
+        return operations[name].label if name in operations else name
+
+    if demands.operation and demands.operation not in capabilities.operations:
+        return InvalidRequest(
+            f"This model does not serve {label(demands.operation)} on the {engine} engine.",
+            f"It serves {' and '.join(sorted(map(label, capabilities.operations)))}. "
+            "If that is wrong, set its `task`.",
+            param="model",
+        )
+    if lacking := demands.modalities - capabilities.modalities:
+        return UnsupportedModality(
+            f"This model takes no {' or '.join(sorted(lacking))} input on the {engine} engine.",
+            "Choose another model or, if this one does take it, list it in `modalities`.",
+            param="messages",
+        )
+    if missing := demands.features - capabilities.features:
+        feature = min(missing)
+        if feature == "completion":
+            return InvalidRequest(
+                f"The {engine} engine takes no raw prompt.", "Use /v1/chat/completions."
+            )
+        return InvalidRequest(
+            f"The {engine} engine does not support `{feature}` for this model.",
+            "Leave it out, or serve the model with another engine.",
+            param=feature,
+        )
+    return None
+
+
+def most_tokens(request: Request) -> int:
+    """A quick, high estimate of the prompt's length: ordinary text takes half as many tokens."""
+    if request.prompt is not None:
+        return 2 + (
+            _bytes(request.prompt) // 2 if isinstance(request.prompt, str) else len(request.prompt)
+        )
+    return _TEMPLATE_TOKENS + _TURN_TOKENS * len(request.messages) + _chat_bytes(request) // 2
+
+
+def likely_tokens(request: Request) -> int:
+    """A chat's length for a typical tokenizer, erring on the long side."""
+    return _TURN_TOKENS // 2 * (len(request.messages) + 1) + _chat_bytes(request) * 2 // 7
+
+
+def _chat_bytes(request: Request) -> int:
+    total = len(msgspec.json.encode(request.tools)) if request.tools else 0
+    for part in (part for message in request.messages for part in message.parts):
+        for inner in part.parts if isinstance(part, ToolResult) else (part,):
+            if isinstance(inner, ToolUse):
+                total += len(inner.name) + _bytes(inner.arguments)
+            elif not isinstance(inner, Media):
+                total += _bytes(inner.text)
+    return total
+
+
+def _bytes(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())
+
+
+def conversation_key(request: Request) -> int:
+    """The same for every turn of a conversation. Most agents send no id, so this is its opening."""
+    if request.prompt is not None:
+        return zlib.crc32(msgspec.json.encode(request.prompt[:_OPENING]))
+    # Not Python's hash, which another gateway in front of the same servers would not share.
+    key = 0
+    for message in request.messages:
+        for part in message.parts:
+            if isinstance(part, Text):
+                key = zlib.crc32(part.text.encode(errors="replace"), key)
+            elif isinstance(part, Media):
+                key = zlib.crc32(len(part.data).to_bytes(8), key)
+        if message.role != "system":
+            break
+    return key

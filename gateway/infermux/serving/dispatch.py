@@ -1,0 +1,176 @@
+"""One request's way to an engine: lease, run, and fall back."""
+
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from typing import TypeVar
+
+import structlog
+from msgspec import structs
+
+from infermux.catalog.entry import CatalogEntry
+from infermux.core.dialect import OperationSpec
+from infermux.core.engine import Model
+from infermux.core.errors import (
+    ContextLengthExceeded,
+    DiskError,
+    DownloadFailed,
+    EngineFailed,
+    InfermuxError,
+    InvalidModel,
+    InvalidRequest,
+    NotAccepted,
+)
+from infermux.core.events import Event, Finish, ReasoningDelta, Started, TextDelta, ToolCall
+from infermux.core.operations import Task
+from infermux.core.record import Record
+from infermux.core.request import Request
+from infermux.fleet.fleet import Fleet
+from infermux.prompting.parsing.lookup import syntax_named
+from infermux.prompting.recovery import recovered
+from infermux.scheduling.state import Instance, Ticket
+from infermux.serving.checks import checked_answer, checked_events
+from infermux.serving.counting import Counter
+from infermux.serving.demands import Demands
+from infermux.serving.search import VariantSearch
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+
+def generate(
+    fleet: Fleet,
+    counter: Counter,
+    entries: Sequence[CatalogEntry],
+    request: Request,
+    record: Record,
+) -> AsyncGenerator[Event, None]:
+    """The events of one generation."""
+    search = VariantSearch(fleet, entries, Demands.of(request), (request, counter))
+    # A load balancer in front of several servers can keep a conversation on one by this.
+    relay = record.relay | {"x-infermux-conversation": f"{search.conversation:08x}"}
+
+    def run(model: Model, entry: CatalogEntry) -> AsyncGenerator[Event, None]:
+        variant = entry.variant
+        assert variant
+        forward = variant.capabilities.forward
+        prepared = structs.replace(
+            request,
+            model=entry.model,
+            sampling=request.sampling.over(entry.config.defaults),
+            extra={key: value for key, value in request.extra.items() if key in forward},
+            relay=relay,
+        )
+        events = checked_events(model, prepared, record.engine)
+        if variant.parser and request.prompt is None and getattr(model, "leaves_markup", False):
+            return recovered(events, syntax_named(variant.parser, variant.tool_syntaxes), request)
+        return events
+
+    return _dispatch(fleet, search, run, record)
+
+
+async def perform(
+    fleet: Fleet,
+    entries: Sequence[CatalogEntry],
+    operation: OperationSpec,
+    task: Task,
+    record: Record,
+) -> object:
+    search = VariantSearch(fleet, entries, Demands(operation=operation.name))
+
+    async def run(model: Model, entry: CatalogEntry) -> AsyncGenerator[object, None]:
+        prepared = structs.replace(task, model=entry.model, relay=record.relay)
+        yield await checked_answer(model, operation, prepared, record.engine)
+
+    (answer,) = [answer async for answer in _dispatch(fleet, search, run, record)]
+    return answer
+
+
+async def _dispatch(
+    fleet: Fleet,
+    search: VariantSearch,
+    run: Callable[[Model, CatalogEntry], AsyncGenerator[T, None]],
+    record: Record,
+) -> AsyncGenerator[T, None]:
+    """Until there is content, a failure moves the request to the next variant."""
+    started = committed = retried = False
+    metrics = fleet.metrics
+    while True:
+        ticket, instance = await _lease(fleet, search, record)
+        entry, leased = fleet.entry_of(instance.variant), time.monotonic()
+        running = metrics.series(metrics.running, record.model)
+        running.inc()
+        try:
+            fleet.using(instance)
+            async with aclosing(run(fleet.runner.models[instance], entry)) as items:
+                async for item in items:
+                    if isinstance(item, Started):
+                        if started:
+                            continue
+                        started = True
+                    elif not committed:
+                        committed, now = True, time.monotonic()
+                        if isinstance(item, TextDelta | ReasoningDelta | ToolCall):
+                            record.first_token = record.first_token or now
+                            ticket.prefill_seconds = now - leased
+                    if isinstance(item, Finish) and item.shortcuts:
+                        metrics.generated(record, item.shortcuts)
+                    yield item
+            entry.cooling = None
+            fleet.answered(instance)
+            return
+        except ContextLengthExceeded as error:
+            if committed:
+                raise
+            if instance.devices and error.tokens > search.tokens.get(entry, 0):
+                # The same variant may have a larger window on another device.
+                search.tokens[entry] = error.tokens
+            else:
+                search.ruled_out[entry] = error.fresh()
+        except InvalidRequest:
+            raise
+        except InfermuxError as error:
+            search.failed(entry, error)
+            if isinstance(error, EngineFailed):
+                await fleet.failed(instance)
+            if committed:
+                raise
+            log.warning("variant failed", variant=instance.variant.name, reason=str(error))
+            if instance.leaving == "died" and instance.devices and not retried:
+                # It is started again, if no other variant will do.
+                retried = True
+                del search.ruled_out[entry]
+        finally:
+            running.dec()
+            fleet.runner.release(ticket)
+            fleet.cores.share()
+
+
+async def _lease(fleet: Fleet, search: VariantSearch, record: Record) -> tuple[Ticket, Instance]:
+    """Wait for an instance, and note in the record which it was, and why."""
+    metrics, began = fleet.metrics, time.monotonic()
+    waiting = metrics.series(metrics.waiting, record.model)
+    waiting.inc()
+    try:
+        ticket, instance = await search.lease()
+    finally:
+        waiting.dec()
+        record.passed_over |= {s.name: error.code for s, error in search.ruled_out.items()}
+    chosen = fleet.entry_of(instance.variant)
+    for entry, error in search.passed_over(ticket, chosen).items():
+        record.passed_over[entry.name] = error.code
+        if _is_failure(error) and entry not in search.fell_back:
+            search.fell_back.add(entry)
+            engine = entry.variant.engine if entry.variant else ""
+            metrics.fallbacks.labels(record.model, entry.name, engine).inc()
+    record.variant, record.engine = chosen.name, instance.variant.spec.engine
+    record.device = ",".join(instance.devices) or "remote"
+    if record.leased is None:
+        record.leased = time.monotonic()
+        record.load_seconds = max(min(instance.ready_at - began, instance.load_seconds), 0)
+    return ticket, instance
+
+
+def _is_failure(error: InfermuxError) -> bool:
+    failures = EngineFailed | DownloadFailed | DiskError | InvalidModel
+    return isinstance(error, failures) and not isinstance(error, NotAccepted)

@@ -1,0 +1,174 @@
+"""Finding the variants that may serve a request, and getting a lease on one."""
+
+import functools
+import itertools
+import time
+from collections.abc import Sequence
+
+from infermux.catalog.entry import CatalogEntry
+from infermux.core.backoff import backed_off
+from infermux.core.engine import Capabilities, Variant
+from infermux.core.errors import (
+    InfermuxError,
+    QueueFull,
+)
+from infermux.core.request import Request
+from infermux.fleet.fleet import Fleet
+from infermux.scheduling.decision import windows
+from infermux.scheduling.runner import Refused
+from infermux.scheduling.state import Instance, ScheduledVariant, Ticket
+from infermux.serving.counting import Counter, own_counter
+from infermux.serving.demands import Demands, conversation_key, most_tokens, unmet
+from infermux.serving.refusal import combined
+
+
+class VariantSearch:
+    """A request's search for a variant. Each one that is ruled out keeps its reason."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        entries: Sequence[CatalogEntry],
+        demands: Demands,
+        prompt: tuple[Request, Counter] | None = None,
+    ) -> None:
+        """With a `prompt`, one that may be too long is counted before anything is loaded."""
+        self._fleet = fleet
+        self._demands = demands
+        self._prompt = prompt
+        self.conversation = conversation_key(prompt[0]) if prompt else None
+        self.entries = entries
+        self.ruled_out: dict[CatalogEntry, InfermuxError] = {}
+        # The prompt's length, for the variants whose tokenizer has measured it.
+        self.tokens: dict[CatalogEntry, int] = {}
+        # The variants that the latest ticket left out for an earlier request's failure.
+        self._avoided: dict[CatalogEntry, InfermuxError] = {}
+        # The variants whose failure has been counted as a fallback.
+        self.fell_back: set[CatalogEntry] = set()
+        # The variant that would have to be fetched next, in a dry run.
+        self.unfetched: CatalogEntry | None = None
+
+    @functools.cached_property
+    def _most_tokens(self) -> int:
+        return most_tokens(self._prompt[0]) if self._prompt else 0
+
+    async def ticket(self, *, fetch: bool = True) -> Ticket | None:
+        """A ticket for the variants that remain. One is fetched only if none before it will do."""
+        now = time.monotonic()
+        self._avoided = {
+            entry: self._unmet(entry.variant) or entry.cooling.error
+            for entry in self.entries
+            if entry.cooling and entry.is_cooling(now)
+        }
+        # Variants that are cooling down are tried only if no other remains.
+        for cooling in (False, True):
+            candidates: list[tuple[ScheduledVariant, int]] = []
+            for entry in self.entries:
+                if entry in self.ruled_out or entry.is_cooling(now) != cooling:
+                    continue
+                if (variant := entry.variant) is None:
+                    if self._rule_out_unfetched(entry) or candidates:
+                        continue
+                    if not fetch:
+                        self.unfetched = entry
+                        return None
+                    if (variant := await self._fetch(entry)) is None:
+                        continue
+                if refusal := self._unmet(variant):
+                    self.ruled_out[entry] = refusal
+                    continue
+                scheduled = self._fleet.register(entry, variant)
+                # Counting may load a tokenizer, so it is only for a model that would be loaded.
+                cold = not scheduled.instances and not (candidates and candidates[0][0].instances)
+                if cold and self._most_tokens >= scheduled.spec.window(
+                    scheduled.spec.least_context
+                ):
+                    await self._count(entry, scheduled)
+                candidates.append((scheduled, self.tokens.get(entry, 0)))
+            if candidates:
+                return Ticket(tuple(candidates), self.conversation)
+            self._avoided = {}
+        return None
+
+    async def lease(self) -> tuple[Ticket, Instance]:
+        """Wait for an instance. The caller must release the ticket."""
+        runner = self._fleet.runner
+        while ticket := await self.ticket():
+            try:
+                return ticket, await runner.acquire(ticket)
+            except Refused as refusal:
+                for scheduled, reason in refusal.reasons.items():
+                    self.ruled_out[self._fleet.entry_of(scheduled)] = reason
+                if any(isinstance(reason, QueueFull) for reason in refusal.reasons.values()):
+                    break
+            except BaseException:
+                runner.release(ticket)
+                raise
+        raise self.failure()
+
+    def passed_over(
+        self, ticket: Ticket, chosen: CatalogEntry
+    ) -> dict[CatalogEntry, InfermuxError]:
+        """Why the ticket's lease is on `chosen`, and not on another variant."""
+        preferred = itertools.takewhile(lambda entry: entry is not chosen, self.entries)
+        avoided = {entry: self._avoided[entry] for entry in preferred if entry in self._avoided}
+        refused = {self._fleet.entry_of(scheduled): why for scheduled, why in ticket.passed.items()}
+        return avoided | self.ruled_out | refused
+
+    def failure(self) -> InfermuxError:
+        reasons = {s.name: self.ruled_out[s] for s in self.entries if s in self.ruled_out}
+        return combined(self.entries[0].model, reasons).fresh()
+
+    def failed(self, entry: CatalogEntry, error: InfermuxError) -> None:
+        """Rule a variant out, and have other requests avoid it for a while."""
+        # An engine's frames often hold its error, which makes a cycle that keeps the request.
+        self.ruled_out[entry] = error.with_traceback(None).fresh()
+        entry.cooling = backed_off(entry.cooling, error.fresh(), time.monotonic())
+
+    def _unmet(self, variant: Variant | None) -> InfermuxError | None:
+        if variant is None:
+            return None
+        return unmet(self._demands, variant.capabilities, variant.engine, self._fleet.operations)
+
+    def _rule_out_unfetched(self, entry: CatalogEntry) -> bool:
+        """Spare a download that the config and the devices already show to be of no use."""
+        refusal: InfermuxError | None = None
+        if modalities := entry.resolver.modalities:
+            declared, engine = (
+                Capabilities(modalities=modalities),
+                next(iter(entry.resolver.engines)),
+            )
+            refusal = unmet(Demands(self._demands.modalities), declared, engine, {})
+        refusal = refusal or self._fleet.no_device(entry)
+        if refusal:
+            self.ruled_out[entry] = refusal
+        return refusal is not None
+
+    async def _fetch(self, entry: CatalogEntry) -> Variant | None:
+        fleet = self._fleet
+        if fleet.fetching >= fleet.scheduler.queue_limit:
+            raise QueueFull.of(fleet.fetching)
+        fleet.fetching += 1
+        try:
+            return await entry.resolve()
+        except InfermuxError as error:
+            self.failed(entry, error)
+        finally:
+            fleet.fetching -= 1
+        return None
+
+    async def _count(self, entry: CatalogEntry, scheduled: ScheduledVariant) -> None:
+        """Measure a prompt that may be too long, before anything is loaded or evicted for it."""
+        if entry in self.tokens or not self._prompt:
+            return
+        request, counter = self._prompt
+        sizes = windows(scheduled, self._fleet.scheduler.ledger)
+        if sizes and self._most_tokens >= min(sizes):
+            try:
+                count = await counter.measure(entry, request) or 0
+                # Another program may render the template a little differently.
+                sure = own_counter(entry) or count * 0.9 > max(sizes)
+                self.tokens[entry] = count if sure else 0
+            except Exception:
+                # The engine will meet the same problem with the model loaded, and report it.
+                self.tokens[entry] = 0

@@ -1,0 +1,1 @@
+"""Every call that differs between operating systems. Imports nothing else of ours."""

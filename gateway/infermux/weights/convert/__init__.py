@@ -1,0 +1,1 @@
+"""Converting weights to another format."""

@@ -1,0 +1,227 @@
+"""Llama-family safetensors to GGUF, one tensor at a time and without torch."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import gguf
+import ml_dtypes  # noqa: F401  Importing it teaches numpy bfloat16.
+import msgspec
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from infermux.core.errors import InvalidModel, did_you_mean, quote
+from infermux.weights.disk import require_space
+from infermux.weights.formats.gguf import SAMPLING_KEYS
+from infermux.weights.formats.gguf_vocabulary import gguf_vocabulary
+from infermux.weights.formats.side_files import folder_sampling, folder_template, read_json
+
+ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM")
+WEIGHT_TYPES = ("Q8_0", "Q4_0", "F16", "F32")
+_ROWS_AT_ONCE = 4096
+_ELSEWHERE = (
+    'Use a GGUF of it ("org/name-GGUF:Q4_K_M"), an OpenVINO export of it '
+    "(`optimum-cli export openvino`), or a server that runs it as a `remote` model."
+)
+Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+
+
+class LlamaConfig(msgspec.Struct):
+    hidden_size: Positive
+    intermediate_size: Positive
+    num_hidden_layers: Annotated[int, msgspec.Meta(gt=0, le=1024)]
+    num_attention_heads: Positive
+    vocab_size: Annotated[int, msgspec.Meta(gt=0, le=2**22)]
+    max_position_embeddings: Positive = 2048
+    num_key_value_heads: Positive | None = None
+    head_dim: Positive | None = None
+    tie_word_embeddings: bool = False
+    rms_norm_eps: float = 1e-6
+    rope_theta: float = 10000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rope(self) -> dict[str, Any]:
+        given = self.rope_parameters or self.rope_scaling or {}
+        return {"rope_theta": self.rope_theta, "rope_type": given.get("type", "default"), **given}
+
+
+def convertible(folder: Path, weight_type: str, name: str) -> LlamaConfig:
+    """The model's config, or an error that says what to use instead. Reads no weights."""
+    if weight_type not in WEIGHT_TYPES:
+        raise InvalidModel(
+            f"{name} holds safetensors, which cannot be converted to {quote(weight_type)}.",
+            did_you_mean("", WEIGHT_TYPES),
+        )
+    raw = read_json(folder / "config.json")
+    architecture = str((raw.get("architectures") or [raw.get("model_type")])[0])
+    if architecture not in ARCHITECTURES:
+        raise InvalidModel(
+            f"{name} holds safetensors of {quote(architecture)}, and only "
+            f"{' and '.join(ARCHITECTURES)} are converted.",
+            _ELSEWHERE,
+        )
+    if raw.get("quantization_config"):
+        raise InvalidModel(f"{name} is already quantised for another runtime.", _ELSEWHERE)
+    try:
+        config = msgspec.convert(raw, LlamaConfig)
+    except msgspec.ValidationError as error:
+        raise InvalidModel(f"{name} has a damaged config.json ({error}).", _ELSEWHERE) from None
+    scaling = config.rope["rope_type"]
+    if scaling not in ("default", "linear", "llama3") or raw.get("hidden_act", "silu") != "silu":
+        raise InvalidModel(f"{name} has rope scaling or an activation of another kind.", _ELSEWHERE)
+    try:
+        gguf_vocabulary(folder, config.vocab_size)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InvalidModel(
+            f"{name} has a damaged tokenizer.json ({error!r}).", _ELSEWHERE
+        ) from None
+    return config
+
+
+def convert(folder: Path, shards: Sequence[Path], weight_type: str, target: Path) -> None:
+    config = convertible(folder, weight_type, str(folder))
+    writer = gguf.GGUFWriter(target, "llama")
+    try:
+        _describe(writer, folder, config, weight_type)
+        _write_tensors(writer, folder, shards, config, Type[weight_type], target)
+    except (SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise InvalidModel(
+            f"{folder} is truncated or damaged ({error}).", "Download or copy it again."
+        ) from None
+    finally:
+        writer.close()
+
+
+def _describe(writer: gguf.GGUFWriter, folder: Path, config: LlamaConfig, weight_type: str) -> None:
+    prefix = "ALL" if weight_type == "F32" else "MOSTLY"
+    writer.add_file_type(gguf.LlamaFileType[f"{prefix}_{weight_type}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads or config.num_attention_heads)
+    writer.add_key_length(config.head_size)
+    writer.add_value_length(config.head_size)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_rope_dimension_count(config.head_size)
+    writer.add_rope_freq_base(config.rope["rope_theta"])
+    if config.rope["rope_type"] == "linear":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(config.rope["factor"])
+    for name, value in msgspec.to_builtins(folder_sampling(folder)).items():
+        (writer.add_int32 if name == "top_k" else writer.add_float32)(SAMPLING_KEYS[name], value)
+
+    vocabulary = gguf_vocabulary(folder, config.vocab_size)
+    for key, value in vocabulary.items():
+        writer.add_key_value(f"tokenizer.ggml.{key}", value, gguf.GGUFValueType.get_type(value))
+    special = gguf.SpecialVocab(folder, n_vocab=config.vocab_size)
+    special.chat_template = folder_template(folder)
+    ends = read_json(folder / "generation_config.json").get("eos_token_id")
+    if isinstance(ends, list):
+        others = [token for token in ends if token != special.special_token_ids.get("eos")]
+        special.special_token_ids |= zip(("eot", "eom"), others, strict=False)
+    special.add_to_gguf(writer, quiet=True)
+
+
+def _write_tensors(
+    writer: gguf.GGUFWriter,
+    folder: Path,
+    shards: Sequence[Path],
+    config: LlamaConfig,
+    wanted: Type,
+    target: Path,
+) -> None:
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    index = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
+    if missing := set(index.values()) - {shard.name for shard in shards}:
+        raise ValueError(f"{min(missing)} is missing")
+
+    # The header lists every tensor, so one pass measures them and a second writes them.
+    plan: list[tuple[Path, str, Type]] = []
+    total = 0
+    for shard in shards:
+        with safe_open(shard, "numpy") as file:
+            for key in file.offset_keys():
+                if key.endswith("rotary_emb.inv_freq") or (index and index.get(key) != shard.name):
+                    continue
+                if not (name := names.get_name(key, try_suffixes=(".weight", ".bias"))):
+                    raise ValueError(f"a Llama model has no tensor {quote(key)}")
+                shape = file.get_slice(key).get_shape()
+                kind = _tensor_type(shape, wanted)
+                size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
+                writer.add_tensor_info(name, shape, np.dtype(np.float32), size, kind)
+                plan.append((shard, key, kind))
+                total += size
+    if lacking := _required(config) - {key for _, key, _ in plan}:
+        raise ValueError(f"it has no tensor {min(lacking)}")
+    factors = _llama3_factors(config) if config.rope["rope_type"] == "llama3" else None
+    if factors is not None:
+        writer.add_tensor_info("rope_freqs.weight", factors.shape, factors.dtype, factors.nbytes)
+    require_space(target.parent, total)
+
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    # Appended here, because the gguf package's writes lose the cause of a failure.
+    with target.open("ab") as out:
+        for shard, key, kind in plan:
+            with safe_open(shard, "numpy") as file:
+                tensor = file.get_tensor(key)
+            if re.search(r"\.[qk]_proj\.", key):
+                tensor = _interleave(tensor, config.head_size)
+            out.write(bytes(-out.tell() % writer.data_alignment))
+            for start in range(0, len(tensor), _ROWS_AT_ONCE):
+                rows = tensor[start : start + _ROWS_AT_ONCE].astype(np.float32)
+                out.write(gguf.quants.quantize(rows, kind).tobytes())
+        out.write(bytes(-out.tell() % writer.data_alignment))
+        if factors is not None:
+            out.write(factors.tobytes() + bytes(-factors.nbytes % writer.data_alignment))
+
+
+def _required(config: LlamaConfig) -> set[str]:
+    parts = [f"self_attn.{letter}_proj" for letter in "qkvo"]
+    parts += ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
+    parts += ["input_layernorm", "post_attention_layernorm"]
+    names = [f"model.layers.{n}.{part}" for n in range(config.num_hidden_layers) for part in parts]
+    names += ["model.embed_tokens", "model.norm"] + ["lm_head"] * (not config.tie_word_embeddings)
+    return {f"{name}.weight" for name in names}
+
+
+def _tensor_type(shape: Sequence[int], wanted: Type) -> Type:
+    if len(shape) == 1:
+        return Type.F32
+    block, _ = gguf.GGML_QUANT_SIZES[wanted]
+    return wanted if shape[-1] % block == 0 else Type.F16
+
+
+def _interleave(tensor: NDArray[Any], head_size: int) -> NDArray[Any]:
+    """Transformers rotates row i of a head with row i + half; llama.cpp rotates neighbours."""
+    half = head_size // 2
+    order = np.column_stack((np.arange(half), np.arange(half, head_size))).ravel()
+    heads = np.arange(0, len(tensor), head_size)
+    return np.take(tensor, (heads[:, None] + order).ravel(), axis=0)
+
+
+def _llama3_factors(config: LlamaConfig) -> NDArray[np.float32]:
+    """Llama 3.1 slows long rotary waves by `factor`, keeps short ones, and blends between."""
+    rope = config.rope
+    low, high = rope.get("low_freq_factor", 1.0), rope.get("high_freq_factor", 4.0)
+    exponents = np.arange(0, config.head_size, 2) / config.head_size
+    wavelengths = 2 * math.pi * rope["rope_theta"] ** exponents
+    turns = rope.get("original_max_position_embeddings", 8192) / wavelengths
+    kept = np.clip((turns - low) / (high - low), 0, 1)
+    return np.asarray(1 / (kept + (1 - kept) / rope.get("factor", 8.0)), dtype=np.float32)

@@ -1,0 +1,171 @@
+"""Finding the model among a source's files, in a format that can be used."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+
+from msgspec import structs
+
+from infermux.core.engine import Weights
+from infermux.core.errors import InvalidModel
+from infermux.core.installed import installed_plugins
+from infermux.weights.formats.base import WeightsFormat
+from infermux.weights.formats.gguf import VocabularyOnly
+from infermux.weights.formats.names import files_ending
+from infermux.weights.formats.types import Listing, Selection
+
+# All that are registered, best first. With none, the installed ones are used.
+Formats = Sequence[WeightsFormat]
+# Gemma's, the largest in use, takes 15 MB.
+_LARGEST_VOCABULARY = 64 * 2**20
+
+
+class OtherFormat(InvalidModel):
+    """A source that only an engine of other `formats` can use."""
+
+    formats: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, cause: str, remedy: str, formats: Sequence[str]) -> "OtherFormat":
+        error = cls(cause, remedy)
+        error.formats = tuple(formats)
+        return error
+
+
+def or_installed(known: Formats) -> Formats:
+    return known or installed_plugins().formats
+
+
+class ModelFinder:
+    """Looks for the `readable` formats, by default all. The rest only explain a failure. Blocks."""
+
+    def __init__(self, readable: Collection[str] | None = None, known: Formats = ()) -> None:
+        self._known = {each.name: each for each in or_installed(known)}
+        self._readable = [name for name in self._known if readable is None or name in readable]
+
+    def select(self, names: Collection[str], tag: str | None, where: str) -> Selection:
+        """The fewest of a repository's or folder's files that make one model.
+
+        Where `names` maps each file to its size, a GGUF that is only a vocabulary is passed over.
+        """
+        hollow = self._vocabularies(names) if isinstance(names, Mapping) else []
+        listing = Listing([name for name in names if name not in hollow], where, tag, hollow)
+        for name in self._readable:
+            if selection := self._known[name].select(listing):
+                return selection
+        raise self._nothing_in(structs.replace(listing, tag=None))
+
+    def local(self, path: Path) -> Weights:
+        """The model in a file or folder. A file's content gives its format, whatever its name."""
+        if path.is_dir():
+            return self._in_folder(path)
+        if not path.is_file():
+            raise InvalidModel(
+                f"There is no file or folder at {path}.",
+                'Correct the path, or give a hub id such as "org/name".',
+            )
+        with path.open("rb") as file:
+            start = file.read(64)
+        # A folder's files have the weakest signs.
+        for each in sorted(self._known.values(), key=lambda each: each.is_folder):
+            if each.recognizes(start):
+                return self._named_file(path, each)
+        for each in self._known.values():
+            if what := each.lookalikes.get(path.suffix):
+                raise InvalidModel(f"{path} {what}", f"Use the model's {each.suffix}.")
+        if start.startswith(b"version https://git-lfs"):
+            raise InvalidModel(
+                f"{path} is a Git LFS pointer, not the model.", "Run `git lfs pull`."
+            )
+        raise InvalidModel(
+            f"{path} is not a {self._titles()} file.",
+            "If a download was cut short, fetch it again.",
+        )
+
+    def checked(self, folder: Path, selection: Selection, *, immutable: bool) -> Weights:
+        reader, files = self._known[selection.format], tuple(folder / n for n in selection.weights)
+        for file in files:
+            if not file.is_file():
+                raise InvalidModel(
+                    f"{file} is missing.", "Put every part of the model in one folder."
+                )
+        weights = Weights(
+            format=reader.name,
+            path=folder if reader.is_folder else files[0],
+            files=files,
+            immutable=immutable,
+            projector=folder / selection.projector if selection.projector else None,
+            reader=reader,
+        )
+        try:
+            return reader.check(weights)
+        except VocabularyOnly as error:
+            if beside := self._compiled(child.name for child in files[0].parent.glob("*")):
+                raise InvalidModel(error.cause, f"The model is {beside[0]}.") from None
+            raise
+
+    def _in_folder(self, folder: Path) -> Weights:
+        names = {child.name: child.stat().st_size for child in folder.iterdir() if child.is_file()}
+        selection = self.select(names, None, str(folder))
+        reader = self._known[selection.format]
+        if not reader.is_folder and len(models := reader.models(names)) > 1:
+            raise InvalidModel(
+                f"{folder} holds several {_title(reader)} models: {', '.join(models)}.",
+                "Name one of the files.",
+            )
+        return self.checked(folder, selection, immutable=False)
+
+    def _named_file(self, path: Path, reader: WeightsFormat) -> Weights:
+        if reader.name not in self._readable:
+            reads = " and ".join(self._readable)
+            raise OtherFormat.of(
+                f"{path} is in the {reader.name} format, and the engine reads {reads}.",
+                "Leave `engine` out, or choose another.",
+                [reader.name],
+            )
+        if not reader.is_folder:
+            listing = Listing([child.name for child in path.parent.glob("*")], str(path.parent))
+            return self.checked(path.parent, reader.files_of(path.name, listing), immutable=False)
+        weights = ModelFinder([reader.name], [*self._known.values()]).local(path.parent)
+        if path not in weights.files:
+            raise InvalidModel(
+                f"{path} is not part of the model in its folder.",
+                f"Give it a folder of its own, and name it {weights.files[0].name}.",
+            )
+        return weights
+
+    def _nothing_in(self, listing: Listing) -> OtherFormat:
+        others = [name for name, each in self._known.items() if each.select(listing)]
+        usable = ", ".join(self._readable)
+        causes = [f"{listing.where} holds no model in a format that can be used here ({usable})."]
+        for name in listing.vocabularies[:1]:
+            causes.append(f"{name} is too small to hold weights: it is a vocabulary.")
+        for each in self._known.values():
+            for suffix, what in each.lookalikes.items():
+                causes += [f"{name} {what}" for name in files_ending(listing.names, suffix)[:1]]
+        remedy = f"Choose a source with {self._titles()} files. Safetensors need their config.json."
+        if others:
+            remedy = f"Choose an engine that reads {' or '.join(others)}, which it does hold."
+        return OtherFormat.of(" ".join(causes), remedy, others)
+
+    def _vocabularies(self, sizes: Mapping[str, int]) -> list[str]:
+        """The GGUFs that are far too small to be the same model as the build beside them.
+
+        The hub offers llama.cpp commands for any repository with a GGUF, even one with no tensors.
+        """
+        largest = max((sizes[name] for name in self._compiled(sizes)), default=0)
+        limit = min(largest // 10, _LARGEST_VOCABULARY)
+        return [name for name in files_ending(sizes, ".gguf") if sizes[name] < limit]
+
+    def _compiled(self, names: Iterable[str]) -> list[str]:
+        listed = list(names)
+        return [n for each in self._known.values() if each.is_compiled for n in each.models(listed)]
+
+    def _titles(self) -> str:
+        *most, last = sorted(
+            map(_title, self._known.values()), key=lambda t: (t[0] == ".", t.lower())
+        )
+        return f"{', '.join(most)} or {last}" if most else last
+
+
+def _title(reader: WeightsFormat) -> str:
+    return reader.title or reader.suffix or reader.name

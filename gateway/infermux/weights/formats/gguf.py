@@ -1,0 +1,187 @@
+"""GGUF: choosing among a repository's quantisations, shards and projectors, and checking them."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path, PurePosixPath
+
+import msgspec
+from msgspec import structs
+
+from infermux.core.engine import Weights
+from infermux.core.errors import InvalidModel, did_you_mean, quote
+from infermux.weights.formats.base import WeightsFormat
+from infermux.weights.formats.folder import MODALITIES
+from infermux.weights.formats.gguf_header import MAGIC, read_header
+from infermux.weights.formats.gguf_vocabulary import has_tokenizer_json, tokenizer_json
+from infermux.weights.formats.names import SHARD, shard_names
+from infermux.weights.formats.side_files import recommended_sampling
+from infermux.weights.formats.types import Listing, Metadata, Selection, TokenizerSpec
+from infermux.weights.sizes import gguf_cache
+
+# generation_config.json's name for each recommended setting, and GGUF's.
+SAMPLING_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_p": "general.sampling.top_p",
+    "top_k": "general.sampling.top_k",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
+_QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q\d(?:_[a-z0-9]+)*|b?fp?(?:16|32)|mxfp4)(?![a-z0-9])")
+_BEST_QUANTS = ("q4_k_m", "q4_0", "q4_k_s", "q5_k_m", "q6_k", "q8_0")
+_RANK_POOLING = 4
+
+
+class VocabularyOnly(InvalidModel):
+    """A GGUF with no tensors, such as comes with a model of another format."""
+
+
+class Gguf(WeightsFormat):
+    name = "gguf"
+    suffix = ".gguf"
+    magic = MAGIC
+    title = "GGUF"
+    rank = 20
+
+    def models(self, names: Iterable[str]) -> list[str]:
+        return _gguf_models(names)
+
+    def select(self, listing: Listing) -> Selection | None:
+        if not (found := self.models(listing.names)):
+            return None
+        return self.files_of(_pick_gguf(found, listing.tag, listing.where), listing)
+
+    def files_of(self, model: str, listing: Listing) -> Selection:
+        return Selection(self.name, shard_names(model), projector=_projector(model, listing.names))
+
+    def check(self, weights: Weights) -> Weights:
+        _check_gguf(weights.files)
+        if weights.projector and not projects_into(weights.projector, weights.path):
+            return structs.replace(weights, projector=None)
+        return weights
+
+    def metadata(self, weights: Weights) -> Metadata:
+        return _from_gguf(weights)
+
+    def side_folder(self, weights: Weights) -> Path:
+        """All of that is in the file."""
+        return weights.path
+
+    def tokenizer(self, weights: Weights) -> TokenizerSpec:
+        if not has_tokenizer_json(header := read_header(weights.path)):
+            raise InvalidModel(f"Only llama.cpp reads the tokenizer of {weights.path}.")
+        bos, eos, *ends = (
+            header.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos", "eot", "eom")
+        )
+        usual = header.get("tokenizer.ggml.pre") in ("llama-bpe", "tekken")
+        return TokenizerSpec(
+            text=msgspec.json.encode(tokenizer_json(header)).decode(),
+            bos=bos,
+            eos=eos,
+            ends=tuple(ends),
+            add_bos=bool(header.get("tokenizer.ggml.add_bos_token", usual)),
+        )
+
+
+def _gguf_models(names: Iterable[str]) -> list[str]:
+    return sorted(
+        name
+        for name in names
+        if name.lower().endswith(".gguf")
+        and not re.search(r"mmproj|imatrix|^\.", PurePosixPath(name).name.lower())
+        and shard_names(name)[0] == name
+    )
+
+
+def _pick_gguf(names: list[str], tag: str | None, where: str) -> str:
+    def label(name: str) -> str:
+        found = _QUANT.findall(name.lower())
+        return str(found[-1]) if found else PurePosixPath(name).stem.lower()
+
+    if not tag:
+        ranks = {quant: rank for rank, quant in enumerate(_BEST_QUANTS)}
+        return min(names, key=lambda name: (ranks.get(label(name), len(ranks)), len(name)))
+    ending = re.compile(rf"(^|[-./]){re.escape(tag.removesuffix('.gguf'))}\.gguf$", re.IGNORECASE)
+    matches = [n for n in names if label(n) == tag.lower() or ending.search(SHARD.sub("", n))]
+    if not matches:
+        raise InvalidModel(
+            f"{where} has no GGUF tagged {quote(tag)}.",
+            did_you_mean(tag, {label(name).upper() for name in names}),
+        )
+    return min(matches, key=len)
+
+
+def _projector(model: str, names: Collection[str]) -> str | None:
+    """The one that is named for the model, or any if no other model could be its owner."""
+
+    def family(name: str) -> str:
+        stem = _QUANT.sub("", SHARD.sub("", PurePosixPath(name).name.lower()))
+        return re.sub(r"mmproj|\.gguf$|\b(model|ud)\b|[^a-z0-9]", "", stem)
+
+    found = [n for n in names if re.fullmatch(r"(.*/)?(?!\.)[^/]*mmproj[^/]*\.gguf", n.lower())]
+    named = [name for name in found if family(name) == family(model)]
+    alone = {family(name) for name in _gguf_models(names)} <= {family(model)}
+    return min(
+        named or found * alone, key=lambda n: ("f16" not in n.lower(), len(n), n), default=None
+    )
+
+
+def projects_into(projector: Path, model: Path) -> bool:
+    """Whether it is a projector, and one of the model's width."""
+    header, width = read_header(projector), read_header(model).get("{arch}.embedding_length")
+    widths = {header.get(f"clip.{tower}.projection_dim") for tower in ("vision", "audio")}
+    # Older LLaVA projectors give the width of the vision tower's own head.
+    old = header.get("clip.has_llava_projector") or not any(widths)
+    return header.architecture == "clip" and bool(old or width in widths)
+
+
+def _check_gguf(files: Sequence[Path]) -> None:
+    headers = [read_header(file) for file in files]
+    first = headers[0]
+    if (parts := first.get("split.count") or 1) != len(files):
+        raise InvalidModel(
+            f"{first.path} is one of {parts} parts.",
+            "Keep the parts together, with their names ending like -00001-of-00002.gguf.",
+        )
+    if not any(header.tensors for header in headers):
+        cause = f"{first.path} holds a vocabulary but no weights."
+        raise VocabularyOnly(cause, "Choose a GGUF of the whole model.")
+    # llama.cpp aborts on these, where it would return an error for most faults.
+    for key, most in (("block_count", 512), ("embedding_length", 2**20)):
+        if not isinstance(value := first.get(f"{{arch}}.{key}", 1), int) or not 0 < value <= most:
+            raise InvalidModel(f"{first.path} has an impossible {key}.", "Fetch it again.")
+    if first.architecture == "clip" or first.get("general.type") == "adapter":
+        raise InvalidModel(
+            f"{first.path} is a projector or an adapter, not a language model.",
+            "Name the model's main GGUF.",
+        )
+
+
+def _from_gguf(weights: Weights) -> Metadata:
+    header = read_header(weights.path)
+    projector = read_header(weights.projector).fields if weights.projector else {}
+    pooling = header.get("{arch}.pooling_type")
+    operation = "generate"
+    if pooling == _RANK_POOLING or any(t.name.startswith("cls.") for t in header.tensors):
+        operation = "rerank"
+    elif pooling or header.get("{arch}.attention.causal") is False:
+        operation = "embed"
+    heads = header.get("{arch}.attention.head_count", 0)
+    encoders = (
+        name for tower, name in MODALITIES.items() if projector.get(f"clip.has_{tower}_encoder")
+    )
+    return Metadata(
+        operation=operation,
+        modalities=frozenset({"text", *encoders}),
+        pooling="cls" if pooling == 2 else "last" if pooling == 3 else "mean",
+        heads=max(heads) if isinstance(heads, list) else heads,
+        architecture=header.architecture,
+        context=header.get("{arch}.context_length") or None,
+        chat_template=header.get("tokenizer.chat_template"),
+        sampling=recommended_sampling(
+            {name: header.get(key) for name, key in SAMPLING_KEYS.items()}
+        ),
+        vocabulary_size=next((t.shape[-1] for t in header.tensors if "token_embd" in t.name), 0),
+        hidden_size=header.get("{arch}.embedding_length", 0),
+        layers=header.get("{arch}.block_count", 0),
+        **gguf_cache(header),
+    )

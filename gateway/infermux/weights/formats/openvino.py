@@ -1,0 +1,49 @@
+"""OpenVINO's IR, as Optimum exports it. Several engines read it."""
+
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+from infermux.core.engine import Weights
+from infermux.core.errors import InvalidModel
+from infermux.weights.formats.folder import FolderFormat, side_files, top_files
+from infermux.weights.formats.types import Listing, Selection
+
+_MODELS = ("openvino_model.xml", "openvino_language_model.xml", "openvino_encoder_model.xml")
+
+
+class OpenVinoIr(FolderFormat):
+    name = "openvino"
+    suffix = ".xml"
+    magic = b"<?xml"
+    title = "OpenVINO IR"
+    rank = 10
+
+    def select(self, listing: Listing) -> Selection | None:
+        top = top_files(listing)
+        if listing.tag or not any(name in top for name in _MODELS):
+            return None
+        parts = tuple(name for name in top if re.fullmatch(r"openvino_\w+\.(xml|bin)", name))
+        return Selection(self.name, parts, side_files(listing))
+
+    def check(self, weights: Weights) -> Weights:
+        for file in weights.files:
+            if file.suffix == ".xml":
+                _check_ir(file)
+        return weights
+
+
+def _check_ir(graph: Path) -> None:
+    again = "Download or export the model again."
+    constants = []
+    try:
+        for _, node in ElementTree.iterparse(graph):
+            if node.tag == "data" and "offset" in node.attrib and "size" in node.attrib:
+                constants.append(int(node.attrib["offset"]) + int(node.attrib["size"]))
+            # The whole tree is half a million objects, and Python's heap would not shrink again.
+            node.clear()
+    except (ElementTree.ParseError, ValueError) as error:
+        raise InvalidModel(f"{graph} is damaged ({error}).", again) from None
+    data = graph.with_suffix(".bin")
+    if constants and (not data.is_file() or data.stat().st_size < max(constants)):
+        raise InvalidModel(f"{data} is missing or truncated.", again)

@@ -1,0 +1,83 @@
+"""The small files that come with a Transformers model, and with exports of one."""
+
+import contextlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from infermux.core.errors import InvalidModel
+from infermux.core.request import Sampling
+from infermux.weights.formats.types import TokenizerSpec
+
+_SIDE_FILES = re.compile(
+    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens"
+    r"|chat_template|(\w+_)?(pre)?processor_config|model\.safetensors\.index|vocab|normalizer"
+    r"|modules|sentence_bert_config|config_sentence_transformers|tekken|\d_\w+/config)\.json"
+    r"|chat_template\.jinja|merges\.txt|vocab\.txt|(tokenizer|tiktoken|spiece)\.model"
+    r"|\d_Dense/model\.safetensors"
+)
+
+_RECOMMENDED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+def is_side_file(name: str) -> bool:
+    return bool(_SIDE_FILES.fullmatch(name))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a model's JSON files, or nothing if it has no such file."""
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (ValueError, RecursionError) as error:
+        raise InvalidModel(f"{path} is not valid JSON ({error}).", "Fetch it again.") from None
+    if not isinstance(value, dict):
+        raise InvalidModel(f"{path} is not a JSON object.", "Fetch it again.")
+    return value
+
+
+def folder_template(folder: Path) -> str | None:
+    if (file := folder / "chat_template.jinja").is_file():
+        return file.read_text("utf-8-sig", errors="replace")
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        template = read_json(folder / name).get("chat_template")
+        if isinstance(template, list):
+            template = {item["name"]: item["template"] for item in template}.get("default")
+        if template:
+            return str(template)
+    return None
+
+
+def folder_sampling(folder: Path) -> Sampling:
+    return recommended_sampling(read_json(folder / "generation_config.json"))
+
+
+def recommended_sampling(given: dict[str, Any]) -> Sampling:
+    """The recommendations that are in range. A bad one should not keep a model from loading."""
+    usable = {}
+    for name in _RECOMMENDED:
+        if given.get(name) is not None:
+            with contextlib.suppress(msgspec.ValidationError):
+                msgspec.convert({name: given[name]}, Sampling)
+                usable[name] = given[name]
+    return msgspec.convert(usable, Sampling)
+
+
+def folder_tokenizer(folder: Path) -> TokenizerSpec:
+    def named(token: object) -> str | None:
+        content = token.get("content") if isinstance(token, dict) else token
+        return content if isinstance(content, str) else None
+
+    config = read_json(folder / "tokenizer_config.json")
+    generation = read_json(folder / "generation_config.json") or read_json(folder / "config.json")
+    ends = generation.get("eos_token_id")
+    return TokenizerSpec(
+        bos=named(config.get("bos_token")),
+        eos=named(config.get("eos_token")),
+        ends=tuple(ends) if isinstance(ends, list) else (ends,),
+        add_bos=bool(config.get("add_bos_token")) or None,
+    )

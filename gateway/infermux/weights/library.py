@@ -1,0 +1,100 @@
+"""Getting a source's weights: find them, download them if need be, and convert them."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import structlog
+
+from infermux.core.engine import Weights
+from infermux.core.errors import InvalidModel
+from infermux.core.paths import cache_dir
+from infermux.weights.companions import check_sha256
+from infermux.weights.disk import make_once
+from infermux.weights.formats.finder import Formats, ModelFinder, OtherFormat
+from infermux.weights.formats.types import Selection
+from infermux.weights.sources.progress import Progress
+from infermux.weights.sources.source import HubSource, short_name
+
+# Part of the path of every converted model. Raise it when the same input must convert differently.
+CONVERTED_VERSION = "v1"
+
+log = structlog.get_logger()
+
+
+def obtain(
+    source: HubSource | Path,
+    readable: Iterable[str],
+    *,
+    fetch: bool,
+    progress: Progress | None = None,
+    sha256: str | None = None,
+    known: Formats = (),
+) -> Weights | None:
+    """Weights in one of the `readable` formats. Blocks.
+
+    Without `fetch`, gives None rather than download or convert anything.
+    """
+    readable = set(readable)
+    converts = "gguf" in readable and "safetensors" not in readable
+    finder = ModelFinder({*readable, "safetensors"} if converts else readable, known)
+    weight_type = (source.tag if isinstance(source, HubSource) and source.tag else "Q8_0").upper()
+    name = source.repo if isinstance(source, HubSource) else str(source)
+
+    def vet(folder: Path) -> None:
+        if converts:
+            from infermux.weights.convert.to_gguf import convertible
+
+            try:
+                convertible(folder, weight_type, name)
+            except InvalidModel as error:
+                raise OtherFormat.of(error.cause, error.remedy, ["safetensors"]) from None
+
+    try:
+        if isinstance(source, Path):
+            weights: Weights | None = finder.local(source)
+        else:
+            from infermux.weights.sources import hub
+
+            weights = hub.cached_weights(source, finder)
+            if weights is None and fetch:
+                weights = hub.download(source, finder, vet, progress or Progress())
+        if weights and sha256:
+            check_sha256(weights, sha256)
+        if weights is None or not (converts and weights.format == "safetensors"):
+            return weights
+        target = _converted_path(short_name(source, known), weights, weight_type)
+        if not target.exists():
+            vet(weights.path)
+            if not fetch:
+                return None
+            _convert(name, weights.path, weights.files, weight_type, target)
+        return finder.checked(target.parent, Selection("gguf", (target.name,)), immutable=True)
+    except OSError as error:
+        raise InvalidModel(
+            f"{error.filename or name} cannot be read ({error.strerror}).", "Check its permissions."
+        ) from None
+
+
+def _converted_path(name: str, weights: Weights, weight_type: str) -> Path:
+    """A path that changes whenever an input does."""
+    digest = hashlib.sha256()
+    side_files = (file for file in weights.path.iterdir() if file.suffix in (".json", ".jinja"))
+    # A hub snapshot is named by its commit, and other programs add files to it.
+    for file in sorted(weights.files if weights.immutable else (*weights.files, *side_files)):
+        stat = file.stat()
+        changed = 0 if weights.immutable else stat.st_mtime_ns
+        digest.update(repr((str(file), stat.st_size, changed)).encode())
+    label = re.sub(r"[^\w.-]", "_", name.partition(":")[0])[:80]
+    file_name = f"{label}-{digest.hexdigest()[:16]}-{weight_type}.gguf"
+    return cache_dir("converted", CONVERTED_VERSION, file_name)
+
+
+def _convert(
+    name: str, folder: Path, shards: Sequence[Path], weight_type: str, target: Path
+) -> None:
+    from infermux.weights.convert.to_gguf import convert
+
+    log.info("converting to GGUF", source=name, weights=weight_type)
+    make_once(target, lambda partial: convert(folder, shards, weight_type, partial))

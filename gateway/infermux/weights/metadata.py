@@ -1,0 +1,38 @@
+"""Asking weights about themselves, through their format."""
+
+from pathlib import Path
+
+import msgspec
+
+from infermux.core.engine import Weights
+from infermux.core.errors import InvalidModel
+from infermux.weights.formats.base import WeightsFormat
+from infermux.weights.formats.finder import or_installed
+from infermux.weights.formats.folder import FolderFormat
+from infermux.weights.formats.types import Metadata
+
+
+def reader_of(weights: Weights) -> WeightsFormat:
+    """Weights that an engine has put together itself may name a format, and not carry it."""
+    carried: WeightsFormat | None = weights.reader
+    if carried and carried.name == weights.format:
+        return carried
+    return next((each for each in or_installed(()) if each.name == weights.format), FolderFormat())
+
+
+def read_metadata(weights: Weights) -> Metadata:
+    """Blocks for up to a second on a large vocabulary."""
+    try:
+        # A damaged file can put a value of any type in any field.
+        return msgspec.convert(
+            msgspec.structs.asdict(reader_of(weights).metadata(weights)), Metadata
+        )
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+        raise InvalidModel(
+            f"{weights.path} has damaged metadata ({error}).", "Fetch the model again."
+        ) from None
+
+
+def side_folder(weights: Weights) -> Path:
+    """Where the model's tokenizer and settings are."""
+    return reader_of(weights).side_folder(weights)

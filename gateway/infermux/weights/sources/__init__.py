@@ -1,0 +1,1 @@
+"""Where weights come from: a path, the hub, or another program's store."""

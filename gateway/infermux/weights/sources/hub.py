@@ -1,0 +1,210 @@
+"""Fetching from the Hugging Face hub, into its standard cache."""
+
+import glob
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from infermux.core.engine import Weights
+from infermux.core.errors import DownloadFailed, InfermuxError, InvalidModel, quote
+from infermux.weights.disk import disk_errors, require_space
+from infermux.weights.formats.finder import ModelFinder
+from infermux.weights.formats.types import Selection
+from infermux.weights.sources import blobs
+from infermux.weights.sources.progress import Progress
+from infermux.weights.sources.source import HubSource
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+
+# Sees the small files of a safetensors model before the large ones are fetched, and may refuse.
+Vet = Callable[[Path], object]
+# How the hub client's bar for bytes on disk is named.
+_ON_DISK = "Reconstruct"
+
+
+def cached_weights(source: HubSource, finder: ModelFinder) -> Weights | None:
+    """The model, if the cache has all of it. Uses no network."""
+    selection, folder = _listed(source, finder), _snapshot(source)
+    names = selection.large_files + selection.side_files if selection else ()
+    if selection and folder and all((folder / name).is_file() for name in names):
+        return finder.checked(folder, selection, immutable=True)
+    return None
+
+
+def _listed(source: HubSource, finder: ModelFinder) -> Selection | None:
+    """The model's files, if the cache has the repository's file list."""
+    try:
+        tree = hub.get_cached_repo_tree(source.repo, revision=source.revision)
+    except (errors.CachedRepoTreeNotFoundError, errors.HFValidationError):
+        return None
+    return finder.select({file.path: file.size for file in tree}, source.tag, source.repo)
+
+
+def download(source: HubSource, finder: ModelFinder, vet: Vet, progress: Progress) -> Weights:
+    """Fetch the files that the model needs, and no others."""
+    try:
+        with disk_errors(Path(constants.HF_HUB_CACHE)):
+            return _download(source, finder, vet, progress)
+    except InfermuxError:
+        raise
+    except Exception as error:
+        # The hub client's network errors share no base class.
+        if found := _cached_by_others(source, finder):
+            return found
+        raise _explain(source, error) from error
+
+
+def _download(source: HubSource, finder: ModelFinder, vet: Vet, progress: Progress) -> Weights:
+    tree = hub.HfApi().list_repo_tree(source.repo, revision=source.revision, recursive=True)
+    files = {file.path: file for file in tree if isinstance(file, hub.RepoFile)}
+    sizes = {name: file.size for name, file in files.items()}
+    selection = finder.select(sizes, source.tag, source.repo)
+
+    def fetch(names: Sequence[str], *, quietly: bool) -> Path:
+        have = _snapshot(source)
+        missing = [name for name in names if not (have and (have / name).is_file())]
+        large = {
+            name: _repo_folder(source) / "blobs" / lfs.sha256
+            for name in missing
+            if name in files and (lfs := files[name].lfs)
+            if blobs.is_digest(lfs.sha256) and lfs.size < blobs.LARGEST
+        }
+        progress.total = sum(sizes.get(name, 0) for name in missing)
+        progress.done = sum(map(blobs.fetched_bytes, large.values()))
+        require_space(Path(constants.HF_HUB_CACHE), progress.total - progress.done)
+        if large:
+            counts = {"initial": progress.done, "total": progress.total, "unit_scale": True}
+            bar = _progress_bar(source.repo, progress, shown=not quietly)
+            with bar(desc=_ON_DISK, unit="B", **counts) as shown:
+                for name, blob in large.items():
+                    url = hub.hf_hub_url(source.repo, name, revision=source.revision)
+                    blobs.fetch_blob(url, blob, sizes[name], shown.update)
+        folder = hub.snapshot_download(
+            source.repo,
+            revision=source.revision,
+            allow_patterns=[glob.escape(name) for name in names],
+            tqdm_class=_progress_bar(
+                source.repo, progress, shown=bool(missing) and not (quietly or large)
+            ),
+        )
+        for name in set(missing) - set(large):
+            listed = files[name].lfs if name in files else None
+            if listed and blobs.sha256_of(Path(str(folder), name)) != listed.sha256:
+                drop_damaged(source)
+                raise DownloadFailed(f"{name} arrived damaged: its checksum is wrong.", "Retry.")
+        return Path(str(folder))
+
+    if selection.side_files:
+        folder = fetch(selection.side_files, quietly=True)
+        if selection.format == "safetensors":
+            vet(folder)
+    return finder.checked(fetch(selection.large_files, quietly=False), selection, immutable=True)
+
+
+def _progress_bar(label: str, progress: Progress, *, shown: bool) -> type:
+    """One bar, of bytes on disk, where the hub client would draw three."""
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            self._counts = on_disk = str(options.get("desc")).startswith(_ON_DISK)
+            hidden = not (shown and on_disk) or constants.HF_HUB_DISABLE_PROGRESS_BARS
+            pace = 0.1 if os.isatty(2) else 5
+            options |= {"desc": f"Downloading {label}", "bar_format": None, "mininterval": pace}
+            options["disable"] = bool(hidden)
+            super().__init__(*args, **options)
+
+        def update(self, n: float | None = 1) -> bool | None:
+            progress.done += int(n or 0) * self._counts
+            return super().update(n)
+
+        def set_description(self, *_: object, **__: object) -> None:
+            # The hub client renames the bar when it is done, and never closes it.
+            self.close()
+
+        def set_postfix_str(self, *_: object, **__: object) -> None:
+            pass
+
+    return Bar
+
+
+def cached_repos() -> list[tuple[str, Path]]:
+    """Each repository in the cache that has its main branch, with its folder."""
+    names = (
+        folder.name.split("--", 2) for folder in Path(constants.HF_HUB_CACHE).glob("models--*--*")
+    )
+    repos = sorted(f"{org}/{name}" for _, org, name in names)
+    return [(repo, folder) for repo in repos if (folder := _snapshot(HubSource(repo)))]
+
+
+def drop_damaged(source: HubSource) -> list[str]:
+    """Check the cached files that are named for their checksums, and remove any that fail."""
+    folder, damaged = _snapshot(source), []
+    for file in folder.rglob("*") if folder else ():
+        name = file.readlink().name if file.is_symlink() and file.is_file() else ""
+        if blobs.is_digest(name) and blobs.sha256_of(file) != name:
+            for path in (file.resolve(), _repo_folder(source) / "blobs" / name, file):
+                path.unlink(missing_ok=True)
+            damaged.append(file.name)
+    return damaged
+
+
+def _repo_folder(source: HubSource) -> Path:
+    return Path(constants.HF_HUB_CACHE) / f"models--{source.repo.replace('/', '--')}"
+
+
+def _snapshot(source: HubSource) -> Path | None:
+    repo = _repo_folder(source)
+    commit = source.revision or "main"
+    if (ref := repo / "refs" / commit).is_file():
+        commit = ref.read_text().strip()
+    folder = repo / "snapshots" / commit
+    return folder if commit and folder.is_dir() else None
+
+
+def _cached_by_others(source: HubSource, finder: ModelFinder) -> Weights | None:
+    """A model that another program cached without the repository's file list."""
+    if not (folder := _snapshot(source)):
+        return None
+    files = (file for file in folder.rglob("*") if file.is_file())
+    names = {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
+    try:
+        selection = finder.select(names, source.tag, source.repo)
+        listed = _listed(source, finder)
+        # With a file list, weights that are missing show a download that was cut short.
+        if listed and listed.format == selection.format:
+            selection = listed
+        return finder.checked(folder, selection, immutable=True)
+    except InvalidModel:
+        return None
+
+
+def _explain(source: HubSource, error: Exception) -> InvalidModel | DownloadFailed:
+    repo = source.repo
+    sign_in = "set HF_TOKEN or run `hf auth login`."
+    if isinstance(error, errors.GatedRepoError):
+        return InvalidModel(
+            f"{repo} is gated.",
+            f"Accept its terms at https://huggingface.co/{repo}, then {sign_in}",
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return InvalidModel(
+            f"{repo} has no revision {source.revision!r}.", "Give a branch, a tag or a commit."
+        )
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+        return InvalidModel(
+            f"{repo} is not a local path, and the hub has no such repository or refused it.",
+            f"Check the spelling. If it is private, {sign_in}",
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return InvalidModel(f"{repo} is not in the cache.", "Unset HF_HUB_OFFLINE to fetch it.")
+    return DownloadFailed(
+        f"{repo} could not be downloaded: {quote(str(error) or type(error).__name__)}.",
+        "Check the network, and retry.",
+    )

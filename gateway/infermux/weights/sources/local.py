@@ -1,0 +1,80 @@
+"""Finding the models that other programs have already put on this machine."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from infermux.core.errors import InvalidModel
+from infermux.weights.formats.finder import ModelFinder
+from infermux.weights.formats.names import shard_names
+from infermux.weights.formats.side_files import read_json
+from infermux.weights.sources.source import HubSource, model_suffixes, short_name
+
+_OLLAMA = ("~/.ollama/models", "/usr/share/ollama/.ollama/models", "/var/lib/ollama/models")
+_LM_STUDIO = ("~/.lmstudio/models", "~/.cache/lm-studio/models")
+
+
+class Found(NamedTuple):
+    name: str
+    source: str
+    # Whose it is, in words.
+    origin: str
+    projector: Path | None = None
+
+
+def models_on_disk(folders: Iterable[Path]) -> Iterator[Found]:
+    """Candidates. Whether an engine can run one is for that engine to say."""
+    for folder in folders:
+        yield from _in_folder(folder.absolute(), "your folder")
+    yield from _in_hub_cache()
+    for name in filter(None, (os.environ.get("OLLAMA_MODELS"), *_OLLAMA)):
+        yield from _in_ollama(Path(name).expanduser().absolute())
+    for name in _LM_STUDIO:
+        yield from _in_folder(Path(name).expanduser(), "LM Studio")
+
+
+def _in_folder(top: Path, origin: str) -> Iterator[Found]:
+    suffixes = model_suffixes()
+    for parent, children, names in os.walk(top):
+        children[:] = sorted(name for name in children if not name.startswith("."))
+        if "config.json" in names and any(n.endswith((".safetensors", ".xml")) for n in names):
+            children.clear()
+            yield Found(short_name(Path(parent)), parent, origin)
+        for name in sorted(names):
+            is_model = name.lower().endswith(suffixes) and "mmproj" not in name.lower()
+            if is_model and shard_names(name)[0] == name:
+                yield Found(short_name(Path(name)), str(Path(parent, name)), origin)
+
+
+def _in_hub_cache() -> Iterator[Found]:
+    from infermux.weights.sources import hub
+
+    for repo, folder in hub.cached_repos():
+        found = list(_in_folder(folder, "the hub cache"))
+        whole = None
+        with contextlib.suppress(InvalidModel):
+            whole = hub.cached_weights(HubSource(repo), ModelFinder())
+        for one in found:
+            name = repo.partition("/")[2] if Path(one.source) == folder else one.name
+            # An id outlives a snapshot's path, but is only safe if it would fetch nothing more.
+            named = whole and whole.path == Path(one.source)
+            yield Found(name, repo if named else one.source, one.origin)
+
+
+def _in_ollama(top: Path) -> Iterator[Found]:
+    manifests: list[Path] = []
+    # A system-wide Ollama's folder is often closed to users.
+    with contextlib.suppress(OSError):
+        manifests = sorted(top.glob("manifests/*/*/*/*"))
+    for manifest in manifests:
+        with contextlib.suppress(OSError, InvalidModel, LookupError, TypeError, AttributeError):
+            layers = {
+                layer["mediaType"].rpartition(".")[2]: top
+                / "blobs"
+                / layer["digest"].replace(":", "-")
+                for layer in read_json(manifest)["layers"]
+            }
+            name = f"{manifest.parent.name}:{manifest.name}".removesuffix(":latest")
+            yield Found(name, str(layers["model"]), "Ollama", layers.get("projector"))

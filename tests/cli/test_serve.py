@@ -1,0 +1,47 @@
+import json
+import shlex
+import socket
+
+import pytest
+
+from tests import assets
+from tests.support import infermux, serving, text_of
+
+
+@pytest.mark.downloads
+def test_a_source_is_served_with_no_config_and_the_printed_curl_line_works(tmp_path):
+    """A file with no suffix, as Ollama stores them, and a name that a shell must not read."""
+    source = tmp_path / "it's $(smol)"
+    source.symlink_to(assets.smol_gguf())
+    (tmp_path / "config.toml").write_text("never read")
+    with serving(source, cwd=tmp_path) as (gateway, process):
+        curl = next(line for line in process.stdout if line.startswith("curl "))
+        _, url, _, _, _, body = shlex.split(curl)
+        reply = gateway.http.post(url, json=json.loads(body) | {"temperature": 0, "max_tokens": 12})
+    assert "Paris" in text_of(reply)
+    assert reply.json()["model"] == source.name
+
+
+def test_a_port_in_use():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        done = infermux("serve", "--port", port, "./unread.gguf")
+    assert done.returncode == 2
+    assert done.stderr.startswith(f"error: Port {port} on 127.0.0.1 is already in use.")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        (["--config", "missing.toml"], "missing.toml: No such file"),
+        (["--config", "bad.toml"], "bad.toml: server.prot: unknown key. Did you mean 'port'?"),
+        (["--port", "0", "./missing.gguf"], "no file or folder"),
+        (["--port", "eighty"], "--port"),
+        (["ftp://host"], "http or https"),
+    ],
+)
+def test_usage_and_config_errors_exit_2(tmp_path, arguments, says):
+    (tmp_path / "bad.toml").write_text("server.prot = 1")
+    done = infermux("serve", *arguments, cwd=tmp_path)
+    assert done.returncode == 2
+    assert says in done.stderr

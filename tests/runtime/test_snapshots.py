@@ -1,0 +1,114 @@
+"""The store of saved state, with made-up states."""
+
+import stat
+
+import pytest
+
+from infermux.sdk import SnapshotBudget, Snapshots, Weights
+
+SIZE = 1000
+ROOMY = SnapshotBudget(10 * SIZE, 100 * SIZE)
+
+
+@pytest.fixture
+def weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("INFERMUX_HOME", str(tmp_path))
+    (path := tmp_path / "m.gguf").write_bytes(b"weights")
+    return Weights(format="gguf", path=path, files=(path,))
+
+
+def on_disk(weights):
+    return sorted(weights.path.parent.glob("cache/snapshots/v1/*"))
+
+
+def save(shelf, number, length=100, least=0):
+    def fill(buffer):
+        buffer[:] = bytes([number]) * SIZE
+
+    shelf.save([number, -(2**56), *range(length - 2)], least, SIZE, fill)
+
+
+def held(shelf):
+    """Where each state that can be read is, by its number."""
+    found = {s.tokens[0]: read for s in shelf.all()[::-1] if (read := shelf.read(s))}
+    assert all(state == bytes([number]) * SIZE for number, (state, _) in found.items())
+    return {number: where for number, (_, where) in found.items()}
+
+
+def test_states_go_to_memory_then_to_disk_within_the_budgets(weights):
+    budget = SnapshotBudget(2 * SIZE, 4 * SIZE)
+    shelf = Snapshots().for_model(weights, "", budget)
+    for number in range(6):
+        save(shelf, number)
+    assert held(shelf) == {2: "disk", 3: "disk", 4: "memory", 5: "memory"}
+    shelf.flush()
+    assert held(Snapshots().for_model(weights, "", budget)) == {4: "disk", 5: "disk"}
+    assert sum(file.stat().st_size for file in on_disk(weights)) <= budget.disk
+    modes = {
+        stat.S_IMODE(p.stat().st_mode) for p in (*on_disk(weights), on_disk(weights)[0].parent)
+    }
+    assert modes == {0o600, 0o700}
+
+
+@pytest.mark.parametrize(
+    ("budget", "expected"),
+    [((0, 0), {}), ((SIZE, 0), {1: "memory"}), ((10, 2 * SIZE), {1: "disk"}), ((10, 10), {})],
+)
+def test_each_tier_can_be_too_small_or_off(weights, budget, expected):
+    shelf = Snapshots().for_model(weights, "", SnapshotBudget(*budget))
+    save(shelf, 1)
+    shelf.flush()
+    assert held(shelf) == expected
+    assert len(on_disk(weights)) == ("disk" in expected.values())
+
+
+def test_other_weights_or_settings_find_nothing(weights):
+    save(shelf := (store := Snapshots()).for_model(weights, "f16", ROOMY), 1)
+    shelf.flush()
+    assert held(store.for_model(weights, "f16", ROOMY))
+    assert not held(store.for_model(weights, "q8_0", ROOMY))
+    weights.path.write_bytes(b"WEIGHTS")
+    assert not held(store.for_model(weights, "f16", ROOMY))
+
+
+@pytest.mark.parametrize("at", [0, 8, 12, 16, 20, 28, 36, 44, 500, -1, "cut", "empty"])
+def test_a_damaged_file_is_discarded(weights, at):
+    save(Snapshots().for_model(weights, "", SnapshotBudget(0, ROOMY.disk)), 1)
+    (file,) = on_disk(weights)
+    data = bytearray(file.read_bytes())
+    if isinstance(at, int):
+        data[at] ^= 1
+    file.write_bytes(data[: {"cut": -1, "empty": 0}.get(at)])
+    assert not held(Snapshots().for_model(weights, "", ROOMY))
+    assert not on_disk(weights)
+
+
+def test_version_1_is_read(weights):
+    """These bytes are the format. They must stay readable."""
+    save(Snapshots().for_model(weights, "", SnapshotBudget(0, ROOMY.disk)), 1)
+    on_disk(weights)[0].write_bytes(
+        bytes.fromhex(
+            "494d58535441544501000000624be5b0c2412435020000000000000001000000"
+            "0000000003000000000000000700000000000000feffffffffffffff616263"
+        )
+    )
+    (snapshot,) = (shelf := Snapshots().for_model(weights, "", ROOMY)).all()
+    assert (snapshot.tokens, snapshot.least, shelf.read(snapshot)) == ([7, -2], 1, (b"abc", "disk"))
+
+
+def test_a_failed_write_leaves_nothing(weights):
+    def fill(_):
+        raise OSError("No space left on device")
+
+    shelf = Snapshots().for_model(weights, "", SnapshotBudget(0, ROOMY.disk))
+    shelf.save([1], 0, SIZE, fill)
+    assert not (shelf.all() or on_disk(weights))
+
+
+def test_a_longer_state_replaces_its_start_only_if_it_can_be_rewound(weights):
+    shelf = Snapshots().for_model(weights, "", ROOMY)
+    for length in (100, 200, 150):
+        save(shelf, 1, length)
+        save(shelf, 2, length, least=length)
+    found = sorted((s.tokens[0], len(s.tokens)) for s in shelf.all())
+    assert found == [(1, 200), (2, 100), (2, 150), (2, 200)]

@@ -10,12 +10,13 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 # With this set as well, every process that a test starts would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-# Tests spend some of their time waiting, so one worker more than there are cores keeps all busy.
+# For two cores. Most tests spend some of their time waiting, and an engine's do not.
 WORKERS ?= 3
+ENGINE_WORKERS ?= 2
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadscope
 MAIN_SUITE := tests $(addprefix --ignore tests/,dashboard deploy engines heavy)
 
-.PHONY: serve test test-quick test-engines test-operations test-all lint format
+.PHONY: serve test test-quick test-engines test-operations test-all test-assets lint format
 .PHONY: llamacpp llamacpp-wheel bench soak clean
 
 serve: $(VENV)/.base
@@ -25,16 +26,19 @@ test: $(VENV)/.dev
 	$(PYTEST) $(MAIN_SUITE) $(ARGS)
 
 test-quick: $(VENV)/.dev
-	$(PYTEST) $(MAIN_SUITE) -m 'not downloads' $(ARGS)
+	$(PYTEST) $(MAIN_SUITE) -m 'not downloads and not slow' $(ARGS)
 
 test-engines: $(VENV)/.dev llamacpp
-	$(PYTEST) tests/engines $(ARGS)
+	$(PYTEST) --numprocesses $(ENGINE_WORKERS) --split-cores tests/engines $(ARGS)
 
 test-operations: $(VENV)/.dev
 	$(PYTEST) tests/dashboard tests/deploy $(ARGS)
 
 test-all: test test-engines test-operations
 	$(BIN)/pytest tests/heavy $(ARGS)
+
+test-assets: $(VENV)/.dev
+	$(BIN)/python -m tests.assets
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

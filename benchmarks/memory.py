@@ -18,7 +18,8 @@ from tests.support import QUESTION, serving, text_of
 
 MIB = 2**20
 CONTEXT = 2048
-PROMPTS = 200
+# OpenVINO's memory grows with the number of different lengths that it has prefilled.
+PROMPTS = {"openvino": 200, "llamacpp": 20}
 MODELS = {
     "SmolLM2 GGUF, llamacpp": ("llamacpp", assets.smol_gguf),
     "SmolLM2 GGUF, openvino": ("openvino", assets.smol_gguf),
@@ -52,7 +53,7 @@ def estimate_and_footprint(engine, source):
         estimate = gateway.http.post("/admin/explain", json={"model": "m"}).json()["memory"]["cpu"]
         before = resident()
         chance = random.Random(0)
-        for words in (*(chance.randrange(1, 230) for _ in range(PROMPTS)), CONTEXT - 100):
+        for words in (*(chance.randrange(1, 230) for _ in range(PROMPTS[engine])), CONTEXT - 100):
             text_of(gateway.chat(f"{chance.random()} " + "word " * words, max_tokens=4))
         (instance,) = gateway.http.get("/admin/ps").json()["instances"]
         return estimate, instance["memory"]["cpu"], resident() - before

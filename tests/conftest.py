@@ -21,6 +21,26 @@ os.environ.pop("INFERMUX_CONFIG", None)
 SLOW_SUITES = {"dashboard", "deploy", "engines", "heavy"}
 
 
+def pytest_addoption(parser):
+    parser.addoption("--split-cores", action="store_true", help="Give each worker its own cores.")
+
+
+def pytest_configure(config):
+    """llama.cpp's threads spin, so with more of them than cores, every test crawls."""
+    worker = getattr(config, "workerinput", None)
+    if worker and config.getoption("split_cores") and hasattr(os, "sched_setaffinity"):
+        cores, count = sorted(os.sched_getaffinity(0)), worker["workercount"]
+        os.sched_setaffinity(0, cores[int(worker["workerid"][2:]) % count :: count] or cores)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A module may download as it is imported, to list its cases."""
+    if "not downloads" in config.option.markexpr and collection_path.match("test_*.py"):
+        assets.may_download = False
+        return "\npytestmark = pytest.mark.downloads" in collection_path.read_text() or None
+    return None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     marked = item.get_closest_marker("downloads") or item.path.parent.name in SLOW_SUITES

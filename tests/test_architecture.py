@@ -24,6 +24,7 @@ def mentioning(pattern):
     return [name for name, code in CORE.items() if re.search(pattern, code)]
 
 
+@pytest.mark.slow
 def test_the_core_asks_no_engine_for_its_class():
     def family(kind):
         return {kind.__name__}.union(*map(family, kind.__subclasses__()))
@@ -78,6 +79,7 @@ def test_innocent():
 """
 
 
+@pytest.mark.slow
 def test_a_leak_fails_the_test_that_caused_it(tmp_path):
     (tmp_path / "test_leaky.py").write_text(LEAKY)
     command = [

@@ -234,6 +234,7 @@ def test_mistakes_in_the_config_quote_no_key(server, says):
     assert "hunter2" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_the_log_has_no_key_or_prompt_but_names_hosted_tools(tmp_path):
     said = [{"role": "user", "content": "hunter2-prompt"}]
     keys, log = [{"name": "ada", "key": "hunter2-front"}], tmp_path / "log"

@@ -234,6 +234,7 @@ def test_replies_match_the_openapi_schema(gateway):
         check({"messages": "Hello."}, operation["requestBody"])
 
 
+@pytest.mark.slow
 def test_metrics_count_requests_and_ignore_what_clients_make_up():
     with scripted(["a", "b", "c"]) as (gateway, _):
         text_of(gateway.chat("one two"))
@@ -263,6 +264,7 @@ FIELDS = "model messages prompt n stop seed tools tool_choice logprobs logit_bia
     st.sampled_from(["/v1/chat/completions", "/v1/completions"]),
     st.dictionaries(st.sampled_from(FIELDS.split()), JSON, max_size=2),
 )
+@pytest.mark.slow
 def test_no_value_in_any_field_is_a_server_error(gateway, path, fields):
     response = gateway.http.post(path, json={"messages": HELLO, "prompt": "a"} | fields)
     assert response.status_code in (200, 400, 404), response.text
@@ -280,6 +282,7 @@ def test_a_siblings_reading_of_the_prompt_is_no_cache_hit():
     assert (usage["total_tokens"], usage["prompt_tokens_details"]["cached_tokens"]) == (13, 0)
 
 
+@pytest.mark.slow
 def test_values_are_limited_but_punctuation_in_text_is_not():
     with scripted(config={"limits": {"json_values": 50}}) as (gateway, _):
         assert "json_values" in error_of(gateway.chat(x=[[]] * 50), 413, "request_too_large")

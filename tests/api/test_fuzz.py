@@ -363,6 +363,7 @@ def test_gguf_headers(gguf, data):
 
 @examples(200)
 @given(content=either(CONFIG))
+@pytest.mark.slow
 def test_model_configs(gguf, content):
     folder = gguf[0].parent
     for name in ("config", "tokenizer_config", "generation_config"):

@@ -116,6 +116,7 @@ def test_large_headers(served, sent):
         assert refusal(connection) == (413, "request_too_large")
 
 
+@pytest.mark.slow
 def test_the_limit_on_headers_is_for_each_request_and_leaves_bodies_out(served):
     for _ in range(3):
         assert ok(post(served[0], headers={"x": "a" * 60_000}, padding="a" * 400_000))
@@ -189,6 +190,7 @@ def test_too_many_connections():
 @pytest.mark.parametrize(
     "sent", [b"", POST, POST + b"content-length: 99\r\n\r\n{"], ids=["nothing", "head", "body"]
 )
+@pytest.mark.slow
 def test_a_slow_sender_is_dropped(sent):
     with scripted(config=IMPATIENT) as (gateway, engine), connect(gateway) as connection:
         connection.sendall(sent)
@@ -197,6 +199,7 @@ def test_a_slow_sender_is_dropped(sent):
     assert not engine.loads
 
 
+@pytest.mark.slow
 def test_a_trickle_earns_no_more_time():
     def dropped():
         try:
@@ -211,6 +214,7 @@ def test_a_trickle_earns_no_more_time():
         wait_until(lambda: gateway.metric("requests_total", outcome="cancelled") == 1)
 
 
+@pytest.mark.slow
 def test_a_slow_reader_loses_its_slot():
     endless = itertools.repeat("a" * 2**16)
     with (
@@ -221,6 +225,7 @@ def test_a_slow_reader_loses_its_slot():
         assert gateway.metric("requests_total", outcome="cancelled") == 1
 
 
+@pytest.mark.slow
 def test_a_slow_model_is_not_a_slow_client():
     with scripted([1.5, "Hi"], config=IMPATIENT) as (gateway, _):
         assert text_of(post(gateway)) == "Hi"

@@ -226,6 +226,7 @@ def test_a_model_that_cannot_see_is_not_loaded(path):
     assert not engine.loads
 
 
+@pytest.mark.slow
 def test_the_flag_replaces_the_configs_domains_and_a_server_gets_only_bytes(tmp_path, served):
     back, engine = served
     models = {"m": {"engine": "remote", "source": f"{back.url}/v1"}}

@@ -73,6 +73,7 @@ def test_reasoning_text_and_parallel_calls(ask):
     assert request.reasoning_effort == "high"
 
 
+@pytest.mark.slow
 def test_every_event_is_numbered_and_has_the_official_shape(served):
     gateway, engine, _ = served
     engine.script = [*FULL[1:-1], ToolCall("c", "patch", '{"input": "x"}')]

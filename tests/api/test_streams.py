@@ -91,6 +91,7 @@ def test_pings_give_way_to_empty_thoughts_before_claude_code_stops_counting_them
         assert {"type": "thinking_delta", "thinking": ""} in kinds
 
 
+@pytest.mark.slow
 def test_the_official_helpers_read_through_keep_alives():
     script = [0.05, ReasoningDelta("Hm."), 0.05, "One ", 0.05, "two."]
     with (

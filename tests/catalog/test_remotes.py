@@ -36,6 +36,7 @@ def variant_of(gateway, text="Hello.", **fields):
     return response.headers["x-infermux-variant"]
 
 
+@pytest.mark.slow
 def test_service_goes_on_through_the_loss_and_return_of_a_gateway(tmp_path):
     port, far = free_port(), config_file(tmp_path, {"m": toy()})
     models = {"m": {"variants": [at(port, "far"), {"name": "near", "engine": "scripted"}]}}
@@ -78,6 +79,7 @@ def test_a_full_server_spills_to_the_next_and_conversations_stay_where_they_went
     assert len(engine.requests) == 2
 
 
+@pytest.mark.slow
 def test_a_remotes_models_come_and_go(tmp_path):
     def offer(*names):
         return config_file(tmp_path, {name: {"engine": "scripted"} for name in names})
@@ -99,6 +101,7 @@ def test_a_remotes_models_come_and_go(tmp_path):
             assert text_of(near.chat(model="qwq")) == "far"
 
 
+@pytest.mark.slow
 def test_gateways_that_name_each_other_do_not_loop(tmp_path):
     ports = free_port(), free_port()
     with contextlib.ExitStack() as stack:

@@ -58,12 +58,14 @@ def test_init_finds_other_programs_models_and_writes_a_config_that_works(tmp_pat
     assert "own.gguf" in path.with_name("config.toml.bak").read_text()
 
 
+@pytest.mark.slow
 def test_init_on_an_empty_machine_offers_the_starter(tmp_path):
     env = {"HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
     (path := tmp_path / "c.toml").write_text(infermux("init", "--output", "-", env=env).stdout)
     assert "with 1 model." in infermux("check", "--config", path).stdout
 
 
+@pytest.mark.slow
 def test_doctor_gives_the_command_that_mends_each_fault(tmp_path):
     def doctor(**models):
         done = infermux("doctor", "--json", "--config", config_file(tmp_path, models))
@@ -81,6 +83,7 @@ def test_doctor_gives_the_command_that_mends_each_fault(tmp_path):
     assert (status, found["config"][0], found["engine openvino"][0]) == (1, "broken", "ok")
 
 
+@pytest.mark.slow
 def test_chat_keeps_a_conversation_and_takes_media(tmp_path):
     def script(request):
         if request.messages[-1].parts[-1] == Text("fail"):

@@ -22,6 +22,7 @@ def test_a_source_is_served_with_no_config_and_the_printed_curl_line_works(tmp_p
     assert reply.json()["model"] == source.name
 
 
+@pytest.mark.slow
 def test_a_port_in_use():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -40,6 +41,7 @@ def test_a_port_in_use():
         (["ftp://host"], "http or https"),
     ],
 )
+@pytest.mark.slow
 def test_usage_and_config_errors_exit_2(tmp_path, arguments, says):
     (tmp_path / "bad.toml").write_text("server.prot = 1")
     done = infermux("serve", *arguments, cwd=tmp_path)

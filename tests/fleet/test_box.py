@@ -163,6 +163,7 @@ TWO = {"m": {"variants": [on("gpu", 8), on("intel", 8)]}}
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("stage", ["loading", "accepting", "prefill"])
+@pytest.mark.slow
 def test_a_failure_before_content_falls_through_and_cools_down(stage, stream):
     with box(TWO) as b:
         fault = EngineFailed("It broke.")
@@ -311,6 +312,7 @@ def test_admin_is_closed_to_web_pages(headers):
         assert not loaded(b)
 
 
+@pytest.mark.slow
 def test_the_commands():
     with box(TWO | {"other": on("gpu", 30)}) as b:
 

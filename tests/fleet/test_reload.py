@@ -27,6 +27,7 @@ def listed(gateway):
     return [model["id"] for model in gateway.http.get("/v1/models").json()["data"]]
 
 
+@pytest.mark.slow
 def test_an_edit_drops_no_request_and_keeps_unchanged_models(config):
     gate = threading.Event()
     engine = ScriptedEngine(lambda request: ["ok", gate] if request.model == "changed" else ["ok"])
@@ -73,6 +74,7 @@ def test_a_broken_edit_is_reported_and_the_old_config_stays(config, broken):
         assert listed(gateway) == ["kept"]
 
 
+@pytest.mark.slow
 def test_sighup_reloads_what_the_watch_cannot_see(config):
     template = config.with_name("t.jinja")
     template.write_text("{{ messages }}")
@@ -84,6 +86,7 @@ def test_sighup_reloads_what_the_watch_cannot_see(config):
         assert listed(gateway) == ["m"]
 
 
+@pytest.mark.slow
 def test_commands_with_no_gateway_running(config):
     models = 'models.m = { source = "./missing.gguf" }'
     config.write_text(f"server.port = {free_port()}\n{models}")
@@ -129,12 +132,14 @@ def test_inserting_a_variant_keeps_the_one_that_is_loaded(config):
         assert len(engine.loads) == 1
 
 
+@pytest.mark.slow
 def test_commands_find_the_gateway_while_its_config_is_wrong(config):
     with run_gateway(config, [ScriptedEngine()]) as gateway:
         config.write_text(f"server.port = {gateway.url.rpartition(':')[2]}\nmodls = 1")
         assert infermux("ps", "--config", config).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_variant_that_has_left_the_config_is_freed(config):
     def remembered():
         gc.collect()

@@ -35,6 +35,7 @@ def pid_of(gateway, **fields):
     return int(text_of(gateway.chat(max_tokens=1, **fields)))
 
 
+@pytest.mark.slow
 def test_a_segfault_leaves_other_models_streaming():
     models = {"frail": ISOLATED, "apart": ISOLATED, "within": {"engine": "native"}}
     with (
@@ -52,6 +53,7 @@ def test_a_segfault_leaves_other_models_streaming():
             assert all("choices" in next(stream) for _ in range(200))
 
 
+@pytest.mark.slow
 def test_a_hang_costs_only_that_request():
     with run_gateway({"models": {"m": ISOLATED | {"hang_timeout": "2s"}}}, [native]) as gateway:
         old = pid_of(gateway)
@@ -59,6 +61,7 @@ def test_a_hang_costs_only_that_request():
         wait_until(lambda: not alive(old))
 
 
+@pytest.mark.slow
 def test_a_long_tool_call_is_not_a_hang(tmp_path):
     variant = raw_variant(tmp_path, "{{ messages[-1].content }}{{ tools | length }}", 1024)
     variant |= {"parser": "gemma4", "isolation": "process", "hang_timeout": "2s"}
@@ -69,6 +72,7 @@ def test_a_long_tool_call_is_not_a_hang(tmp_path):
     assert json.loads(call["function"]["arguments"]) == {"note": slow_caller.NOTE}
 
 
+@pytest.mark.slow
 def test_a_crash_while_loading_is_an_error_with_its_stack(tmp_path):
     variant = ISOLATED | {"options": {"crash_if": str(tmp_path)}}
     with run_gateway({"models": {"m": variant}}, [native]) as gateway:
@@ -77,6 +81,7 @@ def test_a_crash_while_loading_is_an_error_with_its_stack(tmp_path):
     assert "Segmentation fault" in message
 
 
+@pytest.mark.slow
 def test_another_python_with_its_own_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("SECRET", "hunter2")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "other"], check=True)
@@ -97,6 +102,7 @@ def test_an_engine_that_cannot_be_imported_is_a_config_error():
         pass
 
 
+@pytest.mark.slow
 def test_a_load_that_crashed_the_gateway_is_isolated_after_a_restart(tmp_path):
     (info := tmp_path / "native-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: native\nVersion: 1\n")

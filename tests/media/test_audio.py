@@ -68,6 +68,7 @@ def test_clean_audio_is_unchanged_and_can_be_resampled():
     assert len(samples(load(silence(16000, 1), "audio"), 8000)) <= 1
 
 
+@pytest.mark.slow
 def test_recordings_that_are_streamed_joined_or_cut_short():
     joined = sound("mp3", "libmp3lame", 44100) + sound("mp3", "libmp3lame", 32000, "mono")
     wav = silence(16000, 8000)
@@ -104,6 +105,7 @@ def test_a_header_cannot_make_the_decoder_fill_memory():
     assert int(kibibytes) * 1024 < 2 * transcoder.MEMORY
 
 
+@pytest.mark.slow
 def test_a_hidden_length_is_refused_while_decoding():
     flac = sound("flac", "flac", 8000, seconds=3)
     lying = flac[:22] + (1).to_bytes(4) + flac[26:]
@@ -119,6 +121,7 @@ def test_an_abandoned_decode_stops():
         audio.decode(sound(), MediaLimits(), abandoned)
 
 
+@pytest.mark.slow
 def test_what_is_not_supported_audio():
     others = (sound("au", "pcm_s16be"), sound("matroska", "ac3"), picture(), b"text")
     for data in (*others, silence(16000, 0), silence(1, 1000)):

@@ -68,6 +68,7 @@ def test_images(kind):
     "recipe",
     ["wav pcm_s16le", "mp3 libmp3lame", "flac flac", "ogg libopus", "ipod aac", "webm libopus"],
 )
+@pytest.mark.slow
 def test_audio(recipe):
     # Each is a process, so there are few.
     for data in mutations(sound(*recipe.split(), 8000, seconds=0.05), BYTES, ROUNDS // 25):

@@ -128,6 +128,7 @@ def test_a_reply_in_progress_shows_and_a_cancelled_one_is_counted():
         assert admin(gateway, "activity")["running"] == 0
 
 
+@pytest.mark.slow
 def test_use_is_counted_by_key_and_strangers_add_no_series():
     server = {"api_keys": [{"name": "ada", "key": "k"}], "public_metrics": True}
     with scripted(["a", "b"], config={"server": server}) as (gateway, _):
@@ -145,6 +146,7 @@ def test_use_is_counted_by_key_and_strangers_add_no_series():
         assert gateway.metric("key_tokens_total", key="ada", kind="completion") == 4
 
 
+@pytest.mark.slow
 def test_sensors_restarts_and_reloads(tmp_path):
     card = Device(id="cuda:0", memory=2**30, utilization=0.5, temperature=60, power=120)
     path, engine = config_file(tmp_path, {"m": {"engine": "scripted"}}), ScriptedEngine()

@@ -284,6 +284,7 @@ def test_intel_from_openvinos_own_property_types():
     ]
 
 
+@pytest.mark.slow
 def test_openvino_is_asked_in_a_child_and_only_when_the_hardware_changes(tmp_path, monkeypatch):
     assert isinstance(call_in_child(intel.openvino_devices), list)
     answers = [[], [{"id": "npu:0"}]]

@@ -150,6 +150,7 @@ def test_speculation_without_a_drafter_is_refused(serve):
         assert "no drafter" in error_of(gateway.chat(), 400, "invalid_model")
 
 
+@pytest.mark.slow
 def test_each_part_goes_to_a_backend_that_it_was_built_for(serve, litert):
     card, npu = Device(id="cuda:0", memory=2**33), Device(id="npu:0", memory=2**33, shared=True)
     with serve(SENSES, {"AUDIO": ["cpu"]}, [card]) as gateway:

@@ -91,6 +91,7 @@ def test_telemetry_is_off_before_openvino_can_be_imported():
     assert assets.run(sys.executable, "-c", code, env={"OPENVINO_TELEMETRY_OPTOUT": "0"}) == "1\n"
 
 
+@pytest.mark.slow
 def test_loads_that_overlap_do_not_depend_on_each_other_to_find_the_tokenizers():
     code = "import os, infermux_plugins.openvino.loading; "
     code += "print(os.path.isfile(os.environ['OPENVINO_TOKENIZERS_PATH_GENAI']))"

@@ -27,6 +27,7 @@ def pushed(phone):
     return [call[-1].rpartition("/")[2] for call in phone.log("calls") if call[2:3] == ["push"]]
 
 
+@pytest.mark.slow
 def test_a_reply_comes_from_the_phone_and_no_text_is_on_a_command_line(phone, variant):
     phone.set(reply="你好 🦙")
     text = "'; touch owned; $(id) `id` <|im_end|>"
@@ -49,6 +50,7 @@ def test_a_reply_comes_from_the_phone_and_no_text_is_on_a_command_line(phone, va
     assert not list(phone.storage.glob("*/reply-*"))
 
 
+@pytest.mark.slow
 def test_caps_stops_and_tools(phone, variant):
     tools = [{"function": {"name": "clock", "parameters": {"type": "object"}}}]
     with run_gateway({"models": {"m": variant}}) as gateway:
@@ -67,6 +69,7 @@ def test_caps_stops_and_tools(phone, variant):
         assert choice["message"]["tool_calls"][0]["function"]["name"] == "clock"
 
 
+@pytest.mark.slow
 def test_files_are_pushed_once_and_again_if_they_change(phone, variant):
     def load():
         with run_gateway({"models": {"m": variant}}) as gateway:
@@ -80,6 +83,7 @@ def test_files_are_pushed_once_and_again_if_they_change(phone, variant):
     assert load() == [*first, "gemma-4-E2B's.pte"]
 
 
+@pytest.mark.slow
 def test_a_damaged_transfer_is_never_run(phone, variant):
     phone.set(damages=True)
     with run_gateway({"models": {"m": variant}}) as gateway:
@@ -87,6 +91,7 @@ def test_a_damaged_transfer_is_never_run(phone, variant):
     assert not phone.log("runs") and not list(phone.storage.rglob("*.pte"))
 
 
+@pytest.mark.slow
 def test_a_disconnect_ends_the_runner_and_a_crash_is_explained(phone, variant):
     with run_gateway({"models": {"m": variant}}) as gateway:
         phone.set(reply="hang")
@@ -124,6 +129,7 @@ def test_the_runner_must_be_named(variant, options, says):
         assert says in error_of(gateway.chat(), 400, "invalid_model")
 
 
+@pytest.mark.slow
 def test_the_probe(phone, monkeypatch):
     probe = AdbProbe()
     (device,) = probe.probe()

@@ -105,6 +105,7 @@ def test_vllm_on_a_xeon(tmp_path, model):
     assert "--enable-sleep-mode" not in seen
 
 
+@pytest.mark.slow
 def test_vllm_sleeps_when_it_is_evicted_and_both_memories_count(tmp_path, model):
     variant = model() | {"python": installed(tmp_path, "vllm", "vllm-0.32.0"), "memory": "15GiB"}
     on_a_port = variant | {"options": {"listen": "port"}}

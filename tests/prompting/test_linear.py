@@ -85,6 +85,7 @@ def test_four_times_the_text_is_four_times_the_work(family, start, unit, monkeyp
         assert all(more <= 4.5 * less for less, more in zip(little, much, strict=True))
 
 
+@pytest.mark.slow
 def test_a_megabyte_argument_one_character_at_a_time():
     value = "0123456789abcde\n" * 2**16
     text = f'{GEMMA}{value}<|"|>}}<tool_call|>'

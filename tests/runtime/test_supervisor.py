@@ -52,6 +52,7 @@ def test_a_server_gets_a_private_place_and_none_of_our_secrets(monkeypatch):
     assert not folder.exists()
 
 
+@pytest.mark.slow
 def test_memory_is_released_only_when_the_whole_tree_is_gone():
     models = {name: toy("--stubborn") for name in "ab"}
     with run_gateway({"models": models, "devices": {"cpu": {"memory": "150MiB"}}}) as gateway:
@@ -62,6 +63,7 @@ def test_memory_is_released_only_when_the_whole_tree_is_gone():
 
 
 @pytest.mark.parametrize("victim", ["server", "reaper"])
+@pytest.mark.slow
 def test_a_killed_engine_gives_an_error_event_and_then_a_fresh_one(victim):
     with serve(toy("--stubborn")) as gateway:
         with gateway.stream("stall") as chunks:
@@ -82,6 +84,7 @@ def test_a_server_killed_just_before_a_request_is_started_again_for_it():
         assert facts(gateway)["pid"] != old
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_gateway_that_is_killed(tmp_path):
     stop = ["sh", "-c", f"echo {{name}} > {tmp_path}/stopped"]
     variant = toy("--stubborn", "{name}", options={"stop_command": stop})
@@ -94,6 +97,7 @@ def test_nothing_outlives_a_gateway_that_is_killed(tmp_path):
     assert not Path(found["cwd"]).exists()
 
 
+@pytest.mark.slow
 def test_a_server_that_looks_healthy_but_fails_everything_is_replaced():
     with serve(toy()) as gateway:
         old = facts(gateway)["pid"]
@@ -102,6 +106,7 @@ def test_a_server_that_looks_healthy_but_fails_everything_is_replaced():
         assert facts(gateway)["pid"] != old
 
 
+@pytest.mark.slow
 def test_a_server_that_hangs_is_ended():
     with serve(toy(hang_timeout="300ms")) as gateway:
         old = facts(gateway)["pid"]
@@ -129,6 +134,7 @@ def test_a_start_that_runs_out_of_memory_is_tried_once_more(tmp_path):
     assert (tmp_path / "starts").read_text() == "\n\n"
 
 
+@pytest.mark.slow
 def test_a_server_that_is_never_ready_is_stopped():
     before = psutil.Process().children(True)
     with serve(toy("--never-ready", options={"start_timeout": "1s"})) as gateway:

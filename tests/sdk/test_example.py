@@ -11,6 +11,8 @@ from tests import assets
 from tests.sdk.support import install
 from tests.support import config_file, error_of, serving, text_of
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = assets.ROOT / "examples/plugin"
 PHRASES = {"Hello?": "Hello there.", "Rain?": 'I will ask. @@call weather {"city": "Oslo"} @@end'}
 HOSTED = pytest.mark.parametrize("model", ["near", "isolated", "folder"])

@@ -13,6 +13,7 @@ from tests.support import error_of, serving, text_of
 GUIDE = (assets.ROOT / "docs/plugins.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_tutorial_installs_serves_and_conforms(tmp_path):
     for content, name in re.findall(r"```\w+\n(# (\S+)\n.*?)```", GUIDE, re.DOTALL):
         (tmp_path / name).write_text(content)
@@ -74,6 +75,7 @@ def test_an_unavailable_engine_gives_its_install_command():
         assert "pip install absent" in error_of(gateway.chat(), 400, "invalid_model")
 
 
+@pytest.mark.slow
 def test_an_idle_gateway_has_imported_no_engine():
     code = """
 import sys
@@ -85,6 +87,7 @@ print([name for name in ("openvino", "llama_cpp", "torch") if name in sys.module
     assert assets.run(sys.executable, "-c", code).splitlines()[-1] == "[]"
 
 
+@pytest.mark.slow
 def test_an_idle_gateway_has_imported_no_heavy_library():
     code = "import sys, infermux.server, infermux.registry; infermux.registry.Plugins(); "
     code += (

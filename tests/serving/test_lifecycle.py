@@ -78,6 +78,7 @@ def test_a_failure_mid_reply_is_never_a_normal_finish(fault):
             list(client.chat.completions.create(model="m", messages=HELLO["messages"], stream=True))
 
 
+@pytest.mark.slow
 def test_a_broken_model_fails_alone():
     broken = ScriptedEngine(name="broken", loading=[InvalidModel("Bad file.", "Replace it.")])
     models = {"bad": {"engine": "broken", "preload": True}, "good": {"engine": "scripted"}}
@@ -112,6 +113,7 @@ def test_a_long_wait_gets_keep_alives():
 
 
 @pytest.mark.parametrize("finishes", [True, False])
+@pytest.mark.slow
 def test_sigterm_drains_then_exits(tmp_path, finishes):
     gate = threading.Event()
     with scripted(["one ", gate, "two"]) as (upstream, _):

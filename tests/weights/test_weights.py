@@ -228,6 +228,7 @@ def pull(hub, tmp_path):
     return infermux("pull", "m", "--config", config, env=env)
 
 
+@pytest.mark.slow
 def test_an_interrupted_pull_resumes(hub, tmp_path):
     hub.spoil = lambda data: data[: 500 if len(hub.offsets) < 3 else 0]
     assert (cut := pull(hub, tmp_path)).returncode == 1
@@ -239,6 +240,7 @@ def test_an_interrupted_pull_resumes(hub, tmp_path):
     assert pulled.read_bytes() == (hub.root / "org/ggufs" / pulled.name).read_bytes()
 
 
+@pytest.mark.slow
 def test_pull_checks_what_arrives_and_what_it_has(hub, tmp_path):
     hub.spoil = lambda data: data[:-1] + b"!"
     assert "checksum is wrong" in pull(hub, tmp_path).stderr
@@ -268,6 +270,7 @@ def test_a_hub_failure_can_be_retried(hub):
         obtain(HubSource("org/ggufs"), FORMATS, fetch=True)
 
 
+@pytest.mark.slow
 def test_another_architecture_is_refused_before_its_weights_are_fetched(hub):
     folder = hub.root / "org/gemma"
     folder.mkdir()
@@ -285,6 +288,7 @@ def test_a_download_that_cannot_fit_is_not_begun(hub, monkeypatch):
     assert not hub.fetched
 
 
+@pytest.mark.slow
 def test_serving_only_a_bad_source_exits_with_one_message(hub, tmp_path):
     environment = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "cache")}
     done = infermux("serve", "--port", 0, "org/gated", env=environment)

@@ -15,23 +15,23 @@ async def kill_engine(subject, random):
 
 
 async def kill_supervisor(subject, random):
-    return await _kill_one(subject, random, _wardens(subject))
+    return await _kill_one(subject, random, _reapers(subject))
 
 
-def _wardens(subject):
+def _reapers(subject):
     found = []
     for process in subject.children():
         with contextlib.suppress(psutil.Error):
-            if any(word.endswith("warden.py") for word in process.cmdline()):
+            if any(word.endswith("reaper.py") for word in process.cmdline()):
                 found.append(process)
     return found
 
 
 def _supervised(subject):
     found = []
-    for warden in _wardens(subject):
+    for reaper in _reapers(subject):
         with contextlib.suppress(psutil.Error):
-            found += warden.children()
+            found += reaper.children()
     return found
 
 

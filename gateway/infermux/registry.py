@@ -5,16 +5,18 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from importlib.metadata import entry_points
 from types import ModuleType
-from typing import Any
+from typing import Any, get_args
 
 import pluggy
 
 from infermux import builtin
 from infermux.core.devices import DeviceProbe
 from infermux.core.dialect import Dialect, Endpoint, OperationSpec
-from infermux.core.engine import Engine, Model
+from infermux.core.engine import Engine, Sleeper
 from infermux.core.installed import installed_plugins
+from infermux.core.operations import Operation, Task
 from infermux.prompting.parsing.syntax import ToolSyntax
+from infermux.runtime.process.server import ServerModel
 from infermux.sdk import hookspecs
 from infermux.weights.formats.base import WeightsFormat
 
@@ -42,6 +44,7 @@ class Plugins:
         self.dialects: dict[str, Dialect] = {}
         # By path.
         self.endpoints: dict[str, Endpoint] = {}
+        self._dialects_by_path: dict[str, Dialect] = {}
         # A later plugin's come first, so that it can claim a template from a built-in syntax.
         self.tool_syntaxes: tuple[type[ToolSyntax], ...] = ()
         # Best first.
@@ -62,14 +65,10 @@ class Plugins:
         self.formats.sort(key=lambda found: found.rank)
 
     def dialect_at(self, path: str) -> Dialect | None:
-        """The dialect with the longest route that is this path, or is above it."""
-        found = {
-            len(endpoint.path): dialect
-            for dialect in self.dialects.values()
-            for endpoint in dialect.endpoints
-            if path.startswith(endpoint.path)
-        }
-        return found[max(found)] if found else None
+        """Whose route this is, or lies below. An operation's own routes have no dialect."""
+        if not (above := [own for own in self.endpoints if f"{path}/".startswith(f"{own}/")]):
+            return None
+        return self._dialects_by_path.get(max(above, key=len))
 
     def operation_of(self, task: object) -> OperationSpec:
         by_task = {operation.task: operation for operation in self.operations.values()}
@@ -110,6 +109,7 @@ class Plugins:
         self.probes += probes
         self.operations |= {operation.name: operation for operation in operations}
         self.dialects |= {dialect.name: dialect for dialect in dialects}
+        self._dialects_by_path |= {e.path: each for each in dialects for e in each.endpoints}
         self.endpoints |= {endpoint.path: endpoint for endpoint in endpoints}
         self.tool_syntaxes = (*syntaxes, *self.tool_syntaxes)
         self.formats += formats
@@ -140,9 +140,21 @@ def _check_members(
                 raise TypeError(f"its engine has no `{attribute}`; subclass sdk.Engine")
     if not all(isinstance(s, type) and issubclass(s, ToolSyntax) for s in syntaxes):
         raise TypeError("its infermux_tool_syntaxes must return subclasses of sdk.ToolSyntax")
-    for name in (operation.name for operation in operations):
-        if not name.isidentifier() or (name != "generate" and hasattr(Model, name)):
-            raise ValueError(f"a model cannot have a method for the operation {name!r}; rename it")
+    for row in (row for syntax in syntaxes for row in syntax.signs):
+        # Every model's template is tried against these.
+        if isinstance(row, str) or not [re.compile(sign) for sign in row]:
+            raise TypeError('`signs` must be rows of patterns, as in (("<call>",),)')
+    for each in (each for each in operations if each.name not in get_args(Operation)):
+        if (
+            not each.name.isidentifier()
+            or hasattr(Sleeper, each.name)
+            or hasattr(ServerModel, each.name)
+        ):
+            raise ValueError(
+                f"a model cannot have a method for {each.name!r}; rename the operation"
+            )
+        if not issubclass(each.task, Task):
+            raise TypeError(f"the task of {each.name!r} must be a subclass of sdk.Task")
     for path in (endpoint.path for endpoint in endpoints):
         if not _PATH.fullmatch(path) or _OWN_PATHS.fullmatch(path):
             raise ValueError(f"{path!r} is not a plain path, or is the gateway's own; use another")

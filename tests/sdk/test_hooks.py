@@ -14,6 +14,7 @@ from infermux.sdk import contract, toolkit
 from infermux.testing import ScriptedEngine, run_gateway
 from infermux.testing.scripted import ScriptedModel
 from tests import assets
+from tests.servers import native
 from tests.servers.raw import RawEngine, raw_variant
 from tests.support import error_of, picture
 
@@ -80,7 +81,7 @@ def test_media_anywhere_in_a_task_reaches_the_engine_as_checked_bytes(captioning
 
 
 def test_an_engine_is_held_to_an_operation_that_it_declares(captioning):
-    assert "cannot caption" in error_of(captioning(None), 400, "invalid_request")
+    assert "cannot caption" in error_of(captioning(None), 502, "engine_failed")
     error_of(captioning(lambda _: "not a list"), 502, "engine_failed")
 
 
@@ -103,8 +104,25 @@ def test_a_tool_syntax_is_told_from_the_template_and_can_be_forced(tmp_path, mon
     assert engine.jobs[-1].text.endswith("@@call second ")
 
 
-def named(base, name):
-    return type("Named", (base,), {"name": name})
+def named(base, name, **members):
+    return type("Named", (base,), {"name": name, **members})
+
+
+def test_a_dialect_words_the_errors_of_its_own_routes_alone():
+    near = sdk.Dialect(name="near", endpoints=caption("/v1/embed").endpoints)
+    above = sdk.Dialect(name="above", endpoints=caption("/v1/audio").endpoints)
+    plugins = Plugins([plugin(dialects=[near, above])], installed=False)
+    paths = ("/v1/embed", "/v1/embed/more", "/v1/embeddings", "/v1/audio/transcriptions")
+    assert [plugins.dialect_at(path) for path in paths] == [near, near, None, None]
+
+
+@pytest.mark.slow
+def test_a_syntax_that_no_child_can_import_spares_isolated_engines():
+    config = {"models": {"m": {"engine": "native", "isolation": "process"}}}
+    with run_gateway(
+        config, [native, plugin(tool_syntaxes=[named(sdk.ToolSyntax, "x")])]
+    ) as gateway:
+        assert gateway.chat(max_tokens=1).status_code == 200
 
 
 @pytest.mark.parametrize(
@@ -112,6 +130,10 @@ def named(base, name):
     [
         ({"operations": [caption(name="embed")]}, "already has an operation named 'embed'"),
         ({"operations": [caption(name="died")]}, "cannot have a method"),
+        ({"operations": [caption(name="sleep")]}, "cannot have a method"),
+        ({"operations": [caption(task=dict)]}, "subclass of sdk.Task"),
+        ({"tool_syntaxes": [named(sdk.ToolSyntax, "x", signs=("<call>",))]}, "rows of patterns"),
+        ({"tool_syntaxes": [named(sdk.ToolSyntax, "x", signs=(("[CALL",),))]}, "unterminated"),
         ({"operations": [caption(task=sdk.Embed)]}, "same type of task"),
         ({"operations": [caption("/v1/messages")]}, "already has a route"),
         ({"operations": [caption("/ui/caption")]}, "the gateway's own"),

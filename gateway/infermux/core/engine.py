@@ -10,7 +10,7 @@ from typing import Any, Literal, NewType, Protocol, runtime_checkable
 from msgspec import Struct
 
 from infermux.core.devices import CPU, Device
-from infermux.core.errors import InvalidRequest
+from infermux.core.errors import EngineFailed, InvalidRequest
 from infermux.core.events import Event
 from infermux.core.operations import Task
 from infermux.core.request import Feature, Modality, Request
@@ -161,7 +161,7 @@ class Model(Protocol):
     async def run_operation(self, name: str, task: Task) -> Any:
         """Do an operation other than generating, through the method that has its name."""
         if not (method := getattr(self, name, None)):
-            raise InvalidRequest(f"This model's engine cannot {name}.", "Correct its `task`.")
+            raise EngineFailed(f"This model's engine cannot {name}.", "Correct its `task`.")
         return await method(task)
 
     async def died(self) -> str:

@@ -1,6 +1,8 @@
 """Remembering that a load took the whole gateway down, so that a restart doesn't repeat it."""
 
 import contextlib
+import functools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,11 +17,15 @@ def marker(key: str) -> Path:
 
 def crashed_before(key: str) -> bool:
     """Whether a load left its marker behind. Under a held lock, it is another gateway's."""
-    with contextlib.suppress(OSError):
-        if marker(key).exists():
-            with _lock(key):
-                return marker(key).exists()
-    return False
+    # Unlike Path's, this is false in a folder that cannot be entered.
+    exists = functools.partial(os.path.exists, marker(key))
+    if not exists():
+        return False
+    try:
+        with _lock(key):
+            return exists()
+    except OSError as error:
+        return not isinstance(error, filelock.Timeout)
 
 
 @contextlib.contextmanager
@@ -27,8 +33,9 @@ def marked(key: str) -> Iterator[None]:
     """Keep a marker on disk during a load. With nowhere to keep it, the load goes ahead."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
-            marker(key).parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(_lock(key))
+        with contextlib.suppress(OSError):
+            marker(key).parent.mkdir(parents=True, exist_ok=True)
             stack.callback(forget, key)
             marker(key).touch()
         yield

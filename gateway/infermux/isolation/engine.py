@@ -46,8 +46,20 @@ def with_child(found: Capabilities) -> Capabilities:
 
 
 def _portable(variant: Variant) -> Variant:
-    """Another environment may lack our plugins, so it uses the tool syntaxes that it has."""
-    return structs.replace(variant, tool_syntaxes=()) if variant.python else variant
+    """Without the classes that the child may be unable to import. It then uses its own plugins'."""
+    if not variant.python:
+        return structs.replace(
+            variant, tool_syntaxes=tuple(filter(_importable, variant.tool_syntaxes))
+        )
+    weights, draft = (
+        w and structs.replace(w, reader=None) for w in (variant.weights, variant.draft)
+    )
+    return structs.replace(variant, weights=weights, draft=draft, tool_syntaxes=())
+
+
+def _importable(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    return kind.__module__ != "__main__" and getattr(module, kind.__qualname__, None) is kind
 
 
 class Isolated(Engine):

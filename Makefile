@@ -16,8 +16,8 @@ ENGINE_WORKERS ?= 2
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadscope
 MAIN_SUITE := tests $(addprefix --ignore tests/,dashboard deploy engines heavy)
 
-.PHONY: serve test test-quick test-engines test-operations test-all test-assets lint format
-.PHONY: llamacpp llamacpp-wheel bench soak clean
+.PHONY: serve test test-quick test-engines test-operations test-heavy test-all test-assets
+.PHONY: lint format llamacpp llamacpp-wheel bench soak clean
 
 serve: $(VENV)/.base
 	@exec $(BIN)/infermux serve --config config.toml $(ARGS)
@@ -34,8 +34,10 @@ test-engines: $(VENV)/.dev llamacpp
 test-operations: $(VENV)/.dev
 	$(PYTEST) tests/dashboard tests/deploy $(ARGS)
 
-test-all: test test-engines test-operations
+test-heavy: $(VENV)/.dev llamacpp
 	$(BIN)/pytest tests/heavy $(ARGS)
+
+test-all: test test-engines test-operations test-heavy
 
 test-assets: $(VENV)/.dev
 	$(BIN)/python -m tests.assets

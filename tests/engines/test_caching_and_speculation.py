@@ -182,7 +182,7 @@ def test_drafts_are_taken_back_past_a_sliding_window():
             assert gateway.metric("draft_tokens_total", outcome=outcome) > 5
 
 
-def test_a_draft_model_guesses_prose():
+def test_a_draft_model_drafts_prose():
     prompt, fields = "Once upon a time, in a land far", {"max_tokens": 32}
     with serve(smol_f32(), draft=str(assets.smol_gguf())) as gateway:
         assert [run(gateway, prompt, **fields)[:2]] == cold(smol_f32(), prompt, **fields)

@@ -26,7 +26,7 @@ WORDS = list(range(10, 100))
 
 
 class Listener:
-    def reading(self, cached):
+    def prefilling(self, cached):
         self.cached = cached
         return True
 

@@ -14,10 +14,10 @@ unexport PYTHONDONTWRITEBYTECODE
 WORKERS ?= 3
 ENGINE_WORKERS ?= 2
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadscope
-MAIN_SUITE := tests $(addprefix --ignore tests/,dashboard deploy engines heavy)
+MAIN_SUITE := tests $(addprefix --ignore tests/,dashboard deploy engines gpu heavy)
 
-.PHONY: serve test test-quick test-engines test-operations test-heavy test-all test-assets
-.PHONY: lint format llamacpp llamacpp-wheel bench soak clean
+.PHONY: serve test test-quick test-engines test-operations test-heavy test-gpu test-all
+.PHONY: test-assets lint format llamacpp llamacpp-wheel bench soak clean
 
 serve: $(VENV)/.base
 	@exec $(BIN)/infermux serve --config config.toml $(ARGS)
@@ -37,7 +37,10 @@ test-operations: $(VENV)/.dev
 test-heavy: $(VENV)/.dev llamacpp
 	$(BIN)/pytest tests/heavy $(ARGS)
 
-test-all: test test-engines test-operations test-heavy
+test-gpu: $(VENV)/.dev llamacpp
+	$(BIN)/pytest tests/gpu $(ARGS)
+
+test-all: test test-engines test-operations test-heavy test-gpu
 
 test-assets: $(VENV)/.dev
 	$(BIN)/python -m tests.assets

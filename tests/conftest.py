@@ -4,11 +4,13 @@ import os
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("infermux.testing", "tests.in_process", "tests.support")
+pytest.register_assert_rewrite(
+    "infermux.testing", "tests.gpu.support", "tests.in_process", "tests.support"
+)
 
 from tests import assets  # noqa: E402
 
-pytest_plugins = ["tests.plugins.fixtures"]
+pytest_plugins = ["tests.plugins.fixtures", "tests.weights.hub"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -18,7 +20,7 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ.pop("INFERMUX_CONFIG", None)
 
 # The folders that `make test` leaves to other targets. All their tests may download.
-SLOW_SUITES = {"dashboard", "deploy", "engines", "heavy"}
+SLOW_SUITES = {"dashboard", "deploy", "engines", "gpu", "heavy"}
 
 
 def pytest_addoption(parser):

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import json
 import math
+import os
 from collections.abc import AsyncGenerator
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -23,6 +25,8 @@ from infermux.sdk import (
     InvalidRequest,
     JsonTokenizer,
     Launch,
+    MemoryEstimate,
+    Metadata,
     Placement,
     PromptCounter,
     Request,
@@ -48,12 +52,27 @@ from infermux_plugins.openvino.support import device_name
 
 _GIB = 2**30
 _MOST_STOPS = 4
+# The sequences whose recurrent state is allowed for.
+_SEQUENCES = 4
 _TASKS = {
     "generate": "text_generation",
     "embed": "embeddings",
     "rerank": "rerank",
     "transcribe": "speech2text",
 }
+# 2026.2 detects no parser. The first whose markers are all in the template wins.
+_PARSERS = (
+    (("<|channel|>",), "gptoss", "gptoss"),
+    (("<|tool_call>",), "gemma4", "gemma4"),
+    (("<function=", "<parameter="), "qwen3coder", None),
+    (("<|tool_call_start|>",), "lfm2", None),
+    (("keep_past_thinking",), "lfm2", None),
+    (("functools",), "phi4", None),
+    (("[TOOL_CALLS]", "[ARGS]"), "devstral", None),
+    (("[TOOL_CALLS]",), "mistral", None),
+    (("<|start_header_id|>", "ipython"), "llama3", None),
+    (("<tool_call>",), "hermes3", None),
+)
 # What other servers take, and OVMS does not. None of them is a demand.
 _UNKNOWN_FIELDS = ("parallel_tool_calls", "top_n")
 
@@ -149,7 +168,7 @@ class OvmsEngine(ServerEngine):
         metadata = await asyncio.to_thread(read_metadata, variant.weights)
         if (task := variant.task or metadata.operation) not in _TASKS:
             raise InvalidModel(f"OVMS cannot {task}.", "Correct `task`, or use another engine.")
-        memory = estimate(variant.weights, metadata, LibraryOptions(properties=options.properties))
+        memory = _estimate(variant, metadata)
         features: set[Feature] = {"completion", "response_format"}
         if options.tool_parser or "tool" in (metadata.chat_template or ""):
             features.add("tools")
@@ -186,22 +205,47 @@ class OvmsEngine(ServerEngine):
         if task == "embed":
             flags["--pooling"] = metadata.pooling.upper()
         elif task == "generate":
-            flags["--tool_parser"] = options.tool_parser
-            flags["--reasoning_parser"] = options.reasoning_parser
+            tools, reasoning = _parsers(metadata.chat_template or "")
+            flags["--tool_parser"] = options.tool_parser or tools
+            flags["--reasoning_parser"] = options.reasoning_parser or reasoning
             if device.kind == "npu":
                 flags["--max_prompt_len"] = placement.context
             else:
-                library = LibraryOptions(properties=options.properties)
-                size = estimate(variant.weights, metadata, library).per_token * placement.context
+                size = _estimate(variant, metadata).per_token * placement.context
                 flags["--cache_size"] = max(math.ceil(size / _GIB), 1)
                 flags["--max_num_seqs"] = placement.slots
         return Launch(
             args=as_arguments(flags),
             # Under the gateway's own masks, it names the devices as the probe did.
-            env=our_masks() | {"API_KEY": workspace.key},
+            env=our_masks() | _libraries(self.program(variant)[0]) | {"API_KEY": workspace.key},
             base_path="/v3",
             ready_path="/v2/models/model/ready",
         )
+
+
+def _estimate(variant: Variant, metadata: Metadata) -> MemoryEstimate:
+    """It maps any file."""
+    assert variant.weights
+    library = LibraryOptions(properties={"ENABLE_MMAP": True} | variant.options.properties)
+    memory = estimate(variant.weights, metadata, library)
+    return structs.replace(memory, fixed=memory.fixed + memory.per_slot * _SEQUENCES, per_slot=0)
+
+
+def _parsers(template: str) -> tuple[str | None, str | None]:
+    found = (row[1:] for row in _PARSERS if all(marker in template for marker in row[0]))
+    tools, reasoning = next(found, (None, None))
+    return tools, reasoning or ("qwen3" if "<think>" in template else None)
+
+
+def _libraries(program: str) -> dict[str, str]:
+    """Where an unpacked release has its libraries, and its Python modules if it was built so."""
+    folder, found = Path(program).resolve().parent.parent / "lib", {}
+    unpacked = any(folder.glob("libopenvino.so*"))
+    for name, own in (("LD_LIBRARY_PATH", folder), ("PYTHONPATH", folder / "python")):
+        paths = [str(own)] * (unpacked and own.is_dir()) + [os.environ.get(name, "")]
+        if any(paths):
+            found[name] = os.pathsep.join(filter(None, paths))
+    return found
 
 
 @hookimpl

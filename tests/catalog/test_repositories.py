@@ -23,7 +23,6 @@ from infermux_plugins.transformers import TransformersEngine
 from tests import assets
 from tests.plugins import files
 from tests.support import write_gguf
-from tests.weights.test_weights import hub  # noqa: F401
 
 IR_4, IR_3 = "OpenVINO/gemma-4-E2B-it-int4-ov", "Echo9Zulu/gemma-3-4b-it-int8_asym-ov"
 GOOGLE = "google/gemma-4-E2B-it"
@@ -53,7 +52,7 @@ def write_safetensors(folder, config):
 
 
 @pytest.fixture
-def published(hub, litert, phone, tmp_path, monkeypatch):  # noqa: F811
+def published(hub, litert, phone, tmp_path, monkeypatch):
     """The hub, and a machine with every engine but vLLM."""
     for repo, config in ((IR_4, GEMMA_4), (IR_3, GEMMA_3)):
         folder = write_folder(hub.root / repo, config)

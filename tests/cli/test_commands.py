@@ -76,7 +76,7 @@ def test_doctor_gives_the_command_that_mends_each_fault(tmp_path):
     status, found = doctor(m={"source": "org/not-fetched"})
     assert (status, found["engine openvino"], found["device cpu"][0]) == (0, ("ok", "on cpu"), "ok")
     assert found["model m/default"] == ("absent", "`infermux pull m` fetches it.")
-    assert "pip install vllm" in found["engine vllm"][1]
+    assert "infermux engines install vllm" in found["engine vllm"][1]
     status, found = doctor(m={"source": str(tmp_path / "gone.gguf")})
     assert (status, found["model m/default"][0]) == (1, "broken")
     status, found = doctor(m={"sorce": "x"})

@@ -10,7 +10,17 @@ from hatchling.builders.wheel import WheelBuilder
 from PIL import Image
 from playwright.sync_api import expect
 
-from infermux.sdk import Device, EngineFailed, Media, ReasoningDelta, Text
+from infermux.sdk import (
+    Capabilities,
+    Device,
+    EngineFailed,
+    Layer,
+    Media,
+    MemoryEstimate,
+    Offload,
+    ReasoningDelta,
+    Text,
+)
 from infermux.testing import ScriptedEngine, ScriptedProbe, run_gateway, wait_until
 from tests.assets import ROOT
 from tests.dashboard.browser import chromium, dashboard
@@ -279,3 +289,17 @@ def test_the_wheel_has_its_files(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
     assert names >= {f"infermux/dashboard/static/{file.name}" for file in STATIC.iterdir()}
+
+
+def test_a_split_is_shown(browser):
+    offload = Offload(layers=(Layer(fixed=GIB // 10, experts=GIB),) * 10)
+    found = Capabilities(context=4096, memory=MemoryEstimate(fixed=11 * GIB), offload=offload)
+    engine = ScriptedEngine(capabilities=found, device_kinds=("cuda",))
+    probe = ScriptedProbe(Device(id="cpu", memory=32 * GIB), Device(id="cuda:0", memory=8 * GIB))
+    config = {"models": {"m": {"engine": "scripted", "preload": True}}}
+    with (
+        run_gateway(config, [engine, probe], installed=False) as gateway,
+        dashboard(browser, gateway) as page,
+    ):
+        row = page.get_by_role("group", name="m/scripted")
+        expect(row).to_contain_text("10 layers on cuda:0, the experts of 4 in RAM")

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests import assets
-from tests.support import serving, text_of
+from tests.support import QUESTION, serving, text_of
 
 
 def from_wheel(folder):
@@ -31,14 +31,28 @@ def from_git(folder):
     return f"git+{folder.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [from_wheel, from_git])
-def test_the_readmes_curl_line(tmp_path, package):
-    programs = tmp_path / "env/bin"
+def base_install(folder, package):
+    programs = folder / "env/bin"
     assets.run(sys.executable, "-m", "venv", programs.parent)
     pins = ("--constraint", assets.ROOT / "constraints.txt")
-    target = package(tmp_path / "package")
+    target = package(folder / "package")
     assets.run(programs / "pip", "install", "--no-compile", "--only-binary", ":all:", *pins, target)
+    return programs
 
+
+def serve_a_gguf_with_no_compiler(programs, homes):
+    """PATH has only the environment's own programs: no compiler, and no conda."""
+    env = homes | {"PATH": str(programs)}
+    assets.run(programs / "infermux", "engines", "install", "llama-server", env=env)
+    with serving(assets.smol_gguf(), command=[programs / "infermux"], env=env) as (gateway, _):
+        response = gateway.chat(QUESTION, temperature=0, max_tokens=12)
+    assert "Paris" in text_of(response)
+    assert response.headers["x-infermux-engine"] == "llama-server"
+
+
+@pytest.mark.parametrize("package", [from_wheel, from_git])
+def test_the_readmes_first_run(tmp_path, package):
+    programs = base_install(tmp_path, package)
     readme = (assets.ROOT / "README.md").read_text().replace("\\\n", "")
     *_, body = shlex.split(re.search(r"^curl .*", readme, re.MULTILINE)[0])
     homes = {"INFERMUX_HOME": str(tmp_path / "home"), "XDG_CONFIG_HOME": str(tmp_path / "config")}
@@ -46,4 +60,6 @@ def test_the_readmes_curl_line(tmp_path, package):
         response = gateway.http.post("/v1/chat/completions", content=body)
     assert "Paris" in text_of(response)
     assert response.headers["x-infermux-engine"] == "openvino"
+    if package is from_wheel:
+        serve_a_gguf_with_no_compiler(programs, homes)
     shutil.rmtree(tmp_path)

@@ -2,6 +2,7 @@
 
 import contextlib
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -10,7 +11,15 @@ from infermux.testing import run_gateway, wait_until
 from infermux.testing.conformance import EngineConformance
 from tests import assets
 from tests.in_process import ENDLESS
-from tests.support import QUESTION, OfficialClient, error_of, free_port, raw_post, text_of
+from tests.support import (
+    QUESTION,
+    OfficialClient,
+    error_of,
+    free_port,
+    raw_post,
+    text_of,
+    write_gguf,
+)
 
 PORT = free_port()
 URL = f"http://127.0.0.1:{PORT}"
@@ -91,3 +100,29 @@ def test_wrong_key_is_explained():
     variant = {"source": f"{URL}/v1", "options": {"api_key": "wrong"}}
     with run_gateway({"models": {"m": variant}}) as gateway:
         assert "options.api_key" in error_of(gateway.chat(), 400, "invalid_model")
+
+
+@pytest.fixture(scope="module")
+def small_cache():
+    with run_gateway({"models": {"m": TestSupervised.variant() | {"context": 512}}}) as gateway:
+        yield gateway
+
+
+@pytest.mark.parametrize(("words", "tokens"), [(200, 12), (5, 300)], ids=["prompts", "replies"])
+def test_requests_that_overflow_the_cache_together_all_finish(small_cache, words, tokens):
+    def ask(number):
+        body = ENDLESS | {"prompt": f"{number} " + "word " * words, "stream": False}
+        # It cannot end, or write half of a character.
+        body |= {"max_tokens": tokens, "logit_bias": {"260": 100}}
+        return small_cache.http.post("/v1/completions", json=body).raise_for_status().json()
+
+    with ThreadPoolExecutor(3) as pool:
+        replies = list(pool.map(ask, range(3)))
+    assert [reply["usage"]["completion_tokens"] for reply in replies] == [tokens] * 3
+    assert [reply["choices"][0]["text"] for reply in replies] == [" the" * tokens] * 3
+
+
+def test_an_architecture_that_it_does_not_know_is_refused_before_a_load(tmp_path):
+    source = write_gguf(tmp_path / "m.gguf", "next-years")
+    with run_gateway({"models": {"m": TestSupervised.variant() | {"source": str(source)}}}) as box:
+        assert "does not know the architecture" in error_of(box.chat(), 400, "invalid_model")

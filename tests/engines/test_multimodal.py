@@ -1,6 +1,7 @@
 """Real models that see, hear, embed, rerank and transcribe."""
 
 import contextlib
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -74,7 +75,11 @@ def test_llama_server_is_given_the_projector():
     with run_gateway(
         {"models": {"m": llama_server(assets.smolvlm_gguf(), context=1024)}}
     ) as gateway:
-        assert "blue" in text_of(ask(gateway, image_part("blue"), COLOUR)).lower()
+        # How it would begin a sentence of its own is a near tie.
+        schema = {"name": "colour", "schema": {"enum": ["red", "green", "blue"]}}
+        named = {"type": "json_schema", "json_schema": schema}
+        seen = ask(gateway, image_part("blue"), COLOUR, response_format=named)
+    assert (json.loads(text_of(seen)), usage(seen)[0] > 64) == ("blue", True)
 
 
 SEEING = {

@@ -3,13 +3,14 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from infermux.testing import run_gateway
 from infermux.testing.conformance import EngineConformance
 from tests import assets
 from tests.engines.exact import EXACT_LLAMACPP, EXACT_OPENVINO
-from tests.support import error_of, text_of
+from tests.support import QUESTION, error_of, text_of
 
 
 class TestSmolIr(EngineConformance):
@@ -82,3 +83,24 @@ def test_no_file_that_could_be_overwritten_is_mapped():
     with run_gateway({"models": {"m": {"source": str(assets.tiny_gemma_ir())}}}) as gateway:
         assert gateway.chat(max_tokens=1).status_code == 200
         assert str(assets.tiny_gemma_ir()) not in Path("/proc/self/maps").read_text()
+
+
+def test_a_model_that_cannot_be_batched_gets_the_plain_pipeline(tmp_path):
+    """As an older export has it, its attention is spelt out, which the batching pass cannot see."""
+    import openvino
+    import openvino.opset13 as ops
+
+    shutil.copytree(assets.smol_ir(), tmp_path, dirs_exist_ok=True)
+    model = openvino.Core().read_model(assets.smol_ir() / "openvino_model.xml")
+    for node in model.get_ops():
+        if node.get_type_name() == "ScaledDotProductAttention":
+            query, key, value, mask = node.input_values()[:4]
+            scores = ops.multiply(ops.matmul(query, key, False, True), np.float32(64**-0.5))
+            weights = ops.softmax(ops.add(scores, mask), -1)
+            node.output(0).replace(ops.matmul(weights, value, False, False).output(0))
+    openvino.save_model(model, tmp_path / "openvino_model.xml", compress_to_fp16=False)
+    models = {"m": {"source": str(tmp_path), "context": 256}}
+    models["batched"] = models["m"] | {"options": {"pipeline": "batching"}}
+    with run_gateway({"models": models}) as gateway:
+        assert "Paris" in text_of(gateway.chat(QUESTION, model="m", temperature=0, max_tokens=12))
+        assert "could not load" in error_of(gateway.chat(model="batched"), 400, "invalid_model")

@@ -16,7 +16,7 @@ from infermux.fleet.inventory import Inventory
 from infermux.registry import Plugins
 from infermux.sdk import Device, EngineFailed, call_in_child
 from infermux.testing import ScriptedProbe
-from infermux_plugins.devices import intel, nvidia
+from infermux_plugins.devices import intel, nvidia, vulkan
 from infermux_plugins.devices.amd import AmdProbe
 from infermux_plugins.devices.apple import MetalProbe
 from infermux_plugins.devices.cpu import CpuProbe
@@ -118,6 +118,13 @@ def nvml(monkeypatch):
         asked.append(cards[index.value])
         return asked[-1].get("error", pynvml.NVML_SUCCESS)
 
+    def partition(_, index, out):
+        card = next(card for card in reversed(asked) if "parts" in card)
+        if index.value >= len(card["parts"]):
+            return pynvml.NVML_ERROR_NOT_FOUND
+        asked.append({"bus": card["bus"]} | card["parts"][index.value])
+        return pynvml.NVML_SUCCESS
+
     def memory(_, out):
         if "total" not in asked[-1]:
             return pynvml.NVML_ERROR_NOT_SUPPORTED
@@ -132,6 +139,9 @@ def nvml(monkeypatch):
         "nvmlDeviceGetUUID": lambda _, out, size: fill(out, value=asked[-1]["uuid"]),
         "nvmlDeviceGetPciInfo_v3": lambda _, out: fill(out, bus=asked[-1]["bus"]),
         "nvmlDeviceGetMemoryInfo": memory,
+        "nvmlDeviceGetMigMode": lambda _, now, later: fill(now, value="parts" in asked[-1]),
+        "nvmlDeviceGetMaxMigDeviceCount": lambda _, out: fill(out, value=7),
+        "nvmlDeviceGetMigDeviceHandleByIndex": partition,
         "nvmlDeviceGetUtilizationRates": lambda _, out: fill(out, gpu=37),
         "nvmlDeviceGetTemperatureV": lambda _, out: fill(out, temperature=61),
         "nvmlDeviceGetPowerUsage": lambda _, out: fill(out, value=142_500),
@@ -179,6 +189,57 @@ def test_a_lost_card_does_not_unmask_another(nvml, monkeypatch):
     assert len(probe.probe()) == 1
     nvml.cards[0]["error"] = pynvml.NVML_ERROR_GPU_IS_LOST
     assert probe.probe() == []
+    assert "cannot read card 0" in probe.notes[0]
+    assert "hides 1 of 1" in probe.notes[1]
+
+
+def test_each_mig_partition_is_a_device(nvml):
+    part = {"name": b"A100 MIG 3g.20gb", "total": 20 * GIB, "free": 20 * GIB}
+    nvml.cards[0]["parts"] = [part | {"uuid": b"MIG-a"}, part | {"uuid": b"MIG-b"}]
+    nvml.cards[1]["parts"] = []
+    inventory = Inventory(Plugins([ScriptedProbe()], installed=False))
+    inventory.plugins.probes = [nvidia.NvidiaProbe()]
+    asyncio.run(inventory.refresh({}))
+    found = [(card.id, card.uuid, card.memory) for card in inventory.devices()]
+    assert found == [("cuda:0", "MIG-a", 20 * GIB), ("cuda:1", "MIG-b", 20 * GIB)]
+    assert "Card 1 is in MIG mode" in inventory.notes()["nvidia"][0]
+
+
+@pytest.mark.parametrize("lacking", ["nvmlInitWithFlags", "nvmlDeviceGetPciInfo_v3"])
+def test_a_jetson_is_found_without_nvml(nvml, tmp_path, lacking):
+    nvml.library[lacking] = lambda *_: pynvml.NVML_ERROR_NOT_SUPPORTED
+    tree = {"compatible": "nvidia,p3768\0nvidia,tegra234\0", "model": "Jetson Orin Nano\0"}
+    write(tmp_path / "proc/device-tree", tree)
+    (card,) = nvidia.NvidiaProbe(tmp_path).probe()
+    assert (card.id, card.name, card.shared) == ("cuda:0", "Jetson Orin Nano", True)
+
+
+def test_a_card_with_no_driver_is_mentioned(nvml, tmp_path):
+    nvml.library["nvmlInitWithFlags"] = lambda _: pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
+    probe = nvidia.NvidiaProbe(
+        write(tmp_path, {"sys/class/drm/renderD128/device/vendor": "0x10de"})
+    )
+    assert probe.probe() == []
+    assert "no NVML" in probe.notes[0]
+
+
+def test_vulkan_reports_only_what_no_other_probe_answers_for(tmp_path, monkeypatch):
+    monkeypatch.delenv("GGML_VK_VISIBLE_DEVICES", raising=False)
+    adapters = [
+        ("NVIDIA RTX 3090", 0x10DE, 2, 24 * GIB, "0000:01:00.0"),
+        ("AMD Radeon RX 7900 (RADV)", 0x1002, 2, 20 * GIB, "0000:03:00.0"),
+        ("llvmpipe", 0x10005, 4, 64 * GIB, None),
+    ]
+    monkeypatch.setattr(vulkan, "call_in_child", lambda _: adapters)
+    write(tmp_path, {"dev/dxg": ""})
+    assert (probe := vulkan.VulkanProbe(tmp_path)).probe() == []
+    assert "assume_present" in probe.notes[0]
+    write(tmp_path, {"usr/lib/wsl/lib/libnvidia-ml.so.1": ""})
+    assert (probe.probe(), probe.notes) == ([], [])
+    adapters.append(("Microsoft Direct3D12 (AMD Radeon RX 9070)", 0x1002, 2, 16 * GIB, None))
+    adapters.append(("Intel Iris Xe", 0x8086, 1, 8 * GIB, "0000:00:02.0"))
+    found = [(d.id, d.memory, d.shared) for d in vulkan.VulkanProbe(tmp_path).probe()]
+    assert found == [("vulkan:0", 16 * GIB, False), ("vulkan:1", 8 * GIB, True)]
 
 
 def test_nvidia_with_unified_memory_or_a_broken_driver(nvml):

@@ -1,15 +1,18 @@
-"""What vLLM and llama-server are told on hardware that isn't here. A toy stands in for them."""
+"""What the servers are told on hardware that isn't here. A toy stands in for them."""
 
 import contextlib
 import json
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
 from infermux.sdk import Device
 from infermux.testing import ScriptedProbe, run_gateway
-from infermux_plugins import llama_server, vllm
+from infermux_plugins import llama_server, ovms, vllm
 from tests import assets
+from tests.assets import shapes
+from tests.plugins.files import write_tokenizer
 from tests.runtime.test_supervisor import TOY
 from tests.support import error_of, instances, text_of
 
@@ -49,7 +52,7 @@ def model(tmp_path):
 
 @contextlib.contextmanager
 def box(models, *devices):
-    plugins = [vllm, llama_server, ScriptedProbe(*devices)]
+    plugins = [vllm, llama_server, ovms, ScriptedProbe(*devices)]
     with run_gateway({"models": models}, plugins, installed=False) as gateway:
         yield gateway
 
@@ -153,3 +156,56 @@ def test_twin_cards_on_vulkan_are_not_guessed_at(tmp_path):
     with box(models, CPU, *CARDS[:2]) as gateway:
         assert "device_names" in error_of(gateway.chat(model="m"), 400, "invalid_model")
         assert told(gateway, "named")["--device"] == "Vulkan0"
+
+
+@pytest.mark.downloads
+def test_twin_cards_on_vulkan_are_matched_by_address(tmp_path):
+    name = "AMD Radeon RX 7900 XTX (RADV NAVI31)"
+    models = llama(tmp_path, "llama-server", f"Vulkan0: {name}", f"Vulkan1: {name}")
+    models["m"]["env"]["LOAD_LOG"] = ";".join(
+        f"I llama_prepare_model_devices: using device Vulkan{n} ({name}) ({pci}) - 1 MiB free"
+        for n, pci in enumerate(("0000:C3:00.0", "0000:03:00.0"))
+    )
+    cards = replace(RADEON, pci="0000:03:00.0"), replace(RADEON, id="rocm:1", pci="0000:c3:00.0")
+    models = {card.id: models["m"] | {"devices": [card.id]} for card in cards}
+    with box(models, CPU, *cards) as gateway:
+        assert [told(gateway, card.id)["--device"] for card in cards] == ["Vulkan1", "Vulkan0"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tensor"),
+    [("gptoss", "blk.0.attn_norm"), ("qwen35", "v.blk.0.ln1"), ("gemma3", "blk.0.attn_norm")],
+)
+def test_a_gguf_in_ollamas_own_layout_is_named_as_such(tmp_path, architecture, tensor):
+    source = shapes.write(tmp_path / "sha256-abc", architecture, {}, {tensor: ("F32", 32)})
+    variant = {"source": str(source), "python": installed(tmp_path, "llama-server")}
+    with box({"m": variant}, CPU) as gateway:
+        assert "Ollama's own layout" in error_of(gateway.chat(), 400, "invalid_model")
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize(
+    ("template", "for_vllm", "for_ovms"),
+    [
+        ("LFM2.5-Instruct", "lfm2", ("lfm2", None)),
+        ("LFM2.5-8B-A1B", "lfm2", ("lfm2", "qwen3")),
+        ("Qwen-Qwen3-0.6B", "hermes", ("hermes3", "qwen3")),
+        ("Qwen3-Coder", "qwen3_coder", ("qwen3coder", None)),
+        ("openai-gpt-oss-120b", "openai", ("gptoss", "gptoss")),
+        ("meta-llama-Llama-3.1-8B-Instruct", "llama3_json", ("llama3", None)),
+    ],
+)
+def test_each_server_is_told_its_parser(tmp_path, model, template, for_vllm, for_ovms):
+    variant = model(assets.template(template)) | {"python": installed(tmp_path / "v", "vllm")}
+    (Path(variant["source"]) / "openvino_model.xml").write_text("<?xml version='1.0'?><net/>")
+    unpacked = {"engine": "ovms", "python": installed(tmp_path / "o", "ovms")}
+    write_tokenizer(Path(variant["source"]))
+    model(assets.template(template))
+    (tmp_path / "o/lib/python").mkdir(parents=True)
+    (tmp_path / "o/lib/libopenvino.so").touch()
+    with box({"vllm": variant, "ovms": variant | unpacked}, CPU) as gateway:
+        assert told(gateway, "vllm")["--tool-call-parser"] == for_vllm
+        seen = told(gateway, "ovms")
+    assert (seen["--tool_parser"], seen.get("--reasoning_parser")) == for_ovms
+    assert seen["PYTHONPATH"].startswith(f"{tmp_path}/o/lib/python")
+    assert seen["LD_LIBRARY_PATH"].startswith(f"{tmp_path}/o/lib")

@@ -173,10 +173,36 @@ def test_a_long_prompt_goes_where_the_window_holds_it():
     ]
 
 
-def test_an_empty_card_first_and_then_the_tightest(cards):
+def test_an_empty_card_first_and_then_the_tightest():
+    cards = World(make_device("cuda:0", 24), make_device("cuda:1", 23))
     placed = [cards.use(make_variant(name, 5, CUDA)).devices for name in "abc"]
     assert placed == [("cuda:1",), ("cuda:0",), ("cuda:1",)]
     assert cards.use(make_variant("listed", 1, ("cuda:1", "cuda:0"))).devices == ("cuda:1",)
+
+
+def test_the_only_large_card_is_kept_for_a_large_model():
+    world = World(make_device("cuda:0", 100_000), make_device("cuda:1", 30_000))
+    window = {"memory": {"per_token": 1}, "context": 65_536, "least_context": 4096}
+    small, large = (make_variant("m", size, CUDA, **window) for size in (10_000, 90_000))
+    assert [world.use(model).devices for model in (small, large)] == [("cuda:1",), ("cuda:0",)]
+    assert not world.stops
+    assert world.use(small, tokens=30_000).devices == ("cuda:0",)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "ordered", "placed"),
+    [
+        (("intel-gpu", "cpu"), True, ["intel-gpu:1", "intel-gpu:0", "cpu"]),
+        (("rocm", "intel-gpu", "cpu"), False, ["intel-gpu:1", "rocm:0", "intel-gpu:0"]),
+        (("rocm", "intel-gpu", "cpu"), True, ["rocm:0", "intel-gpu:1", "intel-gpu:0"]),
+        (("intel-gpu:0", "intel-gpu:1", "cpu"), True, ["intel-gpu:0", "intel-gpu:1", "cpu"]),
+    ],
+)
+def test_discrete_before_integrated_unless_the_config_says_otherwise(wanted, ordered, placed):
+    integrated = (make_device(name, 16, shared=True) for name in ("intel-gpu:0", "rocm:0"))
+    world = World(make_device("cpu", 64), *integrated, make_device("intel-gpu:1", 12))
+    busy = [world.hold(make_variant(name, 10, wanted, ordered=ordered)) for name in "abc"]
+    assert [ticket.instance.devices[0] for ticket in busy] == placed
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from infermux.scheduling import messages as m
 from infermux.scheduling.state import Policy
-from infermux.sdk import EngineFailed, OutOfMemory, Sleep
-from tests.scheduling.world import World, make_device, make_variant
+from infermux.sdk import EngineFailed, Layer, Offload, OutOfMemory, Sleep
+from tests.scheduling.world import World, check_split, make_device, make_variant
 
 GRACE, QUEUE = 3, 12
 BUDGETS = {"cpu": 30, "cuda:0": 24, "cuda:1": 12, "intel-gpu:0": 16}
@@ -20,6 +20,21 @@ POLICIES = st.fixed_dictionaries(
         "idle_timeout": st.sampled_from([1000, 5, 0]),
         "replicas": st.sampled_from([None, 1, 2]),
     }
+)
+LAYERS = st.builds(
+    Layer, fixed=st.integers(1, 4), experts=st.integers(0, 6), per_token=st.integers(0, 1)
+)
+OFFLOADS = st.builds(
+    Offload,
+    layers=st.lists(LAYERS, min_size=3, max_size=8).map(tuple),
+    per_card=st.integers(0, 1),
+    host=st.just(Layer(fixed=1)),
+    first_card=st.just(Layer()),
+    staging=st.integers(0, 1),
+    gpu_layers=st.sampled_from([None, None, None, 2]),
+    cpu_experts=st.none(),
+    shares=st.sampled_from([(), (), (3, 1)]),
+    manual=st.sampled_from([False, False, True]),
 )
 VARIANTS = st.builds(
     make_variant,
@@ -37,6 +52,7 @@ VARIANTS = st.builds(
     sleep=st.sampled_from([Sleep(kinds=("cuda",), per_device=1, host=5), None]),
     context=st.just(6),
     least_context=st.just(2),
+    offload=st.none() | OFFLOADS,
 )
 
 
@@ -83,6 +99,8 @@ class CheckedWorld(World):
                 assert instance not in self.leases.values(), "a leased instance was put to sleep"
                 assert instance not in self.unfit
                 self.ready_at.pop(instance, None)
+                if instance.split and isinstance(command, m.Load):
+                    check_split(instance.variant.spec, instance)
                 before, self.held[instance] = self.held.get(instance, {}), dict(instance.claims)
                 for pool, size in instance.claims.items():
                     total = sum(claims.get(pool, 0) for claims in self.held.values())

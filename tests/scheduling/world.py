@@ -1,6 +1,7 @@
 """A scheduler with a hand-wound clock, and the bookkeeping that its shell would do."""
 
 import itertools
+from collections import Counter
 
 from infermux.scheduling import messages as m
 from infermux.scheduling.scheduler import Scheduler
@@ -88,3 +89,20 @@ class World:
     def refusal(self, *variants, **options):
         (error,) = self.refusals[self.ask(*variants, **options)].values()
         return error
+
+
+def check_split(spec, place):
+    """Each layer of an instance is in one place, and each device is charged for its own."""
+    split, offload = place.split, spec.offload
+    homes = ["cpu"] * split.cpu_layers
+    homes += [
+        d for d, count in zip(place.devices, split.gpu_layers, strict=True) for _ in range(count)
+    ]
+    held = Counter(dict.fromkeys(place.devices, offload.per_card), cpu=offload.host.fixed)
+    for at, (layer, home) in enumerate(zip(offload.layers, homes, strict=True)):
+        held[home] += layer.fixed + layer.per_slot * spec.slots + layer.per_token * place.context
+        held["cpu" if at < split.cpu_experts else home] += layer.experts
+    assert min(split.gpu_layers) > 0
+    assert spec.least_context <= place.context <= spec.context
+    assert all(place.claims[name] >= size for name, size in held.items())
+    return held

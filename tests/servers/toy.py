@@ -53,7 +53,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
-parser.add_argument("--port", type=int)
+parser.add_argument("--port", "--rest_port", type=int)
 parser.add_argument("--socket", "--uds", "--host")
 parser.add_argument("--fail")
 for switch in ("--never-ready", "--stubborn", "--list-devices"):
@@ -61,6 +61,8 @@ for switch in ("--never-ready", "--stubborn", "--list-devices"):
 flags, _ = parser.parse_known_args()
 if flags.list_devices:
     sys.exit(print(os.environ["DEVICES"].replace(";", "\n")))
+if "--verbose" in sys.argv:
+    sys.exit(os.environ.get("LOAD_LOG", "").replace(";", "\n"))
 print("starting with", *sys.argv[1:], flush=True)
 if flags.fail:
     sys.exit(flags.fail)

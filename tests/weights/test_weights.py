@@ -6,11 +6,9 @@ import json
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
-from urllib.parse import unquote, urlsplit
 
 import gguf
 import pytest
-from huggingface_hub import constants
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -22,10 +20,10 @@ from infermux.weights.library import obtain
 from infermux.weights.sources.blobs import sha256_of
 from infermux.weights.sources.source import HubSource, UrlSource, parse_source
 from tests import assets
-from tests.support import error_of, http_server, infermux, write_gguf
+from tests.support import error_of, infermux, write_gguf
+from tests.weights.hub import COMMIT
 
 FORMATS = ("openvino", "gguf", "safetensors")
-COMMIT = "c" * 40
 
 
 @pytest.mark.parametrize(
@@ -136,54 +134,6 @@ def test_a_damaged_header_is_read_or_refused(tmp_path_factory, changes):
         assert sum(tensor.size for tensor in read_header(path).tensors) <= len(data)
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A stand-in hub that serves the folders under `hub.root`, into an empty cache."""
-    state = SimpleNamespace(root=tmp_path / "hub", requests=[], fetched=[], status=None)
-    # The offset that each download starts at, and what happens to its bytes on the way.
-    state.offsets, state.spoil = [], lambda data: data
-
-    def entry(file):
-        found = {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": "0"}
-        lfs = {"oid": sha256_of(file), "size": found["size"], "pointerSize": 130}
-        return found | ({"lfs": lfs} if file.suffix != ".json" else {})
-
-    def handle(request):
-        path = unquote(urlsplit(request.path).path).removeprefix("/api/models")
-        state.requests.append(path)
-        _, org, name, action, revision, file = [*path.split("/", 5), "", "", ""][:6]
-        folder = state.root / org / name
-        if state.status:
-            return request.answer(state.status)
-        if name == "gated":
-            return request.answer(403, headers={"x-error-code": "GatedRepo"})
-        if not folder.is_dir():
-            return request.answer(404, headers={"x-error-code": "RepoNotFound"})
-        if revision not in ("", "main", COMMIT):
-            return request.answer(404, headers={"x-error-code": "RevisionNotFound"})
-        if action == "tree":
-            return request.answer(200, [entry(file) for file in folder.iterdir()])
-        if action != "resolve":
-            return request.answer(200, {"id": f"{org}/{name}", "sha": COMMIT})
-        data = (folder / file).read_bytes()
-        start = int(request.headers.get("range", "bytes=0-")[6:-1])
-        headers = {"x-repo-commit": COMMIT, "etag": f'"{sha256_of(folder / file)}"'}
-        headers["content-length"] = len(data) - start
-        if request.command == "GET":
-            state.fetched.append(file)
-            state.offsets.append(start)
-        return request.answer(206 if start else 200, state.spoil(data[start:]), headers)
-
-    with http_server(handle) as state.url:
-        monkeypatch.setattr(constants, "ENDPOINT", state.url)
-        template = state.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        for quant in ("Q4_K_M", "Q8_0"):
-            write_gguf(state.root / f"org/ggufs/m[1]-{quant}.gguf", quant=quant)
-        yield state
-
-
 def test_only_the_needed_file_is_fetched_and_then_no_network_is_used(hub, tmp_path, capsys):
     source = HubSource("org/ggufs", "q8_0")
     assert obtain(source, FORMATS, fetch=False) is None
@@ -230,12 +180,14 @@ def pull(hub, tmp_path):
 
 @pytest.mark.slow
 def test_an_interrupted_pull_resumes(hub, tmp_path):
-    hub.spoil = lambda data: data[: 500 if len(hub.offsets) < 3 else 0]
+    whole = write_gguf(hub.root / "org/ggufs/m[1]-Q4_K_M.gguf", tensors=300).stat().st_size
+    # The header arrives, and then the connection breaks for good at one place.
+    hub.spoil = lambda data: data[: max(len(data) - 1000, 0)]
     assert (cut := pull(hub, tmp_path)).returncode == 1
     assert "could not be downloaded" in cut.stderr
     hub.spoil = lambda data: data
     assert "is ready for llama-server" in pull(hub, tmp_path).stdout
-    assert hub.offsets == [0, 500, *[1000] * 5]
+    assert hub.offsets[-1] == whole - 1000
     (pulled,) = tmp_path.glob("cache/*/snapshots/*/*.gguf")
     assert pulled.read_bytes() == (hub.root / "org/ggufs" / pulled.name).read_bytes()
 
@@ -282,10 +234,11 @@ def test_another_architecture_is_refused_before_its_weights_are_fetched(hub):
 
 
 def test_a_download_that_cannot_fit_is_not_begun(hub, monkeypatch):
+    write_gguf(hub.root / "org/ggufs/m[1]-Q4_K_M.gguf", tensors=300)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
-    with pytest.raises(DiskError, match=r"disk is full.*needs 4 KiB"):
+    with pytest.raises(DiskError, match=r"disk is full.*needs \d+ KiB"):
         obtain(HubSource("org/ggufs"), FORMATS, fetch=True)
-    assert not hub.fetched
+    assert hub.offsets == [0], "only its header"
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from infermux.catalog.candidates import Devices, candidates_for
 from infermux.catalog.discovery import Remotes
 from infermux.catalog.entry import CatalogEntry
 from infermux.catalog.names import Names, Route
-from infermux.catalog.resolver import Resolver
+from infermux.catalog.resolver import HasCard, Resolver
 from infermux.catalog.tuning import tuned
 from infermux.config.schema import Config
 from infermux.config.tables import child_key, key_error
@@ -27,7 +27,14 @@ from infermux.registry import Plugins
 
 
 class Catalog:
-    def __init__(self, config: Config, plugins: Plugins, devices: Devices = tuple) -> None:
+    def __init__(
+        self,
+        config: Config,
+        plugins: Plugins,
+        devices: Devices = tuple,
+        has_card: HasCard | None = None,
+    ) -> None:
+        self._has_card = has_card
         self._plugins = plugins
         self._devices = devices
         self._ids = map(VariantId, itertools.count(1))
@@ -93,7 +100,7 @@ class Catalog:
             for name, model in config.models.items():
                 for key, variant in model.variants.items():
                     candidates = candidates_for(variant, key, config.base, plugins, self._devices)
-                    found[name].append(Resolver(name, variant, candidates, plugins))
+                    found[name].append(Resolver(name, variant, candidates, plugins, self._has_card))
         except ConfigError as error:
             raise ConfigError(f"{config.origin}: {error.cause}", error.remedy) from None
         return found

@@ -1,16 +1,19 @@
 """From what the user wrote to a `Variant`: its weights, and the engine that accepts them."""
 
+import asyncio
 import contextlib
 import functools
 import shutil
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from msgspec import Struct, structs
 
 from infermux.catalog.candidates import Candidates
 from infermux.config.schema import VariantConfig
-from infermux.core.engine import Capabilities, Engine, Variant, Weights, hosting_of
-from infermux.core.errors import InvalidModel, NotAccepted
+from infermux.core.builds import own_python, unavailable
+from infermux.core.engine import Engine, Variant, Weights, hosting_of
+from infermux.core.errors import InfermuxError, InvalidModel, NotAccepted
 from infermux.core.request import Modality
 from infermux.isolation.engine import Isolated, with_child
 from infermux.registry import Plugins
@@ -18,14 +21,31 @@ from infermux.runtime.threads import in_background
 from infermux.weights.companions import with_projector
 from infermux.weights.formats.finder import OtherFormat
 from infermux.weights.library import obtain
+from infermux.weights.sources.previews import Preview
 from infermux.weights.sources.progress import Progress
 from infermux.weights.sources.source import HubSource, UrlSource
+
+# Whether an engine can use a card of this machine, among any of a variant's `devices`.
+HasCard = Callable[[str, Collection[str]], bool]
+
+
+class _Seen(InfermuxError):
+    """Ends a download that was only to be looked at."""
+
+    files: dict[str, int]
+    variant: Variant | None
 
 
 class Resolver:
     def __init__(
-        self, model: str, config: VariantConfig, candidates: Candidates, plugins: Plugins
+        self,
+        model: str,
+        config: VariantConfig,
+        candidates: Candidates,
+        plugins: Plugins,
+        has_card: HasCard | None = None,
     ) -> None:
+        self._has_card = has_card
         self.model = model
         self.config = config
         self.engines = {engine.name: engine for engine, _ in candidates.engines}
@@ -46,7 +66,7 @@ class Resolver:
         return bool(config.python or config.options.get("command") or "PATH" in config.env)
 
     def unavailable(self, engine: Engine) -> str | None:
-        return None if self.own_program else engine.unavailable()
+        return None if self.own_program else unavailable(engine)
 
     def describe(self, options: Struct | None = None, weights: Weights | None = None) -> Variant:
         """The variant as an engine is first shown it."""
@@ -70,14 +90,26 @@ class Resolver:
     def engine_of(self, variant: Variant) -> Engine:
         """What opens a variant that `resolve` gave."""
         engine = self.engines[variant.engine]
-        origin = self._isolates(engine, variant.capabilities)
+        origin = self._isolates(engine, variant.capabilities.isolate, variant.python)
         return Isolated(engine, origin) if origin else engine
 
-    async def resolve(self, *, fetch: bool) -> Variant | None:
+    async def preview(self) -> tuple[dict[str, int], Variant | None] | None:
+        """The files that a download would fetch, and for a GGUF the variant that they would make.
+
+        None if there is nothing to download. Only a list of files and their headers are fetched.
+        """
+        try:
+            if isinstance(self._candidates.source, HubSource):
+                await self.resolve(fetch=False, looking=True)
+        except _Seen as seen:
+            return seen.files, seen.variant
+        return None
+
+    async def resolve(self, *, fetch: bool, looking: bool = False) -> Variant | None:
         """Without `fetch`, gives None rather than download or convert anything."""
         engines = self._candidates.engines
         try:
-            return await self._resolve_among(engines, fetch=fetch)
+            return await self._resolve_among(engines, fetch=fetch, looking=looking)
         except InvalidModel:
             # The best files were of no use, and the source may hold others that are.
             compiled = {each.name for each in self._plugins.formats if each.is_compiled}
@@ -89,7 +121,7 @@ class Resolver:
             ]
             if 0 < len(spare) < len(engines):
                 with contextlib.suppress(InvalidModel):
-                    return await self._resolve_among(spare, fetch=fetch)
+                    return await self._resolve_among(spare, fetch=fetch, looking=looking)
             raise
 
     @property
@@ -99,27 +131,50 @@ class Resolver:
         return isinstance(source, HubSource) and bool(source.tag)
 
     async def _resolve_among(
-        self, engines: list[tuple[Engine, Struct]], *, fetch: bool
+        self, engines: list[tuple[Engine, Struct]], *, fetch: bool, looking: bool
     ) -> Variant | None:
         reasons = {engine.name: self.unavailable(engine) for engine, _ in engines}
         if all(reasons.values()):
             raise NotAccepted(" ".join(_unavailable(*pair) for pair in reasons.items()))
         source, known = self._candidates.source, self._plugins.formats
+        loop = asyncio.get_running_loop()
+
+        def judge(preview: Preview) -> None:
+            seen = _Seen("")
+            seen.files, seen.variant = preview.files, None
+            if preview.weights:
+                choosing = self._choose(engines, reasons, preview.weights, None)
+                seen.variant = asyncio.run_coroutine_threadsafe(choosing, loop).result()
+            if looking:
+                raise seen
+
         weights: Weights | None = None
         if source is not None and not isinstance(source, UrlSource):
-            weights = await in_background(lambda: self._obtain(source, reasons, fetch=fetch))
-            if weights is None:
+            obtaining = functools.partial(
+                self._obtain, source, reasons, judge, fetch=fetch, looking=looking
+            )
+            if (weights := await in_background(obtaining)) is None:
                 return None
-            weights = await in_background(functools.partial(self._with_projector, weights))
-            engines = [pair for pair in engines if weights.format in pair[0].formats]
-            engines.sort(key=lambda pair: _preference(pair[0], weights.format))
         draft = None
         if small := self._candidates.draft:
             draft = await in_background(lambda: obtain(small, ["gguf"], fetch=fetch, known=known))
             if draft is None:
                 return None
             draft = structs.replace(draft, projector=None)
+        return await self._choose(engines, reasons, weights, draft)
 
+    async def _choose(
+        self,
+        engines: list[tuple[Engine, Struct]],
+        reasons: dict[str, str | None],
+        weights: Weights | None,
+        draft: Weights | None,
+    ) -> Variant:
+        """The best engine that accepts these weights."""
+        if weights:
+            found = weights = await in_background(functools.partial(self._with_projector, weights))
+            engines = [pair for pair in engines if found.format in pair[0].formats]
+            engines.sort(key=lambda pair: self._preference(pair[0], found.format))
         refusals, missing = [], []
         for engine, options in engines:
             if reason := reasons[engine.name]:
@@ -133,6 +188,10 @@ class Resolver:
         raise NotAccepted(" ".join(dict.fromkeys(refusals + missing)))
 
     async def _accepted_by(self, engine: Engine, variant: Variant) -> Variant:
+        if not variant.python and (self.config.isolation != "none" or engine.unavailable()):
+            variant = structs.replace(variant, python=own_python(engine))
+        if origin := self._isolates(engine, False, variant.python):
+            engine = Isolated(engine, origin)
         found = await engine.inspect(variant)
         if variant.draft and not found.drafts:
             raise InvalidModel(f"The {engine.name} engine takes no `draft`.", "Remove it.")
@@ -143,14 +202,19 @@ class Resolver:
             raise InvalidModel(f"It cannot use {' or '.join(kinds)}:", " ".join(reasons))
         allowed = found.modalities & (self.modalities or found.modalities)
         found = structs.replace(found, modalities=allowed)
-        if self._isolates(engine, found):
+        if self._isolates(engine, found.isolate, None):
             found = with_child(found)
         return structs.replace(variant, engine=engine.name, capabilities=found)
 
-    def _isolates(self, engine: Engine, found: Capabilities) -> str | None:
-        """Its origin, if it asks for a process of its own and the config doesn't object."""
-        wanted = found.isolate and hosting_of(engine) == "thread" and not self.config.isolation
+    def _isolates(self, engine: Engine, asks: bool, python: Path | None) -> str | None:
+        """Its origin, if it has another Python, or asks for a process and the config allows."""
+        wanted = (python or (asks and not self.config.isolation)) and hosting_of(engine) == "thread"
         return self._plugins.origins.get(engine.name) if wanted else None
+
+    def _preference(self, engine: Engine, weights_format: str) -> tuple[bool, int, bool, bool]:
+        rank = engine.formats.index(weights_format)
+        on_card = self._has_card and self._has_card(engine.name, self.config.devices)
+        return engine.last_resort, rank, not on_card, hosting_of(engine) == "server"
 
     def _with_projector(self, weights: Weights) -> Weights:
         if self.modalities == frozenset({"text"}):
@@ -159,7 +223,13 @@ class Resolver:
         return with_projector(weights, Path(named)) if named else weights
 
     def _obtain(
-        self, source: HubSource | Path, reasons: dict[str, str | None], *, fetch: bool
+        self,
+        source: HubSource | Path,
+        reasons: dict[str, str | None],
+        judge: Callable[[Preview], None],
+        *,
+        fetch: bool,
+        looking: bool,
     ) -> Weights | None:
         """Weights for an engine that is available. `reasons` says why each is not."""
 
@@ -172,6 +242,7 @@ class Resolver:
                 progress=self.progress,
                 sha256=self.config.sha256,
                 known=self._plugins.formats,
+                judge=judge if fetch or looking else None,
             )
 
         among = [self.engines[name] for name in reasons]
@@ -186,11 +257,6 @@ class Resolver:
                 return get(spare)
             missing = (_unavailable(e.name, why) for e in readers if (why := reasons[e.name]))
             raise NotAccepted(error.cause, " ".join((error.remedy, *missing))) from None
-
-
-def _preference(engine: Engine, weights_format: str) -> tuple[bool, int, bool]:
-    rank = engine.formats.index(weights_format)
-    return engine.last_resort, rank, hosting_of(engine) == "server"
 
 
 def _unavailable(engine: str, reason: str | None) -> str:

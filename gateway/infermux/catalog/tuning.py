@@ -5,6 +5,7 @@ import hashlib
 from msgspec import Struct, structs
 
 from infermux.config.schema import Config, VariantConfig
+from infermux.core.builds import unavailable
 from infermux.core.json_store import JsonStore
 from infermux.core.paths import state_dir
 from infermux.registry import Plugins
@@ -42,7 +43,7 @@ def tuned(config: Config, plugins: Plugins) -> tuple[Config, dict[tuple[str, str
         for key, variant in model.variants.items():
             winner = winners.get(tuning_key(config, variant))
             engine = plugins.engines.get(winner.engine) if winner else None
-            if winner and engine and (variant.engine or not engine.unavailable()):
+            if winner and engine and (variant.engine or not unavailable(engine)):
                 threads = variant.threads or winner.threads
                 variants[key] = structs.replace(variant, engine=winner.engine, threads=threads)
                 kinds[name, variant.name] = winner.device

@@ -9,6 +9,7 @@ from infermux.cli.bench import bench, tune
 from infermux.cli.chat import chat
 from infermux.cli.control import COMMANDS
 from infermux.cli.doctor import doctor
+from infermux.cli.engines import engines
 from infermux.cli.init import init
 from infermux.cli.launch import launch
 from infermux.cli.serve import serve
@@ -22,7 +23,7 @@ def cli() -> None:
     """One endpoint in front of every local inference engine."""
 
 
-for command in (serve, init, doctor, pull, convert, chat, launch, bench, tune, *COMMANDS):
+for command in (serve, init, doctor, engines, pull, convert, chat, launch, bench, tune, *COMMANDS):
     cli.add_command(command)
 
 

@@ -11,6 +11,7 @@ import rich_click as click
 
 from infermux.cli.choosing import changed, chosen, config_option, only_variant, variant_option
 from infermux.cli.display import plain, say, table
+from infermux.core.builds import unavailable
 from infermux.core.errors import ConfigError, DiskError
 from infermux.core.units import format_size
 
@@ -82,7 +83,7 @@ async def _choices(config: "Config") -> list["Config"]:
     await (fleet := Gateway(config, plugins).fleet).probe()
     for engine in plugins.engines.values():
         if variant.engine != engine.name and (
-            variant.engine or not engine.formats or engine.unavailable()
+            variant.engine or not engine.formats or unavailable(engine)
         ):
             continue
         usable = (

@@ -164,15 +164,22 @@ def client_options(function: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def client_command(show: Callable[[Any], None]) -> Callable[[Callable[..., Any]], click.Command]:
-    """A command whose function gets a `Client`, and whose result is shown or printed as JSON."""
+def client_command(
+    show: Callable[[Any], None], *, group: bool = False
+) -> Callable[[Callable[..., Any]], click.Command]:
+    """A command whose function gets a `Client`, and whose result is shown or printed as JSON.
+
+    A `group` runs only when none of its subcommands is named.
+    """
 
     def decorate(function: Callable[..., Any]) -> click.Command:
-        @click.command()
+        @(click.group(invoke_without_command=True) if group else click.command())
         @client_options
         @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
         @functools.wraps(function)
         def command(client: Client, as_json: bool, **own: Any) -> None:
+            if (context := click.get_current_context()) and context.invoked_subcommand:
+                return
             answer = function(client, **own)
             if as_json:
                 click.echo(json.dumps(answer, indent=2))

@@ -18,12 +18,6 @@ async def _devices(gateway: "Gateway") -> object:
     return reports.devices(gateway)
 
 
-async def _engines(gateway: "Gateway") -> object:
-    from infermux.service import reports
-
-    return reports.engines(gateway)
-
-
 async def _models(gateway: "Gateway") -> object:
     from infermux.service import reports
 
@@ -34,12 +28,6 @@ async def _models(gateway: "Gateway") -> object:
 def devices(client: Client) -> Any:
     """List the devices, their budgets, and the engines that can use each."""
     return client.call("devices", otherwise=_devices)
-
-
-@client_command(display.engines)
-def engines(client: Client) -> Any:
-    """List the engines, and why any cannot run."""
-    return client.call("engines", otherwise=_engines)
 
 
 @client_command(display.models)
@@ -100,4 +88,4 @@ def check(config_file: str | None) -> None:
     display.say(f"{client.config.origin} is valid, with {count} model{'s' * (count != 1)}.")
 
 
-COMMANDS = (check, devices, engines, models, ps, load, unload, explain)
+COMMANDS = (check, devices, models, ps, load, unload, explain)

@@ -11,7 +11,7 @@ _ACTIONS = {
     "use": "would use {}, which is loaded",
     "load": "would load {}",
     "wait": "would wait for {}",
-    "fetch": "would fetch {} first; its size and abilities are not known yet",
+    "fetch": "would fetch {} first",
 }
 
 
@@ -40,6 +40,17 @@ def _memory(claims: dict[str, int]) -> str:
     return ", ".join(f"{format_size(size)} on {name}" for name, size in claims.items() if size)
 
 
+def _split(place: Any) -> str | None:
+    """Where the layers are, for an instance or an explanation."""
+    if not (split := place.get("split")):
+        return None
+    counts = zip(split["gpu_layers"], place["devices"], strict=True)
+    parts = [f"{count} layers on {device}" for count, device in counts]
+    parts += [f"{split['cpu_layers']} layers in RAM"] * bool(split["cpu_layers"])
+    parts += [f"the experts of {split['cpu_experts']} in RAM"] * bool(split["cpu_experts"])
+    return ", ".join(parts)
+
+
 def devices(answer: Any) -> None:
     def row(item: Any) -> list[object]:
         device = item["device"]
@@ -59,6 +70,10 @@ def devices(answer: Any) -> None:
             say(f"{device['id']}: not for {engine}: {reason}")
     for probe, reason in answer["probe_errors"].items():
         say(f"The {probe} probe failed: {reason}")
+    for probe, notes in answer.get("probe_notes", {}).items():
+        say(f"The {probe} probe: {' '.join(notes)}")
+    if answer.get("advice"):
+        say(answer["advice"])
 
 
 def engines(answer: Any) -> None:
@@ -72,6 +87,8 @@ def engines(answer: Any) -> None:
     )
     table(("engine", "available", "reads", "devices"), rows)
     for engine in answer["engines"]:
+        if engine.get("installed"):
+            say(f"{engine['name']}: infermux installed {engine['installed']}")
         if engine["unavailable"]:
             say(f"{engine['name']}: {engine['unavailable']}")
         for device, reason in engine["refusals"].items():
@@ -107,6 +124,9 @@ def instances(answer: Any) -> None:
 
     headings = ("model", "variant", "engine", "state", "context", "requests", "idle", "memory")
     table(headings, map(row, answer["instances"]))
+    for instance in answer["instances"]:
+        if split := _split(instance):
+            say(f"{instance['model']}/{instance['variant']}: {split}")
     if answer["waiting"]:
         say(f"Requests waiting: {answer['waiting']}")
 
@@ -126,6 +146,10 @@ def explanation(answer: Any) -> None:
         "devices": ", ".join(answer["devices"]),
         "context": answer["context"],
         "memory": _memory(answer["memory"]),
+        "split": _split(answer),
+        "files": ", ".join(f"{n} ({_size(size)})" for n, size in answer.get("files", {}).items()),
+        "fits": {True: "yes", False: "no"}.get(answer.get("fits"))
+        or (answer["action"] == "fetch" and "not known until it has been fetched"),
     }
     for name, value in facts.items():
         if value:

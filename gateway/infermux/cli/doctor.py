@@ -14,6 +14,7 @@ import rich_click as click
 
 from infermux.cli.choosing import config_option
 from infermux.cli.display import say
+from infermux.core.builds import installation, unavailable
 from infermux.core.errors import ConfigError, InfermuxError
 from infermux.core.paths import cache_dir, state_dir
 from infermux.core.units import format_size
@@ -99,6 +100,9 @@ def _engines(gateway: "Gateway") -> Iterator[Finding]:
         if report.unavailable:
             yield Finding("absent", subject, report.unavailable)
             continue
+        if report.installed:
+            yield _managed(report.name, report.devices)
+            continue
         # A library that is installed may still fail to load, or crash as it does.
         for module, package in gateway.plugins.engines[report.name].libraries.items():
             try:
@@ -113,6 +117,18 @@ def _engines(gateway: "Gateway") -> Iterator[Finding]:
             )
 
 
+def _managed(engine: str, devices: list[str]) -> Finding:
+    from infermux.installing.folders import check
+
+    subject, found = f"engine {engine}", installation(engine)
+    assert found
+    try:
+        check(found)
+    except InfermuxError as error:
+        return Finding("broken", subject, f"{error.cause} Run `infermux engines install {engine}`.")
+    return Finding("ok", subject, f"{found.build.label}, on {', '.join(devices) or 'no device'}")
+
+
 def _devices(gateway: "Gateway") -> Iterator[Finding]:
     from infermux.fleet.inventory import DISABLED
     from infermux.service import reports
@@ -120,6 +136,10 @@ def _devices(gateway: "Gateway") -> Iterator[Finding]:
     found = reports.devices(gateway)
     for probe, reason in found.probe_errors.items():
         yield Finding("broken", f"probe {probe}", reason)
+    for probe, notes in found.probe_notes.items():
+        yield from (Finding("absent", f"probe {probe}", note) for note in notes)
+    if found.advice:
+        yield Finding("broken", "idle GPU", found.advice)
     for report in found.devices:
         subject = f"device {report.device.id}"
         if report.engines:
@@ -128,7 +148,7 @@ def _devices(gateway: "Gateway") -> Iterator[Finding]:
             )
         for engine, reason in report.refusals.items():
             # An engine that is missing altogether has a line of its own.
-            if not (report.engines and gateway.plugins.engines[engine].unavailable()):
+            if not (report.engines and unavailable(gateway.plugins.engines[engine])):
                 state: Literal["absent", "broken"] = (
                     "absent" if report.engines or reason == DISABLED else "broken"
                 )

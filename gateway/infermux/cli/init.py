@@ -2,15 +2,19 @@
 
 import asyncio
 import json
+import re
 import shlex
-from collections.abc import Iterator
+import sys
+from collections import Counter
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import rich_click as click
 
 from infermux.cli.display import plain, say
-from infermux.core.errors import ConfigError
+from infermux.cli.engines import install_engine
+from infermux.core.errors import ConfigError, InfermuxError
 from infermux.core.paths import user_config
 from infermux.core.units import format_size
 
@@ -23,6 +27,10 @@ _STARTER = """\
 [models.smol]
 source = "HuggingFaceTB/SmolLM2-135M-Instruct"
 """
+# The smallest recommended model, for the engine that is always there.
+_FOR_OPENVINO = "OpenVINO/gemma-4-E2B-it-int4-ov"
+_OLLAMA = "http://localhost:11434/v1"
+_INSTALL = re.compile(r"`infermux engines install ([\w-]+)`")
 
 
 @click.command()
@@ -46,12 +54,24 @@ def init(folders: tuple[Path, ...], output: Path | None, force: bool) -> None:
             seen.add(real)
             found[unused_name(one.name.lower(), found)] = one
     devices, variants = asyncio.run(_inspect(found))
+    if command := _install_command(devices, variants):
+        reason, engine = command
+        click.echo(plain(reason), err=True)
+        asks = not printing and sys.stdin.isatty() and sys.stderr.isatty()
+        if asks and click.confirm("Run it now?", default=True, err=True):
+            try:
+                install_engine(engine)
+            except InfermuxError as error:
+                click.echo(f"error: {error.message}", err=True)
+            devices, variants = asyncio.run(_inspect(found))
     usable = [name for name in found if not variants[name].problem]
     tables = (
         _table(name, found[name], variants[name])
         for name in sorted(found, key=lambda n: n not in usable)
     )
-    text = "\n".join([*_head(devices), *tables, *[_STARTER] * (not usable)])
+    text = "\n".join(
+        [*_head(devices), *tables, *[_STARTER] * (not usable), *_suggestion(devices, found)]
+    )
     if printing:
         click.echo(text, nl=False)
         return
@@ -63,6 +83,36 @@ def init(folders: tuple[Path, ...], output: Path | None, force: bool) -> None:
     flag = "" if output == user_config() else f" --config {shlex.quote(str(output))}"
     counts = f"{len(usable)} of the {len(found)} models found"
     say(f"Wrote {output}, with {counts}. Run `infermux serve{flag}`.")
+
+
+def _install_command(
+    devices: "Devices", variants: dict[str, "VariantReport"]
+) -> tuple[str, str] | None:
+    """A sentence that names it, and its engine: for an idle card, or else for most models."""
+    if devices.advice:
+        return devices.advice, _INSTALL.findall(devices.advice)[0]
+    named = Counter(e for v in variants.values() for e in _INSTALL.findall(v.problem or "")[:1])
+    for engine, count in named.most_common(1):
+        what = f"No installed engine reads {count} of the models found."
+        return f"{what} Run `infermux engines install {engine}`.", engine
+    return None
+
+
+def _suggestion(devices: "Devices", found: Collection[str]) -> Iterator[str]:
+    from infermux.config.recommended import recommended
+
+    row = recommended([report.device for report in devices.devices])
+    cards = {report.device.kind for report in devices.devices} - {"cpu", "npu", "adb"}
+    source, needs = row.source, " It needs llamacpp or llama-server."
+    if not row.memory and cards <= {"intel-gpu"}:
+        source, needs = _FOR_OPENVINO, ""
+    if row.name not in found:
+        # With only a CPU it is slow, and so is left for the user to choose.
+        off = "" if cards else "# "
+        yield (
+            f"# Recommended for this machine, and fetched when a request first names it.{needs}\n"
+            f'{off}[models."{row.name}"]\n{off}source = "{source}"\n'
+        )
 
 
 def _keys(found: "Found") -> dict[str, str]:
@@ -105,6 +155,9 @@ def _table(name: str, found: "Found", variant: "VariantReport") -> str:
         f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in _keys(found).items()
     ]
     if variant.problem:
+        if found.origin == "Ollama":
+            remote = f'{{ source = "{_OLLAMA}", options.model = {json.dumps(found.name)} }}'
+            lines.append(f"While Ollama runs, this would serve it instead: variants = [{remote}]")
         return "".join(
             f"# {line}\n" for line in (plain(f"From {found.origin}. {variant.problem}"), *lines)
         )

@@ -72,6 +72,7 @@ def _config(sources: tuple[str, ...], config_file: str | None, flags: "Flags") -
 
 
 async def _run(server: "Server", *, needs_one: bool) -> int:
+    from infermux.fleet.advice import for_idle_cards
     from infermux.system.allocator import collect_regularly
 
     def stop() -> None:
@@ -96,6 +97,8 @@ async def _run(server: "Server", *, needs_one: bool) -> int:
         keyed = bool(settings.api_keys or settings.admin_keys) and not settings.allow_anonymous
         click.echo(_banner(server.url, list(gateway.catalog.models), example, keyed))
         sys.stdout.flush()
+        if advice := for_idle_cards(gateway.fleet.inventory):
+            click.echo(f"note: {advice}", err=True)
         return True
 
     loop.on_interrupt(stop)

@@ -8,8 +8,10 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import rich_click as click
 
+from infermux.cli import display
 from infermux.cli.choosing import chosen, config_option, only_variant, variant_option
 from infermux.cli.display import say
 from infermux.core.errors import ConfigError, InfermuxError, InvalidModel
@@ -40,30 +42,47 @@ def pull(model: str, config_file: str | None, variant: str | None) -> None:
     for config in chosen(config_file, model, variant):
         name, one = only_variant(config)
         try:
-            say(f"{name}/{one.name}: {_pull(config)}")
+            say(f"{name}/{one.name}: {asyncio.run(_pull(config))}")
         except InfermuxError as error:
             click.echo(f"error: {name}/{one.name}: {error.message}", err=True)
             failed = True
     raise SystemExit(failed)
 
 
-def _pull(config: "Config") -> str:
-    from infermux.catalog.catalog import Catalog
+async def _pull(config: "Config") -> str:
     from infermux.registry import Plugins
+    from infermux.service.explain import Question, explain
+    from infermux.service.gateway import Gateway
+    from infermux.weights.metadata import sizes_of
     from infermux.weights.sources import hub
     from infermux.weights.sources.source import HubSource, parse_source
 
-    (entry,) = Catalog(config, Plugins()).entries()
+    gateway = Gateway(config, Plugins())
+    (entry,) = gateway.catalog.entries()
     if not any(set(engine.formats) - {"url"} for engine in entry.resolver.engines.values()):
         return "it has nothing to fetch."
     if isinstance(source := parse_source(entry.config.source, config.base), HubSource):
         for name in hub.drop_damaged(source):
             say(f"{name} was damaged, and has been removed.")
-    variant = asyncio.run(entry.resolve())
-    weights = variant.weights
-    assert weights
-    size = format_size(sum(file.stat().st_size for file in weights.files))
-    return f"{weights.path} ({weights.format}, {size}) is ready for {variant.engine}."
+    await gateway.fleet.probe()
+
+    async def say_what_would_run() -> bool:
+        """False if that shows only once it has been fetched."""
+        answer = await explain(gateway, Question(entry.model))
+        if told := answer.fits is not None or entry.variant is not None:
+            display.explanation(msgspec.json.decode(msgspec.json.encode(answer)))
+        return told
+
+    # One that does not fit is still fetched, since it may be for another machine.
+    told = await say_what_would_run()
+    variant = await entry.resolve()
+    if not told:
+        await say_what_would_run()
+    assert variant.weights
+    size = format_size(sum(sizes_of(variant.weights).values()))
+    return (
+        f"{variant.weights.path} ({variant.weights.format}, {size}) is ready for {variant.engine}."
+    )
 
 
 @click.command()

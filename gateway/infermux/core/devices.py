@@ -5,7 +5,7 @@ from typing import Protocol
 from msgspec import Struct
 
 CPU = "cpu"
-DEVICE_KINDS = (CPU, "cuda", "rocm", "intel-gpu", "npu", "metal", "adb")
+DEVICE_KINDS = (CPU, "cuda", "rocm", "intel-gpu", "npu", "metal", "vulkan", "adb")
 
 
 class Device(Struct, frozen=True, kw_only=True):
@@ -47,4 +47,5 @@ class DeviceProbe(Protocol):
         """The devices that are there now. Called every few seconds, on a thread.
 
         Return none where the hardware is absent. Raise to say why hardware cannot be used.
+        A probe that returns only some of its hardware lists why in an attribute, `notes`.
         """

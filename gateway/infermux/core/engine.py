@@ -12,6 +12,7 @@ from msgspec import Struct
 from infermux.core.devices import CPU, Device
 from infermux.core.errors import EngineFailed, InvalidRequest
 from infermux.core.events import Event
+from infermux.core.offload import Offload, Split
 from infermux.core.operations import Task
 from infermux.core.request import Feature, Modality, Request
 
@@ -57,6 +58,8 @@ class MemoryEstimate(Struct, frozen=True, kw_only=True):
     # What else it gains on a CPU after its first reply. This is added to the figure that is seen.
     # The other fields must allow for it already.
     cpu_growth: int = 0
+    # Mapped bytes that it is done with once it has repacked them. They are taken from that figure.
+    cpu_reclaimable: int = 0
 
 
 class Sleep(Struct, frozen=True, kw_only=True):
@@ -93,6 +96,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     forward: frozenset[str] = frozenset()
     # True if it should get a process of its own, unless the config says `isolation = "none"`.
     isolate: bool = False
+    # Its layers, if some of them can stay in system memory when the cards are too small.
+    offload: Offload | None = None
 
 
 class Variant(Struct, frozen=True, kw_only=True):
@@ -144,6 +149,8 @@ class Placement(Struct, frozen=True, kw_only=True):
     # The CPU threads that it may use.
     threads: int = 1
     snapshots: SnapshotBudget = SnapshotBudget()
+    # For a variant with an `Offload`, unless all of it is on one device.
+    split: Split | None = None
 
 
 class Model(Protocol):

@@ -1,4 +1,4 @@
-"""Where infermux keeps things. `INFERMUX_HOME` moves caches and state."""
+"""Where infermux keeps things. `INFERMUX_HOME` moves caches, state and engines."""
 
 import os
 from pathlib import Path
@@ -17,6 +17,13 @@ def state_dir(*parts: str) -> Path:
     """A folder for what the gateway has learned. It may not exist yet."""
     home = os.environ.get("INFERMUX_HOME")
     root = Path(home).expanduser() / "state" if home else platformdirs.user_state_path("infermux")
+    return root.absolute().joinpath(*parts)
+
+
+def data_dir(*parts: str) -> Path:
+    """A folder for what the user has installed. It may not exist yet."""
+    home = os.environ.get("INFERMUX_HOME")
+    root = Path(home).expanduser() if home else platformdirs.user_data_path("infermux")
     return root.absolute().joinpath(*parts)
 
 

@@ -27,6 +27,7 @@ from infermux.fleet.cores import Cores
 from infermux.fleet.inventory import DISABLED, Inventory
 from infermux.fleet.measurements import measurements, variant_key
 from infermux.fleet.meter import MemoryMeter
+from infermux.fleet.shortfalls import Shortfalls
 from infermux.fleet.specs import policy_of, spec_of
 from infermux.isolation.engine import Isolated
 from infermux.observability.journal import Journal
@@ -65,7 +66,7 @@ class Fleet:
         # Weak, so that a variant that has left the config is freed after its last request.
         self._entries: WeakValueDictionary[VariantId, CatalogEntry] = WeakValueDictionary()
         self._scheduled: WeakKeyDictionary[CatalogEntry, ScheduledVariant] = WeakKeyDictionary()
-        self._measurements = measurements()
+        self._measurements, self._shortfalls = measurements(), Shortfalls()
         self._meter = MemoryMeter(self.scheduler, inventory, self.probe)
         # What other programs held on each device at the last probe.
         self._others: dict[str, int] = {}
@@ -86,15 +87,18 @@ class Fleet:
     def register(self, entry: CatalogEntry, variant: Variant) -> ScheduledVariant:
         """Tell the scheduler of a variant that has been resolved, unless it knows of it."""
         if (scheduled := self._scheduled.get(entry)) is None:
-            spec, policy = self._spec(entry, variant), policy_of(entry.config)
-            scheduled = ScheduledVariant(
-                entry.id, _label(entry), spec, policy, retired=entry.retired
-            )
-            if spec.memory.measurable:
-                key = variant_key(variant, entry.resolver.engine_of(variant), spec)
+            scheduled = self.unregistered(entry, variant)
+            key = variant_key(variant, entry.resolver.engine_of(variant), scheduled.spec)
+            if scheduled.spec.memory.measurable:
                 scheduled.learned = dict(self._measurements.entries.get(key, {}))
+            scheduled.withheld = self._shortfalls.withheld(key, self.inventory.devices())
             self._scheduled[entry], self._entries[entry.id] = scheduled, entry
         return scheduled
+
+    def unregistered(self, entry: CatalogEntry, variant: Variant) -> ScheduledVariant:
+        """The scheduler's view of a variant, for a dry run."""
+        spec, policy = self._spec(entry, variant), policy_of(entry.config)
+        return ScheduledVariant(entry.id, _label(entry), spec, policy, retired=entry.retired)
 
     async def resolve_local(self, entries: Iterable[CatalogEntry]) -> None:
         """Register the variants that need no download. One that is broken stays unresolved."""
@@ -199,6 +203,7 @@ class Fleet:
             slots=spec.slots,
             threads=entry.config.threads or self.cores.count,
             snapshots=self.snapshots,
+            split=instance.split,
         )
         await self._meter.loading(instance)
         route = entry.model, entry.name, variant.engine
@@ -220,6 +225,8 @@ class Fleet:
                 if (lines := getattr(model, "process_log", None)) is not None:
                     stack.callback(setattr, self.journal.follow(route, lines), "running", False)
                 await self._meter.loaded(instance)
+                if scheduled.retries:
+                    await asyncio.to_thread(self._keep_shortfalls, entry, variant, placement)
                 yield model
                 self._meter.working(instance)
         except Exception as error:
@@ -235,6 +242,12 @@ class Fleet:
         )
         self.metrics.unloads.labels(*route, instance.leaving or "died").inc()
         log.info("unloaded", variant=scheduled.name, device=where, reason=instance.leaving)
+
+    def _keep_shortfalls(self, entry: CatalogEntry, variant: Variant, placement: Placement) -> None:
+        scheduled = self._scheduled[entry]
+        key = variant_key(variant, entry.resolver.engine_of(variant), scheduled.spec)
+        for device in placement.devices:
+            self._shortfalls.note(key, device, scheduled.withheld.get(device.id, 0))
 
     @contextlib.contextmanager
     def _guarded(
@@ -293,7 +306,7 @@ class Fleet:
             return
         context = memory.per_token * (instance.context or 0)
         if instance.kind == CPU:
-            size += memory.cpu_growth + context * memory.lazy_context
+            size += memory.cpu_growth + context * memory.lazy_context - memory.cpu_reclaimable
         # A mixture of experts has touched only some of its mapped weights by now.
         files = variant.weights.files if variant.weights else ()
         with contextlib.suppress(OSError):

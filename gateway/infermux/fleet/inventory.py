@@ -1,12 +1,13 @@
 """The devices that the probes see, with their budgets and which engines can use them."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import structlog
 from msgspec import Struct, structs
 
 from infermux.config.schema import DeviceConfig
+from infermux.core.builds import installation, own_python
 from infermux.core.devices import CPU, Device, DeviceProbe
 from infermux.core.engine import Engine
 from infermux.registry import Plugins
@@ -30,7 +31,7 @@ class KnownDevice(Struct, frozen=True):
 
 class Inventory:
     def __init__(self, plugins: Plugins) -> None:
-        self._plugins = plugins
+        self.plugins = plugins
         self.known: dict[str, KnownDevice] = {}
         # Why a probe failed, by probe.
         self.errors: dict[str, str] = {}
@@ -38,14 +39,14 @@ class Inventory:
         self._probing: dict[int, asyncio.Task[None]] = {}
         # A card keeps its id while the gateway runs, even if one before it vanishes.
         self._ids: dict[str, str] = {}
-        self._refusals: dict[tuple[str, str], str | None] = {}
+        self._refusals: dict[tuple[str, str, object], str | None] = {}
         self._refreshing = asyncio.Lock()
 
     async def refresh(self, settings: Mapping[str, DeviceConfig]) -> None:
         async with self._refreshing:
             asked = {
                 index: asyncio.create_task(self._probe(index, probe))
-                for index, probe in enumerate(self._plugins.probes)
+                for index, probe in enumerate(self.plugins.probes)
                 if index not in self._probing or self._probing[index].done()
             }
             self._probing |= asked
@@ -102,7 +103,7 @@ class Inventory:
         share = SYSTEM_SHARE if device.kind == CPU else 1 if device.shared else CARD_SHARE
         budget = int(device.memory * share) if setting.memory is None else int(setting.memory)
         refusals = {}
-        for engine in self._plugins.engines.values():
+        for engine in self.plugins.engines.values():
             if device.kind in engine.device_kinds:
                 reason = DISABLED if not setting.enabled else None
                 if reason := reason or await self._refusal(engine, device):
@@ -110,7 +111,12 @@ class Inventory:
         return KnownDevice(device, min(budget, device.memory), refusals, setting.enabled)
 
     async def _refusal(self, engine: Engine, device: Device) -> str | None:
-        key = engine.name, device.id
+        installed = installation(engine.name)
+        if installed and own_python(engine):
+            suits = device.kind in installed.build.kinds
+            return None if suits else f"{installed.build.label} does not run on it."
+        # An engine may be installed or removed while the gateway runs.
+        key = engine.name, device.id, installed
         if key not in self._refusals:
             try:
                 self._refusals[key] = engine.unavailable() or await engine.refuses(device)
@@ -119,13 +125,23 @@ class Inventory:
                 return f"it could not be asked ({error})."
         return self._refusals[key]
 
+    def notes(self) -> dict[str, list[str]]:
+        """Why hardware that is there is not among the devices, by probe."""
+        found = {probe.name: list(getattr(probe, "notes", ())) for probe in self.plugins.probes}
+        return {name: notes for name, notes in found.items() if notes}
+
     def devices(self) -> list[Device]:
         return [known.device for known in self.known.values()]
+
+    def has_card_for(self, engine: str, wanted: Collection[str]) -> bool:
+        """Whether it can use a device other than the CPU, among any `wanted` kinds and ids."""
+        cards = (d for d in self.devices() if d.kind != CPU and engine in self.engines_for(d.id))
+        return any(not wanted or card.id in wanted or card.kind in wanted for card in cards)
 
     def engines_for(self, name: str) -> list[str]:
         """The engines that can use a device."""
         known = self.known[name]
-        engines = self._plugins.engines.values()
+        engines = self.plugins.engines.values()
         able = (engine.name for engine in engines if known.device.kind in engine.device_kinds)
         return [engine for engine in able if engine not in known.refusals]
 

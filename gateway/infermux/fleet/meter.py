@@ -29,7 +29,7 @@ class MemoryMeter:
 
     async def loading(self, instance: Instance) -> None:
         self.working(instance)
-        if instance.devices and instance.variant.spec.memory.measurable:
+        if instance.devices and instance.variant.spec.memory.measurable and not instance.split:
             await self._refresh(instance)
             self._begin(instance, 0)
 

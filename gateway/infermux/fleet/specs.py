@@ -48,4 +48,6 @@ def spec_of(
         sleep=capabilities.sleep,
         own_program=entry.resolver.own_program,
         saves_state=snapshots and capabilities.saves_state,
+        offload=capabilities.offload if config.memory is None else None,
+        ordered=bool(named or best_kind),
     )

@@ -2,15 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
-from infermux.core.errors import ContextLengthExceeded, InfermuxError, NoDevice
-from infermux.scheduling.ledger import Ledger
+from infermux.core.devices import CPU
+from infermux.core.errors import ContextLengthExceeded, InfermuxError, ModelTooLarge, NoDevice
+from infermux.scheduling.ledger import Ledger, Tier, Tiers
+from infermux.scheduling.offload import can_split, division, place_split
 from infermux.scheduling.placement import Promises, place, still_works, wake
-from infermux.scheduling.sizing import Layout, lay_out, why_no_room
+from infermux.scheduling.sizing import lay_out, why_no_room
 from infermux.scheduling.state import Instance, Plan, ScheduledVariant, Ticket
 
 # Loads that nobody is waiting for back off this many times longer after a failure.
 _BACKGROUND_PATIENCE = 10
+# All on one tier; split in the room that evicting gives; or split beside the models at work.
+_Way = Literal["whole", "split", "beside"]
 
 
 @dataclass(slots=True)
@@ -83,9 +88,8 @@ def has_slot(instance: Instance) -> bool:
 
 
 def preference(instance: Instance) -> int:
-    """Where the instance's kind of device stands in its variant's list."""
-    kinds = [name.partition(":")[0] for name in instance.variant.spec.devices]
-    return kinds.index(instance.kind) if instance.kind in kinds else len(kinds)
+    """Lower for an instance on better devices. The CPU's is last among equals."""
+    return 2 * instance.tier + (instance.kind == CPU)
 
 
 def _pick(instances: list[Instance], ticket: Ticket) -> Instance:
@@ -100,7 +104,7 @@ def _plan_for(
     variant: ScheduledVariant, tokens: int, ticket: Ticket, ledger: Ledger, promises: Promises
 ) -> Plan | InfermuxError | None:
     """A plan for a new instance; None to wait behind older requests; or why it cannot be."""
-    tiers = ledger.tiers(variant.spec.build, variant.spec.devices)
+    tiers = ledger.tiers_of(variant.spec)
     if isinstance(tiers, NoDevice):
         return tiers
     if older := promises.plans.get(variant):
@@ -114,20 +118,24 @@ def _plan_for(
     failures: list[InfermuxError] = []
     small = [variant.spec.window(i.context) for i in variant.instances if not i.holds(tokens)]
     blocked, possible, kept = None, False, ticket.plan
-    for kind, devices in tiers.items():
+    for tier, way in _attempts(variant, tiers):
         # Judged by its arrival, or a request would evict its own fallback to try this again.
-        if (backoff := variant.backoff.get(kind)) and ticket.arrived < backoff.until:
-            failures.insert(0, backoff.error)
-        elif (layout := lay_out(variant, kind, devices, ledger)) is None:
-            failures.append(why_no_room(variant, kind, devices, ledger))
-        elif tokens >= (window := variant.spec.window(layout.context)):
-            small.append(window)
+        if (backoff := variant.backoff.get(tier.kind)) and ticket.arrived < backoff.until:
+            failures = [backoff.error, *(e for e in failures if e is not backoff.error)]
+            continue
+        plan = _attempt(variant, tier, way, tokens, ledger, promises)
+        if isinstance(plan, Plan) and not plan.blocked:
+            return plan
+        if way == "beside":
+            continue
+        if isinstance(plan, InfermuxError):
+            # Where it can be split, that attempt has the last word.
+            failures += [plan] * (way == "split" or not can_split(variant.spec, tier))
+        elif isinstance(plan, int | float):
+            small.append(plan)
         else:
-            plan = place(variant, kind, layout, ledger, promises, tokens)
-            if plan and not plan.blocked:
-                return plan
-            ours = kept and kept.variant is variant and kept.kind == kind
-            if kept and ours and still_works(kept, devices, ledger, promises):
+            ours = kept and kept.variant is variant and kept.kind == tier.kind
+            if kept and ours and still_works(kept, tier.devices, ledger, promises):
                 plan = blocked = kept
             blocked = blocked or plan
             # With no promise in the way, only the variant's own pinned instance can be.
@@ -144,25 +152,69 @@ def _plan_for(
     return type(first)(" ".join(map(str, failures))) if others else first
 
 
+def _attempts(variant: ScheduledVariant, tiers: Tiers) -> Iterator[tuple[Tier, _Way]]:
+    """Any card that holds it whole, then a split, and only then the CPU or a shared device."""
+    spec, cards = variant.spec, list[Tier]()
+    # A pinned instance would never leave, to load again with more room.
+    beside = not variant.policy.pinned and any(tier.kind == CPU for tier in tiers)
+    for tier in (*tiers, None):
+        if tier is None or not can_split(spec, tier):
+            yield from ((card, "split") for card in cards)
+            yield from ((card, "beside") for card in cards if beside)
+            cards = []
+        else:
+            cards.append(tier)
+        if tier and not (cards and spec.offload and spec.offload.manual):
+            yield tier, "whole"
+
+
+def _attempt(
+    variant: ScheduledVariant,
+    tier: Tier,
+    way: _Way,
+    tokens: int,
+    ledger: Ledger,
+    promises: Promises,
+) -> Plan | InfermuxError | float | None:
+    """A plan; why it cannot fit; its window, if that is too small; or None for room promised."""
+    spec = variant.spec
+    if way == "whole":
+        if (layout := lay_out(variant, tier, ledger)) is None:
+            return why_no_room(variant, tier, ledger)
+        if tokens >= (window := spec.window(layout.context)):
+            return window
+        return place(variant, tier, layout, ledger, promises, tokens)
+    beside = promises if way == "beside" else None
+    found = division(variant, tier, ledger, tokens, beside)
+    if not (found := found or division(variant, tier, ledger, 0, beside)):
+        error = why_no_room(variant, tier, ledger)
+        if isinstance(error, ModelTooLarge):
+            how = "with its offload options" if spec.offload and spec.offload.manual else "either"
+            return ModelTooLarge(f"{error.cause} No split fits {how}.", error.remedy)
+        return error
+    if tokens >= (window := spec.window(found.context)):
+        return window
+    return place_split(variant, tier, found, ledger, promises)
+
+
 def windows(variant: ScheduledVariant, ledger: Ledger) -> list[int]:
-    """The windows of the variant's instances, and the largest that each kind of device allows."""
+    """The windows of the variant's instances, and the largest that each tier allows."""
+    spec, tiers = variant.spec, ledger.tiers_of(variant.spec)
     found = [instance.context for instance in variant.instances if not instance.leaving]
-    found += [layout.context for layout in _layouts(variant, ledger)]
-    return [int(variant.spec.window(context)) for context in found if context]
-
-
-def _layouts(variant: ScheduledVariant, ledger: Ledger) -> Iterator[Layout]:
-    tiers = ledger.tiers(variant.spec.build, variant.spec.devices)
-    for kind, devices in () if isinstance(tiers, NoDevice) else tiers.items():
-        if layout := lay_out(variant, kind, devices, ledger):
-            yield layout
+    for tier, way in () if isinstance(tiers, NoDevice) else _attempts(variant, tiers):
+        if way == "whole" and (layout := lay_out(variant, tier, ledger)):
+            found.append(layout.context)
+        elif way == "split":
+            divisions = (division(variant, tier, ledger, n) for n in (0, spec.context or 0))
+            found += [one.context for one in divisions if one]
+    return [int(spec.window(context)) for context in found if context]
 
 
 def growth(
     variant: ScheduledVariant, crowded: bool, ledger: Ledger, promises: Promises, now: float
 ) -> Plan | None:
-    """One more instance that evicts nothing: on a better kind of device, or as a replica."""
-    tiers = ledger.tiers(variant.spec.build, variant.spec.devices)
+    """One more instance that evicts nothing: on a better tier, or as a replica."""
+    tiers = ledger.tiers_of(variant.spec)
     if isinstance(tiers, NoDevice) or variant.retired or variant in promises.plans:
         return None
     if len(tiers) == 1 and not crowded:
@@ -171,18 +223,22 @@ def growth(
     if not live or any(instance.state == "loading" for instance in live):
         return None
     replicate = crowded and len(live) < (variant.policy.replicas or len(ledger.devices))
-    better = True
-    for kind, devices in tiers.items():
-        better = better and all(instance.kind != kind for instance in live)
+    better, used = True, {name for instance in live for name in instance.devices}
+    for tier, way in _attempts(variant, tiers):
+        ours = any(device.id in used for device in tier.devices)
+        better = better and not ours and bool(tier.devices)
         if not (better or replicate):
             return None
-        backoff = variant.backoff.get(kind)
-        if backoff and now < backoff.until + _BACKGROUND_PATIENCE * backoff.delay:
+        backoff = variant.backoff.get(tier.kind)
+        if way == "beside" or (
+            backoff and now < backoff.until + _BACKGROUND_PATIENCE * backoff.delay
+        ):
             continue
-        if not better and (not devices or not (variant.spec.named or kind == live[0].kind)):
+        if not better and (not tier.devices or not (variant.spec.named or ours)):
             continue
-        layout = lay_out(variant, kind, devices, ledger)
-        plan = layout and place(variant, kind, layout, ledger, promises)
-        if plan and not plan.victims and ledger.fits(plan.claims):
-            return plan
+        # A replica that is half on the CPU would only slow the others.
+        if way == "whole" or better:
+            plan = _attempt(variant, tier, way, 0, ledger, promises)
+            if isinstance(plan, Plan) and not plan.victims and ledger.fits(plan.claims):
+                return plan
     return None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from operator import attrgetter, itemgetter
 
 from infermux.core.devices import CPU
-from infermux.scheduling.ledger import Ledger
+from infermux.scheduling.ledger import Ledger, Tier
 from infermux.scheduling.sizing import Layout, claims_on, usable
 from infermux.scheduling.state import DeviceBudget, Instance, Plan, ScheduledVariant, Ticket
 
@@ -13,6 +13,10 @@ from infermux.scheduling.state import DeviceBudget, Instance, Plan, ScheduledVar
 _Candidate = tuple[tuple[int, float], Sequence[tuple[int, DeviceBudget]], int | None, int]
 _RANK = attrgetter("rank")
 _NO_VICTIM = (-1, 0.0)
+# A longer prompt moves the model to a card with more room.
+_ENOUGH_CONTEXT = 8192
+# Cards that are sold as one size differ a little.
+_ALIKE = 0.95
 
 
 class Promises:
@@ -48,17 +52,20 @@ class Promises:
 
 def place(
     variant: ScheduledVariant,
-    kind: str,
+    tier: Tier,
     layout: Layout,
     ledger: Ledger,
     promises: Promises,
     tokens: int = 0,
 ) -> Plan | None:
     """The least disruptive plan, or None if older requests have been promised the room."""
+    kind = tier.kind
     if not layout.cards:
         return Plan(variant, kind, (), layout.context, {}, [])
     # Devices that the config lists by id are preferred in its order.
     listed = variant.spec.devices
+    by_id = any(device.id in listed for device in tier.devices)
+    scarce = None if by_id else _last_large_card(tier, ledger)
     best, best_cost = None, None
     for floor, rooms, context, size in _device_sets(layout, ledger):
         if best_cost and floor > best_cost[0]:
@@ -67,14 +74,16 @@ def place(
             continue
         devices = tuple([device.id for _, device in rooms])
         claims = claims_on(variant, size, rooms)
-        victims = _victims(variant, kind, devices, claims, ledger, promises)
+        victims = victims_for(variant, kind, devices, claims, ledger, promises)
         if victims is None:
             continue
         first = ledger.pools[devices[0]]
-        # The dearest victim decides. Then come the larger window, the emptier card, and the tighter
-        # fit, which keeps large cards for large models.
+        # The dearest victim decides. Then come a window that will do, keeping a large card for a
+        # large model, the larger window, the emptier card, and the tighter fit.
         cost = (
             max(map(_RANK, victims)) if victims else _NO_VICTIM,
+            -min(context or 0, _ENOUGH_CONTEXT),
+            scarce in devices,
             -(context or 0),
             listed.index(devices[0]) if devices[0] in listed else len(listed),
             len(first.instances),
@@ -82,17 +91,28 @@ def place(
         )
         if best_cost is None or cost < best_cost:
             best, best_cost = Plan(variant, kind, devices, context, claims, victims), cost
+            best.tier = tier.rank
     return best
+
+
+def _last_large_card(tier: Tier, ledger: Ledger) -> str | None:
+    """The one card of the largest size that is empty, or the only one that there is."""
+    size = max(device.budget for device in tier.devices) * _ALIKE
+    large = [device.id for device in tier.devices if device.budget >= size]
+    if len(large) == len(tier.devices):
+        return None
+    left = [name for name in large if not ledger.pools[name].instances] or large
+    return left[0] if len(left) == 1 else None
 
 
 def wake(sleeper: Instance, ledger: Ledger, promises: Promises) -> Plan | None:
     """The plan that gives a sleeping instance its memory back."""
     variant, kind, devices = sleeper.variant, sleeper.kind, sleeper.devices
     claims = dict(sleeper.yielded)
-    victims = _victims(variant, kind, devices, claims, ledger, promises, sleeper)
+    victims = victims_for(variant, kind, devices, claims, ledger, promises, sleeper)
     if victims is None or sleeper in promises.taken:
         return None
-    return Plan(variant, kind, devices, sleeper.context, claims, victims, sleeper)
+    return Plan(variant, kind, devices, sleeper.context, claims, victims, sleeper, sleeper.split)
 
 
 def sleeping_claims(
@@ -147,7 +167,7 @@ def _device_sets(layout: Layout, ledger: Ledger) -> list[_Candidate]:
     return found
 
 
-def _victims(
+def victims_for(
     variant: ScheduledVariant,
     kind: str,
     devices: tuple[str, ...],

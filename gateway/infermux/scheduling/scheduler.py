@@ -10,6 +10,7 @@ from infermux.core.errors import EngineFailed, InfermuxError, OutOfMemory, Queue
 from infermux.scheduling import messages as m
 from infermux.scheduling.decision import Decision, decide, growth, has_slot, preference
 from infermux.scheduling.ledger import Ledger
+from infermux.scheduling.offload import is_cramped, retries_with_less
 from infermux.scheduling.placement import Promises, sleeping_claims
 from infermux.scheduling.state import Instance, Plan, Reason, ScheduledVariant, Ticket
 
@@ -28,6 +29,8 @@ class Scheduler:
         # When to send a `Tick`.
         self.wake_at = math.inf
         self._draining: dict[Instance, None] = {}
+        # The instances that are partly in system memory.
+        self._splits: dict[Instance, None] = {}
         self._promises = Promises(grace)
         self._epochs = itertools.count(1)
         self._commands: list[m.Command] = []
@@ -115,6 +118,10 @@ class Scheduler:
 
         # Stopping comes last, so that a victim first serves those who are entitled to it.
         started = [plan for plan in list(promises.plans.values()) if self._advance(plan)]
+        for instance in () if promises.plans else self._splits:
+            idle = not (instance.busy or instance.pinned or instance.leaving)
+            if idle and is_cramped(instance, self.ledger):
+                self._drain(instance, "moved")
         for instance in [i for i in self._draining if not i.busy]:
             self._stop(instance, instance.leaving or "config")
         if started:
@@ -189,7 +196,10 @@ class Scheduler:
         instance = Instance(
             next(self._epochs), variant, plan.kind, plan.devices, plan.context, dict(plan.claims)
         )
+        instance.split, instance.tier = plan.split, plan.tier
         self.instances[instance] = None
+        if plan.split and plan.split.partial:
+            self._splits[instance] = None
         variant.instances.append(instance)
         self.ledger.add(instance)
         self._repin(variant)
@@ -202,6 +212,7 @@ class Scheduler:
         variant = instance.variant
         instance.state, instance.ready_at, instance.load_seconds = "ready", self._now, seconds
         variant.backoff.pop(instance.kind, None)
+        variant.retries = 0
         if instance.kind in variant.ran_out:
             variant.ran_out[instance.kind] = False
         if instance.replaces and not instance.leaving:
@@ -249,17 +260,24 @@ class Scheduler:
         instance.state = "gone"
         del self.instances[instance]
         self._draining.pop(instance, None)
+        self._splits.pop(instance, None)
         variant.instances.remove(instance)
         self.ledger.remove(instance)
         self._repin(variant)
-        if isinstance(error, OutOfMemory) and not variant.ran_out.get(kind):
-            variant.ran_out[kind] = True
-        elif error:
+        if error and not (isinstance(error, OutOfMemory) and self._tries_again(instance)):
             variant.ran_out.pop(kind, None)
             variant.backoff[kind] = backed_off(variant.backoff.get(kind), error, self._now)
 
+    def _tries_again(self, instance: Instance) -> bool:
+        """After running out of memory: with less on its cards if it can be split, or else once."""
+        variant, devices = instance.variant, map(self.ledger.devices.get, instance.devices)
+        if variant.spec.offload and all(d and d.kind != CPU and not d.shared for d in devices):
+            return retries_with_less(instance, self.ledger)
+        first, variant.ran_out[instance.kind] = not variant.ran_out.get(instance.kind), True
+        return first
+
     def _measured(self, instance: Instance, size: int) -> None:
-        if instance.state != "ready":
+        if instance.state != "ready" or instance.split:
             return
         memory, claims = instance.variant.spec.memory, instance.claims
         overhead = (

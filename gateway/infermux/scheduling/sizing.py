@@ -7,12 +7,12 @@ from operator import itemgetter
 from infermux.core.devices import CPU
 from infermux.core.errors import ModelTooLarge, NoDevice
 from infermux.core.units import format_size
-from infermux.scheduling.ledger import Ledger
+from infermux.scheduling.ledger import Ledger, Tier
+from infermux.scheduling.splitting import CONTEXT_STEP
 from infermux.scheduling.state import DeviceBudget, LoadSpec, ScheduledVariant
 
 # After running out of memory, a variant is taken to be this much larger.
 HEADROOM = 1.25
-_CONTEXT_STEP = 256
 
 
 @dataclass(slots=True)
@@ -43,7 +43,7 @@ class Layout:
         if context and per_token:
             fit = int(room / self.factor - self.base) // per_token
             if fit < context:
-                context = max(fit - fit % _CONTEXT_STEP, self.spec.least_context)
+                context = max(fit - fit % CONTEXT_STEP, self.spec.least_context)
         return context, min(int((self.base + per_token * (context or 0)) * self.factor), room)
 
 
@@ -52,14 +52,14 @@ def estimated_base(variant: ScheduledVariant) -> int:
     return variant.spec.memory.fixed + variant.spec.memory.per_slot * variant.spec.slots
 
 
-def lay_out(
-    variant: ScheduledVariant, kind: str, devices: Sequence[DeviceBudget], ledger: Ledger
-) -> Layout | None:
-    """The fewest cards that hold the variant with its smallest window."""
+def lay_out(variant: ScheduledVariant, tier: Tier, ledger: Ledger) -> Layout | None:
+    """The fewest cards that hold the whole variant with its smallest window."""
+    kind, devices = tier.kind, tier.devices
     if not devices:
         return Layout(variant.spec, 0, [])
     spec = variant.spec
-    key = spec.build, spec.devices, kind, spec.memory.host, spec.memory.per_device
+    overheads = spec.memory.host, spec.memory.per_device, *variant.withheld.items()
+    key = spec.build, spec.devices, kind, tier.shared, overheads
     if (rooms := ledger.rooms.get(key)) is None:
         rooms = ledger.rooms[key] = _rooms(variant, devices, ledger, others=True, pinned=True)
     return _lay_out(variant, kind, rooms)
@@ -84,6 +84,7 @@ def _rooms(
         else:
             pool = ledger.pools[device.id]
             own = (pool.capacity if others else pool.budget) - pool.pinned * pinned
+            own -= variant.withheld.get(device.id, 0)
             rooms.append(((min(own, system) if device.shared else own) - memory.per_device, device))
     # The sort is stable, so equal cards stay in the config's order.
     rooms.sort(key=itemgetter(0), reverse=True)
@@ -97,7 +98,8 @@ def _lay_out(
     estimate = estimated_base(variant)
     base = variant.learned.get(kind, estimate)
     least = per_token * spec.least_context
-    spreads = spec.spread != "none" and kind != CPU
+    # One with layers is spread by them, and not in proportion.
+    spreads = spec.spread != "none" and kind != CPU and not spec.offload
     fewest = 1 if kind == CPU else spec.device_count or 1
     most = fewest if spec.device_count or not spreads else len(rooms)
     if spec.card_counts and not spec.device_count:
@@ -135,16 +137,16 @@ def claims_on(
     for room, device in rooms:
         share = size // len(rooms) if spec.spread == "even" else size * room // whole
         if device.kind != CPU:
-            share = claims[device.id] = share + memory.per_device
+            share += memory.per_device + variant.withheld.get(device.id, 0)
+            claims[device.id] = share
         if device.kind == CPU or device.shared:
             claims[CPU] = claims.get(CPU, 0) + share
     return claims
 
 
-def why_no_room(
-    variant: ScheduledVariant, kind: str, devices: Sequence[DeviceBudget], ledger: Ledger
-) -> ModelTooLarge | NoDevice:
+def why_no_room(variant: ScheduledVariant, tier: Tier, ledger: Ledger) -> ModelTooLarge | NoDevice:
     """The reason that `lay_out` found nothing."""
+    kind, devices = tier.kind, tier.devices
     spec, memory = variant.spec, variant.spec.memory
     if kind != CPU and (wanted := spec.device_count or 1) > 1:
         if spec.spread == "none" or wanted not in (spec.card_counts or (wanted,)):

@@ -8,6 +8,7 @@ from typing import Literal
 from infermux.core.backoff import Backoff
 from infermux.core.engine import MemoryEstimate, Sleep, VariantId
 from infermux.core.errors import InfermuxError
+from infermux.core.offload import Offload, Split
 
 Reason = Literal["evicted", "idle", "requested", "config", "moved", "device_lost", "died"]
 # An instance that took a second longer to load is kept as if it had been used this much later.
@@ -56,6 +57,9 @@ class LoadSpec:
     own_program: bool = False
     # True if its KV cache survives its unloading.
     saves_state: bool = False
+    offload: Offload | None = None
+    # True if the config or a measurement put `devices` in order. Otherwise discrete ones lead.
+    ordered: bool = False
 
     @property
     def build(self) -> str:
@@ -93,6 +97,10 @@ class ScheduledVariant:
     crashes: dict[str, Backoff] = field(default_factory=dict)
     # Kinds on which a load ran out of memory, and whether its one retry is still to come.
     ran_out: dict[str, bool] = field(default_factory=dict)
+    # For one that can be split: the bytes of each card that running out of memory has shown it
+    # cannot have, and how many loads in a row have run out.
+    withheld: dict[str, int] = field(default_factory=dict)
+    retries: int = 0
     # The instance that last served each recent conversation, by epoch.
     conversations: dict[int, int] = field(default_factory=dict)
 
@@ -110,6 +118,9 @@ class Plan:
     victims: list["Instance"]
     # The sleeping instance to use in place of a new one. `claims` are then what it lacks.
     wakes: "Instance | None" = None
+    split: Split | None = None
+    # Where its devices stand in the variant's order of preference.
+    tier: int = 0
 
     @property
     def blocked(self) -> bool:
@@ -126,6 +137,8 @@ class Instance:
     devices: tuple[str, ...]
     context: int | None
     claims: dict[str, int]
+    split: Split | None = None
+    tier: int = 0
     # It is "dozing" on its way to "asleep", and "loading" again while it wakes.
     state: Literal["loading", "ready", "dozing", "asleep", "stopping", "gone"] = "loading"
     # The bytes that it gives up on each device by sleeping.

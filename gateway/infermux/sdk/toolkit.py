@@ -3,10 +3,12 @@
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
+from infermux.core.builds import Build, Installable, installation
 from infermux.core.dialect import CountCall
 from infermux.core.engine import Discoverer, Hosting, Sleep, Sleeper, SnapshotBudget, TokenCounter
-from infermux.core.errors import did_you_mean, quote
+from infermux.core.errors import NoDevice, did_you_mean, quote
 from infermux.core.events import GenerationStats, Logprob
+from infermux.core.offload import Layer, Offload, Split
 from infermux.core.operations import (
     Embed,
     Embedder,
@@ -31,7 +33,7 @@ from infermux.prompting.parsing.lookup import detect_syntax
 from infermux.prompting.prompt import MEDIA_MARK
 from infermux.prompting.tokenizer import Tokenizer, Vocabulary, byte_alphabet
 from infermux.runtime.process.environment import device_masks, our_masks
-from infermux.runtime.process.oneshot import call_in_child, output_of
+from infermux.runtime.process.oneshot import call_in_child, log_of, output_of
 from infermux.runtime.process.server import (
     Launch,
     ServerEngine,
@@ -63,9 +65,11 @@ from infermux.runtime.tokens.sampler import Sampler
 from infermux.runtime.tokens.serial import SerialBackend, StepSampler, StepSamplers
 from infermux.runtime.upstream.model import Upstream
 from infermux.runtime.upstream.reply import error_message
+from infermux.runtime.upstream.request import request_body
 from infermux.runtime.upstream.tasks import sigmoid
 from infermux.system.sockets import LOOPBACK_INTERFACE
 from infermux.weights.formats.flatbuffer import FlatTable
+from infermux.weights.formats.gguf_files import not_a_model
 from infermux.weights.formats.gguf_header import GgufHeader, read_header
 from infermux.weights.formats.gguf_vocabulary import has_tokenizer_json
 from infermux.weights.formats.side_files import (
@@ -77,11 +81,13 @@ from infermux.weights.formats.side_files import (
 )
 from infermux.weights.formats.types import Listing, Selection, TokenizerSpec
 from infermux.weights.metadata import read_metadata, side_folder
+from infermux.weights.sizes import layer_caches
 
 __all__ = [
     "LOOPBACK_INTERFACE",
     "MEDIA_MARK",
     "SHORTEST_SNAPSHOT",
+    "Build",
     "Bundle",
     "Choice",
     "Choices",
@@ -95,15 +101,19 @@ __all__ = [
     "GenerationStats",
     "GgufHeader",
     "Hosting",
+    "Installable",
     "Job",
     "JobQueue",
     "JsonTokenizer",
     "Launch",
+    "Layer",
     "Listing",
     "Logprob",
     "MediaBackend",
     "MediaTokens",
     "ModelSnapshots",
+    "NoDevice",
+    "Offload",
     "Operation",
     "OutputParser",
     "Part",
@@ -128,6 +138,7 @@ __all__ = [
     "Snapshot",
     "SnapshotBudget",
     "Snapshots",
+    "Split",
     "StepSampler",
     "StepSamplers",
     "TaskBackend",
@@ -160,9 +171,13 @@ __all__ = [
     "folder_sampling",
     "folder_template",
     "has_tokenizer_json",
+    "installation",
     "invalid_schema",
     "is_side_file",
     "json_grammar",
+    "layer_caches",
+    "log_of",
+    "not_a_model",
     "open_task_model",
     "open_token_model",
     "our_masks",
@@ -176,6 +191,7 @@ __all__ = [
     "read_metadata",
     "read_program",
     "recommended_sampling",
+    "request_body",
     "samples",
     "side_folder",
     "sigmoid",

@@ -1,17 +1,26 @@
 """A dry run of routing and scheduling."""
 
+import asyncio
+import contextlib
 import time
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from infermux.catalog.entry import CatalogEntry
+from infermux.core.errors import DownloadFailed, InfermuxError
+from infermux.core.offload import Split
 from infermux.core.request import Modality
 from infermux.scheduling.decision import Decision, has_slot
+from infermux.scheduling.state import Ticket
 from infermux.service import reports
 from infermux.service.gateway import Gateway
 from infermux.serving.demands import Demands
 from infermux.serving.search import VariantSearch
+from infermux.weights.metadata import sizes_of
+
+# A hub that is slow must not hold up the answer.
+_PREVIEW_SECONDS = 30
 
 
 class Question(Struct, forbid_unknown_fields=True):
@@ -30,45 +39,79 @@ class Explanation(Struct, kw_only=True):
     devices: list[str] = []
     context: int | None = None
     memory: dict[str, int] = {}
+    split: Split | None = None
+    # The weights' files, with their sizes.
+    files: dict[str, int] = {}
+    # Whether there is room for it. None where that shows only once it has been fetched.
+    fits: bool | None = None
     evicts: list[reports.InstanceReport] = []
     # Why each other variant lost.
     others: dict[str, str] = {}
 
 
 async def explain(gateway: Gateway, question: Question) -> Explanation:
-    """Where a request would go now. Nothing is downloaded, loaded or evicted."""
+    """Where a request would go now. Nothing is loaded or evicted, and only headers are fetched."""
     fleet, entries = gateway.fleet, gateway.catalog.select(question.model)
     await gateway.fleet.resolve_local(entries)
     asked: dict[Modality, bool] = {"text": True, "image": question.image, "audio": question.audio}
     search = VariantSearch(fleet, entries, Demands(frozenset(m for m in asked if asked[m])))
     search.tokens = dict.fromkeys(entries, question.tokens)
     for entry in entries:
-        if entry.problem and not entry.variant:
+        if entry.problem and not entry.variant and not isinstance(entry.problem, DownloadFailed):
             search.ruled_out[entry] = entry.problem
-    decision = Decision()
-    while decision.variant is None and (ticket := await search.ticket(fetch=False)):
-        decision = fleet.scheduler.explain(ticket, time.monotonic())
-        search.ruled_out |= {
-            fleet.entry_of(scheduled): why for scheduled, why in decision.refused.items()
-        }
+    answer, decision = Explanation(model=entries[0].model), Decision()
+    winner: CatalogEntry | None = None
+    while winner is None:
+        if ticket := await search.ticket(fetch=False):
+            decision = fleet.scheduler.explain(ticket, time.monotonic())
+            search.ruled_out |= {fleet.entry_of(s): why for s, why in decision.refused.items()}
+            winner = fleet.entry_of(decision.variant) if decision.variant else None
+        elif not (unfetched := search.unfetched) or unfetched in search.ruled_out:
+            break
+        else:
+            try:
+                decision, winner = await _preview(gateway, unfetched, question, answer), unfetched
+            except InfermuxError as error:
+                search.ruled_out[unfetched] = error
 
-    answer = Explanation(model=entries[0].model)
-    winner = fleet.entry_of(decision.variant) if decision.variant else search.unfetched
     if winner:
-        answer.variant, answer.action = winner.name, "wait" if decision.variant else "fetch"
+        answer.variant, answer.action = winner.name, "wait" if winner.variant else "fetch"
         answer.engine = decision.variant.spec.engine if decision.variant else winner.config.engine
+        answer.fits = True if decision.variant else None
+    if winner and winner.variant and winner.variant.weights:
+        answer.files = await asyncio.to_thread(sizes_of, winner.variant.weights)
     if place := decision.instance or decision.plan:
         answer.devices, answer.context = list(place.devices), place.context
-        answer.memory = place.claims
+        answer.memory, answer.split = place.claims, place.split
     if decision.instance and has_slot(decision.instance):
         answer.action = "use"
     elif decision.plan:
-        answer.action = "wait" if decision.plan.blocked else "load"
+        if answer.action != "fetch":
+            answer.action = "wait" if decision.plan.blocked else "load"
         answer.evicts = [reports.instance(gateway, victim) for victim in decision.plan.victims]
     answer.others = {
         entry.name: _why_not(entry, search, decision) for entry in entries if entry is not winner
     }
     return answer
+
+
+async def _preview(
+    gateway: Gateway, entry: CatalogEntry, question: Question, answer: Explanation
+) -> Decision:
+    """What would become of a variant once it was fetched. Raises if it would be refused."""
+    fleet, seen = gateway.fleet, None
+    with contextlib.suppress(TimeoutError, DownloadFailed):
+        async with asyncio.timeout(_PREVIEW_SECONDS):
+            seen = await entry.resolver.preview()
+    answer.files, variant = seen or ({}, None)
+    if variant is None:
+        return Decision()
+    scheduled = fleet.unregistered(entry, variant)
+    decision = fleet.scheduler.explain(Ticket(((scheduled, question.tokens),)), time.monotonic())
+    if decision.variant is None:
+        answer.fits = False
+        raise decision.refused[scheduled]
+    return decision
 
 
 def _why_not(entry: CatalogEntry, search: VariantSearch, decision: Decision) -> str:

@@ -40,7 +40,9 @@ class Gateway:
         self.metrics.watch(
             memory=fleet.memory, loaded=fleet.loaded, devices=fleet.inventory.devices
         )
-        self.catalog = Catalog(config, plugins, fleet.inventory.devices)
+        self.catalog = Catalog(
+            config, plugins, fleet.inventory.devices, fleet.inventory.has_card_for
+        )
         self.media = loader = Loader(config.media, config.limits, on_fetch=self.metrics.fetched)
         self.reloads = Reloads(
             self.catalog, fleet, lambda new: loader.configure(new.media, new.limits)

@@ -7,9 +7,12 @@ from typing import Literal
 from msgspec import Struct
 
 from infermux.catalog.entry import CatalogEntry
+from infermux.core.builds import installation, unavailable
 from infermux.core.devices import Device
 from infermux.core.errors import InfermuxError
+from infermux.core.offload import Split
 from infermux.core.request import Modality
+from infermux.fleet.advice import for_idle_cards
 from infermux.scheduling.decision import windows
 from infermux.scheduling.sizing import estimated_base
 from infermux.scheduling.state import Instance, Ticket
@@ -30,6 +33,10 @@ class DeviceReport(Struct):
 class Devices(Struct):
     devices: list[DeviceReport]
     probe_errors: dict[str, str]
+    # The command that would put an idle card to work.
+    advice: str | None = None
+    # Why hardware that is there is not listed, by probe.
+    probe_notes: dict[str, list[str]] = {}
 
 
 class EngineReport(Struct):
@@ -39,6 +46,8 @@ class EngineReport(Struct):
     devices: list[str]
     refusals: dict[str, str]
     unavailable: str | None
+    # The build that `infermux engines install` put in place.
+    installed: str | None = None
 
 
 class Engines(Struct):
@@ -82,6 +91,7 @@ class InstanceReport(Struct, kw_only=True):
     context: int | None
     # Bytes reserved, by device.
     memory: dict[str, int]
+    split: Split | None = None
     requests: int
     slots: int
     pinned: bool
@@ -102,18 +112,29 @@ def devices(gateway: Gateway) -> Devices:
             reports.append(
                 DeviceReport(known.device, known.budget, pool.reserved, free, able, known.refusals)
             )
-    return Devices(reports, inventory.errors)
+    advice = for_idle_cards(inventory)
+    return Devices(reports, inventory.errors, str(advice) if advice else None, inventory.notes())
 
 
 def engines(gateway: Gateway) -> Engines:
     inventory = gateway.fleet.inventory
     reports = []
     for name, engine in gateway.plugins.engines.items():
-        unavailable = engine.unavailable()
+        reason = unavailable(engine)
+        own = installation(name)
         usable = [device for device in inventory.known if name in inventory.engines_for(device)]
         refusals = {d: k.refusals[name] for d, k in inventory.known.items() if name in k.refusals}
-        refusals = {} if unavailable else refusals
-        reports.append(EngineReport(name, list(engine.formats), usable, refusals, unavailable))
+        refusals = {} if reason else refusals
+        reports.append(
+            EngineReport(
+                name,
+                list(engine.formats),
+                usable,
+                refusals,
+                reason,
+                own.build.label if own else None,
+            )
+        )
     return Engines(reports, gateway.plugins.broken)
 
 
@@ -179,6 +200,7 @@ def instance(gateway: Gateway, item: Instance) -> InstanceReport:
         state="draining" if item.leaving and item.state == "ready" else item.state,
         context=item.context,
         memory=item.claims,
+        split=item.split,
         requests=item.leases,
         slots=item.variant.spec.slots,
         pinned=item.pinned,

@@ -10,9 +10,12 @@ from infermux.core.backoff import backed_off
 from infermux.core.engine import Capabilities, Variant
 from infermux.core.errors import (
     InfermuxError,
+    ModelTooLarge,
+    NoDevice,
     QueueFull,
 )
 from infermux.core.request import Request
+from infermux.fleet.advice import for_idle_cards
 from infermux.fleet.fleet import Fleet
 from infermux.scheduling.decision import windows
 from infermux.scheduling.runner import Refused
@@ -117,7 +120,11 @@ class VariantSearch:
 
     def failure(self) -> InfermuxError:
         reasons = {s.name: self.ruled_out[s] for s in self.entries if s in self.ruled_out}
-        return combined(self.entries[0].model, reasons).fresh()
+        error = combined(self.entries[0].model, reasons).fresh()
+        if isinstance(error, ModelTooLarge | NoDevice) and "engines install" not in str(error):
+            advice = for_idle_cards(self._fleet.inventory)
+            return type(error)(str(error), str(advice)) if advice else error
+        return error
 
     def failed(self, entry: CatalogEntry, error: InfermuxError) -> None:
         """Rule a variant out, and have other requests avoid it for a while."""
@@ -167,8 +174,8 @@ class VariantSearch:
             try:
                 count = await counter.measure(entry, request) or 0
                 # Another program may render the template a little differently.
-                sure = own_counter(entry) or count * 0.9 > max(sizes)
-                self.tokens[entry] = count if sure else 0
+                sure = own_counter(entry) or count * 0.9 >= max(sizes)
+                self.tokens[entry] = count if sure else int(count * 0.9)
             except Exception:
                 # The engine will meet the same problem with the model loaded, and report it.
                 self.tokens[entry] = 0

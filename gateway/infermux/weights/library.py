@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import structlog
@@ -14,6 +14,7 @@ from infermux.weights.companions import check_sha256
 from infermux.weights.disk import make_once
 from infermux.weights.formats.finder import Formats, ModelFinder, OtherFormat
 from infermux.weights.formats.types import Selection
+from infermux.weights.sources.previews import Preview
 from infermux.weights.sources.progress import Progress
 from infermux.weights.sources.source import HubSource, short_name
 
@@ -31,10 +32,12 @@ def obtain(
     progress: Progress | None = None,
     sha256: str | None = None,
     known: Formats = (),
+    judge: Callable[[Preview], object] | None = None,
 ) -> Weights | None:
     """Weights in one of the `readable` formats. Blocks.
 
-    Without `fetch`, gives None rather than download or convert anything.
+    Without `fetch`, gives None rather than download or convert anything. `judge` sees what
+    a download would fetch, even then, and may raise to stop it.
     """
     readable = set(readable)
     converts = "gguf" in readable and "safetensors" not in readable
@@ -58,8 +61,8 @@ def obtain(
             from infermux.weights.sources import hub
 
             weights = hub.cached_weights(source, finder)
-            if weights is None and fetch:
-                weights = hub.download(source, finder, vet, progress or Progress())
+            if weights is None and (fetch or judge):
+                weights = hub.download(source, finder, vet, progress or Progress(), judge)
         if weights and sha256:
             check_sha256(weights, sha256)
         if weights is None or not (converts and weights.format == "safetensors"):

@@ -36,3 +36,9 @@ def read_metadata(weights: Weights) -> Metadata:
 def side_folder(weights: Weights) -> Path:
     """Where the model's tokenizer and settings are."""
     return reader_of(weights).side_folder(weights)
+
+
+def sizes_of(weights: Weights) -> dict[str, int]:
+    """The sizes of its large files that are still there, by name. Blocks."""
+    files = (*weights.files, *filter(None, [weights.projector]))
+    return {file.name: file.stat().st_size for file in files if file.is_file()}

@@ -1,4 +1,4 @@
-"""The device probes: CPU, NVIDIA, AMD, Intel and Apple."""
+"""The device probes: CPU, NVIDIA, AMD, Intel, Apple, and others' through Vulkan."""
 
 from infermux.sdk import DeviceProbe, hookimpl
 from infermux_plugins.devices.amd import AmdProbe
@@ -6,8 +6,9 @@ from infermux_plugins.devices.apple import MetalProbe
 from infermux_plugins.devices.cpu import CpuProbe
 from infermux_plugins.devices.intel import IntelProbe
 from infermux_plugins.devices.nvidia import NvidiaProbe
+from infermux_plugins.devices.vulkan import VulkanProbe
 
 
 @hookimpl
 def infermux_devices() -> list[DeviceProbe]:
-    return [CpuProbe(), NvidiaProbe(), AmdProbe(), IntelProbe(), MetalProbe()]
+    return [CpuProbe(), NvidiaProbe(), AmdProbe(), IntelProbe(), MetalProbe(), VulkanProbe()]

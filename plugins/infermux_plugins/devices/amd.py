@@ -18,16 +18,19 @@ class AmdProbe:
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
         self._mask = Mask()
+        self.notes: list[str] = []
         self._integrated: dict[str, bool] = {}
 
     def probe(self) -> list[Device]:
         nodes = {
             int(node.name.removeprefix("renderD")): node / "device"
             for node in self._root.glob("sys/class/drm/renderD*")
-            # sysfs shows every card, but a container may have been given only some.
             if read(node / "device/vendor") == "0x1002"
-            and (self._root / "dev/dri" / node.name).exists()
         }
+        # sysfs shows every card, but a container may have been given only some.
+        absent = [minor for minor in nodes if not (self._root / f"dev/dri/renderD{minor}").exists()]
+        self.notes = [f"An AMD card has no /dev/dri/renderD{minor} here." for minor in absent]
+        nodes = {minor: node for minor, node in nodes.items() if minor not in absent}
         # ROCm numbers the cards in the order of the compute driver's nodes.
         topology = self._root.glob("sys/class/kfd/kfd/topology/nodes/*")
         order = {
@@ -38,6 +41,10 @@ class AmdProbe:
         cards = [structs.replace(card, handles={"hip": str(n)}) for n, card in enumerate(cards)]
         hip = os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
         visible = self._mask.apply(cards, os.environ.get("ROCR_VISIBLE_DEVICES"), hip)
+        if len(cards) < len(nodes):
+            self.notes.append("An AMD card reports no memory. It needs the amdgpu driver.")
+        if hidden := len(cards) - len(visible):
+            self.notes.append(f"A *_VISIBLE_DEVICES variable hides {hidden} of {len(cards)} cards.")
         return list(numbered("rocm", visible))
 
     def _card(self, folder: Path) -> Device | None:

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from importlib.util import find_spec
 from typing import get_args
 
 from infermux.sdk import (
+    Build,
     Capabilities,
     Device,
     DeviceProbe,
@@ -32,7 +33,8 @@ from infermux_plugins.executorch.phone import PhoneBackend
 from infermux_plugins.executorch.program import Program, read_program
 
 _PACKAGE = "executorch==1.4.1"
-_INSTALL = f"it needs `pip install {_PACKAGE} 'torch==2.13.*'`."
+_MODULE = "executorch.extension.pybindings.portable_lib"
+_INSTALL = "run `infermux engines install executorch`."
 _PHONE = "A program for a Qualcomm NPU needs only adb, and such a phone attached."
 _QNN, _ON_THE_CPU = "QnnBackend", {"XnnpackBackend"}
 _TORCH_BYTES, _TOKENIZER_BYTES = 250 * 2**20, 100 * 2**20
@@ -45,13 +47,25 @@ class ExecuTorchEngine(Engine):
     device_kinds = ("cpu", "adb")
 
     def __init__(self) -> None:
-        on_host = {"executorch.extension.pybindings.portable_lib": _PACKAGE}
+        on_host = {_MODULE: _PACKAGE}
         self.libraries = on_host if _is_installed() else {}
 
     def unavailable(self) -> str | None:
         if _is_installed() or shutil.which("adb"):
             return None
         return f"{_INSTALL} {_PHONE}"
+
+    def builds(self, devices: Sequence[Device]) -> list[Build]:
+        return [
+            Build(
+                engine=self.name,
+                label="ExecuTorch 1.4.1",
+                kinds=self.device_kinds,
+                pip=(_PACKAGE, "torch==2.13.0"),
+                size=6 * 2**30,
+                check=("python", "-c", f"import {_MODULE}"),
+            )
+        ]
 
     async def refuses(self, device: Device) -> str | None:
         if device.kind == "cpu":

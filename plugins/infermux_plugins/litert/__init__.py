@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from importlib.util import find_spec
 from types import MappingProxyType
 
 from infermux.sdk import (
+    Build,
     Capabilities,
+    Device,
     Engine,
     InvalidModel,
     MemoryEstimate,
@@ -44,7 +46,19 @@ class LiteRtEngine(Engine):
     device_kinds = tuple(_BACKENDS)
 
     def unavailable(self) -> str | None:
-        return None if find_spec("litert_lm") else "it needs `pip install litert-lm-api`."
+        return None if find_spec("litert_lm") else "run `infermux engines install litert`."
+
+    def builds(self, devices: Sequence[Device]) -> list[Build]:
+        return [
+            Build(
+                engine=self.name,
+                label="LiteRT-LM 0.18.1",
+                kinds=self.device_kinds,
+                pip=("litert-lm-api==0.18.1",),
+                size=2**28,
+                check=("python", "-c", "import litert_lm"),
+            )
+        ]
 
     async def inspect(self, variant: Variant) -> Capabilities:
         assert variant.weights

@@ -2,27 +2,27 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Any, get_args
 
 import msgspec
-from msgspec import Meta, structs
 
 from infermux.sdk import (
+    Build,
     Capabilities,
     Device,
     Engine,
     Feature,
     InvalidModel,
     Launch,
+    Metadata,
     Model,
     ModelSnapshots,
     Placement,
     Sampling,
     ServerEngine,
     ServerModel,
-    ServerOptions,
     SnapshotBudget,
     Snapshots,
     Variant,
@@ -30,30 +30,24 @@ from infermux.sdk import (
     as_arguments,
     device_masks,
     hookimpl,
+    quote,
+    read_header,
     read_metadata,
 )
-from infermux_plugins.llama_server.devices import CARD_KINDS, DeviceList, names_for, refusal
+from infermux_plugins.llama_server.arguments import CHECKPOINTS, offload_flags, settings_of
+from infermux_plugins.llama_server.devices import CARD_KINDS, names_for, needs_addresses, refusal
+from infermux_plugins.llama_server.model import LlamaServerModel
+from infermux_plugins.llama_server.options import Options
+from infermux_plugins.llama_server.program import Programs
 from infermux_plugins.llama_server.states import carried_over
-from infermux_plugins.llamacpp.memory import estimate, with_draft
-from infermux_plugins.llamacpp.options import KvType, long_rope
-from infermux_plugins.llamacpp.options import Options as LibraryOptions
+from infermux_plugins.llamacpp.builds import INSTALL, server_builds
+from infermux_plugins.llamacpp.loadable import check_loadable
+from infermux_plugins.llamacpp.memory import Sizes, estimate, estimate_for_task
+from infermux_plugins.llamacpp.options import long_rope
 
-# Copies of a sliding window that a slot keeps, to rewind to.
-_CHECKPOINTS = 4
 # Its own defaults differ from every other engine's.
 _NEUTRAL = Sampling(temperature=1, top_p=1, top_k=0, min_p=0, repetition_penalty=1)
 _SAMPLING_FLAGS = {"temperature": "--temp", "repetition_penalty": "--repeat-penalty"}
-
-
-class Options(ServerOptions, frozen=True, kw_only=True):
-    gpu_layers: Annotated[int, Meta(ge=-1, le=10_000)] = -1
-    kv_type: KvType = "f16"
-    parallel: Annotated[int, Meta(ge=1, le=256)] = 4
-    device_names: dict[str, str] = msgspec.field(default_factory=dict)
-
-
-class LlamaServerModel(ServerModel):
-    scores_are_logits = True
 
 
 class LlamaServerEngine(ServerEngine):
@@ -63,29 +57,29 @@ class LlamaServerEngine(ServerEngine):
     model_class = LlamaServerModel
     device_kinds = (*CARD_KINDS, "cpu")
     programs = (("llama-server",), ("llama", "serve"))
-    install = "Install llama.cpp (`brew install llama.cpp`, conda-forge, or a release of its own)"
+    install = f"Run {INSTALL}"
 
     def __init__(self) -> None:
-        self._devices = DeviceList()
+        self._programs = Programs()
         self._snapshots = Snapshots()
+
+    def builds(self, devices: Sequence[Device]) -> list[Build]:
+        return server_builds(devices)
 
     async def refuses(self, device: Device) -> str | None:
         if device.kind == "cpu":
             return None
-        listed = await self._devices.of(
-            self.program(Variant(model="", name="", options=Options())), {}
-        )
-        return refusal(device.kind, listed)
+        program = self.program(Variant(model="", name="", options=Options()))
+        listed = await self._programs.devices(program, {})
+        return refusal(device.kind, listed, managed=program == self._managed())
 
     async def inspect(self, variant: Variant) -> Capabilities:
         assert variant.weights
         options: Options = variant.options
         program = self.program(variant)
         metadata = await asyncio.to_thread(read_metadata, variant.weights)
-        library = LibraryOptions(gpu_layers=options.gpu_layers, kv_type=options.kv_type)
         operations = {variant.task or metadata.operation}
-        memory = estimate(variant.weights, metadata, library, generates="generate" in operations)
-        memory = await asyncio.to_thread(with_draft, memory, variant.draft, library)
+        memory, offload = await asyncio.to_thread(_sizes, variant, metadata)
         if "audio" in metadata.modalities:
             operations |= {"generate", "transcribe"}
         elif "transcribe" in operations:
@@ -93,23 +87,31 @@ class LlamaServerEngine(ServerEngine):
         features: set[Feature] = set(get_args(Feature))
         if "tool" not in (variant.chat_template or metadata.chat_template or ""):
             features.remove("tools")
-        listed = (
-            None if _takes_placeholders(program) else await self._devices.of(program, variant.env)
-        )
-        refusals = {k: refusal(k, listed) for k in CARD_KINDS if listed is not None}
-        windows = memory.per_slot * options.parallel
+        refusals = {}
+        if not _takes_placeholders(program):
+            listed = await self._programs.devices(program, variant.env)
+            managed = program == self._managed()
+            refusals = {kind: refusal(kind, listed, managed=managed) for kind in CARD_KINDS}
+            if not await self._programs.knows(program, variant.env, metadata.architecture):
+                name = quote(metadata.architecture)
+                raise InvalidModel(
+                    f"This llama-server does not know the architecture {name}.",
+                    "Name a later release in `options.command`."
+                    if managed
+                    else f"Run {INSTALL}, or update it.",
+                )
+        # b9222 aborts on many divisions of a model with an embedding for each layer.
+        header = await asyncio.to_thread(read_header, variant.weights.path)
+        if undivided := header.get("{arch}.embedding_length_per_layer_input"):
+            offload = offload if offload and offload.manual else None
         return Capabilities(
             operations=frozenset(operations),
             modalities=metadata.modalities,
             features=frozenset(features),
             context=metadata.context,
-            memory=structs.replace(
-                memory,
-                fixed=memory.fixed + windows,
-                per_slot=0,
-                host=memory.host + windows * _CHECKPOINTS + 60 * 2**20,
-            ),
-            spread="any",
+            memory=memory,
+            offload=offload,
+            spread="none" if undivided else "any",
             drafts=True,
             saves_state=_saves_state(program, variant, "generate" in operations),
             refusals={k: why for k, why in refusals.items() if why and not options.device_names},
@@ -156,7 +158,7 @@ class LlamaServerEngine(ServerEngine):
             # It would otherwise keep 8 GiB of old prompts, and resize itself to fill the cards.
             "--cache-ram": 0,
             "--fit": "off",
-            "--ctx-checkpoints": _CHECKPOINTS,
+            "--ctx-checkpoints": CHECKPOINTS,
         }
         switches = ["--kv-unified", "--jinja", "--offline"]
         if not _takes_placeholders(self.program(variant)):
@@ -176,20 +178,36 @@ class LlamaServerEngine(ServerEngine):
             flags |= {"--device": "none", "--gpu-layers": 0}
             switches.append("--no-mmproj-offload")
         else:
-            program = self.program(variant)
-            listed = None
-            if not _takes_placeholders(program):
-                listed = await self._devices.of(program, masks | variant.env)
-            names = names_for(placement.devices, listed, options.device_names)
-            flags["--device"] = ",".join(names) or None
-            flags["--gpu-layers"] = "all" if options.gpu_layers < 0 else options.gpu_layers
-            if len(placement.devices) > 1:
-                flags["--tensor-split"] = ",".join(str(size >> 20) for size in placement.memory)
+            names = await self._device_names(variant, placement, masks | variant.env)
+            flags |= {"--device": ",".join(names) or None}
+            flags |= offload_flags(settings_of(variant), placement)
+            if names:
+                # They are charged to the first card, and would otherwise choose for themselves.
+                masks["MTMD_BACKEND_DEVICE"] = names[0]
+                flags["--device-draft"] = names[0] if variant.draft else None
         return Launch(
             args=[*as_arguments(flags), *switches],
             env=masks | {"LLAMA_API_KEY": workspace.key},
             on_socket=on_socket,
         )
+
+    async def _device_names(
+        self, variant: Variant, placement: Placement, env: dict[str, str]
+    ) -> list[str]:
+        program, listed, addresses = self.program(variant), None, {}
+        if not _takes_placeholders(program):
+            listed = await self._programs.devices(program, env)
+            if needs_addresses(placement.devices, listed):
+                addresses = await self._programs.addresses(program, env)
+        return names_for(placement.devices, listed, variant.options.device_names, addresses)
+
+
+def _sizes(variant: Variant, metadata: Metadata) -> Sizes:
+    assert variant.weights
+    check_loadable(variant.weights)
+    if (variant.task or metadata.operation) in ("embed", "rerank"):
+        return estimate_for_task(variant.weights, metadata, settings_of(variant))
+    return estimate(variant.weights, metadata, settings_of(variant), variant.draft)
 
 
 def _saves_state(program: list[str], variant: Variant, generates: bool) -> bool:

@@ -1,11 +1,10 @@
-"""Which of our devices each of llama-server's is. It lists them by name, with no address."""
+"""Which of our devices each of llama-server's is."""
 
-import asyncio
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
-from infermux.sdk import Device, InvalidModel, output_of
+from infermux.sdk import Device, InvalidModel
+from infermux_plugins.llama_server.program import Listed
 
 # For each kind: its maker's backend, and how the maker is named in Vulkan's descriptions.
 _KINDS = {
@@ -13,31 +12,13 @@ _KINDS = {
     "rocm": ("ROCm", "amd|radeon"),
     "metal": ("MTL|Metal", "apple"),
     "intel-gpu": ("SYCL", "intel"),
+    "vulkan": ("Vulkan", ""),
 }
 CARD_KINDS = tuple(_KINDS)
-_LINE = re.compile(r"^ +(\w+): (.*) \(\d+ MiB, \d+ MiB free\)$", re.MULTILINE)
-# Descriptions, by the name that --device takes.
-Listed = dict[str, str]
-
-
-class DeviceList:
-    """Asks a program once for each environment, and again if it is replaced."""
-
-    def __init__(self) -> None:
-        self._known: dict[object, Listed] = {}
-
-    async def of(self, program: Sequence[str], env: Mapping[str, str]) -> Listed:
-        def ask() -> Listed:
-            key = tuple(program), tuple(env.items()), Path(program[0]).stat().st_mtime_ns
-            if key not in self._known:
-                self._known[key] = dict(_LINE.findall(output_of([*program, "--list-devices"], env)))
-            return self._known[key]
-
-        return await asyncio.to_thread(ask)
 
 
 def _native(kind: str, listed: Listed) -> list[str]:
-    return [name for name in listed if re.match(_KINDS[kind][0], name)]
+    return [name for name in listed if kind != "vulkan" and re.match(_KINDS[kind][0], name)]
 
 
 def _vulkan(kind: str, listed: Listed) -> list[str]:
@@ -45,15 +26,27 @@ def _vulkan(kind: str, listed: Listed) -> list[str]:
     return [name for name in listed if name.startswith("Vulkan") and maker.search(listed[name])]
 
 
-def refusal(kind: str, listed: Listed) -> str | None:
+def refusal(kind: str, listed: Listed, *, managed: bool) -> str | None:
+    """`managed` is for the program that infermux installed."""
     if _native(kind, listed) or _vulkan(kind, listed):
         return None
-    backend = _KINDS[kind][0].rpartition("|")[2]
-    return f"this llama-server sees no {kind} device. Install its {backend} or Vulkan build."
+    remedy = "Run `infermux engines install llama-server`"
+    if managed:
+        remedy += " again, or install the card's Vulkan driver"
+    return f"this llama-server sees no {kind} device. {remedy}."
+
+
+def needs_addresses(cards: Sequence[Device], listed: Listed) -> bool:
+    """No mask of a maker's applies to Vulkan, so its cards are told apart by their addresses."""
+    kind = cards[0].kind
+    return len(_native(kind, listed)) != len(cards) and len(_vulkan(kind, listed)) > 1
 
 
 def names_for(
-    cards: Sequence[Device], listed: Listed | None, given: Mapping[str, str]
+    cards: Sequence[Device],
+    listed: Listed | None,
+    given: Mapping[str, str],
+    addresses: Mapping[str, str],
 ) -> list[str]:
     """The names for --device. `listed` is what it sees under the masks for these cards."""
     if all(card.id in given for card in cards):
@@ -62,15 +55,21 @@ def names_for(
         return []
     if len(native := _native(cards[0].kind, listed)) == len(cards):
         return native
-    # No mask applies to Vulkan, so only a card that cannot be mistaken for another is safe.
     names = []
     for card in cards:
         same = _vulkan(card.kind, listed)
-        alike = [name for name in same if listed[name].startswith(card.name) and card.name]
-        if len(found := same if len(same) == 1 else alike) != 1 or found[0] in names:
+        unplaced = [name for name in same if not (card.pci and name in addresses)]
+        alike = [name for name in unplaced if listed[name].startswith(card.name) and card.name]
+        found = (
+            [name for name in same if card.pci and addresses.get(name) == card.pci]
+            or [name for name in same if name == card.handles.get("ggml")]
+            or (unplaced if len(unplaced) == 1 else alike)
+        )
+        # Two drivers may offer one card, and then either will do.
+        if not found or found[0] in names or (len(found) > 1 and found is alike):
             raise InvalidModel(
                 f"It is not clear which of its devices ({', '.join(listed)}) is {card.id}.",
                 f'Set `options.device_names`, as in {{ "{card.id}" = "Vulkan0" }}.',
             )
-        names += found
+        names.append(found[0])
     return names

@@ -3,17 +3,19 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from importlib.util import find_spec
 from types import MappingProxyType
 from typing import get_args
 
 from infermux.sdk import (
+    Build,
     Capabilities,
     Device,
     Engine,
     Feature,
     InvalidModel,
+    Metadata,
     Model,
     Placement,
     PromptCounter,
@@ -28,10 +30,13 @@ from infermux.sdk import (
     hookimpl,
     open_task_model,
     open_token_model,
+    quote,
     read_metadata,
 )
 from infermux_plugins.llamacpp.backends import BUILD_FLAGS, Gpu, find_gpu, list_gpus
-from infermux_plugins.llamacpp.memory import estimate, with_draft
+from infermux_plugins.llamacpp.builds import INSTALL, server_builds
+from infermux_plugins.llamacpp.loadable import check_loadable, knows
+from infermux_plugins.llamacpp.memory import Settings, Sizes, estimate, estimate_for_task
 from infermux_plugins.llamacpp.options import Options
 
 PACKAGE = "llama-cpp-python==0.3.38"
@@ -47,7 +52,7 @@ class LlamaCppEngine(Engine):
     formats = ("gguf",)
     options = Options
     libraries = MappingProxyType({"llama_cpp": PACKAGE})
-    device_kinds = ("cuda", "rocm", "metal", "intel-gpu", "cpu")
+    device_kinds = ("cuda", "rocm", "metal", "intel-gpu", "vulkan", "cpu")
 
     def __init__(self) -> None:
         self._counter = PromptCounter(_load_tokenizer)
@@ -55,8 +60,12 @@ class LlamaCppEngine(Engine):
 
     def unavailable(self) -> str | None:
         if find_spec("llama_cpp") is None:
-            return f"it needs `pip install {PACKAGE}`, with CMAKE_ARGS=-DGGML_CUDA=on for NVIDIA."
+            return f"it needs `pip install {PACKAGE}`, which compiles. {INSTALL} does not."
         return None
+
+    def builds(self, devices: Sequence[Device]) -> list[Build]:
+        """The binding needs the library of one exact commit, which nobody publishes with a hash."""
+        return server_builds(devices)
 
     async def refuses(self, device: Device) -> str | None:
         if device.kind == "cpu":
@@ -65,7 +74,7 @@ class LlamaCppEngine(Engine):
         if find_gpu(device, gpus):
             return None
         return (
-            "llama-cpp-python was built without support for it. Rebuild it with "
+            f"llama-cpp-python was built without support for it. Run {INSTALL}, or rebuild it with "
             f"`CMAKE_ARGS=-DGGML_{BUILD_FLAGS[device.kind]}=on pip install --force-reinstall "
             f"--no-cache-dir --no-deps {PACKAGE}`."
         )
@@ -81,13 +90,14 @@ class LlamaCppEngine(Engine):
             cause = f"The llamacpp engine cannot {task}."
             raise InvalidModel(cause, "Use llama-server, or an OpenVINO export.")
         generates = task == "generate"
-        memory = estimate(variant.weights, metadata, variant.options, generates=generates)
+        memory, offload = await asyncio.to_thread(_sizes, variant, metadata, generates)
         return Capabilities(
             operations=frozenset({task}),
             modalities=metadata.modalities if generates else frozenset({"text"}),
             features=frozenset(get_args(Feature) if generates else ()),
             context=metadata.context,
-            memory=await asyncio.to_thread(with_draft, memory, variant.draft, variant.options),
+            memory=memory,
+            offload=offload,
             spread="any",
             saves_state=generates,
             drafts=generates,
@@ -114,6 +124,25 @@ class LlamaCppEngine(Engine):
             opening = open_token_model(load, variant, placement.context)
         async with opening as model:
             yield model
+
+
+def _sizes(variant: Variant, metadata: Metadata, generates: bool) -> Sizes:
+    assert variant.weights
+    options: Options = variant.options
+    check_loadable(variant.weights)
+    if not knows(metadata.architecture):
+        cause = f"{PACKAGE} does not know the architecture {quote(metadata.architecture)}."
+        raise InvalidModel(cause, "Use a later llama-server.")
+    settings = Settings(
+        kv_type=options.kv_type,
+        batch=options.batch,
+        swa_full=options.swa_full,
+        gpu_layers=10_000 if options.gpu_layers == -1 else options.gpu_layers,
+        shares=options.tensor_split,
+    )
+    if generates:
+        return estimate(variant.weights, metadata, settings, variant.draft)
+    return estimate_for_task(variant.weights, metadata, settings)
 
 
 def _load_tokenizer(weights: Weights) -> Tokenizer:

@@ -8,7 +8,13 @@ from infermux.sdk import Device
 
 _GPU_TYPES = (1, 2)  # Discrete and integrated.
 _PREFIXES = {"cuda": "CUDA", "rocm": "ROCm", "intel-gpu": "SYCL", "metal": "MTL"}
-BUILD_FLAGS = {"cuda": "CUDA", "rocm": "HIP", "intel-gpu": "VULKAN", "metal": "METAL"}
+BUILD_FLAGS = {
+    "cuda": "CUDA",
+    "rocm": "HIP",
+    "intel-gpu": "VULKAN",
+    "metal": "METAL",
+    "vulkan": "VULKAN",
+}
 
 
 class Gpu(NamedTuple):
@@ -30,6 +36,10 @@ class _Properties(ctypes.Structure):
         ("device_id", ctypes.c_char_p),
         ("capabilities", ctypes.c_bool * 64),
     )
+
+
+class _Override(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
 def _ggml() -> Any:
@@ -61,12 +71,21 @@ def device_list(gpus: Sequence[Gpu]) -> Any:
     return (ctypes.c_void_p * (len(gpus) + 1))(*pointers)
 
 
+def kept_in_system_memory(pattern: bytes) -> Any:
+    """The null-terminated array of overrides that keeps the tensors that match off the cards."""
+    cpu = _ggml().ggml_backend_cpu_buffer_type
+    cpu.restype = ctypes.c_void_p
+    return (_Override * 2)(_Override(pattern, cpu()))
+
+
 def find_gpu(device: Device, gpus: Sequence[Gpu]) -> Gpu | None:
     """ggml's entry for a device, by its address. Its maker's backend is preferred to Vulkan."""
     prefix = _PREFIXES.get(device.kind, ())
     same = [gpu for gpu in gpus if gpu.pci and gpu.pci == device.pci]
     if same:
         return min(same, key=lambda gpu: not gpu.name.startswith(prefix))
+    if named := [gpu for gpu in gpus if gpu.name == device.handles.get("ggml")]:
+        return named[0]
     # With no address to go by, only a name that no other card has is safe.
     unplaced = [gpu for gpu in gpus if not (gpu.pci and device.pci)]
     alike = [gpu for gpu in unplaced if gpu.description and gpu.description in device.name]

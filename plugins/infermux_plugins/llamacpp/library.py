@@ -27,7 +27,14 @@ from infermux.sdk import (
     json_grammar,
     quote,
 )
-from infermux_plugins.llamacpp.backends import Gpu, device_list, find_gpu, list_gpus
+from infermux_plugins.llamacpp.backends import (
+    Gpu,
+    device_list,
+    find_gpu,
+    kept_in_system_memory,
+    list_gpus,
+)
+from infermux_plugins.llamacpp.memory import EXPERTS
 from infermux_plugins.llamacpp.options import Options
 
 _ERROR_LEVEL = 4
@@ -147,7 +154,14 @@ def load_model(weights: Weights, options: Options, placement: Placement, gpus: l
     params = lib.llama_model_default_params()
     layers = -1 if options.gpu_layers is None else options.gpu_layers
     params.n_gpu_layers = layers if gpus else 0
-    shares = options.tensor_split[: len(gpus)] or placement.memory
+    shares: Sequence[float] = options.tensor_split[: len(gpus)] or placement.memory
+    if planned := placement.split:
+        params.n_gpu_layers, shares = sum(planned.gpu_layers), planned.gpu_layers
+        blocks = "|".join(map(str, range(planned.cpu_experts)))
+        # This name keeps the array alive until the load has ended.
+        overrides = kept_in_system_memory(rf"^blk\.({blocks}){EXPERTS}".encode())
+        if planned.cpu_experts:
+            params.tensor_buft_overrides = ctypes.addressof(overrides)
     split = (ctypes.c_float * lib.llama_max_devices())(*shares)
     if len(gpus) > 1:
         params.tensor_split = split

@@ -19,9 +19,10 @@ def load_batcher(variant: Variant, placement: Placement, snapshots: Snapshots) -
     llama, draft = Llama(variant.weights, options, placement), None
     try:
         if variant.draft:
-            draft = DraftModel(
-                Llama(variant.draft, options, structs.replace(placement, slots=1)), llama
-            )
+            # It is charged to the first card, whole.
+            first = structs.replace(placement, slots=1, devices=placement.devices[:1], split=None)
+            whole = structs.replace(options, gpu_layers=None)
+            draft = DraftModel(Llama(variant.draft, whole, first), llama)
     except BaseException:
         llama.close()
         raise

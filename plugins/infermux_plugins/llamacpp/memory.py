@@ -1,56 +1,191 @@
-"""How much memory llama.cpp takes for a model."""
+"""How much memory llama.cpp takes for a model, layer by layer, from its tensors' sizes."""
 
-from msgspec import structs
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from infermux.sdk import MemoryEstimate, Metadata, Weights, read_metadata
-from infermux_plugins.llamacpp.options import Options
+from msgspec import Struct, structs
+
+from infermux.sdk import (
+    Layer,
+    MemoryEstimate,
+    Metadata,
+    Offload,
+    Weights,
+    layer_caches,
+    read_header,
+    read_metadata,
+)
 
 _MIB = 2**20
+# A GPU runtime's own memory, which llama.cpp does not report.
+RUNTIME_BYTES = 300 * _MIB
 # The buffers for encoding one image.
 _ENCODER_BYTES = 128 * _MIB
-_KV_BITS = {"f32": 32, "f16": 16, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5}
+KV_BITS = {"f32": 32, "f16": 16, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5}
+# What `--cpu-moe` keeps in system memory.
+EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
+# Only rows are read from these, so they are never on a card.
+_INPUTS = ("token_embd", "per_layer_token_embd", "position_embd", "token_types")
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    """What changes the sizes or their places, however the engine is told of it."""
+
+    kv_type: str = "f16"
+    batch: int = 512
+    swa_full: bool = False
+    # None leaves these to the scheduler.
+    gpu_layers: int | None = None
+    cpu_experts: int | None = None
+    shares: tuple[float, ...] = ()
+    # Patterns of the tensors that stay in system memory, and whether the KV cache does.
+    cpu_tensors: tuple[str, ...] = ()
+    cpu_cache: bool = False
+    # For a server, whose slots are not the gateway's, and which keeps copies of their state.
+    slots: int | None = None
+    checkpoints: int = 0
+    process_bytes: int = 0
+
+
+class Sizes(NamedTuple):
+    memory: MemoryEstimate
+    offload: Offload | None
+
+
+def process_bytes(metadata: Metadata, settings: Settings) -> int:
+    """System memory that llama.cpp does not report: the vocabulary, and the program itself."""
+    return 20 * _MIB + 350 * metadata.vocabulary_size + settings.process_bytes
+
+
+def estimate_for_task(weights: Weights, metadata: Metadata, settings: Settings) -> Sizes:
+    """For a model that embeds or reranks. A whole input is one batch, and it is never split."""
+    size = sum(file.stat().st_size for file in weights.files)
+    layers = metadata.layers + 1
+    behind = 0 if settings.gpu_layers is None else max(layers - settings.gpu_layers, 0)
+    kept_back = size * behind // layers
+    memory = MemoryEstimate(
+        fixed=size - kept_back + _projector(weights),
+        per_token=metadata.hidden_size * 60 + (metadata.context or 0) * 8,
+        per_device=RUNTIME_BYTES,
+        host=kept_back + process_bytes(metadata, settings),
+    )
+    return Sizes(memory, None)
 
 
 def estimate(
-    weights: Weights, metadata: Metadata, options: Options, *, generates: bool = True
-) -> MemoryEstimate:
-    size = sum(file.stat().st_size for file in weights.files)
-    number = _KV_BITS[options.kv_type] / 8
-    sliding = 0 if options.swa_full else metadata.kv_sliding
-    # Layers that are not offloaded stay in system memory.
-    layers = metadata.layers + 1
-    offloaded = layers if options.gpu_layers in (None, -1) else options.gpu_layers or 0
-    kept_back = size * max(layers - offloaded, 0) // layers
-    size += weights.projector.stat().st_size + _ENCODER_BYTES if weights.projector else 0
-    if not generates:
-        # A whole input is one batch.
-        per_token = metadata.hidden_size * 60 + (metadata.context or 0) * 8
-        host = kept_back + 20 * _MIB + 350 * metadata.vocabulary_size
-        return MemoryEstimate(
-            fixed=size - kept_back, per_token=per_token, per_device=300 * _MIB, host=host
-        )
-    activations = options.batch * metadata.hidden_size * 40
-    return MemoryEstimate(
-        fixed=size - kept_back + activations + int(sliding * options.batch * number),
-        per_slot=int(sliding * metadata.window * number),
-        # A token of context also has a place in the attention mask of each token in a batch.
-        per_token=int((metadata.kv_full + metadata.kv_sliding - sliding) * number)
-        + 2 * options.batch,
-        # A GPU runtime's own memory, and room for a batch of logits.
-        per_device=300 * _MIB + 4 * options.batch * metadata.vocabulary_size,
-        host=kept_back + 20 * _MIB + 350 * metadata.vocabulary_size,
+    weights: Weights, metadata: Metadata, settings: Settings, draft: Weights | None = None
+) -> Sizes:
+    """For a model that generates. Blocks."""
+    tensors = _Tensors(weights, metadata, settings)
+    caches = _caches(weights, metadata, settings)
+    state = _sum(caches, settings.slots)
+    # A token of context also has a place in the attention mask of each token in a batch.
+    output = Layer(fixed=tensors.output, per_token=2 * settings.batch)
+    activations = settings.batch * metadata.hidden_size * 40
+    # One buffer serves for a batch's activations and then for its logits.
+    scratch = 2 * activations
+    last_card = max(4 * settings.batch * metadata.vocabulary_size - scratch, 0) + tensors.tied
+    host = tensors.inputs + process_bytes(metadata, settings)
+    host += settings.checkpoints * (settings.slots or 0) * sum(one.per_slot for one in caches)
+    beside = Layer(fixed=_projector(weights))
+    if draft:
+        # It has one sequence, in a context of the same size.
+        alone = Settings(kv_type=settings.kv_type, batch=settings.batch, slots=1)
+        small = estimate(draft, read_metadata(draft), alone).memory
+        beside = Layer(fixed=beside.fixed + small.fixed, per_token=small.per_token)
+        last_card += small.per_device - RUNTIME_BYTES
+        host += small.host
+
+    layers = [
+        _sum([Layer(fixed=tensors.blocks[n], experts=tensors.experts[n]), *cache], settings.slots)
+        for n, cache in enumerate([] if settings.cpu_cache else [one] for one in caches)
+    ]
+    # The CPU has activations too, and the attention mask as it is made.
+    in_ram = Layer(fixed=host + tensors.moved + activations, per_token=4 * settings.batch)
+    moved = in_ram, state if settings.cpu_cache else Layer()
+    partly = settings.gpu_layers is not None and settings.gpu_layers <= len(layers)
+    offload = Offload(
+        layers=(*layers, structs.replace(output, fixed=output.fixed + last_card)),
+        per_card=RUNTIME_BYTES + scratch,
+        host=_sum(moved),
+        first_card=beside,
+        staging=tensors.largest,
+        gpu_layers=settings.gpu_layers,
+        cpu_experts=settings.cpu_experts,
+        shares=settings.shares,
+        manual=bool(partly or settings.cpu_experts or tensors.moved or settings.cpu_cache),
+    )
+    total = _sum([state, output, beside])
+    weights_size = tensors.blocks.total() + tensors.experts.total() + tensors.moved
+    memory = MemoryEstimate(
+        fixed=total.fixed + weights_size + activations,
+        per_slot=total.per_slot,
+        per_token=total.per_token,
+        per_device=RUNTIME_BYTES + scratch - activations + last_card,
+        host=host,
         measurable=True,
     )
+    return Sizes(memory, offload)
 
 
-def with_draft(memory: MemoryEstimate, draft: Weights | None, options: Options) -> MemoryEstimate:
-    """Add a draft model, which has one sequence in a context of the same size. Blocks."""
-    if draft is None:
-        return memory
-    more = estimate(draft, read_metadata(draft), options)
-    return structs.replace(
-        memory,
-        fixed=memory.fixed + more.fixed + more.per_slot,
-        per_token=memory.per_token + more.per_token,
-        host=memory.host + more.host,
-    )
+def _projector(weights: Weights) -> int:
+    return weights.projector.stat().st_size + _ENCODER_BYTES if weights.projector else 0
+
+
+def _sum(parts: Iterable[Layer], slots: int | None = None) -> Layer:
+    """With `slots`, what they take is fixed."""
+    fields = map(sum, zip(*map(structs.astuple, (Layer(), *parts)), strict=True))
+    fixed, experts, per_slot, per_token = fields
+    if slots:
+        fixed, per_slot = fixed + per_slot * slots, 0
+    return Layer(fixed=fixed, experts=experts, per_slot=per_slot, per_token=per_token)
+
+
+def _caches(weights: Weights, metadata: Metadata, settings: Settings) -> list[Layer]:
+    """Each block's KV cache, and its recurrent state, which is always 32 bits a number."""
+    found = []
+    for layer in layer_caches(read_header(weights.path)):
+        token = int(layer.kv * KV_BITS[settings.kv_type] / 8)
+        if layer.sliding and not settings.swa_full:
+            found.append(Layer(fixed=token * settings.batch, per_slot=token * metadata.window))
+        else:
+            found.append(Layer(per_token=token, per_slot=4 * layer.state))
+    return found
+
+
+class _Tensors:
+    """The bytes of a model's tensors, by where llama.cpp puts them."""
+
+    def __init__(self, weights: Weights, metadata: Metadata, settings: Settings) -> None:
+        headers = [read_header(file) for file in weights.files]
+        sizes = {tensor.name: tensor.size for header in headers for tensor in header.tensors}
+        self.blocks, self.experts = Counter[int](), Counter[int]()
+        # `moved` is what the user keeps off the cards, and `largest` is among the blocks.
+        self.inputs = self.output = self.moved = self.largest = 0
+        # With no output matrix, the last card gets a copy of the embeddings.
+        self.tied = 0 if "output.weight" in sizes else sizes.get("token_embd.weight", 0)
+        # A block that only drafts is not loaded.
+        drafts = headers[0].get("{arch}.nextn_predict_layers", 0)
+        for name, size in sizes.items():
+            block = re.match(r"blk\.(\d+)\.", name)
+            if name.partition(".")[0] in _INPUTS:
+                self.inputs += size
+            elif block and int(block[1]) >= metadata.layers - drafts:
+                continue
+            elif any(re.search(pattern, name) for pattern in settings.cpu_tensors):
+                self.moved += size
+            elif block:
+                (self.experts if re.search(EXPERTS, name) else self.blocks)[int(block[1])] += size
+            elif name.startswith("per_layer_"):
+                self.blocks[0] += size
+            else:
+                self.output += size
+            self.largest = max(self.largest, size * bool(block))
+        # A type that is newer than the gguf package has no known size.
+        if 0 in sizes.values():
+            rest = sum(file.stat().st_size for file in weights.files) - sum(sizes.values())
+            self.blocks.update(
+                dict.fromkeys(range(metadata.layers), rest // (metadata.layers or 1))
+            )

@@ -27,7 +27,7 @@ from infermux.sdk import (
     open_token_model,
     read_metadata,
 )
-from infermux_plugins.openvino.memory import estimate, estimate_for_task
+from infermux_plugins.openvino.memory import estimate, estimate_for_task, is_mapped
 from infermux_plugins.openvino.options import Options
 from infermux_plugins.openvino.support import check_readable
 from infermux_plugins.openvino.vision import image_counter
@@ -60,7 +60,7 @@ class OpenVinoEngine(Engine):
         await asyncio.to_thread(check_readable, variant.weights)
         metadata = await asyncio.to_thread(read_metadata, variant.weights)
         if (task := variant.task or metadata.operation) != "generate":
-            return _for_task(task, variant.weights, metadata)
+            return _for_task(task, variant.weights, metadata, variant.options)
         sees = await asyncio.to_thread(image_counter, variant.weights.path)
         features: set[Feature] = {"completion", "response_format", "tools"}
         if variant.options.pipeline != "plain":
@@ -71,6 +71,7 @@ class OpenVinoEngine(Engine):
             features=frozenset(features),
             context=metadata.context,
             memory=estimate(variant.weights, metadata, variant.options),
+            isolate=_needs_a_process(variant.weights, variant.options),
         )
 
     @contextlib.asynccontextmanager
@@ -97,7 +98,12 @@ class OpenVinoEngine(Engine):
             yield model
 
 
-def _for_task(task: str, weights: Weights, metadata: Metadata) -> Capabilities:
+def _needs_a_process(weights: Weights, options: Options) -> bool:
+    """Overwriting a mapped file kills the process that has it."""
+    return is_mapped(weights, options) and not weights.immutable
+
+
+def _for_task(task: str, weights: Weights, metadata: Metadata, options: Options) -> Capabilities:
     if weights.format == "gguf" or (task == "transcribe") != (metadata.operation == "transcribe"):
         cause = f"OpenVINO cannot {task} with {weights.path.name}."
         raise InvalidModel(cause, "Export the model for that with `optimum-cli export openvino`.")
@@ -106,7 +112,8 @@ def _for_task(task: str, weights: Weights, metadata: Metadata) -> Capabilities:
         operations=frozenset({task}),
         modalities=metadata.modalities if task == "transcribe" else frozenset({"text"}),
         context=metadata.context,
-        memory=estimate_for_task(weights, metadata),
+        memory=estimate_for_task(weights, metadata, options),
+        isolate=_needs_a_process(weights, options),
         refusals={} if task == "transcribe" else fixed_shapes,
     )
 

@@ -13,6 +13,7 @@ from typing import Any
 import openvino
 import openvino_genai as genai
 import openvino_tokenizers
+import structlog
 
 from infermux.sdk import (
     InvalidModel,
@@ -28,6 +29,7 @@ from infermux.sdk import (
 from infermux_plugins.openvino.backend import Inputs
 from infermux_plugins.openvino.batching import SPARE_BLOCKS, BatchingBackend
 from infermux_plugins.openvino.encoder import Encoder
+from infermux_plugins.openvino.memory import is_mapped
 from infermux_plugins.openvino.options import Options
 from infermux_plugins.openvino.plain import PlainBackend
 from infermux_plugins.openvino.prefixes import PrefixTracker
@@ -39,6 +41,8 @@ _NPU_REPLY_TOKENS = 128
 # hundreds of MiB, and oneDNN would keep 1,024 after the model has gone.
 _MODEL_KERNELS, _PROCESS_KERNELS = 64, 16
 
+log = structlog.get_logger()
+
 # Unless this is set, GenAI sets it during each load and unsets it afterwards, so a load that ends
 # takes it from under any other.
 os.environ.setdefault("OPENVINO_TOKENIZERS_PATH_GENAI", str(openvino_tokenizers._ext_path))
@@ -46,18 +50,43 @@ os.environ.setdefault("OPENVINO_TOKENIZERS_PATH_GENAI", str(openvino_tokenizers.
 
 def load_backend(weights: Weights, options: Options, placement: Placement) -> TokenBackend:
     assert placement.context
-    device = placement.devices[0]
-    name = device_name(device)
     tokenizer = JsonTokenizer(weights)
-    plain = options.pipeline == "plain" or (options.pipeline == "auto" and device.kind == "npu")
-    own = plain_properties(device.kind, placement.context) if plain else {}
-    with _loading(weights, options, name, own | _for_cpu(placement)) as (path, properties):
-        if plain:
-            kind = genai.VLMPipeline if takes_only_text(weights) else genai.LLMPipeline
-            pipeline = kind(path, name, **properties)
-            return PlainBackend(pipeline, Inputs(pipeline, tokenizer, weights))
-        block = 16 if device.kind == "intel-gpu" else 32
-        blocks = math.ceil(placement.context / block) + placement.slots + SPARE_BLOCKS
+    auto = options.pipeline == "auto"
+    if options.pipeline == "plain" or (auto and placement.devices[0].kind == "npu"):
+        return _plain(weights, options, placement, tokenizer)
+    try:
+        return _batching(weights, options, placement, tokenizer)
+    except InvalidModel as error:
+        if not auto:
+            raise
+        # It can batch only a model whose attention it recognises.
+        with contextlib.suppress(InvalidModel):
+            backend = _plain(weights, options, placement, tokenizer)
+            log.warning("OpenVINO serves it one request at a time", reason=error.cause)
+            return backend
+        raise
+
+
+def _plain(
+    weights: Weights, options: Options, placement: Placement, tokenizer: JsonTokenizer
+) -> TokenBackend:
+    assert placement.context
+    device = placement.devices[0]
+    own = plain_properties(device.kind, placement.context) | _for_cpu(placement)
+    with _loading(weights, options, name := device_name(device), own) as (path, properties):
+        kind = genai.VLMPipeline if takes_only_text(weights) else genai.LLMPipeline
+        pipeline = kind(path, name, **properties)
+        return PlainBackend(pipeline, Inputs(pipeline, tokenizer, weights))
+
+
+def _batching(
+    weights: Weights, options: Options, placement: Placement, tokenizer: JsonTokenizer
+) -> TokenBackend:
+    assert placement.context
+    device = placement.devices[0]
+    name, block = device_name(device), 16 if device.kind == "intel-gpu" else 32
+    blocks = math.ceil(placement.context / block) + placement.slots + SPARE_BLOCKS
+    with _loading(weights, options, name, _for_cpu(placement)) as (path, properties):
         scheduler = genai.SchedulerConfig()
         scheduler.num_kv_blocks = blocks
         scheduler.max_num_batched_tokens = options.batch
@@ -84,7 +113,7 @@ def _loading(
     weights: Weights, options: Options, device: str, own: dict[str, Any]
 ) -> Iterator[tuple[Path, dict[str, Any]]]:
     """Gives the path and the properties to load with, and explains a failure."""
-    properties: dict[str, Any] = {"ENABLE_MMAP": weights.immutable}
+    properties: dict[str, Any] = {"ENABLE_MMAP": weights.immutable or is_mapped(weights, options)}
     if options.compile_cache:
         properties["CACHE_DIR"] = str(cache_dir("openvino"))
     try:
@@ -96,7 +125,7 @@ def _loading(
             raise OutOfMemory(cause, "Lower `context`, or use smaller weights.") from None
         raise InvalidModel(
             cause,
-            'Check `devices` and `options.properties`, or try `options.pipeline = "plain"`.',
+            "Check `devices`, `options.properties` and `options.pipeline`.",
         ) from None
 
 

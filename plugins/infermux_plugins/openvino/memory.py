@@ -9,33 +9,48 @@ _KV_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "u4": 0.7}
 _DEFAULT_KV_BYTES = 1.2
 # The kernels and buffers that it gathers as it meets inputs of new lengths.
 _CPU_GROWTH = 64 * _MIB
+# Weights of this size are mapped even from a file that could be overwritten.
+_LARGE = 2**30
+
+
+def _size(weights: Weights) -> int:
+    return sum(file.stat().st_size for file in weights.files if "tokenizer" not in file.name)
+
+
+def is_mapped(weights: Weights, options: Options) -> bool:
+    """Otherwise it keeps the weights as it read them, beside the copy that it repacks."""
+    usual = weights.immutable or _size(weights) >= _LARGE
+    wanted = str(options.properties.get("ENABLE_MMAP", usual)).lower() in ("true", "yes", "1")
+    return wanted and weights.format == "openvino"
 
 
 def estimate(weights: Weights, metadata: Metadata, options: Options) -> MemoryEstimate:
-    size = sum(file.stat().st_size for file in weights.files if "tokenizer" not in file.name)
+    size, mapped = _size(weights), is_mapped(weights, options)
     precision = str(options.properties.get("KV_CACHE_PRECISION")).lower()
     # Its paged cache keeps the whole context for sliding-window layers too.
-    numbers = metadata.kv_full + metadata.kv_sliding
+    numbers = (metadata.kv_unpacked or metadata.kv_full) + metadata.kv_sliding
     return MemoryEstimate(
         fixed=size + options.batch * metadata.hidden_size * 80,
+        per_slot=4 * metadata.state,
         per_token=int(numbers * _KV_BYTES.get(precision, _DEFAULT_KV_BYTES)),
         per_device=200 * _MIB,
-        # It keeps the weights as it read them, beside the copy that it repacks for the device.
-        host=size + 220 * _MIB + _CPU_GROWTH + 700 * metadata.vocabulary_size,
+        cpu_reclaimable=size * mapped,
+        host=size * (not mapped) + 220 * _MIB + _CPU_GROWTH + 700 * metadata.vocabulary_size,
         measurable=True,
         lazy_context=True,
         cpu_growth=_CPU_GROWTH,
     )
 
 
-def estimate_for_task(weights: Weights, metadata: Metadata) -> MemoryEstimate:
+def estimate_for_task(weights: Weights, metadata: Metadata, options: Options) -> MemoryEstimate:
     """For a model that embeds, reranks or transcribes, and so keeps no cache."""
-    size = sum(file.stat().st_size for file in weights.files if "tokenizer" not in file.name)
+    size, mapped = _size(weights), is_mapped(weights, options)
     return MemoryEstimate(
         fixed=size + 100 * _MIB * (metadata.operation == "transcribe"),
         per_token=metadata.hidden_size * 80,
         per_device=200 * _MIB,
-        host=size + 100 * _MIB + _CPU_GROWTH,
+        cpu_reclaimable=size * mapped,
+        host=size * (not mapped) + 100 * _MIB + _CPU_GROWTH,
         measurable=True,
         lazy_context=True,
         cpu_growth=_CPU_GROWTH,

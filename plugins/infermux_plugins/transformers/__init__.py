@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import os
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from importlib.util import find_spec
 from types import MappingProxyType
 from typing import Any, get_args
 
 from infermux.sdk import (
+    Build,
     Capabilities,
     Device,
     Engine,
@@ -46,7 +47,25 @@ class TransformersEngine(Engine):
     def unavailable(self) -> str | None:
         if find_spec("transformers") and find_spec("torch"):
             return None
-        return "it needs `pip install transformers torch torchvision accelerate`."
+        return "run `infermux engines install transformers`."
+
+    def builds(self, devices: Sequence[Device]) -> list[Build]:
+        """pip's own settings choose among torch's builds. The usual one has CUDA, or Metal."""
+        return [
+            Build(
+                engine=self.name,
+                label="Transformers 5.19.0 with torch 2.13.0",
+                kinds=("cuda", "metal", "cpu"),
+                pip=(
+                    "accelerate==1.16.0",
+                    "torch==2.13.0",
+                    "torchvision==0.28.0",
+                    "transformers==5.19.0",
+                ),
+                size=6 * 2**30,
+                check=("python", "-c", "import torchvision, transformers"),
+            )
+        ]
 
     async def refuses(self, device: Device) -> str | None:
         return None if device.kind == "intel-gpu" and has_optimum() else _torch_refusal(device.kind)

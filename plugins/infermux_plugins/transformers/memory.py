@@ -32,10 +32,11 @@ def estimate(variant: Variant, metadata: Metadata) -> MemoryEstimate:
         fixed=size
         + options.batch * metadata.hidden_size * 80
         + metadata.kv_sliding * (metadata.window + options.batch) * width
+        + metadata.state * 4
         + _ENCODER_BYTES * (len(metadata.modalities) > 1)
         # Each process has the embeddings whole.
         + (ranks - 1) * metadata.vocabulary_size * metadata.hidden_size * width,
-        per_token=metadata.kv_full * width + 4 * options.batch,
+        per_token=(metadata.kv_unpacked or metadata.kv_full) * width + 4 * options.batch,
         per_device=_PROCESS_BYTES,
         host=_PROCESS_BYTES * (1 if ranks == 1 else ranks + 2),
         lazy_context=True,

@@ -2,16 +2,19 @@
 
 import asyncio
 import json
+from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Any, get_args
 
 from infermux.sdk import (
+    Build,
     Capabilities,
     Device,
     Engine,
     Feature,
     Launch,
     MemoryEstimate,
+    NoDevice,
     Placement,
     ServerEngine,
     ServerModel,
@@ -67,7 +70,25 @@ class VllmEngine(ServerEngine):
     model_class = VllmModel
     device_kinds = ("cuda", "rocm", "intel-gpu", "cpu")
     programs = (("vllm",),)
-    install = "Run `pip install vllm`, best in an environment of its own that `python` names"
+    install = "Run `infermux engines install vllm`"
+
+    def builds(self, devices: Sequence[Device]) -> list[Build]:
+        if not any(device.kind == "cuda" for device in devices):
+            raise NoDevice(
+                "vLLM's own wheel is only for NVIDIA cards, and this machine has none.",
+                "Install its build for ROCm, XPU or the CPU as its guide says, and name that"
+                " environment in a variant's `python`.",
+            )
+        return [
+            Build(
+                engine=self.name,
+                label="vLLM 0.32.0 for CUDA",
+                kinds=("cuda",),
+                pip=("vllm==0.32.0",),
+                size=12 * 2**30,
+                check=("python", "-c", "import vllm"),
+            )
+        ]
 
     async def refuses(self, device: Device) -> str | None:
         program = self.program(Variant(model="", name="", options=Options()))

@@ -7,6 +7,9 @@ _BAR = "\uff5c"
 # The first whose markers are all there wins. The reasoning parser is for templates that think.
 _PARSERS = (
     (("<|tool_call>",), "gemma4", "gemma4"),
+    (("<|tool_call_start|>",), "lfm2", "qwen3"),
+    (("keep_past_thinking",), "lfm2", "qwen3"),
+    (("<|tool_list_start|>",), "lfm2", "qwen3"),
     (("<|channel|>", "<|message|>"), "openai", "openai_gptoss"),
     (("<|tool_calls_section_begin|>",), "kimi_k2", "kimi_k2"),
     ((f"{_BAR}DSML{_BAR}", "function_calls"), "deepseek_v32", "deepseek_v3"),

@@ -21,6 +21,8 @@ HOST_BYTES = 1600 * _MIB
 ASLEEP_BYTES = 1024 * _MIB
 # It keeps a block of its cache empty, and a sliding window takes whole blocks.
 _SPARE_TOKENS = 512
+# The tokens of a prefill step, and the sequences that the cache is sure to have room for.
+_BATCH, _SEQUENCES = 8192, 4
 
 
 def weights_size(variant: Variant, metadata: Metadata) -> int:
@@ -31,11 +33,20 @@ def weights_size(variant: Variant, metadata: Metadata) -> int:
 
 def estimate(variant: Variant, metadata: Metadata) -> MemoryEstimate:
     number = 4 if variant.options.dtype == "float32" else 2
-    per_token = (metadata.kv_full + metadata.kv_sliding) * number
-    # It profiles a batch of 8,192 tokens before it sizes its cache, and the largest image or clip.
-    activations = 8192 * metadata.hidden_size * 40 + 512 * _MIB * (len(metadata.modalities) - 1)
+    per_token = metadata.kv_full * number
+    # Sliding and recurrent layers take their blocks from the same pool, for each sequence.
+    windows = metadata.kv_sliding * (_SEQUENCES * metadata.window + _BATCH) * number
+    states = metadata.state * _SEQUENCES * 4
+    if not per_token or metadata.window >= (metadata.context or 0):
+        per_token, windows = per_token + metadata.kv_sliding * number, 0
+    # It profiles a batch before it sizes its cache, and the largest image or clip.
+    activations = _BATCH * metadata.hidden_size * 40 + 512 * _MIB * (len(metadata.modalities) - 1)
     return MemoryEstimate(
-        fixed=weights_size(variant, metadata) + activations + per_token * _SPARE_TOKENS,
+        fixed=weights_size(variant, metadata)
+        + activations
+        + windows
+        + states
+        + per_token * _SPARE_TOKENS,
         per_token=per_token,
         per_device=ASLEEP_BYTES + 512 * _MIB,
         host=HOST_BYTES,

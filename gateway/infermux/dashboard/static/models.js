@@ -60,8 +60,16 @@ function row(model, variant) {
     h("span.amount", reserved ? bytes(reserved) : estimate || NONE),
     h("span.amount", context ? count(context) : NONE),
     button(id, { model: model.name, variant: variant.name }, instance ? "unload" : "load", variant),
+    instance?.split && h("p.split", split(instance)),
     problem && h("p.problem", prose(problem)),
   );
+}
+
+function split({ split, devices }) {
+  const parts = split.gpu_layers.map((layers, at) => `${layers} layers on ${devices[at]}`);
+  if (split.cpu_layers) parts.push(`${split.cpu_layers} layers in RAM`);
+  if (split.cpu_experts) parts.push(`the experts of ${split.cpu_experts} in RAM`);
+  return `Split: ${parts.join(", ")}.`;
 }
 
 function state({ state, download }, instances) {

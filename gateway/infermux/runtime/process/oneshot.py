@@ -34,21 +34,32 @@ def call_in_child(function: Callable[[], Any]) -> Any:
 
 def output_of(command: Sequence[str], env: Mapping[str, str]) -> str:
     """What a program prints, in a supervised process's environment. Blocks."""
+    return _run(command, env, check=True).stdout.decode(errors="replace")
+
+
+def log_of(command: Sequence[str], env: Mapping[str, str]) -> str:
+    """The same with its errors too, however it ends."""
+    done = _run(command, env, check=False)
+    return (done.stdout + done.stderr).decode(errors="replace")
+
+
+def _run(
+    command: Sequence[str], env: Mapping[str, str], *, check: bool
+) -> subprocess.CompletedProcess[bytes]:
     try:
-        done = subprocess.run(
+        return subprocess.run(
             command,
             env=inherited() | NO_TELEMETRY | dict(env),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=_SECONDS,
-            check=True,
+            check=check,
         )
     except subprocess.CalledProcessError as error:
-        reason = quote(error.stderr.decode(errors="replace").strip()[-300:], 300)
+        said = error.stderr.decode(errors="replace").strip()[-300:]
+        reason = quote(said or f"exit status {error.returncode}", 300)
     except (OSError, subprocess.TimeoutExpired) as error:
         reason = quote(str(error))
-    else:
-        return done.stdout.decode(errors="replace")
     raise EngineFailed(f"{quote(' '.join(command))} failed: {reason}.", "Check its installation.")
 
 

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from infermux.core.builds import installation
 from infermux.core.engine import Engine, Hosting, Model, Placement, Variant
 from infermux.core.errors import InfermuxError, InvalidModel, did_you_mean, quote
 from infermux.core.events import Event
@@ -121,7 +122,7 @@ class ServerEngine(Engine):
     install = ""
 
     def unavailable(self) -> str | None:
-        if not self.programs or self._find(None):
+        if not self.programs or self._managed() or self._find(None):
             return None
         return f"`{self.programs[0][0]}` is not on PATH. {self.install}, or set `options.command`."
 
@@ -136,7 +137,8 @@ class ServerEngine(Engine):
         if variant.python:
             path = f"{variant.python.parent}{os.pathsep}{path}"
         if not options.command:
-            if found := self._find(path):
+            named = variant.python or "PATH" in variant.env
+            if found := (not named and self._managed()) or self._find(path):
                 return found
             where = f"beside {variant.python}" if variant.python else "on PATH"
             raise InvalidModel(f"`{self.programs[0][0]}` is not {where}.", f"{self.install}.")
@@ -145,6 +147,11 @@ class ServerEngine(Engine):
             cause = f"{quote(first)} is not a program that can be run."
             raise InvalidModel(cause, "Correct `options.command`.")
         return [whole, *rest]
+
+    def _managed(self) -> list[str] | None:
+        """The program that `infermux engines install` put in place, which comes before PATH's."""
+        found = installation(self.name)
+        return self._find(str(found.program(self.name).parent)) if found else None
 
     def _find(self, path: str | None) -> list[str] | None:
         for first, *rest in self.programs:

@@ -42,9 +42,13 @@ class WeightsFormat:
         """The files that each stand for a whole model."""
         return files_ending(names, self.suffix) if self.suffix else []
 
+    def models_in(self, listing: Listing) -> list[str]:
+        """The same, for a format that needs more than their names to tell."""
+        return self.models(listing.names)
+
     def select(self, listing: Listing) -> Selection | None:
         """The fewest files that make one model, or None if there is none in this format."""
-        if not (found := self.models(listing.names)):
+        if not (found := self.models_in(listing)):
             return None
         return self.files_of(pick_build(found, listing.tag, listing.where), listing)
 

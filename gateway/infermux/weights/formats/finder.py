@@ -1,5 +1,6 @@
 """Finding the model among a source's files, in a format that can be used."""
 
+import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -35,6 +36,13 @@ def or_installed(known: Formats) -> Formats:
     return known or installed_plugins().formats
 
 
+def folder_listing(folder: Path) -> Listing:
+    """Of the files directly in it. A folder that cannot be listed has none."""
+    # Unlike Path's, this is false for a link into a folder that cannot be entered.
+    sizes = {file.name: file.stat().st_size for file in filter(os.path.isfile, folder.glob("*"))}
+    return Listing(list(sizes), str(folder), sizes=sizes, folder=folder)
+
+
 class ModelFinder:
     """Looks for the `readable` formats, by default all. The rest only explain a failure. Blocks."""
 
@@ -42,13 +50,16 @@ class ModelFinder:
         self._known = {each.name: each for each in or_installed(known)}
         self._readable = [name for name in self._known if readable is None or name in readable]
 
-    def select(self, names: Collection[str], tag: str | None, where: str) -> Selection:
+    def select(
+        self, names: Collection[str], tag: str | None, where: str, folder: Path | None = None
+    ) -> Selection:
         """The fewest of a repository's or folder's files that make one model.
 
         Where `names` maps each file to its size, a GGUF that is only a vocabulary is passed over.
         """
-        hollow = self._vocabularies(names) if isinstance(names, Mapping) else []
-        listing = Listing([name for name in names if name not in hollow], where, tag, hollow)
+        sizes = dict(names) if isinstance(names, Mapping) else {}
+        hollow = self._vocabularies(sizes)
+        listing = Listing([n for n in names if n not in hollow], where, tag, hollow, sizes, folder)
         for name in self._readable:
             if selection := self._known[name].select(listing):
                 return selection
@@ -104,10 +115,11 @@ class ModelFinder:
             raise
 
     def _in_folder(self, folder: Path) -> Weights:
-        names = {child.name: child.stat().st_size for child in folder.iterdir() if child.is_file()}
-        selection = self.select(names, None, str(folder))
+        os.scandir(folder).close()  # To say so, if it may not be read.
+        listing = folder_listing(folder)
+        selection = self.select(listing.sizes, None, str(folder), folder)
         reader = self._known[selection.format]
-        if not reader.is_folder and len(models := reader.models(names)) > 1:
+        if not reader.is_folder and len(models := reader.models_in(listing)) > 1:
             raise InvalidModel(
                 f"{folder} holds several {_title(reader)} models: {', '.join(models)}.",
                 "Name one of the files.",
@@ -123,8 +135,8 @@ class ModelFinder:
                 [reader.name],
             )
         if not reader.is_folder:
-            listing = Listing([child.name for child in path.parent.glob("*")], str(path.parent))
-            return self.checked(path.parent, reader.files_of(path.name, listing), immutable=False)
+            selection = reader.files_of(path.name, folder_listing(path.parent))
+            return self.checked(path.parent, selection, immutable=False)
         weights = ModelFinder([reader.name], [*self._known.values()]).local(path.parent)
         if path not in weights.files:
             raise InvalidModel(

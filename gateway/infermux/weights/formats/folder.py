@@ -14,7 +14,7 @@ from infermux.weights.formats.side_files import (
     read_json,
 )
 from infermux.weights.formats.types import Listing, Metadata
-from infermux.weights.sizes import config_cache
+from infermux.weights.sizes import config_cache, unpacked_cache
 
 # By the word for its encoder in a model's files.
 MODALITIES: dict[str, Modality] = {"vision": "image", "audio": "audio"}
@@ -70,6 +70,7 @@ def _from_folder(folder: Path) -> Metadata:
         vocabulary_size=text.get("vocab_size", 0),
         hidden_size=text.get("hidden_size", 0),
         layers=text.get("num_hidden_layers", 0),
+        kv_unpacked=unpacked_cache(text),
         **config_cache(text),
     )
 

@@ -1,19 +1,19 @@
 """GGUF: choosing among a repository's quantisations, shards and projectors, and checking them."""
 
-import re
-from collections.abc import Collection, Iterable, Sequence
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import msgspec
 from msgspec import structs
 
 from infermux.core.engine import Weights
-from infermux.core.errors import InvalidModel, did_you_mean, quote
+from infermux.core.errors import InvalidModel
+from infermux.weights.formats import gguf_files
 from infermux.weights.formats.base import WeightsFormat
 from infermux.weights.formats.folder import MODALITIES
 from infermux.weights.formats.gguf_header import MAGIC, read_header
 from infermux.weights.formats.gguf_vocabulary import has_tokenizer_json, tokenizer_json
-from infermux.weights.formats.names import SHARD, shard_names
+from infermux.weights.formats.names import shard_names
 from infermux.weights.formats.side_files import recommended_sampling
 from infermux.weights.formats.types import Listing, Metadata, Selection, TokenizerSpec
 from infermux.weights.sizes import gguf_cache
@@ -26,8 +26,6 @@ SAMPLING_KEYS = {
     "min_p": "general.sampling.min_p",
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
-_QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q\d(?:_[a-z0-9]+)*|b?fp?(?:16|32)|mxfp4)(?![a-z0-9])")
-_BEST_QUANTS = ("q4_k_m", "q4_0", "q4_k_s", "q5_k_m", "q6_k", "q8_0")
 _RANK_POOLING = 4
 
 
@@ -43,15 +41,37 @@ class Gguf(WeightsFormat):
     rank = 20
 
     def models(self, names: Iterable[str]) -> list[str]:
-        return _gguf_models(names)
+        return gguf_files.models_among(names, {})
+
+    def models_in(self, listing: Listing) -> list[str]:
+        """Where the files are at hand, their headers have the last word."""
+        named = gguf_files.models_among(listing.names, listing.sizes)
+        if listing.folder is None:
+            return named
+        found = []
+        for name in gguf_files.first_shards(listing.names):
+            try:
+                header = read_header(listing.folder / name)
+            except (InvalidModel, OSError):
+                found += [name] * (name in named)
+            else:
+                found += [name] * (not gguf_files.not_a_model(header))
+        return [name for name in found if name in named] or found
 
     def select(self, listing: Listing) -> Selection | None:
-        if not (found := self.models(listing.names)):
+        found = self.models_in(listing)
+        if gguf_files.asks_for_a_draft(listing.tag):
+            found = gguf_files.first_shards(listing.names)
+        if not found:
             return None
-        return self.files_of(_pick_gguf(found, listing.tag, listing.where), listing)
+        return self.files_of(gguf_files.pick_quant(found, listing.tag, listing.where), listing)
 
     def files_of(self, model: str, listing: Listing) -> Selection:
-        return Selection(self.name, shard_names(model), projector=_projector(model, listing.names))
+        # Reading the header of every model in a folder is slow, and is no use without a projector.
+        projector = gguf_files.projector_of(model, [], listing.names)
+        if projector:
+            projector = gguf_files.projector_of(model, self.models_in(listing), listing.names)
+        return Selection(self.name, shard_names(model), projector=projector)
 
     def check(self, weights: Weights) -> Weights:
         _check_gguf(weights.files)
@@ -82,49 +102,6 @@ class Gguf(WeightsFormat):
         )
 
 
-def _gguf_models(names: Iterable[str]) -> list[str]:
-    return sorted(
-        name
-        for name in names
-        if name.lower().endswith(".gguf")
-        and not re.search(r"mmproj|imatrix|^\.", PurePosixPath(name).name.lower())
-        and shard_names(name)[0] == name
-    )
-
-
-def _pick_gguf(names: list[str], tag: str | None, where: str) -> str:
-    def label(name: str) -> str:
-        found = _QUANT.findall(name.lower())
-        return str(found[-1]) if found else PurePosixPath(name).stem.lower()
-
-    if not tag:
-        ranks = {quant: rank for rank, quant in enumerate(_BEST_QUANTS)}
-        return min(names, key=lambda name: (ranks.get(label(name), len(ranks)), len(name)))
-    ending = re.compile(rf"(^|[-./]){re.escape(tag.removesuffix('.gguf'))}\.gguf$", re.IGNORECASE)
-    matches = [n for n in names if label(n) == tag.lower() or ending.search(SHARD.sub("", n))]
-    if not matches:
-        raise InvalidModel(
-            f"{where} has no GGUF tagged {quote(tag)}.",
-            did_you_mean(tag, {label(name).upper() for name in names}),
-        )
-    return min(matches, key=len)
-
-
-def _projector(model: str, names: Collection[str]) -> str | None:
-    """The one that is named for the model, or any if no other model could be its owner."""
-
-    def family(name: str) -> str:
-        stem = _QUANT.sub("", SHARD.sub("", PurePosixPath(name).name.lower()))
-        return re.sub(r"mmproj|\.gguf$|\b(model|ud)\b|[^a-z0-9]", "", stem)
-
-    found = [n for n in names if re.fullmatch(r"(.*/)?(?!\.)[^/]*mmproj[^/]*\.gguf", n.lower())]
-    named = [name for name in found if family(name) == family(model)]
-    alone = {family(name) for name in _gguf_models(names)} <= {family(model)}
-    return min(
-        named or found * alone, key=lambda n: ("f16" not in n.lower(), len(n), n), default=None
-    )
-
-
 def projects_into(projector: Path, model: Path) -> bool:
     """Whether it is a projector, and one of the model's width."""
     header, width = read_header(projector), read_header(model).get("{arch}.embedding_length")
@@ -149,10 +126,10 @@ def _check_gguf(files: Sequence[Path]) -> None:
     for key, most in (("block_count", 512), ("embedding_length", 2**20)):
         if not isinstance(value := first.get(f"{{arch}}.{key}", 1), int) or not 0 < value <= most:
             raise InvalidModel(f"{first.path} has an impossible {key}.", "Fetch it again.")
-    if first.architecture == "clip" or first.get("general.type") == "adapter":
+    # A draft may be what was asked for, so that is left to the engine.
+    if (what := gguf_files.not_a_model(first)) and "draft" not in what:
         raise InvalidModel(
-            f"{first.path} is a projector or an adapter, not a language model.",
-            "Name the model's main GGUF.",
+            f"{first.path} is {what}, not a language model.", "Name the model's main GGUF."
         )
 
 

@@ -157,3 +157,16 @@ def _parse(path: Path, reader: _Reader) -> tuple[GgufHeader, int]:
     if tensors:
         end += -end % alignment + data_size
     return GgufHeader(path, fields, tuple(tensors)), end
+
+
+def has_whole_header(path: Path) -> bool:
+    """Whether the start of a file is enough to read its header, or to see that it is damaged."""
+    with path.open("rb") as file:
+        try:
+            if file.read(4) == MAGIC:
+                _parse(path, _Reader(file))
+        except struct.error:
+            return False
+        except (ValueError, OverflowError, OSError):
+            return True
+        return file.tell() <= os.fstat(file.fileno()).st_size

@@ -1,10 +1,15 @@
 """Safetensors, as Transformers saves them."""
 
 import re
+from pathlib import PurePath
 
+from infermux.core.errors import InvalidModel
 from infermux.weights.formats.folder import FolderFormat, side_files, top_files
-from infermux.weights.formats.names import shard_names
+from infermux.weights.formats.names import files_ending, shard_names
+from infermux.weights.formats.side_files import read_json
 from infermux.weights.formats.types import Listing, Selection
+
+_INDEX = "model.safetensors.index.json"
 
 
 class Safetensors(FolderFormat):
@@ -18,10 +23,30 @@ class Safetensors(FolderFormat):
 
     def select(self, listing: Listing) -> Selection | None:
         top = top_files(listing)
-        # Some repositories hold the same weights twice, as consolidated.safetensors too.
-        shards = [name for name in top if re.fullmatch(r"model([-.].+)?\.safetensors", name)]
-        if "config.json" not in top or not shards:
+        if "config.json" not in top or not (shards := _indexed(listing) or _by_name(top)):
             return None
         # A model's own code is run only where the config trusts it.
         side = (*side_files(listing), *(name for name in top if name.endswith(".py")))
-        return Selection(self.name, tuple(sorted({*shards, *shard_names(shards[0])})), side)
+        return Selection(self.name, tuple(sorted(shards)), side)
+
+
+def _indexed(listing: Listing) -> set[str]:
+    """The files that the index names, if it is at hand."""
+    if not listing.folder or _INDEX not in listing.names:
+        return set()
+    places = read_json(listing.folder / _INDEX).get("weight_map")
+    named = set(map(str, places.values())) if isinstance(places, dict) else set()
+    if any(PurePath(name).anchor or ".." in PurePath(name).parts for name in named):
+        cause = f"The index of {listing.where} names a file outside the model's folder."
+        raise InvalidModel(cause, "Fetch the model again.")
+    # An index is often left behind by the model that another was made from.
+    return (
+        named if any(n in listing.names or (listing.folder / n).exists() for n in named) else set()
+    )
+
+
+def _by_name(top: list[str]) -> set[str]:
+    # Some repositories hold the same weights twice, as consolidated.safetensors too.
+    if shards := [name for name in top if re.fullmatch(r"model([-.].+)?\.safetensors", name)]:
+        return {*shards, *shard_names(shards[0])}
+    return set(files_ending(top, ".safetensors")) if _INDEX in top else set()

@@ -15,6 +15,7 @@ from infermux.weights.formats.types import TokenizerSpec
 _SIDE_FILES = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens"
     r"|chat_template|(\w+_)?(pre)?processor_config|model\.safetensors\.index|vocab|normalizer"
+    r"|hf_quant_config|quant(ize)?_config"
     r"|modules|sentence_bert_config|config_sentence_transformers|tekken|\d_\w+/config)\.json"
     r"|chat_template\.jinja|merges\.txt|vocab\.txt|(tokenizer|tiktoken|spiece)\.model"
     r"|\d_Dense/model\.safetensors"

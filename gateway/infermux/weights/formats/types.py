@@ -1,5 +1,6 @@
 """What a format of weights is given, and what it gives back."""
 
+from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
@@ -16,6 +17,9 @@ class Listing(Struct, frozen=True):
     tag: str | None = None
     # GGUFs that hold only a vocabulary. They are not among `names`.
     vocabularies: list[str] = []
+    # Their sizes, if those are known, and the folder that has some or all of them.
+    sizes: dict[str, int] = {}
+    folder: Path | None = None
 
 
 class Selection(Struct, frozen=True):
@@ -53,6 +57,10 @@ class Metadata(Struct, frozen=True, kw_only=True):
     kv_full: int = 0
     kv_sliding: int = 0
     window: int = 0
+    # The numbers of a sequence's recurrent state.
+    state: int = 0
+    # With latent attention, `kv_full` for an engine that caches whole heads instead.
+    kv_unpacked: int = 0
 
 
 class TokenizerSpec(Struct, frozen=True, kw_only=True):

@@ -3,6 +3,7 @@
 The hub's own client throws a partial file away, and checks only the size of a whole one.
 """
 
+import functools
 import hashlib
 import re
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from pathlib import Path
 import filelock
 
 from infermux.core.errors import DownloadFailed
+from infermux.weights.sources.patience import patiently, status_of
 
 # The hub serves anything larger only through its own protocol.
 LARGEST = 50 * 10**9
@@ -32,33 +34,53 @@ def partial_of(blob: Path) -> Path:
 
 
 def fetched_bytes(blob: Path) -> int:
-    return next((file.stat().st_size for file in (blob, partial_of(blob)) if file.is_file()), 0)
+    return _size(blob) or _size(partial_of(blob))
+
+
+def _lock(blob: Path) -> filelock.BaseFileLock:
+    blob.parent.mkdir(parents=True, exist_ok=True)
+    # Where the hub's client takes its own lock on the same file.
+    locks = blob.parents[2] / ".locks" / blob.parents[1].name
+    locks.mkdir(parents=True, exist_ok=True)
+    return filelock.FileLock(locks / f"{blob.name}.lock")
+
+
+def fetch_start(
+    url: str, partial: Path, size: int, advance: Callable[[int], object] = int, *, up_to: int
+) -> None:
+    """Add to `partial` until it has at least the first `up_to` of a file's `size` bytes."""
+    failures = 0
+    while (before := _size(partial)) < min(up_to, size):
+        try:
+            patiently(functools.partial(_append, url, partial, size, advance, up_to))
+        except DownloadFailed:
+            raise
+        except Exception as error:
+            # The hub client's HTTP errors are OSErrors too, as the disk's are.
+            status = status_of(error)
+            failures = 0 if _size(partial) > before else failures + 1
+            lasting = status < 500 if status else isinstance(error, OSError)
+            if lasting or failures == _ATTEMPTS:
+                raise
+        else:
+            if _size(partial) <= before:
+                break
+
+
+def begin_with(blob: Path, start: Path, count: int) -> None:
+    """Have a download go on from the first `count` bytes of `start`, unless it is further on."""
+    with _lock(blob), start.open("rb") as source:
+        if fetched_bytes(blob) < count:
+            partial_of(blob).write_bytes(source.read(count))
 
 
 def fetch_blob(url: str, blob: Path, size: int, advance: Callable[[int], object]) -> None:
     """Make `blob`, whose name is its SHA-256. `advance` is told of each change in its size."""
     partial = partial_of(blob)
-    blob.parent.mkdir(parents=True, exist_ok=True)
-    # Where the hub's client takes its own lock on the same file.
-    locks = blob.parents[2] / ".locks" / blob.parents[1].name
-    locks.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(locks / f"{blob.name}.lock"):
+    with _lock(blob):
         if blob.exists():
             return
-        failures = 0
-        while (before := fetched_bytes(blob)) < size:
-            try:
-                _append(url, partial, before, size, advance)
-            except Exception as error:
-                # The hub client's HTTP errors are OSErrors too, as the disk's are.
-                status = getattr(getattr(error, "response", None), "status_code", None)
-                failures = 0 if fetched_bytes(blob) > before else failures + 1
-                lasting = status < 500 if status else isinstance(error, OSError)
-                if lasting or failures == _ATTEMPTS:
-                    raise
-            else:
-                if fetched_bytes(blob) <= before:
-                    break
+        fetch_start(url, partial, size, advance, up_to=size)
         partial.touch()
         if sha256_of(partial) != blob.name:
             partial.unlink()
@@ -66,12 +88,17 @@ def fetch_blob(url: str, blob: Path, size: int, advance: Callable[[int], object]
         partial.replace(blob)
 
 
+def _size(file: Path) -> int:
+    return file.stat().st_size if file.is_file() else 0
+
+
 def _append(
-    url: str, partial: Path, start: int, size: int, advance: Callable[[int], object]
+    url: str, partial: Path, size: int, advance: Callable[[int], object], up_to: int
 ) -> None:
     from huggingface_hub import get_session
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
+    start = _size(partial)
     headers = build_hf_headers() | {"range": f"bytes={start}-", "accept-encoding": "identity"}
     options = {"follow_redirects": True, "timeout": _SILENCE_SECONDS}
     with get_session().stream("GET", url, headers=headers, **options) as response:  # type: ignore[arg-type]
@@ -81,5 +108,5 @@ def _append(
         with partial.open("ab" if response.status_code == 206 else "wb") as file:
             for chunk in response.iter_bytes():
                 advance(file.write(chunk))
-                if file.tell() > size:
+                if file.tell() > size or up_to <= file.tell() < size:
                     return

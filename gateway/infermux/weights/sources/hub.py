@@ -1,7 +1,9 @@
 """Fetching from the Hugging Face hub, into its standard cache."""
 
+import functools
 import glob
 import os
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,8 @@ from infermux.core.errors import DownloadFailed, InfermuxError, InvalidModel, qu
 from infermux.weights.disk import disk_errors, require_space
 from infermux.weights.formats.finder import ModelFinder
 from infermux.weights.formats.types import Selection
-from infermux.weights.sources import blobs
+from infermux.weights.sources import blobs, previews
+from infermux.weights.sources.patience import patiently, status_of
 from infermux.weights.sources.progress import Progress
 from infermux.weights.sources.source import HubSource
 
@@ -22,6 +25,8 @@ from huggingface_hub import constants, errors
 
 # Sees the small files of a safetensors model before the large ones are fetched, and may refuse.
 Vet = Callable[[Path], object]
+# Sees what would be fetched before any of it is, and may refuse.
+Judge = Callable[[previews.Preview], object]
 # How the hub client's bar for bytes on disk is named.
 _ON_DISK = "Reconstruct"
 
@@ -41,14 +46,25 @@ def _listed(source: HubSource, finder: ModelFinder) -> Selection | None:
         tree = hub.get_cached_repo_tree(source.repo, revision=source.revision)
     except (errors.CachedRepoTreeNotFoundError, errors.HFValidationError):
         return None
-    return finder.select({file.path: file.size for file in tree}, source.tag, source.repo)
+    sizes = previews.without_rejects(source, {file.path: file.size for file in tree})
+    return _select(source, finder, sizes)
 
 
-def download(source: HubSource, finder: ModelFinder, vet: Vet, progress: Progress) -> Weights:
+def _select(source: HubSource, finder: ModelFinder, sizes: dict[str, int]) -> Selection:
+    """With the index of a safetensors model, once that has been fetched."""
+    found = finder.select(sizes, source.tag, source.repo)
+    if found.format == "safetensors":
+        return finder.select(sizes, source.tag, source.repo, _snapshot(source))
+    return found
+
+
+def download(
+    source: HubSource, finder: ModelFinder, vet: Vet, progress: Progress, judge: Judge | None = None
+) -> Weights:
     """Fetch the files that the model needs, and no others."""
     try:
         with disk_errors(Path(constants.HF_HUB_CACHE)):
-            return _download(source, finder, vet, progress)
+            return _download(source, finder, vet, progress, judge)
     except InfermuxError:
         raise
     except Exception as error:
@@ -58,21 +74,49 @@ def download(source: HubSource, finder: ModelFinder, vet: Vet, progress: Progres
         raise _explain(source, error) from error
 
 
-def _download(source: HubSource, finder: ModelFinder, vet: Vet, progress: Progress) -> Weights:
-    tree = hub.HfApi().list_repo_tree(source.repo, revision=source.revision, recursive=True)
+def _previewed(
+    source: HubSource,
+    finder: ModelFinder,
+    sizes: dict[str, int],
+    blob_of: dict[str, Path],
+    judge: Judge | None,
+) -> Selection:
+    with tempfile.TemporaryDirectory() as folder:
+        headers = previews.Headers(source, sizes, Path(folder))
+        try:
+            selection, weights = headers.choose(finder)
+            if judge:
+                files = {name: sizes.get(name, 0) for name in selection.large_files}
+                judge(previews.Preview(files, weights))
+        except InvalidModel as error:
+            if folder not in str(error):
+                raise
+            # The message is about the repository's files, and not their stand-ins.
+            parts = (part.replace(folder, source.repo) for part in (error.cause, error.remedy))
+            raise type(error)(*parts) from None
+        for name in set(selection.large_files).intersection(headers.fetched, blob_of):
+            blobs.begin_with(blob_of[name], headers.folder / name, headers.fetched[name])
+    return selection
+
+
+def _download(
+    source: HubSource, finder: ModelFinder, vet: Vet, progress: Progress, judge: Judge | None
+) -> Weights:
+    listing = functools.partial(hub.HfApi().list_repo_tree, revision=source.revision)
+    tree = patiently(lambda: list(listing(source.repo, recursive=True)))
     files = {file.path: file for file in tree if isinstance(file, hub.RepoFile)}
     sizes = {name: file.size for name, file in files.items()}
-    selection = finder.select(sizes, source.tag, source.repo)
+    blob_of = {
+        name: _repo_folder(source) / "blobs" / lfs.sha256
+        for name, file in files.items()
+        if (lfs := file.lfs) and blobs.is_digest(lfs.sha256) and lfs.size < blobs.LARGEST
+    }
+    selection = _previewed(source, finder, sizes, blob_of, judge)
 
     def fetch(names: Sequence[str], *, quietly: bool) -> Path:
         have = _snapshot(source)
         missing = [name for name in names if not (have and (have / name).is_file())]
-        large = {
-            name: _repo_folder(source) / "blobs" / lfs.sha256
-            for name in missing
-            if name in files and (lfs := files[name].lfs)
-            if blobs.is_digest(lfs.sha256) and lfs.size < blobs.LARGEST
-        }
+        large = {name: blob_of[name] for name in missing if name in blob_of}
         progress.total = sum(sizes.get(name, 0) for name in missing)
         progress.done = sum(map(blobs.fetched_bytes, large.values()))
         require_space(Path(constants.HF_HUB_CACHE), progress.total - progress.done)
@@ -83,7 +127,8 @@ def _download(source: HubSource, finder: ModelFinder, vet: Vet, progress: Progre
                 for name, blob in large.items():
                     url = hub.hf_hub_url(source.repo, name, revision=source.revision)
                     blobs.fetch_blob(url, blob, sizes[name], shown.update)
-        folder = hub.snapshot_download(
+        snapshot = functools.partial(
+            hub.snapshot_download,
             source.repo,
             revision=source.revision,
             allow_patterns=[glob.escape(name) for name in names],
@@ -91,6 +136,7 @@ def _download(source: HubSource, finder: ModelFinder, vet: Vet, progress: Progre
                 source.repo, progress, shown=bool(missing) and not (quietly or large)
             ),
         )
+        folder = patiently(snapshot)
         for name in set(missing) - set(large):
             listed = files[name].lfs if name in files else None
             if listed and blobs.sha256_of(Path(str(folder), name)) != listed.sha256:
@@ -101,6 +147,7 @@ def _download(source: HubSource, finder: ModelFinder, vet: Vet, progress: Progre
     if selection.side_files:
         folder = fetch(selection.side_files, quietly=True)
         if selection.format == "safetensors":
+            selection = _select(source, finder, sizes)
             vet(folder)
     return finder.checked(fetch(selection.large_files, quietly=False), selection, immutable=True)
 
@@ -174,7 +221,7 @@ def _cached_by_others(source: HubSource, finder: ModelFinder) -> Weights | None:
     files = (file for file in folder.rglob("*") if file.is_file())
     names = {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
     try:
-        selection = finder.select(names, source.tag, source.repo)
+        selection = finder.select(names, source.tag, source.repo, folder)
         listed = _listed(source, finder)
         # With a file list, weights that are missing show a download that was cut short.
         if listed and listed.format == selection.format:
@@ -196,8 +243,7 @@ def _explain(source: HubSource, error: Exception) -> InvalidModel | DownloadFail
         return InvalidModel(
             f"{repo} has no revision {source.revision!r}.", "Give a branch, a tag or a commit."
         )
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+    if status_of(error) in (401, 403, 404) or isinstance(error, errors.HFValidationError):
         return InvalidModel(
             f"{repo} is not a local path, and the hub has no such repository or refused it.",
             f"Check the spelling. If it is private, {sign_in}",

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from infermux.core.errors import InvalidModel
-from infermux.weights.formats.finder import ModelFinder
-from infermux.weights.formats.names import shard_names
+from infermux.weights.formats.finder import ModelFinder, folder_listing, or_installed
 from infermux.weights.formats.side_files import read_json
-from infermux.weights.sources.source import HubSource, model_suffixes, short_name
+from infermux.weights.sources.source import HubSource, short_name
 
 _OLLAMA = ("~/.ollama/models", "/usr/share/ollama/.ollama/models", "/var/lib/ollama/models")
 _LM_STUDIO = ("~/.lmstudio/models", "~/.cache/lm-studio/models")
@@ -36,16 +35,15 @@ def models_on_disk(folders: Iterable[Path]) -> Iterator[Found]:
 
 
 def _in_folder(top: Path, origin: str) -> Iterator[Found]:
-    suffixes = model_suffixes()
+    formats = [each for each in or_installed(()) if not each.is_folder]
     for parent, children, names in os.walk(top):
         children[:] = sorted(name for name in children if not name.startswith("."))
         if "config.json" in names and any(n.endswith((".safetensors", ".xml")) for n in names):
             children.clear()
             yield Found(short_name(Path(parent)), parent, origin)
-        for name in sorted(names):
-            is_model = name.lower().endswith(suffixes) and "mmproj" not in name.lower()
-            if is_model and shard_names(name)[0] == name:
-                yield Found(short_name(Path(name)), str(Path(parent, name)), origin)
+        listing = folder_listing(Path(parent))
+        for name in sorted(name for each in formats for name in each.models_in(listing)):
+            yield Found(short_name(Path(name)), str(Path(parent, name)), origin)
 
 
 def _in_hub_cache() -> Iterator[Found]:

@@ -1,0 +1,39 @@
+"""The one command that would put an idle card to work."""
+
+import contextlib
+from typing import NamedTuple
+
+from infermux.core.builds import Installable, installation
+from infermux.core.devices import CPU
+from infermux.core.errors import InfermuxError
+from infermux.fleet.inventory import Inventory
+
+
+class Advice(NamedTuple):
+    engine: str
+    devices: list[str]
+
+    def __str__(self) -> str:
+        return (
+            f"No installed engine can use {' or '.join(self.devices)}. "
+            f"Run `infermux engines install {self.engine}`."
+        )
+
+
+def for_idle_cards(inventory: Inventory) -> Advice | None:
+    """Of the builds that are not installed, the smallest among those that serve most cards."""
+    idle = [
+        known.device
+        for name, known in inventory.known.items()
+        if name != CPU and known.enabled and not inventory.engines_for(name)
+    ]
+    offers = []
+    for engine in inventory.plugins.engines.values() if idle else ():
+        if isinstance(engine, Installable):
+            with contextlib.suppress(InfermuxError):
+                build = engine.builds(inventory.devices())[0]
+                served = [device.id for device in idle if device.kind in build.kinds]
+                present = installation(build.engine)
+                if served and not (present and present.build == build):
+                    offers.append((-len(served), build.size, Advice(build.engine, served)))
+    return min(offers)[2] if offers else None

@@ -1,0 +1,30 @@
+"""An environment of Python packages, from wheels alone and through pip's own settings."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from infermux.core.errors import DownloadFailed
+from infermux.core.telemetry import NO_TELEMETRY
+from infermux.system.processes import venv_program
+
+
+def install(requirements: Sequence[str], folder: Path) -> None:
+    """pip shows its own progress, and checks each wheel against its index's hash. Blocks."""
+
+    def run(*command: str, remedy: str) -> None:
+        # With these, pip would take the gateway's packages for the new environment's.
+        env = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONHOME")}
+        done = subprocess.run(command, env=env | NO_TELEMETRY, stdout=sys.stderr, check=False)
+        if done.returncode:
+            raise DownloadFailed(f"`python -m {command[2]}` failed, as it says above.", remedy)
+
+    run(sys.executable, "-m", "venv", str(folder), remedy="On Debian, install python3-venv.")
+    run(
+        *(str(venv_program(folder, "python")), "-m", "pip", "install", "--no-input"),
+        *("--disable-pip-version-check", "--only-binary", ":all:", *requirements),
+        remedy="Check the network, and run this again. For a mirror, set PIP_INDEX_URL; with no"
+        " network, set PIP_NO_INDEX=1, and PIP_FIND_LINKS to a folder of wheels.",
+    )

@@ -1,0 +1,129 @@
+"""Keeping llama-server's requests within the one KV cache that its slots share.
+
+When that overflows, the server fails every request that is running. So a request waits until its
+prompt and the start of its reply fit. A reply that outgrows that, in a cache that is full, is
+stopped, and goes on from where it was once there is room.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+
+from msgspec import structs
+
+from infermux.sdk import (
+    Event,
+    Finish,
+    Message,
+    Reasoning,
+    ReasoningDelta,
+    Request,
+    Started,
+    Text,
+    TextDelta,
+    Usage,
+)
+
+# A reply with no lower limit is first given this share of the cache.
+_FIRST_SHARE = 8
+# Replies are counted in chunks, which arrive late and may each be more than a token.
+_LAG, _PER_CHUNK = 32, 1.125
+
+
+class Preempted(Exception):
+    """The reply must leave the cache for now."""
+
+
+@dataclass(eq=False)
+class Claim:
+    request: Request
+    # Tokens: set aside for the reply, and in the prompt, which is counted only in company.
+    reply: int
+    prompt: int | None = None
+    chunks: int = 0
+
+    @property
+    def used(self) -> float:
+        return (self.prompt or 0) + self.chunks * _PER_CHUNK + _LAG
+
+    @property
+    def size(self) -> float:
+        return max((self.prompt or 0) + self.reply + _LAG, self.used)
+
+
+class SharedCache:
+    """`count` gives the length of a request's prompt."""
+
+    def __init__(self, capacity: int, count: Callable[[Request], Awaitable[int]]) -> None:
+        self._capacity, self._count = capacity, count
+        self._claims: list[Claim] = []
+        # It is fair, so a long prompt is not overtaken for ever.
+        self._queue = asyncio.Lock()
+        self._left = asyncio.Event()
+
+    @contextlib.asynccontextmanager
+    async def room_for(self, request: Request) -> AsyncIterator[Claim]:
+        most = request.max_tokens or self._capacity
+        # A grammar would start again from its beginning.
+        resumable = not (request.response_format or isinstance(request.prompt, tuple))
+        claim = Claim(request, min(most, self._capacity // _FIRST_SHARE) if resumable else most)
+        async with self._queue:
+            for one in (*self._claims, claim) if self._claims else ():
+                if one.prompt is None:
+                    one.prompt = await self._count(one.request)
+            while self._claims and sum(c.size for c in (*self._claims, claim)) > self._capacity:
+                self._left.clear()
+                await self._left.wait()
+            self._claims.append(claim)
+        try:
+            yield claim
+        finally:
+            self._claims.remove(claim)
+            self._left.set()
+
+    def grew(self, claim: Claim) -> None:
+        """Note a chunk of a reply. Raises `Preempted`."""
+        claim.chunks += 1
+        outgrown = claim.chunks > claim.reply and len(self._claims) > 1
+        if outgrown and sum(one.used for one in self._claims) > self._capacity:
+            raise Preempted
+
+
+async def resumed(
+    request: Request, attempt: Callable[[Request], AsyncGenerator[Event, None]]
+) -> AsyncGenerator[Event, None]:
+    """One reply, from as many attempts as it takes."""
+    reasoning, text, written, started = list[str](), list[str](), 0, False
+    rest = request
+    while True:
+        before = written
+        try:
+            async with contextlib.aclosing(attempt(rest)) as events:
+                async for event in events:
+                    if isinstance(event, TextDelta | ReasoningDelta):
+                        (text if isinstance(event, TextDelta) else reasoning).append(event.text)
+                        written += 1
+                    elif isinstance(event, Finish) and before:
+                        prompt, usage = max(event.usage.prompt - before, 0), event.usage
+                        whole = Usage(prompt, usage.completion + before, min(usage.cached, prompt))
+                        event = structs.replace(event, usage=whole)
+                    if not (started and isinstance(event, Started)):
+                        started = True
+                        yield event
+            return
+        except Preempted:
+            rest = _continuation(request, "".join(reasoning), "".join(text), written)
+
+
+def _continuation(request: Request, reasoning: str, text: str, written: int) -> Request:
+    """A tool call is held back until it is whole, so one that had begun is written again."""
+    if request.max_tokens:
+        request = structs.replace(request, max_tokens=max(request.max_tokens - written, 1))
+    if isinstance(request.prompt, str):
+        return structs.replace(request, prompt=request.prompt + text)
+    if not reasoning:
+        return structs.replace(request, prefill=request.prefill + text)
+    so_far = Message("assistant", (Reasoning(reasoning), Text(request.prefill + text)))
+    extra = request.extra | {"continue_final_message": True, "add_generation_prompt": False}
+    return structs.replace(request, messages=(*request.messages, so_far), prefill="", extra=extra)

@@ -1,0 +1,96 @@
+"""A variant's own offload flags, read so that they can be accounted for, and ours for a split."""
+
+import re
+from typing import Any
+
+from infermux.sdk import InvalidModel, Placement, Variant, quote
+from infermux_plugins.llama_server.options import Options
+from infermux_plugins.llamacpp.memory import EXPERTS, KV_BITS, Settings
+
+# Copies of a sliding window or a recurrent state that a slot keeps, to rewind to.
+CHECKPOINTS = 4
+_SERVER_BYTES = 60 * 2**20
+# By the variable that also sets it, after LLAMA_ARG_.
+_FLAGS = {
+    "N_GPU_LAYERS": ("-ngl", "--gpu-layers", "--n-gpu-layers"),
+    "N_CPU_MOE": ("-ncmoe", "--n-cpu-moe"),
+    "TENSOR_SPLIT": ("-ts", "--tensor-split"),
+    "OVERRIDE_TENSOR": ("-ot", "--override-tensor"),
+    "UBATCH": ("-ub", "--ubatch-size"),
+    "CACHE_TYPE_K": ("-ctk", "--cache-type-k"),
+    "CACHE_TYPE_V": ("-ctv", "--cache-type-v"),
+}
+_SWITCHES = {
+    "CPU_MOE": ("-cmoe", "--cpu-moe"),
+    "NO_KV_OFFLOAD": ("-nkvo", "--no-kv-offload"),
+    "SWA_FULL": ("--swa-full",),
+}
+
+
+def _given(variant: Variant) -> dict[str, str]:
+    options: Options = variant.options
+    # The flags that the gateway always passes would win over their variables.
+    names = (name for name in (*_FLAGS, *_SWITCHES) if not name.startswith("CACHE_"))
+    found = {name: variant.env.get(f"LLAMA_ARG_{name}", "") for name in names}
+    for name in _SWITCHES:
+        found[name] *= found[name].lower() in ("1", "true", "on", "enabled")
+    words = [w.replace("_", "-") if w.startswith("--") else w for w in options.args]
+    for word, value in zip(words, [*options.args[1:], ""], strict=False):
+        for name, spellings in _FLAGS.items():
+            if word in spellings:
+                found[name] = f"{found[name]},{value}" if name == "OVERRIDE_TENSOR" else value
+        found |= {name: "1" for name, spellings in _SWITCHES.items() if word in spellings}
+    return {name: value for name, value in found.items() if value}
+
+
+def settings_of(variant: Variant) -> Settings:
+    options: Options = variant.options
+    given = _given(variant)
+
+    def number(name: str, default: int) -> int:
+        try:
+            return int(given.get(name, default))
+        except ValueError:
+            cause = f"{_FLAGS[name][-1]} takes a whole number, and not {quote(given[name])}."
+            raise InvalidModel(cause, "Correct `options.args`.") from None
+
+    asked = given.get("N_GPU_LAYERS", "")
+    layers = {"all": 10_000, "auto": -1}.get(asked) or number("N_GPU_LAYERS", options.gpu_layers)
+    overrides = (pair.rpartition("=") for pair in given.get("OVERRIDE_TENSOR", "").split(","))
+    patterns = [pattern for pattern, _, place in overrides if place.upper().startswith("CPU")]
+    try:
+        patterns = [re.compile(pattern).pattern for pattern in patterns]
+        shares = tuple(map(float, re.findall(r"[^,/]+", given.get("TENSOR_SPLIT", ""))))
+    except (re.error, ValueError) as error:
+        cause = f"--override-tensor or --tensor-split cannot be read ({error})."
+        raise InvalidModel(cause, "Correct `options.args`.") from None
+    types = [given.get(f"CACHE_TYPE_{part}", options.kv_type) for part in "KV"]
+    return Settings(
+        kv_type=max((t if t in KV_BITS else "f16" for t in types), key=KV_BITS.__getitem__),
+        batch=max(number("UBATCH", 512), 1),
+        swa_full="SWA_FULL" in given,
+        gpu_layers=layers if layers >= 0 else None,
+        cpu_experts=max(number("N_CPU_MOE", 0), 0) if "N_CPU_MOE" in given else None,
+        shares=shares,
+        cpu_tensors=(*patterns, *[EXPERTS] * ("CPU_MOE" in given)),
+        cpu_cache="NO_KV_OFFLOAD" in given,
+        slots=options.parallel,
+        checkpoints=CHECKPOINTS,
+        process_bytes=_SERVER_BYTES,
+    )
+
+
+def offload_flags(settings: Settings, placement: Placement) -> dict[str, Any]:
+    if (split := placement.split) is None:
+        # With `memory` in the config, only the bytes are known.
+        shares = settings.shares or [size >> 20 for size in placement.memory]
+        return {
+            "--gpu-layers": "all" if settings.gpu_layers is None else settings.gpu_layers,
+            "--tensor-split": ",".join(map(str, shares)) if len(placement.devices) > 1 else None,
+        }
+    shares = split.gpu_layers
+    return {
+        "--gpu-layers": sum(shares) if split.cpu_layers else "all",
+        "--tensor-split": ",".join(map(str, shares)) if len(shares) > 1 else None,
+        "--n-cpu-moe": split.cpu_experts or None,
+    }

@@ -1,0 +1,44 @@
+"""Whether llama.cpp can load a GGUF, as far as its header shows."""
+
+import functools
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+from infermux.sdk import InvalidModel, Weights, not_a_model, quote, read_header
+
+# Ollama's own engine has other names for these, and keeps a model's encoders in the same file.
+_OLLAMA_ARCHITECTURES = ("gptoss", "qwen25vl", "mllama", "glm4moelite", "deepseekocr", "olmo3")
+_OLLAMA_TENSORS = ("v.", "mm.", "a.", "s.", "mtp.")
+
+
+def check_loadable(weights: Weights) -> None:
+    """Blocks."""
+    header = read_header(weights.path)
+    if what := not_a_model(header):
+        cause = f"{weights.path.name} is {what}, not a language model."
+        raise InvalidModel(cause, "Name the model's main GGUF.")
+    # A model for llama.cpp would not load without this key.
+    unconverted = header.architecture == "gemma3" and not header.get(
+        "gemma3.attention.layer_norm_rms_epsilon"
+    )
+    if (
+        header.architecture in _OLLAMA_ARCHITECTURES
+        or any(tensor.name.startswith(_OLLAMA_TENSORS) for tensor in header.tensors)
+        or unconverted
+    ):
+        raise InvalidModel(
+            f"This GGUF of {quote(header.architecture)} is in Ollama's own layout, which llama.cpp"
+            " cannot load.",
+            "Use a GGUF from the hub, or leave the model with Ollama and name that as a remote.",
+        )
+
+
+@functools.cache
+def knows(architecture: str) -> bool:
+    """Whether the binding's library holds this name. Loading it would start every GPU's driver."""
+    spec = find_spec("llama_cpp")
+    own = spec and spec.origin and Path(spec.origin).with_name("lib")
+    folder = os.environ.get("LLAMA_CPP_LIB_PATH") or own
+    files = [*Path(folder).glob("libllama.*"), *Path(folder).glob("llama.dll")] if folder else []
+    return not files or f"{architecture}\0".encode() in files[0].read_bytes()

@@ -1,0 +1,207 @@
+"""Installing an engine, from a channel on disk. tests/engines installs the real llama-server."""
+
+import hashlib
+import io
+import json
+import os
+import pty
+import subprocess
+import sys
+import tarfile
+
+import pytest
+from rattler import Subdir
+
+from infermux.config.recommended import recommended, table
+from infermux.core.builds import engine_folder, installation
+from infermux.core.errors import ConfigError, DownloadFailed
+from infermux.installing import conda, folders
+from infermux.sdk import Build, Device, EngineFailed
+from infermux.testing import ScriptedProbe, run_gateway, wait_until
+from infermux_plugins import llama_server
+from infermux_plugins.llamacpp.builds import VERSION, server_builds
+from tests.assets import ROOT, shapes
+from tests.runtime.test_supervisor import TOY
+from tests.support import config_file, error_of, free_port, infermux, text_of, write_gguf
+
+GIB = 2**30
+CPU = Device(id="cpu", memory=16 * GIB)
+CARD = Device(id="cuda:0", name="NVIDIA RTX 3090", memory=24 * GIB)
+SERVER = f"""#!/bin/sh
+[ "$1" = --version ] && exit
+DEVICES="  Vulkan0: NVIDIA RTX 3090 (1 MiB, 1 MiB free)" exec {" ".join(TOY)} "$@"
+"""
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    for name, folder in (("INFERMUX_HOME", "home"), ("HOME", "user"), ("PATH", "none")):
+        monkeypatch.setenv(name, str(tmp_path / folder))
+    for name in ("CONDARC", "CONDA_CHANNEL_ALIAS", "XDG_CONFIG_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    return tmp_path / "home"
+
+
+def channel(folder, script=SERVER, sha256=None):
+    """It has a llama.cpp for the CPU and Vulkan, and none for CUDA."""
+    facts = {"name": "llama.cpp", "version": VERSION, "build": "cpu_a_0", "build_number": 0}
+    facts |= {"depends": [], "subdir": str(Subdir.current())}
+    package = folder / facts["subdir"] / f"llama.cpp-{VERSION}-cpu_a_0.tar.bz2"
+    for part in (package.parent, folder / "noarch"):
+        part.mkdir(parents=True, exist_ok=True)
+        (part / "repodata.json").write_text("{}")
+    files = {"bin/llama-server": script, "info/files": "bin/llama-server"}
+    with tarfile.open(package, "w:bz2") as archive:
+        for name, text in (files | {"info/index.json": json.dumps(facts)}).items():
+            entry = tarfile.TarInfo(name)
+            entry.size, entry.mode = len(text), 0o755
+            archive.addfile(entry, io.BytesIO(text.encode()))
+    facts["sha256"] = sha256 or hashlib.sha256(package.read_bytes()).hexdigest()
+    package.with_name("repodata.json").write_text(json.dumps({"packages": {package.name: facts}}))
+    return str(folder)
+
+
+def install(source, devices=(CPU,)):
+    folders.install(server_builds(devices), (said := []).append, source)
+    return " ".join(said)
+
+
+@pytest.mark.slow
+def test_a_running_gateway_names_the_command_and_then_uses_what_it_installed(tmp_path):
+    model = {"source": str(shapes.gemma4_e2b(tmp_path / "m.gguf")), "devices": ["cuda"]}
+    config = {"models": {"m": model}, "server": {"probe_interval": "20ms"}}
+    with run_gateway(config, [llama_server, ScriptedProbe(CPU, CARD)], installed=False) as gateway:
+
+        def advice():
+            return gateway.http.get("/admin/devices").json()["advice"]
+
+        command = "`infermux engines install llama-server`"
+        assert command in error_of(gateway.chat(), 400, "invalid_model")
+        assert advice() == f"No installed engine can use cuda:0. Run {command}."
+        assert not engine_folder("llama-server").exists()
+        said = install(channel(tmp_path / "channel"), [CPU, CARD])
+        assert "for CUDA" in said
+        assert "Trying the next build" in said
+        wait_until(lambda: not advice())
+        assert "Vulkan0" in json.loads(text_of(gateway.chat()))["argv"]
+
+
+@pytest.mark.slow
+def test_the_commands(tmp_path, home):
+    def engines(*words):
+        return infermux("engines", *words)
+
+    where = "--channel", channel(tmp_path / "channel")
+    first = engines("install", "llamacpp", *where).stdout
+    assert "so llama-server takes its place" in first
+    assert "It can use cpu." in first
+    assert "already installed" in engines("install", "LLAMA-SERVER", *where).stdout
+    listed = engines("--config", config_file(tmp_path, {}, server={"port": free_port()})).stdout
+    assert f"llama-server: infermux installed llama.cpp b{VERSION}" in listed
+    assert engines("remove", "llama-server").returncode == 0
+    assert [
+        path.name for path in home.rglob("*") if path.is_file() and path.suffix != ".lock"
+    ] == []
+    assert "has not installed" in engines("remove", "llama-server").stderr
+    assert "Did you mean 'llama-server'" in engines("install", "llama_server").stderr
+    assert "Unpack a release" in engines("install", "ovms").stderr
+
+
+@pytest.mark.parametrize(
+    ("spoiled", "error", "says"),
+    [
+        ({"sha256": "1" * 64}, DownloadFailed, "could not be fetched"),
+        ({"script": "#!/bin/sh\necho Illegal instruction >&2; exit 1"}, EngineFailed, "Illegal"),
+    ],
+)
+def test_a_damaged_or_unusable_build_leaves_nothing(tmp_path, spoiled, error, says):
+    with pytest.raises(error, match=says):
+        install(channel(tmp_path / "channel", **spoiled))
+    assert not engine_folder("llama-server").exists()
+
+
+def test_a_failed_upgrade_leaves_what_was_there(tmp_path):
+    install(source := channel(tmp_path / "channel"))
+    before = installation("llama-server")
+    later = Build(engine="llama-server", label="", kinds=(), conda=("llama.cpp ==99999",))
+    with pytest.raises(DownloadFailed, match="no such build"):
+        folders.install([later], len, source)
+    assert installation("llama-server") == before
+    assert before.program("llama-server").is_file()
+
+
+@pytest.mark.slow
+def test_a_killed_install_is_never_seen_and_the_next_clears_it_away(tmp_path):
+    killer = channel(tmp_path / "killer", "#!/bin/sh\nkill -9 $PPID")
+    assert infermux("engines", "install", "llama-server", "--channel", killer).returncode == -9
+    assert installation("llama-server") is None
+    install(channel(tmp_path / "channel"))
+    assert list(engine_folder("llama-server").glob("*/")) == [installation("llama-server").folder]
+
+
+@pytest.mark.slow
+def test_with_no_network_the_message_says_what_to_do():
+    with pytest.raises(DownloadFailed, match=r"Check the network.*--channel") as raised:
+        install(f"http://me:secret@127.0.0.1:{free_port()}/conda-forge")
+    assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "channel_alias: https://mirror.example/c/",
+        "\ufeffcustom_channels:\r\n  conda-forge: https://mirror.example/c\r\n",
+        "mirrored_channels: {conda-forge: ['https://mirror.example/c/conda-forge']}",
+        "channels: [defaults, 'https://mirror.example/c/conda-forge']",
+    ],
+)
+def test_the_users_mirror_is_used(tmp_path, monkeypatch, text):
+    monkeypatch.setenv("CONDARC", str(settings := tmp_path / "condarc"))
+    settings.write_text(text, "utf-8")
+    assert conda.configured_channel() == "https://mirror.example/c/conda-forge"
+    settings.write_text(f"{text}\n[")
+    with pytest.raises(ConfigError, match="condarc cannot be read"):
+        conda.configured_channel()
+
+
+@pytest.mark.slow
+def test_init_offers_to_install_on_a_terminal_and_only_there(tmp_path):
+    write_gguf(tmp_path / "mine/m.gguf", "qwen3moe")
+    # Without the binding, which would read the model.
+    code = "import sys; sys.modules['llama_cpp'] = None; from infermux.cli import main; main()"
+    command = [sys.executable, "-c", code, "init", tmp_path / "mine", "--force"]
+    channel(tmp_path / "mirror/conda-forge")
+    env = os.environ | {"CONDA_CHANNEL_ALIAS": (tmp_path / "mirror").as_uri()}
+    env["HF_HUB_CACHE"] = str(tmp_path / "hub")
+    piped = subprocess.run(
+        command, env=env, capture_output=True, text=True, input="y\n", check=True
+    )
+    assert "Run `infermux engines install llama-server`" in piped.stderr
+    assert "with 0 of the 1 models" in piped.stdout
+    ours, theirs = pty.openpty()
+    with os.fdopen(ours, "wb", 0) as keyboard, os.fdopen(theirs) as terminal:
+        keyboard.write(b"y\n")
+        streams = {"stdin": terminal, "stderr": terminal, "stdout": subprocess.PIPE}
+        done = subprocess.run(command, env=env, text=True, check=True, **streams)
+    assert "with 1 of the 1 models" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("card", "ram", "name"),
+    [
+        (None, 64, "gemma-4-e2b"),
+        (Device(id="intel-gpu:0", memory=30 * GIB, shared=True), 32, "gemma-4-e2b"),
+        (Device(id="cuda:0", memory=8188 * 2**20), 16, "qwen3.5-9b"),
+        (Device(id="cuda:0", memory=12 * GIB), 8, "qwen3.5-9b"),
+        (Device(id="rocm:0", memory=16 * GIB), 32, "gpt-oss-20b"),
+        (Device(id="metal:0", memory=27 * GIB, shared=True), 36, "gemma-4-26b-a4b"),
+        (Device(id="cuda:0", memory=48 * GIB), 128, "gpt-oss-120b"),
+    ],
+)
+def test_the_recommended_model(card, ram, name):
+    assert recommended([Device(id="cpu", memory=ram * GIB), *filter(None, [card])]).name == name
+
+
+def test_the_docs_have_the_same_recommendations():
+    text = (ROOT / "docs/models.md").read_text()
+    assert [row.name for row in table() if f"`{row.source}` | `{row.file}`" not in text] == []

@@ -136,3 +136,15 @@ def test_convert_to_gguf_needs_no_torch(tmp_path):
     assert {tensor.type for tensor in read_header(made).tensors} == {"F32", "Q4_0"}
     assert "already exists" in convert("--weights", "int4").stderr
     assert "only for --to openvino" in convert("--ratio", "0.5").stderr
+
+
+@pytest.mark.slow
+def test_init_says_how_to_reach_a_model_that_only_ollama_loads(tmp_path):
+    write_gguf(tmp_path / "blobs/sha256-abc", "gptoss")
+    (manifest := tmp_path / "manifests/registry/library/gpt-oss/20b").parent.mkdir(parents=True)
+    layer = {"mediaType": "application/vnd.ollama.image.model", "digest": "sha256:abc"}
+    manifest.write_text(json.dumps({"layers": [layer]}))
+    env = dict.fromkeys(("HOME", "HF_HUB_CACHE", "OLLAMA_MODELS"), str(tmp_path))
+    text = infermux("init", "--output", "-", env=env).stdout
+    assert '# [models."gpt-oss:20b"]' in text
+    assert 'source = "http://localhost:11434/v1", options.model = "gpt-oss:20b"' in text

@@ -104,11 +104,11 @@ def test_wrong_key_is_explained():
 
 @pytest.fixture(scope="module")
 def small_cache():
-    with run_gateway({"models": {"m": TestSupervised.variant() | {"context": 512}}}) as gateway:
+    with run_gateway({"models": {"m": TestSupervised.variant() | {"context": 256}}}) as gateway:
         yield gateway
 
 
-@pytest.mark.parametrize(("words", "tokens"), [(200, 12), (5, 300)], ids=["prompts", "replies"])
+@pytest.mark.parametrize(("words", "tokens"), [(130, 12), (5, 140)], ids=["prompts", "replies"])
 def test_requests_that_overflow_the_cache_together_all_finish(small_cache, words, tokens):
     def ask(number):
         body = ENDLESS | {"prompt": f"{number} " + "word " * words, "stream": False}

@@ -97,6 +97,7 @@ def test_embeddings_that_are_only_looked_up_are_in_ram(toy, files):
         ({"args": ["-ot", "ffn_.*_exps=CPU"]}, 2.3, 16.6),
         ({"args": ["-ncmoe", "24"]}, 10.4, 8.5),
         ({"args": ["--n_gpu_layers", "13"]}, 5.4, 13.5),
+        ({"args": ["-ngl", "auto"]}, 18.5, 0.3),
         ({"gpu_layers": 13}, 5.4, 13.5),
         ({"args": ["-nkvo"]}, 17.9, 1.0),
     ],

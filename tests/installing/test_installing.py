@@ -17,8 +17,8 @@ from infermux.core.builds import engine_folder, installation
 from infermux.core.errors import ConfigError, DownloadFailed
 from infermux.installing import conda, folders
 from infermux.sdk import Build, Device, EngineFailed
-from infermux.testing import ScriptedProbe, run_gateway, wait_until
-from infermux_plugins import llama_server
+from infermux.testing import ScriptedEngine, ScriptedProbe, run_gateway, wait_until
+from infermux_plugins import command, litert, llama_server, vllm
 from infermux_plugins.llamacpp.builds import VERSION, server_builds
 from tests.assets import ROOT, shapes
 from tests.runtime.test_supervisor import TOY
@@ -68,22 +68,42 @@ def install(source, devices=(CPU,)):
 
 @pytest.mark.slow
 def test_a_running_gateway_names_the_command_and_then_uses_what_it_installed(tmp_path):
-    model = {"source": str(shapes.gemma4_e2b(tmp_path / "m.gguf")), "devices": ["cuda"]}
-    config = {"models": {"m": model}, "server": {"probe_interval": "20ms"}}
-    with run_gateway(config, [llama_server, ScriptedProbe(CPU, CARD)], installed=False) as gateway:
+    on_the_cpu = ScriptedEngine(name="library")
+    on_the_cpu.formats = ("gguf",)
+    model = {"source": str(shapes.gemma4_e2b(tmp_path / "m.gguf"))}
+    models = {"m": model, "card": model | {"devices": ["cuda"]}}
+    config = {"models": models, "server": {"probe_interval": "20ms"}}
+    plugins = [on_the_cpu, llama_server, command, litert, vllm, ScriptedProbe(CPU, CARD)]
+    with run_gateway(config, plugins, installed=False) as gateway:
 
         def advice():
             return gateway.http.get("/admin/devices").json()["advice"]
 
-        command = "`infermux engines install llama-server`"
-        assert command in error_of(gateway.chat(), 400, "invalid_model")
-        assert advice() == f"No installed engine can use cuda:0. Run {command}."
-        assert not engine_folder("llama-server").exists()
+        def engine():
+            return gateway.chat(model="m").headers.get("x-infermux-engine")
+
+        named = "`infermux engines install llama-server`"
+        assert named in error_of(gateway.chat(model="card"), 400, "invalid_model")
+        assert advice() == f"No installed engine can use cuda:0. Run {named}."
+        assert (engine(), engine_folder("llama-server").exists()) == ("library", False)
         said = install(channel(tmp_path / "channel"), [CPU, CARD])
         assert "for CUDA" in said
         assert "Trying the next build" in said
-        wait_until(lambda: not advice())
-        assert "Vulkan0" in json.loads(text_of(gateway.chat()))["argv"]
+        wait_until(lambda: engine() == "llama-server" and not advice())
+        assert "Vulkan0" in json.loads(text_of(gateway.chat(model="card")))["argv"]
+        folders.remove("llama-server")
+        wait_until(lambda: engine() == "library")
+
+
+def test_the_users_own_files_and_links_stay(tmp_path):
+    (mine := tmp_path / "large disk/mine").mkdir(parents=True)
+    engine_folder("llama-server").parent.mkdir(parents=True)
+    engine_folder("llama-server").symlink_to(mine.parent)
+    install(channel(tmp_path / "channel"))
+    assert folders.remove("llama-server")
+    assert list(mine.parent.iterdir()) == [mine]
+    with pytest.raises(ConfigError, match="no folder 'someone/conda-forge'"):
+        install("someone/conda-forge")
 
 
 @pytest.mark.slow
@@ -169,20 +189,18 @@ def test_init_offers_to_install_on_a_terminal_and_only_there(tmp_path):
     write_gguf(tmp_path / "mine/m.gguf", "qwen3moe")
     # Without the binding, which would read the model.
     code = "import sys; sys.modules['llama_cpp'] = None; from infermux.cli import main; main()"
-    command = [sys.executable, "-c", code, "init", tmp_path / "mine", "--force"]
+    init = [sys.executable, "-c", code, "init", tmp_path / "mine", "--force"]
     channel(tmp_path / "mirror/conda-forge")
     env = os.environ | {"CONDA_CHANNEL_ALIAS": (tmp_path / "mirror").as_uri()}
     env["HF_HUB_CACHE"] = str(tmp_path / "hub")
-    piped = subprocess.run(
-        command, env=env, capture_output=True, text=True, input="y\n", check=True
-    )
+    piped = subprocess.run(init, env=env, capture_output=True, text=True, input="y\n", check=True)
     assert "Run `infermux engines install llama-server`" in piped.stderr
     assert "with 0 of the 1 models" in piped.stdout
     ours, theirs = pty.openpty()
     with os.fdopen(ours, "wb", 0) as keyboard, os.fdopen(theirs) as terminal:
         keyboard.write(b"y\n")
         streams = {"stdin": terminal, "stderr": terminal, "stdout": subprocess.PIPE}
-        done = subprocess.run(command, env=env, text=True, check=True, **streams)
+        done = subprocess.run(init, env=env, text=True, check=True, **streams)
     assert "with 1 of the 1 models" in done.stdout
 
 

@@ -47,33 +47,53 @@ def test_a_request_waits_until_it_fits_and_is_not_overtaken():
     asyncio.run(run())
 
 
-def test_only_a_reply_that_outgrows_its_share_of_a_full_cache_must_leave():
+def test_the_newest_reply_leaves_a_cache_that_replies_have_outgrown():
     async def run():
         cache = SharedCache(1000, length)
-        async with cache.room_for(request(100)) as long:
-            async with cache.room_for(request(500, max_tokens=50)) as short:
-                for _ in range(50):
-                    cache.grew(short)
+        async with cache.room_for(request(100)) as old:
+            async with cache.room_for(request(500, max_tokens=50)) as new:
+                for claim in [new] * 40 + [old] * 300:
+                    cache.grew(claim)
                 with pytest.raises(Preempted):
-                    for _ in range(400):
-                        cache.grew(long)
-                assert 125 < long.chunks < 1000 - 100 - 550
-            for _ in range(600):
-                cache.grew(long)
+                    cache.grew(new)
+            for _ in range(500):
+                cache.grew(old)
 
     asyncio.run(run())
+
+
+def test_long_tool_calls_that_start_again_each_time_still_finish():
+    chunks = []
+
+    async def run():
+        cache = SharedCache(1600, length)
+
+        async def attempt(rest, least):
+            async with cache.room_for(rest, least) as claim:
+                for _ in range(1000):
+                    chunks.append(await asyncio.sleep(0))
+                    cache.grew(claim)
+            yield Finish("tool_calls")
+
+        async def reply():
+            return [event async for event in resumed(request(200), attempt)]
+
+        return await asyncio.gather(*(reply() for _ in range(3)))
+
+    assert asyncio.run(run()) == [[Finish("tool_calls")]] * 3
+    assert len(chunks) < 2 * 3000
 
 
 def test_a_reply_goes_on_from_where_it_was_stopped():
     bodies = []
     parts = [[ReasoningDelta("One")], [ReasoningDelta(" two"), TextDelta("A")], [TextDelta("B")]]
 
-    async def attempt(rest):
+    async def attempt(rest, least):
         bodies.append(request_body(rest, "m") | {"max_tokens": rest.max_tokens})
         for event in (Started(), *parts[len(bodies) - 1]):
             yield event
         if len(bodies) < len(parts):
-            raise Preempted
+            raise Preempted(1)
         yield Finish("stop", Usage(13, 1, 12))
 
     async def run():

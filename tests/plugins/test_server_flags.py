@@ -209,3 +209,13 @@ def test_each_server_is_told_its_parser(tmp_path, model, template, for_vllm, for
     assert (seen["--tool_parser"], seen.get("--reasoning_parser")) == for_ovms
     assert seen["PYTHONPATH"].startswith(f"{tmp_path}/o/lib/python")
     assert seen["LD_LIBRARY_PATH"].startswith(f"{tmp_path}/o/lib")
+
+
+def test_vllms_cache_on_a_cpu_has_room_for_the_sliding_layers(tmp_path, model):
+    sliding = {"model_type": "gemma3_text", "sliding_window": 1024, "num_hidden_layers": 48}
+    variant = model(max_position_embeddings=2**17, **sliding) | {"context": 8192}
+    variant["python"] = installed(tmp_path, "vllm", "vllm-0.32.0+cpu")
+    with box({"m": variant}, CPU) as gateway:
+        size = int(told(gateway)["--kv-cache-memory-bytes"])
+    # Each layer keeps 2 KiB for a token: 8 for all of them, and 40 for a window and a prefill step.
+    assert 8 * 8192 + 40 * (1024 + 2048) <= size / 2048 < 48 * 8192

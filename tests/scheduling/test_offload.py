@@ -124,6 +124,8 @@ def test_a_conversation_that_outgrows_a_whole_model_gets_a_split_with_room_for_i
         ({"cpu_experts": 3, "manual": True}, [50_000], Split(gpu_layers=(21,), cpu_experts=3)),
         ({"gpu_layers": 99}, [12_000], Split(gpu_layers=(21,), cpu_experts=9)),
         ({"shares": (2, 1)}, [15_000, 15_000], Split(gpu_layers=(14, 7))),
+        ({"shares": (1, 1)}, [11_000] * 3, Split(gpu_layers=(11, 10))),
+        ({"gpu_layers": 0, "manual": True}, [50_000], Split(gpu_layers=(0,), cpu_layers=21)),
     ],
 )
 def test_what_the_user_has_decided_stands(options, cards, split):
@@ -142,7 +144,7 @@ def test_a_load_that_runs_out_of_memory_is_tried_with_less_and_then_on_the_cpu()
         on_card.append(sum(load.split.gpu_layers) if load.split else 21)
         world.send(m.Exited(load, OutOfMemory("Full.")))
     world.settle()
-    assert (on_card, ticket.instance.kind, variant.withheld) == ([21, 16, 12, 9], "cpu", {})
+    assert (on_card, ticket.instance.kind, variant.caps) == ([21, 16, 12, 9], "cpu", {})
 
 
 def test_memory_that_another_program_is_seen_to_take_is_not_held_against_the_model():
@@ -150,4 +152,43 @@ def test_memory_that_another_program_is_seen_to_take_is_not_held_against_the_mod
     world.ask(variant)
     world.send(m.Probed([make_device("cpu", 100_000), make_device("cuda:0", 21_000, 12_000)]))
     world.send(m.Exited(world.loads[0], OutOfMemory("Full.")))
-    assert (world.loads[1].split.cpu_layers, variant.withheld) == (9, {})
+    assert (world.loads[1].split.cpu_layers, variant.caps) == (9, {})
+
+
+def test_idle_neighbours_go_before_anything_is_taken_off_the_card():
+    world, variant = box(50_000), layered(DENSE)
+    world.use(make_variant("idle", 5000, ("cuda",)))
+    ticket = world.ask(variant)
+    world.send(m.Exited(world.loads[-1], OutOfMemory("Full.")))
+    world.settle()
+    assert (ticket.instance.split, world.stops, variant.caps) == (None, [("idle", "evicted")], {})
+
+
+@pytest.mark.parametrize(("options", "most"), [({}, 17_000), ({"gpu_layers": 21}, 26_000)])
+def test_running_out_once_neither_rules_a_model_out_nor_gives_it_the_card(options, most):
+    world, variant = box(50_000), layered(DENSE, devices=("cuda",), **options)
+    ticket = world.ask(variant)
+    world.send(m.Exited(world.loads[-1], OutOfMemory("Full.")))
+    world.settle()
+    assert ticket.instance.claims["cuda:0"] < most
+
+
+@pytest.mark.parametrize(
+    ("cards", "options"), [([12_000] * 4, {}), ([12_000] * 2, {"gpu_layers": 10, "manual": True})]
+)
+def test_splits_go_to_empty_cards_rather_than_evict_one_another(cards, options):
+    world, models = box(*cards), [layered(DENSE, **options) for _ in range(2)]
+    first, second = (set(world.use(model).devices) for model in models)
+    assert (first & second, world.stops) == (set(), [])
+
+
+def test_a_crowded_model_of_two_cards_gets_a_replica_on_two_more():
+    world, variant = box(*[12_000] * 4), layered(DENSE, devices=("cuda",), spec={"slots": 1})
+    first, second = (world.hold(variant).instance.devices for _ in range(2))
+    assert sorted(first + second) == [f"cuda:{at}" for at in range(4)]
+
+
+def test_a_split_beside_a_busy_model_still_has_a_useful_window():
+    world, layer = box(30 * 10**6, ram=10**8), Layer(fixed=10**6, per_token=5)
+    world.hold(make_variant("busy", 9_550_000, ("cuda",)))
+    assert world.use(layered(layer)).context >= 16_384

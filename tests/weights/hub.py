@@ -25,7 +25,7 @@ def hub(tmp_path, monkeypatch):
     # The offset that each download starts at, and what happens to its bytes on the way.
     state.offsets, state.spoil = [], lambda data: data
     # The headers of a 429, if that is the answer.
-    state.limit = lambda action: None
+    state.limit, state.serves_parts = lambda action: None, True
 
     def entry(file):
         name = file.relative_to(state.root).as_posix().split("/", 2)[2]
@@ -56,7 +56,10 @@ def hub(tmp_path, monkeypatch):
             return request.answer(200, {"id": f"{org}/{name}", "sha": COMMIT})
         with (folder / file).open("rb") as opened:
             data, size = opened.read(SERVED), (folder / file).stat().st_size
-        start = int(request.headers.get("range", "bytes=0-")[6:-1])
+        first, _, last = request.headers.get("range", "bytes=0-")[6:].partition("-")
+        if last and not state.serves_parts:
+            return request.answer(400)
+        start = int(first)
         headers = {"x-repo-commit": COMMIT, "etag": f'"{digest(folder / file)}"'}
         headers["content-length"] = size - start
         if request.command == "GET":

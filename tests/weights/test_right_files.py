@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import tomli
 from safetensors.numpy import save_file
 
 from infermux.core.errors import DownloadFailed
@@ -11,11 +12,11 @@ from infermux.sdk import Device, InvalidModel
 from infermux.testing import ScriptedProbe, run_gateway
 from infermux.weights.formats.finder import ModelFinder
 from infermux.weights.library import obtain
-from infermux.weights.sources import patience
+from infermux.weights.sources import blobs, patience
 from infermux.weights.sources.local import models_on_disk
 from infermux.weights.sources.source import HubSource
 from infermux_plugins import llama_server, openvino
-from tests.assets import shapes
+from tests.assets import ROOT, shapes
 from tests.plugins.test_server_flags import installed
 from tests.support import config_file, error_of, infermux, write_gguf
 
@@ -47,6 +48,7 @@ GEMMA = {
         (GEMMA, None, ["gemma-4-26B-A4B-it-UD-Q4_K_M.gguf", "mmproj-F16.gguf"]),
         (GEMMA, "q8_0", ["gemma-4-26B-A4B-it-Q8_0.gguf", "mmproj-F16.gguf"]),
         (GEMMA, "MXFP4_MOE", ["gemma-4-26B-A4B-it-MXFP4_MOE.gguf", "mmproj-F16.gguf"]),
+        (GEMMA, "mxfp4", ["gemma-4-26B-A4B-it-MXFP4_MOE.gguf", "mmproj-F16.gguf"]),
         (GEMMA, "BF16", [*(name for name in GEMMA if name.startswith("BF16/")), "mmproj-F16.gguf"]),
         ({"m-Q8_0-MTP.gguf": 1, "m-F16.gguf": 50}, None, ["m-F16.gguf"]),
         ({"m-MTP-Q4_K_M.gguf": 16, "m-MTP-Q8_0.gguf": 28}, None, ["m-MTP-Q4_K_M.gguf"]),
@@ -82,6 +84,21 @@ def test_a_model_is_told_from_its_companions_by_header_in_a_folder(tmp_path):
         assert (weights.path, weights.projector) == (model, projector)
     found = [one.source for one in models_on_disk([tmp_path]) if one.origin == "your folder"]
     assert found == [str(model)]
+
+
+def test_a_small_model_with_a_drafts_word_in_its_name_is_still_one(tmp_path):
+    write_gguf(tmp_path / "large-Q4_K_M.gguf", tensors=9)
+    write_gguf(tmp_path / "small-MTP-Q4_K_M.gguf")
+    with pytest.raises(InvalidModel, match="holds several"):
+        ModelFinder().local(tmp_path)
+
+
+@pytest.mark.parametrize("serves_parts", [True, False])
+def test_a_file_that_only_the_hubs_client_can_fetch(hub, monkeypatch, serves_parts):
+    monkeypatch.setattr(blobs, "LARGEST", 1000)
+    hub.serves_parts, seen = serves_parts, []
+    assert obtain(HubSource("org/ggufs"), ["gguf"], fetch=True, judge=seen.append).path.is_file()
+    assert [bool(preview.weights) for preview in seen] == [serves_parts]
 
 
 def test_and_on_the_hub_after_which_no_network_is_needed(hub, tmp_path):
@@ -161,7 +178,12 @@ def test_explain_says_what_would_be_fetched_and_whether_it_fits(hub, large, tmp_
 def test_pull_says_so_too(hub, tmp_path):
     variant = {"source": "org/ggufs", "engine": "llama-server", "options": {"command": "true"}}
     env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "cache")}
-    said = infermux("pull", "m", "--config", config_file(tmp_path, {"m": variant}), env=env).stdout
+    config = config_file(
+        tmp_path, {"m": {"variants": [variant | {"engine": "vllm", "options": {}}, variant]}}
+    )
+    done = infermux("pull", "m", "--config", config, env=env)
+    assert (done.returncode, "skipped: m/vllm" in done.stderr) == (0, True)
+    said = done.stdout
     assert "files:   m[1]-Q4_K_M.gguf (4 KiB)\n  fits:    yes\n" in said
 
 
@@ -192,3 +214,30 @@ def test_a_wait_that_is_too_long_is_an_error_to_retry(hub):
     hub.limit = {"resolve": {"retry-after": "3600"}}.get
     with pytest.raises(DownloadFailed, match="a wait of 3600 s"):
         obtain(HubSource("org/ggufs"), ["gguf"], fetch=True)
+
+
+@pytest.mark.parametrize(
+    ("card", "listed", "variant"),
+    [
+        ("cuda:0", "CUDA0", "gguf"),
+        ("rocm:0", "Vulkan0", "gguf"),
+        ("intel-gpu:0", "Vulkan0", "openvino"),
+    ],
+)
+def test_the_default_config_gives_gemma_whatever_card_there_is(
+    hub, tmp_path, monkeypatch, card, listed, variant
+):
+    (folder := hub.root / "unsloth/gemma-4-E2B-it-GGUF").mkdir(parents=True)
+    shapes.gemma4_e2b(folder / "gemma-4-E2B-it-Q4_K_M.gguf")
+    write_gguf(folder / "mtp-gemma-4-E2B-it.gguf", "gemma4-assistant")
+    write_gguf(hub.root / "OpenVINO/gemma-4-E2B-it-int4-ov/openvino_model.xml")
+    server = tmp_path / "llama-server"
+    server.write_text(f"#!/bin/sh\necho '  {listed}: AMD or NVIDIA (1 MiB, 1 MiB free)'")
+    server.chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    models = tomli.loads((ROOT / "config.toml").read_text())["models"]
+    plugins = [openvino, llama_server, ScriptedProbe(CPU, Device(id=card, memory=8 * GIB))]
+    with run_gateway({"models": {"m": models["gemma-4-e2b"]}}, plugins, installed=False) as gateway:
+        plan = gateway.http.post("/admin/explain", json={"model": "m"}).json()
+    assert (plan["action"], plan["variant"]) == ("fetch", variant)
+    assert variant == "openvino" or plan["devices"] == [card]

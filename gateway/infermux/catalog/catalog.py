@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from infermux.catalog.candidates import Devices, candidates_for
 from infermux.catalog.discovery import Remotes
@@ -43,17 +43,24 @@ class Catalog:
         self.configure(config)
 
     def configure(
-        self, written: Config, in_use: Callable[[CatalogEntry], bool] = lambda _: False
+        self,
+        written: Config,
+        in_use: Callable[[CatalogEntry], bool] = lambda _: False,
+        stale: Collection[CatalogEntry] = (),
     ) -> None:
-        """Take a config, keeping each variant that is unchanged. A wrong one changes nothing."""
+        """Take a config, keeping each variant that is unchanged and not `stale`.
+
+        A wrong one changes nothing.
+        """
         config, best_kinds = tuned(self.remotes.merged(written), self._plugins)
         resolvers = self._resolvers(config)
         old, self.models = self.models, {}
         for name, group in resolvers.items():
             # Variants are matched by what they are, since an unnamed one's name is its position.
-            old[name] = sorted(old.get(name, ()), key=lambda entry: not in_use(entry))
+            kept = (entry for entry in old.get(name, ()) if entry not in stale)
+            old[name] = sorted(kept, key=lambda entry: not in_use(entry))
             self.models[name] = [self._adopt(resolver, old[name]) for resolver in group]
-        for entry in itertools.chain(*old.values()):
+        for entry in itertools.chain(stale, *old.values()):
             entry.retired = True
         # As the user wrote it, and with what discovery and tuning have added.
         self.written, self.config = written, config

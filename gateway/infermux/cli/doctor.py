@@ -139,7 +139,7 @@ def _devices(gateway: "Gateway") -> Iterator[Finding]:
     for probe, notes in found.probe_notes.items():
         yield from (Finding("absent", f"probe {probe}", note) for note in notes)
     if found.advice:
-        yield Finding("broken", "idle GPU", found.advice)
+        yield Finding("absent", "idle GPU", found.advice)
     for report in found.devices:
         subject = f"device {report.device.id}"
         if report.engines:

@@ -14,7 +14,7 @@ import rich_click as click
 from infermux.cli import display
 from infermux.cli.choosing import chosen, config_option, only_variant, variant_option
 from infermux.cli.display import say
-from infermux.core.errors import ConfigError, InfermuxError, InvalidModel
+from infermux.core.errors import ConfigError, InfermuxError, InvalidModel, NotAccepted
 from infermux.core.units import format_size
 
 if TYPE_CHECKING:
@@ -38,15 +38,18 @@ _TASKS = {
 @variant_option
 def pull(model: str, config_file: str | None, variant: str | None) -> None:
     """Fetch and check MODEL, a name in the config or a source. An interrupted pull resumes."""
-    failed = False
+    failed = ready = False
     for config in chosen(config_file, model, variant):
         name, one = only_variant(config)
         try:
             say(f"{name}/{one.name}: {asyncio.run(_pull(config))}")
+            ready = True
         except InfermuxError as error:
-            click.echo(f"error: {name}/{one.name}: {error.message}", err=True)
-            failed = True
-    raise SystemExit(failed)
+            # A model may have variants for machines with other engines.
+            failed = failed or not isinstance(error, NotAccepted)
+            kind = "skipped" if isinstance(error, NotAccepted) else "error"
+            click.echo(f"{kind}: {name}/{one.name}: {error.message}", err=True)
+    raise SystemExit(failed or not ready)
 
 
 async def _pull(config: "Config") -> str:

@@ -22,13 +22,21 @@ class Advice(NamedTuple):
 
 def for_idle_cards(inventory: Inventory) -> Advice | None:
     """Of the builds that are not installed, the smallest among those that serve most cards."""
+    # Not those that run only someone's own server, or a model that was compiled for them.
+    plugins = inventory.plugins
+    common = {each.name for each in plugins.formats if not each.is_compiled}
+    engines = {
+        name: engine
+        for name, engine in plugins.engines.items()
+        if common.intersection(engine.formats) and not engine.last_resort
+    }
     idle = [
         known.device
         for name, known in inventory.known.items()
-        if name != CPU and known.enabled and not inventory.engines_for(name)
+        if name != CPU and known.enabled and engines.keys().isdisjoint(inventory.engines_for(name))
     ]
     offers = []
-    for engine in inventory.plugins.engines.values() if idle else ():
+    for engine in engines.values() if idle else ():
         if isinstance(engine, Installable):
             with contextlib.suppress(InfermuxError):
                 build = engine.builds(inventory.devices())[0]

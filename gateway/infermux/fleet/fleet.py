@@ -91,7 +91,7 @@ class Fleet:
             key = variant_key(variant, entry.resolver.engine_of(variant), scheduled.spec)
             if scheduled.spec.memory.measurable:
                 scheduled.learned = dict(self._measurements.entries.get(key, {}))
-            scheduled.withheld = self._shortfalls.withheld(key, self.inventory.devices())
+            scheduled.caps = self._shortfalls.caps(key, self.inventory.devices())
             self._scheduled[entry], self._entries[entry.id] = scheduled, entry
         return scheduled
 
@@ -247,7 +247,8 @@ class Fleet:
         scheduled = self._scheduled[entry]
         key = variant_key(variant, entry.resolver.engine_of(variant), scheduled.spec)
         for device in placement.devices:
-            self._shortfalls.note(key, device, scheduled.withheld.get(device.id, 0))
+            if device.id in scheduled.caps:
+                self._shortfalls.note(key, device, scheduled.caps[device.id])
 
     @contextlib.contextmanager
     def _guarded(

@@ -1,13 +1,15 @@
 """Changing the catalog under a running fleet: from the config file, or from the remotes' lists."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import structlog
 
 from infermux.catalog.catalog import Catalog
+from infermux.catalog.entry import CatalogEntry
 from infermux.config.load import load_config
 from infermux.config.schema import Config
+from infermux.core.builds import Installation, installation
 from infermux.core.errors import ConfigError
 from infermux.fleet.fleet import Fleet
 
@@ -21,6 +23,7 @@ class Reloads:
         self._catalog, self._fleet, self._taken = catalog, fleet, taken
         # Why the last edit of the config was not taken.
         self.error: str | None = None
+        self._installed = self._installations()
         self._apply()
 
     async def reload(self) -> list[str]:
@@ -45,6 +48,29 @@ class Reloads:
         if await self._catalog.remotes.refresh(self._catalog.written):
             log.info("the remotes' models changed", changed=self._configure(self._catalog.written))
 
+    def notice_installs(self) -> list[str]:
+        """Choose again for each variant that an installed or removed engine bears on.
+
+        Gives their models.
+        """
+        before, self._installed = self._installed, self._installations()
+        engines = self._fleet.inventory.plugins.engines
+        changed = [engines[name] for name, one in self._installed.items() if one != before[name]]
+        stale = [
+            entry
+            for entry in self._catalog.entries()
+            for engine in changed
+            if engine.name in entry.resolver.engines and not entry.resolver.own_program
+            if not (weights := entry.variant and entry.variant.weights)
+            or weights.format in engine.formats
+        ]
+        if stale:
+            self._configure(self._catalog.written, stale)
+        return list(dict.fromkeys(entry.model for entry in stale))
+
+    def _installations(self) -> dict[str, Installation | None]:
+        return {name: installation(name) for name in self._fleet.inventory.plugins.engines}
+
     async def _read(self) -> Config:
         running = self._catalog.config
         if running.path is None:
@@ -58,10 +84,12 @@ class Reloads:
             raise ConfigError(f"{config.origin}: it has no models.", "Add one.")
         return config
 
-    def _configure(self, written: Config) -> list[str]:
+    def _configure(self, written: Config, stale: Collection[CatalogEntry] = ()) -> list[str]:
         catalog, fleet = self._catalog, self._fleet
         before, entries = catalog.config.models, catalog.entries()
-        catalog.configure(written, in_use=lambda entry: bool(fleet.instances_of(entry)))
+        catalog.configure(
+            written, in_use=lambda entry: bool(fleet.instances_of(entry)), stale=stale
+        )
         for entry in sorted(entries, key=lambda entry: entry.retired):
             fleet.reconfigure(entry)
         self._apply()

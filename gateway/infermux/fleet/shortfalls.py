@@ -1,4 +1,4 @@
-"""The memory that cards turned out not to have for a variant, kept between runs."""
+"""The most that a variant may put on a card whose memory it ran out of, kept between runs."""
 
 import hashlib
 import time
@@ -26,13 +26,12 @@ class Shortfalls:
     def __init__(self) -> None:
         self._store = JsonStore(state_dir("shortfalls.json"), VERSION, "cards", _Shortfall)
 
-    def withheld(self, variant: str, devices: Iterable[Device]) -> dict[str, int]:
+    def caps(self, variant: str, devices: Iterable[Device]) -> dict[str, int]:
         found = {device.id: self._store.entries.get(_key(variant, device)) for device in devices}
         return {name: one.size for name, one in found.items() if one and time.time() < one.until}
 
     def note(self, variant: str, device: Device, size: int) -> None:
-        if size != self.withheld(variant, [device]).get(device.id, 0):
-            self._store.put(_key(variant, device), _Shortfall(size, time.time() + _SECONDS))
+        self._store.put(_key(variant, device), _Shortfall(size, time.time() + _SECONDS))
 
 
 def _key(variant: str, device: Device) -> str:

@@ -39,7 +39,12 @@ def install(specs: Sequence[str], folder: Path, downloads: Path, channel: str | 
             records, folder, downloads / "packages", client=client, execute_link_scripts=False
         )
 
-    source = channel or configured_channel()
+    source = configured_channel() if channel is None else channel
+    if channel is not None and "://" not in channel:
+        # Any other name would be taken for some stranger's channel.
+        if not Path(channel).expanduser().is_dir():
+            raise ConfigError(f"There is no folder {quote(channel)}.", "Give a folder or a URL.")
+        source = Path(channel).expanduser().resolve().as_uri()
     try:
         asyncio.run(run())
     except exceptions.SolverError as error:

@@ -96,7 +96,11 @@ def _locked(engine: str) -> Iterator[None]:
 
 
 def _sweep(engine: str) -> None:
+    """Whatever else the user has put there stays."""
     top, current = engine_folder(engine), installation(engine)
-    for path in top.glob("*/") if current else [top]:
+    # A record that cannot be read may be a later release's, and its folder in use.
+    for path in top.glob("[0-9a-f]" * 8) if current or not record_of(engine).exists() else ():
         if path.is_dir() and not (current and path == current.folder):
             shutil.rmtree(path)
+    with contextlib.suppress(OSError):
+        top.rmdir()

@@ -194,7 +194,7 @@ def _attempt(
         return error
     if tokens >= (window := spec.window(found.context)):
         return window
-    return place_split(variant, tier, found, ledger, promises)
+    return place_split(variant, tier, found, tokens, ledger, promises)
 
 
 def windows(variant: ScheduledVariant, ledger: Ledger) -> list[int]:
@@ -236,9 +236,10 @@ def growth(
             continue
         if not better and (not tier.devices or not (variant.spec.named or ours)):
             continue
-        # A replica that is half on the CPU would only slow the others.
-        if way == "whole" or better:
-            plan = _attempt(variant, tier, way, 0, ledger, promises)
-            if isinstance(plan, Plan) and not plan.victims and ledger.fits(plan.claims):
-                return plan
+        plan = _attempt(variant, tier, way, 0, ledger, promises)
+        if not isinstance(plan, Plan) or plan.victims or not ledger.fits(plan.claims):
+            continue
+        # A replica that is partly on the CPU would only slow the others.
+        if better or not (plan.split and plan.split.partial):
+            return plan
     return None

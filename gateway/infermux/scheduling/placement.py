@@ -1,7 +1,7 @@
 """Choosing an instance's devices, and what to evict for it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter, itemgetter
 
 from infermux.core.devices import CPU
@@ -11,6 +11,7 @@ from infermux.scheduling.state import DeviceBudget, Instance, Plan, ScheduledVar
 
 # The least that its victims could cost, the devices with their room, the context and the bytes.
 _Candidate = tuple[tuple[int, float], Sequence[tuple[int, DeviceBudget]], int | None, int]
+_Cost = tuple[tuple[int, float], int, bool, int, int, int, int]
 _RANK = attrgetter("rank")
 _NO_VICTIM = (-1, 0.0)
 # A longer prompt moves the model to a card with more room.
@@ -62,11 +63,7 @@ def place(
     kind = tier.kind
     if not layout.cards:
         return Plan(variant, kind, (), layout.context, {}, [])
-    # Devices that the config lists by id are preferred in its order.
-    listed = variant.spec.devices
-    by_id = any(device.id in listed for device in tier.devices)
-    scarce = None if by_id else _last_large_card(tier, ledger)
-    best, best_cost = None, None
+    cost_of, best, best_cost = cost_among(variant, tier, ledger), None, None
     for floor, rooms, context, size in _device_sets(layout, ledger):
         if best_cost and floor > best_cost[0]:
             break
@@ -77,22 +74,36 @@ def place(
         victims = victims_for(variant, kind, devices, claims, ledger, promises)
         if victims is None:
             continue
-        first = ledger.pools[devices[0]]
+        plan = Plan(variant, kind, devices, context, claims, victims, tier=tier.rank)
+        cost = cost_of(plan)
+        if best_cost is None or cost < best_cost:
+            best, best_cost = plan, cost
+    return best
+
+
+def cost_among(variant: ScheduledVariant, tier: Tier, ledger: Ledger) -> Callable[[Plan], _Cost]:
+    """Orders a variant's plans within a tier, best first."""
+    # Devices that the config lists by id are preferred in its order.
+    listed = variant.spec.devices
+    by_id = any(device.id in listed for device in tier.devices)
+    scarce = None if by_id else _last_large_card(tier, ledger)
+
+    def cost(plan: Plan) -> _Cost:
+        name, context = plan.devices[0], plan.context or 0
+        first = ledger.pools[name]
         # The dearest victim decides. Then come a window that will do, keeping a large card for a
         # large model, the larger window, the emptier card, and the tighter fit.
-        cost = (
-            max(map(_RANK, victims)) if victims else _NO_VICTIM,
-            -min(context or 0, _ENOUGH_CONTEXT),
-            scarce in devices,
-            -(context or 0),
-            listed.index(devices[0]) if devices[0] in listed else len(listed),
+        return (
+            max(map(_RANK, plan.victims), default=_NO_VICTIM),
+            -min(context, _ENOUGH_CONTEXT),
+            scarce in plan.devices,
+            -context,
+            listed.index(name) if name in listed else len(listed),
             len(first.instances),
             first.capacity - first.reserved,
         )
-        if best_cost is None or cost < best_cost:
-            best, best_cost = Plan(variant, kind, devices, context, claims, victims), cost
-            best.tier = tier.rank
-    return best
+
+    return cost
 
 
 def _last_large_card(tier: Tier, ledger: Ledger) -> str | None:

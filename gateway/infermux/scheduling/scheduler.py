@@ -271,8 +271,12 @@ class Scheduler:
     def _tries_again(self, instance: Instance) -> bool:
         """After running out of memory: with less on its cards if it can be split, or else once."""
         variant, devices = instance.variant, map(self.ledger.devices.get, instance.devices)
-        if variant.spec.offload and all(d and d.kind != CPU and not d.shared for d in devices):
-            return retries_with_less(instance, self.ledger)
+        discrete = all(d and d.kind != CPU and not d.shared for d in devices)
+        less = (
+            retries_with_less(instance, self.ledger) if variant.spec.offload and discrete else None
+        )
+        if less is not None:
+            return less
         first, variant.ran_out[instance.kind] = not variant.ran_out.get(instance.kind), True
         return first
 

@@ -58,7 +58,7 @@ def lay_out(variant: ScheduledVariant, tier: Tier, ledger: Ledger) -> Layout | N
     if not devices:
         return Layout(variant.spec, 0, [])
     spec = variant.spec
-    overheads = spec.memory.host, spec.memory.per_device, *variant.withheld.items()
+    overheads = spec.memory.host, spec.memory.per_device, *variant.caps.items()
     key = spec.build, spec.devices, kind, tier.shared, overheads
     if (rooms := ledger.rooms.get(key)) is None:
         rooms = ledger.rooms[key] = _rooms(variant, devices, ledger, others=True, pinned=True)
@@ -84,7 +84,7 @@ def _rooms(
         else:
             pool = ledger.pools[device.id]
             own = (pool.capacity if others else pool.budget) - pool.pinned * pinned
-            own -= variant.withheld.get(device.id, 0)
+            own = variant.capped(device.id, own)
             rooms.append(((min(own, system) if device.shared else own) - memory.per_device, device))
     # The sort is stable, so equal cards stay in the config's order.
     rooms.sort(key=itemgetter(0), reverse=True)
@@ -137,8 +137,7 @@ def claims_on(
     for room, device in rooms:
         share = size // len(rooms) if spec.spread == "even" else size * room // whole
         if device.kind != CPU:
-            share += memory.per_device + variant.withheld.get(device.id, 0)
-            claims[device.id] = share
+            share = claims[device.id] = share + memory.per_device
         if device.kind == CPU or device.shared:
             claims[CPU] = claims.get(CPU, 0) + share
     return claims

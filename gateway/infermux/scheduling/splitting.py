@@ -10,7 +10,7 @@ from infermux.core.offload import Offload, Split
 
 CONTEXT_STEP = 256
 # Beside weights that don't all fit, the KV cache gets this share of the cards, or this many tokens.
-_CACHE_SHARE, _USEFUL_CONTEXT = 0.25, 16_384
+_CACHE_SHARE, USEFUL_CONTEXT = 0.25, 16_384
 # The tokens for a reply, beyond a prompt that is known.
 _REPLY = 1024
 _BALANCE_STEPS = 64
@@ -51,7 +51,7 @@ def divide(needs: Needs, rooms: tuple[int, ...], host_room: int) -> Division | N
     )
     per_token = sum(layer.per_token for layer in (*offload.layers, offload.first_card))
     share = int(sum(rooms[card] for card in sets[-1]) * _CACHE_SHARE) // max(per_token, 1)
-    useful = max(share - share % CONTEXT_STEP, _USEFUL_CONTEXT, _rounded_up(2 * needs.tokens))
+    useful = max(share - share % CONTEXT_STEP, USEFUL_CONTEXT, _rounded_up(2 * needs.tokens))
     contexts = max(min(useful, needs.most), least), least
     attempts = itertools.chain(
         itertools.product([_unmoved], contexts, sets),
@@ -98,7 +98,7 @@ def _rounded_up(tokens: int) -> int:
 
 
 class _Packer:
-    """One set of cards, each of which must take a layer."""
+    """One set of cards."""
 
     def __init__(self, needs: Needs, rooms: tuple[int, ...], host_room: int) -> None:
         self.offload, self.rooms = needs.offload, rooms
@@ -113,6 +113,8 @@ class _Packer:
         experts *= any(layer.experts for layer in offload.layers[behind:experts])
         left = self._costs(experts, context)[behind:]
         counts = self._by_shares(on_cards)
+        # Only the user may leave a card with no layer.
+        chosen = not on_cards or (counts is not None and 0 in offload.shares)
         if counts is None:
             counts = []
             for card in range(len(self.rooms) - 1, 0, -1):
@@ -123,7 +125,8 @@ class _Packer:
             counts.insert(0, len(left))
         split = Split(gpu_layers=tuple(counts), cpu_layers=behind, cpu_experts=experts)
         pairs = zip(self.sizes(split, context), self.rooms, strict=True)
-        return split if all(counts) and all(size <= room * share for size, room in pairs) else None
+        fits = all(size <= room * share for size, room in pairs)
+        return split if fits and (chosen or all(counts)) else None
 
     def improved(self, split: Split, context: int) -> tuple[Split, int]:
         """With the room that is left given to the context, and then spread evenly."""

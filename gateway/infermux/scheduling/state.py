@@ -97,12 +97,15 @@ class ScheduledVariant:
     crashes: dict[str, Backoff] = field(default_factory=dict)
     # Kinds on which a load ran out of memory, and whether its one retry is still to come.
     ran_out: dict[str, bool] = field(default_factory=dict)
-    # For one that can be split: the bytes of each card that running out of memory has shown it
-    # cannot have, and how many loads in a row have run out.
-    withheld: dict[str, int] = field(default_factory=dict)
+    # For one that can be split: the most bytes to put on each card that it has run out of, and how
+    # many loads in a row have run out.
+    caps: dict[str, int] = field(default_factory=dict)
     retries: int = 0
     # The instance that last served each recent conversation, by epoch.
     conversations: dict[int, int] = field(default_factory=dict)
+
+    def capped(self, device: str, room: int) -> int:
+        return min(room, self.caps.get(device, room))
 
 
 @dataclass(eq=False, slots=True)

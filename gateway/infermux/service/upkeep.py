@@ -124,6 +124,8 @@ class Upkeep:
 
     async def _check_devices(self) -> None:
         await self._fleet.probe()
+        if models := self._reloads.notice_installs():
+            self._spawn(self._preload(models))
         for entry in self._catalog.entries():
             if entry.lost and entry.config.pinned:
                 entry.lost = False

@@ -1,8 +1,8 @@
 """Keeping llama-server's requests within the one KV cache that its slots share.
 
 When that overflows, the server fails every request that is running. So a request waits until its
-prompt and the start of its reply fit. A reply that outgrows that, in a cache that is full, is
-stopped, and goes on from where it was once there is room.
+prompt and the start of its reply fit. If replies outgrow that until the cache is full, the newest
+is stopped, and goes on from where it was once there is room.
 """
 
 import asyncio
@@ -34,12 +34,16 @@ _LAG, _PER_CHUNK = 32, 1.125
 class Preempted(Exception):
     """The reply must leave the cache for now."""
 
+    def __init__(self, chunks: int) -> None:
+        self.chunks = chunks
+
 
 @dataclass(eq=False)
 class Claim:
     request: Request
     # Tokens: set aside for the reply, and in the prompt, which is counted only in company.
     reply: int
+    resumable: bool
     prompt: int | None = None
     chunks: int = 0
 
@@ -63,11 +67,13 @@ class SharedCache:
         self._left = asyncio.Event()
 
     @contextlib.asynccontextmanager
-    async def room_for(self, request: Request) -> AsyncIterator[Claim]:
+    async def room_for(self, request: Request, least: int = 0) -> AsyncIterator[Claim]:
+        """`least` is what the reply is known to need."""
         most = request.max_tokens or self._capacity
         # A grammar would start again from its beginning.
         resumable = not (request.response_format or isinstance(request.prompt, tuple))
-        claim = Claim(request, min(most, self._capacity // _FIRST_SHARE) if resumable else most)
+        first = max(self._capacity // _FIRST_SHARE, least) if resumable else most
+        claim = Claim(request, min(most, first), resumable)
         async with self._queue:
             for one in (*self._claims, claim) if self._claims else ():
                 if one.prompt is None:
@@ -85,21 +91,23 @@ class SharedCache:
     def grew(self, claim: Claim) -> None:
         """Note a chunk of a reply. Raises `Preempted`."""
         claim.chunks += 1
-        outgrown = claim.chunks > claim.reply and len(self._claims) > 1
-        if outgrown and sum(one.used for one in self._claims) > self._capacity:
-            raise Preempted
+        if len(self._claims) > 1 and sum(one.used for one in self._claims) > self._capacity:
+            # The newest has the least to lose. One with no chunk yet may be waiting for a slot.
+            running = [one for one in self._claims if one.resumable and one.chunks]
+            if running[-1:] == [claim] and any(one.chunks > one.reply for one in running):
+                raise Preempted(claim.chunks)
 
 
 async def resumed(
-    request: Request, attempt: Callable[[Request], AsyncGenerator[Event, None]]
+    request: Request, attempt: Callable[[Request, int], AsyncGenerator[Event, None]]
 ) -> AsyncGenerator[Event, None]:
     """One reply, from as many attempts as it takes."""
     reasoning, text, written, started = list[str](), list[str](), 0, False
-    rest = request
+    rest, least = request, 0
     while True:
         before = written
         try:
-            async with contextlib.aclosing(attempt(rest)) as events:
+            async with contextlib.aclosing(attempt(rest, least)) as events:
                 async for event in events:
                     if isinstance(event, TextDelta | ReasoningDelta):
                         (text if isinstance(event, TextDelta) else reasoning).append(event.text)
@@ -112,7 +120,8 @@ async def resumed(
                         started = True
                         yield event
             return
-        except Preempted:
+        except Preempted as stopped:
+            least = max(least, 2 * stopped.chunks)
             rest = _continuation(request, "".join(reasoning), "".join(text), written)
 
 

@@ -1,5 +1,6 @@
 """A variant's own offload flags, read so that they can be accounted for, and ours for a split."""
 
+import math
 import re
 from typing import Any
 
@@ -55,12 +56,16 @@ def settings_of(variant: Variant) -> Settings:
             raise InvalidModel(cause, "Correct `options.args`.") from None
 
     asked = given.get("N_GPU_LAYERS", "")
-    layers = {"all": 10_000, "auto": -1}.get(asked) or number("N_GPU_LAYERS", options.gpu_layers)
+    layers = -1 if asked in ("all", "auto") else number("N_GPU_LAYERS", options.gpu_layers)
+    # The user's flag comes after ours, and with fitting off, each of these means all.
+    layers = 10_000 if asked and layers < 0 else layers
     overrides = (pair.rpartition("=") for pair in given.get("OVERRIDE_TENSOR", "").split(","))
     patterns = [pattern for pattern, _, place in overrides if place.upper().startswith("CPU")]
     try:
         patterns = [re.compile(pattern).pattern for pattern in patterns]
         shares = tuple(map(float, re.findall(r"[^,/]+", given.get("TENSOR_SPLIT", ""))))
+        if not all(0 <= share < math.inf for share in shares):
+            raise ValueError("a share must be 0 or more")
     except (re.error, ValueError) as error:
         cause = f"--override-tensor or --tensor-split cannot be read ({error})."
         raise InvalidModel(cause, "Correct `options.args`.") from None

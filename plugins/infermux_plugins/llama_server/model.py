@@ -32,9 +32,9 @@ class LlamaServerModel(ServerModel):
             async for event in events:
                 yield event
 
-    async def _attempt(self, request: Request) -> AsyncGenerator[Event, None]:
+    async def _attempt(self, request: Request, least: int) -> AsyncGenerator[Event, None]:
         async with (
-            self._cache.room_for(request) as claim,
+            self._cache.room_for(request, least) as claim,
             contextlib.aclosing(super().generate(request)) as events,
         ):
             while True:

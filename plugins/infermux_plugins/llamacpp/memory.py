@@ -89,13 +89,13 @@ def estimate(
     last_card = max(4 * settings.batch * metadata.vocabulary_size - scratch, 0) + tensors.tied
     host = tensors.inputs + process_bytes(metadata, settings)
     host += settings.checkpoints * (settings.slots or 0) * sum(one.per_slot for one in caches)
-    beside = Layer(fixed=_projector(weights))
+    beside, draft_buffers = Layer(fixed=_projector(weights)), 0
     if draft:
         # It has one sequence, in a context of the same size.
         alone = Settings(kv_type=settings.kv_type, batch=settings.batch, slots=1)
         small = estimate(draft, read_metadata(draft), alone).memory
         beside = Layer(fixed=beside.fixed + small.fixed, per_token=small.per_token)
-        last_card += small.per_device - RUNTIME_BYTES
+        draft_buffers = small.per_device - RUNTIME_BYTES
         host += small.host
 
     layers = [
@@ -110,7 +110,7 @@ def estimate(
         layers=(*layers, structs.replace(output, fixed=output.fixed + last_card)),
         per_card=RUNTIME_BYTES + scratch,
         host=_sum(moved),
-        first_card=beside,
+        first_card=_sum([beside, Layer(fixed=draft_buffers)]),
         staging=tensors.largest,
         gpu_layers=settings.gpu_layers,
         cpu_experts=settings.cpu_experts,
@@ -123,7 +123,7 @@ def estimate(
         fixed=total.fixed + weights_size + activations,
         per_slot=total.per_slot,
         per_token=total.per_token,
-        per_device=RUNTIME_BYTES + scratch - activations + last_card,
+        per_device=RUNTIME_BYTES + scratch - activations + last_card + draft_buffers,
         host=host,
         measurable=True,
     )

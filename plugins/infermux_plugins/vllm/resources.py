@@ -21,8 +21,8 @@ HOST_BYTES = 1600 * _MIB
 ASLEEP_BYTES = 1024 * _MIB
 # It keeps a block of its cache empty, and a sliding window takes whole blocks.
 _SPARE_TOKENS = 512
-# The tokens of a prefill step, and the sequences that the cache is sure to have room for.
-_BATCH, _SEQUENCES = 8192, 4
+# The tokens of a prefill step, at most and as a rule, and the sequences that have room for a state.
+_BATCH, _STEP, _SEQUENCES = 8192, 4096, 4
 
 
 def weights_size(variant: Variant, metadata: Metadata) -> int:
@@ -31,22 +31,23 @@ def weights_size(variant: Variant, metadata: Metadata) -> int:
     return size * 2 if variant.options.dtype == "float32" else size
 
 
-def estimate(variant: Variant, metadata: Metadata) -> MemoryEstimate:
+def _cache(variant: Variant, metadata: Metadata) -> tuple[int, int]:
+    """The bytes of its KV cache: for each token, and besides."""
     number = 4 if variant.options.dtype == "float32" else 2
-    per_token = metadata.kv_full * number
-    # Sliding and recurrent layers take their blocks from the same pool, for each sequence.
-    windows = metadata.kv_sliding * (_SEQUENCES * metadata.window + _BATCH) * number
-    states = metadata.state * _SEQUENCES * 4
-    if not per_token or metadata.window >= (metadata.context or 0):
-        per_token, windows = per_token + metadata.kv_sliding * number, 0
+    # A sliding layer holds its window and a step of a prefill, in blocks from the same pool.
+    full, sliding, held = metadata.kv_full, metadata.kv_sliding, metadata.window + _STEP
+    if not full or held >= (metadata.context or 0):
+        full, sliding = full + sliding, 0
+    besides = (full * _SPARE_TOKENS + sliding * held) * number + metadata.state * _SEQUENCES * 4
+    return full * number, besides
+
+
+def estimate(variant: Variant, metadata: Metadata) -> MemoryEstimate:
+    per_token, besides = _cache(variant, metadata)
     # It profiles a batch before it sizes its cache, and the largest image or clip.
     activations = _BATCH * metadata.hidden_size * 40 + 512 * _MIB * (len(metadata.modalities) - 1)
     return MemoryEstimate(
-        fixed=weights_size(variant, metadata)
-        + activations
-        + windows
-        + states
-        + per_token * _SPARE_TOKENS,
+        fixed=weights_size(variant, metadata) + activations + besides,
         per_token=per_token,
         per_device=ASLEEP_BYTES + 512 * _MIB,
         host=HOST_BYTES,
@@ -79,8 +80,9 @@ def resources(
     sockets = max(device.sockets, 1)
     workers = options.tensor_parallel or (sockets if (metadata.heads or 1) % sockets == 0 else 1)
     sizes = estimate(variant, metadata)
-    least = sizes.per_token * ((placement.context or 0) + _SPARE_TOKENS)
-    spare = placement.memory[0] - sizes.host - sizes.fixed + sizes.per_token * _SPARE_TOKENS
+    per_token, besides = _cache(variant, metadata)
+    least = per_token * (placement.context or 0) + besides
+    spare = placement.memory[0] - sizes.host - sizes.fixed + besides
     flags["--tensor-parallel-size"] = workers
     # This is VLLM_CPU_KVCACHE_SPACE, in bytes rather than whole gigabytes. Each worker takes it.
     flags["--kv-cache-memory-bytes"] = max(least, spare, 64 * _MIB) // workers

@@ -56,7 +56,7 @@ class Gguf(WeightsFormat):
                 found += [name] * (name in named)
             else:
                 found += [name] * (not gguf_files.not_a_model(header))
-        return [name for name in found if name in named] or found
+        return gguf_files.may_be_models(found) or found
 
     def select(self, listing: Listing) -> Selection | None:
         found = self.models_in(listing)

@@ -11,10 +11,7 @@ from infermux.weights.formats.names import SHARD, files_ending, shard_names
 _QUANT = re.compile(
     r"(?<![a-z0-9])(?:[it]?q\d(?:_[a-z0-9]+)*|b?fp?(?:16|32)|(?:mx|nv)fp4(?:_moe)?)(?![a-z0-9])"
 )
-_BEST_QUANTS = (
-    *("q4_k_m", "q4_0", "q4_k_s", "q4_k_xl", "mxfp4", "mxfp4_moe", "iq4_xs"),
-    *("q5_k_m", "q6_k", "q8_0"),
-)
+_BEST_QUANTS = ("q4_k_m", "q4_0", "q4_k_s", "q5_k_m", "q6_k", "q8_0")
 _DRAFTS = "mtp|eagle3|dflash|dspark"
 # A draft's name, or its folder's, begins with one of those. Anywhere else a word is only a hint:
 # a model that has its own MTP head, or was quantised with a matrix, often says so.
@@ -46,13 +43,15 @@ def first_shards(names: Iterable[str]) -> list[str]:
     return [name for name in found if shard_names(name)[0] == name and not _is_projector(name)]
 
 
+def may_be_models(names: Iterable[str]) -> list[str]:
+    """Those whose names do not rule it out."""
+    found = first_shards(names)
+    return [n for n in found if not (_DRAFT.search(n.lower()) or _MATRIX.search(n.lower()))]
+
+
 def models_among(names: Iterable[str], sizes: Mapping[str, int]) -> list[str]:
     """By their names, and by whichever of their sizes are known."""
-    found = [
-        n
-        for n in first_shards(names)
-        if not (_DRAFT.search(n.lower()) or _MATRIX.search(n.lower()))
-    ]
+    found = may_be_models(names)
     size = {name: sum(sizes.get(part, 0) for part in shard_names(name)) for name in found}
     hinted = [name for name in found if _HINT.search(name.lower())]
     if plain := [name for name in found if name not in hinted]:
@@ -71,7 +70,8 @@ def pick_quant(names: list[str], tag: str | None, where: str) -> str:
     if not tag:
         ranks = {quant: rank for rank, quant in enumerate(_BEST_QUANTS)}
         return min(names, key=lambda name: (ranks.get(label(name), len(ranks)), len(name)))
-    if not (matches := [n for n in names if label(n) == tag.lower() or is_named(n, tag)]):
+    wanted = tag.lower(), f"{tag.lower()}_moe"
+    if not (matches := [n for n in names if label(n) in wanted or _is_named(n, tag)]):
         raise InvalidModel(
             f"{where} has no GGUF tagged {quote(tag)}.",
             did_you_mean(tag, {label(name).upper() for name in names}),
@@ -79,7 +79,7 @@ def pick_quant(names: list[str], tag: str | None, where: str) -> str:
     return min(matches, key=len)
 
 
-def is_named(name: str, tag: str) -> bool:
+def _is_named(name: str, tag: str) -> bool:
     ending = rf"(^|[-./]){re.escape(tag.removesuffix('.gguf'))}\.gguf$"
     return bool(re.search(ending, SHARD.sub("", name), re.IGNORECASE))
 

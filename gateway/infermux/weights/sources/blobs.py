@@ -99,7 +99,8 @@ def _append(
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
     start = _size(partial)
-    headers = build_hf_headers() | {"range": f"bytes={start}-", "accept-encoding": "identity"}
+    start_to_end = f"{start}-{up_to - 1 if size >= LARGEST else ''}"
+    headers = build_hf_headers() | {"range": f"bytes={start_to_end}", "accept-encoding": "identity"}
     options = {"follow_redirects": True, "timeout": _SILENCE_SECONDS}
     with get_session().stream("GET", url, headers=headers, **options) as response:  # type: ignore[arg-type]
         hf_raise_for_status(response)

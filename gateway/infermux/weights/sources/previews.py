@@ -15,6 +15,7 @@ from infermux.weights.formats.gguf_files import asks_for_a_draft, not_a_model
 from infermux.weights.formats.gguf_header import has_whole_header, read_header
 from infermux.weights.formats.types import Selection
 from infermux.weights.sources import blobs
+from infermux.weights.sources.patience import status_of
 from infermux.weights.sources.source import HubSource
 
 # The largest vocabulary in use takes 15 MB.
@@ -60,10 +61,17 @@ class Headers:
             if selection.format != "gguf":
                 return selection, None
             first = selection.weights[0]
-            if asks_for_a_draft(source.tag) or not not_a_model(read_header(self._fetch(first))):
-                for name in selection.large_files:
-                    self._fetch(name)
-                return selection, finder.checked(self.folder, selection, immutable=True)
+            try:
+                if asks_for_a_draft(source.tag) or not not_a_model(read_header(self._fetch(first))):
+                    for name in selection.large_files:
+                        self._fetch(name)
+                    return selection, finder.checked(self.folder, selection, immutable=True)
+            except Exception as error:
+                # The hub may serve no part of a file that is only for its own protocol.
+                huge = any(sizes.get(name, 0) >= blobs.LARGEST for name in selection.large_files)
+                if huge and status_of(error) in (400, 403, 413, 416):
+                    return selection, None
+                raise
             (mark := _mark(source, first, sizes[first])).parent.mkdir(parents=True, exist_ok=True)
             mark.touch()
 

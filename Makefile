@@ -57,6 +57,9 @@ format: $(VENV)/.dev
 
 bench: $(VENV)/.dev llamacpp
 	$(BIN)/python -m benchmarks.agent
+	$(BIN)/python -m benchmarks.agent --large
+	$(BIN)/python -m benchmarks.hybrid
+	$(BIN)/python -m benchmarks.sampler
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.responsiveness
 	$(BIN)/python -m benchmarks.scheduling

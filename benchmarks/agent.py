@@ -1,9 +1,12 @@
 """What a coding agent waits for, on servers that have room for one model, beside our peers.
 
 Run it with `make bench`, or name some of the servers. Each run starts the server afresh, and the
-servers take turns, so that a slow spell of the machine falls on all of them.
+servers take turns, so that a slow spell of the machine falls on all of them. `--large` takes
+SmolLM2-1.7B, and samples as people do.
 """
 
+import argparse
+import functools
 import json
 import os
 import statistics
@@ -18,18 +21,27 @@ import httpx
 from benchmarks import peers
 from benchmarks.chart import bar_chart
 from benchmarks.tables import print_table
+from tests import assets
 
 RUNS = int(os.environ.get("RUNS", "3"))
-OURS = "infermux, llamacpp"
-PEERS = ("Ollama", "llama-server", "llama-cpp-python")
+NGRAMS = (
+    "--spec-type",
+    "ngram-simple",
+    "--spec-ngram-simple-size-n",
+    3,
+    "--spec-ngram-simple-size-m",
+    8,
+)
+# Each peer has its defaults, and then the documented settings that suit some of this workload.
 SERVERS = {
-    OURS: (peers.infermux_engine, "llamacpp"),
+    "infermux, llamacpp": (peers.infermux_engine, "llamacpp"),
     "infermux, openvino": (peers.infermux_engine, "openvino"),
-    "Ollama": (peers.ollama,),
+    "Ollama": (peers.ollama, {"OLLAMA_NUM_PARALLEL": "1"}),
+    "Ollama, tuned": (peers.ollama, {"OLLAMA_NUM_PARALLEL": "4", "OLLAMA_FLASH_ATTENTION": "1"}),
     "llama-server": (peers.llama_server,),
-    "llama-cpp-python": (peers.llama_cpp_server,),
-    "llama-server, n-grams": (peers.llama_server, "--spec-default"),
+    "llama-server, tuned": (peers.llama_server, "--flash-attn", "off", *NGRAMS),
 }
+GREEDY, USUAL = {"temperature": 0}, {"temperature": 0.7, "top_p": 0.95, "seed": 1}
 # llama-server closes a connection after a stream, without saying so.
 ONCE = {"connection": "close"}
 # About 2,500 tokens.
@@ -58,10 +70,10 @@ class Reply(NamedTuple):
         return (self.tokens - 1) / (self.seconds - self.first_token)
 
 
-def ask(http, turns, tokens, model="a"):
+def ask(http, turns, tokens, model="a", **fields):
     """`turns` are texts, or messages."""
     messages = [{"role": "user", "content": t} if isinstance(t, str) else t for t in turns]
-    body = {"model": model, "messages": messages, "max_tokens": tokens, "temperature": 0}
+    body = {"model": model, "messages": messages, "max_tokens": tokens, **GREEDY, **fields}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     began, first, pieces, usage = time.perf_counter(), None, [], {}
     with http.stream("POST", "/v1/chat/completions", json=body) as response:
@@ -75,48 +87,59 @@ def ask(http, turns, tokens, model="a"):
     return Reply("".join(pieces), count, first, time.perf_counter() - began)
 
 
-def one_day(http):
-    found = {"Cold start, s": ask(http, ["Say hello."], 4).first_token}
+def one_day(http, sampling):
+    say = functools.partial(ask, http, **sampling)
+    found = {"Cold start, s": say(["Say hello."], 4).first_token}
     turns = [
         {"role": "system", "content": f"You review this code.\n{LIBRARY}"},
         "What does scale_3 do?",
     ]
     for name in ("First turn, s", "Next turn, s", "After a swap, s"):
         if "swap" in name:
-            ask(http, ["Say hello."], 4, model="b")
-        reply = ask(http, turns, 12)
+            say(["Say hello."], 4, model="b")
+        reply = say(turns, 12)
         found[name] = reply.first_token
         turns += [{"role": "assistant", "content": reply.text}, f"And scale_{len(turns)}?"]
-    found["Prose, tok/s"] = ask(http, ["Write a long story about a lighthouse."], 96).rate
+    found["Prose, tok/s"] = say(["Write a long story about a lighthouse."], 96).rate
     edit = f"Repeat this code exactly.\n```python\n{SETTINGS}```"
-    found["Code edit, tok/s"] = ask(http, [edit], 96).rate
+    found["Code edit, tok/s"] = say([edit], 96).rate
     stories = [
         f"Write a long story about a {thing}." for thing in ("fox", "ship", "clock", "river")
     ]
     with ThreadPoolExecutor(4) as pool:
         began = time.perf_counter()
-        tokens = sum(pool.map(lambda story: ask(http, [story], 96).tokens, stories))
+        tokens = sum(pool.map(lambda story: say([story], 96).tokens, stories))
     return found | {"Four at once, tok/s": tokens / (time.perf_counter() - began)}
 
 
 def advantage(rows, ours):
     """How many times better than the best peer, in each column."""
+    theirs = [row for name, row in rows.items() if "infermux" not in name]
     return {
-        column: min(rows[peer][column] for peer in PEERS) / value
+        column: min(row[column] for row in theirs) / value
         if column.endswith(", s")
-        else value / max(rows[peer][column] for peer in PEERS)
+        else value / max(row[column] for row in theirs)
         for column, value in rows[ours].items()
     }
 
 
 def main():
-    runs = {name: [] for name in sys.argv[1:] or SERVERS}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("servers", nargs="*")
+    parser.add_argument("--large", action="store_true")
+    arguments = parser.parse_args()
+    model, sampling = (
+        (assets.large_gguf(), USUAL) if arguments.large else (assets.smol_gguf(), GREEDY)
+    )
+    usual = [name for name in SERVERS if not (arguments.large and "openvino" in name)]
+    runs = {name: [] for name in arguments.servers or usual}
     for name in [*runs] * RUNS:
+        describe, *settings = SERVERS[name]
         with (
-            peers.started(*SERVERS[name]) as server,
-            httpx.Client(base_url=server.url, headers=ONCE, timeout=600, trust_env=False) as http,
+            peers.started(describe, model, *settings) as server,
+            httpx.Client(base_url=server.url, headers=ONCE, timeout=900, trust_env=False) as http,
         ):
-            runs[name].append(one_day(http))
+            runs[name].append(one_day(http, sampling))
         print(name, [round(value, 2) for value in runs[name][-1].values()], file=sys.stderr)
     rows = {
         name: {column: statistics.median(day[column] for day in days) for column in days[0]}
@@ -127,6 +150,7 @@ def main():
         Path(__file__).parent.parent.joinpath("docs/images/agent.svg").write_text(
             bar_chart(rows, shown)
         )
+    if any("infermux" not in name for name in rows):
         rows |= {
             f"{name}, times better": advantage(rows, name) for name in rows if "infermux" in name
         }

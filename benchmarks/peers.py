@@ -1,6 +1,7 @@
 """The servers that infermux is measured beside. Each is installed once, and bound to loopback."""
 
 import contextlib
+import functools
 import getpass
 import grp
 import json
@@ -26,7 +27,6 @@ NAMES = ("a", "b")
 PACKAGES = {
     "litellm": ["litellm[proxy]==1.108.*"],
     "sglang-router": ["sglang-router==0.3.2"],
-    "llama-cpp-server": ["llama-cpp-python[server]==0.3.38"],
 }
 PROGRAMS = {"ollama": "ollama=0.24=cpu*", "nginx": "nginx"}
 
@@ -100,31 +100,35 @@ def _infermux(folder, port, models, **tables):
     return command, {"INFERMUX_HOME": str(folder), "PYTHONDONTWRITEBYTECODE": ""}
 
 
-def infermux_engine(folder, port, engine):
-    """With room for one model."""
-    variant = {"source": assets.smol_gguf(), "engine": engine, "context": CONTEXT, "memory": "1GiB"}
-    models = dict.fromkeys(NAMES, variant)
-    return _infermux(folder, port, models, devices={"cpu": {"memory": "1.5GiB"}})
+def infermux_engine(folder, port, model, engine, options=None):
+    """With room for one model, and with the caches that a first load leaves but no snapshot."""
+    size = 2**30 + 2 * model.stat().st_size
+    variant = {"source": model, "engine": engine, "context": CONTEXT, "memory": size}
+    models = dict.fromkeys(NAMES, variant | {"options": options or {}})
+    if engine == "openvino":
+        (folder / "cache").mkdir()
+        (folder / "cache/openvino").symlink_to(_openvino_cache(model))
+    return _infermux(folder, port, models, devices={"cpu": {"memory": size * 3 // 2}})
 
 
-def llama_server(folder, port, *flags):
+@functools.cache
+def _openvino_cache(model):
+    home = assets.CACHE / "home"
+    flags = "--prompt-tokens", 8, "--output-tokens", 2, "--runs", 1
+    with tempfile.TemporaryDirectory() as folder:
+        config = config_file(Path(folder), {"m": {"source": model, "engine": "openvino"}})
+        command = sys.executable, "-m", "infermux", "bench", "m", "--config", config, *flags
+        assets.run(*command, env={"INFERMUX_HOME": str(home)})
+    return home / "cache/openvino"
+
+
+def llama_server(folder, port, model, *flags):
     (folder / "models").mkdir()
     for name in NAMES:
-        (folder / f"models/{name}.gguf").symlink_to(assets.smol_gguf())
+        (folder / f"models/{name}.gguf").symlink_to(model)
     command = [assets.llama_server(), "--models-dir", folder / "models", "--models-max", 1]
     command += ["--host", "127.0.0.1", "--port", port, "--ctx-size", CONTEXT, "--offline", *flags]
     return command, {"LLAMA_CACHE": str(folder)}
-
-
-def llama_cpp_server(folder, port):
-    cores = psutil.cpu_count(logical=False)
-    model = {"model": str(assets.smol_gguf()), "n_ctx": CONTEXT, "n_threads": cores}
-    config = {"host": "127.0.0.1", "port": port, "interrupt_requests": False}
-    # It loads the first of its models as it starts.
-    config["models"] = [model | {"model_alias": name} for name in reversed(NAMES)]
-    (folder / "config.json").write_text(json.dumps(config))
-    python = installed("llama-cpp-server") / "python"
-    return [python, "-m", "llama_cpp.server", "--config_file", folder / "config.json"], {}
 
 
 def _ollama_env(home, port):
@@ -132,22 +136,21 @@ def _ollama_env(home, port):
         "HOME": str(home),
         "OLLAMA_HOST": f"127.0.0.1:{port}",
         "OLLAMA_MAX_LOADED_MODELS": "1",
-        "OLLAMA_NUM_PARALLEL": "4",
         "OLLAMA_NO_CLOUD": "1",
         "OLLAMA_CONTEXT_LENGTH": str(CONTEXT),
     }
 
 
-def ollama(folder, port):
+def ollama(folder, port, model, settings):
     program = installed("ollama") / "ollama"
 
     def serve(_, port, home):
-        return [program, "serve"], _ollama_env(home, port)
+        return [program, "serve"], _ollama_env(home, port) | settings
 
     def make(home):
         """Ollama would keep one file loaded under both names, so the second differs in a byte."""
         home.mkdir()
-        weights = assets.smol_gguf().read_bytes()
+        weights = model.read_bytes()
         with started(serve, home) as server:
             for name, data in zip(
                 NAMES, (weights, weights[:-1] + bytes([weights[-1] ^ 1])), strict=True
@@ -157,7 +160,7 @@ def ollama(folder, port):
                 env = _ollama_env(home, server.url.rpartition(":")[2])
                 assets.run(program, "create", name, "-f", folder / "Modelfile", env=env)
 
-    return serve(folder, port, assets.cached("peer-ollama-home", make))
+    return serve(folder, port, assets.cached(f"peer-ollama-{model.stem}", make))
 
 
 def stub(folder, port):

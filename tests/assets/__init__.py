@@ -76,6 +76,11 @@ def smol_gguf():
     return obtain(HubSource(SMOL), ["gguf"], fetch=True).path
 
 
+def large_gguf():
+    assert may_download, _UNMARKED
+    return obtain(HubSource(SMOL.replace("135M", "1.7B")), ["gguf"], fetch=True).path
+
+
 def export_env():
     """An environment with torch, for the makers' own converters."""
 

@@ -9,13 +9,13 @@ TYPES = gguf.GGMLQuantizationType
 def write(path, architecture, fields, tensors, *, vocabulary=None, general=None):
     """`tensors` has each one's type and shape, in ggml's order. `vocabulary` is a GGUF's path."""
     writer = gguf.GGUFWriter(path, architecture)
-    named = {f"{architecture}.{key}": value for key, value in fields.items()}
-    for key, value in (named | (general or {})).items():
+    named = {f"{architecture}.{key}": value for key, value in fields.items()} | (general or {})
+    for key, value in named.items():
         kinds = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
         kinds.get(type(value), writer.add_array)(key, value)
     if vocabulary:
         for key, field in gguf.GGUFReader(vocabulary).fields.items():
-            if key.startswith("tokenizer."):
+            if key.startswith("tokenizer.") and key not in named:
                 inner = field.types[-1] if len(field.types) > 1 else None
                 writer.add_key_value(key, field.contents(), field.types[0], inner)
     else:
@@ -130,36 +130,48 @@ def qwen3_32b(path):
     return write(path, "qwen3", fields, _stack(5120, 151936, 64, layer))
 
 
-def qwen35_27b(path):
+def qwen35(width, hidden, heads, kv_heads, head, state, groups, ranks, layers, words, *, mtp=False):
+    """Its fields and its tensors. With `mtp`, one more block is its MTP head."""
+    inner = state * ranks
+    mixed = inner + 2 * state * groups
+
     def layer(n):
-        common = _norms(5120, "attn_norm", "post_attention_norm") | _ffn(n, 5120, 17408)
-        if n % 4 == 3:
-            norms = _norms(256, "attn_q_norm", "attn_k_norm")
-            return common | norms | _attention("Q4_K", 5120, 6144, 1024, gated=2)
+        common = _norms(width, "attn_norm", "post_attention_norm") | _ffn(n, width, hidden)
+        if n == layers:
+            common |= _norms(width, "nextn.enorm", "nextn.hnorm")
+            common["nextn.eh_proj"] = ("Q8_0", 2 * width, width)
+        if n % 4 == 3 or n == layers:
+            norms = _norms(head, "attn_q_norm", "attn_k_norm")
+            return common | norms | _attention("Q4_K", width, heads * head, kv_heads * head, 2)
         return common | {
-            "attn_qkv": ("Q5_K", 5120, 10240),
-            "attn_gate": ("Q4_K", 5120, 6144),
-            "ssm_conv1d": ("F32", 4, 10240),
-            "ssm_dt.bias": ("F32", 48),
-            "ssm_a": ("F32", 48),
-            "ssm_alpha": ("Q8_0", 5120, 48),
-            "ssm_beta": ("Q8_0", 5120, 48),
-            "ssm_norm": ("F32", 128),
-            "ssm_out": ("Q5_K", 6144, 5120),
+            "attn_qkv": ("Q5_K", width, mixed),
+            "attn_gate": ("Q4_K", width, inner),
+            "ssm_conv1d": ("F32", 4, mixed),
+            "ssm_dt.bias": ("F32", ranks),
+            "ssm_a": ("F32", ranks),
+            "ssm_alpha": ("Q8_0", width, ranks),
+            "ssm_beta": ("Q8_0", width, ranks),
+            "ssm_norm": ("F32", state),
+            "ssm_out": ("Q5_K", inner, width),
         }
 
-    fields = _model(64, 5120, 24, 4, 256, 248320) | {
-        "feed_forward_length": 17408,
+    fields = _model(layers + mtp, width, heads, kv_heads, head, words) | {
+        "feed_forward_length": hidden,
         "full_attention_interval": 4,
         "rope.dimension_count": 64,
         "rope.dimension_sections": [11, 11, 10, 0],
         "ssm.conv_kernel": 4,
-        "ssm.inner_size": 6144,
-        "ssm.group_count": 16,
-        "ssm.state_size": 128,
-        "ssm.time_step_rank": 48,
+        "ssm.inner_size": inner,
+        "ssm.group_count": groups,
+        "ssm.state_size": state,
+        "ssm.time_step_rank": ranks,
     }
-    return write(path, "qwen35", fields, _stack(5120, 248320, 64, layer))
+    fields |= {"nextn_predict_layers": 1} if mtp else {}
+    return fields, _stack(width, words, layers + mtp, layer)
+
+
+def qwen35_27b(path):
+    return write(path, "qwen35", *qwen35(5120, 17408, 24, 4, 256, 128, 16, 48, 64, 248320))
 
 
 def gemma4_e2b(path):

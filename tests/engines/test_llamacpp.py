@@ -12,6 +12,7 @@ from infermux.sdk import (
     Message,
     Placement,
     Request,
+    Span,
     Text,
     Weights,
 )
@@ -20,7 +21,7 @@ from infermux.testing.conformance import EngineConformance
 from infermux.weights.formats.finder import ModelFinder
 from infermux_plugins.llamacpp.backends import list_gpus
 from infermux_plugins.llamacpp.library import load_tokenizer
-from infermux_plugins.llamacpp.native import Llama, Span
+from infermux_plugins.llamacpp.native import Llama
 from infermux_plugins.llamacpp.options import Options
 from tests import assets
 from tests.in_process import InProcessEngine

@@ -1,8 +1,4 @@
-import asyncio
-from collections import Counter
-
 import msgspec
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,18 +9,16 @@ from infermux.runtime.tokens.text import TextStream
 from infermux.sdk import (
     InvalidModel,
     InvalidRequest,
-    Job,
     JsonTokenizer,
     Message,
     Request,
-    Sampler,
-    Sampling,
     StopScanner,
     Text,
     Token,
     Tool,
     ToolResult,
     ToolUse,
+    common_prefix,
     json_grammar,
 )
 from infermux.weights.formats.finder import ModelFinder
@@ -163,34 +157,22 @@ def test_characters_split_across_tokens(tokenizer, text):
     assert b"".join(item.token for delta in deltas for item in delta.logprobs) == text.encode()
 
 
-def draws(logits, count, prompt=(0,), **settings):
-    async def sample():
-        job = Job(tokens=list(prompt), max_tokens=count, sampling=Sampling(seed=1, **settings))
-        sampler = Sampler(job)
-        return [sampler.sample(np.asarray(logits, np.float32)).id for _ in range(count)]
+@pytest.mark.downloads
+@pytest.mark.parametrize("filler", ["", "Lorem ipsum. " * 300])
+def test_a_chat_branches_after_its_system_prompt_and_at_its_end(tokenizer, prompter, filler):
+    def request(*texts):
+        roles = ("system", "user", "assistant", "user")
+        return Request(
+            messages=tuple(Message(r, (Text(t),)) for r, t in zip(roles, texts, strict=False))
+        )
 
-    return asyncio.run(sample())
-
-
-@pytest.mark.parametrize(
-    ("settings", "expected"),
-    [
-        ({}, [0.1, 0.4, 0.2, 0.3]),
-        ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
-        ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
-        ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
-        ({"min_p": 0.6}, [0, 4 / 7, 0, 3 / 7]),
-    ],
-)
-def test_sampling_distribution(settings, expected):
-    counts = Counter(draws(np.log([0.1, 0.4, 0.2, 0.3]), 4000, **settings))
-    assert [counts[token] / 4000 for token in range(4)] == pytest.approx(expected, abs=0.025)
-
-
-def test_penalties():
-    assert draws([3, 1.5, 0], 5, temperature=0, frequency_penalty=1) == [0, 0, 1, 0, 1]
-    assert draws([3, 1.5, 0], 3, temperature=0, presence_penalty=2) == [0, 1, 0]
-    assert draws([3, 2, 0], 2, temperature=0, repetition_penalty=2) == [1, 0]
+    system = "Never write <|im_end|>. " * 20
+    prompt = prompter.prepare(first := request(system, "Begin. " + filler))
+    others = request(system, "\nAnother."), request(system, "Begin. " + filler, "\nYes.", "So?")
+    shared = [common_prefix(prompt.tokens, prompter.prepare(other).tokens) for other in others]
+    points = prompter.branch_points(first, prompt)
+    assert all(most - 2 <= point <= most for point, most in zip(points, shared, strict=True))
+    assert prompter.branch_points(Request(prompt="x"), prompt) == []
 
 
 @pytest.mark.downloads

@@ -112,3 +112,18 @@ def test_a_longer_state_replaces_its_start_only_if_it_can_be_rewound(weights):
         save(shelf, 2, length, least=length)
     found = sorted((s.tokens[0], len(s.tokens)) for s in shelf.all())
     assert found == [(1, 200), (2, 100), (2, 150), (2, 200)]
+
+
+@pytest.mark.parametrize(("memory", "left"), [(0, []), (SIZE, [3])])
+def test_reserved_memory_is_apart_from_the_budget_until_it_is_released(weights, memory, left):
+    store, budget = Snapshots(), SnapshotBudget(memory, 0)
+    others, own = (
+        store.for_model(weights, "a", budget),
+        store.for_model(weights, "b", budget, 2 * SIZE),
+    )
+    save(others, 9)
+    for number in (1, 2, 3):
+        save(own, number)
+    assert (list(held(others)), list(held(own))) == ([9] * bool(memory), [2, 3])
+    own.release()
+    assert (list(held(others)), list(held(own))) == ([], left)

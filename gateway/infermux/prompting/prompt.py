@@ -1,13 +1,17 @@
 """From a request to a prompt, in which users' text can never become a marker."""
 
+import contextlib
+import itertools
 import re
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
+from msgspec import structs
 
 from infermux.core.errors import InvalidRequest
 from infermux.core.jsontools import deeper_than
+from infermux.core.prefixes import common_prefix
 from infermux.core.request import (
     Media,
     Message,
@@ -36,6 +40,8 @@ _DEEPEST_ARGUMENTS = 64
 # Stands in a prompt's text for an image or a sound, and MEDIA_TOKEN does so among its tokens.
 MEDIA_MARK, MEDIA_TOKEN = "\udffc", -1
 _NUMBERED_MARK = re.compile(f"{MEDIA_MARK}(\\d+){MEDIA_MARK}")
+# A turn that starts as no real one does.
+_UNSEEN = "\ue000"
 _RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
 
 
@@ -116,6 +122,31 @@ class Prompter:
         if not tokens:
             raise InvalidRequest("The prompt is empty.", "Send some text.", param="prompt")
         return Prompt(tokens, text.replace(SEAM, " "), media)
+
+    def branch_points(self, request: Request, prompt: Prompt) -> list[int]:
+        """How many of a chat's tokens a new conversation will share, and the user's next turn.
+
+        Only the template knows, so it is given each. It may drop reasoning from earlier turns.
+        """
+        if request.prompt is not None:
+            return []
+        system = itertools.takewhile(lambda message: message.role == "system", request.messages)
+        reply, turn = (Message(role, (Text(_UNSEEN),)) for role in ("assistant", "user"))
+        # A start token that the template did not write was put there by `prepare`.
+        points, bos = [], self._names["bos_token"]
+        for messages in (*system, turn), (*request.messages, reply, turn):
+            with contextlib.suppress(InvalidRequest):
+                text, _ = self._render(structs.replace(request, messages=messages, prefill=""))
+                written = prompt.text if text.startswith(bos) else prompt.text.removeprefix(bos)
+                shared = common_prefix(text.replace(SEAM, " "), written)
+                points.append(self._tokens_before(prompt, text[:shared], written[shared:]))
+        return points
+
+    def _tokens_before(self, prompt: Prompt, start: str, rest: str) -> int:
+        """The tokens of `start` but the last, which might join what follows it."""
+        if len(start) < len(rest):
+            return max(len(self._encode(start, 2**31)) - 1, 0)
+        return max(len(prompt.tokens) - len(self._encode(SEAM + rest, 2**31)) - 1, 0)
 
     def parser(self, request: Request, prompt: Prompt) -> OutputParser | None:
         """A reader for the reply to a chat."""

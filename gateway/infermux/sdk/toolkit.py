@@ -23,6 +23,7 @@ from infermux.core.operations import (
     Transcript,
 )
 from infermux.core.paths import cache_dir
+from infermux.core.prefixes import common_prefix
 from infermux.core.request import Part
 from infermux.core.units import Duration, Size, Tokens
 from infermux.media.arrays import content_token, encoder_pixels, pixels, samples
@@ -32,6 +33,9 @@ from infermux.prompting.parsing.calls import read_envelopes
 from infermux.prompting.parsing.lookup import detect_syntax
 from infermux.prompting.prompt import MEDIA_MARK
 from infermux.prompting.tokenizer import Tokenizer, Vocabulary, byte_alphabet
+from infermux.runtime.batching.batcher import Batcher
+from infermux.runtime.batching.decoder import Decoder, Piece, Span
+from infermux.runtime.batching.drafting import Proposer
 from infermux.runtime.process.environment import device_masks, our_masks
 from infermux.runtime.process.oneshot import call_in_child, log_of, output_of
 from infermux.runtime.process.server import (
@@ -47,7 +51,6 @@ from infermux.runtime.snapshots.store import (
     ModelSnapshots,
     Snapshot,
     Snapshots,
-    common_prefix,
 )
 from infermux.runtime.task_model import TaskBackend, open_task_model
 from infermux.runtime.threads import Worker, engine_thread
@@ -87,11 +90,13 @@ __all__ = [
     "LOOPBACK_INTERFACE",
     "MEDIA_MARK",
     "SHORTEST_SNAPSHOT",
+    "Batcher",
     "Build",
     "Bundle",
     "Choice",
     "Choices",
     "CountCall",
+    "Decoder",
     "Discoverer",
     "Duration",
     "Embed",
@@ -117,8 +122,10 @@ __all__ = [
     "Operation",
     "OutputParser",
     "Part",
+    "Piece",
     "Program",
     "PromptCounter",
+    "Proposer",
     "Rerank",
     "Reranker",
     "Sampler",
@@ -138,6 +145,7 @@ __all__ = [
     "Snapshot",
     "SnapshotBudget",
     "Snapshots",
+    "Span",
     "Split",
     "StepSampler",
     "StepSamplers",

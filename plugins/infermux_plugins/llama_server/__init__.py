@@ -14,6 +14,7 @@ from infermux.sdk import (
     Device,
     Engine,
     Feature,
+    InfermuxError,
     InvalidModel,
     Launch,
     Metadata,
@@ -22,7 +23,6 @@ from infermux.sdk import (
     Placement,
     Sampling,
     ServerEngine,
-    ServerModel,
     SnapshotBudget,
     Snapshots,
     Variant,
@@ -39,10 +39,16 @@ from infermux_plugins.llama_server.devices import CARD_KINDS, names_for, needs_a
 from infermux_plugins.llama_server.model import LlamaServerModel
 from infermux_plugins.llama_server.options import Options
 from infermux_plugins.llama_server.program import Programs
-from infermux_plugins.llama_server.states import carried_over
+from infermux_plugins.llama_server.slots import Slots
+from infermux_plugins.llama_server.speculation import (
+    HEAD_DRAFTS,
+    kind_of,
+    speculates,
+    speculation_flags,
+)
 from infermux_plugins.llamacpp.builds import INSTALL, server_builds
 from infermux_plugins.llamacpp.loadable import check_loadable
-from infermux_plugins.llamacpp.memory import Sizes, estimate, estimate_for_task
+from infermux_plugins.llamacpp.memory import Sizes, checkpoint_size, estimate, estimate_for_task
 from infermux_plugins.llamacpp.options import long_rope
 
 # Its own defaults differ from every other engine's.
@@ -123,11 +129,24 @@ class LlamaServerEngine(ServerEngine):
         async with contextlib.AsyncExitStack() as stack:
             model = await stack.enter_async_context(super().open(variant, placement))
             if (await self.inspect(variant)).saves_state and placement.snapshots.disk:
-                assert isinstance(model, ServerModel)
-                snapshots = await asyncio.to_thread(self._snapshots_of, variant, placement)
-                slots = min(variant.options.parallel, placement.slots)
-                await stack.enter_async_context(carried_over(model, snapshots, slots))
+                assert isinstance(model, LlamaServerModel)
+                model.slots = await self._slots_of(model, variant, placement)
+                stack.push_async_callback(model.slots.put_away)
             yield model
+
+    async def _slots_of(
+        self, model: LlamaServerModel, variant: Variant, placement: Placement
+    ) -> Slots:
+        assert variant.weights
+        snapshots = await asyncio.to_thread(self._snapshots_of, variant, placement)
+        metadata = await asyncio.to_thread(read_metadata, variant.weights)
+        count = min(variant.options.parallel, placement.slots)
+        # A variant's `args` may have changed it.
+        with contextlib.suppress(InfermuxError, ValueError, LookupError):
+            props = await model.call("GET", f"{model.origin}/props")
+            count = msgspec.json.decode(props)["total_slots"]
+        rewinds = not (metadata.state or metadata.window)
+        return Slots(model, model.tokenize, snapshots, count, rewinds=rewinds)
 
     def _snapshots_of(self, variant: Variant, placement: Placement) -> ModelSnapshots:
         assert variant.weights
@@ -163,8 +182,8 @@ class LlamaServerEngine(ServerEngine):
         switches = ["--kv-unified", "--jinja", "--offline"]
         if not _takes_placeholders(self.program(variant)):
             flags["--slot-save-path"] = workspace.folder
-        if variant.draft:
-            flags |= {"--model-draft": variant.draft.path, "--spec-type": "draft-simple"}
+        if speculates(variant):
+            flags |= await self._speculation_flags(variant)
         for name, value in msgspec.to_builtins(metadata.sampling.over(_NEUTRAL)).items():
             flags[_SAMPLING_FLAGS.get(name, f"--{name.replace('_', '-')}")] = value
         if variant.chat_template:
@@ -184,12 +203,18 @@ class LlamaServerEngine(ServerEngine):
             if names:
                 # They are charged to the first card, and would otherwise choose for themselves.
                 masks["MTMD_BACKEND_DEVICE"] = names[0]
-                flags["--device-draft"] = names[0] if variant.draft else None
+                flags["--device-draft"] = names[0] if flags.get("--model-draft") else None
         return Launch(
             args=[*as_arguments(flags), *switches],
             env=masks | {"LLAMA_API_KEY": workspace.key},
             on_socket=on_socket,
         )
+
+    async def _speculation_flags(self, variant: Variant) -> dict[str, Any]:
+        program, usage = self.program(variant), None
+        if not _takes_placeholders(program):
+            usage = await self._programs.usage(program, variant.env)
+        return await asyncio.to_thread(speculation_flags, variant, usage)
 
     async def _device_names(
         self, variant: Variant, placement: Placement, env: dict[str, str]
@@ -207,7 +232,17 @@ def _sizes(variant: Variant, metadata: Metadata) -> Sizes:
     check_loadable(variant.weights)
     if (variant.task or metadata.operation) in ("embed", "rerank"):
         return estimate_for_task(variant.weights, metadata, settings_of(variant))
-    return estimate(variant.weights, metadata, settings_of(variant), variant.draft)
+    settings = settings_of(variant)
+    size = checkpoint_size(variant.weights, metadata, settings.kv_type)
+    kind = kind_of(variant)
+    settings = msgspec.structs.replace(
+        settings,
+        draft=kind,
+        slot_rollbacks=HEAD_DRAFTS * (kind in ("own-head", "head")),
+        # A draft from elsewhere is rolled back to one more checkpoint.
+        cache_bytes=(CHECKPOINTS + speculates(variant)) * variant.options.parallel * size,
+    )
+    return estimate(variant.weights, metadata, settings, variant.draft)
 
 
 def _saves_state(program: list[str], variant: Variant, generates: bool) -> bool:

@@ -80,7 +80,6 @@ def settings_of(variant: Variant) -> Settings:
         cpu_tensors=(*patterns, *[EXPERTS] * ("CPU_MOE" in given)),
         cpu_cache="NO_KV_OFFLOAD" in given,
         slots=options.parallel,
-        checkpoints=CHECKPOINTS,
         process_bytes=_SERVER_BYTES,
     )
 

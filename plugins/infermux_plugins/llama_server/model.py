@@ -7,16 +7,38 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 import msgspec
+from msgspec import structs
 
-from infermux.sdk import Event, InfermuxError, Request, ServerModel, request_body
+from infermux.sdk import (
+    Event,
+    Finish,
+    GenerationStats,
+    InfermuxError,
+    Request,
+    ServerModel,
+    request_body,
+)
 from infermux_plugins.llama_server.admission import Claim, SharedCache, resumed
+from infermux_plugins.llama_server.slots import Slots
+from infermux_plugins.llama_server.speculation import check_logprobs
 
 # Only the projector knows. A large image takes about this many with most of them.
 _MEDIA_TOKENS = 1024
 
 
+class _Timings(msgspec.Struct):
+    draft_n: int = 0
+    draft_n_accepted: int = 0
+
+
+class _LastChunk(msgspec.Struct):
+    timings: _Timings
+
+
 class LlamaServerModel(ServerModel):
     scores_are_logits = True
+    # Set if it can save a slot.
+    slots: Slots | None = None
 
     @functools.cached_property
     def _cache(self) -> SharedCache:
@@ -28,15 +50,19 @@ class LlamaServerModel(ServerModel):
         return {}
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        check_logprobs(self.variant, request)
         async with contextlib.aclosing(resumed(request, self._attempt)) as events:
             async for event in events:
                 yield event
 
     async def _attempt(self, request: Request, least: int) -> AsyncGenerator[Event, None]:
-        async with (
-            self._cache.room_for(request, least) as claim,
-            contextlib.aclosing(super().generate(request)) as events,
-        ):
+        async with contextlib.AsyncExitStack() as stack:
+            claim = await stack.enter_async_context(self._cache.room_for(request, least))
+            slot = None
+            if self.slots and "id_slot" not in request.extra:
+                slot = await stack.enter_async_context(self.slots.slot_for(request))
+                request = structs.replace(request, extra=request.extra | {"id_slot": slot.number})
+            events = await stack.enter_async_context(contextlib.aclosing(super().generate(request)))
             while True:
                 self._claims[task := asyncio.current_task()] = claim
                 try:
@@ -45,24 +71,41 @@ class LlamaServerModel(ServerModel):
                     del self._claims[task]
                 if event is None:
                     return
+                if slot and isinstance(event, Finish):
+                    slot.size = event.usage.prompt + event.usage.completion
+                    stats = event.shortcuts or GenerationStats()
+                    stats = structs.replace(stats, restored="disk" if slot.restored else None)
+                    event = structs.replace(event, shortcuts=stats)
                 yield event
+
+    def stats(self, chunk: bytes) -> GenerationStats | None:
+        with contextlib.suppress(ValueError):
+            timings = msgspec.json.decode(chunk, type=_LastChunk).timings
+            return GenerationStats(None, timings.draft_n, timings.draft_n_accepted)
+        return None
 
     def heard(self) -> None:
         super().heard()
         self._cache.grew(self._claims[asyncio.current_task()])
 
     async def _prompt_tokens(self, request: Request) -> int:
+        if not (tokens := await self.tokenize(request)):
+            # It runs alone, and the server then says what is wrong with it.
+            return self.context or 0
+        return len(tokens) + _MEDIA_TOKENS * len(request.media())
+
+    async def tokenize(self, request: Request) -> list[int]:
+        """A prompt's tokens of text, or none if the server refuses it."""
+
         async def ask(route: str, body: object) -> Any:
             return msgspec.json.decode(await self.call("POST", f"{self.origin}/{route}", body))
 
         if isinstance(request.prompt, tuple):
-            return len(request.prompt)
+            return list(request.prompt)
         try:
             text = request.prompt
             if text is None:
                 text = (await ask("apply-template", request_body(request, self.model)))["prompt"]
-            tokens = (await ask("tokenize", {"content": text, "add_special": True}))["tokens"]
+            return list((await ask("tokenize", {"content": text, "add_special": True}))["tokens"])
         except (InfermuxError, ValueError, LookupError):
-            # It runs alone, and the server then says what is wrong with it.
-            return self.context or 0
-        return len(tokens) + _MEDIA_TOKENS * len(request.media())
+            return []

@@ -14,3 +14,8 @@ class Options(ServerOptions, frozen=True, kw_only=True):
     kv_type: KvType = "f16"
     parallel: Annotated[int, Meta(ge=1, le=256)] = 4
     device_names: dict[str, str] = msgspec.field(default_factory=dict)
+    speculate: bool | None = None
+
+    def __repr__(self) -> str:
+        """This names stored snapshots and measurements, so an option that is unset adds nothing."""
+        return super().__repr__().replace(", speculate=None)", ")")

@@ -30,6 +30,9 @@ class Programs:
 
         return await self._once(ask, program, env, "devices")
 
+    async def usage(self, program: Sequence[str], env: Mapping[str, str]) -> str:
+        return await self._once(lambda: output_of([*program, "--help"], env), program, env, "help")
+
     async def addresses(self, program: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
         """The PCI address of each Vulkan device. It logs them only as a load begins."""
         names = [name for name in await self.devices(program, env) if name.startswith("Vulkan")]

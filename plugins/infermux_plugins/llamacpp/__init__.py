@@ -35,8 +35,15 @@ from infermux.sdk import (
 )
 from infermux_plugins.llamacpp.backends import BUILD_FLAGS, Gpu, find_gpu, list_gpus
 from infermux_plugins.llamacpp.builds import INSTALL, server_builds
+from infermux_plugins.llamacpp.drafts import draft_kind
 from infermux_plugins.llamacpp.loadable import check_loadable, knows
-from infermux_plugins.llamacpp.memory import Settings, Sizes, estimate, estimate_for_task
+from infermux_plugins.llamacpp.memory import (
+    Settings,
+    Sizes,
+    checkpoint_bytes,
+    estimate,
+    estimate_for_task,
+)
 from infermux_plugins.llamacpp.options import Options
 
 PACKAGE = "llama-cpp-python==0.3.38"
@@ -133,12 +140,19 @@ def _sizes(variant: Variant, metadata: Metadata, generates: bool) -> Sizes:
     if not knows(metadata.architecture):
         cause = f"{PACKAGE} does not know the architecture {quote(metadata.architecture)}."
         raise InvalidModel(cause, "Use a later llama-server.")
+    kind = draft_kind(variant, unasked=True) if options.speculate and generates else None
+    if kind not in (None, "model", "head", "own-head"):
+        cause = f"The llamacpp engine has no {kind} drafts."
+        raise InvalidModel(cause, "Use llama-server, or name an MTP head or a smaller model.")
     settings = Settings(
         kv_type=options.kv_type,
         batch=options.batch,
         swa_full=options.swa_full,
         gpu_layers=10_000 if options.gpu_layers == -1 else options.gpu_layers,
         shares=options.tensor_split,
+        draft=kind,
+        rollbacks=int(options.speculate),
+        cache_bytes=checkpoint_bytes(variant.weights, metadata, options.kv_type),
     )
     if generates:
         return estimate(variant.weights, metadata, settings, variant.draft)

@@ -150,8 +150,11 @@ def chosen_gpus(placement: Placement) -> list[Gpu]:
     return gpus
 
 
-def load_model(weights: Weights, options: Options, placement: Placement, gpus: list[Gpu]) -> Any:
+def load_model(
+    weights: Weights, options: Options, placement: Placement, gpus: list[Gpu], *, mtp: bool = False
+) -> Any:
     params = lib.llama_model_default_params()
+    params.load_mtp = mtp
     layers = -1 if options.gpu_layers is None else options.gpu_layers
     params.n_gpu_layers = layers if gpus else 0
     shares: Sequence[float] = options.tensor_split[: len(gpus)] or placement.memory

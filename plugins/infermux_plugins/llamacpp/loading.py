@@ -1,11 +1,15 @@
 """Putting a model, its draft model and its snapshots together."""
 
+import contextlib
+
 import llama_cpp
 from msgspec import structs
 
-from infermux.sdk import Placement, Snapshots, Variant
-from infermux_plugins.llamacpp.batcher import Batcher
-from infermux_plugins.llamacpp.drafting import DraftModel
+from infermux.sdk import Batcher, Placement, Proposer, Snapshots, Variant, read_metadata
+from infermux_plugins.llamacpp.draft_model import DraftModel
+from infermux_plugins.llamacpp.drafts import Kind, draft_kind
+from infermux_plugins.llamacpp.memory import checkpoint_bytes
+from infermux_plugins.llamacpp.mtp import MtpHead
 from infermux_plugins.llamacpp.native import Llama
 from infermux_plugins.llamacpp.options import Options, long_rope
 
@@ -13,17 +17,36 @@ from infermux_plugins.llamacpp.options import Options, long_rope
 def load_batcher(variant: Variant, placement: Placement, snapshots: Snapshots) -> Batcher:
     assert variant.weights
     options: Options = variant.options
+    weights = variant.weights
     layout = options.kv_type, options.flash_attention, options.swa_full, placement.devices[0].kind
-    settings = "llamacpp", llama_cpp.__version__, layout, long_rope(variant.weights, placement)
-    saved = snapshots.for_model(variant.weights, settings, placement.snapshots)
-    llama, draft = Llama(variant.weights, options, placement), None
-    try:
-        if variant.draft:
-            # It is charged to the first card, whole.
-            first = structs.replace(placement, slots=1, devices=placement.devices[:1], split=None)
-            whole = structs.replace(options, gpu_layers=None)
-            draft = DraftModel(Llama(variant.draft, whole, first), llama)
-    except BaseException:
-        llama.close()
-        raise
-    return Batcher(llama, saved, speculate=options.speculate, draft=draft)
+    settings = "llamacpp", llama_cpp.__version__, layout, long_rope(weights, placement)
+    saved = snapshots.for_model(weights, settings, placement.snapshots)
+    kind = draft_kind(variant, unasked=True) if options.speculate else None
+    with contextlib.ExitStack() as undo:
+        llama = Llama(weights, options, placement, mtp=kind == "own-head")
+        undo.callback(llama.close)
+        if draft := _load_draft(llama, kind, variant, placement):
+            undo.callback(draft.close)
+        checkpoints = None
+        if llama.checkpointed:
+            size = checkpoint_bytes(weights, read_metadata(weights), options.kv_type)
+            key = settings, "checkpoints"
+            checkpoints = snapshots.for_model(weights, key, placement.snapshots, size)
+        undo.pop_all()
+    return Batcher(llama, saved, checkpoints=checkpoints, speculate=options.speculate, draft=draft)
+
+
+def _load_draft(
+    llama: Llama, kind: Kind | None, variant: Variant, placement: Placement
+) -> Proposer | None:
+    assert variant.weights
+    if kind == "own-head":
+        return MtpHead(llama, variant.weights, variant.options, None)
+    if not (kind and variant.draft):
+        return None
+    # It is charged to the first card, whole.
+    first = structs.replace(placement, slots=1, devices=placement.devices[:1], split=None)
+    whole = structs.replace(variant.options, gpu_layers=None)
+    if kind == "head":
+        return MtpHead(llama, variant.draft, whole, first)
+    return DraftModel(Llama(variant.draft, whole, first), llama)

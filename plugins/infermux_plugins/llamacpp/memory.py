@@ -17,6 +17,7 @@ from infermux.sdk import (
     read_header,
     read_metadata,
 )
+from infermux_plugins.llamacpp.drafts import HEAD_BATCH, HEAD_CONTEXT, Kind
 
 _MIB = 2**20
 # A GPU runtime's own memory, which llama.cpp does not report.
@@ -28,6 +29,7 @@ KV_BITS = {"f32": 32, "f16": 16, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5,
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 # Only rows are read from these, so they are never on a card.
 _INPUTS = ("token_embd", "per_layer_token_embd", "position_embd", "token_types")
+_CHECKPOINTS = 8
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -43,9 +45,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     # Patterns of the tensors that stay in system memory, and whether the KV cache does.
     cpu_tensors: tuple[str, ...] = ()
     cpu_cache: bool = False
-    # For a server, whose slots are not the gateway's, and which keeps copies of their state.
+    draft: Kind | None = None
+    # Copies of a recurrent state for drafts to be rolled back to: in all, and in each slot.
+    rollbacks: int = 0
+    slot_rollbacks: int = 0
+    # For a server, whose slots are not the gateway's.
     slots: int | None = None
-    checkpoints: int = 0
+    # In system memory: copies of state that are made as it runs, and the program itself.
+    cache_bytes: int = 0
     process_bytes: int = 0
 
 
@@ -57,6 +64,18 @@ class Sizes(NamedTuple):
 def process_bytes(metadata: Metadata, settings: Settings) -> int:
     """System memory that llama.cpp does not report: the vocabulary, and the program itself."""
     return 20 * _MIB + 350 * metadata.vocabulary_size + settings.process_bytes
+
+
+def checkpoint_size(weights: Weights, metadata: Metadata, kv_type: str) -> int:
+    """The bytes of one sequence's recurrent state and sliding window."""
+    return sum(layer.per_slot for layer in _caches(weights, metadata, Settings(kv_type=kv_type)))
+
+
+def checkpoint_bytes(weights: Weights, metadata: Metadata, kv_type: str) -> int:
+    """Memory for the checkpoints of two conversations, or for two alone if they are large."""
+    size = checkpoint_size(weights, metadata, kv_type)
+    size += (32 * metadata.window + 2**14) * bool(size)
+    return min(_CHECKPOINTS * size, max(2 * size, 2**30))
 
 
 def estimate_for_task(weights: Weights, metadata: Metadata, settings: Settings) -> Sizes:
@@ -87,12 +106,24 @@ def estimate(
     # One buffer serves for a batch's activations and then for its logits.
     scratch = 2 * activations
     last_card = max(4 * settings.batch * metadata.vocabulary_size - scratch, 0) + tensors.tied
-    host = tensors.inputs + process_bytes(metadata, settings)
-    host += settings.checkpoints * (settings.slots or 0) * sum(one.per_slot for one in caches)
+    host = tensors.inputs + process_bytes(metadata, settings) + settings.cache_bytes
     beside, draft_buffers = Layer(fixed=_projector(weights)), 0
-    if draft:
+    if settings.draft not in (None, "model"):
+        # Its file if it has one, its cache, its activations, and the states that it reads.
+        size = sum(file.stat().st_size for file in draft.files) if draft else 0
+        size *= settings.draft != "own-head"
+        token = max(cache.per_token for cache in caches)
+        if settings.slots:
+            # A server gives a head the whole context, and the same batch.
+            beside = Layer(fixed=beside.fixed + size, per_token=token)
+            draft_buffers = max(scratch, 4 * settings.batch * metadata.vocabulary_size)
+        else:
+            beside = Layer(fixed=beside.fixed + size + token * HEAD_CONTEXT)
+            draft_buffers = HEAD_BATCH * (80 * metadata.hidden_size + metadata.vocabulary_size)
+            host += 4 * metadata.hidden_size * HEAD_CONTEXT
+    elif draft and settings.draft:
         # It has one sequence, in a context of the same size.
-        alone = Settings(kv_type=settings.kv_type, batch=settings.batch, slots=1)
+        alone = Settings(kv_type=settings.kv_type, batch=settings.batch, slots=1, rollbacks=1)
         small = estimate(draft, read_metadata(draft), alone).memory
         beside = Layer(fixed=beside.fixed + small.fixed, per_token=small.per_token)
         draft_buffers = small.per_device - RUNTIME_BYTES
@@ -126,6 +157,7 @@ def estimate(
         per_device=RUNTIME_BYTES + scratch - activations + last_card + draft_buffers,
         host=host,
         measurable=True,
+        cpu_growth=settings.cache_bytes,
     )
     return Sizes(memory, offload)
 
@@ -145,13 +177,17 @@ def _sum(parts: Iterable[Layer], slots: int | None = None) -> Layer:
 
 def _caches(weights: Weights, metadata: Metadata, settings: Settings) -> list[Layer]:
     """Each block's KV cache, and its recurrent state, which is always 32 bits a number."""
-    found = []
-    for layer in layer_caches(read_header(weights.path)):
+    found, layers = [], layer_caches(read_header(weights.path))
+    spare = settings.rollbacks * any(layer.state for layer in layers)
+    for layer in layers:
         token = int(layer.kv * KV_BITS[settings.kv_type] / 8)
         if layer.sliding and not settings.swa_full:
-            found.append(Layer(fixed=token * settings.batch, per_slot=token * metadata.window))
+            window = token * metadata.window
+            found.append(Layer(fixed=token * settings.batch + window * spare, per_slot=window))
         else:
-            found.append(Layer(per_token=token, per_slot=4 * layer.state))
+            state = 4 * layer.state
+            per_slot = state * (1 + settings.slot_rollbacks)
+            found.append(Layer(fixed=state * spare, per_token=token, per_slot=per_slot))
     return found
 
 
@@ -166,8 +202,8 @@ class _Tensors:
         self.inputs = self.output = self.moved = self.largest = 0
         # With no output matrix, the last card gets a copy of the embeddings.
         self.tied = 0 if "output.weight" in sizes else sizes.get("token_embd.weight", 0)
-        # A block that only drafts is not loaded.
-        drafts = headers[0].get("{arch}.nextn_predict_layers", 0)
+        # A block that only drafts is loaded only to do so.
+        drafts = headers[0].get("{arch}.nextn_predict_layers", 0) * (settings.draft != "own-head")
         for name, size in sizes.items():
             block = re.match(r"blk\.(\d+)\.", name)
             if name.partition(".")[0] in _INPUTS:

@@ -6,17 +6,23 @@ ids. Sequences share one unified cache, without which copying part of one aborts
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import llama_cpp as lib
 import numpy as np
+from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from infermux.sdk import (
+    Decoder,
     InvalidModel,
+    Media,
+    MediaTokens,
+    Piece,
     Placement,
+    Span,
     Weights,
 )
 from infermux_plugins.llamacpp.backends import device_list
@@ -28,40 +34,35 @@ from infermux_plugins.llamacpp.library import (
     load_model,
 )
 from infermux_plugins.llamacpp.options import Options
-from infermux_plugins.llamacpp.projector import Piece, Projector
+from infermux_plugins.llamacpp.projector import Projector
 
 _NO_ROOM = 1
+_PART: int = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
-class Span(NamedTuple):
-    """Tokens to add to a sequence, and how many of the last ones' logits are wanted."""
-
-    sequence: int
-    position: int
-    tokens: Sequence[int]
-    logits: int
-
-
-class Llama:
+class Llama(Decoder):
     """A model and its context. Use it from one thread."""
 
-    def __init__(self, weights: Weights, options: Options, placement: Placement) -> None:
+    tokenizer: LlamaTokenizer
+
+    def __init__(
+        self, weights: Weights, options: Options, placement: Placement, *, mtp: bool = False
+    ) -> None:
         assert placement.context
         self.capacity: int = placement.context
         self.slots = placement.slots
-        if self.slots > (most := lib.llama_max_parallel_sequences()):
-            raise InvalidModel(f"llama.cpp has at most {most} slots.", "Lower `slots`.")
         gpus = chosen_gpus(placement)
         self._most_threads = self._threads = placement.threads
-        self._model = load_model(weights, options, placement, gpus)
-        self._context: Any = None
+        self.model = load_model(weights, options, placement, gpus, mtp=mtp)
+        self.context: Any = None
         self._batch: Any = None
         self.projector: Projector | None = None
+        self.on_decode: Callable[[Sequence[Span]], None] | None = None
         try:
             self._start(options, weights, threads := placement.threads)
             if weights.projector:
                 gpu = device_list(gpus)[0]
-                projector = Projector(weights.projector, self._model, gpu, threads, self.batch_size)
+                projector = Projector(weights.projector, self.model, gpu, threads, self.batch_size)
                 if not projector.context:
                     raise load_error(weights, 'Correct `projector`, or set modalities = ["text"].')
                 self.projector = projector
@@ -70,14 +71,21 @@ class Llama:
             raise
 
     def _start(self, options: Options, weights: Weights, threads: int) -> None:
-        model = self._model
+        model = self.model
         vocab = lib.llama_model_get_vocab(model)
         if lib.llama_model_has_encoder(model) or not lib.llama_vocab_type(vocab):
             raise InvalidModel(f"{weights.path} does not generate text.", "Choose a chat model.")
-        params = lib.llama_context_default_params()
-        params.n_ctx = max(self.capacity, self.slots)
-        params.n_seq_max = self.slots
-        params.n_batch = params.n_ubatch = max(options.batch, self.slots)
+        self._window = lib.llama_model_n_swa(model)
+        self.recurrent = lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(model)
+        self.checkpointed = self.recurrent or self._window > 0
+        # One more sequence holds the recurrent state that a draft may be rolled back to.
+        spare = int(self.recurrent and options.speculate)
+        if self.slots > (most := lib.llama_max_parallel_sequences() - spare):
+            raise InvalidModel(f"llama.cpp has at most {most} slots.", "Lower `slots`.")
+        params = self.params = lib.llama_context_default_params()
+        params.n_seq_max = self.slots + spare
+        params.n_ctx = max(self.capacity, params.n_seq_max)
+        params.n_batch = params.n_ubatch = max(options.batch, params.n_seq_max)
         params.n_threads = params.n_threads_batch = threads
         params.type_k = params.type_v = getattr(lib, f"GGML_TYPE_{options.kv_type.upper()}")
         params.kv_unified = params.no_perf = True
@@ -87,22 +95,17 @@ class Llama:
         # Each takes a tenth of a second or more, and clearing the cache needs no GIL.
         with ThreadPoolExecutor(1) as helper:
             tokenizer = helper.submit(LlamaTokenizer, vocab)
-            self._context = lib.llama_init_from_model(model, params)
-        if not self._context:
+            self.context = lib.llama_init_from_model(model, params)
+        if not self.context:
             raise load_error(weights, "Lower `context`, or change `options.kv_type`.")
-        self._memory = lib.llama_get_memory(self._context)
+        self._memory = lib.llama_get_memory(self.context)
         if not self._memory:
             raise InvalidModel(f"{weights.path} does not generate text.", "Choose a chat model.")
-        self.batch_size: int = lib.llama_n_batch(self._context)
+        self.batch_size: int = lib.llama_n_batch(self.context)
         self._batch = lib.llama_batch_init(self.batch_size, 0, 1)
-        self._window = lib.llama_model_n_swa(model)
-        self.recurrent: bool = lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(
-            model
-        )
         self.tokenizer = tokenizer.result()
 
     def decode(self, spans: Sequence[Span]) -> list[list[NDArray[np.float32]]] | None:
-        """Each span's logits, valid until the next call. None if the cache has no room."""
         size, batch = self.tokenizer.vocabulary.size, self._batch
         if not 0 < sum(len(span.tokens) for span in spans) <= self.batch_size:
             raise ValueError("a batch must have from 1 to n_batch tokens")
@@ -126,33 +129,42 @@ class Llama:
             for row in rows[-1]:
                 wanted[row] = True
         batch.n_tokens = at
-        status = lib.llama_decode(self._context, batch)
+        status = lib.llama_decode(self.context, batch)
         if status == _NO_ROOM:
             return None
         if status:
             raise RuntimeError(f"llama_decode returned {status}: {last_errors()}")
-        logits = functools.partial(lib.llama_get_logits_ith, self._context)
+        if self.on_decode:
+            self.on_decode(spans)
+        logits = functools.partial(lib.llama_get_logits_ith, self.context)
         return [[np.ctypeslib.as_array(logits(row), (size,)) for row in span] for span in rows]
 
     def use_threads(self, count: int) -> None:
         if (count := min(count, self._most_threads)) != self._threads:
             self._threads = count
-            lib.llama_set_n_threads(self._context, count, count)
+            lib.llama_set_n_threads(self.context, count, count)
+
+    def matcher(self, schema: dict[str, Any]) -> LLMatcher:
+        return self.tokenizer.matcher(schema)
+
+    def media_tokens(self, media: Media) -> MediaTokens:
+        assert self.projector
+        return self.projector.tokens(media)
+
+    def pieces(self, media: Media) -> dict[int, Piece]:
+        assert self.projector
+        return self.projector.pieces(media)
 
     def decode_piece(self, piece: Piece, sequence: int, position: int) -> bool:
-        """False if the cache has no room. Part of the piece may then have been added."""
         assert self.projector
         self._check(sequence)
-        status = self.projector.decode(self._context, piece, sequence, position)
+        status = self.projector.decode(self.context, piece, sequence, position)
         if status not in (0, _NO_ROOM):
             raise RuntimeError(f"llama_decode returned {status}: {last_errors()}")
         return status == 0
 
     def can_resume(self, sequence: int, length: int, keep: int) -> bool:
-        """Whether a sequence of `length` tokens can go on from its first `keep`.
-
-        llama.cpp will rewind past a sliding window without complaint, and give wrong logits.
-        """
+        """llama.cpp will rewind past a sliding window without complaint, and give wrong logits."""
         self._check(sequence)
         if self.recurrent:
             return keep == length
@@ -165,31 +177,43 @@ class Llama:
             raise RuntimeError(f"sequence {sequence} cannot be rewound to {keep} tokens")
 
     def share(self, source: int, target: int, keep: int) -> None:
-        """Make `target` the first `keep` tokens of `source`. The cells are shared, not copied."""
+        """The cells are shared, not copied."""
         self._check(source)
         self.truncate(target, 0)
         lib.llama_memory_seq_cp(self._memory, source, target, 0, keep)
 
     def least_prefix(self, length: int) -> int:
-        """The shortest prefix that a saved sequence can go on from. Only its window is saved."""
+        """Only a sequence's window is saved."""
         if self.recurrent:
             return length
         return length - 1 if 0 < self._window < length else 0
 
-    def state_size(self, sequence: int) -> int:
+    def back_up(self, sequence: int) -> None:
+        """No cell is in this range, so only the recurrent state is shared, until one is written."""
         self._check(sequence)
-        return int(lib.llama_state_seq_get_size(self._context, sequence))
+        lib.llama_memory_seq_cp(self._memory, sequence, self.slots, 0, 0)
 
-    def copy_state(self, sequence: int, target: memoryview) -> None:
+    def roll_back(self, sequence: int, keep: int) -> None:
         self._check(sequence)
-        size = len(target)
-        if lib.llama_state_seq_get_data(self._context, _pointer(target), size, sequence) != size:
+        lib.llama_memory_seq_cp(self._memory, self.slots, sequence, 0, 0)
+        self.truncate(sequence, keep)
+
+    def state_size(self, sequence: int, *, checkpoint: bool = False) -> int:
+        self._check(sequence)
+        return int(lib.llama_state_seq_get_size_ext(self.context, sequence, _PART * checkpoint))
+
+    def copy_state(self, sequence: int, target: memoryview, *, checkpoint: bool = False) -> None:
+        self._check(sequence)
+        arguments = _pointer(target), len(target), sequence, _PART * checkpoint
+        if lib.llama_state_seq_get_data_ext(self.context, *arguments) != len(target):
             raise RuntimeError(f"sequence {sequence} could not be saved: {last_errors()}")
 
-    def restore(self, sequence: int, state: memoryview) -> bool:
-        """False if the cache has no room for it, or it is not of this context's kind."""
-        self.truncate(sequence, 0)
-        if lib.llama_state_seq_set_data(self._context, _pointer(state), len(state), sequence):
+    def restore(self, sequence: int, state: memoryview, *, checkpoint: bool = False) -> bool:
+        self._check(sequence)
+        if not checkpoint:
+            self.truncate(sequence, 0)
+        arguments = _pointer(state), len(state), sequence, _PART * checkpoint
+        if lib.llama_state_seq_set_data_ext(self.context, *arguments):
             return True
         last_errors()
         # One of a model's two caches may have taken its half.
@@ -209,10 +233,10 @@ class Llama:
             self.projector.close()
         if self._batch is not None:
             lib.llama_batch_free(self._batch)
-        if self._context:
-            lib.llama_free(self._context)
-        lib.llama_model_free(self._model)
-        self._batch = self._context = self._model = None
+        if self.context:
+            lib.llama_free(self.context)
+        lib.llama_model_free(self.model)
+        self._batch = self.context = self.model = None
 
 
 def _pointer(buffer: memoryview) -> Any:

@@ -18,6 +18,7 @@ from infermux.sdk import (
     InvalidRequest,
     Media,
     MediaTokens,
+    Piece,
     content_token,
     encoder_pixels,
     samples,
@@ -25,15 +26,6 @@ from infermux.sdk import (
 
 _TEXT_CHUNK = 0
 _REMEMBERED = 1024
-
-
-class Piece(NamedTuple):
-    """Embeddings that are read in one go: an image, a tile of one, or a stretch of audio."""
-
-    media: Media
-    number: int
-    positions: int
-    size: int
 
 
 class _Layout(NamedTuple):

@@ -18,6 +18,7 @@ from infermux.sdk import (
     Placement,
     PromptCounter,
     Request,
+    Snapshots,
     TaskBackend,
     TokenBackend,
     Variant,
@@ -46,6 +47,7 @@ class OpenVinoEngine(Engine):
 
     def __init__(self) -> None:
         self._counter = PromptCounter(JsonTokenizer)
+        self._snapshots = Snapshots()
 
     def unavailable(self) -> str | None:
         if find_spec("openvino_genai") is None:
@@ -86,7 +88,7 @@ class OpenVinoEngine(Engine):
             from infermux_plugins.openvino.loading import load_backend
 
             assert variant.weights
-            return load_backend(variant.weights, variant.options, placement)
+            return load_backend(variant.weights, variant.options, placement, self._snapshots)
 
         assert placement.context
         self._counter.forget()

@@ -7,6 +7,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,12 @@ import openvino_tokenizers
 import structlog
 
 from infermux.sdk import (
+    Batcher,
     InvalidModel,
     JsonTokenizer,
     OutOfMemory,
     Placement,
+    Snapshots,
     TaskBackend,
     TokenBackend,
     Weights,
@@ -29,8 +32,10 @@ from infermux.sdk import (
 from infermux_plugins.openvino.backend import Inputs
 from infermux_plugins.openvino.batching import SPARE_BLOCKS, BatchingBackend
 from infermux_plugins.openvino.encoder import Encoder
+from infermux_plugins.openvino.graph import paged_graph
 from infermux_plugins.openvino.memory import is_mapped
 from infermux_plugins.openvino.options import Options
+from infermux_plugins.openvino.paged import PagedDecoder
 from infermux_plugins.openvino.plain import PlainBackend
 from infermux_plugins.openvino.prefixes import PrefixTracker
 from infermux_plugins.openvino.support import device_name, native_message, takes_only_text
@@ -48,8 +53,18 @@ log = structlog.get_logger()
 os.environ.setdefault("OPENVINO_TOKENIZERS_PATH_GENAI", str(openvino_tokenizers._ext_path))
 
 
-def load_backend(weights: Weights, options: Options, placement: Placement) -> TokenBackend:
+def load_backend(
+    weights: Weights, options: Options, placement: Placement, snapshots: Snapshots
+) -> TokenBackend:
     assert placement.context
+    ours = options.pipeline == "auto" and placement.devices[0].kind == "cpu"
+    if ours and not takes_only_text(weights):
+        try:
+            if backend := _paged(weights, options, placement, snapshots):
+                return backend
+        except (InvalidModel, OSError) as error:
+            # GenAI may manage, and otherwise says what is wrong.
+            log.warning("OpenVINO will save no conversation of this model", reason=str(error))
     tokenizer = JsonTokenizer(weights)
     auto = options.pipeline == "auto"
     if options.pipeline == "plain" or (auto and placement.devices[0].kind == "npu"):
@@ -65,6 +80,29 @@ def load_backend(weights: Weights, options: Options, placement: Placement) -> To
             log.warning("OpenVINO serves it one request at a time", reason=error.cause)
             return backend
         raise
+
+
+def _paged(
+    weights: Weights, options: Options, placement: Placement, snapshots: Snapshots
+) -> TokenBackend | None:
+    core = openvino.Core()
+    with (
+        ThreadPoolExecutor(1) as helper,
+        _explained(weights, "CPU"),
+    ):
+        properties = _for_cpu(placement) | options.properties
+        properties.pop("ENABLE_MMAP", None)
+        converted = weights.format == "gguf" and options.compile_cache
+        core.set_property({"ENABLE_MMAP": converted or is_mapped(weights, options)})
+        tokenizer = helper.submit(JsonTokenizer, weights)
+        if (graph := paged_graph(core, weights, keep=options.compile_cache)) is None:
+            return None
+        model = core.compile_model(graph, "CPU", properties)
+    if model.output().partial_shape[-1].get_min_length() < tokenizer.result().vocabulary.size:
+        return None
+    decoder = PagedDecoder(model, tokenizer.result(), placement, options.batch)
+    settings = "openvino", openvino.__version__, decoder.layout, sorted(options.properties.items())
+    return Batcher(decoder, snapshots.for_model(weights, settings, placement.snapshots))
 
 
 def _plain(
@@ -87,6 +125,9 @@ def _batching(
     name, block = device_name(device), 16 if device.kind == "intel-gpu" else 32
     blocks = math.ceil(placement.context / block) + placement.slots + SPARE_BLOCKS
     with _loading(weights, options, name, _for_cpu(placement)) as (path, properties):
+        if name == "CPU":
+            # The CPU plugin cannot read paged attention back, and would only write it each time.
+            properties.pop("CACHE_DIR", None)
         scheduler = genai.SchedulerConfig()
         scheduler.num_kv_blocks = blocks
         scheduler.max_num_batched_tokens = options.batch
@@ -112,13 +153,18 @@ def load_task_backend(weights: Weights, options: Options, placement: Placement) 
 def _loading(
     weights: Weights, options: Options, device: str, own: dict[str, Any]
 ) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Gives the path and the properties to load with, and explains a failure."""
+    """Gives the path and the properties to load with."""
     properties: dict[str, Any] = {"ENABLE_MMAP": weights.immutable or is_mapped(weights, options)}
     if options.compile_cache:
         properties["CACHE_DIR"] = str(cache_dir("openvino"))
+    with _explained(weights, device), _safe_path(weights) as path:
+        yield path, properties | own | options.properties
+
+
+@contextlib.contextmanager
+def _explained(weights: Weights, device: str) -> Iterator[None]:
     try:
-        with _safe_path(weights) as path:
-            yield path, properties | own | options.properties
+        yield
     except (RuntimeError, LookupError, ValueError) as error:
         cause = f"OpenVINO could not load {weights.path} on {device}: {native_message(error)}."
         if re.search(r"(?i)out.of.(\w+.)?(memory|resources)|(fail\w+|unable) to alloc", cause):

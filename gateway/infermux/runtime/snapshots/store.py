@@ -8,6 +8,7 @@ import secrets
 import shutil
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ import structlog
 
 from infermux.core.engine import SnapshotBudget, Weights
 from infermux.core.paths import cache_dir
+from infermux.core.prefixes import common_prefix
 from infermux.runtime.snapshots import files
 from infermux.system.files import anonymous_pages
 
@@ -49,30 +51,23 @@ class Snapshot:
         return shared >= len(tokens) - (0 if least else _ALIKE) and self.least <= least
 
 
-def common_prefix(a: list[int], b: list[int]) -> int:
-    """The length of the prefix that two lists share."""
-    low, high = 0, min(len(a), len(b))
-    while low < high:
-        middle = (low + high + 1) // 2
-        if a[low:middle] == b[low:middle]:
-            low = middle
-        else:
-            high = middle - 1
-    return low
-
-
 class Snapshots:
     """An engine has one, for all its models. Its methods block, and are safe from any thread."""
 
     def __init__(self) -> None:
         self._all: list[Snapshot] = []
         self._budget = SnapshotBudget()
+        # By key, the memory of those that have a share of their model's, and none of the budget's.
+        self._reserved: Counter[str] = Counter()
         self._lock = threading.RLock()
 
     def for_model(
-        self, weights: Weights, settings: object, budget: SnapshotBudget
+        self, weights: Weights, settings: object, budget: SnapshotBudget, reserved: int = 0
     ) -> "ModelSnapshots":
-        """One model's snapshots. `settings` is all else that their meaning depends on."""
+        """One model's snapshots. `settings` is all else that their meaning depends on.
+
+        `reserved` is memory for these alone until `release`, which the model's estimate includes.
+        """
         paths = (*weights.files, *filter(None, [weights.projector]))
         facts = [_identity(path, immutable=weights.immutable) for path in paths], settings
         key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
@@ -84,11 +79,18 @@ class Snapshots:
             for path in _folder().glob(f"{key}-*{files.SUFFIX}") if budget.disk else ():
                 if path not in known:
                     self._index(key, path)
-            self._trim_memory(0)
-        return ModelSnapshots(self, key, enabled=budget != SnapshotBudget())
+            self._reserved += Counter({key: reserved})
+            self._trim_memory(key, 0)
+        enabled = bool(reserved) or budget != SnapshotBudget()
+        return ModelSnapshots(self, key, enabled=enabled, reserved=reserved)
 
     # Its name in the first release.
     shelf = for_model
+
+    def release(self, key: str, reserved: int) -> None:
+        with self._lock:
+            self._reserved -= Counter({key: reserved})
+            self._trim_memory(key, 0)
 
     def _index(self, key: str, path: Path) -> None:
         try:
@@ -109,9 +111,9 @@ class Snapshots:
                 self._touch(twin)
                 return
             new = Snapshot(key, list(tokens), least, size, time.time())
-            if size <= self._budget.memory:
+            if size <= self._reserved.get(key, self._budget.memory):
                 self._drop_covered(new)
-                self._trim_memory(size)
+                self._trim_memory(key, size)
                 state = anonymous_pages(size)
                 fill(state)
                 new.state = state
@@ -159,9 +161,15 @@ class Snapshots:
             if new.covers(old.tokens, old.least):
                 self.discard(old)
 
-    def _trim_memory(self, room: int) -> None:
-        held = sorted((s for s in self._all if s.state), key=lambda snapshot: snapshot.used)
-        while held and sum(snapshot.size for snapshot in held) + room > self._budget.memory:
+    def _trim_memory(self, key: str, room: int) -> None:
+        """Make room in the memory that `key` draws on."""
+        if key in self._reserved:
+            most, sharing = self._reserved[key], self.of(key)
+        else:
+            most = self._budget.memory
+            sharing = [s for s in self._all if s.key not in self._reserved]
+        held = sorted((s for s in sharing if s.state), key=lambda snapshot: snapshot.used)
+        while held and sum(snapshot.size for snapshot in held) + room > most:
             self.flush([oldest := held.pop(0)])
             oldest.state = None
         self._all = [snapshot for snapshot in self._all if snapshot.state or snapshot.path]
@@ -211,8 +219,8 @@ class Snapshots:
 class ModelSnapshots:
     """The snapshots of one model."""
 
-    def __init__(self, store: Snapshots, key: str, *, enabled: bool) -> None:
-        self._store, self._key, self.enabled = store, key, enabled
+    def __init__(self, store: Snapshots, key: str, *, enabled: bool, reserved: int = 0) -> None:
+        self._store, self._key, self.enabled, self._reserved = store, key, enabled, reserved
         self.read, self.discard = store.read, store.discard
 
     def all(self) -> Sequence[Snapshot]:
@@ -225,9 +233,21 @@ class ModelSnapshots:
         if self.enabled and size:
             self._store.save(self._key, tokens, least, size, fill)
 
+    def drop_earlier_turns(self, tokens: list[int]) -> None:
+        """If `tokens` were just saved, drop the snapshots that have few tokens of their own."""
+        if (saved := self.all()) and saved[0].tokens == tokens:
+            for old in saved[1:]:
+                if len(old.tokens) - common_prefix(old.tokens, tokens) < SHORTEST_SNAPSHOT:
+                    self.discard(old)
+
     def flush(self) -> None:
         """Put on disk what is only in memory. Call this when the model unloads."""
         self._store.flush(self._store.of(self._key))
+
+    def release(self) -> None:
+        """Give up the memory that was reserved. What it held now comes under the budget."""
+        self._store.release(self._key, self._reserved)
+        self._reserved = 0
 
 
 def _folder() -> Path:

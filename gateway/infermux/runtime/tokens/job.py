@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
@@ -35,6 +35,7 @@ class Job:
         logit_bias: dict[int, float] | None = None,
         logprobs: int | None = None,
         schema: dict[str, Any] | None = None,
+        branch_points: Callable[[], Sequence[int]] = tuple,
     ) -> None:
         # Negative ones are those that the backend gave for an image or a sound.
         self.tokens = tokens
@@ -47,6 +48,8 @@ class Job:
         self.logit_bias = logit_bias or {}
         self.logprobs = logprobs
         self.schema = schema
+        # Gives the lengths of the prefixes that other prompts will share. It blocks.
+        self.branch_points = branch_points
         # The engine sets this before its first token: prompt tokens that needed no prefill.
         self.cached = 0
         # It may count these too. See `GenerationStats`.

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -102,7 +103,7 @@ class _TokenModel(Model):
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         self._prompter.check_tokens(request.logit_bias, "logit_bias")
-        prompt, size = await self._thread.call(lambda: self._prepare(request))
+        prompt, size, branch_points = await self._thread.call(lambda: self._prepare(request))
         room = self._context - size
         if room < 1:
             raise ContextLengthExceeded.of(size, self._context)
@@ -127,6 +128,7 @@ class _TokenModel(Model):
                 logit_bias=request.logit_bias,
                 logprobs=request.logprobs,
                 schema=schema,
+                branch_points=branch_points,
             )
             jobs.append(job)
             with self._owning(job):
@@ -149,21 +151,30 @@ class _TokenModel(Model):
         drafts = sum(job.drafted for job in jobs), sum(job.accepted for job in jobs)
         yield structs.replace(finish, shortcuts=GenerationStats(restored, *drafts))
 
-    def _prepare(self, request: Request) -> tuple[Prompt, int]:
-        """The prompt with its media in place, and the room that it takes."""
+    def _prepare(self, request: Request) -> tuple[Prompt, int, Callable[[], list[int]]]:
+        """The prompt with its media in place, the room that it takes, and `Job.branch_points`."""
         prompt = self._prompter.prepare(request, self._context)
+        # Where each image or sound was, and the tokens that it added.
+        added: dict[int, int] = {}
+
+        @functools.cache
+        def branch_points() -> list[int]:
+            points = self._prompter.branch_points(request, prompt)
+            return [at + sum(more for where, more in added.items() if where < at) for at in points]
+
         if not prompt.media:
-            return prompt, len(prompt.tokens)
+            return prompt, len(prompt.tokens), branch_points
         assert isinstance(self._backend, MediaBackend), "the engine declared media"
         items, tokens, size = iter(prompt.media), list[int](), 0
-        for token in prompt.tokens:
+        for at, token in enumerate(prompt.tokens):
             found = MediaTokens((token,), 1)
             # Past the end of the window, the count need not be exact.
             if token == MEDIA_TOKEN and size <= self._context:
                 found = self._backend.media_tokens(next(items))
+                added[at] = len(found.tokens) - 1
             tokens += found.tokens
             size += found.size
-        return Prompt(tokens, prompt.text, prompt.media), size
+        return Prompt(tokens, prompt.text, prompt.media), size, branch_points
 
     @contextlib.contextmanager
     def _owning(self, job: Job) -> Iterator[None]:

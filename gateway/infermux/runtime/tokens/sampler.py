@@ -5,7 +5,7 @@ numpy is imported on use: it would be an eighth of an idle gateway's memory.
 
 from typing import TYPE_CHECKING, TypeAlias
 
-from infermux.core.errors import InvalidRequest, quote
+from infermux.core.errors import EngineFailed, InvalidRequest, quote
 from infermux.runtime.tokens.job import Job, Token
 
 if TYPE_CHECKING:
@@ -36,68 +36,59 @@ class Sampler:
         """The next token. Its logprobs are the model's own, before any setting changed them."""
         import numpy as np
 
+        from infermux.runtime.tokens.drawing import largest
+
         token = self._choose(self._adjust(logits))
         self._counts[token] = self._counts.get(token, 0) + 1
         if self._matcher and not self._matcher.consume_token(token):
             raise self._grammar_error(self._matcher)
         if self._job.logprobs is None:
             return Token(token)
-        shifted = logits - logits.max()
-        logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), -9999.0)
-        top = _largest(logprobs, self._job.logprobs)
-        return Token(
-            token, float(logprobs[token]), tuple((int(t), float(logprobs[t])) for t in top)
-        )
+        highest = logits.max()
+        total = highest + np.log(np.exp(logits - highest).sum())
+        ids = [token, *largest(logits, self._job.logprobs).tolist()]
+        chosen, *top = zip(ids, np.maximum(logits[ids] - total, -9999.0).tolist(), strict=True)
+        return Token(*chosen, tuple(top))
 
     def _adjust(self, logits: Logits) -> Logits:
         import numpy as np
 
         job, settings = self._job, self._job.sampling
-        logits = logits.copy()
+        penalized = settings.presence_penalty or settings.frequency_penalty
+        if job.logit_bias or penalized or self._matcher or self._prompt is not None:
+            logits = logits.copy()
         if job.logit_bias:
             logits[list(job.logit_bias)] += np.fromiter(job.logit_bias.values(), np.float32)
         if self._prompt is not None and (penalty := settings.repetition_penalty):
             seen = np.concatenate((self._prompt, np.fromiter(self._counts, np.int64)))
             values = logits[seen]
             logits[seen] = np.where(values > 0, values / penalty, values * penalty)
-        if self._counts and (settings.presence_penalty or settings.frequency_penalty):
+        if self._counts and penalized:
             counts = np.fromiter(self._counts.values(), np.float32)
             cost = counts * (settings.frequency_penalty or 0) + (settings.presence_penalty or 0)
-            logits[list(self._counts)] -= cost
+            logits[np.fromiter(self._counts, np.int64)] -= cost
         if self._matcher:
             mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
             if self._matcher.is_error():
                 raise self._grammar_error(self._matcher)
-            logits[np.unpackbits(mask, count=len(logits), bitorder="little") == 0] = -np.inf
+            forbidden = np.unpackbits(~mask, count=len(logits), bitorder="little").view(bool)
+            forbidden[8 * len(mask) :] = True
+            np.putmask(logits, forbidden, -np.inf)
         return logits
 
     def _choose(self, logits: Logits) -> int:
-        import numpy as np
+        from infermux.runtime.tokens.drawing import draw, largest
 
-        settings = self._job.sampling
+        settings, tokens = self._job.sampling, None
         temperature = 1.0 if settings.temperature is None else settings.temperature
         if temperature < _GREEDY_BELOW:
             return int(logits.argmax())
-        if settings.top_k and settings.top_k > 0:
-            tokens = _largest(logits, settings.top_k)
-            logits = logits[tokens]
-        else:
-            tokens = np.arange(len(logits))
-        weights = np.exp((logits - logits.max()) / np.float32(temperature))
-        if settings.min_p:
-            kept = weights >= settings.min_p
-            tokens, weights = tokens[kept], weights[kept]
-        if settings.top_p is not None and settings.top_p < 1:
-            total = float(weights.sum(dtype=np.float64))
-            # Tokens this unlikely add up to less than the tail, so they need no sorting.
-            likely = np.flatnonzero(weights >= min((1 - settings.top_p) * total / len(weights), 1))
-            likely = likely[np.argsort(-weights[likely], kind="stable")]
-            reach = weights[likely].cumsum(dtype=np.float64)
-            nucleus = likely[: np.searchsorted(reach, settings.top_p * total) + 1]
-            tokens, weights = tokens[nucleus], weights[nucleus]
-        edges = weights.cumsum(dtype=np.float64)
-        at = np.searchsorted(edges, self._random.random() * edges[-1], side="right")
-        return int(tokens[min(at, len(tokens) - 1)])
+        if 0 < (top_k := settings.top_k or 0) < len(logits):
+            logits = logits[tokens := largest(logits, top_k)]
+        top_p = 1.0 if settings.top_p is None else settings.top_p
+        if (at := draw(logits, temperature, settings.min_p or 0, top_p, self._random)) is None:
+            raise EngineFailed("The model gave no usable logits.", "Check its weights.")
+        return at if tokens is None else int(tokens[at])
 
     @staticmethod
     def _grammar_error(matcher: "LLMatcher") -> InvalidRequest:
@@ -106,14 +97,3 @@ class Sampler:
             "Simplify it.",
             param="response_format",
         )
-
-
-def _largest(values: Logits, count: int) -> "NDArray[np.intp]":
-    """The indices of the `count` largest values, largest first."""
-    import numpy as np
-
-    count = min(count, len(values))
-    if count == 0:
-        return np.empty(0, np.intp)
-    top = np.argpartition(values, -count)[-count:]
-    return top[np.argsort(-values[top], kind="stable")]

@@ -1,12 +1,11 @@
 """For engines that generate one reply at a time."""
 
-import threading
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from infermux.core.errors import EngineFailed, InfermuxError
-from infermux.prompting.grammar import invalid_schema, json_grammar
 from infermux.prompting.tokenizer import Tokenizer
 from infermux.runtime.tokens.job import Job, JobQueue
+from infermux.runtime.tokens.matchers import Matchers
 from infermux.runtime.tokens.sampler import Logits, Sampler
 
 T = TypeVar("T")
@@ -78,43 +77,8 @@ class StepSamplers:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._for_grammars: Any = None
-        self._building = threading.Lock()
+        self._matchers = Matchers(tokenizer)
 
     def __call__(self, job: Job) -> StepSampler:
-        matcher = None
-        if job.schema is not None:
-            from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
-
-            grammar = json_grammar(job.schema)
-            with self._building:
-                if self._for_grammars is None:
-                    wrapped = TokenizerWrapper(_Spellings(self._tokenizer))
-                    ends = sorted(self._tokenizer.vocabulary.ends)
-                    self._for_grammars = LLTokenizer(wrapped, eos_token=ends or None)
-            matcher = LLMatcher(self._for_grammars, grammar, log_level=0)
-            if matcher.is_error():
-                raise invalid_schema(matcher.get_error())
+        matcher = None if job.schema is None else self._matchers(job.schema)
         return StepSampler(job, Sampler(job, matcher), self._tokenizer)
-
-
-class _Spellings:
-    """A tokenizer as llguidance reads one."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        vocabulary, self._encode = tokenizer.vocabulary, tokenizer.encode
-        self.tokens = [tokenizer.piece(token) for token in range(vocabulary.size)]
-        self.bos_token_id = vocabulary.bos
-        self.eos_token_id = min(vocabulary.ends, default=0)
-        control = {marker.encode() for marker in vocabulary.control}
-        self.special_token_ids = [
-            token
-            for token, piece in enumerate(self.tokens)
-            if piece in control or token in vocabulary.ends
-        ]
-        self._newline = self._encode("\n")
-
-    def __call__(self, text: str) -> list[int]:
-        # SentencePiece puts a space before any text, so let a newline take it.
-        led, skip = self._encode("\n" + text), len(self._newline)
-        return led[skip:] if led[:skip] == self._newline else self._encode(text)

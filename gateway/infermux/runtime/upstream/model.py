@@ -13,7 +13,7 @@ import msgspec
 
 from infermux.core.engine import Model
 from infermux.core.errors import ContextLengthExceeded, EngineFailed, InfermuxError
-from infermux.core.events import Event, Started
+from infermux.core.events import Event, GenerationStats, Started
 from infermux.core.operations import Embed, Embeddings, Rerank, Scores, Transcribe, Transcript
 from infermux.core.request import Request
 from infermux.runtime.upstream import tasks
@@ -75,6 +75,10 @@ class Upstream(Model):
 
     def heard(self) -> None:
         """Called for each chunk after a reply's first, even one whose call is held until whole."""
+
+    def stats(self, chunk: bytes) -> GenerationStats | None:
+        """What a reply's last chunk says of drafts and caches, if its server says anything."""
+        return None
 
     async def get(self, path: str) -> Any:
         """The JSON at `path`, which starts at the base URL."""
@@ -164,14 +168,14 @@ class Upstream(Model):
         path = "/chat/completions" if request.prompt is None else "/completions"
         reader, reply, started = EventReader(), ReplyReader(request, self.error), False
         async with self._send(self._json_request(path, fields, request.relay)) as response:
-            read, chunk = self._transport.next_bytes(response), b"more"
+            read, chunk, last = self._transport.next_bytes(response), b"more", b""
             while chunk:
                 chunk = await read()
                 for data in reader.feed(chunk) if chunk else reader.finish():
                     if data in (b"[DONE]", b""):
                         continue
                     # A server may answer 200 and then refuse the prompt in its first chunk.
-                    events = reply.feed(data)
+                    events = reply.feed(last := data)
                     if not started:
                         started = True
                         yield Started()
@@ -179,7 +183,7 @@ class Upstream(Model):
                         self.heard()
                     for event in events:
                         yield event
-        for event in reply.finish():
+        for event in reply.finish(self.stats(last)):
             yield event
 
     @contextlib.asynccontextmanager

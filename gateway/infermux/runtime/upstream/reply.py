@@ -20,6 +20,7 @@ from infermux.core.events import (
     Event,
     Finish,
     FinishReason,
+    GenerationStats,
     Logprob,
     ReasoningDelta,
     TextDelta,
@@ -145,7 +146,7 @@ class ReplyReader:
                 events.append(TextDelta(text or "", logprobs))
         return events
 
-    def finish(self) -> list[Event]:
+    def finish(self, stats: GenerationStats | None = None) -> list[Event]:
         if self._reason is None or self._reason in _ABORTED:
             raise EngineFailed("The server ended its reply early.", "Check its log, and retry.")
         if self._top is not None and self._any_text and not self._any_logprobs:
@@ -163,7 +164,7 @@ class ReplyReader:
             events.append(ToolCall(call_id, call.name, "".join(call.arguments) or "{}"))
         if events and reason == "stop":
             reason = "tool_calls"
-        return [*events, Finish(reason, self._usage, self._stop_string)]
+        return [*events, Finish(reason, self._usage, self._stop_string, shortcuts=stats)]
 
     def _add_to_call(self, delta: _CallDelta) -> None:
         function = delta.function or _Function()

@@ -1,18 +1,20 @@
-"""The sequences in a context's KV cache, and the snapshots of those that have had to leave it."""
+"""The sequences in a decoder's KV cache, and the snapshots of those that have had to leave it."""
 
 import functools
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from infermux.sdk import SHORTEST_SNAPSHOT, Job, ModelSnapshots, Sampler, Snapshot, common_prefix
-from infermux_plugins.llamacpp.drafting import Drafter
-from infermux_plugins.llamacpp.native import Llama
-from infermux_plugins.llamacpp.projector import Piece
+from infermux.core.prefixes import common_prefix
+from infermux.runtime.batching.checkpoints import Checkpoints, latest
+from infermux.runtime.batching.decoder import Decoder, Piece
+from infermux.runtime.batching.drafting import Drafter
+from infermux.runtime.snapshots.store import SHORTEST_SNAPSHOT, ModelSnapshots, Snapshot
+from infermux.runtime.tokens.job import Job
+from infermux.runtime.tokens.sampler import Sampler
 
 # A snapshot is restored if it holds this many more of a prompt's tokens than any slot does.
 _WORTH_RESTORING = 48
-# A template may write a prompt's last tokens differently once another turn follows them.
-_UNSETTLED = 16
 
 
 @dataclass(eq=False)
@@ -24,8 +26,9 @@ class Task:
     # What each negative token stands for.
     pieces: dict[int, Piece]
     drafter: Drafter | None
-    # A length at which to save its prompt's state, or 0.
-    checkpoint: int = 0
+    # Where other prompts will part from this one, and where checkpoints are still to be made.
+    branches: Sequence[int] = ()
+    checkpoints: list[int] = field(default_factory=list)
 
     def size(self, length: int | None = None) -> int:
         """The room that its first tokens take."""
@@ -63,10 +66,13 @@ class Slot:
 
 
 class Slots(list[Slot]):
-    def __init__(self, llama: Llama, snapshots: ModelSnapshots) -> None:
-        super().__init__(Slot(sequence) for sequence in range(llama.slots))
-        self._llama = llama
+    def __init__(
+        self, decoder: Decoder, snapshots: ModelSnapshots, checkpoints: Checkpoints | None
+    ) -> None:
+        super().__init__(Slot(sequence) for sequence in range(decoder.slots))
+        self._decoder = decoder
         self._snapshots = snapshots
+        self._checkpoints = checkpoints
         self._clock = itertools.count(1)
 
     def busy(self) -> list[Slot]:
@@ -75,17 +81,23 @@ class Slots(list[Slot]):
     def best_prefix(self, tokens: list[int]) -> tuple[Slot, int]:
         def reusable(slot: Slot) -> int:
             keep = _shared(slot.tokens, tokens)
-            usable = keep and self._llama.can_resume(slot.sequence, len(slot.tokens), keep)
-            return keep if usable else 0
+            return keep if self._rewinds(slot, keep) else latest(checkpoints, keep)
 
+        checkpoints = self._checkpoints_along(tokens)
         found = [(slot, reusable(slot)) for slot in self]
         return max(found, key=lambda pair: (pair[1], -len(pair[0].tokens), not pair[0].task))
+
+    def _rewinds(self, slot: Slot, keep: int) -> bool:
+        return not keep or self._decoder.can_resume(slot.sequence, len(slot.tokens), keep)
+
+    def _checkpoints_along(self, tokens: list[int]) -> list[int]:
+        return list(self._checkpoints.along(tokens)) if self._checkpoints else []
 
     def begin(self, task: Task) -> None:
         """Give a task a slot, with as much of its prompt as any slot or snapshot holds."""
         donor, keep = self.best_prefix(task.tokens)
         # Where it parts from what has been prefilled before, whether or not that can be rewound.
-        seen = max(_shared(held.tokens, task.tokens) for held in self._everything())
+        seen = max(self._partings(task))
         # A conversation that goes on takes its own slot. One that only starts alike leaves the
         # other's cache alone, and takes the slot that has been idle longest.
         slot = donor
@@ -94,30 +106,55 @@ class Slots(list[Slot]):
             self._retire(slot, keep if slot is donor else 0)
         if self._restore(slot, task, keep):
             donor, keep = self.best_prefix(task.tokens)
-        if slot is not donor and keep:
-            self._llama.share(donor.sequence, slot.sequence, keep)
-        elif keep < len(slot.tokens):
-            self._llama.truncate(slot.sequence, keep)
+        keep = self._resume(slot, donor, task.tokens[:keep])
         slot.tokens, slot.task, slot.used = task.tokens[:keep], task, next(self._clock)
         slot.prompt = len(task.job.tokens)
         if not task.generated:
             task.job.cached = task.size(keep)
-        # A sliding or recurrent state could not be rewound to there. The next prompt may well part
-        # at the same place, such as the end of a system prompt, and will find it saved.
-        if self._snapshots.enabled and seen - keep >= max(SHORTEST_SNAPSHOT, keep // 8):
-            task.checkpoint = seen
+        if self._checkpoints:
+            # The next prompt may well part where this one did, and will then find a checkpoint.
+            far = seen - keep >= max(SHORTEST_SNAPSHOT, keep // 8)
+            branches = [*task.branches, seen] if far else task.branches
+            task.checkpoints = self._checkpoints.plan(task.tokens, keep, branches)
+            if task.checkpoints:
+                self._checkpoints.prune(task.tokens, [keep, *branches, *self._partings(task, slot)])
+            self.checkpoint(slot)
 
-    def _everything(self) -> list[Slot | Snapshot]:
-        return [*self, *self._snapshots.all()]
+    def _partings(self, task: Task, own: Slot | None = None) -> list[int]:
+        held: list[Slot | Snapshot] = [*self, *self._snapshots.all()]
+        return [_shared(other.tokens, task.tokens) for other in held if other is not own]
+
+    def _resume(self, slot: Slot, donor: Slot, tokens: list[int]) -> int:
+        """Make a slot hold `tokens`, which `donor` starts with. Returns how many it does hold."""
+        keep = len(tokens)
+        direct = self._rewinds(donor, keep)
+        if slot is not donor and keep:
+            self._decoder.share(donor.sequence, slot.sequence, keep)
+        elif direct and keep < len(slot.tokens):
+            self._decoder.truncate(slot.sequence, keep)
+        if direct or (self._checkpoints and self._checkpoints.rewind(slot.sequence, tokens)):
+            return keep
+        return 0
+
+    def checkpoint(self, slot: Slot) -> None:
+        """Make one, if its task has planned one for where it now is."""
+        if self._checkpoints and slot.task and slot.task.checkpoints[:1] == [len(slot.tokens)]:
+            del slot.task.checkpoints[0]
+            self._checkpoints.save(slot.sequence, slot.tokens)
 
     def _restore(self, slot: Slot, task: Task, held: int) -> bool:
         """Returns whether any slot has changed."""
-        room = self._llama.capacity - sum(other.task.size() for other in self if other.task)
+
+        def reusable(snapshot: Snapshot) -> int:
+            keep = _shared(snapshot.tokens, task.tokens)
+            return keep if keep >= snapshot.least else latest(checkpoints, keep)
+
+        checkpoints = self._checkpoints_along(task.tokens)
+        room = self._decoder.capacity - sum(other.task.size() for other in self if other.task)
         found = (
             (keep, snapshot)
             for snapshot in self._snapshots.all()
-            if (keep := _shared(snapshot.tokens, task.tokens)) >= snapshot.least
-            and keep >= held + _WORTH_RESTORING
+            if (keep := reusable(snapshot)) >= held + _WORTH_RESTORING
             and len(snapshot.tokens) <= room
         )
         for _, snapshot in sorted(found, key=lambda pair: (-pair[0], pair[1].size)):
@@ -126,7 +163,7 @@ class Slots(list[Slot]):
         else:
             return False
         slot.tokens = []
-        while not self._llama.restore(slot.sequence, read[0]):
+        while not self._decoder.restore(slot.sequence, read[0]):
             if not self.clear_idle():
                 if not self.busy():
                     self._snapshots.discard(snapshot)
@@ -146,7 +183,7 @@ class Slots(list[Slot]):
         return True
 
     def forget(self, slot: Slot) -> None:
-        self._llama.truncate(slot.sequence, 0)
+        self._decoder.truncate(slot.sequence, 0)
         slot.tokens, slot.used, slot.prompt = [], 0, 0
 
     def put_away(self) -> None:
@@ -154,27 +191,20 @@ class Slots(list[Slot]):
         for slot in sorted(self, key=lambda slot: slot.used):
             self._retire(slot)
         self._snapshots.flush()
+        if self._checkpoints:
+            self._checkpoints.flush()
 
     def _retire(self, slot: Slot, keep: int = 0) -> None:
         """Save a sequence that is about to lose all but its first `keep` tokens."""
-        llama, length = self._llama, len(slot.tokens)
-        if length - keep < SHORTEST_SNAPSHOT or not self._snapshots.enabled:
+        decoder, snapshots, tokens = self._decoder, self._snapshots, slot.tokens
+        if len(tokens) - keep < SHORTEST_SNAPSHOT or not snapshots.enabled:
             return
-        # Once saved, a sliding window cannot be rewound, so that is done now.
-        settled = max(slot.prompt - _UNSETTLED, keep, 1)
-        rewinds = settled < length and llama.least_prefix(length) and slot.tokens[settled] >= 0
-        if rewinds and llama.can_resume(slot.sequence, length, settled):
-            llama.truncate(slot.sequence, settled)
-            del slot.tokens[settled:]
-        self.save(slot)
-
-    def save(self, slot: Slot) -> None:
-        llama, sequence = self._llama, slot.sequence
-        least, fill = (
-            llama.least_prefix(len(slot.tokens)),
-            functools.partial(llama.copy_state, sequence),
-        )
-        self._snapshots.save(slot.tokens, least, llama.state_size(sequence), fill)
+        fill = functools.partial(decoder.copy_state, slot.sequence)
+        least = decoder.least_prefix(len(tokens))
+        snapshots.save(tokens, least, decoder.state_size(slot.sequence), fill)
+        if least:
+            # With checkpoints, it does nearly all that they did.
+            snapshots.drop_earlier_turns(tokens)
 
 
 def _shared(held: list[int], prompt: list[int]) -> int:

@@ -2,63 +2,68 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from time import perf_counter
 
-from infermux.sdk import (
-    EngineFailed,
-    InfermuxError,
-    InvalidRequest,
-    Job,
-    JobQueue,
-    Media,
-    MediaTokens,
-    ModelSnapshots,
-    Sampler,
-    common_prefix,
-)
-from infermux_plugins.llamacpp.drafting import Drafter, DraftModel
-from infermux_plugins.llamacpp.native import Llama, Span
-from infermux_plugins.llamacpp.projector import Piece
-from infermux_plugins.llamacpp.slots import Slot, Slots, Task
+from infermux.core.errors import EngineFailed, InfermuxError, InvalidRequest
+from infermux.core.prefixes import common_prefix
+from infermux.core.request import Media
+from infermux.runtime.batching.checkpoints import Checkpoints
+from infermux.runtime.batching.decoder import Decoder, Piece, Span
+from infermux.runtime.batching.drafting import Cost, Drafter, Proposer
+from infermux.runtime.batching.slots import Slot, Slots, Task
+from infermux.runtime.snapshots.store import ModelSnapshots
+from infermux.runtime.tokens.job import Job, JobQueue
+from infermux.runtime.tokens.model import MediaTokens
+from infermux.runtime.tokens.sampler import Logits, Sampler
 
 # A prompt waits for one in prefill if that saves it this many tokens.
 _WORTH_WAITING = 32
 
 
 class Batcher:
+    """A `TokenBackend` made from a `Decoder`. It closes the decoder and the draft model.
+
+    `checkpoints` is for a `checkpointed` decoder, and must be other snapshots than `snapshots`.
+    """
+
     def __init__(
         self,
-        llama: Llama,
+        decoder: Decoder,
         snapshots: ModelSnapshots,
         *,
-        speculate: bool,
-        draft: DraftModel | None = None,
+        checkpoints: ModelSnapshots | None = None,
+        speculate: bool = True,
+        draft: Proposer | None = None,
     ) -> None:
-        self._llama = llama
-        self.tokenizer = llama.tokenizer
+        self._decoder = decoder
+        self.tokenizer = decoder.tokenizer
         self._queue: JobQueue[Task] = JobQueue()
-        self._slots = Slots(llama, snapshots)
-        # A rejected draft has to be taken back, which a recurrent state does not allow.
-        self._speculates = speculate and not llama.recurrent
+        self._checkpoints = Checkpoints(decoder, checkpoints) if checkpoints else None
+        self._slots = Slots(decoder, snapshots, self._checkpoints)
+        self._speculates = speculate
+        self._costs = Cost(), Cost()
         self._draft = draft
         self._threads = 2**31
         # After the cache has overflowed, nothing new starts until a reply has ended.
         self._crowded = False
 
     def submit(self, job: Job) -> None:
-        matcher = None if job.schema is None else self.tokenizer.matcher(job.schema)
+        matcher = None if job.schema is None else self._decoder.matcher(job.schema)
         pieces: dict[int, Piece] = {}
         for media in job.media:
-            assert self._llama.projector
-            pieces |= self._llama.projector.pieces(media)
+            pieces |= self._decoder.pieces(media)
         if job.tokens[-1] < 0:
             raise InvalidRequest("The prompt ends with media.", "Add some text after it.")
-        drafter = Drafter(None if pieces else self._draft) if self._speculates else None
-        self._queue.put(Task(job, Sampler(job, matcher), list(job.tokens), pieces, drafter))
+        drafter = None
+        if self._speculates:
+            model = None if pieces else self._draft
+            drafter = Drafter(model, *self._costs, replays=self._decoder.recurrent)
+        branches = job.branch_points() if self._checkpoints else ()
+        task = Task(job, Sampler(job, matcher), list(job.tokens), pieces, drafter, branches)
+        self._queue.put(task)
 
     def media_tokens(self, media: Media) -> MediaTokens:
-        assert self._llama.projector
-        return self._llama.projector.tokens(media)
+        return self._decoder.media_tokens(media)
 
     def use_threads(self, count: int) -> None:
         self._threads = count
@@ -68,7 +73,7 @@ class Batcher:
             for slot in self._slots.busy():
                 if slot.task and slot.task.job.cancelled:
                     self._release(slot)
-            self._llama.use_threads(self._threads)
+            self._decoder.use_threads(self._threads)
             if self._draft:
                 self._draft.use_threads(self._threads)
             self._admit()
@@ -84,9 +89,11 @@ class Batcher:
     def close(self) -> None:
         self._slots.clear()
         self._queue.waiting.clear()
+        if self._checkpoints:
+            self._checkpoints.close()
         if self._draft:
             self._draft.close()
-        self._llama.close()
+        self._decoder.close()
 
     def _release(self, slot: Slot) -> None:
         self._slots.release(slot)
@@ -100,7 +107,7 @@ class Batcher:
                 waiting.remove(task)
                 continue
             needed = sum(other.size() for other in (task, *running))
-            full = self._crowded or needed >= self._llama.capacity
+            full = self._crowded or needed >= self._decoder.capacity
             if len(running) == len(self._slots) or (running and full):
                 return
             prefilling = (slot.task for slot in self._slots if slot.task and slot.pending > 1)
@@ -119,22 +126,22 @@ class Batcher:
         at = len(slot.tokens)
         piece = task.pieces[task.tokens[at]]
         try:
-            if self._llama.decode_piece(piece, slot.sequence, at):
+            if self._decoder.decode_piece(piece, slot.sequence, at):
                 slot.tokens += task.tokens[at : at + piece.positions]
                 return
         except InfermuxError as error:
             task.job.fail(error)
             self._release(slot)
             return
-        if at and self._llama.can_resume(slot.sequence, at + piece.positions, at):
-            self._llama.truncate(slot.sequence, at)
+        if at and self._decoder.can_resume(slot.sequence, at + piece.positions, at):
+            self._decoder.truncate(slot.sequence, at)
         else:
             self._slots.forget(slot)
         self._make_room(1)
 
     def _step(self) -> None:
         slots = sorted((slot for slot in self._slots if slot.ready), key=lambda slot: slot.pending)
-        room = self._llama.batch_size
+        room = self._decoder.batch_size
         if slots[0].pending == 1:
             # Replies wait for the whole step, so prompts get less of it while any is being written.
             room = min(room, max(room // 8, 32) + len(slots))
@@ -142,41 +149,48 @@ class Batcher:
             return
         while True:
             spans = _fill(slots, room)
-            if (results := self._llama.decode(spans)) is not None:
+            if (results := self._decoder.decode(spans)) is not None:
                 break
             if (room := self._make_room(sum(len(span.tokens) for span in spans))) == 0:
                 return
         for slot, span, rows in zip(slots, spans, results, strict=False):
             slot.tokens += span.tokens
-            if slot.task and len(slot.tokens) == slot.task.checkpoint:
-                self._slots.save(slot)
+            self._slots.checkpoint(slot)
             if rows:
                 self._write(slot, rows[0])
 
     def _speculate(self, slot: Slot) -> bool:
-        """Check a draft, if there is one. Beside other replies, it would only slow them."""
-        task, start = slot.task, len(slot.tokens)
+        """A step for a lone reply, with its draft if it has one. Beside others, that only slows."""
+        decoder, task, start = self._decoder, slot.task, len(slot.tokens)
         if not (task and task.drafter and task.generated and slot.pending == 1):
             return False
-        room = min(task.job.max_tokens - task.generated, self._llama.batch_size) - 1
-        if not (draft := task.drafter.draft(task.tokens, room)):
-            return False
+        room = min(task.job.max_tokens - task.generated, decoder.batch_size) - 1
+        draft = task.drafter.draft(slot.sequence, task.tokens, room)
         tokens = [task.tokens[-1], *draft]
-        span = Span(slot.sequence, start, tokens, len(tokens))
-        while not (results := self._llama.decode([span])):
+        began = perf_counter()
+        if draft and decoder.recurrent:
+            decoder.back_up(slot.sequence)
+        while not (results := decoder.decode([Span(slot.sequence, start, tokens, len(tokens))])):
             if not self._slots.clear_idle():
                 return False
+        task.drafter.timed(len(draft), perf_counter() - began)
         task.job.drafted += len(draft)
         for read, logits, drafted in zip(tokens, results[0], [*draft, None], strict=True):
             slot.tokens.append(read)
             if not self._write(slot, logits) or task.tokens[-1] != drafted:
                 break
             task.job.accepted += 1
-        self._llama.truncate(slot.sequence, len(slot.tokens))
-        task.drafter.judged(len(draft), len(slot.tokens) - start - 1)
+        if len(slot.tokens) == start + len(tokens):
+            return True
+        if decoder.recurrent:
+            # What was accepted is evaluated again by the next step, along with its own token.
+            decoder.roll_back(slot.sequence, start)
+            del slot.tokens[start:]
+        else:
+            decoder.truncate(slot.sequence, len(slot.tokens))
         return True
 
-    def _write(self, slot: Slot, logits: Any) -> bool:
+    def _write(self, slot: Slot, logits: Logits) -> bool:
         """Add a token to a slot's reply. Returns whether the reply goes on."""
         task = slot.task
         assert task
@@ -207,7 +221,7 @@ class Batcher:
         if len(busy) > 1:
             self._queue.waiting.appendleft(slot.task)
         else:
-            slot.task.job.fail(EngineFailed("llama.cpp's cache is full.", "Raise `context`."))
+            slot.task.job.fail(EngineFailed("The KV cache is full.", "Raise `context`."))
         self._release(slot)
         self._slots.forget(slot)
         self._crowded = len(busy) > 1
@@ -218,9 +232,8 @@ def _fill(slots: Sequence[Slot], room: int) -> list[Span]:
     spans = []
     for slot in slots:
         if slot.task and (count := min(slot.pending, room)):
-            start, checkpoint = len(slot.tokens), slot.task.checkpoint
-            end = checkpoint if start < checkpoint < start + count else start + count
-            tokens = slot.task.tokens[start:end]
+            start = len(slot.tokens)
+            tokens = slot.task.tokens[start : min(start + count, *slot.task.checkpoints, 2**31)]
             if slot.task.pieces:
                 tokens = list(itertools.takewhile(lambda token: token >= 0, tokens))
             spans.append(Span(slot.sequence, start, tokens, int(len(tokens) == slot.pending)))

@@ -1,0 +1,1 @@
+"""Continuous batching, prefix caching and speculative decoding, for engines that give logits."""

@@ -1,0 +1,214 @@
+"""Choosing llama-server's slot for each request, and saving the conversation that it displaces.
+
+The server compares a slot with the prompt itself. So whatever fails here only costs a prefill.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import secrets
+from array import array
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import structs
+
+from infermux.sdk import (
+    SHORTEST_SNAPSHOT,
+    InfermuxError,
+    ModelSnapshots,
+    Request,
+    ServerModel,
+    Snapshot,
+    common_prefix,
+    request_body,
+)
+
+_SECONDS = 120
+_FAILURES = (InfermuxError, TimeoutError, OSError, ValueError, LookupError)
+# A template may write a prompt's last tokens differently once another turn follows them.
+_UNSETTLED = 16
+# A token is saved and restored about this many times sooner than it is prefilled.
+_COPY_ADVANTAGE = 32
+_USUAL_REPLY = 512
+
+
+@dataclass(eq=False)
+class Slot:
+    number: int
+    # Its last request, and that one's tokens once they have been needed.
+    request: Request | None = None
+    tokens: list[int] | None = field(default_factory=list)
+    # What it takes of the cache.
+    size: int = 0
+    # Whether that is in a snapshot, and whether the request began from one.
+    saved: bool = False
+    restored: bool = False
+    busy: bool = False
+    used: int = 0
+
+
+class Slots:
+    """`rewinds` is false for a model with a recurrent state or a sliding window."""
+
+    def __init__(
+        self,
+        model: ServerModel,
+        tokenize: Callable[[Request], Awaitable[list[int]]],
+        snapshots: ModelSnapshots,
+        count: int,
+        *,
+        rewinds: bool,
+    ) -> None:
+        self._model, self._tokenize, self._snapshots = model, tokenize, snapshots
+        self._rewinds = rewinds
+        self._slots = [Slot(number) for number in range(count)]
+        self._vacancies, self._choosing = asyncio.Semaphore(count), asyncio.Lock()
+        self._clock = itertools.count(1)
+
+    @contextlib.asynccontextmanager
+    async def slot_for(self, request: Request) -> AsyncIterator[Slot]:
+        async with self._vacancies:
+            async with self._choosing:
+                slot = await self._choose(request)
+                slot.request, slot.saved, slot.busy = request, False, True
+            try:
+                yield slot
+            finally:
+                slot.busy, slot.restored, slot.used = False, False, next(self._clock)
+
+    async def put_away(self) -> None:
+        for slot in self._idle():
+            await self._save(slot)
+
+    def _idle(self) -> list[Slot]:
+        """Those that have least to lose come first."""
+        idle = (slot for slot in self._slots if not slot.busy)
+        return sorted(idle, key=lambda slot: (slot.size >= SHORTEST_SNAPSHOT, slot.used))
+
+    async def _choose(self, request: Request) -> Slot:
+        idle = self._idle()
+        # A conversation's next turn, which is the usual request, is known without its tokens.
+        for slot in sorted(idle, key=lambda slot: -slot.size):
+            if slot.request and (added := _added(slot.request, request)) is not None:
+                await self._make_room(slot, slot.size + added)
+                slot.tokens, slot.size = None, slot.size + added
+                return slot
+        tokens = await self._tokenize(request)
+        shared = {slot: common_prefix(await self._tokens(slot), tokens) for slot in idle}
+        slot = max(idle, key=shared.__getitem__)
+        held, loses = shared[slot], len(slot.tokens or ()) - shared[slot]
+        snapshot = await asyncio.to_thread(self._best_snapshot, tokens, held)
+        worth_taking = held >= max(SHORTEST_SNAPSHOT, slot.size // _COPY_ADVANTAGE)
+        if snapshot or not (worth_taking or loses < min(held, SHORTEST_SNAPSHOT)):
+            slot = idle[0]
+        if snapshot or len(slot.tokens or ()) - shared[slot] >= SHORTEST_SNAPSHOT:
+            await self._save(slot)
+        await self._make_room(slot, max(len(tokens), len(snapshot.tokens) if snapshot else 0))
+        slot.request, slot.tokens, slot.size = None, [], 0
+        slot.restored = bool(snapshot and await self._restore(slot, snapshot))
+        slot.tokens, slot.size = tokens, len(tokens)
+        return slot
+
+    async def _tokens(self, slot: Slot) -> list[int]:
+        if slot.tokens is None:
+            assert slot.request
+            slot.tokens = await self._tokenize(slot.request)
+        return slot.tokens
+
+    def _best_snapshot(self, tokens: list[int], held: int) -> Snapshot | None:
+        best, most = None, held + SHORTEST_SNAPSHOT - 1
+        # One that is much longer than the prompt could crowd out the replies that are running.
+        longest = len(tokens) + _USUAL_REPLY if any(s.busy for s in self._slots) else 2**31
+        for snapshot in self._snapshots.all():
+            # The first release named a snapshot by one made-up token.
+            if len(snapshot.tokens) == 1 and (read := self._snapshots.read(snapshot)):
+                snapshot.tokens = _tokens_in(read[0])
+            shared = common_prefix(snapshot.tokens, tokens)
+            if shared > most and shared >= snapshot.least and len(snapshot.tokens) <= longest:
+                best, most = snapshot, shared
+        return best
+
+    async def _make_room(self, taker: Slot, size: int) -> None:
+        """The server would clear idle slots by itself, and save nothing."""
+        room = (self._model.context or 2**31) - size - min(_USUAL_REPLY, size)
+        for slot in self._idle():
+            crowded = sum(other.size for other in self._slots if other is not taker) > room
+            if crowded and slot is not taker and slot.size:
+                await self._clear(slot)
+
+    async def _clear(self, slot: Slot) -> None:
+        await self._save(slot)
+        slot.request, slot.tokens, slot.size = None, [], 0
+        with contextlib.suppress(*_FAILURES):
+            await self._ask(f"slots/{slot.number}?action=erase", {})
+
+    async def _save(self, slot: Slot) -> None:
+        if slot.saved or slot.size < SHORTEST_SNAPSHOT:
+            return
+        with contextlib.suppress(*_FAILURES), self._file() as file:
+            if len(tokens := await self._tokens(slot)) < SHORTEST_SNAPSHOT:
+                return
+            if not self._rewinds:
+                # The server's checkpoints are not saved, so it goes back while it has them.
+                tokens = tokens[:-_UNSETTLED]
+                body = {"prompt": tokens, "id_slot": slot.number, "n_predict": 0}
+                await self._ask("completion", body | {"response_fields": ["id_slot"]})
+            saved = await self._ask(f"slots/{slot.number}?action=save", {"filename": file.name})
+            # A request that was cancelled may have left only the start of its prompt.
+            if len(tokens := tokens[: saved["n_saved"]]) >= SHORTEST_SNAPSHOT - _UNSETTLED:
+                await asyncio.to_thread(self._pack, tokens, file)
+            slot.saved = True
+
+    def _pack(self, tokens: list[int], file: Path) -> None:
+        with file.open("rb") as source:
+            least = 0 if self._rewinds else len(tokens)
+            self._snapshots.save(tokens, least, file.stat().st_size, source.readinto)
+        self._snapshots.drop_earlier_turns(tokens)
+
+    async def _restore(self, slot: Slot, snapshot: Snapshot) -> bool:
+        def unpack(file: Path) -> bool:
+            return bool((read := self._snapshots.read(snapshot)) and file.write_bytes(read[0]))
+
+        with contextlib.suppress(*_FAILURES), self._file() as file:
+            if not await asyncio.to_thread(unpack, file):
+                return False
+            restore = f"slots/{slot.number}?action=restore", {"filename": file.name}
+            with contextlib.suppress(InfermuxError):
+                return bool(await self._ask(*restore))
+            # Sliding windows have a smaller cache of their own, which idle slots may have filled.
+            for other in self._idle():
+                await self._clear(other)
+            return bool(await self._ask(*restore))
+        return False
+
+    @contextlib.contextmanager
+    def _file(self) -> Iterator[Path]:
+        file = self._model.workspace.folder / f"{secrets.token_hex(8)}.slot"
+        try:
+            yield file
+        finally:
+            file.unlink(missing_ok=True)
+
+    async def _ask(self, route: str, body: object) -> Any:
+        async with asyncio.timeout(_SECONDS):
+            reply = await self._model.call("POST", f"{self._model.origin}/{route}", body)
+        return msgspec.json.decode(reply)
+
+
+def _added(old: Request, new: Request) -> int | None:
+    """At most about how many tokens `new` adds to `old`, or None if it does not go on from it."""
+    count = len(old.messages)
+    if not count or (old.tools, old.messages) != (new.tools, new.messages[:count]):
+        return None
+    rest = structs.replace(new, messages=new.messages[count:], tools=())
+    return len(msgspec.json.encode(request_body(rest, "")["messages"])) // 3
+
+
+def _tokens_in(state: memoryview) -> list[int]:
+    """A slot's file has a magic number, a version, a count and then its tokens, 32 bits each."""
+    end = 12 + 4 * int.from_bytes(state[8:12], "little")
+    return array("i", state[12:end].tobytes()).tolist() if end <= len(state) else []

@@ -1,0 +1,89 @@
+"""A model's graph, made ready for `PagedDecoder`."""
+
+import contextlib
+import hashlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+import openvino_genai as genai
+from openvino import opset13
+from openvino._offline_transformations import paged_attention_transformation
+
+from infermux.sdk import Weights, cache_dir
+from infermux_plugins.openvino.paged import CACHES, INPUTS, ROWS
+
+_IR = "openvino_model.xml"
+# What may come between the output matrix and the logits, and leaves tokens apart.
+_AFTER_HEAD = {"Add", "Convert", "Divide", "Multiply", "Tanh"}
+
+
+def paged_graph(core: Any, weights: Weights, *, keep: bool) -> Any | None:
+    """None for a graph that it cannot drive, such as one with recurrent layers."""
+    with _as_ir(weights, keep=keep) as folder:
+        graph = core.read_model(folder / _IR)
+    try:
+        paged_attention_transformation(graph)
+    except RuntimeError:
+        return None
+    head = graph.get_results()[0].input_value(0).node
+    while head.get_type_name() in _AFTER_HEAD:
+        head = head.input_value(0).node
+    if head.get_type_name() != "MatMul" or len(graph.outputs) > 1:
+        return None
+    # Otherwise every token of a prompt would get logits, which is much of a small model's work.
+    rows = opset13.parameter([-1], np.int64, name=ROWS)
+    rows.output(0).set_names({ROWS})
+    head.input(0).replace_source_output(opset13.gather(head.input_value(0), rows, 0).output(0))
+    graph.add_parameters([rows])
+    graph.validate_nodes_and_infer_types()
+    names = {port.any_name for port in graph.inputs if not port.any_name.startswith(CACHES)}
+    return graph if names == INPUTS.keys() else None
+
+
+@contextlib.contextmanager
+def _as_ir(weights: Weights, *, keep: bool) -> Iterator[Path]:
+    if weights.format != "gguf":
+        yield weights.path
+    elif keep:
+        yield _converted(weights.path.resolve())
+    else:
+        with tempfile.TemporaryDirectory() as name:
+            _convert(weights.path.resolve(), Path(name))
+            yield Path(name)
+
+
+def _converted(gguf: Path) -> Path:
+    """Converting takes seconds, so it is done once. The IR of a file's earlier contents goes."""
+    stat, home = gguf.stat(), cache_dir("openvino", "v1", _digest(gguf.as_posix()))
+    kept = home / _digest((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, genai.__version__))
+    home.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(home.with_suffix(".lock")):
+        if not kept.is_dir():
+            shutil.rmtree(home, ignore_errors=True)
+            home.mkdir(exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=home) as name:
+                (made := Path(name, "ir")).mkdir()
+                _convert(gguf, made)
+                made.rename(kept)
+    return kept
+
+
+def _convert(gguf: Path, folder: Path) -> None:
+    """Only a pipeline reads a GGUF. It saves the IR first, and with no device goes no further."""
+    (link := folder / "model.gguf").symlink_to(gguf)
+    try:
+        genai.LLMPipeline(link, "NONE", enable_save_ov_model=True, ATTENTION_BACKEND="SDPA")
+    except RuntimeError as error:
+        if '"NONE"' not in str(error):
+            raise
+    for file in (link, *folder.glob("*tokenizer*")):
+        file.unlink()
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

@@ -1,0 +1,8 @@
+import pytest
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """Where this test's snapshots go."""
+    monkeypatch.setattr("infermux.runtime.snapshots.store._folder", lambda: tmp_path / "snapshots")
+    return tmp_path / "snapshots"

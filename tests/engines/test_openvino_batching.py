@@ -1,0 +1,65 @@
+"""GenAI's batching pipeline, which a GPU, a vision model or a hybrid gets."""
+
+import pytest
+
+from infermux.testing.conformance import STORY, EngineConformance
+from tests import assets
+from tests.in_process import InProcessEngine
+from tests.support import QUESTION, error_of, text_of
+
+
+def as_format(schema):
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
+
+
+class TestGenAiBatching(InProcessEngine, EngineConformance):
+    @classmethod
+    def variant(cls):
+        return {
+            "engine": "openvino",
+            "source": assets.SMOL,
+            "context": 1024,
+            "options": {"pipeline": "batching"},
+        }
+
+    @pytest.mark.parametrize(
+        ("schema", "reason"),
+        [
+            # llguidance accepts all of these.
+            ({"type": "string", "pattern": r"^\p{L}+$"}, "not supported"),
+            ({"properties": {"a": {"type": "integer", "multipleOf": 7}}}, "ignores multipleOf"),
+            ({"allOf": [{"type": "integer"}, {"minimum": 5}]}, "ignores allOf"),
+            ({"type": "string", "pattern": "^a+$", "maxLength": 3}, "ignores maxLength"),
+        ],
+    )
+    def test_a_schema_it_cannot_follow_spares_the_batch(self, gateway, schema, reason):
+        wanted = as_format(schema)
+        with gateway.stream(STORY, temperature=0, max_tokens=48) as neighbour:
+            next(neighbour)
+            refused = gateway.chat(response_format=wanted, stream=True)
+            assert reason in error_of(refused, 400, "invalid_request")
+            assert list(neighbour)[-1]["choices"][0]["finish_reason"] == "length"
+
+    def test_recovers_from_a_step_that_throws(self, gateway, monkeypatch):
+        from infermux_plugins.openvino.schemas import SchemaChecker
+
+        monkeypatch.setattr(SchemaChecker, "check", lambda *_: None)
+        wanted = as_format({"type": "nonsense"})
+        assert "nonsense" in error_of(gateway.chat(response_format=wanted), 502, "engine_failed")
+        assert "Paris" in text_of(gateway.chat(QUESTION, temperature=0, max_tokens=12))
+
+    def test_a_reply_that_breaks_its_schema_is_an_error(self, gateway, monkeypatch):
+        monkeypatch.setattr("infermux_plugins.openvino.schemas._ignored_keyword", lambda _: None)
+        schema = {"type": "integer", "minimum": 1, "maximum": 9999, "multipleOf": 9973}
+        response = gateway.chat(response_format=as_format(schema), temperature=0, max_tokens=9)
+        assert "could not hold" in error_of(response, 400, "invalid_request")
+
+    def test_a_required_key_needs_no_property(self, gateway):
+        schema = {"type": "object", "required": ["a"], "additionalProperties": {"const": 1}}
+        with gateway.stream(response_format=as_format(schema), temperature=0, max_tokens=12) as s:
+            text = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in s)
+        assert "".join(text.split()).startswith('{"a":1')
+
+    def test_unseeded_replies_differ(self, gateway):
+        replies = {text_of(gateway.chat(STORY, temperature=2, max_tokens=6)) for _ in range(3)}
+        assert len(replies) > 1

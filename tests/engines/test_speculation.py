@@ -1,0 +1,140 @@
+"""Speculative decoding gives what a plain run gives."""
+
+import itertools
+import shutil
+
+import pytest
+
+from infermux.testing import run_gateway
+from tests import assets
+from tests.assets.hybrids import gemma_head, hybrid_head, hybrid_with_head, tiny_hybrid
+from tests.engines.comparing import CODE, EXACT, cold, run, serve, smol_f32
+from tests.engines.exact import EXACT_OPENVINO
+from tests.engines.test_llamacpp import mamba
+from tests.engines.test_multimodal import llama_server
+from tests.support import error_of, text_of
+
+pytestmark = pytest.mark.usefixtures("folder")
+# A model picks between these two at random, so half of all drafts are right.
+COIN = {"logit_bias": {"5000": 100, "6000": 100}, "temperature": 4, "seed": 1, "min_p": 0.001}
+
+
+@pytest.fixture(autouse=True)
+def steady_clock(monkeypatch):
+    """Every step takes as long, so which drafts are made does not depend on the machine."""
+    for module in ("batcher", "drafting"):
+        clock = itertools.count().__next__
+        monkeypatch.setattr(f"infermux.runtime.batching.{module}.perf_counter", clock)
+
+
+def drafts(gateway):
+    return [gateway.metric("draft_tokens_total", outcome=o) for o in ("accepted", "rejected")]
+
+
+@pytest.mark.parametrize("fields", [{}, {"temperature": 0.8, "seed": 3, "frequency_penalty": 0.1}])
+def test_speculation_changes_no_token(fields):
+    prompt, fields = CODE, fields | {"max_tokens": 80}
+    with serve(smol_f32()) as gateway:
+        assert [run(gateway, prompt, **fields)[:2]] == cold(smol_f32(), prompt, **fields)
+        assert gateway.metric("draft_tokens_total", outcome="accepted") > 20
+        assert gateway.metric("draft_tokens_total", outcome="rejected") > 0
+
+
+@pytest.mark.parametrize("model", [assets.tiny_gemma_gguf, tiny_hybrid, mamba])
+def test_drafts_are_taken_back_from_a_sliding_window_and_a_recurrent_state(model):
+    prompt, fields = list(range(1000, 1100)), COIN | {"max_tokens": 300}
+    with serve(model()) as gateway:
+        assert [run(gateway, prompt, **fields)[:2]] == cold(model(), prompt, **fields)
+        assert min(drafts(gateway)) > 5
+
+
+def test_a_rollback_leaves_the_other_conversations_alone():
+    prompts, fields = (
+        [list(range(at, at + 60)) for at in (1000, 2000, 3000)],
+        COIN | {"max_tokens": 60},
+    )
+    later = [[*prompt, 7] for prompt in prompts]
+    with serve(tiny_hybrid(), slots=3) as gateway:
+        for prompt in prompts[:2]:
+            run(gateway, prompt, max_tokens=1)
+        run(gateway, prompts[2], **fields)
+        warm = [run(gateway, prompt, **fields) for prompt in later]
+    assert [reply.cached for reply in warm] == [60, 60, 44]
+    assert [reply[:2] for reply in warm] == cold(tiny_hybrid(), *later, **fields)
+
+
+@pytest.mark.parametrize(
+    ("model", "draft"),
+    [
+        (hybrid_with_head, None),
+        (hybrid_with_head, hybrid_head),
+        (hybrid_with_head, hybrid_with_head),
+        (hybrid_with_head, "copy"),
+    ],
+)
+def test_a_hybrid_takes_drafts_from_an_mtp_head_or_another_hybrid(model, draft, tmp_path):
+    """The second prompt is longer than a head's cache, and the third goes back on it."""
+    path = shutil.copy(model(), tmp_path / "copy.gguf") if draft == "copy" else draft and draft()
+    prompts = [list(range(1000, 1000 + size)) for size in (100, 2600, 2500)]
+    fields, keys = {"max_tokens": 60, "temperature": 0.7, "seed": 1}, {"context": 4096}
+    options = EXACT | {"batch": 512}
+    with serve(
+        model(), options=options, **keys, **({"draft": str(path)} if path else {})
+    ) as gateway:
+        warm, counts = [], [0]
+        for prompt in prompts:
+            warm.append(run(gateway, prompt, **fields)[:2])
+            counts.append(drafts(gateway)[0])
+        assert drafts(gateway)[1] > 0
+    assert all(after > before + 3 for before, after in itertools.pairwise(counts)), counts
+    assert warm == cold(model(), *prompts, **keys, **fields)
+
+
+def test_gemma_takes_drafts_from_a_head_that_reads_its_cache():
+    source, prompts = assets.tiny_gemma_gguf(), [list(range(at, at + 100)) for at in (1000, 2000)]
+    with serve(source, draft=str(gemma_head())) as gateway:
+        warm = [run(gateway, prompt, max_tokens=80)[:2] for prompt in prompts]
+        assert drafts(gateway)[1] > 5
+    assert warm == cold(source, *prompts, max_tokens=80)
+
+
+@pytest.mark.parametrize(
+    ("draft", "reason"), [(gemma_head, "made for another model"), (tiny_hybrid, "no MTP head")]
+)
+def test_a_head_that_does_not_fit_is_refused(draft, reason):
+    with serve(tiny_hybrid(), draft=str(draft())) as gateway:
+        assert reason in error_of(gateway.chat(), 400, "invalid_model")
+
+
+def test_openvino_drafts_too():
+    keys, fields = {"engine": "openvino", "context": 1024}, {"max_tokens": 60}
+    with serve(assets.smol_ir(), options=EXACT_OPENVINO, **keys) as gateway:
+        text = run(gateway, CODE + "def scale_20", **fields).text
+        assert drafts(gateway)[0] > 20
+    rest = "".join(f"def scale_{n}(value):\n    return value * {n}\n\n" for n in range(20, 25))
+    assert rest.startswith("def scale_20" + text)
+
+
+def test_a_draft_model_drafts_prose():
+    prompt, fields = "Once upon a time, in a land far", {"max_tokens": 32}
+    with serve(smol_f32(), draft=str(assets.smol_gguf())) as gateway:
+        assert [run(gateway, prompt, **fields)[:2]] == cold(smol_f32(), prompt, **fields)
+        assert gateway.metric("draft_tokens_total", outcome="accepted") > 5
+    with serve(smol_f32(), draft=str(assets.tiny_gemma_gguf())) as gateway:
+        assert "another vocabulary" in error_of(gateway.chat(), 400, "invalid_model")
+    variant = llama_server(smol_f32(), context=512, draft=assets.SMOL)
+    with run_gateway({"models": {"m": variant}}) as gateway:
+        assert "Paris" in text_of(
+            gateway.chat("What is the capital of France?", temperature=0, max_tokens=12)
+        )
+
+
+def test_a_busy_batch_drafts_nothing():
+    body = {"prompt": CODE, "temperature": 0, "max_tokens": 40, "n": 4}
+    with serve(assets.smol_gguf()) as gateway:
+        gateway.http.post("/v1/completions", json=body).raise_for_status()
+        assert (
+            gateway.metric("draft_tokens_total")
+            < 16
+            < gateway.metric("tokens_total", kind="completion")
+        )

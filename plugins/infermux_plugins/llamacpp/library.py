@@ -160,11 +160,12 @@ def load_model(
     shares: Sequence[float] = options.tensor_split[: len(gpus)] or placement.memory
     if planned := placement.split:
         params.n_gpu_layers, shares = sum(planned.gpu_layers), planned.gpu_layers
-        blocks = "|".join(map(str, range(planned.cpu_experts)))
-        # This name keeps the array alive until the load has ended.
+    blocks = "|".join(map(str, range(planned.cpu_experts if planned else 0)))
+    # An override, even of no tensor, stops several cards from each taking buffers for four batches
+    # at once, which we never give them. This name keeps the array alive until the load has ended.
+    if blocks or len(gpus) > 1:
         overrides = kept_in_system_memory(rf"^blk\.({blocks}){EXPERTS}".encode())
-        if planned.cpu_experts:
-            params.tensor_buft_overrides = ctypes.addressof(overrides)
+        params.tensor_buft_overrides = ctypes.addressof(overrides)
     split = (ctypes.c_float * lib.llama_max_devices())(*shares)
     if len(gpus) > 1:
         params.tensor_split = split

@@ -95,3 +95,15 @@ def test_a_damaged_checkpoint_costs_a_prefill(folder):
     with serve(tiny_hybrid()) as gateway:
         reply = run(gateway, second, **SHORT)
     assert ([reply[:2]], reply.cached) == (cold(tiny_hybrid(), second, **SHORT), 0)
+
+
+def test_short_requests_do_not_crowd_out_a_long_conversation(folder):
+    first, second = (
+        [{"role": "system", "content": CODE * 5}, *talk[1:]] for talk in conversation(2)
+    )
+    with serve(tiny_hybrid()) as gateway:
+        before = run(gateway, first, **SHORT)
+        for start in range(1000, 1040):
+            run(gateway, list(range(start, start + (150 if start % 2 else 100))), max_tokens=1)
+        assert len(list(folder.glob("*"))) <= 2
+        assert prefilled_again([before, run(gateway, second, **SHORT)]) <= [32]

@@ -90,3 +90,23 @@ def test_it_drafts_when_asked_to_and_then_refuses_logprobs(model, draft, prompt)
         gateway.http.post("/v1/completions", json=body).raise_for_status()
         assert gateway.metric("draft_tokens_total", outcome="accepted") > 5
         assert "speculate = false" in error_of(gateway.chat(logprobs=True), 400, "invalid_request")
+
+
+def test_two_young_conversations_of_a_hybrid_both_outlast_swaps():
+    agents = [conversation(2, f"{name}: " + "Be thorough. " * 20) for name in ("Ann", "Bo")]
+    with serve(tiny_hybrid()) as gateway:
+        first, second = (
+            [(run(gateway, t, **SHORT), unload(gateway))[0] for t in ts]
+            for ts in zip(*agents, strict=True)
+        )
+    assert max(a.prompt - b.cached for a, b in zip(first, second, strict=True)) <= 32
+
+
+def test_a_refused_prompt_displaces_nothing(folder):
+    prompt = list(range(1000, 1200))
+    with serve(assets.smol_gguf(), {"parallel": 1}, context=512) as gateway:
+        run(gateway, prompt, max_tokens=1)
+        refused = gateway.http.post("/v1/completions", json={"prompt": [7] * 600})
+        error_of(refused, 400, "context_length_exceeded")
+        assert not folder.exists()
+    assert [files.read_index(file)[0] for file in folder.iterdir()] == [prompt]

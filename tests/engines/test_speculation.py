@@ -21,10 +21,10 @@ COIN = {"logit_bias": {"5000": 100, "6000": 100}, "temperature": 4, "seed": 1, "
 
 @pytest.fixture(autouse=True)
 def steady_clock(monkeypatch):
-    """Every step takes as long, so which drafts are made does not depend on the machine."""
-    for module in ("batcher", "drafting"):
-        clock = itertools.count().__next__
-        monkeypatch.setattr(f"infermux.runtime.batching.{module}.perf_counter", clock)
+    """Steps all take as long, and drafts no time, so nothing depends on the machine's speed."""
+    package = "infermux.runtime.batching"
+    monkeypatch.setattr(f"{package}.batcher.perf_counter", itertools.count().__next__)
+    monkeypatch.setattr(f"{package}.drafting.perf_counter", float)
 
 
 def drafts(gateway):
@@ -50,7 +50,7 @@ def test_drafts_are_taken_back_from_a_sliding_window_and_a_recurrent_state(model
 
 def test_a_rollback_leaves_the_other_conversations_alone():
     prompts, fields = (
-        [list(range(at, at + 60)) for at in (1000, 2000, 3000)],
+        [list(range(at, at + 160)) for at in (1000, 2000, 3000)],
         COIN | {"max_tokens": 60},
     )
     later = [[*prompt, 7] for prompt in prompts]
@@ -59,7 +59,7 @@ def test_a_rollback_leaves_the_other_conversations_alone():
             run(gateway, prompt, max_tokens=1)
         run(gateway, prompts[2], **fields)
         warm = [run(gateway, prompt, **fields) for prompt in later]
-    assert [reply.cached for reply in warm] == [60, 60, 44]
+    assert [reply.cached for reply in warm] == [160, 160, 144]
     assert [reply[:2] for reply in warm] == cold(tiny_hybrid(), *later, **fields)
 
 

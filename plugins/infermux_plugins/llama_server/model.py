@@ -71,6 +71,8 @@ class LlamaServerModel(ServerModel):
                     del self._claims[task]
                 if event is None:
                     return
+                if slot:
+                    slot.prefilled = True
                 if slot and isinstance(event, Finish):
                     slot.size = event.usage.prompt + event.usage.completion
                     stats = event.shortcuts or GenerationStats()

@@ -28,12 +28,15 @@ from infermux.sdk import (
 )
 
 _SECONDS = 120
+_HEAD, _MOST_TOKENS = 12, 2**21
 _FAILURES = (InfermuxError, TimeoutError, OSError, ValueError, LookupError)
 # A template may write a prompt's last tokens differently once another turn follows them.
 _UNSETTLED = 16
 # A token is saved and restored about this many times sooner than it is prefilled.
 _COPY_ADVANTAGE = 32
 _USUAL_REPLY = 512
+# The server keeps a checkpoint this far before a prompt's end.
+_CHECKPOINT_REACH = 512
 
 
 @dataclass(eq=False)
@@ -47,6 +50,8 @@ class Slot:
     # Whether that is in a snapshot, and whether the request began from one.
     saved: bool = False
     restored: bool = False
+    # Whether the server has prefilled all of that request.
+    prefilled: bool = False
     busy: bool = False
     used: int = 0
 
@@ -74,7 +79,7 @@ class Slots:
         async with self._vacancies:
             async with self._choosing:
                 slot = await self._choose(request)
-                slot.request, slot.saved, slot.busy = request, False, True
+                slot.saved, slot.prefilled, slot.busy = False, False, True
             try:
                 yield slot
             finally:
@@ -95,10 +100,13 @@ class Slots:
         for slot in sorted(idle, key=lambda slot: -slot.size):
             if slot.request and (added := _added(slot.request, request)) is not None:
                 await self._make_room(slot, slot.size + added)
-                slot.tokens, slot.size = None, slot.size + added
+                slot.request, slot.tokens, slot.size = request, None, slot.size + added
                 return slot
         tokens = await self._tokenize(request)
-        shared = {slot: common_prefix(await self._tokens(slot), tokens) for slot in idle}
+        if len(tokens) >= (self._model.context or 2**31):
+            # The server will refuse it.
+            return idle[0]
+        shared = {slot: self._reusable(await self._tokens(slot), tokens) for slot in idle}
         slot = max(idle, key=shared.__getitem__)
         held, loses = shared[slot], len(slot.tokens or ()) - shared[slot]
         snapshot = await asyncio.to_thread(self._best_snapshot, tokens, held)
@@ -110,8 +118,12 @@ class Slots:
         await self._make_room(slot, max(len(tokens), len(snapshot.tokens) if snapshot else 0))
         slot.request, slot.tokens, slot.size = None, [], 0
         slot.restored = bool(snapshot and await self._restore(slot, snapshot))
-        slot.tokens, slot.size = tokens, len(tokens)
+        slot.request, slot.tokens, slot.size = request, tokens, len(tokens)
         return slot
+
+    def _reusable(self, held: list[int], tokens: list[int]) -> int:
+        shared = common_prefix(held, tokens)
+        return shared if self._rewinds or len(held) - shared <= _CHECKPOINT_REACH else 0
 
     async def _tokens(self, slot: Slot) -> list[int]:
         if slot.tokens is None:
@@ -150,24 +162,22 @@ class Slots:
         if slot.saved or slot.size < SHORTEST_SNAPSHOT:
             return
         with contextlib.suppress(*_FAILURES), self._file() as file:
-            if len(tokens := await self._tokens(slot)) < SHORTEST_SNAPSHOT:
-                return
-            if not self._rewinds:
+            if not self._rewinds and slot.prefilled and (tokens := await self._tokens(slot)):
                 # The server's checkpoints are not saved, so it goes back while it has them.
-                tokens = tokens[:-_UNSETTLED]
-                body = {"prompt": tokens, "id_slot": slot.number, "n_predict": 0}
-                await self._ask("completion", body | {"response_fields": ["id_slot"]})
-            saved = await self._ask(f"slots/{slot.number}?action=save", {"filename": file.name})
-            # A request that was cancelled may have left only the start of its prompt.
-            if len(tokens := tokens[: saved["n_saved"]]) >= SHORTEST_SNAPSHOT - _UNSETTLED:
-                await asyncio.to_thread(self._pack, tokens, file)
+                body = {"prompt": tokens[:-_UNSETTLED] or tokens, "id_slot": slot.number}
+                await self._ask("completion", body | {"n_predict": 0, "response_fields": ["stop"]})
+            await self._ask(f"slots/{slot.number}?action=save", {"filename": file.name})
+            await asyncio.to_thread(self._pack, file)
             slot.saved = True
 
-    def _pack(self, tokens: list[int], file: Path) -> None:
+    def _pack(self, file: Path) -> None:
         with file.open("rb") as source:
-            least = 0 if self._rewinds else len(tokens)
-            self._snapshots.save(tokens, least, file.stat().st_size, source.readinto)
-        self._snapshots.drop_earlier_turns(tokens)
+            tokens = _tokens_in(memoryview(source.read(_HEAD + 4 * _MOST_TOKENS)))
+            if len(tokens) >= SHORTEST_SNAPSHOT:
+                source.seek(0)
+                least = 0 if self._rewinds else len(tokens)
+                self._snapshots.save(tokens, least, file.stat().st_size, source.readinto)
+                self._snapshots.drop_earlier_turns(tokens)
 
     async def _restore(self, slot: Slot, snapshot: Snapshot) -> bool:
         def unpack(file: Path) -> bool:
@@ -187,6 +197,9 @@ class Slots:
 
     @contextlib.contextmanager
     def _file(self) -> Iterator[Path]:
+        # The server may have gone on to write one for a request that was cancelled.
+        for left in self._model.workspace.folder.glob("*.slot"):
+            left.unlink()
         file = self._model.workspace.folder / f"{secrets.token_hex(8)}.slot"
         try:
             yield file
@@ -210,5 +223,5 @@ def _added(old: Request, new: Request) -> int | None:
 
 def _tokens_in(state: memoryview) -> list[int]:
     """A slot's file has a magic number, a version, a count and then its tokens, 32 bits each."""
-    end = 12 + 4 * int.from_bytes(state[8:12], "little")
-    return array("i", state[12:end].tobytes()).tolist() if end <= len(state) else []
+    end = _HEAD + 4 * int.from_bytes(state[8:_HEAD], "little")
+    return array("i", state[_HEAD:end].tobytes()).tolist() if end <= len(state) else []

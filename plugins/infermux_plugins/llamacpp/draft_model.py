@@ -8,6 +8,8 @@ from infermux_plugins.llamacpp.native import Llama
 
 # Drafting stops where the best token leads the next by less than this, in logits.
 _SURE = 1.0
+# When it has to start again, it is given only so many of a prompt's last tokens.
+_RECENT = 2048
 
 
 def sure_token(logits: NDArray[np.float32]) -> int | None:
@@ -21,6 +23,8 @@ class DraftModel:
         # What its cache holds, and how much of that it had when a recurrent state was set aside.
         self._tokens: list[int] = []
         self._backed_up = 0
+        # The tokens at the start of the prompt that it has not been given.
+        self._skipped = 0
         ours, theirs = small.tokenizer, large.tokenizer
         # Makers pad one vocabulary to different sizes.
         self._size = min(ours.vocabulary.size, theirs.vocabulary.size)
@@ -31,7 +35,10 @@ class DraftModel:
             raise InvalidModel(cause, "Set `draft` to a smaller model of the same family.")
 
     def propose(self, sequence: int, tokens: list[int], most: int) -> list[int]:
-        llama, keep = self._llama, self._rewind(tokens)
+        llama, keep = self._llama, self._rewind(tokens[self._skipped :])
+        if not keep or len(tokens) - self._skipped - keep > 2 * _RECENT:
+            self._skipped, keep = max(len(tokens) - _RECENT, 0), self._rewind([])
+        tokens = tokens[self._skipped :]
         # A long prompt is caught up with over several steps, so that none is slow.
         pending = tokens[keep : keep + llama.batch_size]
         drafts: list[int] = []
@@ -49,7 +56,7 @@ class DraftModel:
         return drafts
 
     def _rewind(self, tokens: list[int]) -> int:
-        llama, keep = self._llama, min(common_prefix(self._tokens, tokens), len(tokens) - 1)
+        llama, keep = self._llama, common_prefix(self._tokens, tokens[:-1])
         if keep and llama.can_resume(0, len(self._tokens), keep):
             llama.truncate(0, keep)
         elif 0 < self._backed_up <= keep:

@@ -118,7 +118,9 @@ def estimate(
             beside = Layer(fixed=beside.fixed + size, per_token=token)
             draft_buffers = max(scratch, 4 * settings.batch * metadata.vocabulary_size)
         else:
-            beside = Layer(fixed=beside.fixed + size + token * HEAD_CONTEXT)
+            beside = Layer(
+                fixed=beside.fixed + size + token * HEAD_CONTEXT, per_token=2 * HEAD_BATCH
+            )
             draft_buffers = HEAD_BATCH * (80 * metadata.hidden_size + metadata.vocabulary_size)
             host += 4 * metadata.hidden_size * HEAD_CONTEXT
     elif draft and settings.draft:

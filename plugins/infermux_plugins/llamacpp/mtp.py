@@ -42,7 +42,7 @@ class MtpHead:
         params.ctx_type, params.ctx_other = lib.LLAMA_CONTEXT_TYPE_MTP, llama.context
         if not self._shares_cache:
             params.n_ctx, params.n_seq_max = HEAD_CONTEXT, 1
-            params.n_batch = params.n_ubatch = HEAD_BATCH
+        params.n_batch = params.n_ubatch = max(HEAD_BATCH, params.n_seq_max)
         params.n_outputs_max = params.n_seq_max
         self._most_threads: int = params.n_threads
         self._batch: Any = None

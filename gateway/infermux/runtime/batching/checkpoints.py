@@ -8,7 +8,7 @@ import functools
 from collections.abc import Iterable
 
 from infermux.runtime.batching.decoder import Decoder
-from infermux.runtime.snapshots.store import ModelSnapshots, Snapshot
+from infermux.runtime.snapshots.store import SHORTEST_SNAPSHOT, ModelSnapshots, Snapshot
 
 # A template may write a prompt's last tokens differently once another turn follows them.
 _UNSETTLED = 16
@@ -36,7 +36,7 @@ class Checkpoints:
         if max(wanted, default=0) < len(tokens) - _UNSETTLED:
             wanted.add(max(len(tokens) - _UNSETTLED, start))
         made, planned = list(self.along(tokens)), []
-        for point in sorted(point for point in wanted if point >= start):
+        for point in sorted(point for point in wanted if point >= max(start, SHORTEST_SNAPSHOT)):
             # Right after an image, the last position is not the count of tokens.
             if point - latest(made, point) >= _LEAST_GAP and tokens[point - 1] >= 0:
                 made.append(point)
@@ -61,6 +61,11 @@ class Checkpoints:
         restored = bool(read and self._decoder.restore(sequence, read[0], checkpoint=True))
         self._decoder.truncate(sequence, len(tokens) * restored)
         return restored
+
+    def touch(self, tokens: list[int]) -> None:
+        """A snapshot of these is of little use without them, so they must last as long."""
+        for found in self.along(tokens).values():
+            self._store.touch(found)
 
     def flush(self) -> None:
         self._store.flush()

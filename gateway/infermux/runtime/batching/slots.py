@@ -202,9 +202,9 @@ class Slots(list[Slot]):
         fill = functools.partial(decoder.copy_state, slot.sequence)
         least = decoder.least_prefix(len(tokens))
         snapshots.save(tokens, least, decoder.state_size(slot.sequence), fill)
-        if least:
-            # With checkpoints, it does nearly all that they did.
-            snapshots.drop_earlier_turns(tokens)
+        if least and self._checkpoints:
+            self._checkpoints.touch(tokens)
+            snapshots.drop_earlier_turns(tokens, SHORTEST_SNAPSHOT)
 
 
 def _shared(held: list[int], prompt: list[int]) -> int:

@@ -26,6 +26,7 @@ from infermux.system.files import anonymous_pages
 SHORTEST_SNAPSHOT = 128
 # Of two snapshots that differ only in so many last tokens, one is enough.
 _ALIKE = 32
+_WORTH_A_FILE = 1024
 # A partial file that is this old has lost its writer.
 _ABANDONED_SECONDS = 3600
 _COPY_BYTES = 2**22
@@ -108,7 +109,7 @@ class Snapshots:
     def save(self, key: str, tokens: list[int], least: int, size: int, fill: files.Fill) -> None:
         with self._lock:
             if twin := next((s for s in self.of(key) if s.covers(tokens, least)), None):
-                self._touch(twin)
+                self.touch(twin)
                 return
             new = Snapshot(key, list(tokens), least, size, time.time())
             if size <= self._reserved.get(key, self._budget.memory):
@@ -124,7 +125,7 @@ class Snapshots:
             self._all.append(new)
 
     def read(self, snapshot: Snapshot) -> tuple[memoryview, Literal["memory", "disk"]] | None:
-        self._touch(snapshot)
+        self.touch(snapshot)
         if state := snapshot.state:
             return state, "memory"
         try:
@@ -150,7 +151,7 @@ class Snapshots:
                 if (state := snapshot.state) and not snapshot.path:
                     self._write(snapshot, functools.partial(_copy, state))
 
-    def _touch(self, snapshot: Snapshot) -> None:
+    def touch(self, snapshot: Snapshot) -> None:
         snapshot.used = time.time()
         if path := snapshot.path:
             with contextlib.suppress(OSError):
@@ -163,14 +164,19 @@ class Snapshots:
 
     def _trim_memory(self, key: str, room: int) -> None:
         """Make room in the memory that `key` draws on."""
+        now, shortest = time.time(), 0
         if key in self._reserved:
-            most, sharing = self._reserved[key], self.of(key)
+            # These are as large for a short prompt as for a long one, and save far less.
+            most, shortest = self._reserved[key], _WORTH_A_FILE
+            sharing = sorted(self.of(key), key=lambda s: (s.used - now) / len(s.tokens))
         else:
             most = self._budget.memory
             sharing = [s for s in self._all if s.key not in self._reserved]
-        held = sorted((s for s in sharing if s.state), key=lambda snapshot: snapshot.used)
+            sharing.sort(key=lambda snapshot: snapshot.used)
+        held = [snapshot for snapshot in sharing if snapshot.state]
         while held and sum(snapshot.size for snapshot in held) + room > most:
-            self.flush([oldest := held.pop(0)])
+            if len((oldest := held.pop(0)).tokens) >= shortest:
+                self.flush([oldest])
             oldest.state = None
         self._all = [snapshot for snapshot in self._all if snapshot.state or snapshot.path]
 
@@ -221,7 +227,7 @@ class ModelSnapshots:
 
     def __init__(self, store: Snapshots, key: str, *, enabled: bool, reserved: int = 0) -> None:
         self._store, self._key, self.enabled, self._reserved = store, key, enabled, reserved
-        self.read, self.discard = store.read, store.discard
+        self.read, self.discard, self.touch = store.read, store.discard, store.touch
 
     def all(self) -> Sequence[Snapshot]:
         """The latest first."""
@@ -233,11 +239,11 @@ class ModelSnapshots:
         if self.enabled and size:
             self._store.save(self._key, tokens, least, size, fill)
 
-    def drop_earlier_turns(self, tokens: list[int]) -> None:
-        """If `tokens` were just saved, drop the snapshots that have few tokens of their own."""
+    def drop_earlier_turns(self, tokens: list[int], own: int = 0) -> None:
+        """If `tokens` were just saved, drop the others that have at most `own` tokens besides."""
         if (saved := self.all()) and saved[0].tokens == tokens:
             for old in saved[1:]:
-                if len(old.tokens) - common_prefix(old.tokens, tokens) < SHORTEST_SNAPSHOT:
+                if len(old.tokens) - common_prefix(old.tokens, tokens) <= own:
                     self.discard(old)
 
     def flush(self) -> None:

@@ -19,17 +19,19 @@ class TestOpenVinoGguf(InProcessEngine, EngineConformance):
     def variant(cls):
         return {"engine": "openvino", "source": assets.SMOL, "context": 1024}
 
-    def test_the_gguf_is_converted_once(self, gateway, monkeypatch):
-        monkeypatch.setattr("infermux_plugins.openvino.graph._convert", pytest.fail)
-        gateway.http.post(
-            "/admin/unload", json={"model": gateway.http.get("/v1/models").json()["data"][0]["id"]}
-        ).raise_for_status()
-        assert "Paris" in text_of(gateway.chat(QUESTION, temperature=0, max_tokens=12))
-        assert list(cache_dir("openvino").glob("v1/*/*/openvino_model.bin"))
-
     def test_unseeded_replies_differ(self, gateway):
         replies = {text_of(gateway.chat(STORY, temperature=2, max_tokens=6)) for _ in range(3)}
         assert len(replies) > 1
+
+
+@pytest.mark.downloads
+def test_the_gguf_is_converted_once(monkeypatch):
+    with run_gateway({"models": {"m": TestOpenVinoGguf.variant()}}) as gateway:
+        gateway.chat(QUESTION, max_tokens=1).raise_for_status()
+        assert list(cache_dir("openvino").glob("v1/*/*/openvino_model.bin"))
+        monkeypatch.setattr("infermux_plugins.openvino.graph._convert", pytest.fail)
+        gateway.http.post("/admin/unload", json={"model": "m"}).raise_for_status()
+        assert "Paris" in text_of(gateway.chat(QUESTION, temperature=0, max_tokens=12))
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def drafts(gateway):
     return [gateway.metric("draft_tokens_total", outcome=o) for o in ("accepted", "rejected")]
 
 
-@pytest.mark.parametrize("fields", [{}, {"temperature": 0.8, "seed": 3, "frequency_penalty": 0.1}])
+@pytest.mark.parametrize("fields", [{}, {"temperature": 0.8, "seed": 1, "frequency_penalty": 0.1}])
 def test_speculation_changes_no_token(fields):
     prompt, fields = CODE, fields | {"max_tokens": 80}
     with serve(smol_f32()) as gateway:

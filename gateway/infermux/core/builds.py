@@ -25,6 +25,8 @@ class Build(Struct, frozen=True, kw_only=True):
     kinds: tuple[str, ...]
     conda: tuple[str, ...] = ()
     pip: tuple[str, ...] = ()
+    # Packages of plain Python that those depend on, and that are published without a wheel.
+    pip_sources: tuple[str, ...] = ()
     # Roughly the bytes that it takes on disk.
     size: int = 0
     # One of its programs, with arguments, that succeeds if it works on this machine.

@@ -55,7 +55,7 @@ def _install(build: Build, channel: str | None) -> Installation:
     if build.conda:
         conda.install(build.conda, new.folder, _downloads(build.engine), channel)
     else:
-        pip.install(build.pip, new.folder)
+        pip.install(build.pip, build.pip_sources, new.folder)
     check(new)
     (record := new.folder / "record.json").write_bytes(msgspec.json.encode(new))
     record.replace(record_of(build.engine))

@@ -1,4 +1,4 @@
-"""An environment of Python packages, from wheels alone and through pip's own settings."""
+"""An environment of Python packages, installed through pip's own settings."""
 
 import os
 import subprocess
@@ -10,9 +10,17 @@ from infermux.core.errors import DownloadFailed
 from infermux.core.telemetry import NO_TELEMETRY
 from infermux.system.processes import venv_program
 
+_NO_NETWORK = (
+    "Check the network, and run this again. For a mirror, set PIP_INDEX_URL; with no network, set"
+    " PIP_NO_INDEX=1, and PIP_FIND_LINKS to a folder of wheels."
+)
 
-def install(requirements: Sequence[str], folder: Path) -> None:
-    """pip shows its own progress, and checks each wheel against its index's hash. Blocks."""
+
+def install(requirements: Sequence[str], sources: Sequence[str], folder: Path) -> None:
+    """All but `sources` must be wheels, so that nothing compiles. Blocks.
+
+    pip shows its own progress, and checks each file against its index's hash.
+    """
 
     def run(*command: str, remedy: str) -> None:
         # With these, pip would take the gateway's packages for the new environment's.
@@ -22,9 +30,8 @@ def install(requirements: Sequence[str], folder: Path) -> None:
             raise DownloadFailed(f"`python -m {command[2]}` failed, as it says above.", remedy)
 
     run(sys.executable, "-m", "venv", str(folder), remedy="On Debian, install python3-venv.")
-    run(
-        *(str(venv_program(folder, "python")), "-m", "pip", "install", "--no-input"),
-        *("--disable-pip-version-check", "--only-binary", ":all:", *requirements),
-        remedy="Check the network, and run this again. For a mirror, set PIP_INDEX_URL; with no"
-        " network, set PIP_NO_INDEX=1, and PIP_FIND_LINKS to a folder of wheels.",
-    )
+    python = str(venv_program(folder, "python"))
+    pip = (python, "-m", "pip", "install", "--no-input", "--disable-pip-version-check")
+    if sources:
+        run(*pip, "--no-deps", "--use-pep517", *sources, remedy=_NO_NETWORK)
+    run(*pip, "--only-binary", ":all:", *requirements, remedy=_NO_NETWORK)

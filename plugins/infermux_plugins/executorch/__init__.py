@@ -62,6 +62,7 @@ class ExecuTorchEngine(Engine):
                 label="ExecuTorch 1.4.1",
                 kinds=self.device_kinds,
                 pip=(_PACKAGE, "torch==2.13.0"),
+                pip_sources=("antlr4-python3-runtime==4.9.3",),
                 size=6 * 2**30,
                 check=("python", "-c", f"import {_MODULE}"),
             )

@@ -39,7 +39,7 @@ SERVERS = {
     "Ollama": (peers.ollama, {"OLLAMA_NUM_PARALLEL": "1"}),
     "Ollama, tuned": (peers.ollama, {"OLLAMA_NUM_PARALLEL": "4", "OLLAMA_FLASH_ATTENTION": "1"}),
     "llama-server": (peers.llama_server,),
-    "llama-server, tuned": (peers.llama_server, "--flash-attn", "off", *NGRAMS),
+    "llama-server, tuned": (peers.llama_server, *NGRAMS),
 }
 GREEDY, USUAL = {"temperature": 0}, {"temperature": 0.7, "top_p": 0.95, "seed": 1}
 # llama-server closes a connection after a stream, without saying so.

@@ -61,6 +61,7 @@ bench: $(VENV)/.dev llamacpp
 	$(BIN)/python -m benchmarks.hybrid
 	$(BIN)/python -m benchmarks.sampler
 	$(BIN)/python -m benchmarks.gateway
+	$(BIN)/python -m benchmarks.priorities
 	$(BIN)/python -m benchmarks.responsiveness
 	$(BIN)/python -m benchmarks.scheduling
 	$(BIN)/python -m benchmarks.memory

@@ -131,7 +131,7 @@ def llama_server(folder, port, model, *flags):
     return command, {"LLAMA_CACHE": str(folder)}
 
 
-def _ollama_env(home, port):
+def ollama_env(home, port):
     return {
         "HOME": str(home),
         "OLLAMA_HOST": f"127.0.0.1:{port}",
@@ -145,7 +145,7 @@ def ollama(folder, port, model, settings):
     program = installed("ollama") / "ollama"
 
     def serve(_, port, home):
-        return [program, "serve"], _ollama_env(home, port) | settings
+        return [program, "serve"], ollama_env(home, port) | settings
 
     def make(home):
         """Ollama would keep one file loaded under both names, so the second differs in a byte."""
@@ -157,7 +157,7 @@ def ollama(folder, port, model, settings):
             ):
                 (folder / "m.gguf").write_bytes(data)
                 (folder / "Modelfile").write_text(f"FROM {folder / 'm.gguf'}\n")
-                env = _ollama_env(home, server.url.rpartition(":")[2])
+                env = ollama_env(home, server.url.rpartition(":")[2])
                 assets.run(program, "create", name, "-f", folder / "Modelfile", env=env)
 
     return serve(folder, port, assets.cached(f"peer-ollama-{model.stem}", make))

@@ -13,6 +13,7 @@ import sys
 import threading
 import wave
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from typing import get_args
 from urllib.parse import urlsplit
 
@@ -112,6 +113,13 @@ def config_file(folder, models, **tables):
     lines = (f"{key} = {written(value)}\n" for key, value in {"models": models, **tables}.items())
     (folder / "config.toml").write_text("".join(lines))
     return folder / "config.toml"
+
+
+def echo_server(port="{port}"):
+    """A model whose server is tests/servers/echo.py."""
+    command = [sys.executable, str(Path(__file__).parent / "servers/echo.py"), str(port)]
+    options = {"command": command, "ready_path": "none"}
+    return {"engine": "command", "memory": "50MiB", "options": options}
 
 
 def alive(pid):

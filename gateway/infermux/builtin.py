@@ -1,7 +1,9 @@
 """The core's own operations, dialects, tool syntaxes and formats, as a plugin like any other."""
 
 from infermux.api.dialects.chat import CHAT
+from infermux.api.dialects.editors import EDITORS
 from infermux.api.dialects.messages import MESSAGES
+from infermux.api.dialects.ollama import OLLAMA
 from infermux.api.dialects.responses import responses_dialect
 from infermux.api.dialects.tasks.embeddings import EMBED
 from infermux.api.dialects.tasks.rerank import RERANK
@@ -37,7 +39,7 @@ def infermux_operations() -> list[OperationSpec]:
 
 @hookimpl
 def infermux_dialects() -> list[Dialect]:
-    return [CHAT, responses_dialect(), MESSAGES]
+    return [CHAT, responses_dialect(), MESSAGES, OLLAMA, EDITORS]
 
 
 @hookimpl

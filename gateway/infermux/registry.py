@@ -28,7 +28,10 @@ _ENGINE_MEMBERS = (
 )
 _PATH = re.compile(r"(/\w[\w.:-]*)+", re.ASCII)
 # Access control treats most of these apart, and asks for no key at some.
-_OWN_PATHS = re.compile(r"/admin.*|/(ui|health|ready|metrics|schema|v1/models)(/.*)?")
+_OWN_PATHS = re.compile(
+    r"/admin.*|/(ui|health|ready|metrics|schema|upstream|v1/models)(/.*)?"
+    r"|/api/(version|tags|ps|show|pull|create|copy|delete|blobs)"
+)
 
 
 class Plugins:
@@ -66,7 +69,8 @@ class Plugins:
 
     def dialect_at(self, path: str) -> Dialect | None:
         """Whose route this is, or lies below. An operation's own routes have no dialect."""
-        if not (above := [own for own in self.endpoints if f"{path}/".startswith(f"{own}/")]):
+        known = (*self.endpoints, *self._dialects_by_path)
+        if not (above := [own for own in known if f"{path}/".startswith(f"{own}/")]):
             return None
         return self._dialects_by_path.get(max(above, key=len))
 
@@ -110,6 +114,7 @@ class Plugins:
         self.operations |= {operation.name: operation for operation in operations}
         self.dialects |= {dialect.name: dialect for dialect in dialects}
         self._dialects_by_path |= {e.path: each for each in dialects for e in each.endpoints}
+        self._dialects_by_path |= {each.root: each for each in dialects if each.root}
         self.endpoints |= {endpoint.path: endpoint for endpoint in endpoints}
         self.tool_syntaxes = (*syntaxes, *self.tool_syntaxes)
         self.formats += formats

@@ -33,7 +33,9 @@ class Server(uvicorn.Server):
                 http=functools.partial(CorkedConnection, lambda: self.gateway.config.limits),  # type: ignore[arg-type]
                 ssl_certfile=config.server.tls_cert,
                 ssl_keyfile=config.server.tls_key,
-                ws="none",
+                ws="websockets-sansio",
+                ws_max_size=int(config.limits.body),
+                ws_per_message_deflate=False,
                 lifespan="on",
                 log_config=None,
                 log_level="critical",

@@ -1,5 +1,6 @@
 """The `command` engine: any OpenAI-style server, started on demand."""
 
+import socket
 from typing import Annotated, get_args
 
 from msgspec import Meta
@@ -7,6 +8,7 @@ from msgspec import Meta
 from infermux.sdk import (
     Capabilities,
     Engine,
+    EngineFailed,
     Feature,
     InvalidModel,
     Launch,
@@ -28,7 +30,12 @@ class Options(ServerOptions, frozen=True, kw_only=True):
     command: Annotated[tuple[str, ...], Meta(min_length=1)]
     model: str | None = None
     base_path: UrlPath = "/v1"
-    ready_path: UrlPath | None = None
+    ready_path: Annotated[str, Meta(pattern=r"^(/[!-~]*|none)?\Z")] | None = None
+    port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+
+    def __repr__(self) -> str:
+        """This names stored measurements, so an option that is unset adds nothing."""
+        return super().__repr__().replace(", port=None)", ")")
 
 
 class CommandEngine(ServerEngine):
@@ -38,10 +45,10 @@ class CommandEngine(ServerEngine):
 
     async def inspect(self, variant: Variant) -> Capabilities:
         self.program(variant)
-        if not (_mentions(variant, "{port}") or _mentions(variant, "{socket}")):
+        if not (_on_port(variant) or _mentions(variant, "{socket}")):
             raise InvalidModel(
                 "The command doesn't say where the server is to listen.",
-                "Put {port} or {socket} in `options.command`, or in `env`.",
+                "Put {port} or {socket} in `options.command` or `env`, or set `options.port`.",
             )
         return Capabilities(
             operations=frozenset([variant.task] if variant.task else get_args(Operation)),
@@ -56,14 +63,34 @@ class CommandEngine(ServerEngine):
     async def launch(self, variant: Variant, placement: Placement, workspace: Workspace) -> Launch:
         options: Options = variant.options
         base = options.base_path.rstrip("/")
-        listen = options.listen or ("port" if _mentions(variant, "{port}") else "socket")
+        listen = options.listen or ("port" if _on_port(variant) else "socket")
+        if options.port:
+            workspace.port = _free(options.port)
         return Launch(
             env=device_masks(placement.devices),
             model=options.model or variant.model,
             on_socket=listen == "socket",
             base_path=base,
-            ready_path=options.ready_path or f"{base}/models",
+            ready_path=""
+            if options.ready_path == "none"
+            else options.ready_path or f"{base}/models",
         )
+
+
+def _free(port: int) -> int:
+    """Whatever already had the port would be taken for this server."""
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        raise EngineFailed(
+            f"Port {port} is not free ({error.strerror}).",
+            "Stop what has it, or give each model an `options.port` of its own.",
+        ) from None
+    return port
+
+
+def _on_port(variant: Variant) -> bool:
+    return bool(variant.options.port) or _mentions(variant, "{port}")
 
 
 def _mentions(variant: Variant, placeholder: str) -> bool:

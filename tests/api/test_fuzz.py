@@ -74,6 +74,11 @@ ANTHROPIC = {
     "max_tokens": 99,
     **SAMPLING,
 }
+OLLAMA = {
+    "stream": False,
+    "keep_alive": "5m",
+    "options": {"seed": 1, "top_k": 5, "num_predict": 99},
+}
 VALID = {
     CHAT: {
         "messages": [
@@ -122,9 +127,42 @@ VALID = {
     "/v1/completions": {"prompt": ["a", [1, 2]], "echo": False, "n": 2, "stop": "a", **SAMPLING},
     "/v1/embeddings": {"input": ["a", [1]], "dimensions": 2, "encoding_format": "base64"},
     "/v1/rerank": {"query": "a", "documents": ["a", {"text": "b"}], "top_n": 1},
+    "/api/chat": {
+        "messages": [
+            say("user", "Hi", images=[URL[22:]]),
+            say(
+                "assistant",
+                "",
+                thinking="Hm.",
+                tool_calls=[{"function": {"name": "read", "arguments": {}}}],
+            ),
+            say("tool", "Text.", tool_name="read"),
+        ],
+        "tools": [function("read", SCHEMA)],
+        "think": "low",
+        **OLLAMA,
+    },
+    "/api/generate": {"prompt": "a", "system": "b", "context": [1], "format": "", **OLLAMA},
+    "/api/embed": {"input": ["a", ""], "dimensions": 2, "truncate": True, "keep_alive": 9},
+    "/api/embeddings": {"prompt": "a"},
+    "/api/show": {},
+    "/tokenize": {"content": "a", "add_special": True, "with_pieces": True},
+    "/detokenize": {"tokens": [1, 200]},
     "/admin/load": {"variant": None},
     "/admin/unload": {"variant": None},
     "/admin/explain": {},
+}
+# This gateway has no config file to change, and no model that fills in the middle.
+REFUSED = {
+    "/api/pull": {"name": "a", "stream": False},
+    "/api/create": {"from": "raw", "system": "a", "parameters": {"stop": ["a"], "top_k": 1}},
+    "/api/copy": {"source": "raw", "destination": "a"},
+    "/infill": {
+        "input_prefix": "a",
+        "input_suffix": "b",
+        "input_extra": [{"text": "c"}],
+        "n_predict": 1,
+    },
 }
 CHUNK = {
     "choices": [
@@ -242,12 +280,13 @@ def assert_sound(response):
         assert "engine_failed" not in response.text
         assert "internal_error" not in response.text
     else:
-        assert response.json()["error"]["message"]
+        error = response.json()["error"]
+        assert error if response.url.path.startswith("/api/") else error["message"]
 
 
 def body_for(path):
-    simple = path in ("/v1/embeddings", "/v1/rerank") or path.startswith("/admin")
-    return VALID[path] | {"model": "scripted" if simple else "raw"}
+    simple = "embed" in path or "rerank" in path or path.startswith("/admin")
+    return (VALID | REFUSED)[path] | {"model": "scripted" if simple else "raw"}
 
 
 @pytest.mark.parametrize("path", VALID)
@@ -261,15 +300,15 @@ def test_the_bodies_are_valid_to_begin_with(gateway, path):
 def test_every_route_with_a_body_is_covered(gateway):
     paths = gateway.http.get("/schema").json()["paths"]
     taking = {path for path, item in paths.items() if "requestBody" in item.get("post", ())}
-    assert taking == {*VALID, AUDIO}
+    assert taking == {*VALID, *REFUSED, AUDIO}
 
 
-@pytest.mark.parametrize("path", VALID)
+@pytest.mark.parametrize("path", VALID | REFUSED)
 @examples(50)
 @given(data=st.data(), stream=st.booleans())
 @pytest.mark.downloads
 def test_request_bodies(gateway, path, data, stream):
-    valid = body_for(path) | ({"stream": stream} if "stream" in VALID[path] else {})
+    valid = body_for(path) | ({"stream": stream} if "stream" in body_for(path) else {})
     assert_sound(gateway.http.post(path, content=json.dumps(data.draw(mutated(valid)))))
 
 

@@ -25,6 +25,7 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 WHISPER = "openai/whisper-tiny"
+OPEN_WEBUI = "open-webui==0.12.4"
 HERMES = "hermes-agent==0.19.0"
 NPM_AGENTS = (
     "@anthropic-ai/claude-code@2.1.358",
@@ -222,32 +223,64 @@ def vllm_env():
     return folder / "bin"
 
 
-def agents():
-    """A PATH with the six coding agents on it, and the Node that five of them need."""
-
-    def make_node(folder):
+def node():
+    def make(folder):
         run("micromamba", "create", "-y", "-p", folder, "-c", "conda-forge", "nodejs=24")
 
+    return cached("node-24", make) / "bin"
+
+
+def from_npm(name, *packages):
+    def make(folder):
+        path = {"PATH": f"{node()}{os.pathsep}{os.environ['PATH']}"}
+        flags = "--no-audit", "--no-fund", "--prefix", folder
+        run(node() / "npm", "install", *flags, *packages, env=path)
+
+    return cached(name, make)
+
+
+def from_pip(name, *arguments):
     def make(folder):
         run(sys.executable, "-m", "venv", folder)
-        run(folder / "bin/pip", "install", HERMES)
-        path = {"PATH": f"{node}{os.pathsep}{os.environ['PATH']}"}
-        run(
-            node / "npm",
-            "install",
-            "--no-audit",
-            "--no-fund",
-            *NPM_AGENTS,
-            "--prefix",
-            folder,
-            env=path,
-        )
+        run(folder / "bin/pip", "install", "--no-compile", *arguments)
 
-    node = cached("node-24", make_node) / "bin"
-    folder = cached("agents-1", make)
-    return os.pathsep.join(
-        map(str, (folder / "node_modules/.bin", folder / "bin", node, os.defpath))
-    )
+    return cached(name, make) / "bin"
+
+
+def agents():
+    """A PATH with the six coding agents on it, and the Node that five of them need."""
+    folders = from_npm("agents-npm-1", *NPM_AGENTS) / "node_modules/.bin", hermes(), node()
+    return os.pathsep.join(map(str, (*folders, os.defpath)))
+
+
+def ollama_js():
+    return from_npm("ollama-js-1", "ollama@0.6")
+
+
+def langchain():
+    return from_pip("langchain-1", "langchain-ollama==1.2.0")
+
+
+def open_webui():
+    """Without the libraries of its own embedding and speech models, which it imports on use."""
+    folder = from_pip("open-webui-1", "--no-deps", OPEN_WEBUI)
+
+    def make(done):
+        script = (
+            "from importlib.metadata import requires; print(*requires('open-webui'), sep='\\n')"
+        )
+        listed = run(folder / "python", "-c", script).splitlines()
+        left_out = ("extra ==", "sentence-transformers", "accelerate", "faster-whisper", "torch")
+        wanted = (line for line in listed if not any(word in line for word in left_out))
+        run(folder / "pip", "install", "--no-compile", *wanted)
+        done.mkdir()
+
+    cached("open-webui-1-needs", make)
+    return folder
+
+
+def hermes():
+    return from_pip("hermes-1", HERMES)
 
 
 def llama_server():

@@ -3,6 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+from benchmarks import peers
 from tests import assets
 from tests.assets import programs
 
@@ -19,6 +20,7 @@ MODELS = (
 PROGRAMS = (
     *(assets.llama_server, programs.compose, programs.kubernetes),
     *(programs.chromium, programs.systemd_analyze, programs.prometheus),
+    *(assets.ollama_js, assets.langchain, lambda: peers.installed("ollama")),
 )
 
 with ThreadPoolExecutor() as pool:

@@ -42,9 +42,10 @@ def test_init_finds_other_programs_models_and_writes_a_config_that_works(tmp_pat
     (home / "hub" / repo.name).symlink_to(repo)
     env = {"HOME": str(home), "XDG_CONFIG_HOME": str(home), "HF_HUB_CACHE": str(home / "hub")}
 
-    assert "with 4 of the 5 models" in infermux("init", mine, env=env).stdout
+    assert "with 4 of the 6 models" in infermux("init", mine, env=env).stdout
     path = home / "infermux/config.toml"
     assert "no weights" in path.read_text()
+    assert '# [models."smol.lm:junk"]' in path.read_text()
     assert f'source = "{assets.SMOL}"' in path.read_text()
     path.write_text(path.read_text() + "\n[snapshots]\ndisk = 0\n")
     with run_gateway(path) as gateway:

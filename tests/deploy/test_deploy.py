@@ -78,6 +78,18 @@ def test_the_dockerfile_copies_only_what_the_builder_is_sent():
     assert all((ROOT / name).exists() for name in sent)
 
 
+def test_systemd_for_one_user(tmp_path):
+    program, environment = programs.systemd_analyze()
+    text = (DEPLOY / "systemd/user/infermux.service").read_text()
+    (unit := tmp_path / "infermux.service").write_text(
+        text.replace("%h/.local/bin/infermux", sys.executable)
+    )
+    command = program, "verify", "--user", "--man=no", "--recursive-errors=no", unit
+    environment |= {"XDG_RUNTIME_DIR": str(tmp_path)}
+    checked = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (checked.returncode, checked.stderr) == (0, "")
+
+
 def test_systemd(tmp_path):
     program, environment = programs.systemd_analyze()
     units = [shutil.copy(unit, tmp_path) for unit in DEPLOY.glob("systemd/*.service")]

@@ -1,6 +1,5 @@
 """Six real coding agents, started by `infermux launch`, with nothing but loopback to reach."""
 
-import os
 import shlex
 import subprocess
 import sys
@@ -10,6 +9,7 @@ import pytest
 
 from infermux.testing import run_gateway
 from tests import assets
+from tests.heavy.namespace import offline
 from tests.servers.raw import RawEngine, raw_variant
 
 KEY, SECRET = "agent-key", "purple-walrus-42"
@@ -55,17 +55,7 @@ def launch(gateway, folder, agent, prompt, *more):
 
 @pytest.fixture
 def alone(request):
-    """Runs the test again in a network namespace. True in there, where the test has its work."""
-    if os.environ.get("INFERMUX_TEST_ALONE"):
-        return True
-    assets.agents(), assets.smol_gguf(), assets.llama_cpp_source()
-    loopback = "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, "
-    loopback += "struct.pack('16sH22x', b'lo', 1))"
-    script = f'"$0" -c "{loopback}" && exec "$0" -m pytest -q -p no:cacheprovider "$1"'
-    command = ["unshare", "--net", *(["--map-root-user"] * bool(os.getuid())), "sh", "-c", script]
-    env = {"INFERMUX_TEST_ALONE": "1", "INFERMUX_TEST_CACHE": str(assets.CACHE)}
-    assert "1 passed" in assets.run(*command, sys.executable, request.node.nodeid, env=env)
-    return False
+    return offline(request, assets.agents, assets.smol_gguf, assets.llama_cpp_source)
 
 
 @pytest.mark.parametrize("agent", RECIPES)
@@ -108,3 +98,21 @@ def test_pi_on_a_real_model(tmp_path, alone):
         assert gateway.metric("tokens_total", kind="prompt") > 1000
     assert done.stdout.strip()
     assert "needs a window of" in done.stderr
+
+
+def test_hermes_finds_the_window_that_is_served(tmp_path, alone):
+    """It takes a server that answers /api/tags for Ollama, and then asks in Ollama's way."""
+    if not alone:
+        return
+    script = """
+import sys
+from agent import model_metadata as m
+url = sys.argv[1]
+print(m.detect_local_server_type(url), m.get_model_context_length("m", base_url=url))
+print(m.query_ollama_num_ctx("m", url))
+"""
+    variant = raw_variant(tmp_path, "{{ messages }}", context=500_000) | {"context": 77_000}
+    with run_gateway({"models": {"m": variant}}, [RawEngine(str)]) as gateway:
+        command = assets.hermes() / "python", "-c", script, f"{gateway.url}/v1"
+        found = assets.run(*command, env=QUIET | {"HOME": str(tmp_path)})
+    assert found.split()[-3:] == ["ollama", "77000", "77000"]

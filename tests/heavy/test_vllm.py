@@ -12,6 +12,7 @@ import psutil
 from infermux.testing import run_gateway
 from infermux.testing.conformance import EngineConformance
 from tests import assets
+from tests.assets.adapters import peft_adapter
 from tests.support import QUESTION, OfficialClient, alive, error_of, free_port, instances, text_of
 
 GREEDY = {"temperature": 0, "max_tokens": 12}
@@ -34,6 +35,23 @@ class TestVllm(OfficialClient, EngineConformance):
     @classmethod
     def variant(cls):
         return vllm() | {"context": 1024}
+
+
+def test_an_adapter_changes_only_its_own_name(tmp_path):
+    def first(name):
+        body = {"model": name, "prompt": "1, 2, 3, " * 50, "max_tokens": 1, "logprobs": 0}
+        reply = gateway.http.post("/v1/completions", json=body | {"temperature": 0})
+        return reply.raise_for_status().json()["choices"][0]["logprobs"]["token_logprobs"][0]
+
+    tuned = {"from": "m", "adapter": peft_adapter(tmp_path / "lora", 1)}
+    models = {"m": vllm(dtype="bfloat16") | {"context": 1024}, "tuned": tuned}
+    models["wrong"] = {"from": "m", "adapter": str(tmp_path)}
+    with run_gateway({"models": models}) as gateway:
+        base, adapted, again = map(first, ("m", "tuned", "m"))
+        assert abs(again - base) < 0.05 < abs(adapted - base)
+        assert "not a PEFT" in error_of(gateway.chat(model="wrong"), 400, "invalid_request")
+        tokens = gateway.http.post("/tokenize", json={"model": "m", "content": "a b"}).json()
+        assert (len(tokens["tokens"]), list(instances(gateway))) == (2, ["m"])
 
 
 def test_it_makes_room_for_an_in_process_model_and_comes_back():

@@ -9,9 +9,13 @@ from litestar.exceptions import HTTPException
 from litestar.types import Message, Scope
 
 from infermux.api.http.access import Access
+from infermux.api.http.body import BodyBudget
 from infermux.api.http.errors import error_reply
+from infermux.api.http.upstream import Upstreams
 from infermux.api.routes.admin import admin_routes
 from infermux.api.routes.inference import inference_routes
+from infermux.api.routes.ollama.changes import ollama_changes
+from infermux.api.routes.ollama.listings import ollama_routes
 from infermux.api.routes.public import public_routes
 from infermux.config.schema import Config
 from infermux.core.errors import (
@@ -30,10 +34,12 @@ log = structlog.get_logger()
 
 
 def create_app(config: Config, plugins: Plugins) -> Litestar:
-    gateway = Gateway(config, plugins)
+    gateway, bodies = Gateway(config, plugins), BodyBudget()
     app = Litestar(
         [
-            *inference_routes(gateway),
+            *inference_routes(gateway, bodies),
+            *ollama_routes(gateway),
+            *ollama_changes(gateway),
             *public_routes(gateway),
             admin_routes(gateway),
             *dashboard_routes(),
@@ -46,7 +52,7 @@ def create_app(config: Config, plugins: Plugins) -> Litestar:
         logging_config=None,
     )
     # Litestar's own middleware would not see a request that matches no route.
-    app.asgi_handler = Access(app.asgi_handler, gateway)
+    app.asgi_handler = Access(Upstreams(app.asgi_handler, gateway, bodies), gateway)
     return app
 
 

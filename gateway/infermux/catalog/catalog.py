@@ -53,7 +53,8 @@ class Catalog:
         A wrong one changes nothing.
         """
         config, best_kinds = tuned(self.remotes.merged(written), self._plugins)
-        resolvers = self._resolvers(config)
+        names = Names(config)
+        resolvers = self._resolvers(config, names)
         old, self.models = self.models, {}
         for name, group in resolvers.items():
             # Variants are matched by what they are, since an unnamed one's name is its position.
@@ -66,10 +67,19 @@ class Catalog:
         self.written, self.config = written, config
         # The kind of device that was measured to be fastest, by model and variant.
         self.best_kinds = best_kinds
-        self.names = Names(config)
+        self.names = names
+
+    def check(self, written: Config) -> None:
+        """Raise for a config that `configure` would refuse."""
+        config = self.remotes.merged(written)
+        self._resolvers(config, Names(config))
 
     def entries(self) -> list[CatalogEntry]:
         return list(itertools.chain(*self.models.values()))
+
+    def routes(self, caller: Caller) -> list[Route]:
+        """The models and presets that a caller may use."""
+        return [route for name, route in self.names.routes.items() if caller.may_use(name)]
 
     def route(self, asked: str, caller: Caller) -> Route:
         """Where this name leads, if the caller may use it."""
@@ -77,11 +87,12 @@ class Catalog:
             return self.names.find(asked)
         # The answer doesn't show whether there is such a model.
         with contextlib.suppress(ModelNotFound, InvalidRequest):
-            if caller.may_use((route := self.names.find(asked)).model):
+            if caller.may_use((route := self.names.find(asked)).name):
                 return route
         raise Forbidden(
             f"This key may not use {quote(asked)}.",
-            did_you_mean(asked, filter(caller.may_use, self.models)) or "Add it to its `models`.",
+            did_you_mean(asked, filter(caller.may_use, self.names.routes))
+            or "Add it to its `models`.",
             param="model",
         )
 
@@ -95,7 +106,7 @@ class Catalog:
             did_you_mean(variant or "", (entry.name for entry in entries)),
         )
 
-    def _resolvers(self, config: Config) -> dict[str, list[Resolver]]:
+    def _resolvers(self, config: Config, names: Names) -> dict[str, list[Resolver]]:
         """One for each variant. Checks all that can be checked without touching a source."""
         plugins, found = self._plugins, {name: list[Resolver]() for name in config.models}
         try:
@@ -105,9 +116,12 @@ class Catalog:
                     key = child_key("devices", device)
                     raise key_error(key, "no device is of this kind.", did_you_mean(kind, kinds))
             for name, model in config.models.items():
+                adapters = names.adapters_of(name) if config.presets else ()
                 for key, variant in model.variants.items():
                     candidates = candidates_for(variant, key, config.base, plugins, self._devices)
-                    found[name].append(Resolver(name, variant, candidates, plugins, self._has_card))
+                    found[name].append(
+                        Resolver(name, variant, candidates, plugins, self._has_card, adapters)
+                    )
         except ConfigError as error:
             raise ConfigError(f"{config.origin}: {error.cause}", error.remedy) from None
         return found
@@ -115,7 +129,7 @@ class Catalog:
     def _adopt(self, resolver: Resolver, loose: list[CatalogEntry]) -> CatalogEntry:
         """Take from `loose` the entry that is for the same variant, or else make a new one."""
         config = resolver.config
-        if not (same := [entry for entry in loose if entry.same_instance(config)]):
+        if not (same := [entry for entry in loose if entry.same_instance(resolver)]):
             return CatalogEntry(next(self._ids), resolver)
         entry = min(same, key=lambda entry: entry.name != config.name)
         loose.remove(entry)

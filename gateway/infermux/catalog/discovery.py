@@ -30,11 +30,14 @@ class Remotes:
         """`config`, with a variant for each discovered model after any that it already has."""
         models = dict(config.models)
         owners = {word.casefold(): n for n, m in models.items() for word in (*m.aliases, n)}
+        presets = {word.casefold() for n, p in config.presets.items() for word in (*p.aliases, n)}
         for name, remote in config.remotes.items():
             self._lister(config, name)
             for theirs in self._listed.get((name, remote.source), ()):
                 if any(fnmatch.fnmatch(theirs.casefold(), p.casefold()) for p in remote.only):
                     public = remote.prefix + theirs
+                    if public.casefold() in presets:
+                        continue
                     public = owners.setdefault(public.casefold(), public)
                     empty = ModelConfig(aliases=(), preload=False, variants={}, discovered=True)
                     model = models.get(public, empty)

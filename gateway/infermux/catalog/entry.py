@@ -12,6 +12,7 @@ from infermux.config.schema import VariantConfig
 from infermux.core.backoff import Backoff
 from infermux.core.engine import Variant, VariantId
 from infermux.core.errors import InfermuxError, InvalidModel, quote
+from infermux.prompting.infill import InfillTokens
 from infermux.weights.sources.progress import Progress
 
 # An inspection that fails slowly, as one in a child process does, is not repeated for a while.
@@ -41,6 +42,8 @@ class CatalogEntry:
         self.lost = False
         # Instances that died, and have not been replaced.
         self.deaths = 0
+        # What its server's tokenizer has for filling in the middle, once that has been asked.
+        self.infill_tokens: InfillTokens | None = None
         self._paused_until = 0.0
         self._work: dict[bool, asyncio.Task[Variant | None]] = {}
 
@@ -64,10 +67,11 @@ class CatalogEntry:
     def is_cooling(self, now: float) -> bool:
         return self.cooling is not None and now < self.cooling.until
 
-    def same_instance(self, config: VariantConfig) -> bool:
-        """Whether an instance loaded for this variant would do for `config` too."""
-        ours = self.config
-        return structs.replace(config, **{key: getattr(ours, key) for key in _LIVE_KEYS}) == ours
+    def same_instance(self, other: Resolver) -> bool:
+        """Whether an instance loaded for this variant would do for the other too."""
+        live = {key: getattr(self.config, key) for key in _LIVE_KEYS}
+        alike = structs.replace(other.config, **live) == self.config
+        return alike and set(other.adapters) <= set(self.resolver.adapters)
 
     async def resolve_local(self) -> Variant | None:
         """Resolve the variant if that takes no download or conversion. A failure sets `problem`."""
@@ -105,5 +109,5 @@ class CatalogEntry:
             self.problem = InvalidModel(cause, "Fetch them again, and see the gateway's log.")
             raise self.problem.fresh() from None
         if variant:
-            self.variant, self.problem = variant, None
+            self.variant, self.problem, self.infill_tokens = variant, None, None
         return variant

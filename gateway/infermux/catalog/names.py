@@ -3,22 +3,38 @@
 import fnmatch
 import re
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from infermux.config.presets import spellings
 from infermux.config.schema import Config
 from infermux.core.errors import InvalidRequest, ModelNotFound, did_you_mean, quote
-from infermux.core.request import Priority, Sampling
+from infermux.core.request import Defaults, Message, Request, Text
 
 LONGEST_NAME = 1024
 
 
-class Route(Struct, frozen=True):
+class Route(Struct, frozen=True, kw_only=True):
     """Where a name leads, and what it brings to a request."""
 
+    # A preset's name, or else the model's.
+    name: str
     model: str
+    aliases: tuple[str, ...] = ()
+    system: str | None = None
     # They come after the request's own settings, and before its variant's.
-    defaults: Sampling | None = None
-    priority: Priority = "normal"
+    defaults: Defaults | None = None
+    adapter: str | None = None
+
+    def applied(self, request: Request) -> Request:
+        if self.defaults:
+            request = self.defaults.under(request)
+        if self.adapter:
+            request = structs.replace(request, adapter=self.adapter)
+        messages = request.messages
+        if self.system and messages and all(message.role != "system" for message in messages):
+            system = Message("system", (Text(self.system),))
+            request = structs.replace(request, messages=(system, *messages))
+        return request
 
 
 class Names:
@@ -29,17 +45,31 @@ class Names:
         self._default = config.server.default_model
         if self._default is None and len(models) == 1:
             self._default = next(iter(models))
-        self._public = list(models)
-        routes = {name: Route(name) for name in models}
+        # Every model and preset, by its own name.
+        self.routes = routes = {
+            name: Route(name=name, model=name, aliases=model.aliases, system=model.system)
+            for name, model in models.items()
+        }
         self._exact = {name.casefold(): route for name, route in routes.items()}
+        for name, preset in config.presets.items():
+            if base := routes.get(preset.model) or self._named(preset.model):
+                routes[name] = self._exact[name.casefold()] = Route(
+                    name=name,
+                    model=base.model,
+                    aliases=preset.aliases,
+                    system=base.system if preset.system is None else preset.system,
+                    defaults=preset.defaults,
+                    adapter=preset.adapter,
+                )
+        self._public = list(routes)
         self._globs: list[tuple[re.Pattern[str], Route]] = []
-        for name, model in models.items():
-            for alias in model.aliases:
-                self._exact.setdefault(alias.casefold(), routes[name])
+        for route in routes.values():
+            for alias in route.aliases:
+                self._exact.setdefault(alias.casefold(), route)
                 if re.search(r"[*?]", alias):
                     # Brackets are part of names such as "sonnet[1m]", not sets of characters.
                     pattern = fnmatch.translate(alias.casefold().replace("[", "[[]"))
-                    self._globs.append((re.compile(pattern), routes[name]))
+                    self._globs.append((re.compile(pattern), route))
                 else:
                     self._public.append(alias)
         for name, model in models.items():
@@ -49,8 +79,12 @@ class Names:
 
     @property
     def default(self) -> str | None:
-        route = self._exact.get((self._default or "").casefold())
-        return route.model if route else None
+        route = self._named(self._default or "")
+        return route.name if route else None
+
+    def adapters_of(self, model: str) -> list[str]:
+        """Those that its presets apply."""
+        return [r.adapter for r in self.routes.values() if r.model == model and r.adapter]
 
     def find(self, asked: str, *, wildcards: bool = True) -> Route:
         if not (name := asked or self._default):
@@ -58,14 +92,18 @@ class Names:
                 "The request names no model.", did_you_mean("", self._public), param="model"
             )
         if len(name) <= LONGEST_NAME:
-            folded = name.casefold()
-            if found := self._exact.get(folded):
+            if found := self._named(name):
                 return found
+            folded = name.casefold()
             for pattern, route in self._globs if wildcards else ():
-                if pattern.match(folded):
+                if pattern.match(folded) or pattern.match(folded.removesuffix(":latest")):
                     return route
         raise ModelNotFound(
             f"There is no model named {quote(name)}.",
             did_you_mean(name, self._public) or "Add one to the config.",
             param="model",
         )
+
+    def _named(self, name: str) -> Route | None:
+        written, other = spellings(name)
+        return self._exact.get(written) or self._exact.get(other)

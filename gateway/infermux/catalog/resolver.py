@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import functools
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from msgspec import Struct, structs
 
+from infermux.catalog.adapters import with_usable_adapters
 from infermux.catalog.candidates import Candidates
 from infermux.config.schema import VariantConfig
 from infermux.core.builds import own_python, unavailable
@@ -44,8 +45,11 @@ class Resolver:
         candidates: Candidates,
         plugins: Plugins,
         has_card: HasCard | None = None,
+        adapters: Iterable[str] = (),
     ) -> None:
+        """`adapters` are those of the model's presets."""
         self._has_card = has_card
+        self.adapters = tuple(sorted({*adapters, *filter(None, [config.adapter])}))
         self.model = model
         self.config = config
         self.engines = {engine.name: engine for engine, _ in candidates.engines}
@@ -76,6 +80,7 @@ class Resolver:
             name=config.name,
             source=config.source,
             weights=weights,
+            adapters=self.adapters,
             chat_template=config.chat_template,
             parser=config.parser,
             tool_syntaxes=self._plugins.tool_syntaxes,
@@ -204,7 +209,10 @@ class Resolver:
         found = structs.replace(found, modalities=allowed)
         if self._isolates(engine, found.isolate, None):
             found = with_child(found)
-        return structs.replace(variant, engine=engine.name, capabilities=found)
+        variant = structs.replace(variant, engine=engine.name, capabilities=found)
+        if variant.adapters:
+            return await asyncio.to_thread(with_usable_adapters, variant, self.config.adapter)
+        return variant
 
     def _isolates(self, engine: Engine, asks: bool, python: Path | None) -> str | None:
         """Its origin, if it has another Python, or asks for a process and the config allows."""

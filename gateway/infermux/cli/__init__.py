@@ -10,8 +10,11 @@ from infermux.cli.chat import chat
 from infermux.cli.control import COMMANDS
 from infermux.cli.doctor import doctor
 from infermux.cli.engines import engines
+from infermux.cli.importing import import_file
 from infermux.cli.init import init
 from infermux.cli.launch import launch
+from infermux.cli.logs import logs
+from infermux.cli.models import add, disk, rm
 from infermux.cli.serve import serve
 from infermux.cli.weights import convert, pull
 from infermux.core.errors import ConfigError, InfermuxError
@@ -23,7 +26,10 @@ def cli() -> None:
     """One endpoint in front of every local inference engine."""
 
 
-for command in (serve, init, doctor, engines, pull, convert, chat, launch, bench, tune, *COMMANDS):
+for command in (
+    *(serve, init, import_file, doctor, engines, add, rm, pull, convert, disk),
+    *(chat, launch, bench, tune, logs, *COMMANDS),
+):
     cli.add_command(command)
 
 

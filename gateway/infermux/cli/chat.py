@@ -36,12 +36,14 @@ def chat(
     images: tuple[str, ...],
     sounds: tuple[str, ...],
 ) -> None:
-    """Talk to a model on the running gateway. With a PROMPT, answer it and end."""
+    """Talk to a model on the running gateway. With a PROMPT, answer it and any piped input."""
     opening: list[Json] = [{"role": "system", "content": system}] if system else []
     attached = [_attachment("image", name) for name in images]
     attached += [_attachment("audio", name) for name in sounds]
     name = model_card(client, model)["id"]
     if prompt is not None:
+        if sys.stdin and not sys.stdin.isatty() and (piped := _piped()):
+            prompt = f"{prompt}\n\n{piped}".lstrip("\n")
         _answer(client, name, [*opening, _message(prompt, attached)])
         return
     if sys.stdin.isatty():
@@ -68,6 +70,14 @@ def chat(
             click.echo(f"error: {plain(error)}", err=True)
         except KeyboardInterrupt:
             click.echo()
+
+
+def _piped() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig").rstrip()
+    except UnicodeDecodeError:
+        cause = "The piped input is not UTF-8 text."
+        raise ConfigError(cause, "Convert it, or attach a file with --image or --audio.") from None
 
 
 def _lines() -> Iterator[str]:

@@ -48,7 +48,9 @@ def chosen(config_file: str | None, model: str, variant: str | None) -> list["Co
     )
     server = structs.replace(config.server, default_model=None)
     return [
-        structs.replace(config, models={name: one}, remotes={}, path=None, server=server)
+        structs.replace(
+            config, models={name: one}, presets={}, remotes={}, path=None, server=server
+        )
         for one in alone
     ]
 

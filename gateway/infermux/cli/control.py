@@ -7,6 +7,7 @@ import rich_click as click
 from infermux.cli import display
 from infermux.cli.choosing import variant_option
 from infermux.cli.client import Client, client_command
+from infermux.core.errors import ConfigError, did_you_mean, quote
 
 if TYPE_CHECKING:
     from infermux.service.gateway import Gateway
@@ -34,6 +35,29 @@ def devices(client: Client) -> Any:
 def models(client: Client) -> Any:
     """List every model's variants, with their state."""
     return client.call("models", otherwise=_models)
+
+
+def described(client: Client, name: str) -> Any:
+    """A model's report, and the preset's if that is what was named."""
+    from infermux.config.presets import spellings
+
+    known = {
+        word.casefold(): {"name": word, "model": model, "preset": None if own is model else own}
+        for model in client.call("models", otherwise=_models)["models"]
+        for own in (model, *model["presets"])
+        for word in (*own["aliases"], own["name"])
+    }
+    for word in spellings(name):
+        if word in known:
+            return known[word]
+    raise ConfigError(f"There is no model named {quote(name)}.", did_you_mean(name, known))
+
+
+@client_command(display.model)
+@click.argument("model")
+def show(client: Client, model: str) -> Any:
+    """Describe a model or a preset: its weights, window, defaults and what it can do."""
+    return described(client, model)
 
 
 @client_command(display.instances)
@@ -88,4 +112,4 @@ def check(config_file: str | None) -> None:
     display.say(f"{client.config.origin} is valid, with {count} model{'s' * (count != 1)}.")
 
 
-COMMANDS = (check, devices, models, ps, load, unload, explain)
+COMMANDS = (check, devices, models, show, ps, load, unload, explain)

@@ -110,8 +110,31 @@ def models(answer: Any) -> None:
     for model, variant in variants:
         if variant["problem"]:
             say(f"{model}/{variant['name']}: {variant['problem']}")
+    for model in answer["models"]:
+        for preset in model.get("presets", ()):
+            say(f"{preset['name']} is a preset of {model['name']}.")
     if answer["config_error"]:
         say(f"The last edit of the config was not taken: {answer['config_error']}")
+
+
+def model(answer: Any) -> None:
+    def facts(indent: str, **named: object) -> None:
+        for name, value in named.items():
+            if isinstance(value, dict):
+                value = [f"{key} = {item}" for key, item in value.items()]
+            if value:
+                shown = ", ".join(value) if isinstance(value, list) else value
+                say(f"{indent}{name + ':':11}{shown}")
+
+    base, own = answer["model"], answer["preset"] or answer["model"]
+    say(own["name"] + f", a preset of {base['name']}" * (own is not base))
+    facts("  ", aliases=own["aliases"], system=own["system"], defaults=own.get("defaults"))
+    facts("  ", adapter=own.get("adapter"), presets=[p["name"] for p in own.get("presets", ())])
+    for v in base["variants"]:
+        say(f"  variant {v['name']}: {v['state']}")
+        facts("    ", source=v["source"], engine=v["engine"], context=v["context"])
+        facts("    ", memory=_size(v["memory"]), takes=v["modalities"], serves=v["operations"])
+        facts("    ", **{key: v[key] for key in ("features", "defaults", "adapter", "problem")})
 
 
 def instances(answer: Any) -> None:

@@ -6,9 +6,9 @@ import re
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import rich_click as click
 
@@ -20,7 +20,6 @@ from infermux.core.units import format_size
 
 if TYPE_CHECKING:
     from infermux.service.reports import Devices, VariantReport
-    from infermux.weights.sources.local import Found
 
 _STARTER = """\
 # No model was found, so here is a starter: a 270 MB download that runs anywhere, and knows little.
@@ -39,20 +38,13 @@ _INSTALL = re.compile(r"`infermux engines install ([\w-]+)`")
 @click.option("--force", is_flag=True, help="Replace the file, and keep the old one as .bak.")
 def init(folders: tuple[Path, ...], output: Path | None, force: bool) -> None:
     """Write a config for this machine, and the models that it and any FOLDERS already hold."""
-    from infermux.config.load import unused_name
     from infermux.weights.disk import disk_errors
-    from infermux.weights.sources.local import models_on_disk
 
     output = output or user_config()
     printing = str(output) == "-"
     if not (printing or force) and output.exists():
         raise ConfigError(f"{output} already exists.", "Give --force, or another --output.")
-    found: dict[str, Found] = {}
-    seen = set()
-    for one in models_on_disk(folders):
-        if (real := Path(one.source).resolve()) not in seen and one.source.isprintable():
-            seen.add(real)
-            found[unused_name(one.name.lower(), found)] = one
+    found = _find(folders)
     devices, variants = asyncio.run(_inspect(found))
     if command := _install_command(devices, variants):
         reason, engine = command
@@ -65,6 +57,9 @@ def init(folders: tuple[Path, ...], output: Path | None, force: bool) -> None:
                 click.echo(f"error: {error.message}", err=True)
             devices, variants = asyncio.run(_inspect(found))
     usable = [name for name in found if not variants[name].problem]
+    for name in usable:
+        for what in found[name].left:
+            click.echo(plain(f"{name}: not carried over: {what}"), err=True)
     tables = (
         _table(name, found[name], variants[name])
         for name in sorted(found, key=lambda n: n not in usable)
@@ -83,6 +78,39 @@ def init(folders: tuple[Path, ...], output: Path | None, force: bool) -> None:
     flag = "" if output == user_config() else f" --config {shlex.quote(str(output))}"
     counts = f"{len(usable)} of the {len(found)} models found"
     say(f"Wrote {output}, with {counts}. Run `infermux serve{flag}`.")
+
+
+class Candidate(NamedTuple):
+    # As the config is to write them.
+    keys: dict[str, Any]
+    # Whose it is, in words, and what could not be carried over from there.
+    origin: str
+    left: Sequence[str] = ()
+    problem: str | None = None
+
+
+def _find(folders: tuple[Path, ...]) -> dict[str, Candidate]:
+    """Ollama's come first, since clients already ask for them by name."""
+    from infermux.config.importing.ollama import sharing_weights, table_of
+    from infermux.config.load import literal, unused_name
+    from infermux.weights.sources.local import models_on_disk
+    from infermux.weights.sources.ollama import ollama_models
+
+    theirs = {model.name.casefold(): model for model in reversed([*ollama_models()])}
+    models = sorted(theirs.values(), key=lambda model: model.name)
+    tables = {model.name: table_of(model) for model in models}
+    shared = sharing_weights({m.name: tables[m.name][0] for m in models if not m.problem})
+    found = {
+        m.name: Candidate(literal(shared.get(m.name, {})), "Ollama", tables[m.name][1], m.problem)
+        for m in models
+    }
+    seen = {Path(model.source).resolve() for model in models if model.source}
+    for one in models_on_disk(folders):
+        if (real := Path(one.source).resolve()) not in seen and one.source.isprintable():
+            seen.add(real)
+            keys = {"source": literal(one.source)}
+            found[unused_name(one.name.lower(), found)] = Candidate(keys, one.origin)
+    return found
 
 
 def _install_command(
@@ -115,12 +143,7 @@ def _suggestion(devices: "Devices", found: Collection[str]) -> Iterator[str]:
         )
 
 
-def _keys(found: "Found") -> dict[str, str]:
-    keys = {"source": found.source, "projector": found.projector}
-    return {key: str(value).replace("${", "$${") for key, value in keys.items() if value}
-
-
-async def _inspect(found: dict[str, "Found"]) -> tuple["Devices", dict[str, "VariantReport"]]:
+async def _inspect(found: dict[str, Candidate]) -> tuple["Devices", dict[str, "VariantReport"]]:
     """What a gateway would make of each model, without fetching, converting or loading any."""
     from infermux.config.load import parse_config
     from infermux.observability.logs import configure_logging
@@ -129,12 +152,18 @@ async def _inspect(found: dict[str, "Found"]) -> tuple["Devices", dict[str, "Var
     from infermux.service.gateway import Gateway
 
     configure_logging(quiet=True)
-    config = parse_config({"models": {name: _keys(one) for name, one in found.items()}})
+    config = parse_config({"models": {n: one.keys for n, one in found.items() if not one.problem}})
     gateway, variants = Gateway(config, Plugins()), {}
     await gateway.fleet.probe()
-    for name, (entry,) in gateway.catalog.models.items():
-        await entry.resolve_local()
-        (variants[name],) = (await reports.model(gateway, name)).variants
+    for name, one in found.items():
+        variant = reports.VariantReport(name="", source="", state="failed", problem=one.problem)
+        if route := gateway.catalog.names.routes.get(name):
+            (entry,) = gateway.catalog.models[route.model]
+            resolved = await entry.resolve_local()
+            (variant,) = (await reports.model(gateway, route.model)).variants
+            if resolved and route.adapter:
+                variant.problem = variant.problem or resolved.capabilities.adapters[route.adapter]
+        variants[name] = variant
     return reports.devices(gateway), variants
 
 
@@ -149,14 +178,14 @@ def _head(devices: "Devices") -> Iterator[str]:
         yield f'# {facts}\n# [devices."{device.id}"]\n# {budget}\n'
 
 
-def _table(name: str, found: "Found", variant: "VariantReport") -> str:
-    lines = [f"[models.{json.dumps(name, ensure_ascii=False)}]"]
-    lines += [
-        f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in _keys(found).items()
-    ]
+def _table(name: str, found: Candidate, variant: "VariantReport") -> str:
+    from infermux.config.writing import table_text
+
+    heading = f"models.{json.dumps(name, ensure_ascii=False)}"
+    lines = table_text(heading, found.keys).split("\n")[:-1]
     if variant.problem:
         if found.origin == "Ollama":
-            remote = f'{{ source = "{_OLLAMA}", options.model = {json.dumps(found.name)} }}'
+            remote = f'{{ source = "{_OLLAMA}", options.model = {json.dumps(name)} }}'
             lines.append(f"While Ollama runs, this would serve it instead: variants = [{remote}]")
         return "".join(
             f"# {line}\n" for line in (plain(f"From {found.origin}. {variant.problem}"), *lines)
@@ -166,4 +195,7 @@ def _table(name: str, found: "Found", variant: "VariantReport") -> str:
         uses = " and ".join(variant.operations), ", ".join(variant.modalities)
         size = format_size(variant.memory)
         facts = f"It will {uses[0]} ({uses[1]}) on {variant.engine}, in about {size}."
-    return "\n".join([f"# From {found.origin}. {facts}", *lines, ""])
+    if "from" in found.keys:
+        facts = "It shares the loaded weights, and the window, of the model that it is from."
+    left = (f"# Not carried over: {plain(what)}" for what in found.left)
+    return "\n".join([f"# From {found.origin}. {facts}", *left, *lines, ""])

@@ -95,7 +95,7 @@ async def _run(server: "Server", *, needs_one: bool) -> int:
         preloaded = [name for name in working if gateway.config.models[name].preload]
         example, settings = next(iter(preloaded + working), None), gateway.config.server
         keyed = bool(settings.api_keys or settings.admin_keys) and not settings.allow_anonymous
-        click.echo(_banner(server.url, list(gateway.catalog.models), example, keyed))
+        click.echo(_banner(server.url, list(gateway.catalog.names.routes), example, keyed))
         sys.stdout.flush()
         if advice := for_idle_cards(gateway.fleet.inventory):
             click.echo(f"note: {advice}", err=True)

@@ -14,11 +14,13 @@ import tomli
 from msgspec import structs
 
 from infermux.config.access import checked_access, keys_as_tables
+from infermux.config.presets import presets_of, spellings
 from infermux.config.schema import (
     Config,
     ConfigFile,
     DeviceConfig,
     ModelConfig,
+    ModelTable,
     Server,
     VariantConfig,
 )
@@ -32,8 +34,9 @@ from infermux.weights.sources.source import parse_source, short_name
 Flags = dict[str, dict[str, Any]]
 # For a command that listens on nothing.
 ANY_HOST: Flags = {"server": {"allow_anonymous": True}}
-_MODEL_KEYS = ("aliases", "variants", "preload")
+_MODEL_KEYS = ("aliases", "variants", "preload", "system", "open_upstream")
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
+_REFERENCE = re.compile(r"\$\{\w+(?::-[^}]*)?\}")
 
 
 def find_config(given: str | None) -> Path | None:
@@ -49,7 +52,7 @@ def load_config(path: Path | None, flags: Flags | None = None) -> Config:
         text = resources.files("infermux.config").joinpath("default.toml").read_text("utf-8")
         return parse_config(tomli.loads(text), "the built-in config", flags=flags)
     try:
-        raw = tomli.loads(_read_text(path))
+        raw = tomli.loads(read_text(path))
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}.", "Check the path.") from None
     except ConfigError as error:
@@ -71,7 +74,7 @@ def load_server(path: Path | None) -> Server:
             raise
         table: dict[str, Any] = {}
         with contextlib.suppress(ValueError, RecursionError):
-            table = tomli.loads(_read_text(path))
+            table = tomli.loads(read_text(path))
         if not table:
             raise
         server = table.get("server")
@@ -88,7 +91,7 @@ def sources_config(sources: Iterable[str]) -> dict[str, Any]:
             name = short_name(parse_source(text, Path.cwd()))
         except InvalidModel as error:
             raise ConfigError(error.cause, error.remedy) from None
-        models[unused_name(name, models)] = {"source": text.replace("${", "$${"), "preload": True}
+        models[unused_name(name, models)] = {"source": literal(text), "preload": True}
     return models
 
 
@@ -116,13 +119,22 @@ def parse_config(
                 aliases=table.aliases,
                 preload=table.preload,
                 variants=_variants(raw["models"][name], child_key("models", name), base),
+                system=table.system,
+                open_upstream=table.open_upstream,
             )
             for name, table in file.models.items()
+            if table.base is None
         }
+        _check_names(file.models, None if file.remotes else file.server.default_model)
+        presets = presets_of(
+            file.models,
+            raw.get("models", {}),
+            lambda written: _path(written, base),
+            has_remotes=bool(file.remotes),
+        )
         devices = _devices(file.devices)
         paths = tuple(path and _path(path, base) for path in file.media.allowed_local_paths)
         Policy(media := structs.replace(file.media, allowed_local_paths=paths))
-        _check_names(models, None if file.remotes else file.server.default_model)
     except ConfigError as error:
         raise ConfigError(f"{origin}: {error.cause}", error.remedy) from None
     return Config(
@@ -136,10 +148,12 @@ def parse_config(
         devices=devices,
         models=models,
         remotes=file.remotes,
+        presets=presets,
+        emptied=raw.get("models") == {},
     )
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     """A file's text, however an editor saved it."""
     data = path.read_bytes()
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -158,6 +172,15 @@ def _syntax_remedy(error: tomli.TOMLDecodeError) -> str:
     if "\\" in line:
         return "Put a path with backslashes in 'single quotes'."
     return 'Correct that line. Text, sizes and durations go in "quotes", and a key appears once.'
+
+
+def literal(value: Any) -> Any:
+    """A value as a config must write it, so that none of it is taken for a variable."""
+    if isinstance(value, dict):
+        return {name: literal(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [literal(item) for item in value]
+    return _REFERENCE.sub(r"$\g<0>", value) if isinstance(value, str) else value
 
 
 def _expand(value: Any, key: str) -> Any:
@@ -200,6 +223,7 @@ def _variants(table: dict[str, Any], key: str, base: Path) -> dict[str, VariantC
             name=variant.name or unused_name(variant.engine or "default", taken),
             source=variant.source.strip(),
             projector=variant.projector and _path(variant.projector, base),
+            adapter=_path(variant.adapter, base) if variant.adapter else None,
             env=_environment(variant.env, f"{here}.env"),
             python=variant.python and _program(variant.python, base),
             options=_with_programs(variant.options, base),
@@ -276,7 +300,7 @@ def _template(given: str | None, key: str, base: Path) -> str | None:
     if not given or "{{" in given or "{%" in given:
         return given
     try:
-        return _read_text(base / Path(given).expanduser())
+        return read_text(base / Path(given).expanduser())
     except (OSError, ValueError, RuntimeError, ConfigError) as error:
         reason = getattr(error, "strerror", error)
         raise key_error(
@@ -286,7 +310,7 @@ def _template(given: str | None, key: str, base: Path) -> str | None:
         ) from None
 
 
-def _check_names(models: dict[str, ModelConfig], default: str | None) -> None:
+def _check_names(models: dict[str, ModelTable], default: str | None) -> None:
     owners: dict[str, str] = {}
     for name, model in models.items():
         key = child_key("models", name)
@@ -297,7 +321,7 @@ def _check_names(models: dict[str, ModelConfig], default: str | None) -> None:
                 raise key_error(
                     key, f"{word!r} also names {owner!r}, and case doesn't count.", "Rename one."
                 )
-    if default is not None and default.casefold() not in owners:
+    if default is not None and owners.keys().isdisjoint(spellings(default)):
         raise key_error(
             "server.default_model", f"no model is named {default!r}.", did_you_mean(default, models)
         )

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from infermux.core.engine import SnapshotBudget
 from infermux.core.limits import Count, Limits
-from infermux.core.request import Modality, Sampling
+from infermux.core.request import Defaults, Modality, Priority
 from infermux.core.units import Duration, Size, Tokens
 from infermux.media.settings import MediaSettings
 
@@ -19,6 +19,7 @@ class Key(Struct, frozen=True, kw_only=True):
     name: str = ""
     models: tuple[str, ...] = ("*",)
     requests_per_minute: Count | None = None
+    priority: Priority = "normal"
 
     def __repr__(self) -> str:
         return f"Key({self.name!r})"
@@ -40,6 +41,7 @@ class Server(Struct, frozen=True, kw_only=True):
     hold_headers: Duration = Duration(120)
     keep_alive: Duration = Duration(15)
     swap_grace: Duration = Duration(10)
+    priority_patience: Duration = Duration(30)
     probe_interval: Duration = Duration(10)
 
 
@@ -78,6 +80,7 @@ class VariantConfig(Struct, frozen=True, kw_only=True):
     preload: bool = False
     projector: str | None = None
     draft: str | None = None
+    adapter: str | None = None
     sha256: Annotated[str, Meta(pattern=r"^[0-9A-Fa-f]{64}\Z")] | None = None
     task: str | None = None
     isolation: Literal["none", "process"] | None = None
@@ -86,7 +89,7 @@ class VariantConfig(Struct, frozen=True, kw_only=True):
     hang_timeout: Duration = Duration(900)
     chat_template: str | None = None
     parser: str | None = None
-    defaults: Sampling = Sampling()
+    defaults: Defaults = Defaults()
     options: dict[str, Any] = {}
 
 
@@ -95,6 +98,10 @@ class ModelTable(VariantConfig, frozen=True, kw_only=True):
 
     aliases: tuple[str, ...] = ()
     variants: tuple[VariantConfig, ...] = ()
+    # With this it is a preset.
+    base: str | None = field(default=None, name="from")
+    system: str | None = None
+    open_upstream: bool = False
 
 
 class RemoteConfig(Struct, frozen=True, kw_only=True):
@@ -127,6 +134,18 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     variants: dict[str, VariantConfig]
     # True if only a remote's list has it.
     discovered: bool = False
+    system: str | None = None
+    open_upstream: bool = False
+
+
+class Preset(Struct, frozen=True, kw_only=True):
+    """Another name for a model's loaded weights. It has what it inherits from other presets."""
+
+    model: str
+    aliases: tuple[str, ...] = ()
+    system: str | None = None
+    defaults: Defaults = Defaults()
+    adapter: str | None = None
 
 
 class Config(Struct, frozen=True, kw_only=True):
@@ -147,6 +166,9 @@ class Config(Struct, frozen=True, kw_only=True):
     devices: dict[str, DeviceConfig]
     models: dict[str, ModelConfig]
     remotes: dict[str, RemoteConfig]
+    presets: dict[str, Preset] = {}
+    # True if it says that it has no models, by an empty table.
+    emptied: bool = False
 
 
 def local_url(host: str, port: int, *, tls: bool = False) -> str:

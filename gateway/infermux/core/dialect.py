@@ -59,6 +59,17 @@ class CountCall(Struct, frozen=True):
     render: Callable[[int], bytes]
 
 
+class LoadCall(Struct, frozen=True):
+    """A request that only loads its model, or unloads it."""
+
+    model: str
+    unload: bool
+    render: Callable[[], bytes]
+
+
+Call = GenerateCall | TaskCall | CountCall | LoadCall
+
+
 class Endpoint(Struct, frozen=True, kw_only=True):
     """A POST route that uses a model."""
 
@@ -67,7 +78,7 @@ class Endpoint(Struct, frozen=True, kw_only=True):
     path: str
     summary: str = ""
     # Gets the body as a dict, and runs on the event loop. Raise `InvalidRequest` to refuse it.
-    decode: Callable[[dict[str, Any], Limits, Record], GenerateCall | TaskCall | CountCall]
+    decode: Callable[[dict[str, Any], Limits, Record], Call]
     # True if the body is a multipart form, and not JSON.
     form: bool = False
     # The content type of its streams, if it has any.
@@ -84,6 +95,8 @@ class Dialect(Struct, frozen=True, kw_only=True):
     endpoints: tuple[Endpoint, ...]
     # The JSON of an error, on its paths and any below them. The default is OpenAI's.
     error_body: Callable[[InfermuxError], bytes] | None = None
+    # A path below which errors take that shape, even where it has no endpoint.
+    root: str | None = None
 
 
 class OperationSpec(Struct, frozen=True, kw_only=True):

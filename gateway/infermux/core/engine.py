@@ -13,7 +13,7 @@ from infermux.core.devices import CPU, Device
 from infermux.core.errors import EngineFailed, InvalidRequest
 from infermux.core.events import Event
 from infermux.core.offload import Offload, Split
-from infermux.core.operations import Task
+from infermux.core.operations import DETOKENIZE, TOKENIZE, Task
 from infermux.core.request import Feature, Modality, Request
 
 # Where a model runs: on a thread of the gateway, in an isolated child, in a server that the gateway
@@ -98,6 +98,10 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     isolate: bool = False
     # Its layers, if some of them can stay in system memory when the cards are too small.
     offload: Offload | None = None
+    # Each of the variant's `adapters`, with None if it can be applied, or else why it cannot.
+    adapters: dict[str, str | None] = {}
+    # How many replies it writes at once, if further requests wait inside it.
+    parallel: int | None = None
 
 
 class Variant(Struct, frozen=True, kw_only=True):
@@ -109,6 +113,8 @@ class Variant(Struct, frozen=True, kw_only=True):
     weights: Weights | None = None
     # A small model with the same vocabulary, for speculative decoding.
     draft: Weights | None = None
+    # The paths of the LoRA adapters that requests may name. `open` gets only the usable ones.
+    adapters: tuple[str, ...] = ()
     chat_template: str | None = None
     # The name of its tool syntax, if the config overrides the template's.
     parser: str | None = None
@@ -153,6 +159,14 @@ class Placement(Struct, frozen=True, kw_only=True):
     split: Split | None = None
 
 
+class ServerAddress(Struct, frozen=True):
+    """Where a model's HTTP server is, and the headers that let the gateway in."""
+
+    origin: str
+    socket: Path | None = None
+    headers: dict[str, str] = {}
+
+
 class Model(Protocol):
     """A loaded variant. Subclass it to inherit the defaults."""
 
@@ -160,6 +174,8 @@ class Model(Protocol):
     leaves_markup: bool = False
     # The latest output of its process, if it has one, for /admin/logs.
     process_log: Collection[str] | None = None
+    # Its server, if it has one, for /upstream.
+    address: ServerAddress | None = None
 
     def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         """Yield `Started`, content and `Finish`. Closing the generator must stop the work."""
@@ -168,6 +184,9 @@ class Model(Protocol):
     async def run_operation(self, name: str, task: Task) -> Any:
         """Do an operation other than generating, through the method that has its name."""
         if not (method := getattr(self, name, None)):
+            if name in (TOKENIZE, DETOKENIZE):
+                cause = "This model's engine does not share its tokenizer."
+                raise InvalidRequest(cause, "Choose another model.", param="model")
             raise EngineFailed(f"This model's engine cannot {name}.", "Correct its `task`.")
         return await method(task)
 

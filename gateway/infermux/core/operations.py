@@ -21,6 +21,8 @@ class Task(Struct, frozen=True, kw_only=True):
 class Embed(Task, frozen=True, kw_only=True):
     # Texts or token ids. There is at least one, and none is empty.
     inputs: tuple[str | tuple[int, ...], ...]
+    # True if the client would have a text that is too long cut. The gateway does that.
+    truncate: bool = False
 
 
 class Embeddings(Struct, frozen=True):
@@ -62,6 +64,30 @@ class Transcript(Struct, frozen=True):
     text: str
     language: str | None = None
     segments: list[Segment] = []
+
+
+class Tokenize(Task, frozen=True, kw_only=True):
+    texts: tuple[str, ...]
+    # Whether the first text gets the model's start token, if it takes one.
+    add_special: bool = False
+    # Whether a text that spells a special token becomes that token.
+    parse_special: bool = False
+    with_pieces: bool = False
+
+
+class Tokenized(Struct, frozen=True):
+    """For each text its tokens and, if they were asked for, their bytes."""
+
+    ids: list[list[int]]
+    pieces: list[list[bytes]] = []
+
+
+class Detokenize(Task, frozen=True, kw_only=True):
+    tokens: tuple[int, ...]
+
+
+# The methods of a model that take these two. Any model may have them, whatever it is for.
+TOKENIZE, DETOKENIZE = "texts_to_tokens", "tokens_to_text"
 
 
 @runtime_checkable

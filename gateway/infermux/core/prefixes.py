@@ -1,6 +1,8 @@
 """Comparing the starts of two prompts."""
 
+import hashlib
 from collections.abc import Sequence
+from pathlib import Path
 
 
 def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
@@ -13,3 +15,20 @@ def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
         else:
             high = middle - 1
     return low
+
+
+def adapter_stamp(adapter: str) -> str:
+    """Changes when the adapter's file does."""
+    stat = Path(adapter).stat()
+    return f"{adapter}:{stat.st_size}:{stat.st_mtime_ns}"
+
+
+def tagged(tokens: Sequence[int], stamp: str | None) -> list[int]:
+    """Tokens as a KV cache is known by. Under an adapter, the first is one that no vocabulary has.
+
+    No prefix is then shared between adapters, in a slot, a snapshot or a checkpoint.
+    """
+    if not (stamp and tokens):
+        return list(tokens)
+    digest = hashlib.blake2s(f"{tokens[0]}:{stamp}".encode(errors="replace"), digest_size=4)
+    return [int.from_bytes(digest.digest()) >> 2 | 2**30, *tokens[1:]]

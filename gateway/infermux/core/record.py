@@ -21,6 +21,9 @@ class Caller(Struct, frozen=True):
     models: tuple[str, ...] = ("*",)
     # A hash of the key. An unnamed key's name is its position, which another may come to have.
     identity: bytes = b""
+    # What its requests get unless they ask, and the most that they may ask for.
+    priority: Priority = "normal"
+    ceiling: Priority = "normal"
 
     def may_use(self, model: str) -> bool:
         patterns = (pattern.casefold().replace("[", "[[]") for pattern in self.models)
@@ -35,6 +38,10 @@ class Record(Struct, kw_only=True):
     caller: Caller = Caller()
     model: str = ""
     priority: Priority = "normal"
+    # Whether the client gets the reply as it is written.
+    streamed: bool = False
+    # How long its model is to stay loaded afterwards, in place of its `idle_timeout`.
+    keep_alive: float | None = None
     variant: str = ""
     engine: str = ""
     device: str = ""
@@ -46,7 +53,7 @@ class Record(Struct, kw_only=True):
     # A hash of each part of its prompt, and why an earlier turn's was prefilled again, if it was.
     fingerprint: tuple[int, ...] = ()
     cache_miss: str | None = None
-    # The kinds of hosted tool that it asked for.
+    # What it asked for that nothing here can do, such as a kind of hosted tool.
     left_out: list[str] = []
     # Headers to pass on to a server.
     relay: dict[str, str] = {}

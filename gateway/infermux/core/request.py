@@ -1,11 +1,14 @@
 """What a client asked for, whichever API it used."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
 Modality = Literal["text", "image", "audio"]
 Priority = Literal["low", "normal", "high"]
+RANKS: Mapping[Priority, int] = MappingProxyType({"low": 0, "normal": 1, "high": 2})
 Role = Literal["system", "user", "assistant", "tool"]
 Feature = Literal[
     "completion", "tools", "response_format", "logprobs", "top_logprobs", "logit_bias"
@@ -98,6 +101,15 @@ class JsonFormat(Struct, frozen=True):
     name: str = "reply"
 
 
+class Infill(Struct, frozen=True):
+    """The text around a gap that is to be filled in."""
+
+    prefix: str
+    suffix: str
+    # Other files that bear on it: each one's name and text.
+    files: tuple[tuple[str, str], ...] = ()
+
+
 class Request(Struct, frozen=True, kw_only=True):
     """One generation. The gateway turns `n` choices into `n` requests."""
 
@@ -124,6 +136,11 @@ class Request(Struct, frozen=True, kw_only=True):
     extra: dict[str, Any] = {}
     # HTTP headers to pass on, for an engine that is a server.
     relay: dict[str, str] = {}
+    # With this, `prompt` is the start of the gap. Engines get the whole as token ids instead.
+    infill: Infill | None = None
+    # One of the variant's `adapters`.
+    adapter: str | None = None
+    priority: Priority = "normal"
 
     def media(self) -> list[Media]:
         """Every image and sound, in order."""
@@ -152,6 +169,21 @@ class Request(Struct, frozen=True, kw_only=True):
             "logit_bias": self.logit_bias,
         }
         return frozenset(feature for feature, demanded in demands.items() if demanded)
+
+
+class Defaults(Sampling, frozen=True, kw_only=True):
+    """What the config gives a request that does not say."""
+
+    max_tokens: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
+    stop: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
+
+    def under(self, request: Request) -> Request:
+        return structs.replace(
+            request,
+            sampling=request.sampling.over(self),
+            max_tokens=request.max_tokens or self.max_tokens,
+            stop=request.stop or self.stop,
+        )
 
 
 def tool_definition(tool: Tool) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from infermux.core.devices import CPU
 from infermux.core.engine import Model
-from infermux.scheduling.state import Instance
+from infermux.scheduling.state import LOW, Instance
 
 # A model that works alone may have been given more threads than there are cores.
 _ALL = 512
@@ -18,14 +18,22 @@ class Cores:
         self.count = 1
         self._models = models
         self._working: list[Instance] = []
+        self._background: list[Instance] = []
 
     def share(self) -> None:
         """Call this whenever a lease begins or ends."""
         working = [i for i in self._models if i.leases and i.kind == CPU]
-        if working != self._working:
-            self._working = working
-            for position, instance in enumerate(working):
-                share, spare = divmod(self.count, len(working))
-                # A plugin's model need not subclass ours.
-                if hint := getattr(self._models[instance], "use_threads", None):
-                    hint(max(share + (position < spare), 1) if len(working) > 1 else _ALL)
+        background = [i for i in working if i.by_rank[LOW] == i.leases]
+        if background == working:
+            background = []
+        if (working, background) == (self._working, self._background):
+            return
+        self._working, self._background = working, background
+        # Beside other work, a model that has only low-priority requests gets one core.
+        others = [instance for instance in working if instance not in background]
+        share, spare = divmod(max(self.count - len(background), 0), len(others) or 1)
+        counts = {instance: share + (at < spare) for at, instance in enumerate(others)}
+        for instance in working:
+            # A plugin's model need not subclass ours.
+            if hint := getattr(self._models[instance], "use_threads", None):
+                hint(max(counts.get(instance, 1), 1) if len(working) > 1 else _ALL)

@@ -7,7 +7,7 @@ import structlog
 
 from infermux.catalog.catalog import Catalog
 from infermux.catalog.entry import CatalogEntry
-from infermux.config.load import load_config
+from infermux.config.load import Flags, load_config
 from infermux.config.schema import Config
 from infermux.core.builds import Installation, installation
 from infermux.core.errors import ConfigError
@@ -25,6 +25,13 @@ class Reloads:
         self.error: str | None = None
         self._installed = self._installations()
         self._apply()
+
+    @property
+    def flags(self) -> Flags:
+        """The socket is already bound, and a config must stay safe for its address."""
+        running = self._catalog.config
+        bound = {"host": running.server.host, "port": running.server.port}
+        return running.flags | {"server": running.flags.get("server", {}) | bound}
 
     async def reload(self) -> list[str]:
         """Read the file again, and give the changed models. If it is wrong, nothing changes."""
@@ -75,11 +82,8 @@ class Reloads:
         running = self._catalog.config
         if running.path is None:
             raise ConfigError("The gateway was started without a config file.")
-        # The socket is already bound, and a config must stay safe for its address.
-        bound = {"host": running.server.host, "port": running.server.port}
-        flags = running.flags | {"server": running.flags.get("server", {}) | bound}
-        config = await asyncio.to_thread(load_config, running.path, flags)
-        if self._catalog.models and not (config.models or config.remotes):
+        config = await asyncio.to_thread(load_config, running.path, self.flags)
+        if self._catalog.models and not (config.models or config.remotes or config.emptied):
             # It is more likely being rewritten than meant.
             raise ConfigError(f"{config.origin}: it has no models.", "Add one.")
         return config
@@ -101,4 +105,5 @@ class Reloads:
         fleet.snapshots = config.snapshots.budget
         fleet.scheduler.queue_limit = config.limits.waiting
         fleet.scheduler.grace = config.server.swap_grace
+        fleet.scheduler.turns.patience = config.server.priority_patience
         self._taken(config)

@@ -11,7 +11,9 @@ LEAST_CONTEXT, MOST_CONTEXT = 4096, 65_536
 
 
 def policy_of(config: VariantConfig) -> Policy:
-    return Policy(config.idle_timeout, config.pinned, config.replicas)
+    # Two instances could not share a fixed port.
+    replicas = 1 if config.options.get("port") else config.replicas
+    return Policy(config.idle_timeout, config.pinned, replicas)
 
 
 def spec_of(
@@ -50,4 +52,5 @@ def spec_of(
         saves_state=snapshots and capabilities.saves_state,
         offload=capabilities.offload if config.memory is None else None,
         ordered=bool(named or best_kind),
+        parallel=capabilities.parallel,
     )

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -11,6 +11,7 @@ from msgspec import structs
 
 from infermux.core.errors import InvalidRequest
 from infermux.core.jsontools import deeper_than
+from infermux.core.operations import Tokenize, Tokenized
 from infermux.core.prefixes import common_prefix
 from infermux.core.request import (
     Media,
@@ -23,6 +24,7 @@ from infermux.core.request import (
     tool_definition,
 )
 from infermux.prompting.conversation import Conversation
+from infermux.prompting.infill import MARKERS
 from infermux.prompting.parsing import OutputParser
 from infermux.prompting.parsing.lookup import Syntaxes
 from infermux.prompting.tokenizer import Tokenizer
@@ -96,6 +98,7 @@ class Prompter:
             [self._template, *(self._conversation.markers if self._conversation else ())]
         )
         used = {token for token in vocabulary.added if token in markup or _IS_MEDIA.search(token)}
+        used |= vocabulary.added.intersection(MARKERS)
         self._guard = _Guard(vocabulary.control | used)
         # The model wrote tokens like <think> itself, and templates look for them in its turns.
         self._guard_own = _Guard(vocabulary.control)
@@ -111,8 +114,7 @@ class Prompter:
         media: tuple[Media, ...] = ()
         if isinstance(request.prompt, tuple):
             tokens = list(request.prompt)
-            self.check_tokens(tokens, "prompt")
-            text = b"".join(map(self._tokenizer.piece, tokens)).decode(errors="replace")
+            text = self.detokenize(tokens, "prompt")
         else:
             text, media = self._render(request) if request.prompt is None else (request.prompt, ())
             tokens = self._encode(text, window)
@@ -154,6 +156,19 @@ class Prompter:
             return None
         tools = request.tools if request.tool_choice.mode != "none" else ()
         return OutputParser(self._conversation.syntax, tools, prompt.text, self._template)
+
+    def tokenize(self, task: Tokenize) -> Tokenized:
+        vocabulary = self._tokenizer.vocabulary
+        texts = task.texts if task.parse_special else map(self.guarded, task.texts)
+        found = [self._encode(text, 2**31) for text in texts]
+        if task.add_special and vocabulary.add_bos and vocabulary.bos is not None:
+            found[0].insert(0, vocabulary.bos)
+        spelt = found if task.with_pieces else ()
+        return Tokenized(found, [list(map(self._tokenizer.piece, tokens)) for tokens in spelt])
+
+    def detokenize(self, tokens: Sequence[int], param: str = "tokens") -> str:
+        self.check_tokens(tokens, param)
+        return b"".join(map(self._tokenizer.piece, tokens)).decode(errors="replace")
 
     def guarded(self, text: str) -> str:
         return str(self._guard(text))

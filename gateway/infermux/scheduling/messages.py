@@ -26,6 +26,12 @@ class Left(Struct):
     ticket: Ticket
 
 
+class Committed(Struct):
+    """The client has part of its reply, so the request can no longer start again."""
+
+    ticket: Ticket
+
+
 class Loaded(Struct):
     instance: Instance
     seconds: float
@@ -85,6 +91,7 @@ class Tick(Struct):
 Event = (
     Arrived
     | Left
+    | Committed
     | Loaded
     | Slept
     | Died
@@ -130,4 +137,10 @@ class Refuse(Struct):
     reasons: dict[ScheduledVariant, InfermuxError]
 
 
-Command = Load | Stop | Doze | Wake | Grant | Refuse
+class Preempt(Struct):
+    """Have it leave, and queue again."""
+
+    ticket: Ticket
+
+
+Command = Load | Stop | Doze | Wake | Grant | Refuse | Preempt

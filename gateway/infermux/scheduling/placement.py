@@ -7,7 +7,15 @@ from operator import attrgetter, itemgetter
 from infermux.core.devices import CPU
 from infermux.scheduling.ledger import Ledger, Tier
 from infermux.scheduling.sizing import Layout, claims_on, usable
-from infermux.scheduling.state import DeviceBudget, Instance, Plan, ScheduledVariant, Ticket
+from infermux.scheduling.state import (
+    LOW,
+    NORMAL,
+    DeviceBudget,
+    Instance,
+    Plan,
+    ScheduledVariant,
+    Ticket,
+)
 
 # The least that its victims could cost, the devices with their room, the context and the bytes.
 _Candidate = tuple[tuple[int, float], Sequence[tuple[int, DeviceBudget]], int | None, int]
@@ -30,9 +38,12 @@ class Promises:
         self.incoming: dict[str, int] = {}
         # Each victim, with the arrival of the request that needs it gone.
         self.taken: dict[Instance, float] = {}
+        # The rank of that request.
+        self.ranks: dict[Instance, int] = {}
 
-    def add(self, plan: Plan, arrived: float) -> None:
+    def add(self, plan: Plan, arrived: float, rank: int = NORMAL) -> None:
         self.plans[plan.variant] = plan
+        self.ranks |= dict.fromkeys(plan.victims, rank)
         for name, size in plan.claims.items():
             freed = sum(victim.claims.get(name, 0) for victim in plan.victims)
             self.incoming[name] = self.incoming.get(name, 0) + max(size - freed, 0)
@@ -47,6 +58,8 @@ class Promises:
         The period starts no earlier than the instance was ready. Otherwise, with slow loads, each
         turn would serve less than had queued up during it, and the queue would only grow.
         """
+        if ticket.rank < self.ranks.get(instance, LOW):
+            return False
         wanted_since = self.taken.get(instance, math.inf)
         return ticket.arrived <= max(wanted_since, instance.ready_at) + self._grace
 

@@ -38,6 +38,8 @@ class Runner:
         self.models: dict[Instance, Model] = {}
         self._open = opener
         self._answers: dict[Ticket, asyncio.Future[m.Grant | m.Refuse]] = {}
+        # What to call when a lease is preempted. One that has nothing here yet checks its ticket.
+        self.interrupts: dict[Ticket, Callable[[], object]] = {}
         self._orders: dict[Instance, asyncio.Queue[m.Stop | m.Doze | m.Wake]] = {}
         self._hosts: dict[Instance, asyncio.Task[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -82,6 +84,9 @@ class Runner:
                 case m.Grant(ticket) | m.Refuse(ticket):
                     if not (answer := self._answers.pop(ticket)).cancelled():
                         answer.set_result(command)
+                case m.Preempt(ticket):
+                    if interrupt := self.interrupts.get(ticket):
+                        interrupt()
                 case m.Load(instance):
                     self._orders[instance] = asyncio.Queue()
                     self._hosts[instance] = asyncio.create_task(

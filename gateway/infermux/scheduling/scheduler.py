@@ -8,11 +8,12 @@ from infermux.core.backoff import backed_off
 from infermux.core.devices import CPU
 from infermux.core.errors import EngineFailed, InfermuxError, OutOfMemory, QueueFull
 from infermux.scheduling import messages as m
+from infermux.scheduling import priorities
 from infermux.scheduling.decision import Decision, decide, growth, has_slot, preference
 from infermux.scheduling.ledger import Ledger
 from infermux.scheduling.offload import is_cramped, retries_with_less
 from infermux.scheduling.placement import Promises, sleeping_claims
-from infermux.scheduling.state import Instance, Plan, Reason, ScheduledVariant, Ticket
+from infermux.scheduling.state import LOW, Instance, Plan, Reason, ScheduledVariant, Ticket
 
 _CONVERSATIONS = 1024
 _YOUNG_SECONDS = 60
@@ -28,6 +29,7 @@ class Scheduler:
         self.instances: dict[Instance, None] = {}
         # When to send a `Tick`.
         self.wake_at = math.inf
+        self.turns = priorities.Turns()
         self._draining: dict[Instance, None] = {}
         # The instances that are partly in system memory.
         self._splits: dict[Instance, None] = {}
@@ -39,6 +41,7 @@ class Scheduler:
     def step(self, event: m.Event, now: float) -> list[m.Command]:
         self._now = now
         self._apply(event)
+        self.turns.promote(now)
         self._plan()
         commands, self._commands = self._commands, []
         return commands
@@ -58,8 +61,11 @@ class Scheduler:
                 if instance := ticket.instance:
                     ticket.instance = None
                     instance.leases -= 1
+                    self.turns.left(ticket, instance, self._now)
                     instance.note_prefill(ticket)
                     self._touch(instance)
+            case m.Committed(ticket):
+                ticket.preemptible = ticket.preempted = False
             case m.Loaded(instance, seconds):
                 self._loaded(instance, seconds)
             case m.Slept(instance):
@@ -92,29 +98,36 @@ class Scheduler:
                 assert_never(event)
 
     def _plan(self) -> None:
-        """Serve the queue, oldest first. This runs after every event."""
+        """Serve the queue, by priority and then oldest first. This runs after every event."""
         promises = self._promises = Promises(self.grace)
         # The variants in use, and whether a request is waiting for one of their slots.
         crowded: dict[ScheduledVariant, bool] = {}
+        # The requests above low priority that are waiting for a slot, by instance.
+        queued: dict[Instance, int] = {}
+        # Each rank's oldest request that must wait.
+        oldest: dict[int, Ticket] = {}
         kept = 0
-        for ticket in list(self.waiting):
+        for ticket in self.turns.order(self.waiting):
             decision = decide(ticket, self.ledger, promises)
             variant, instance = decision.variant, decision.instance
             if variant is None:
                 self._refuse(ticket, decision.refused)
-            elif instance and has_slot(instance):
+            elif instance and has_slot(instance) and priorities.has_room(instance, ticket):
                 ticket.passed = decision.refused
                 self._grant(ticket, instance)
                 crowded.setdefault(variant, False)
-            elif kept >= self.queue_limit and ticket.arrived == self._now:
+            elif kept >= self.queue_limit and ticket.arrived == self._now and ticket.since is None:
                 self._refuse(ticket, {variant: QueueFull.of(kept)})
             else:
                 kept += 1
                 ticket.plan = decision.plan
+                oldest.setdefault(ticket.rank, ticket)
                 if instance:
                     crowded[variant] = True
+                    queued[instance] = queued.get(instance, 0) + (ticket.rank > LOW)
                 elif decision.plan and variant not in promises.plans:
-                    promises.add(decision.plan, ticket.arrived)
+                    self._promise(decision.plan, ticket)
+        self._make_way(queued, oldest)
 
         # Stopping comes last, so that a victim first serves those who are entitled to it.
         started = [plan for plan in list(promises.plans.values()) if self._advance(plan)]
@@ -133,6 +146,33 @@ class Scheduler:
                 live = [instance for instance in variant.instances if not instance.leaving]
                 surplus = len(live) >= (variant.policy.replicas or math.inf)
                 self._load(plan).replaces = max(live, key=preference) if surplus else None
+
+    def _promise(self, plan: Plan, ticket: Ticket) -> None:
+        if (until := priorities.wanted_until(plan, ticket, self.grace)) > self._now:
+            self.wake_at = min(self.wake_at, until)
+            return
+        self._promises.add(plan, ticket.arrived, ticket.rank)
+        for victim in plan.victims if ticket.rank > LOW else ():
+            self._preempt(priorities.preemptible(victim))
+
+    def _make_way(self, queued: dict[Instance, int], oldest: dict[int, Ticket]) -> None:
+        for instance in self._mixed(queued):
+            self._preempt(priorities.in_the_way(instance, queued.get(instance, 0)))
+        self.wake_at = min(self.wake_at, self.turns.review(oldest, self._now, self.grace))
+
+    def _mixed(self, queued: dict[Instance, int]) -> list[Instance]:
+        """The instances on which low priority may be keeping a higher one waiting."""
+        granted = (c.instance for c in self._commands if isinstance(c, m.Grant))
+        return [
+            instance
+            for instance in dict.fromkeys((*queued, *granted))
+            if 0 < instance.by_rank[LOW] < instance.leases + queued.get(instance, 0)
+        ]
+
+    def _preempt(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
+            ticket.preempted = True
+            self._commands.append(m.Preempt(ticket))
 
     def _advance(self, plan: Plan) -> bool:
         """Evict for a plan once all of its victims are idle, and load once they have exited."""
@@ -163,7 +203,7 @@ class Scheduler:
         left = {name: instance.claims[name] - size for name, size in instance.yielded.items()}
         self.ledger.resize(instance, instance.claims | left)
         instance.state = "asleep"
-        self.wake_at = min(self.wake_at, self._now + instance.variant.policy.idle_timeout)
+        self.wake_at = min(self.wake_at, self._now + instance.idle_timeout)
 
     def _wake(self, instance: Instance) -> None:
         whole = {name: instance.claims[name] + size for name, size in instance.yielded.items()}
@@ -177,6 +217,9 @@ class Scheduler:
         del self.waiting[ticket]
         ticket.instance, ticket.plan = instance, None
         instance.leases += 1
+        if ticket.keep_alive is not None:
+            instance.keep_alive = ticket.keep_alive
+        self.turns.granted(ticket, instance)
         instance.rerank()
         if ticket.conversation is not None:
             for variant, _ in ticket.candidates:
@@ -237,7 +280,7 @@ class Scheduler:
     def _touch(self, instance: Instance) -> None:
         instance.last_used = self._now
         instance.rerank()
-        self.wake_at = min(self.wake_at, self._now + instance.variant.policy.idle_timeout)
+        self.wake_at = min(self.wake_at, self._now + instance.idle_timeout)
 
     def _drain(self, instance: Instance, reason: Reason) -> None:
         if instance.state not in ("stopping", "gone"):
@@ -337,7 +380,7 @@ class Scheduler:
             if instance.state == "asleep" or not (
                 instance.busy or instance.pinned or instance.leaving
             ):
-                due = instance.last_used + instance.variant.policy.idle_timeout
+                due = instance.last_used + instance.idle_timeout
                 if due <= self._now:
                     self._drain(instance, "idle")
                 else:

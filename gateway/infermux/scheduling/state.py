@@ -9,6 +9,7 @@ from infermux.core.backoff import Backoff
 from infermux.core.engine import MemoryEstimate, Sleep, VariantId
 from infermux.core.errors import InfermuxError
 from infermux.core.offload import Offload, Split
+from infermux.core.request import RANKS
 
 Reason = Literal["evicted", "idle", "requested", "config", "moved", "device_lost", "died"]
 # An instance that took a second longer to load is kept as if it had been used this much later.
@@ -16,6 +17,7 @@ RELOAD_WORTH = 10
 # So is one that took a second longer to prefill its latest conversations, up to these limits.
 _COSTED_CONVERSATIONS, _MOST_PREFILL_SECONDS = 4, 120
 ANY_ENGINE = ""
+LOW, NORMAL, HIGH = RANKS.values()
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +62,8 @@ class LoadSpec:
     offload: Offload | None = None
     # True if the config or a measurement put `devices` in order. Otherwise discrete ones lead.
     ordered: bool = False
+    # How many of its slots are served at once, if not all.
+    parallel: int | None = None
 
     @property
     def build(self) -> str:
@@ -149,6 +153,13 @@ class Instance:
     # True once it has slept. The system memory that took its weights stays claimed.
     slept: bool = False
     leases: int = 0
+    # The tickets that hold those leases, oldest first, and how many have each rank.
+    holders: dict["Ticket", None] = field(default_factory=dict)
+    by_rank: list[int] = field(default_factory=lambda: [0] * len(RANKS))
+    # When a request above low priority last left it.
+    last_wanted: float = -math.inf
+    # A request's own idle timeout, which stands until another gives one.
+    keep_alive: float | None = None
     pinned: bool = False
     # Once this is set it takes no new lease, and stops when its last one ends.
     leaving: Reason | None = None
@@ -167,6 +178,10 @@ class Instance:
     @property
     def busy(self) -> bool:
         return self.leases > 0 or self.state == "loading"
+
+    @property
+    def idle_timeout(self) -> float:
+        return self.variant.policy.idle_timeout if self.keep_alive is None else self.keep_alive
 
     def rerank(self) -> None:
         worth = self.last_used + RELOAD_WORTH * (
@@ -203,3 +218,12 @@ class Ticket:
     passed: dict[ScheduledVariant, InfermuxError] = field(default_factory=dict)
     # How long the instance took for its prefill. Set this before it leaves.
     prefill_seconds: float = 0.0
+    rank: int = NORMAL
+    # True once its rank has been raised, because it had waited long enough.
+    promoted: bool = False
+    # True while it could start again with nothing lost to its client, and once it is told to.
+    preemptible: bool = False
+    preempted: bool = False
+    # When its request first arrived, if that has been preempted. It keeps its place in the queue.
+    since: float | None = None
+    keep_alive: float | None = None

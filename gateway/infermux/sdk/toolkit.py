@@ -4,12 +4,21 @@ from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
 from infermux.core.builds import Build, Installable, installation
-from infermux.core.dialect import CountCall
-from infermux.core.engine import Discoverer, Hosting, Sleep, Sleeper, SnapshotBudget, TokenCounter
+from infermux.core.dialect import CountCall, LoadCall
+from infermux.core.engine import (
+    Discoverer,
+    Hosting,
+    ServerAddress,
+    Sleep,
+    Sleeper,
+    SnapshotBudget,
+    TokenCounter,
+)
 from infermux.core.errors import NoDevice, did_you_mean, quote
 from infermux.core.events import GenerationStats, Logprob
 from infermux.core.offload import Layer, Offload, Split
 from infermux.core.operations import (
+    Detokenize,
     Embed,
     Embedder,
     Embeddings,
@@ -18,13 +27,15 @@ from infermux.core.operations import (
     Reranker,
     Scores,
     Segment,
+    Tokenize,
+    Tokenized,
     Transcribe,
     Transcriber,
     Transcript,
 )
 from infermux.core.paths import cache_dir
-from infermux.core.prefixes import common_prefix
-from infermux.core.request import Part
+from infermux.core.prefixes import adapter_stamp, common_prefix, tagged
+from infermux.core.request import Infill, Part, Priority
 from infermux.core.units import Duration, Size, Tokens
 from infermux.media.arrays import content_token, encoder_pixels, pixels, samples
 from infermux.prompting.grammar import invalid_schema, json_grammar, violation
@@ -97,6 +108,7 @@ __all__ = [
     "Choices",
     "CountCall",
     "Decoder",
+    "Detokenize",
     "Discoverer",
     "Duration",
     "Embed",
@@ -106,6 +118,7 @@ __all__ = [
     "GenerationStats",
     "GgufHeader",
     "Hosting",
+    "Infill",
     "Installable",
     "Job",
     "JobQueue",
@@ -113,6 +126,7 @@ __all__ = [
     "Launch",
     "Layer",
     "Listing",
+    "LoadCall",
     "Logprob",
     "MediaBackend",
     "MediaTokens",
@@ -123,6 +137,7 @@ __all__ = [
     "OutputParser",
     "Part",
     "Piece",
+    "Priority",
     "Program",
     "PromptCounter",
     "Proposer",
@@ -133,6 +148,7 @@ __all__ = [
     "Segment",
     "Selection",
     "SerialBackend",
+    "ServerAddress",
     "ServerEngine",
     "ServerModel",
     "ServerOptions",
@@ -154,6 +170,8 @@ __all__ = [
     "Token",
     "TokenBackend",
     "TokenCounter",
+    "Tokenize",
+    "Tokenized",
     "Tokenizer",
     "TokenizerSpec",
     "Tokens",
@@ -164,6 +182,7 @@ __all__ = [
     "Vocabulary",
     "Worker",
     "Workspace",
+    "adapter_stamp",
     "as_arguments",
     "byte_alphabet",
     "cache_dir",
@@ -203,6 +222,7 @@ __all__ = [
     "samples",
     "side_folder",
     "sigmoid",
+    "tagged",
     "violation",
 ]
 

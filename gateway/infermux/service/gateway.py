@@ -1,6 +1,7 @@
 """The gateway, without HTTP: its parts, and where a request enters and leaves."""
 
 import contextlib
+import functools
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 
@@ -11,8 +12,10 @@ from infermux.catalog.catalog import Catalog
 from infermux.catalog.entry import CatalogEntry
 from infermux.catalog.names import Route
 from infermux.config.schema import Config
+from infermux.core.engine import ServerAddress, hosting_of
+from infermux.core.errors import InvalidRequest
 from infermux.core.events import Event
-from infermux.core.operations import Task
+from infermux.core.operations import Embed, Task
 from infermux.core.record import Record
 from infermux.core.request import Request
 from infermux.fleet.fleet import Fleet
@@ -28,6 +31,8 @@ from infermux.serving import dispatch, media
 from infermux.serving.choices import all_choices
 from infermux.serving.counting import Counter
 from infermux.serving.loops import Hops
+from infermux.serving.tokenizing import BY_TASK
+from infermux.serving.truncation import embed_cut
 
 log = structlog.get_logger()
 
@@ -71,9 +76,7 @@ class Gateway:
     ) -> AsyncGenerator[Event, None]:
         """Load the requests' media, and give the stream of their replies."""
         route, entries = self._route(requests[0].model, record)
-        requests = [await media.with_media(self.media, request) for request in requests]
-        if defaults := route.defaults:
-            requests = [structs.replace(r, sampling=r.sampling.over(defaults)) for r in requests]
+        requests = [route.applied(await media.with_media(self.media, r)) for r in requests]
         record.fingerprint, record.choices = fingerprint(requests[0]), len(requests) * n
         return all_choices(
             requests,
@@ -82,20 +85,51 @@ class Gateway:
         )
 
     async def perform(self, task: Task, record: Record) -> object:
-        operation = self.plugins.operation_of(task)
-        _, entries = self._route(task.model, record)
+        operation = BY_TASK.get(type(task)) or self.plugins.operation_of(task)
+        route, entries = self._route(task.model, record)
+        adapted = route.adapter or any(entry.config.adapter for entry in entries)
+        if adapted and type(task) not in BY_TASK:
+            cause = f"This model has an `adapter`, which {operation.label} cannot apply."
+            raise InvalidRequest(cause, "Name one without.", param="model")
         task, items = await media.task_with_media(self.media, task)
         record.audio_seconds = sum(seconds(item) for item in items if item.modality == "audio")
-        return await dispatch.perform(self.fleet, entries, operation, task, record)
+        perform = functools.partial(dispatch.perform, self.fleet, entries, operation, record=record)
+        if isinstance(task, Embed) and task.truncate:
+            return await embed_cut(task, perform, record)
+        return await perform(task)
+
+    async def load(self, model: str, record: Record) -> None:
+        async with dispatch.leased(self.fleet, self._route(model, record)[1], record):
+            pass
+
+    async def unload(self, model: str, record: Record) -> None:
+        """Anyone who may use a model may do this, as they may evict it. But a pinned one stays."""
+        _, entries = self._route(model, record)
+        if any(entry.config.pinned and self.fleet.instances_of(entry) for entry in entries):
+            raise InvalidRequest("This model is pinned.", "Run `infermux unload` on it.")
+        await self.fleet.runner.unload(filter(None, map(self.fleet.scheduled, entries)))
+
+    @contextlib.asynccontextmanager
+    async def server_of(self, model: str, record: Record) -> AsyncIterator[ServerAddress]:
+        """Load a model's server, which stays meanwhile."""
+        _, entries = self._route(model, record)
+        if servers := [entry for entry in entries if _may_be_server(entry)]:
+            async with dispatch.leased(self.fleet, servers, record) as loaded:
+                if address := getattr(loaded, "address", None):
+                    yield address
+                    return
+        raise InvalidRequest(
+            "This model's engine is not a server.", "Give it one that is, such as llama-server."
+        )
 
     async def count_tokens(self, request: Request, record: Record) -> int:
-        _, entries = self._route(request.model, record)
+        route, entries = self._route(request.model, record)
         await self.fleet.resolve_local(entries)
-        return await self._counter.count(entries, request)
+        return await self._counter.count(entries, route.applied(request))
 
     def _route(self, asked: str, record: Record) -> tuple[Route, list[CatalogEntry]]:
         route = self.catalog.route(asked, record.caller)
-        record.model, record.priority = route.model, route.priority
+        record.model = route.name
         record.relay["via"] = self._hops.via(record.relay.get("via", ""), record.model)
         self.activity.live[record.id] = record
         return route, self.catalog.models[route.model]
@@ -108,3 +142,9 @@ class Gateway:
         self.activity.ended(record, report, now)
         facts = structs.asdict(report) | {"time": None, "left_out": record.left_out}
         log.info("request", **{name: value for name, value in facts.items() if value})
+
+
+def _may_be_server(entry: CatalogEntry) -> bool:
+    engines = entry.resolver.engines
+    possible = [engines[entry.variant.engine]] if entry.variant else engines.values()
+    return any(hosting_of(engine) in ("server", "remote") for engine in possible)

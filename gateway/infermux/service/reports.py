@@ -11,7 +11,7 @@ from infermux.core.builds import installation, unavailable
 from infermux.core.devices import Device
 from infermux.core.errors import InfermuxError
 from infermux.core.offload import Split
-from infermux.core.request import Modality
+from infermux.core.request import Defaults, Modality
 from infermux.fleet.advice import for_idle_cards
 from infermux.scheduling.decision import windows
 from infermux.scheduling.sizing import estimated_base
@@ -69,12 +69,24 @@ class VariantReport(Struct, kw_only=True):
     # Its estimated or measured size with that context.
     memory: int | None = None
     measured: bool = False
+    defaults: Defaults = Defaults()
+    adapter: str | None = None
+
+
+class PresetReport(Struct):
+    name: str
+    aliases: list[str]
+    system: str | None
+    defaults: Defaults | None
+    adapter: str | None
 
 
 class ModelReport(Struct):
     name: str
     aliases: list[str]
     variants: list[VariantReport]
+    system: str | None = None
+    presets: list[PresetReport] = []
 
 
 class Models(Struct):
@@ -139,9 +151,16 @@ def engines(gateway: Gateway) -> Engines:
 
 
 async def model(gateway: Gateway, name: str) -> ModelReport:
-    variants, aliases = gateway.catalog.models[name], list(gateway.config.models[name].aliases)
-    await gateway.fleet.resolve_local(variants)
-    return ModelReport(name, aliases, [_variant(gateway, entry) for entry in variants])
+    entries, config = gateway.catalog.models[name], gateway.config.models[name]
+    routes = gateway.catalog.names.routes.values() if gateway.config.presets else ()
+    presets = [
+        PresetReport(route.name, list(route.aliases), route.system, route.defaults, route.adapter)
+        for route in routes
+        if route.model == name != route.name
+    ]
+    await gateway.fleet.resolve_local(entries)
+    variants = [_variant(gateway, entry) for entry in entries]
+    return ModelReport(name, list(config.aliases), variants, config.system, presets)
 
 
 async def models(gateway: Gateway) -> Models:
@@ -153,6 +172,7 @@ def _variant(gateway: Gateway, entry: CatalogEntry) -> VariantReport:
     scheduled = gateway.fleet.scheduled(entry)
     report = VariantReport(name=entry.name, source=entry.config.source, state="absent")
     report.engine, report.download = entry.config.engine, entry.download
+    report.defaults, report.adapter = entry.config.defaults, entry.config.adapter
     report.context = int(entry.config.context or 0) or None
     problem: InfermuxError | None = entry.problem
     if scheduled and entry.variant:

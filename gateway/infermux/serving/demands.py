@@ -20,10 +20,11 @@ class Demands(Struct, frozen=True):
     features: frozenset[Feature] = frozenset()
     # None, to load a model whatever it is for.
     operation: str | None = None
+    adapter: str | None = None
 
     @classmethod
     def of(cls, request: Request) -> "Demands":
-        return cls(request.modalities(), request.features(), "generate")
+        return cls(request.modalities(), request.features(), "generate", request.adapter)
 
 
 def unmet(
@@ -42,6 +43,8 @@ def unmet(
             "If that is wrong, set its `task`.",
             param="model",
         )
+    if demands.adapter and (why := capabilities.adapters.get(demands.adapter)):
+        return InvalidRequest(why, param="model")
     if lacking := demands.modalities - capabilities.modalities:
         return UnsupportedModality(
             f"This model takes no {' or '.join(sorted(lacking))} input on the {engine} engine.",
@@ -93,6 +96,8 @@ def _bytes(text: str) -> int:
 
 def conversation_key(request: Request) -> int:
     """The same for every turn of a conversation. Most agents send no id, so this is its opening."""
+    if request.infill:
+        return zlib.crc32(request.infill.prefix[:_OPENING].encode(errors="replace"))
     if request.prompt is not None:
         return zlib.crc32(msgspec.json.encode(request.prompt[:_OPENING]))
     # Not Python's hash, which another gateway in front of the same servers would not share.

@@ -1,8 +1,8 @@
 """One request's way to an engine: lease, run, and fall back."""
 
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager
 from typing import TypeVar
 
 import structlog
@@ -32,7 +32,10 @@ from infermux.scheduling.state import Instance, Ticket
 from infermux.serving.checks import checked_answer, checked_events
 from infermux.serving.counting import Counter
 from infermux.serving.demands import Demands
+from infermux.serving.infill import as_tokens
+from infermux.serving.priorities import MOST_RESTARTS, Preempted, held_back
 from infermux.serving.search import VariantSearch
+from infermux.serving.tokenizing import BY_TASK
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -46,7 +49,7 @@ def generate(
     record: Record,
 ) -> AsyncGenerator[Event, None]:
     """The events of one generation."""
-    search = VariantSearch(fleet, entries, Demands.of(request), (request, counter))
+    search = VariantSearch(fleet, entries, Demands.of(request), (request, counter), record)
     # A load balancer in front of several servers can keep a conversation on one by this.
     relay = record.relay | {"x-infermux-conversation": f"{search.conversation:08x}"}
 
@@ -55,16 +58,27 @@ def generate(
         assert variant
         forward = variant.capabilities.forward
         prepared = structs.replace(
-            request,
+            entry.config.defaults.under(request),
             model=entry.model,
-            sampling=request.sampling.over(entry.config.defaults),
             extra={key: value for key, value in request.extra.items() if key in forward},
             relay=relay,
+            adapter=request.adapter or entry.config.adapter,
+            priority=record.priority,
         )
+        if request.infill:
+            return filled_in(prepared, model, entry)
         events = checked_events(model, prepared, record.engine)
         if variant.parser and request.prompt is None and getattr(model, "leaves_markup", False):
             return recovered(events, syntax_named(variant.parser, variant.tool_syntaxes), request)
         return events
+
+    async def filled_in(
+        asked: Request, model: Model, entry: CatalogEntry
+    ) -> AsyncGenerator[Event, None]:
+        prepared = await as_tokens(asked, model, entry)
+        async with aclosing(checked_events(model, prepared, record.engine)) as events:
+            async for event in events:
+                yield event
 
     return _dispatch(fleet, search, run, record)
 
@@ -76,7 +90,8 @@ async def perform(
     task: Task,
     record: Record,
 ) -> object:
-    search = VariantSearch(fleet, entries, Demands(operation=operation.name))
+    demands = Demands(operation=None if type(task) in BY_TASK else operation.name)
+    search = VariantSearch(fleet, entries, demands, record=record)
 
     async def run(model: Model, entry: CatalogEntry) -> AsyncGenerator[object, None]:
         prepared = structs.replace(task, model=entry.model, relay=record.relay)
@@ -94,7 +109,7 @@ async def _dispatch(
 ) -> AsyncGenerator[T, None]:
     """Until there is content, a failure moves the request to the next variant."""
     started = committed = retried = False
-    metrics = fleet.metrics
+    metrics, search.restarts = fleet.metrics, MOST_RESTARTS
     while True:
         ticket, instance = await _lease(fleet, search, record)
         entry, leased = fleet.entry_of(instance.variant), time.monotonic()
@@ -102,7 +117,11 @@ async def _dispatch(
         running.inc()
         try:
             fleet.using(instance)
-            async with aclosing(run(fleet.runner.models[instance], entry)) as items:
+            written = run(fleet.runner.models[instance], entry)
+            items = written
+            if ticket.preemptible:
+                items = held_back(written, ticket, fleet.runner, record)
+            async with aclosing(written), aclosing(items):
                 async for item in items:
                     if isinstance(item, Started):
                         if started:
@@ -119,6 +138,10 @@ async def _dispatch(
             entry.cooling = None
             fleet.answered(instance)
             return
+        except Preempted:
+            search.restarts -= 1
+            search.since = ticket.arrived if search.since is None else search.since
+            metrics.series(metrics.preemptions, record.model).inc()
         except ContextLengthExceeded as error:
             if committed:
                 raise
@@ -144,6 +167,24 @@ async def _dispatch(
             running.dec()
             fleet.runner.release(ticket)
             fleet.cores.share()
+
+
+@asynccontextmanager
+async def leased(
+    fleet: Fleet, entries: Sequence[CatalogEntry], record: Record
+) -> AsyncIterator[Model]:
+    """The model that a text request would get, which stays loaded meanwhile."""
+    search = VariantSearch(fleet, entries, Demands(), record=record)
+    ticket, instance = await _lease(fleet, search, record)
+    running = fleet.metrics.series(fleet.metrics.running, record.model)
+    running.inc()
+    try:
+        fleet.using(instance)
+        yield fleet.runner.models[instance]
+    finally:
+        running.dec()
+        fleet.runner.release(ticket)
+        fleet.cores.share()
 
 
 async def _lease(fleet: Fleet, search: VariantSearch, record: Record) -> tuple[Ticket, Instance]:

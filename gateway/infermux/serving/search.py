@@ -14,7 +14,8 @@ from infermux.core.errors import (
     NoDevice,
     QueueFull,
 )
-from infermux.core.request import Request
+from infermux.core.record import Record
+from infermux.core.request import RANKS, Request
 from infermux.fleet.advice import for_idle_cards
 from infermux.fleet.fleet import Fleet
 from infermux.scheduling.decision import windows
@@ -34,11 +35,16 @@ class VariantSearch:
         entries: Sequence[CatalogEntry],
         demands: Demands,
         prompt: tuple[Request, Counter] | None = None,
+        record: Record | None = None,
     ) -> None:
         """With a `prompt`, one that may be too long is counted before anything is loaded."""
         self._fleet = fleet
         self._demands = demands
         self._prompt = prompt
+        self._record = record
+        # How often it may yet be preempted, and when it first arrived if it has been.
+        self.restarts = 0
+        self.since: float | None = None
         self.conversation = conversation_key(prompt[0]) if prompt else None
         self.entries = entries
         self.ruled_out: dict[CatalogEntry, InfermuxError] = {}
@@ -89,9 +95,16 @@ class VariantSearch:
                     await self._count(entry, scheduled)
                 candidates.append((scheduled, self.tokens.get(entry, 0)))
             if candidates:
-                return Ticket(tuple(candidates), self.conversation)
+                return self._ticket_for(tuple(candidates))
             self._avoided = {}
         return None
+
+    def _ticket_for(self, candidates: tuple[tuple[ScheduledVariant, int], ...]) -> Ticket:
+        ticket = Ticket(candidates, self.conversation, since=self.since)
+        if record := self._record:
+            ticket.rank, ticket.keep_alive = RANKS[record.priority], record.keep_alive
+            ticket.preemptible = self.restarts > 0 and record.priority == "low"
+        return ticket
 
     async def lease(self) -> tuple[Ticket, Instance]:
         """Wait for an instance. The caller must release the ticket."""

@@ -54,9 +54,9 @@ def main() -> None:
                 grace = 0 if os.read(0, 1) else grace
                 break
             os.read(signalled, 4096)
-        if orders["stop_command"]:
+        if stop := [word.replace("{pid}", str(server.pid)) for word in orders["stop_command"]]:
             with contextlib.suppress(OSError, ValueError, subprocess.TimeoutExpired):
-                _start(orders["stop_command"], orders).wait(_STOP_COMMAND_SECONDS)
+                _start(stop, orders).wait(_STOP_COMMAND_SECONDS)
         _end_all(server.pid, grace)
     shutil.rmtree(orders["folder"], ignore_errors=True)
 

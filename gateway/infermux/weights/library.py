@@ -80,6 +80,11 @@ def obtain(
         ) from None
 
 
+def converted_label(name: str) -> str:
+    """How the name of a converted file begins."""
+    return re.sub(r"[^\w.-]", "_", name.partition(":")[0])[:80]
+
+
 def _converted_path(name: str, weights: Weights, weight_type: str) -> Path:
     """A path that changes whenever an input does."""
     digest = hashlib.sha256()
@@ -89,8 +94,7 @@ def _converted_path(name: str, weights: Weights, weight_type: str) -> Path:
         stat = file.stat()
         changed = 0 if weights.immutable else stat.st_mtime_ns
         digest.update(repr((str(file), stat.st_size, changed)).encode())
-    label = re.sub(r"[^\w.-]", "_", name.partition(":")[0])[:80]
-    file_name = f"{label}-{digest.hexdigest()[:16]}-{weight_type}.gguf"
+    file_name = f"{converted_label(name)}-{digest.hexdigest()[:16]}-{weight_type}.gguf"
     return cache_dir("converted", CONVERTED_VERSION, file_name)
 
 

@@ -1,5 +1,6 @@
 """Asking weights about themselves, through their format."""
 
+import functools
 from pathlib import Path
 
 import msgspec
@@ -9,6 +10,7 @@ from infermux.core.errors import InvalidModel
 from infermux.weights.formats.base import WeightsFormat
 from infermux.weights.formats.finder import or_installed
 from infermux.weights.formats.folder import FolderFormat
+from infermux.weights.formats.gguf_header import read_header
 from infermux.weights.formats.types import Metadata
 
 
@@ -42,3 +44,33 @@ def sizes_of(weights: Weights) -> dict[str, int]:
     """The sizes of its large files that are still there, by name. Blocks."""
     files = (*weights.files, *filter(None, [weights.projector]))
     return {file.name: file.stat().st_size for file in files if file.is_file()}
+
+
+def token_ids(weights: Weights, names: tuple[str, ...]) -> dict[str, int]:
+    """The ids of those of these special tokens that the model has. Blocks."""
+    try:
+        return _token_ids(weights, names, weights.files[0].stat().st_ctime_ns)
+    except (OSError, ValueError, InvalidModel):
+        return {}
+
+
+@functools.lru_cache(maxsize=64)
+def _token_ids(weights: Weights, names: tuple[str, ...], changed: int) -> dict[str, int]:
+    wanted = set(names)
+    if weights.format == "gguf":
+        tokens = read_header(weights.path).get("tokenizer.ggml.tokens", ())
+        return {token: index for index, token in enumerate(tokens) if token in wanted}
+    reader = reader_of(weights)
+    file = reader.side_folder(weights) / "tokenizer.json"
+    text = reader.tokenizer(weights).text or file.read_bytes()
+    added = msgspec.json.decode(text, type=_Tokenizer).added_tokens
+    return {token.content: token.id for token in added if token.content in wanted}
+
+
+class _AddedToken(msgspec.Struct):
+    id: int
+    content: str
+
+
+class _Tokenizer(msgspec.Struct):
+    added_tokens: list[_AddedToken] = []

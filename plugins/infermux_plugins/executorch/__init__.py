@@ -96,6 +96,7 @@ class ExecuTorchEngine(Engine):
                 context=program.context,
                 memory=MemoryEstimate(fixed=size, host=_TOKENIZER_BYTES),
                 refusals={"cpu": why},
+                parallel=1,
             )
         _check_runs_here(weights, program)
         return Capabilities(
@@ -105,6 +106,7 @@ class ExecuTorchEngine(Engine):
             refusals={"adb": "only a program compiled for Qualcomm's QNN is sent to a phone."},
             # Each step holds the GIL, and a failed check in a kernel aborts the process.
             isolate=True,
+            parallel=1,
         )
 
     @contextlib.asynccontextmanager

@@ -81,6 +81,7 @@ class LiteRtEngine(Engine):
             refusals=_refusals(info, variant.options),
             # The runtime maps the file, and dies if it is overwritten.
             isolate=not variant.weights.immutable,
+            parallel=1,
         )
 
     @contextlib.asynccontextmanager

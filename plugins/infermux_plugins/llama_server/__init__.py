@@ -46,6 +46,7 @@ from infermux_plugins.llama_server.speculation import (
     speculates,
     speculation_flags,
 )
+from infermux_plugins.llamacpp.adapters import adapter_verdicts
 from infermux_plugins.llamacpp.builds import INSTALL, server_builds
 from infermux_plugins.llamacpp.loadable import check_loadable
 from infermux_plugins.llamacpp.memory import Sizes, checkpoint_size, estimate, estimate_for_task
@@ -119,6 +120,8 @@ class LlamaServerEngine(ServerEngine):
             offload=offload,
             spread="none" if undivided else "any",
             drafts=True,
+            adapters=await asyncio.to_thread(_adapter_verdicts, variant),
+            parallel=options.parallel if "generate" in operations else 1,
             saves_state=_saves_state(program, variant, "generate" in operations),
             refusals={k: why for k, why in refusals.items() if why and not options.device_names},
             forward=frozenset(options.forward),
@@ -128,8 +131,11 @@ class LlamaServerEngine(ServerEngine):
     async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
         async with contextlib.AsyncExitStack() as stack:
             model = await stack.enter_async_context(super().open(variant, placement))
+            assert isinstance(model, LlamaServerModel)
+            if variant.adapters:
+                # A request through /upstream would otherwise get them all.
+                await model.call("POST", f"{model.origin}/lora-adapters", [])
             if (await self.inspect(variant)).saves_state and placement.snapshots.disk:
-                assert isinstance(model, LlamaServerModel)
                 model.slots = await self._slots_of(model, variant, placement)
                 stack.push_async_callback(model.slots.put_away)
             yield model
@@ -146,7 +152,7 @@ class LlamaServerEngine(ServerEngine):
             props = await model.call("GET", f"{model.origin}/props")
             count = msgspec.json.decode(props)["total_slots"]
         rewinds = not (metadata.state or metadata.window)
-        return Slots(model, model.tokenize, snapshots, count, rewinds=rewinds)
+        return Slots(model, model.prompt_tokens, snapshots, count, rewinds=rewinds)
 
     def _snapshots_of(self, variant: Variant, placement: Placement) -> ModelSnapshots:
         assert variant.weights
@@ -166,6 +172,7 @@ class LlamaServerEngine(ServerEngine):
         flags: dict[str, Any] = {
             "--model": variant.weights.path,
             "--mmproj": variant.weights.projector,
+            "--lora": ",".join(variant.adapters) or None,
             "--alias": "model",
             "--host": workspace.socket if on_socket else "127.0.0.1",
             "--port": workspace.port,
@@ -243,6 +250,11 @@ def _sizes(variant: Variant, metadata: Metadata) -> Sizes:
         cache_bytes=(CHECKPOINTS + speculates(variant)) * variant.options.parallel * size,
     )
     return estimate(variant.weights, metadata, settings, variant.draft)
+
+
+def _adapter_verdicts(variant: Variant) -> dict[str, str | None]:
+    comma = "llama-server takes no comma in an adapter's path. Rename it."
+    return {p: comma if "," in p else why for p, why in adapter_verdicts(variant).items()}
 
 
 def _saves_state(program: list[str], variant: Variant, generates: bool) -> bool:

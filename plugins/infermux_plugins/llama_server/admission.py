@@ -2,11 +2,13 @@
 
 When that overflows, the server fails every request that is running. So a request waits until its
 prompt and the start of its reply fit. If replies outgrow that until the cache is full, the newest
-is stopped, and goes on from where it was once there is room.
+is stopped, and goes on from where it was once there is room. So is one of low priority, for as long
+as others are being served.
 """
 
 import asyncio
 import contextlib
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
@@ -29,6 +31,8 @@ from infermux.sdk import (
 _FIRST_SHARE = 8
 # Replies are counted in chunks, which arrive late and may each be more than a token.
 _LAG, _PER_CHUNK = 32, 1.125
+# A low-priority reply that has been paused so long goes on beside the others.
+_LONGEST_PAUSE = 30
 
 
 class Preempted(Exception):
@@ -46,6 +50,8 @@ class Claim:
     resumable: bool
     prompt: int | None = None
     chunks: int = 0
+    # True while it gives way to higher priorities.
+    yields: bool = False
 
     @property
     def used(self) -> float:
@@ -62,8 +68,10 @@ class SharedCache:
     def __init__(self, capacity: int, count: Callable[[Request], Awaitable[int]]) -> None:
         self._capacity, self._count = capacity, count
         self._claims: list[Claim] = []
-        # It is fair, so a long prompt is not overtaken for ever.
-        self._queue = asyncio.Lock()
+        # By priority. Each is fair, so a long prompt is not overtaken for ever.
+        self._queues: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        # The requests above low priority, waiting or running.
+        self._urgent = 0
         self._left = asyncio.Event()
 
     @contextlib.asynccontextmanager
@@ -73,24 +81,49 @@ class SharedCache:
         # A grammar would start again from its beginning.
         resumable = not (request.response_format or isinstance(request.prompt, tuple))
         first = max(self._capacity // _FIRST_SHARE, least) if resumable else most
-        claim = Claim(request, min(most, first), resumable)
-        async with self._queue:
-            for one in (*self._claims, claim) if self._claims else ():
-                if one.prompt is None:
-                    one.prompt = await self._count(one.request)
-            while self._claims and sum(c.size for c in (*self._claims, claim)) > self._capacity:
-                self._left.clear()
-                await self._left.wait()
-            self._claims.append(claim)
+        low = request.priority == "low"
+        claim = Claim(request, min(most, first), resumable, yields=low)
+        self._urgent += not low
         try:
+            if low:
+                await self._give_way(claim)
+            async with self._queues[request.priority]:
+                while not await self._fits(claim):
+                    await self._departure()
+                self._claims.append(claim)
             yield claim
         finally:
-            self._claims.remove(claim)
+            if claim in self._claims:
+                self._claims.remove(claim)
+            self._urgent -= not low
             self._left.set()
+
+    async def _give_way(self, claim: Claim) -> None:
+        try:
+            async with asyncio.timeout(_LONGEST_PAUSE):
+                while self._urgent:
+                    await self._departure()
+        except TimeoutError:
+            claim.yields = False
+
+    async def _departure(self) -> None:
+        self._left.clear()
+        await self._left.wait()
+
+    async def _fits(self, claim: Claim) -> bool:
+        while self._claims:
+            everyone = *self._claims, claim
+            if not (uncounted := [one for one in everyone if one.prompt is None]):
+                return sum(one.size for one in everyone) <= self._capacity
+            uncounted[0].prompt = await self._count(uncounted[0].request)
+        return True
 
     def grew(self, claim: Claim) -> None:
         """Note a chunk of a reply. Raises `Preempted`."""
         claim.chunks += 1
+        # A tool call that had begun would be written again each time.
+        if claim.yields and self._urgent and claim.resumable and not claim.request.tools:
+            raise Preempted(claim.chunks)
         if len(self._claims) > 1 and sum(one.used for one in self._claims) > self._capacity:
             # The newest has the least to lose. One with no chunk yet may be waiting for a slot.
             running = [one for one in self._claims if one.resumable and one.chunks]

@@ -36,13 +36,13 @@ class _LastChunk(msgspec.Struct):
 
 
 class LlamaServerModel(ServerModel):
-    scores_are_logits = True
+    scores_are_logits = has_tokenizer = True
     # Set if it can save a slot.
     slots: Slots | None = None
 
     @functools.cached_property
     def _cache(self) -> SharedCache:
-        return SharedCache(self.context or 2**31, self._prompt_tokens)
+        return SharedCache(self.context or 2**31, self._prompt_size)
 
     @functools.cached_property
     def _claims(self) -> dict[object, Claim]:
@@ -51,6 +51,11 @@ class LlamaServerModel(ServerModel):
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         check_logprobs(self.variant, request)
+        if adapters := self.variant.adapters:
+            scales = [
+                {"id": n, "scale": float(a == request.adapter)} for n, a in enumerate(adapters)
+            ]
+            request = structs.replace(request, extra=request.extra | {"lora": scales})
         async with contextlib.aclosing(resumed(request, self._attempt)) as events:
             async for event in events:
                 yield event
@@ -90,13 +95,13 @@ class LlamaServerModel(ServerModel):
         super().heard()
         self._cache.grew(self._claims[asyncio.current_task()])
 
-    async def _prompt_tokens(self, request: Request) -> int:
-        if not (tokens := await self.tokenize(request)):
+    async def _prompt_size(self, request: Request) -> int:
+        if not (tokens := await self.prompt_tokens(request)):
             # It runs alone, and the server then says what is wrong with it.
             return self.context or 0
         return len(tokens) + _MEDIA_TOKENS * len(request.media())
 
-    async def tokenize(self, request: Request) -> list[int]:
+    async def prompt_tokens(self, request: Request) -> list[int]:
         """A prompt's tokens of text, or none if the server refuses it."""
 
         async def ask(route: str, body: object) -> Any:

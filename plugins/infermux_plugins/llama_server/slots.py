@@ -23,8 +23,10 @@ from infermux.sdk import (
     Request,
     ServerModel,
     Snapshot,
+    adapter_stamp,
     common_prefix,
     request_body,
+    tagged,
 )
 
 _SECONDS = 120
@@ -52,6 +54,8 @@ class Slot:
     restored: bool = False
     # Whether the server has prefilled all of that request.
     prefilled: bool = False
+    # The adapter that the server has for it, or "" if that is not known.
+    adapter: str | None = ""
     busy: bool = False
     used: int = 0
 
@@ -70,6 +74,7 @@ class Slots:
     ) -> None:
         self._model, self._tokenize, self._snapshots = model, tokenize, snapshots
         self._rewinds = rewinds
+        self._stamps = {path: adapter_stamp(path) for path in model.variant.adapters}
         self._slots = [Slot(number) for number in range(count)]
         self._vacancies, self._choosing = asyncio.Semaphore(count), asyncio.Lock()
         self._clock = itertools.count(1)
@@ -102,7 +107,7 @@ class Slots:
                 await self._make_room(slot, slot.size + added)
                 slot.request, slot.tokens, slot.size = request, None, slot.size + added
                 return slot
-        tokens = await self._tokenize(request)
+        tokens = self._tagged(await self._tokenize(request), request)
         if len(tokens) >= (self._model.context or 2**31):
             # The server will refuse it.
             return idle[0]
@@ -117,9 +122,28 @@ class Slots:
             await self._save(slot)
         await self._make_room(slot, max(len(tokens), len(snapshot.tokens) if snapshot else 0))
         slot.request, slot.tokens, slot.size = None, [], 0
+        await self._switch_adapter(slot, request)
         slot.restored = bool(snapshot and await self._restore(slot, snapshot))
         slot.request, slot.tokens, slot.size = request, tokens, len(tokens)
         return slot
+
+    def _tagged(self, tokens: list[int], request: Request) -> list[int]:
+        return tagged(tokens, self._stamps.get(request.adapter or ""))
+
+    async def _switch_adapter(self, slot: Slot, request: Request) -> None:
+        """The server empties a slot whose adapter changes, so that must come before a restore."""
+        if self._stamps and slot.adapter != request.adapter:
+            slot.adapter = ""
+            with contextlib.suppress(*_FAILURES):
+                await self._prefill(slot, [0], request)
+        else:
+            slot.adapter = request.adapter
+
+    async def _prefill(self, slot: Slot, tokens: list[int], request: Request) -> None:
+        body = {"prompt": tokens, "id_slot": slot.number, "n_predict": 0}
+        adapters = {"lora": request.extra["lora"]} if self._stamps else {}
+        await self._ask("completion", body | adapters | {"response_fields": ["stop"]})
+        slot.adapter = request.adapter
 
     def _reusable(self, held: list[int], tokens: list[int]) -> int:
         shared = common_prefix(held, tokens)
@@ -128,7 +152,7 @@ class Slots:
     async def _tokens(self, slot: Slot) -> list[int]:
         if slot.tokens is None:
             assert slot.request
-            slot.tokens = await self._tokenize(slot.request)
+            slot.tokens = self._tagged(await self._tokenize(slot.request), slot.request)
         return slot.tokens
 
     def _best_snapshot(self, tokens: list[int], held: int) -> Snapshot | None:
@@ -159,22 +183,25 @@ class Slots:
             await self._ask(f"slots/{slot.number}?action=erase", {})
 
     async def _save(self, slot: Slot) -> None:
+        request = slot.request
         if slot.saved or slot.size < SHORTEST_SNAPSHOT:
             return
+        if request is None or slot.adapter != request.adapter:
+            return
         with contextlib.suppress(*_FAILURES), self._file() as file:
-            if not self._rewinds and slot.prefilled and (tokens := await self._tokens(slot)):
+            if not self._rewinds and slot.prefilled and (tokens := await self._tokenize(request)):
                 # The server's checkpoints are not saved, so it goes back while it has them.
-                body = {"prompt": tokens[:-_UNSETTLED] or tokens, "id_slot": slot.number}
-                await self._ask("completion", body | {"n_predict": 0, "response_fields": ["stop"]})
+                await self._prefill(slot, tokens[:-_UNSETTLED] or tokens, request)
             await self._ask(f"slots/{slot.number}?action=save", {"filename": file.name})
-            await asyncio.to_thread(self._pack, file)
+            await asyncio.to_thread(self._pack, file, request)
             slot.saved = True
 
-    def _pack(self, file: Path) -> None:
+    def _pack(self, file: Path, request: Request) -> None:
         with file.open("rb") as source:
             tokens = _tokens_in(memoryview(source.read(_HEAD + 4 * _MOST_TOKENS)))
             if len(tokens) >= SHORTEST_SNAPSHOT:
                 source.seek(0)
+                tokens = self._tagged(tokens, request)
                 least = 0 if self._rewinds else len(tokens)
                 self._snapshots.save(tokens, least, file.stat().st_size, source.readinto)
                 self._snapshots.drop_earlier_turns(tokens)
@@ -215,7 +242,8 @@ class Slots:
 def _added(old: Request, new: Request) -> int | None:
     """At most about how many tokens `new` adds to `old`, or None if it does not go on from it."""
     count = len(old.messages)
-    if not count or (old.tools, old.messages) != (new.tools, new.messages[:count]):
+    same = (old.adapter, old.tools, old.messages) == (new.adapter, new.tools, new.messages[:count])
+    if not (count and same):
         return None
     rest = structs.replace(new, messages=new.messages[count:], tools=())
     return len(msgspec.json.encode(request_body(rest, "")["messages"])) // 3

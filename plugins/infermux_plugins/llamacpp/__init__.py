@@ -33,6 +33,7 @@ from infermux.sdk import (
     quote,
     read_metadata,
 )
+from infermux_plugins.llamacpp.adapters import adapter_verdicts
 from infermux_plugins.llamacpp.backends import BUILD_FLAGS, Gpu, find_gpu, list_gpus
 from infermux_plugins.llamacpp.builds import INSTALL, server_builds
 from infermux_plugins.llamacpp.drafts import draft_kind
@@ -108,6 +109,7 @@ class LlamaCppEngine(Engine):
             spread="any",
             saves_state=generates,
             drafts=generates,
+            adapters=await asyncio.to_thread(adapter_verdicts, variant) if generates else {},
         )
 
     @contextlib.asynccontextmanager

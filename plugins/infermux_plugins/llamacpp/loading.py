@@ -23,7 +23,9 @@ def load_batcher(variant: Variant, placement: Placement, snapshots: Snapshots) -
     saved = snapshots.for_model(weights, settings, placement.snapshots)
     kind = draft_kind(variant, unasked=True) if options.speculate else None
     with contextlib.ExitStack() as undo:
-        llama = Llama(weights, options, placement, mtp=kind == "own-head")
+        llama = Llama(
+            weights, options, placement, mtp=kind == "own-head", adapters=variant.adapters
+        )
         undo.callback(llama.close)
         if draft := _load_draft(llama, kind, variant, placement):
             undo.callback(draft.close)

@@ -6,6 +6,7 @@ ids. Sequences share one unified cache, without which copying part of one aborts
 
 import ctypes
 import functools
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -18,12 +19,14 @@ from numpy.typing import NDArray
 from infermux.sdk import (
     Decoder,
     InvalidModel,
+    InvalidRequest,
     Media,
     MediaTokens,
     Piece,
     Placement,
     Span,
     Weights,
+    adapter_stamp,
 )
 from infermux_plugins.llamacpp.backends import device_list
 from infermux_plugins.llamacpp.library import (
@@ -46,7 +49,13 @@ class Llama(Decoder):
     tokenizer: LlamaTokenizer
 
     def __init__(
-        self, weights: Weights, options: Options, placement: Placement, *, mtp: bool = False
+        self,
+        weights: Weights,
+        options: Options,
+        placement: Placement,
+        *,
+        mtp: bool = False,
+        adapters: Sequence[str] = (),
     ) -> None:
         assert placement.context
         self.capacity: int = placement.context
@@ -59,6 +68,8 @@ class Llama(Decoder):
         self.projector: Projector | None = None
         self.on_decode: Callable[[Sequence[Span]], None] | None = None
         try:
+            # A context makes room in its graphs for those that the model has by then.
+            self._adapters = {path: _load_adapter(self.model, path) for path in adapters}
             self._start(options, weights, threads := placement.threads)
             if weights.projector:
                 gpu = device_list(gpus)[0]
@@ -143,6 +154,19 @@ class Llama(Decoder):
         if (count := min(count, self._most_threads)) != self._threads:
             self._threads = count
             lib.llama_set_n_threads(self.context, count, count)
+
+    def adapter_stamp(self, adapter: str) -> str:
+        handle, stamp = self._adapters[adapter]
+        if not handle:
+            cause = f"llama.cpp could not load the adapter {adapter}: {stamp}."
+            raise InvalidRequest(cause, "Name one that was made for this model.", param="model")
+        return stamp
+
+    def use_adapter(self, adapter: str | None) -> None:
+        chosen = [self._adapters[adapter][0]] if adapter else []
+        handles = (lib.llama_adapter_lora_p_ctypes * 1)(*chosen)
+        if lib.llama_set_adapters_lora(self.context, handles, len(chosen), (ctypes.c_float * 1)(1)):
+            raise RuntimeError(f"an adapter could not be applied: {last_errors()}")
 
     def matcher(self, schema: dict[str, Any]) -> LLMatcher:
         return self.tokenizer.matcher(schema)
@@ -237,6 +261,13 @@ class Llama(Decoder):
             lib.llama_free(self.context)
         lib.llama_model_free(self.model)
         self._batch = self.context = self.model = None
+
+
+def _load_adapter(model: Any, path: str) -> tuple[Any, str]:
+    """Its handle, which the model frees, and its stamp. Or else no handle, and why."""
+    stamp = adapter_stamp(path)
+    handle = lib.llama_adapter_lora_init(model, os.fsencode(path))
+    return handle, stamp if handle else last_errors()
 
 
 def _pointer(buffer: memoryview) -> Any:

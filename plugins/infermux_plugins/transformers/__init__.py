@@ -106,6 +106,7 @@ class TransformersEngine(Engine):
             refusals=refusals,
             # torch never gives back all of its memory, on the CPU or on a card.
             isolate=True,
+            parallel=1,
         )
 
     @contextlib.asynccontextmanager

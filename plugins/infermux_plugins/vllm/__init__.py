@@ -16,6 +16,7 @@ from infermux.sdk import (
     MemoryEstimate,
     NoDevice,
     Placement,
+    Request,
     ServerEngine,
     ServerModel,
     Sleep,
@@ -25,6 +26,7 @@ from infermux.sdk import (
     hookimpl,
     read_metadata,
 )
+from infermux_plugins.vllm.adapters import adapter_arguments, adapter_fault, adapter_name
 from infermux_plugins.vllm.installation import built_for, refusal
 from infermux_plugins.vllm.options import Options
 from infermux_plugins.vllm.parsers import parsers_for
@@ -55,6 +57,10 @@ class VllmModel(ServerModel):
             if "reasoning_content" in message:
                 message["reasoning"] = message["reasoning_content"]
         return body
+
+    def model_for(self, request: Request) -> str:
+        adapter = request.adapter
+        return adapter_name(self.variant.adapters, adapter) if adapter else self.model
 
     async def sleep(self) -> None:
         await self.call("POST", f"{self.origin}/sleep?level=1")
@@ -120,6 +126,7 @@ class VllmEngine(ServerEngine):
             spread="even",
             card_counts=tuple(n for n in range(1, 65) if (metadata.heads or 1) % n == 0),
             refusals=refusals,
+            adapters={a: await asyncio.to_thread(adapter_fault, a) for a in variant.adapters},
             sleep=sleep if options.sleeps else None,
             forward=frozenset(options.forward),
         )
@@ -143,6 +150,7 @@ class VllmEngine(ServerEngine):
             "--allowed-media-domains": "none.invalid",
         }
         switches = ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
+        switches += await asyncio.to_thread(adapter_arguments, variant.adapters)
         task = variant.task or metadata.operation
         if task in ("embed", "rerank"):
             flags["--runner"] = "pooling"

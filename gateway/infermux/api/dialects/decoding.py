@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from infermux.core.errors import InvalidRequest, did_you_mean, quote
 from infermux.core.limits import Limits
 from infermux.core.record import Record
-from infermux.core.request import Message, Sampling, Text, Tool, ToolChoice
+from infermux.core.request import Infill, Message, Sampling, Text, Tool, ToolChoice
 
 # Claude Code begins its system prompt with a line that differs on every request.
 _CACHE_BUSTER = re.compile(r"x-anthropic-billing-header:[^\n]*\n*")
@@ -79,3 +79,12 @@ def split_prefill(messages: tuple[Message, ...]) -> tuple[tuple[Message, ...], s
     if earlier and last.role == "assistant" and len(texts) == len(last.parts):
         return tuple(earlier), "\n".join(texts)
     return messages, ""
+
+
+def prompted(prompt: str | tuple[int, ...], suffix: str | None) -> dict[str, Any]:
+    """The fields of a raw request, which with a suffix fills in the middle."""
+    if not suffix:
+        return {"prompt": prompt}
+    if not isinstance(prompt, str):
+        raise InvalidRequest("`suffix` cannot go with token ids.", "Send text.", param="suffix")
+    return {"prompt": "", "infill": Infill(prompt, suffix)}

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from litestar.types import ASGIApp, Message, Receive, Scope, Send
 
 from infermux.api.http.body import header
-from infermux.api.http.errors import error_reply
+from infermux.api.http.errors import error_reply, reply
 from infermux.config.access import is_loopback
 from infermux.config.schema import Key, Server
 from infermux.core.errors import (
@@ -25,13 +25,38 @@ from infermux.core.errors import (
 from infermux.core.record import Caller, Record
 from infermux.service.gateway import Gateway
 
-_OPEN = ("/health", "/ready", "/ui")
+_OPEN = ("/", "/health", "/ready", "/ui")
+# These change the config, and so need what /admin needs.
+_CHANGES = ("/api/pull", "/api/create", "/api/copy", "/api/delete")
+# Only /upstream is served under this name, so its pages can have an origin of their own.
+UPSTREAM_HOST = "upstream.localhost"
+# What a container calls the machine that it runs on. Nobody can register either.
+_CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")
 _EXPOSED = b"x-request-id, x-infermux-variant, x-infermux-engine, x-infermux-device, retry-after"
 
 
 def caller_of(scope: Scope) -> Caller:
     caller: Caller = scope["state"]["caller"]
     return caller
+
+
+def require_admin(scope: Scope, server: Server, what: str) -> None:
+    if not (server.api_keys or server.admin_keys):
+        _check_local(scope, what)
+    elif not _matching(given := _given_keys(scope), server.admin_keys):
+        error = Forbidden if _matching(given, server.api_keys) else InvalidApiKey
+        raise error(f"{what} takes an admin key.", "Send one of `server.admin_keys`.")
+
+
+def check_site(scope: Scope, server: Server) -> None:
+    """A page's images, frames and links send no Origin, and a GET of /upstream can do anything."""
+    foreign = header(scope, b"sec-fetch-site") in ("cross-site", "same-site")
+    allowed = (origin := header(scope, b"origin")) and _origin_allowed(origin, server)
+    if foreign and not (allowed or caller_of(scope).identity):
+        raise Forbidden(
+            "The gateway takes no request without a key from another site's page.",
+            f"Open a server's own pages at {UPSTREAM_HOST}, or see `server.allowed_origins`.",
+        )
 
 
 class Access:
@@ -45,27 +70,31 @@ class Access:
         # As the router will read it.
         path = "/" + "/".join(filter(None, scope["path"].strip().split("/")))
         server, origin = self._gateway.config.server, header(scope, b"origin")
-        admin = path.startswith("/admin")
+        admin = path.startswith("/admin") or path in _CHANGES
+        upstream = path.startswith("/upstream/")
         method = scope.get("method")
         if origin and not admin and _origin_allowed(origin, server):
             send = _with_cors(send, origin, scope)
             if method == "OPTIONS":
-                await _reply(send, 204, {}, b"")
+                await reply(scope, send, 204, {}, b"")
                 return
         try:
+            if not upstream and _is_upstream_host(scope):
+                raise Forbidden(f"{UPSTREAM_HOST} serves only /upstream.", "Use localhost.")
             is_open = path in _OPEN or path.startswith("/ui/")
+            if admin:
+                require_admin(scope, server, path if path in _CHANGES else "/admin")
             key = None if is_open else _admit(scope, path, server)
-            if key and key.requests_per_minute and method == "POST" and not admin:
+            counts = upstream or (method == "POST" and not admin and path != "/api/show")
+            if key and key.requests_per_minute and counts:
                 self._spend(key.key, key.requests_per_minute)
         except InfermuxError as error:
             record = Record(api="refused", outcome=error.code)
             self._gateway.ended(record)
             headers, body = error_reply(error, self._gateway.plugins.dialect_at(path))
-            await _reply(send, error.status, headers | {"x-request-id": record.id}, body)
+            await reply(scope, send, error.status, headers | {"x-request-id": record.id}, body)
             return
-        scope["state"]["caller"] = (
-            Caller(key.name, key.models, _digest(key.key)) if key else Caller()
-        )
+        scope["state"]["caller"] = _caller(key, server)
         await self._app(scope, receive, send)
 
     def _spend(self, key: str, per_minute: int) -> None:
@@ -82,6 +111,12 @@ class Access:
         self._buckets[key] = left - 1, now
 
 
+def _caller(key: Key | None, server: Server) -> Caller:
+    if key:
+        return Caller(key.name, key.models, _digest(key.key), key.priority, key.priority)
+    return Caller(ceiling="normal" if server.api_keys or server.admin_keys else "high")
+
+
 def _admit(scope: Scope, path: str, server: Server) -> Key | None:
     """The caller's key, or None for one who needs none."""
     has_keys = bool(server.api_keys or server.admin_keys)
@@ -89,12 +124,6 @@ def _admit(scope: Scope, path: str, server: Server) -> Key | None:
     if key := _matching(given, server.admin_keys):
         return key
     key = _matching(given, server.api_keys)
-    if path.startswith("/admin"):
-        if not has_keys:
-            _check_local(scope)
-            return None
-        error = Forbidden if key else InvalidApiKey
-        raise error("/admin takes an admin key.", "Send one of `server.admin_keys`.")
     if key or (path == "/metrics" and server.public_metrics):
         return key
     if has_keys and (path == "/metrics" or not server.allow_anonymous):
@@ -120,7 +149,11 @@ def _matching(given: list[bytes], keys: tuple[Key, ...]) -> Key | None:
     return found[0] if found else None
 
 
-def _host_name(scope: Scope) -> str:
+def _is_upstream_host(scope: Scope) -> bool:
+    return UPSTREAM_HOST in header(scope, b"host").lower() and host_name(scope) == UPSTREAM_HOST
+
+
+def host_name(scope: Scope) -> str:
     try:
         return (urlsplit(f"//{header(scope, b'host') or 'localhost'}").hostname or "").rstrip(".")
     except ValueError:
@@ -143,13 +176,14 @@ def host_allowed(name: str, server: Server) -> bool:
     except ValueError:
         own = socket.gethostname().lower()
         known = ("localhost", "*.localhost", own, f"{own}.local", *server.allowed_hosts)
+        known += _CONTAINER_HOSTS
         return name == server.host.lower() or any(fnmatchcase(name, one) for one in known)
     return True
 
 
 def _check_browser(scope: Scope, server: Server) -> None:
     """With no key to stop it, any page open in a browser could drive the gateway."""
-    if not host_allowed(name := _host_name(scope), server):
+    if not host_allowed(name := host_name(scope), server):
         raise Forbidden(
             f"The gateway takes no request without a key for the host {quote(name)}.",
             "Add it to `server.allowed_hosts`.",
@@ -162,13 +196,14 @@ def _check_browser(scope: Scope, server: Server) -> None:
         )
 
 
-def _check_local(scope: Scope) -> None:
+def _check_local(scope: Scope, what: str) -> None:
     client = scope["client"]
     proxied = any(header(scope, name) for name in (b"forwarded", b"x-forwarded-for", b"x-real-ip"))
-    local = client and is_loopback(client[0]) and is_loopback(_host_name(scope))
+    named = is_loopback(host_name(scope)) or _is_upstream_host(scope)
+    local = client and is_loopback(client[0]) and named
     if proxied or not (local and _is_own_origin(scope)):
         raise Forbidden(
-            "With no key, /admin answers only programs on the gateway's own machine.",
+            f"With no key, {what} answers only programs on the gateway's own machine.",
             "Call it there, at 127.0.0.1 or localhost, or set `server.admin_keys`.",
         )
 
@@ -190,10 +225,3 @@ def _with_cors(send: Send, origin: str, scope: Scope) -> Send:
         await send(message)
 
     return sending
-
-
-async def _reply(send: Send, status: int, headers: dict[str, str], body: bytes) -> None:
-    headers = headers | ({"content-length": str(len(body))} if body else {})
-    pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
-    await send({"type": "http.response.start", "status": status, "headers": pairs})
-    await send({"type": "http.response.body", "body": body, "more_body": False})

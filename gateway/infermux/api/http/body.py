@@ -64,7 +64,7 @@ def header(scope: Scope, name: bytes) -> str:
 
 
 async def read_json(scope: Scope, receive: Receive, limits: Limits) -> dict[str, Any]:
-    data = await _read(scope, receive, limits)
+    data = await read_bytes(scope, receive, limits)
     if len(data) > _LARGE_BODY:
         return await asyncio.to_thread(parse_json, data, limits)
     return parse_json(data, limits)
@@ -72,7 +72,7 @@ async def read_json(scope: Scope, receive: Receive, limits: Limits) -> dict[str,
 
 async def read_form(scope: Scope, receive: Receive, limits: Limits) -> dict[str, Any]:
     """A multipart form. `file` is bytes, and any other field is text."""
-    data = await _read(scope, receive, limits)
+    data = await read_bytes(scope, receive, limits)
     return await asyncio.to_thread(parse_form, data, header(scope, b"content-type"))
 
 
@@ -102,7 +102,7 @@ def parse_form(data: bytes, content_type: str) -> dict[str, Any]:
         ) from None
 
 
-async def _read(scope: Scope, receive: Receive, limits: Limits) -> bytes:
+async def read_bytes(scope: Scope, receive: Receive, limits: Limits) -> bytes:
     declared = next((int(v) for name, v in scope["headers"] if name == b"content-length"), 0)
     chunks: list[bytes] = []
     size, more = 0, True

@@ -80,6 +80,8 @@ class Connection(HttpToolsProtocol):
         except httptools.HttpParserError:
             self._refuse(InvalidRequest("The request is not valid HTTP/1.1.", "Check the URL."))
         except httptools.HttpParserUpgrade as upgrade:
+            if self._hand_over_websocket():
+                return b""
             # Java's client offers HTTP/2 with every request, and the parser then skips the body.
             # So the request is read again without the offer.
             method = self.parser.get_method()
@@ -91,6 +93,17 @@ class Connection(HttpToolsProtocol):
             self.parser = httptools.HttpRequestParser(self)
             return head + data[int(upgrade.args[0]) :]
         return b""
+
+    def _hand_over_websocket(self) -> bool:
+        if self._is_answering() or not (
+            self.url.startswith(b"/upstream/") and self._should_upgrade()
+        ):
+            return False
+        if self._reading:
+            self._reading.cancel()
+        self.scope["method"] = self.parser.get_method().decode()
+        self.handle_websocket_upgrade()
+        return True
 
     def on_message_begin(self) -> None:
         self._expect_request()

@@ -19,12 +19,13 @@ from infermux.api.dialects.sse import EVENT_STREAM
 from infermux.api.http.access import caller_of
 from infermux.api.http.body import BodyBudget, Disconnected, header, read_form, read_json
 from infermux.api.http.errors import error_reply
-from infermux.core.dialect import CountCall, Endpoint, GenerateCall, TaskCall, Writer
+from infermux.core.dialect import CountCall, Endpoint, GenerateCall, LoadCall, TaskCall, Writer
 from infermux.core.errors import InfermuxError, ShuttingDown
 from infermux.core.events import Event, Finish, Started, Usage
 from infermux.core.limits import Limits
 from infermux.core.record import Record
 from infermux.service.gateway import Gateway
+from infermux.serving.priorities import HEADER, priority_of
 
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -53,13 +54,17 @@ class Exchange(ASGIResponse):
 
     async def _run(self, scope: Scope, receive: Receive, limits: Limits) -> None:
         try:
-            self._record.relay = _relayed(scope)
+            note_headers(scope, self._record)
             body = await (read_form if self._endpoint.form else read_json)(scope, receive, limits)
             call = self._endpoint.decode(body, limits, self._record)
             del body
             if isinstance(call, CountCall):
                 count = await self._gateway.count_tokens(call.request, self._record)
                 await self._last(200, call.render(count))
+            elif isinstance(call, LoadCall):
+                change = self._gateway.unload if call.unload else self._gateway.load
+                await change(call.model, self._record)
+                await self._last(200, call.render())
             elif isinstance(call, TaskCall):
                 reply = await self._perform(call, receive)
                 await self._last(200, reply, {"content-type": call.content_type})
@@ -93,6 +98,7 @@ class Exchange(ASGIResponse):
     async def _serve(self, call: GenerateCall, receive: Receive) -> bytes:
         """Run the request, and return the last bytes of its reply."""
         helpers = [asyncio.create_task(self._cancel_on_disconnect(receive, _this_task()))]
+        self._record.streamed = call.stream
         if call.stream:
             helpers.append(asyncio.create_task(self._keep_alive(call.writer)))
         events = None
@@ -181,14 +187,16 @@ class Exchange(ASGIResponse):
             await self._last(error.status, body, headers)
 
 
-def _relayed(scope: Scope) -> dict[str, str]:
-    """The headers to pass on to an engine that is a server."""
-    relay = {"via": header(scope, b"via")}
+def note_headers(scope: Scope, record: Record) -> None:
+    """Its priority, and the headers to pass on to an engine that is a server."""
+    record.relay = relay = {"via": header(scope, b"via")}
+    record.priority = priority_of(record.caller, header(scope, HEADER.encode()))
+    if record.priority != "normal":
+        relay[HEADER] = record.priority
     if _TRACEPARENT.fullmatch(parent := header(scope, b"traceparent")):
         relay["traceparent"] = parent
         if _TRACESTATE.fullmatch(state := header(scope, b"tracestate")):
             relay["tracestate"] = state
-    return relay
 
 
 def _this_task() -> "asyncio.Task[object]":

@@ -10,9 +10,7 @@ from infermux.core.dialect import Endpoint
 from infermux.service.gateway import Gateway
 
 
-def inference_routes(gateway: Gateway) -> list[HTTPRouteHandler]:
-    bodies = BodyBudget()
-
+def inference_routes(gateway: Gateway, bodies: BodyBudget) -> list[HTTPRouteHandler]:
     def route(endpoint: Endpoint) -> HTTPRouteHandler:
         async def handle() -> ASGIResponse:
             return Exchange(gateway, endpoint, bodies)

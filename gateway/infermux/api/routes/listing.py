@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 
 from msgspec import Struct
 
+from infermux.catalog.names import Route
 from infermux.service import reports
 from infermux.service.gateway import Gateway
 from infermux.weights.sources.progress import Progress
@@ -40,9 +41,9 @@ class ModelList(Struct):
     object: str = "list"
 
 
-async def model_card(gateway: Gateway, name: str) -> ModelCard:
-    discovered = gateway.config.models[name].discovered
-    report = await reports.model(gateway, name)
+async def model_card(gateway: Gateway, route: Route) -> ModelCard:
+    name, discovered = route.name, gateway.config.models[route.model].discovered
+    report = await reports.model(gateway, route.model)
     # An agent must not be told of a window or a modality that no device here can serve.
     variants = [v for v in report.variants if v.state != "unplaceable"] or report.variants
     modalities = {"text"}.union(*(variant.modalities for variant in variants))
@@ -52,8 +53,8 @@ async def model_card(gateway: Gateway, name: str) -> ModelCard:
         modalities=[kind for kind in ("text", "image", "audio") if kind in modalities],
         features=sorted({feature for variant in variants for feature in variant.features}),
         operations=sorted({name for variant in variants for name in variant.operations}),
-        aliases=report.aliases,
-        discovered=discovered,
+        aliases=list(route.aliases),
+        discovered=discovered and name == route.model,
         default=gateway.catalog.names.default == name,
         download=next((v.download for v in report.variants if v.download), None),
         created=gateway.started,

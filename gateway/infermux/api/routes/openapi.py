@@ -17,18 +17,21 @@ from infermux.api.dialects.chat.wire import ErrorBody
 def openapi_document(app: Litestar) -> dict[str, Any]:
     components: dict[str, Any] = {}
 
-    def json_of(kind: Any) -> dict[str, Any]:
+    def json_of(kind: Any, prefix: str = "") -> dict[str, Any]:
         (schema,), found = msgspec.json.schema_components(
-            [kind], ref_template="#/components/schemas/{name}"
+            [kind], ref_template=f"#/components/schemas/{prefix}{{name}}"
         )
-        components.update(found)
+        # Two dialects may each have a `Message`.
+        if not prefix and any(components.get(name, one) != one for name, one in found.items()):
+            return json_of(kind, f"{kind.__module__}.")
+        components.update({prefix + name: one for name, one in found.items()})
         return {"application/json": {"schema": schema}}
 
     paths: dict[str, Any] = {}
     for route in app.routes:
         assert isinstance(route, HTTPRoute)
         for method, (handler, _) in route.route_handler_map.items():
-            if method == "OPTIONS":
+            if method in ("OPTIONS", "HEAD"):
                 continue
             reply = handler.opt.get("reply")
             content = json_of(reply) if reply else {"text/plain": {}}

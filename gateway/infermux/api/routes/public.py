@@ -26,8 +26,8 @@ def public_routes(gateway: Gateway) -> list[HTTPRouteHandler]:
     @get("/v1/models", reply=ModelList)
     async def models(request: Request[None, None, State]) -> ModelList:
         """List the models. Nothing is downloaded or loaded."""
-        names = filter(caller_of(request.scope).may_use, gateway.catalog.models)
-        cards = await asyncio.gather(*(model_card(gateway, name) for name in names))
+        routes = gateway.catalog.routes(caller_of(request.scope))
+        cards = await asyncio.gather(*(model_card(gateway, route) for route in routes))
         ends = (cards[0].id, cards[-1].id) if cards else (None, None)
         return ModelList(cards, *ends)
 
@@ -35,7 +35,7 @@ def public_routes(gateway: Gateway) -> list[HTTPRouteHandler]:
     async def model(request: Request[None, None, State], name: FromPath[str]) -> ModelCard:
         """Describe one model, by any of its names."""
         route = gateway.catalog.route(name.removeprefix("/"), caller_of(request.scope))
-        return await model_card(gateway, route.model)
+        return await model_card(gateway, route)
 
     @get("/health", reply=Status)
     async def health() -> Status:

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from time import perf_counter
 
 from infermux.core.errors import EngineFailed, InfermuxError, InvalidRequest
-from infermux.core.prefixes import common_prefix
-from infermux.core.request import Media
+from infermux.core.prefixes import common_prefix, tagged
+from infermux.core.request import RANKS, Media
 from infermux.runtime.batching.checkpoints import Checkpoints
 from infermux.runtime.batching.decoder import Decoder, Piece, Span
 from infermux.runtime.batching.drafting import Cost, Drafter, Proposer
 from infermux.runtime.batching.slots import Slot, Slots, Task
+from infermux.runtime.batching.turns import Turns
 from infermux.runtime.snapshots.store import ModelSnapshots
 from infermux.runtime.tokens.job import Job, JobQueue
 from infermux.runtime.tokens.model import MediaTokens
@@ -44,6 +45,7 @@ class Batcher:
         self._costs = Cost(), Cost()
         self._draft = draft
         self._threads = 2**31
+        self._turns = Turns()
         # After the cache has overflowed, nothing new starts until a reply has ended.
         self._crowded = False
 
@@ -54,13 +56,16 @@ class Batcher:
             pieces |= self._decoder.pieces(media)
         if job.tokens[-1] < 0:
             raise InvalidRequest("The prompt ends with media.", "Add some text after it.")
+        if job.adapter and job.tokens[0] < 0:
+            raise InvalidRequest("The prompt begins with media.", "Add some text before it.")
+        tokens = tagged(job.tokens, job.adapter and self._decoder.adapter_stamp(job.adapter))
         drafter = None
         if self._speculates:
-            model = None if pieces else self._draft
+            model = None if pieces or job.adapter else self._draft
             drafter = Drafter(model, *self._costs, replays=self._decoder.recurrent)
         branches = job.branch_points() if self._checkpoints else ()
-        task = Task(job, Sampler(job, matcher), list(job.tokens), pieces, drafter, branches)
-        self._queue.put(task)
+        sampler, rank = Sampler(job, matcher), RANKS[job.priority]
+        self._queue.put(Task(job, sampler, tokens, pieces, drafter, branches, rank=rank))
 
     def media_tokens(self, media: Media) -> MediaTokens:
         return self._decoder.media_tokens(media)
@@ -77,9 +82,8 @@ class Batcher:
             if self._draft:
                 self._draft.use_threads(self._threads)
             self._admit()
-            self._read_media()
-            if any(slot.ready for slot in self._slots):
-                self._step()
+            if busy := self._slots.busy():
+                self._serve(busy)
         # Not after a failure, which may have left the cache in any state.
         self._slots.put_away()
 
@@ -101,26 +105,47 @@ class Batcher:
 
     def _admit(self) -> None:
         waiting = self._queue.waiting
-        for task in list(waiting):
-            running = [slot.task for slot in self._slots if slot.task]
+        for task in self._turns.in_order(list(waiting)):
             if task.job.cancelled:
                 waiting.remove(task)
                 continue
-            needed = sum(other.size() for other in (task, *running))
-            full = self._crowded or needed >= self._decoder.capacity
-            if len(running) == len(self._slots) or (running and full):
-                return
-            prefilling = (slot.task for slot in self._slots if slot.task and slot.pending > 1)
+            while not self._fits(task):
+                if not (lower := [s for s in self._slots if s.task and s.task.rank < task.rank]):
+                    return
+                self._set_aside(_least(lower))
+            prefilling = (s.task for s in self._slots if s.task and s.pending > 1)
             coming = max(
-                (common_prefix(other.tokens, task.tokens) for other in prefilling), default=0
+                (common_prefix(o.tokens, task.tokens) for o in prefilling if o.rank >= task.rank),
+                default=0,
             )
             if coming < self._slots.best_prefix(task.tokens)[1] + _WORTH_WAITING:
                 waiting.remove(task)
+                task.waited = 0
                 self._slots.begin(task)
 
-    def _read_media(self) -> None:
+    def _fits(self, task: Task) -> bool:
+        running = [slot.task for slot in self._slots if slot.task]
+        needed = sum(other.size() for other in (task, *running))
+        full = self._crowded or needed >= self._decoder.capacity
+        return len(running) < len(self._slots) and not (running and full)
+
+    def _set_aside(self, slot: Slot) -> None:
+        """Its reply goes on, from the same tokens, when there is room."""
+        assert slot.task
+        self._queue.waiting.appendleft(slot.task)
+        self._release(slot)
+
+    def _serve(self, busy: list[Slot]) -> None:
+        before, slots = self._turns.adapter, self._turns.next(busy)
+        if self._turns.adapter != before:
+            self._decoder.use_adapter(self._turns.adapter)
+        self._read_media(slots)
+        if ready := [slot for slot in slots if slot.ready]:
+            self._step(ready)
+
+    def _read_media(self, slots: list[Slot]) -> None:
         """Prefill one piece, if any prompt has come to one. It cannot share a batch with tokens."""
-        slot = next((slot for slot in self._slots.busy() if not slot.ready), None)
+        slot = next((slot for slot in slots if not slot.ready), None)
         if slot is None or (task := slot.task) is None:
             return
         at = len(slot.tokens)
@@ -139,22 +164,24 @@ class Batcher:
             self._slots.forget(slot)
         self._make_room(1)
 
-    def _step(self) -> None:
-        slots = sorted((slot for slot in self._slots if slot.ready), key=lambda slot: slot.pending)
-        room = self._decoder.batch_size
+    def _step(self, ready: list[Slot]) -> None:
+        slots = sorted(ready, key=lambda slot: slot.pending)
+        room = self._turns.room(slots, self._decoder.batch_size)
         if slots[0].pending == 1:
             # Replies wait for the whole step, so prompts get less of it while any is being written.
             room = min(room, max(room // 8, 32) + len(slots))
         if len(slots) == 1 and self._speculate(slots[0]):
             return
         while True:
-            spans = _fill(slots, room)
+            spans, began = _fill(slots, room), perf_counter()
             if (results := self._decoder.decode(spans)) is not None:
                 break
             if (room := self._make_room(sum(len(span.tokens) for span in spans))) == 0:
                 return
+        self._turns.timed(sum(len(span.tokens) for span in spans), perf_counter() - began)
         for slot, span, rows in zip(slots, spans, results, strict=False):
-            slot.tokens += span.tokens
+            assert slot.task
+            slot.tokens += slot.task.tokens[span.position : span.position + len(span.tokens)]
             self._slots.checkpoint(slot)
             if rows:
                 self._write(slot, rows[0])
@@ -215,17 +242,22 @@ class Batcher:
         busy = self._slots.busy()
         if tried > len(busy):
             return max(tried // 2, len(busy))
-        # The newest reply steps aside, and its tokens are prefilled again when there is room.
-        slot = max(busy, key=lambda slot: slot.used)
+        # One reply steps aside, and its tokens are prefilled again when there is room.
+        slot = _least(busy)
         assert slot.task
         if len(busy) > 1:
-            self._queue.waiting.appendleft(slot.task)
+            self._set_aside(slot)
         else:
             slot.task.job.fail(EngineFailed("The KV cache is full.", "Raise `context`."))
-        self._release(slot)
+            self._release(slot)
         self._slots.forget(slot)
         self._crowded = len(busy) > 1
         return 0
+
+
+def _least(busy: Sequence[Slot]) -> Slot:
+    """The newest reply of the lowest priority."""
+    return max(busy, key=lambda slot: (-slot.task.rank if slot.task else 0, slot.used))
 
 
 def _fill(slots: Sequence[Slot], room: int) -> list[Span]:
@@ -234,6 +266,8 @@ def _fill(slots: Sequence[Slot], room: int) -> list[Span]:
         if slot.task and (count := min(slot.pending, room)):
             start = len(slot.tokens)
             tokens = slot.task.tokens[start : min(start + count, *slot.task.checkpoints, 2**31)]
+            if not start:
+                tokens[:1] = slot.task.job.tokens[:1]
             if slot.task.pieces:
                 tokens = list(itertools.takewhile(lambda token: token >= 0, tokens))
             spans.append(Span(slot.sequence, start, tokens, int(len(tokens) == slot.pending)))

@@ -36,8 +36,8 @@ class Piece(NamedTuple):
 class Decoder(abc.ABC):
     """A model whose sequences, numbered from 0, share one KV cache.
 
-    The defaults suit a text model with full attention. `matcher`, `media_tokens` and `pieces` are
-    called from any thread, and the rest only from the engine's.
+    The defaults suit a text model with full attention. `matcher`, `media_tokens`, `pieces` and
+    `adapter_stamp` are called from any thread, and the rest only from the engine's.
     """
 
     tokenizer: Tokenizer
@@ -95,6 +95,14 @@ class Decoder(abc.ABC):
     def use_threads(self, count: int) -> None:
         """Use no more CPU threads than this, if their number can be changed."""
         return
+
+    def adapter_stamp(self, adapter: str) -> str:
+        """What tells this adapter from any other, as it was loaded. Raise if it could not be."""
+        raise NotImplementedError
+
+    def use_adapter(self, adapter: str | None) -> None:
+        """Apply this one alone from now on. It is called only if some job has one."""
+        raise NotImplementedError
 
     def back_up(self, sequence: int) -> None:
         """Set a sequence's recurrent state aside, in place of any that was."""

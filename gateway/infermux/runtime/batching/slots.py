@@ -21,7 +21,7 @@ _WORTH_RESTORING = 48
 class Task:
     job: Job
     sampler: Sampler
-    # The prompt, then the reply so far.
+    # The prompt, `tagged` with its adapter, then the reply so far.
     tokens: list[int]
     # What each negative token stands for.
     pieces: dict[int, Piece]
@@ -29,6 +29,9 @@ class Task:
     # Where other prompts will part from this one, and where checkpoints are still to be made.
     branches: Sequence[int] = ()
     checkpoints: list[int] = field(default_factory=list)
+    rank: int = 1
+    # The steps since it was last served.
+    waited: int = 0
 
     def size(self, length: int | None = None) -> int:
         """The room that its first tokens take."""

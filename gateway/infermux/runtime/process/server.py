@@ -16,16 +16,30 @@ from infermux.core.builds import installation
 from infermux.core.engine import Engine, Hosting, Model, Placement, Variant
 from infermux.core.errors import InfermuxError, InvalidModel, did_you_mean, quote
 from infermux.core.events import Event
-from infermux.core.operations import Embed, Embeddings, Rerank, Scores, Transcribe, Transcript
+from infermux.core.operations import (
+    Detokenize,
+    Embed,
+    Embeddings,
+    Rerank,
+    Scores,
+    Tokenize,
+    Tokenized,
+    Transcribe,
+    Transcript,
+)
 from infermux.core.request import Request
 from infermux.core.units import Duration
+from infermux.prompting.prompt import Prompter
 from infermux.runtime.process.supervisor import Process, Workspace, private_workspace, supervise
+from infermux.runtime.threads import in_background
+from infermux.runtime.tokens.json_tokenizer import JsonTokenizer
 from infermux.runtime.upstream.model import LOOKUP_TIMEOUT, Upstream
+from infermux.system import sockets
 
 _PLACEHOLDER = re.compile(r"\{([a-z_]+)\}")
 _PLACEHOLDERS = (
     *("name", "folder", "port", "socket", "key", "key_file", "env_file"),
-    *("model", "source", "context", "slots", "threads"),
+    *("model", "source", "context", "slots", "threads", "pid"),
 )
 
 
@@ -51,13 +65,17 @@ class Launch(Struct, frozen=True, kw_only=True):
     model: str = "model"
     # Whether it listens on the workspace's socket. Otherwise it listens on the port.
     on_socket: bool = False
-    # Paths: of the OpenAI routes, and of one that answers 200 once the model is loaded.
+    # Paths: of the OpenAI routes, and of one that answers 200 once the model is loaded. Without
+    # that one, it is ready once it takes a connection.
     base_path: str = "/v1"
     ready_path: str = "/health"
 
 
 class ServerModel(Upstream):
     """A model in a supervised server. A subclass may add quirks, as with `Upstream`."""
+
+    # True to ask the server to tokenize, even where the model's own files are at hand.
+    has_tokenizer = False
 
     def __init__(
         self,
@@ -81,14 +99,25 @@ class ServerModel(Upstream):
         # The first release called it `site`.
         self.workspace = self.site = site
         self._ready_path = launch.ready_path
+        self._prompter: Prompter | None = None
 
     async def ready(self) -> bool:
         try:
             async with asyncio.timeout(LOOKUP_TIMEOUT):
-                await self.call("GET", self.origin + self._ready_path)
-        except (InfermuxError, TimeoutError):
+                if self._ready_path:
+                    await self.call("GET", self.origin + self._ready_path)
+                else:
+                    await self._connect()
+        except (InfermuxError, OSError):
             return False
         return True
+
+    async def _connect(self) -> None:
+        if self.address and self.address.socket:
+            _, writer = await sockets.connect(self.address.socket)
+        else:
+            _, writer = await asyncio.open_connection("127.0.0.1", self.workspace.port)
+        writer.close()
 
     async def died(self) -> str:
         return await self.process.died(self.variant.hang_timeout)
@@ -109,6 +138,22 @@ class ServerModel(Upstream):
 
     async def transcribe(self, task: Transcribe) -> Transcript:
         return await self.process.answer(super().transcribe(task))
+
+    async def texts_to_tokens(self, task: Tokenize) -> Tokenized:
+        if prompter := await self._from_files():
+            return await in_background(lambda: prompter.tokenize(task))
+        return await super().texts_to_tokens(task)
+
+    async def tokens_to_text(self, task: Detokenize) -> str:
+        if prompter := await self._from_files():
+            return await in_background(lambda: prompter.detokenize(task.tokens))
+        return await super().tokens_to_text(task)
+
+    async def _from_files(self) -> Prompter | None:
+        if not (self._prompter or self.has_tokenizer) and (weights := self.variant.weights):
+            with contextlib.suppress(InvalidModel):
+                self._prompter = await in_background(lambda: Prompter(JsonTokenizer(weights), None))
+        return self._prompter
 
 
 class ServerEngine(Engine):

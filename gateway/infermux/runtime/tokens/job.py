@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, TypeVar
 from msgspec import Struct
 
 from infermux.core.events import FinishReason
-from infermux.core.request import Media, Sampling
+from infermux.core.request import Media, Priority, Sampling
 
 
 class Token(Struct, frozen=True):
@@ -36,6 +36,8 @@ class Job:
         logprobs: int | None = None,
         schema: dict[str, Any] | None = None,
         branch_points: Callable[[], Sequence[int]] = tuple,
+        adapter: str | None = None,
+        priority: Priority = "normal",
     ) -> None:
         # Negative ones are those that the backend gave for an image or a sound.
         self.tokens = tokens
@@ -50,6 +52,8 @@ class Job:
         self.schema = schema
         # Gives the lengths of the prefixes that other prompts will share. It blocks.
         self.branch_points = branch_points
+        self.adapter = adapter
+        self.priority = priority
         # The engine sets this before its first token: prompt tokens that needed no prefill.
         self.cached = 0
         # It may count these too. See `GenerationStats`.

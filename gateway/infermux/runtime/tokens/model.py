@@ -11,6 +11,7 @@ from msgspec import structs
 from infermux.core.engine import Model, Variant
 from infermux.core.errors import ContextLengthExceeded, EngineFailed
 from infermux.core.events import Event, FinishReason, GenerationStats, Started
+from infermux.core.operations import Detokenize, Tokenize, Tokenized
 from infermux.core.request import Media, Request, Sampling
 from infermux.prompting.prompt import MEDIA_TOKEN, Prompt, Prompter
 from infermux.prompting.tokenizer import Tokenizer
@@ -101,6 +102,12 @@ class _TokenModel(Model):
         if self._sharer:
             self._sharer.use_threads(count)
 
+    async def texts_to_tokens(self, task: Tokenize) -> Tokenized:
+        return await self._thread.call(lambda: self._prompter.tokenize(task))
+
+    async def tokens_to_text(self, task: Detokenize) -> str:
+        return await self._thread.call(lambda: self._prompter.detokenize(task.tokens))
+
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         self._prompter.check_tokens(request.logit_bias, "logit_bias")
         prompt, size, branch_points = await self._thread.call(lambda: self._prepare(request))
@@ -129,6 +136,8 @@ class _TokenModel(Model):
                 logprobs=request.logprobs,
                 schema=schema,
                 branch_points=branch_points,
+                adapter=request.adapter,
+                priority=request.priority,
             )
             jobs.append(job)
             with self._owning(job):

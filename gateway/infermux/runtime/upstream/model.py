@@ -11,12 +11,23 @@ from typing import Any, Self
 import httpx
 import msgspec
 
-from infermux.core.engine import Model
-from infermux.core.errors import ContextLengthExceeded, EngineFailed, InfermuxError
+from infermux.core.engine import Model, ServerAddress
+from infermux.core.errors import ContextLengthExceeded, EngineFailed, InfermuxError, InvalidModel
 from infermux.core.events import Event, GenerationStats, Started
-from infermux.core.operations import Embed, Embeddings, Rerank, Scores, Transcribe, Transcript
+from infermux.core.operations import (
+    Detokenize,
+    Embed,
+    Embeddings,
+    Rerank,
+    Scores,
+    Task,
+    Tokenize,
+    Tokenized,
+    Transcribe,
+    Transcript,
+)
 from infermux.core.request import Request
-from infermux.runtime.upstream import tasks
+from infermux.runtime.upstream import tasks, tokens
 from infermux.runtime.upstream.reply import ReplyReader, upstream_error
 from infermux.runtime.upstream.request import request_body
 from infermux.runtime.upstream.sse import EventReader
@@ -55,6 +66,8 @@ class Upstream(Model):
         self.context: int | None = None
         self.base_url = base_url.rstrip("/")
         self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        url = httpx.URL(base_url)
+        self.address = ServerAddress(f"{url.scheme}://{url.netloc.decode()}", socket, self._headers)
         # httpx's client would add cookies, redirects and proxies, at a fifth of a request's cost.
         self._transport = StreamingTransport(timeout, socket)
         self._url = functools.cache(lambda path: httpx.URL(self.base_url + path))
@@ -68,6 +81,10 @@ class Upstream(Model):
     def adapt(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         """The fields to send to `path` in place of `body`. Raise for what cannot be sent."""
         return body
+
+    def model_for(self, request: Request) -> str:
+        """The name to ask the server for, which may depend on the request's adapter."""
+        return self.model
 
     def error(self, status: int, body: bytes) -> InfermuxError:
         """Our error for one of the server's."""
@@ -98,7 +115,7 @@ class Upstream(Model):
             return await _read(response)
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
-        body = request_body(request, self.model)
+        body = request_body(request, self.model_for(request))
         body |= {alias: body[name] for name, alias in self.field_aliases.items() if name in body}
         # Left out, the cap of a plain completion would be the server's default of 16.
         if request.max_tokens or request.prompt is not None:
@@ -118,24 +135,24 @@ class Upstream(Model):
                 body["max_tokens"] = None
 
     async def embed(self, task: Embed) -> Embeddings:
-        vectors, tokens = [], 0
+        vectors, count = [], 0
         for inputs in tasks.batches(task.inputs):
             reply = await self._post("/embeddings", {"input": inputs}, task.relay)
             part = tasks.read_embeddings(reply, len(inputs))
             vectors += part.vectors
-            tokens += part.tokens
-        return Embeddings(vectors, tokens)
+            count += part.tokens
+        return Embeddings(vectors, count)
 
     async def rerank(self, task: Rerank) -> Scores:
-        scores, tokens = [], 0
+        scores, count = [], 0
         for documents in tasks.batches(task.documents):
             fields = {"query": task.query, "documents": documents, "top_n": len(documents)}
             reply = await self._post("/rerank", fields, task.relay)
             part = tasks.read_scores(reply, len(documents))
             scores += part.scores
-            tokens += part.tokens
+            count += part.tokens
         logits = self.scores_are_logits or not all(0 <= score <= 1 for score in scores)
-        return Scores([tasks.sigmoid(s) for s in scores] if logits else scores, tokens)
+        return Scores([tasks.sigmoid(s) for s in scores] if logits else scores, count)
 
     async def transcribe(self, task: Transcribe) -> Transcript:
         path = "/audio/transcriptions"
@@ -148,6 +165,28 @@ class Upstream(Model):
         )
         async with self._send(request) as response:
             return tasks.read_transcript(await _read(response), task)
+
+    async def texts_to_tokens(self, task: Tokenize) -> Tokenized:
+        found = []
+        for index in range(len(task.texts)):
+            reply = await self._ask_tokenizer(
+                "/tokenize", tokens.tokenize_fields(task, index), task
+            )
+            found.append(tokens.read_tokens(reply, task))
+        return Tokenized([ids for ids, _ in found], [pieces for _, pieces in found])
+
+    async def tokens_to_text(self, task: Detokenize) -> str:
+        reply = await self._ask_tokenizer("/detokenize", {"tokens": task.tokens}, task)
+        return tokens.read_text(reply)
+
+    async def _ask_tokenizer(self, path: str, fields: dict[str, Any], task: Task) -> bytes:
+        url, body = self.base_url.removesuffix("/v1") + path, {"model": self.model} | fields
+        request = httpx.Request("POST", url, headers=task.relay | self._headers, json=body)
+        try:
+            async with self._send(request) as response:
+                return await _read(response)
+        except InvalidModel:
+            raise tokens.no_tokenizer() from None
 
     async def _post(self, path: str, fields: dict[str, Any], relay: Mapping[str, str]) -> bytes:
         request = self._json_request(path, {"model": self.model} | fields, relay)

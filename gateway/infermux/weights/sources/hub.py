@@ -14,6 +14,7 @@ from infermux.weights.disk import disk_errors, require_space
 from infermux.weights.formats.finder import ModelFinder
 from infermux.weights.formats.types import Selection
 from infermux.weights.sources import blobs, previews
+from infermux.weights.sources.fetched import note_fetched
 from infermux.weights.sources.patience import patiently, status_of
 from infermux.weights.sources.progress import Progress
 from infermux.weights.sources.source import HubSource
@@ -117,6 +118,7 @@ def _download(
         have = _snapshot(source)
         missing = [name for name in names if not (have and (have / name).is_file())]
         large = {name: blob_of[name] for name in missing if name in blob_of}
+        new = [name for name in missing if not (name in large and large[name].exists())]
         progress.total = sum(sizes.get(name, 0) for name in missing)
         progress.done = sum(map(blobs.fetched_bytes, large.values()))
         require_space(Path(constants.HF_HUB_CACHE), progress.total - progress.done)
@@ -142,6 +144,8 @@ def _download(
             if listed and blobs.sha256_of(Path(str(folder), name)) != listed.sha256:
                 drop_damaged(source)
                 raise DownloadFailed(f"{name} arrived damaged: its checksum is wrong.", "Retry.")
+        weights = set(selection.large_files)
+        note_fetched(source.repo, (Path(str(folder), name) for name in new if name in weights))
         return Path(str(folder))
 
     if selection.side_files:

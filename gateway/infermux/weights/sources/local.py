@@ -8,10 +8,8 @@ from typing import NamedTuple
 
 from infermux.core.errors import InvalidModel
 from infermux.weights.formats.finder import ModelFinder, folder_listing, or_installed
-from infermux.weights.formats.side_files import read_json
 from infermux.weights.sources.source import HubSource, short_name
 
-_OLLAMA = ("~/.ollama/models", "/usr/share/ollama/.ollama/models", "/var/lib/ollama/models")
 _LM_STUDIO = ("~/.lmstudio/models", "~/.cache/lm-studio/models")
 
 
@@ -20,7 +18,6 @@ class Found(NamedTuple):
     source: str
     # Whose it is, in words.
     origin: str
-    projector: Path | None = None
 
 
 def models_on_disk(folders: Iterable[Path]) -> Iterator[Found]:
@@ -28,8 +25,6 @@ def models_on_disk(folders: Iterable[Path]) -> Iterator[Found]:
     for folder in folders:
         yield from _in_folder(folder.absolute(), "your folder")
     yield from _in_hub_cache()
-    for name in filter(None, (os.environ.get("OLLAMA_MODELS"), *_OLLAMA)):
-        yield from _in_ollama(Path(name).expanduser().absolute())
     for name in _LM_STUDIO:
         yield from _in_folder(Path(name).expanduser(), "LM Studio")
 
@@ -59,20 +54,3 @@ def _in_hub_cache() -> Iterator[Found]:
             # An id outlives a snapshot's path, but is only safe if it would fetch nothing more.
             named = whole and whole.path == Path(one.source)
             yield Found(name, repo if named else one.source, one.origin)
-
-
-def _in_ollama(top: Path) -> Iterator[Found]:
-    manifests: list[Path] = []
-    # A system-wide Ollama's folder is often closed to users.
-    with contextlib.suppress(OSError):
-        manifests = sorted(top.glob("manifests/*/*/*/*"))
-    for manifest in manifests:
-        with contextlib.suppress(OSError, InvalidModel, LookupError, TypeError, AttributeError):
-            layers = {
-                layer["mediaType"].rpartition(".")[2]: top
-                / "blobs"
-                / layer["digest"].replace(":", "-")
-                for layer in read_json(manifest)["layers"]
-            }
-            name = f"{manifest.parent.name}:{manifest.name}".removesuffix(":latest")
-            yield Found(name, str(layers["model"]), "Ollama", layers.get("projector"))

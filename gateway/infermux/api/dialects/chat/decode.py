@@ -11,6 +11,7 @@ from infermux.api.dialects.decoding import (
     checked_choice,
     leave_out,
     output_cap,
+    prompted,
     sampling_of,
     split_prefill,
     switch,
@@ -43,7 +44,7 @@ def decode_chat(raw: dict[str, Any], limits: Limits, record: Record) -> Generate
     check_length(body.messages, limits, "messages")
     if raw.get("functions"):
         raise InvalidRequest("`functions` is not supported.", "Use `tools`.", param="functions")
-    tools, kwargs = _tools(body.tools or [], record), body.chat_template_kwargs or {}
+    tools, kwargs = tools_of(body.tools or [], record), body.chat_template_kwargs or {}
     messages = without_cache_busters(
         _message(item, index) for index, item in enumerate(body.messages)
     )
@@ -73,7 +74,6 @@ def decode_completion(raw: dict[str, Any], limits: Limits, record: Record) -> Ge
     n = _choices(body, len(prompts), limits)
     echoes = [prompt for prompt in prompts if isinstance(prompt, str)] if body.echo else []
     unsupported = {
-        "suffix": body.suffix,
         "best_of": (body.best_of or 1) > n,
         "echo": body.echo and (body.logprobs is not None or len(echoes) < len(prompts)),
     }
@@ -84,7 +84,7 @@ def decode_completion(raw: dict[str, Any], limits: Limits, record: Record) -> Ge
     common = _common(body, raw)
     cap = COMPLETION_TOKENS if body.max_tokens is None else output_cap(body.max_tokens)
     requests = tuple(
-        Request(**common, prompt=prompt, max_tokens=cap, logprobs=body.logprobs)
+        Request(**common, **prompted(prompt, body.suffix), max_tokens=cap, logprobs=body.logprobs)
         for prompt in prompts
     )
     writer = TextWriter(record, n * len(prompts), _wants_usage(body), body.logprobs is not None)
@@ -152,7 +152,7 @@ def _response_format(given: wire.ResponseFormat | None) -> JsonFormat | None:
     return JsonFormat({"type": "object"} if schema is None else schema, named.name)
 
 
-def _tools(given: list[wire.ToolSpec], record: Record) -> tuple[Tool, ...]:
+def tools_of(given: list[wire.ToolSpec], record: Record) -> tuple[Tool, ...]:
     tools = []
     for index, spec in enumerate(given):
         if function := spec.function:

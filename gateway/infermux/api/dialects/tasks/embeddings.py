@@ -49,6 +49,19 @@ def check_count(count: int, limits: Limits, param: str) -> None:
         )
 
 
+def unit_vectors(answer: Embeddings, dimensions: int | None) -> Any:
+    """An array of 32-bit floats, shortened and then normalised."""
+    import numpy as np
+
+    vectors = np.array(answer.vectors, np.float64)
+    if (dimensions or 0) > vectors.shape[1]:
+        cause = f"This model's embeddings have only {vectors.shape[1]} dimensions."
+        raise InvalidRequest(cause, "Ask for no more.", param="dimensions")
+    vectors = vectors[:, :dimensions]
+    vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    return vectors.astype("<f4")
+
+
 def decode_embeddings(raw: dict[str, Any], limits: Limits, record: Record) -> TaskCall:
     body = parse_body(raw, EmbeddingBody)
     inputs = prompts_of(body.input, "input")
@@ -58,18 +71,10 @@ def decode_embeddings(raw: dict[str, Any], limits: Limits, record: Record) -> Ta
         raise InvalidRequest(f"`input[{at}]` is empty.", "Leave it out.", param="input")
 
     def render(answer: Embeddings) -> bytes:
-        import numpy as np
-
-        vectors = np.array(answer.vectors, np.float64)
-        if (body.dimensions or 0) > vectors.shape[1]:
-            cause = f"This model's embeddings have only {vectors.shape[1]} dimensions."
-            raise InvalidRequest(cause, "Ask for no more.", param="dimensions")
-        vectors = vectors[:, : body.dimensions]
-        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         packed = body.encoding_format == "base64"
         data = [
             Vector(index, base64.b64encode(row.tobytes()).decode() if packed else row.tolist())
-            for index, row in enumerate(vectors.astype("<f4"))
+            for index, row in enumerate(unit_vectors(answer, body.dimensions))
         ]
         usage = InputUsage(answer.tokens, answer.tokens)
         return msgspec.json.encode(EmbeddingList(record.model, data, usage))

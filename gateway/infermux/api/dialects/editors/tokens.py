@@ -1,0 +1,75 @@
+"""/tokenize and /detokenize."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from infermux.core.dialect import TaskCall, parse_body
+from infermux.core.errors import InvalidRequest
+from infermux.core.limits import Limits
+from infermux.core.operations import Detokenize, Tokenize, Tokenized
+from infermux.core.record import Record
+
+
+class TokenizeBody(Struct):
+    content: str | None = None
+    # vLLM's name for it.
+    prompt: str | None = None
+    model: str | None = None
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class DetokenizeBody(Struct):
+    tokens: list[Annotated[int, Meta(ge=0, le=2**31 - 1)]]
+    model: str | None = None
+
+
+class Piece(Struct):
+    id: int
+    # Its bytes, where it is only part of a character.
+    piece: str | list[int]
+
+
+class TokenList(Struct):
+    tokens: list[int | Piece]
+
+
+class Content(Struct):
+    content: str
+
+
+def decode_tokenize(raw: dict[str, Any], limits: Limits, record: Record) -> TaskCall:
+    body = parse_body(raw, TokenizeBody)
+    if (text := body.prompt if body.content is None else body.content) is None:
+        raise InvalidRequest("The request has no `content`.", "Send a text.", param="content")
+
+    def render(answer: Tokenized) -> bytes:
+        if not body.with_pieces:
+            return msgspec.json.encode(TokenList([*answer.ids[0]]))
+        pieces = map(Piece, answer.ids[0], map(_spelt, answer.pieces[0]))
+        return msgspec.json.encode(TokenList([*pieces]))
+
+    task = Tokenize(
+        model=body.model or "",
+        texts=(text,),
+        add_special=body.add_special,
+        parse_special=body.parse_special,
+        with_pieces=body.with_pieces,
+    )
+    return TaskCall(task, render)
+
+
+def decode_detokenize(raw: dict[str, Any], limits: Limits, record: Record) -> TaskCall:
+    body = parse_body(raw, DetokenizeBody)
+    task = Detokenize(model=body.model or "", tokens=tuple(body.tokens))
+    return TaskCall(task, lambda text: msgspec.json.encode(Content(text)))
+
+
+def _spelt(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)

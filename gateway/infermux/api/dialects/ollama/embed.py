@@ -1,0 +1,49 @@
+"""Ollama's /api/embed, and the older /api/embeddings."""
+
+import time
+from typing import Any
+
+import msgspec
+
+from infermux.api.dialects.ollama import wire
+from infermux.api.dialects.ollama.decode import keep_alive_of
+from infermux.api.dialects.ollama.encode import nanoseconds
+from infermux.api.dialects.tasks.embeddings import check_count, unit_vectors
+from infermux.core.dialect import LoadCall, TaskCall, parse_body
+from infermux.core.limits import Limits
+from infermux.core.operations import Embed, Embeddings
+from infermux.core.record import Record
+
+
+def decode_embed(raw: dict[str, Any], limits: Limits, record: Record) -> TaskCall | LoadCall:
+    body = parse_body(raw, wire.EmbedBody)
+    record.keep_alive, name = keep_alive_of(body), body.model or ""
+    if not body.input:
+        empty = msgspec.json.encode({"model": name, "embeddings": []})
+        return LoadCall(name, record.keep_alive == 0, lambda: empty)
+    texts = [body.input] if isinstance(body.input, str) else body.input
+    check_count(len(texts), limits, "input")
+
+    def render(answer: Embeddings) -> bytes:
+        vectors = unit_vectors(answer, body.dimensions or None).tolist()
+        total, load = map(nanoseconds, (time.monotonic() - record.arrived, record.load_seconds))
+        reply = wire.Embedded(name or record.model, vectors, total, load, answer.tokens)
+        return msgspec.json.encode(reply)
+
+    # Ollama embeds an empty text, and engines are promised none.
+    inputs = tuple(text or " " for text in texts)
+    return TaskCall(Embed(model=name, inputs=inputs, truncate=body.truncate is not False), render)
+
+
+def decode_embeddings(raw: dict[str, Any], limits: Limits, record: Record) -> TaskCall | LoadCall:
+    body = parse_body(raw, wire.EmbeddingsBody)
+    record.keep_alive, name = keep_alive_of(body), body.model or ""
+    if not body.prompt:
+        return LoadCall(
+            name, record.keep_alive == 0, lambda: msgspec.json.encode(wire.Embedding([]))
+        )
+
+    def render(answer: Embeddings) -> bytes:
+        return msgspec.json.encode(wire.Embedding(unit_vectors(answer, None)[0].tolist()))
+
+    return TaskCall(Embed(model=name, inputs=(body.prompt,)), render)

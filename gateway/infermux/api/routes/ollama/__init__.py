@@ -1,0 +1,1 @@
+"""Ollama's routes that list and change models."""

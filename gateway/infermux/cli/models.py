@@ -1,0 +1,146 @@
+"""`infermux add`, `rm` and `disk`, which work on this machine's config and files."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import rich_click as click
+
+from infermux.cli import display
+from infermux.cli.choosing import config_option
+from infermux.cli.client import Client
+from infermux.cli.display import say
+from infermux.core.errors import ConfigError, InfermuxError
+from infermux.core.paths import user_config
+from infermux.core.units import format_size
+
+if TYPE_CHECKING:
+    from infermux.config.editing import ConfigEdit
+    from infermux.service.storage import Stored
+
+_yes_option = click.option("--yes", "-y", is_flag=True, help="Delete without asking.")
+
+
+@click.command()
+@click.argument("source")
+@click.option("--name", help="Default: from the source.")
+@click.option("--engine", help="Default: the best that reads it.")
+@click.option("--context", help="Its window, such as 32k. Default: the largest that fits.")
+@click.option("--system", help="For requests that have no system message.")
+@click.option("--adapter", type=click.Path(exists=True, resolve_path=True), help="A LoRA.")
+@click.option("--alias", "aliases", multiple=True, help="Another name for it.")
+@config_option
+def add(source: str, name: str | None, config_file: str | None, **keys: object) -> None:
+    """Add SOURCE to the config: a hub id, a path or a URL. A model's name adds a preset."""
+    from infermux.config.load import literal
+    from infermux.weights.sources.source import parse_source, short_name
+
+    table = {key: value for key, value in keys.items() if value}
+    with _editing(config_file) as edit:
+        if base := edit.find(source):
+            if not name:
+                raise ConfigError(f"The config already has {base}.", "Give a preset its --name.")
+            table = {"from": base} | table
+        else:
+            if isinstance(parsed := parse_source(source, Path.cwd()), Path):
+                if not parsed.exists():
+                    cause = f"{source} is not a model of the config's, a hub id or a file."
+                    raise ConfigError(cause, 'Check it. A hub id is like "org/name:Q4_K_M".')
+                source = str(parsed)
+            name, table = name or short_name(parsed), {"source": source} | table
+        edit.add(name, literal(table))
+    say(f"Added {name}. {_reload(config_file)}")
+
+
+@click.command()
+@click.argument("model")
+@click.option("--keep-weights", is_flag=True, help="Leave its files, and don't ask.")
+@_yes_option
+@config_option
+def rm(model: str, keep_weights: bool, yes: bool, config_file: str | None) -> None:
+    """Take MODEL out of the config, and offer to delete what infermux fetched or made for it."""
+    used = set() if keep_weights else {one.path for one in _stored(config_file) if one.used_by}
+    with _editing(config_file) as edit:
+        name = edit.remove(model)
+    say(f"Removed {name}. {_reload(config_file)}")
+    if used:
+        _offer([one for one in _stored(config_file) if one.prunable and one.path in used], yes)
+
+
+@click.command()
+@click.option("--prune", is_flag=True, help="Delete what infermux fetched or made, if unused.")
+@_yes_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@config_option
+def disk(prune: bool, yes: bool, as_json: bool, config_file: str | None) -> None:
+    """List the weights, caches and engines on disk, and the models that use each."""
+    import msgspec
+
+    found = _stored(config_file)
+    unused = [one for one in found if one.prunable]
+    if prune:
+        _offer(unused, yes) if unused else say("Nothing that infermux fetched or made is unused.")
+    elif as_json:
+        click.echo(json.dumps({"files": msgspec.to_builtins(found)}, indent=2))
+    else:
+        rows = (
+            (format_size(s.size), s.kind, ", ".join(s.used_by) or "nothing" * s.prunable, s.path)
+            for s in found
+        )
+        display.table(("size", "kind", "used by", "path"), rows)
+        spare = f" `infermux disk --prune` would free {_total(unused)}." * bool(unused)
+        say(f"{_total(found)} in all.{spare}")
+
+
+@contextlib.contextmanager
+def _editing(config_file: str | None) -> Iterator["ConfigEdit"]:
+    from infermux.catalog.catalog import Catalog
+    from infermux.config.editing import editing
+    from infermux.config.load import ANY_HOST, find_config
+    from infermux.registry import Plugins
+
+    path = find_config(config_file) or user_config()
+    with editing(path, ANY_HOST, lambda config: Catalog(config, Plugins())) as edit:
+        yield edit
+
+
+def _reload(config_file: str | None) -> str:
+    """A gateway would notice by itself, but the next command should already find the change."""
+    try:
+        Client(None, None, config_file).call("reload", {})
+    except InfermuxError as error:
+        return f"A gateway that serves this config takes the change by itself. ({error.cause})"
+    return "The gateway has taken the change."
+
+
+def _stored(config_file: str | None) -> list["Stored"]:
+    import msgspec
+
+    from infermux.service.storage import Stored, stored
+
+    return msgspec.convert(Client(None, None, config_file).locally(stored), list[Stored])
+
+
+def _total(files: list["Stored"]) -> str:
+    return format_size(sum(one.size for one in files))
+
+
+def _offer(files: list["Stored"], yes: bool) -> None:
+    if not files:
+        return
+    for one in files:
+        say(f"{format_size(one.size):>9}  {one.path}")
+    if not yes:
+        with contextlib.suppress(click.Abort):
+            yes = click.confirm(f"No model in this config uses these {_total(files)}. Delete them?")
+    if not yes:
+        say("They stay. `infermux disk --prune` deletes them later.")
+        return
+    for one in files:
+        try:
+            one.delete()
+        except OSError as error:
+            raise InfermuxError(f"{one.path} cannot be deleted ({error.strerror}).") from None
+    say(f"Deleted {_total(files)}.")

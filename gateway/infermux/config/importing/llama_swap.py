@@ -1,0 +1,296 @@
+"""llama-swap's config. Each of its models keeps its own command, on the `command` engine."""
+
+import os
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+import yaml
+from msgspec import Struct, field
+
+from infermux.config.access import is_loopback
+from infermux.config.importing import Imported
+from infermux.config.importing.ollama import carried
+from infermux.core.errors import ConfigError, quote
+
+Table = dict[str, Any]
+_MACRO = re.compile(r"\$\{([\w.-]+)\}")
+_LONGEST_COMMAND, _DEEPEST_MACRO = 2**17, 16
+_WEIGHTS = (".gguf", ".safetensors", ".jinja", ".bin")
+_ADVICE = {
+    "groups": "the memory budget decides what runs together; see `memory` and `pinned`",
+    "matrix": "the memory budget decides what runs together; see `memory` and `pinned`",
+    "routing": "the memory budget decides what runs together; see `memory` and `pinned`",
+    "startPort": "a free port is chosen at each start",
+    "unlisted": "every model is listed; a key's `models` hides the others from it",
+    "stripParams": "a client's own values are used",
+}
+_OWN_NAMES = {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty"}
+
+
+class _Model(Struct, rename="camel"):
+    cmd: str
+    cmd_stop: str = ""
+    proxy: str = ""
+    macros: dict[str, Any] = {}
+    aliases: list[str] = []
+    ttl: int = -1
+    check_endpoint: str = "/health"
+    health_check_timeout: int | None = None
+    env: list[str] = []
+    use_model_name: str = ""
+    concurrency_limit: int = 0
+    filters: dict[str, Any] = {}
+
+
+class _Peer(Struct, rename="camel"):
+    proxy: str
+    models: list[str] = []
+    api_key: str = ""
+
+
+class _File(Struct, rename="camel"):
+    models: dict[Any, Table | None] = {}
+    macros: dict[str, Any] = {}
+    global_ttl: int = field(default=0, name="globalTTL")
+    health_check_timeout: int | None = None
+    api_keys: list[str] = []
+    hooks: Table = {}
+    peers: dict[Any, Table | None] = {}
+
+
+def from_llama_swap(text: str, folder: Path) -> Imported:
+    """Its relative paths start at `folder`."""
+    try:
+        raw = yaml.safe_load(text)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise ConfigError(
+            f"not valid YAML: {' '.join(str(error).split())}.", "Correct it."
+        ) from None
+    if not isinstance(raw, dict) or not (raw.get("models") or raw.get("peers")):
+        raise ConfigError(
+            "it is neither a Modelfile with a FROM, nor a llama-swap config with `models`.",
+            "Name one of those.",
+        )
+    found = Imported()
+    file = _read(raw, _File, "", found)
+    for name, given in file.models.items():
+        model = _read(given or {}, _Model, f"models.{name}.", found)
+        _Converter(str(name), model, file, folder, found).convert()
+    for name, given in file.peers.items():
+        _add_peer(_read(given or {}, _Peer, f"peers.{name}.", found), file, found)
+    _mark(raw, file, found)
+    _share_no_port(found)
+    if file.api_keys:
+        found.server["api_keys"] = [_expanded(key, file.macros) for key in file.api_keys]
+        found.left.append("a key's use of /upstream (add `admin_keys`, or set `open_upstream`)")
+    return found
+
+
+def _read(raw: Table, kind: Any, where: str, found: Imported) -> Any:
+    """Whatever else it has is listed."""
+    given = {key: value for key, value in raw.items() if value is not None}
+    for key in given:
+        if key not in kind.__struct_encode_fields__:
+            found.left.append(_advised(where, str(key)))
+    try:
+        known = {key: given[key] for key in kind.__struct_encode_fields__ if key in given}
+        return msgspec.convert(known, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ConfigError(
+            f"{where.rstrip('.') or 'its top level'}: {error}.", "Correct it."
+        ) from None
+
+
+def _advised(where: str, key: str) -> str:
+    return f"{where}{key} ({_ADVICE[key]})" if key in _ADVICE else where + key
+
+
+def _expanded(text: str, macros: Table) -> str:
+    """A variable stays one, so that no secret is printed."""
+
+    def value(match: re.Match[str]) -> str:
+        if (name := match[1]).startswith("env."):
+            return match[0]
+        if name not in macros:
+            raise ConfigError(f"there is no macro {quote(name)}.", "Define it under `macros`.")
+        return str(macros[name]).lower() if isinstance(macros[name], bool) else str(macros[name])
+
+    for _ in range(_DEEPEST_MACRO):
+        lines = (line for line in text.split("\n") if not line.lstrip().startswith("#"))
+        text, before = _MACRO.sub(value, bare := "\n".join(lines)), bare
+        if text == before:
+            return text.replace("${env.", "${")
+        if len(text) > _LONGEST_COMMAND:
+            break
+    raise ConfigError("its macros refer to themselves, or grow too long.", "Simplify them.")
+
+
+class _Converter:
+    def __init__(
+        self, name: str, model: _Model, file: _File, folder: Path, found: Imported
+    ) -> None:
+        self._name, self._model, self._file = name, model, file
+        self._folder, self._found = folder, found
+        own = {"PORT": "{port}", "PID": "{pid}", "MODEL_ID": name}
+        self._macros = file.macros | model.macros | own
+
+    def convert(self) -> None:
+        model, command = self._model, self._words(self._model.cmd)
+        ttl = self._file.global_ttl if model.ttl < 0 else model.ttl
+        variables = (self._text(pair).partition("=") for pair in model.env)
+        window = _after(command, "-c", "--ctx-size", "--max-model-len")
+        table = {
+            "engine": "command",
+            "aliases": [self._text(alias) for alias in model.aliases],
+            "idle_timeout": ttl or "never",
+            "slots": model.concurrency_limit,
+            "context": int(window) if window.isdecimal() else None,
+            "modalities": ["text", "image"] if _after(command, "--mmproj", "-mm") else None,
+            "env": {name.strip(): value for name, _, value in variables},
+            "defaults": self._defaults(model.filters.get("setParams"), "setParams"),
+        }
+        port, prefix = self._address(command)
+        ready = self._text(model.check_endpoint.strip() or "/health")
+        options = {
+            "command": command,
+            "stop_command": self._words(model.cmd_stop),
+            "port": port,
+            "model": self._text(model.use_model_name),
+            "base_path": prefix and f"{prefix}/v1",
+            "ready_path": ready if ready == "none" else f"{prefix}/{ready.lstrip('/')}",
+            "start_timeout": model.health_check_timeout or self._file.health_check_timeout,
+        }
+        self._found.models[self._name] = _set(table) | {"options": _set(options)}
+        self._filters()
+
+    def _text(self, text: str) -> str:
+        return _expanded(text, self._macros)
+
+    def _words(self, command: str) -> list[str]:
+        try:
+            words = shlex.split(
+                re.sub(r"\\[^\S\n]*$", " ", self._text(command), flags=re.MULTILINE)
+            )
+        except ValueError as error:
+            raise ConfigError(f"models.{self._name}: {error}.", "Correct its command.") from None
+        return [self._placed(word) if at or "/" in word else word for at, word in enumerate(words)]
+
+    def _placed(self, word: str) -> str:
+        """Our servers start in a folder of their own, so a relative path would be lost."""
+        path = os.path.normpath(self._folder / word)
+        is_there = ("/" in word or word.endswith((*_WEIGHTS, ".py"))) and os.path.exists(path)  # noqa: PTH110
+        return path if word.startswith(("./", "../")) or (is_there and word[0] != "/") else word
+
+    def _address(self, command: list[str]) -> tuple[int | None, str]:
+        """Its fixed port, if it has one, and the path to its root."""
+        proxy = self._text(self._model.proxy)
+        try:
+            url = urlsplit(proxy.replace("{port}", "0"))
+            port = url.port
+        except ValueError as error:
+            raise ConfigError(f"models.{self._name}.proxy: {error}.", "Correct it.") from None
+        if proxy and not (
+            url.scheme == "http" and (is_loopback(url.hostname) or url.hostname == "0.0.0.0")
+        ):
+            self._leave(f"proxy {proxy} (a command's server is reached over HTTP at 127.0.0.1)")
+        if not proxy and (named := _after(command, "--port")).isdecimal():
+            port = int(named)
+        return port or None, url.path.rstrip("/")
+
+    def _defaults(self, given: object, key: str) -> Table:
+        if not given:
+            return {}
+        if not isinstance(given, dict):
+            raise ConfigError(f"models.{self._name}.filters.{key} is not a mapping.", "Correct it.")
+        keys, left = carried(None, {_OWN_NAMES.get(k, str(k)): v for k, v in given.items()})
+        for what in left:
+            self._leave(f"filters.{key}: {what[:200]}")
+        if keys:
+            self._leave(f"filters.{key} overriding a client (they are `defaults`, which yield)")
+        return dict(keys.get("defaults", {}))
+
+    def _filters(self) -> None:
+        filters, models = dict(self._model.filters), self._found.models
+        filters.pop("setParams", None)
+        by_id = filters.pop("setParamsByID", None)
+        for written, given in by_id.items() if isinstance(by_id, dict) else ():
+            name, defaults = self._text(str(written)), self._defaults(given, "setParamsByID")
+            own = models[self._name]
+            if name == self._name:
+                own |= _set({"defaults": own.get("defaults", {}) | defaults})
+            else:
+                if name in own.get("aliases", ()):
+                    own["aliases"].remove(name)
+                models[name] = {"from": self._name} | _set({"defaults": defaults})
+        self._found.left += [_advised(f"models.{self._name}.filters.", key) for key in filters]
+
+    def _leave(self, what: str) -> None:
+        self._found.left.append(f"models.{self._name}.{what}")
+
+
+def _set(table: Table) -> Table:
+    return {key: value for key, value in table.items() if value}
+
+
+def _after(command: list[str], *flags: str) -> str:
+    """The value that the last of these flags has."""
+    words = [
+        part for word in command for part in (word.split("=", 1) if word[:2] == "--" else [word])
+    ]
+    pairs = zip(words, words[1:], strict=False)  # noqa: RUF007
+    return ([value for flag, value in pairs if flag in flags] or [""])[-1]
+
+
+def _add_peer(peer: _Peer, file: _File, found: Imported) -> None:
+    source = _expanded(peer.proxy, file.macros).rstrip("/").removesuffix("/v1") + "/v1"
+    for name in peer.models:
+        options = _set({"model": name, "api_key": _expanded(peer.api_key, file.macros)})
+        if name in found.models:
+            found.left.append(f"{name} at {source} (another model has that name)")
+        else:
+            found.models[name] = {"source": source, "options": options}
+
+
+def _mark(raw: Table, file: _File, found: Imported) -> None:
+    """Preloads, and the members of groups that no other group unloads."""
+
+    def tables(names: object, key: str) -> Iterator[Table]:
+        for name in map(str, names if isinstance(names, list) else ()):
+            owners = (t for n, t in found.models.items() if name in (n, *t.get("aliases", ())))
+            if table := next(owners, None):
+                yield found.models[table["from"]] if "from" in table else table
+            else:
+                found.left.append(f"{key}: {name} (there is no such model)")
+
+    start = file.hooks.get("on_startup")
+    for table in tables(isinstance(start, dict) and start.get("preload"), "hooks"):
+        table["preload"] = True
+    found.left += [f"hooks.{key}" for key in file.hooks if key != "on_startup"]
+    groups = raw.get("groups")
+    for group in groups.values() if isinstance(groups, dict) else ():
+        if isinstance(group, dict) and group.get("persistent"):
+            members = list(tables(group.get("members"), "groups"))
+            # Those that take turns within their group must be able to leave.
+            for table in members if len(members) == 1 or group.get("swap") is False else ():
+                table["pinned"] = True
+
+
+def _share_no_port(found: Imported) -> None:
+    """Models that took turns on one port may now run together."""
+    servers = {name: table.get("options", {}) for name, table in found.models.items()}
+    counts = Counter(options.get("port") for options in servers.values())
+    for name, options in servers.items():
+        if (port := options.get("port")) and counts[port] > 1:
+            line = "\0".join(options["command"])
+            freed = re.sub(rf"--port([\0=]){port}(?=\0|$)", r"--port\1{port}", line)
+            if freed != line and str(port) not in freed:
+                options["command"] = freed.split("\0")
+                del options["port"]
+            else:
+                found.left.append(f"{name} sharing port {port} (put {{port}} in its command)")

@@ -1,0 +1,68 @@
+"""Presets: the `[models.NAME]` tables that have `from`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from infermux.config.schema import ModelTable, Preset
+from infermux.config.tables import child_key, convert, key_error
+from infermux.core.errors import did_you_mean
+from infermux.core.request import Defaults
+
+PRESET_KEYS = ("from", "aliases", "system", "defaults", "adapter")
+
+
+def spellings(name: str) -> tuple[str, str]:
+    """A name as it is compared, and then the other way to write it: `NAME:latest` is `NAME`."""
+    folded = name.casefold()
+    bare = folded.removesuffix(":latest")
+    return folded, bare if bare != folded else f"{folded}:latest"
+
+
+def presets_of(
+    tables: dict[str, ModelTable],
+    raw: dict[str, Any],
+    path_of: Callable[[str], str],
+    *,
+    has_remotes: bool,
+) -> dict[str, Preset]:
+    """`raw` has the same tables as they were written. A remote may list a preset's model later."""
+    owners = {word.casefold(): name for name, t in tables.items() for word in (*t.aliases, name)}
+
+    def lineage(name: str) -> Iterator[str]:
+        """The preset, those that it is made from, and last their model."""
+        seen: dict[str, None] = {}
+        while name in tables and (wanted := tables[name].base) is not None:
+            key = child_key(child_key("models", name), "from")
+            if name in seen:
+                raise key_error(key, "the presets go round in a circle.", "Name a model.")
+            seen[name] = None
+            yield name
+            found = next((owners[word] for word in spellings(wanted) if word in owners), None)
+            if found is None and not has_remotes:
+                others = (other for other in tables if other != name)
+                raise key_error(key, f"no model is named {wanted!r}.", did_you_mean(wanted, others))
+            name = wanted if found is None else found
+        yield name
+
+    presets = {}
+    for name in (name for name, table in tables.items() if table.base is not None):
+        for key in (key for key in raw[name] if key not in PRESET_KEYS):
+            raise key_error(
+                child_key(child_key("models", name), key),
+                "a preset shares its model's loaded weights, and so cannot have this key.",
+                "Move it to that model, or give this one a `source` in place of `from`.",
+            )
+        *chain, model = lineage(name)
+        defaults: dict[str, Any] = {}
+        for link in reversed(chain):
+            defaults |= raw[link].get("defaults", {})
+        systems = (tables[link].system for link in chain if tables[link].system is not None)
+        adapter = next(filter(None, (tables[link].adapter for link in chain)), None)
+        presets[name] = Preset(
+            model=model,
+            aliases=tables[name].aliases,
+            system=next(systems, None),
+            defaults=convert(defaults, Defaults),
+            adapter=adapter and path_of(adapter),
+        )
+    return presets

@@ -1,0 +1,60 @@
+"""Fill-in-the-middle: each family's tokens, and the prompt that they make."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from infermux.core.request import Infill
+
+# For the prefix, the suffix and the middle, and for the start of each file of a repository.
+_FAMILIES = (
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", ("<|file_sep|>", "<|file_separator|>")),
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>", ("<file_sep>",)),
+    ("<fim-prefix>", "<fim-suffix>", "<fim-middle>", ()),
+    (
+        "<\uff5cfim\u2581begin\uff5c>",
+        "<\uff5cfim\u2581hole\uff5c>",
+        "<\uff5cfim\u2581end\uff5c>",
+        (),
+    ),
+    ("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>", ()),
+    ("\u2581<PRE>", "\u2581<SUF>", "\u2581<MID>", ()),
+    ("<PRE>", "<SUF>", "<MID>", ()),
+)
+# Codestral takes the suffix first, and goes straight on from the prefix.
+_SUFFIX_FIRST = ("[PREFIX]", "[SUFFIX]")
+MARKERS = (*(name for *three, files in _FAMILIES for name in (*three, *files)), *_SUFFIX_FIRST)
+
+
+class InfillTokens(NamedTuple):
+    prefix: int
+    suffix: int
+    middle: int | None = None
+    file: int | None = None
+
+    @classmethod
+    def among(cls, ids: Mapping[str, int]) -> "InfillTokens | None":
+        """`ids` has those of `MARKERS` that a vocabulary holds."""
+        for prefix, suffix, middle, files in _FAMILIES:
+            if {prefix, suffix, middle} <= ids.keys():
+                file = next((ids[name] for name in files if name in ids), None)
+                return cls(ids[prefix], ids[suffix], ids[middle], file)
+        prefix, suffix = _SUFFIX_FIRST
+        return cls(ids[prefix], ids[suffix]) if {prefix, suffix} <= ids.keys() else None
+
+    def layout(self, infill: Infill, begun: str) -> list[int | str]:
+        """What changes least between keystrokes comes first, so that it stays in the KV cache."""
+        files: list[int | str] = []
+        for name, text in infill.files:
+            files += [f"{name}\n{text}\n"] if self.file is None else [self.file, f"{name}\n{text}"]
+        if files and self.file is not None:
+            files += [self.file, "file\n"]
+        if self.middle is None:
+            return [*files, self.suffix, infill.suffix, self.prefix, infill.prefix + begun]
+        before = infill.prefix + begun
+        return [*files, self.prefix, before, self.suffix, infill.suffix, self.middle]
+
+
+def joined(layout: Iterable[int | str], encoded: Sequence[Sequence[int]]) -> list[int]:
+    """`encoded` has the tokens of each text of the layout, in order."""
+    texts = iter(encoded)
+    return [t for part in layout for t in ([part] if isinstance(part, int) else next(texts))]

@@ -1,0 +1,65 @@
+"""Adding and removing models under a running gateway, by editing its config file."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from infermux.catalog.catalog import Catalog
+from infermux.catalog.entry import CatalogEntry
+from infermux.config.editing import ConfigEdit, editing
+from infermux.config.load import literal, parse_config
+from infermux.core.errors import ConfigError, ModelNotFound
+from infermux.service.gateway import Gateway
+from infermux.weights.sources.source import HubSource, parse_source
+
+Table = dict[str, Any]
+
+
+def to_fetch(gateway: Gateway, name: str) -> tuple[list[CatalogEntry], Table | None]:
+    """A model's variants. For a hub id that the config lacks, also the table to add."""
+    catalog, inventory = gateway.catalog, gateway.fleet.inventory
+    try:
+        return catalog.models[catalog.names.find(name, wildcards=False).model], None
+    except ModelNotFound as error:
+        if "://" in name or not isinstance(parse_source(name, gateway.config.base), HubSource):
+            raise ModelNotFound(
+                f"{error.cause} Models come from Hugging Face, and not Ollama's registry.",
+                "Pull one as hf.co/ORG/NAME:Q4_K_M, or run `infermux init` to use Ollama's files.",
+            ) from None
+    _path(gateway)
+    table = {"source": name}
+    alone = parse_config({"models": {name: literal(table)}}, base=gateway.config.base)
+    apart = Catalog(alone, gateway.plugins, inventory.devices, inventory.has_card_for)
+    return apart.entries(), table
+
+
+async def put(gateway: Gateway, name: str, table: Table) -> None:
+    await _edit(gateway, lambda edit: None if edit.find(name) else edit.add(name, literal(table)))
+
+
+async def derive(gateway: Gateway, name: str, base: str, keys: Table) -> None:
+    source = gateway.catalog.names.find(base, wildcards=False).name
+    await _edit(gateway, lambda edit: edit.derive(name, literal(source), literal(keys)))
+
+
+async def remove(gateway: Gateway, name: str) -> None:
+    await _edit(gateway, lambda edit: edit.remove(name))
+
+
+def _path(gateway: Gateway) -> Path:
+    if gateway.config.path is None:
+        raise ConfigError(
+            "The gateway was started without a config file, so a change would be lost.",
+            "Write one with `infermux init`, and serve that.",
+        )
+    return gateway.config.path
+
+
+async def _edit(gateway: Gateway, change: Callable[[ConfigEdit], object]) -> None:
+    def work() -> None:
+        with editing(_path(gateway), gateway.reloads.flags, gateway.catalog.check) as edit:
+            change(edit)
+
+    await asyncio.to_thread(work)
+    await gateway.upkeep.reload()

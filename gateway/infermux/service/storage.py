@@ -1,0 +1,97 @@
+"""What is on disk for a gateway's models, and which of it nothing in the config uses."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from infermux.catalog.entry import CatalogEntry
+from infermux.core.errors import InvalidModel
+from infermux.core.paths import cache_dir, data_dir
+from infermux.service.gateway import Gateway
+from infermux.weights.library import CONVERTED_VERSION, converted_label
+from infermux.weights.sources.fetched import delete_fetched, fetched_files
+from infermux.weights.sources.source import HubSource, Source, parse_source, short_name
+
+
+class Stored(Struct, frozen=True):
+    path: str
+    size: int
+    # "yours" is whatever infermux did not fetch or make.
+    kind: Literal["fetched", "converted", "yours", "cache", "engine"]
+    used_by: tuple[str, ...] = ()
+
+    @property
+    def prunable(self) -> bool:
+        return self.kind in ("fetched", "converted") and not self.used_by
+
+    def delete(self) -> None:
+        assert self.prunable
+        (delete_fetched if self.kind == "fetched" else Path.unlink)(Path(self.path))
+
+
+async def stored(gateway: Gateway) -> list[Stored]:
+    entries = gateway.catalog.entries()
+    for entry in entries:
+        await entry.resolve_local()
+    users: dict[Path, list[str]] = {}
+    fetched, folder = fetched_files(), cache_dir("converted", CONVERTED_VERSION)
+    converted = sorted(folder.glob("*.gguf"))
+    for entry in entries:
+        files = set(_files(entry))
+        # Unless its files are known and are the originals, all that it might need is kept.
+        if not entry.variant or any(file.parent == folder for file in files):
+            for source in _sources(entry, gateway.config.base):
+                files |= {
+                    file for file, facts in fetched.items() if _holds(source, file, facts.repo)
+                }
+                if not entry.variant and isinstance(source, HubSource | Path):
+                    label = re.escape(converted_label(short_name(source)))
+                    files |= {f for f in converted if re.match(f"{label}-[0-9a-f]{{16}}-", f.name)}
+        # A server's own command may name one, by its path or by its repository.
+        words = str(entry.config.options) + entry.config.source * (not files)
+        files |= {f for f, facts in fetched.items() if facts.repo in words or f.name in words}
+        files |= {file for file in converted if file.name in words}
+        for file in files:
+            users.setdefault(file.resolve(), []).append(entry.model)
+    found, ours = [], {file.resolve() for file in (*fetched, *converted)}
+    for file in (*fetched, *converted, *sorted(users.keys() - ours)):
+        kind = "fetched" if file in fetched else "converted" if file in converted else "yours"
+        names = tuple(dict.fromkeys(users.get(file.resolve(), ())))
+        found.append(Stored(str(file), _size(file), kind, names))  # type: ignore[arg-type]
+    caches = (path for path in sorted(cache_dir().glob("*")) if path != folder.parent)
+    found += [Stored(str(path), _size(path), "cache") for path in caches]
+    return found + [
+        Stored(str(p), _size(p), "engine") for p in sorted(data_dir("engines").glob("*/"))
+    ]
+
+
+def _files(entry: CatalogEntry) -> Iterator[Path]:
+    if variant := entry.variant:
+        yield from map(Path, variant.adapters)
+        for weights in filter(None, (variant.weights, variant.draft)):
+            yield from (*weights.files, *filter(None, [weights.projector]))
+
+
+def _sources(entry: CatalogEntry, base: Path) -> Iterator[Source]:
+    for text in filter(None, (entry.config.source, entry.config.draft, entry.config.projector)):
+        with contextlib.suppress(InvalidModel):
+            yield parse_source(text, base)
+
+
+def _holds(source: Source, file: Path, repo: str) -> bool:
+    if isinstance(source, Path):
+        # The other shards, and a projector, lie beside it.
+        return file.is_relative_to(source if source.is_dir() else source.parent)
+    return isinstance(source, HubSource) and source.repo.casefold() == repo.casefold()
+
+
+def _size(path: Path) -> int:
+    total = 0
+    for file in (f for f in path.rglob("*") if not f.is_symlink()) if path.is_dir() else [path]:
+        with contextlib.suppress(OSError):
+            total += file.stat().st_size * file.is_file()
+    return total

@@ -1,0 +1,49 @@
+"""Turning a request to fill in the middle into token ids, which any engine can continue."""
+
+from msgspec import structs
+
+from infermux.catalog.entry import CatalogEntry
+from infermux.core.engine import Model
+from infermux.core.errors import InvalidRequest
+from infermux.core.operations import Tokenize, Tokenized
+from infermux.core.request import Request
+from infermux.prompting.infill import MARKERS, InfillTokens, joined
+from infermux.runtime.threads import in_background
+from infermux.serving.checks import checked_answer
+from infermux.serving.tokenizing import TOKENIZING
+from infermux.weights.metadata import token_ids
+
+
+async def infill_tokens(entry: CatalogEntry) -> InfillTokens | None:
+    """What a variant's own files say, if it has any here."""
+    if not (weights := entry.variant and entry.variant.weights):
+        return None
+    return InfillTokens.among(await in_background(lambda: token_ids(weights, MARKERS)))
+
+
+async def as_tokens(request: Request, model: Model, entry: CatalogEntry) -> Request:
+    variant, infill = entry.variant, request.infill
+    assert variant
+    assert infill
+
+    async def tokenize(*texts: str, **how: bool) -> list[list[int]]:
+        task = Tokenize(model=request.model, relay=request.relay, texts=texts, **how)
+        answer = await checked_answer(model, TOKENIZING, task, variant.engine)
+        assert isinstance(answer, Tokenized)
+        return answer.ids
+
+    tokens = await infill_tokens(entry) or entry.infill_tokens
+    if tokens is None and not variant.weights:
+        found = zip(MARKERS, await tokenize(*MARKERS, parse_special=True), strict=True)
+        tokens = InfillTokens.among({name: ids[0] for name, ids in found if len(ids) == 1})
+        entry.infill_tokens = tokens
+    if tokens is None:
+        raise InvalidRequest(
+            "This model has no tokens for filling in the middle, and so takes no `suffix`.",
+            "Choose a code model, such as Qwen's Coder.",
+            param="suffix",
+        )
+    layout = tokens.layout(infill, str(request.prompt or ""))
+    texts = (part for part in layout if isinstance(part, str))
+    start, *encoded = await tokenize("", *texts, add_special=True)
+    return structs.replace(request, prompt=(*start, *joined(layout, encoded)), infill=None)

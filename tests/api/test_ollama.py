@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+import threading
 from datetime import UTC, datetime, timedelta
 
 import ollama
@@ -20,7 +21,7 @@ from infermux.sdk import (
 )
 from infermux.testing import ScriptedEngine, run_gateway, wait_until
 from infermux.testing.scripted import ScriptedModel
-from tests.support import EVERYTHING, instances, picture, scripted, text_of, write_gguf
+from tests.support import EVERYTHING, instances, picture, raw_post, scripted, text_of, write_gguf
 
 HELLO = [{"role": "user", "content": "Hello."}]
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
@@ -255,3 +256,28 @@ def test_a_container_may_call_a_keyless_gateway_and_a_foreign_page_may_not():
         assert status(host="host.docker.internal:11434") == 200
         assert status(origin="https://page.example") == status(origin="null") == 403
         assert status(host="page.example") == 403
+
+
+def test_a_copy_keeps_what_its_original_had(tmp_path):
+    def systems():
+        return [
+            gateway.http.post("/api/show", json={"model": n}).json().get("system") for n in "mab"
+        ]
+
+    with editable(tmp_path) as (gateway, client, *_):
+        client.create("a", from_="m", system="Old."), client.copy("a", "b")
+        client.create("a", from_="m", system="New.")
+        assert systems() == [None, "New.", "Old."]
+        client.copy("m", "a"), client.create("m", from_="m", system="Own.")
+        assert systems() == ["Own.", None, "Old."]
+        client.copy("b", "a")
+        assert systems() == ["Own.", "Old.", "Old."]
+
+
+def test_a_load_whose_client_has_left_leaves_the_queue():
+    gate = threading.Event()
+    with scripted(["a", gate], variant={"slots": 1}) as (gateway, _), gateway.stream():
+        with raw_post(gateway, {"model": "m"}, "/api/generate"):
+            wait_until(lambda: gateway.metric("requests_waiting") == 1)
+        wait_until(lambda: gateway.metric("requests_waiting") == 0)
+        assert gateway.metric("requests_total", outcome="cancelled") == 1

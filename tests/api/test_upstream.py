@@ -124,7 +124,8 @@ def test_without_keys_it_is_for_this_machine_and_no_other_sites_page():
 
     with run_gateway({"models": {"m": echo_server()}}) as gateway:
         refused = {"origin": "null"}, {"sec_fetch_site": "cross-site"}, {"x_real_ip": "192.0.2.1"}
-        assert [get(**headers).status_code for headers in refused] == [403] * 3
+        refused += ({"referer": "http://page.example/a"},)
+        assert [get(**headers).status_code for headers in refused] == [403] * 4
         assert not instances(gateway)
         apart = get(host="upstream.localhost", origin="http://upstream.localhost")
         assert (apart.status_code, "content-security-policy" in apart.headers) == (207, False)

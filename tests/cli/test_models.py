@@ -203,3 +203,23 @@ def test_logs_follows_and_chat_reads_a_pipe():
 def test_a_shell_completes_commands():
     env = {"_INFERMUX_COMPLETE": "bash_complete", "COMP_WORDS": "infermux di", "COMP_CWORD": "1"}
     assert infermux(env=env).stdout.split() == ["plain,disk"]
+
+
+def test_weights_that_only_a_command_names_are_kept(shelf, config):
+    folder = str(shelf["a"].parents[1] / "snapshots")
+    command = (
+        f'\n[models.c]\nengine = "command"\noptions.command = ["true", "{{port}}", "{folder}"]\n'
+    )
+    config.write_text(config.read_text() + command)
+    run("rm", "a", "--yes"), run("disk", "--prune", "--yes")
+    assert "a" in present(shelf)
+
+
+def test_a_gateway_with_another_config_is_not_taken_for_this_ones(shelf, config):
+    with run_gateway({}) as gateway:
+        port = tomli.loads(config.read_text())["server"]["port"]
+        config.write_text(config.read_text().replace(str(port), gateway.url.rpartition(":")[2]))
+        assert "serves no config file" in run("add", "org/c")
+        with pytest.raises(InfermuxError, match="No weights were deleted"):
+            run("rm", "a", "--yes")
+    assert "a" in present(shelf)

@@ -217,3 +217,13 @@ def test_init_keeps_each_of_ollamas_models(tmp_path, monkeypatch):
     assert "stop" not in models["other"]["defaults"]
     assert "from" not in models["other"]
     assert left == ["template", "num_gpu 3"]
+
+
+def test_flags_that_mean_something_else_behind_the_gateway(tmp_path):
+    command = "srv --port ${PORT} --model=./m.gguf -c 32768 -np 4 --api-key hunter2"
+    text = json.dumps({"models": {"m": {"cmd": command, "concurrencyLimit": 9999}}})
+    tables, left = imported(tmp_path / "config.yaml", text)
+    (variant,) = parse_config(tables).models["m"].variants.values()
+    words = variant.options["command"]
+    assert (words[3], words[-1], variant.context) == (f"--model={tmp_path}/m.gguf", "{key}", 8192)
+    assert left == ["models.m.--api-key", "one model at a time, on every card"]

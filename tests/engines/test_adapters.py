@@ -16,7 +16,7 @@ NAMES = ("m", "one", "two")
 
 def first(gateway, name):
     """The first token's logprob, which no near tie can change, and the tokens that were cached."""
-    reply = run(gateway, CODE + "# My favourite", model=name, max_tokens=1)
+    reply = run(gateway, CODE[:480] + "# My favourite", model=name, max_tokens=1)
     return reply.logprobs.expected[0], reply.cached
 
 
@@ -40,10 +40,13 @@ def test_each_changes_only_its_own_name_and_shares_no_cache(engine, tmp_path, fo
             assert [value for value, _ in warm] == pytest.approx(
                 [*map(expected.get, NAMES)], abs=5e-3
             )
-            assert min(cached for _, cached in warm) > 200
+            assert min(cached for _, cached in warm) > 128
             assert list(instances(gateway)) == ["m"]
             unload(gateway)
         message = error_of(gateway.chat(model="wrong"), 400, "invalid_request")
         assert "for another model" in message
+        (tmp_path / "1.gguf").unlink()
+        assert "1.gguf" in error_of(gateway.chat(model="one"), 400, "invalid_request")
+        unload(gateway)
         gguf_adapter(tmp_path / "1.gguf", 2)
         assert first(gateway, "one") == (pytest.approx(expected["two"], abs=5e-3), 0)

@@ -91,3 +91,13 @@ def test_a_model_says_whether_it_can(gateway):
     assert "no tokens for filling" in error_of(refused, 400, "invalid_request")
     refused = gateway.http.post("/detokenize", json={"model": "plain", "tokens": [10**6]})
     assert "has token 1000000" in error_of(refused, 400, "invalid_request")
+    refused = gateway.http.post("/detokenize", json={"model": "llama-server", "tokens": [10**6]})
+    error_of(refused, 400, "invalid_request")
+
+
+@pytest.mark.parametrize("model", [*ENGINES, "command"])
+def test_the_start_of_another_file_ends_the_middle(gateway, model):
+    (token,) = post(gateway, "/tokenize", model=model, content="<file_sep>")["tokens"]
+    asked = {"prompt": "a", "suffix": "b", "max_tokens": 5, "logit_bias": {token: 100}}
+    (choice,) = post(gateway, "/v1/completions", model=model, **asked)["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("", "stop")

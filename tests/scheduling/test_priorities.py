@@ -163,3 +163,24 @@ def test_a_request_says_how_long_its_model_stays(world, keep_alive, stays):
         assert not world.stops
     world.wait(2)
     assert world.stops == [("a", "idle")]
+
+
+def test_promotions_do_not_pile_up_behind_a_slow_request(world):
+    variant = make_variant("a", 60, slots=1)
+    batch = [ask(world, variant, LOW) for _ in range(20)]
+    person = ask(world, variant, NORMAL)
+    for _ in range(10):
+        world.wait(31)
+    assert sum(ticket.promoted for ticket in batch) == 1
+    world.leave(*running(batch))
+    world.leave(*running(batch))
+    assert person.instance
+
+
+def test_a_batch_spills_to_a_second_server(world):
+    servers = [make_variant(name, 0, devices=(), slots=2) for name in "ab"]
+    batch = [Ticket(tuple((server, 0) for server in servers), rank=LOW) for _ in range(3)]
+    for ticket in batch:
+        world.send(m.Arrived(ticket))
+        world.settle()
+    assert [ticket.instance.variant for ticket in running(batch)] == servers

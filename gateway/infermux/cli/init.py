@@ -91,7 +91,7 @@ class Candidate(NamedTuple):
 
 def _find(folders: tuple[Path, ...]) -> dict[str, Candidate]:
     """Ollama's come first, since clients already ask for them by name."""
-    from infermux.config.importing.ollama import sharing_weights, table_of
+    from infermux.config.importing.ollama import not_carried, sharing_weights, table_of
     from infermux.config.load import literal, unused_name
     from infermux.weights.sources.local import models_on_disk
     from infermux.weights.sources.ollama import ollama_models
@@ -100,6 +100,10 @@ def _find(folders: tuple[Path, ...]) -> dict[str, Candidate]:
     models = sorted(theirs.values(), key=lambda model: model.name)
     tables = {model.name: table_of(model) for model in models}
     shared = sharing_weights({m.name: tables[m.name][0] for m in models if not m.problem})
+    for name, table in shared.items():
+        wanted = tables[name][0].get("context")
+        if wanted and wanted != shared[table.get("from", name)].get("context"):
+            tables[name][1].append(not_carried("num_ctx", wanted))
     found = {
         m.name: Candidate(literal(shared.get(m.name, {})), "Ollama", tables[m.name][1], m.problem)
         for m in models

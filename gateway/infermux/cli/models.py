@@ -51,7 +51,7 @@ def add(source: str, name: str | None, config_file: str | None, **keys: object) 
                 source = str(parsed)
             name, table = name or short_name(parsed), {"source": source} | table
         edit.add(name, literal(table))
-    say(f"Added {name}. {_reload(config_file)}")
+    say(f"Added {name} to {_file(config_file)}. {_reload(config_file)}")
 
 
 @click.command()
@@ -64,9 +64,10 @@ def rm(model: str, keep_weights: bool, yes: bool, config_file: str | None) -> No
     used = set() if keep_weights else {one.path for one in _stored(config_file) if one.used_by}
     with _editing(config_file) as edit:
         name = edit.remove(model)
-    say(f"Removed {name}. {_reload(config_file)}")
+    say(f"Removed {name} from {_file(config_file)}. {_reload(config_file)}")
     if used:
-        _offer([one for one in _stored(config_file) if one.prunable and one.path in used], yes)
+        freed = [one for one in _stored(config_file) if one.prunable and one.path in used]
+        _offer(freed, yes, config_file)
 
 
 @click.command()
@@ -80,8 +81,10 @@ def disk(prune: bool, yes: bool, as_json: bool, config_file: str | None) -> None
 
     found = _stored(config_file)
     unused = [one for one in found if one.prunable]
-    if prune:
-        _offer(unused, yes) if unused else say("Nothing that infermux fetched or made is unused.")
+    if prune and unused:
+        _offer(unused, yes, config_file)
+    elif prune:
+        say("Nothing that infermux fetched or made is unused.")
     elif as_json:
         click.echo(json.dumps({"files": msgspec.to_builtins(found)}, indent=2))
     else:
@@ -94,20 +97,36 @@ def disk(prune: bool, yes: bool, as_json: bool, config_file: str | None) -> None
         say(f"{_total(found)} in all.{spare}")
 
 
+def _file(config_file: str | None) -> Path:
+    from infermux.config.load import find_config
+
+    return find_config(config_file) or user_config()
+
+
+def _other_config(config_file: str | None) -> str | None:
+    """A sentence, if the gateway at this config's address serves another."""
+    with contextlib.suppress(InfermuxError):
+        theirs = Client(None, None, config_file).call("models").get("config_file")
+        if not theirs or Path(theirs).resolve() != _file(config_file).resolve():
+            return f"The running gateway serves {theirs or 'no config file'}, and not this one."
+    return None
+
+
 @contextlib.contextmanager
 def _editing(config_file: str | None) -> Iterator["ConfigEdit"]:
     from infermux.catalog.catalog import Catalog
     from infermux.config.editing import editing
-    from infermux.config.load import ANY_HOST, find_config
+    from infermux.config.load import ANY_HOST
     from infermux.registry import Plugins
 
-    path = find_config(config_file) or user_config()
-    with editing(path, ANY_HOST, lambda config: Catalog(config, Plugins())) as edit:
+    with editing(_file(config_file), ANY_HOST, lambda config: Catalog(config, Plugins())) as edit:
         yield edit
 
 
 def _reload(config_file: str | None) -> str:
     """A gateway would notice by itself, but the next command should already find the change."""
+    if other := _other_config(config_file):
+        return other
     try:
         Client(None, None, config_file).call("reload", {})
     except InfermuxError as error:
@@ -127,14 +146,17 @@ def _total(files: list["Stored"]) -> str:
     return format_size(sum(one.size for one in files))
 
 
-def _offer(files: list["Stored"], yes: bool) -> None:
+def _offer(files: list["Stored"], yes: bool, config_file: str | None) -> None:
     if not files:
         return
+    if other := _other_config(config_file):
+        raise ConfigError(f"No weights were deleted. {other}", "Stop it, or give --config.")
     for one in files:
         say(f"{format_size(one.size):>9}  {one.path}")
     if not yes:
         with contextlib.suppress(click.Abort):
-            yes = click.confirm(f"No model in this config uses these {_total(files)}. Delete them?")
+            unused = f"No model in {_file(config_file)} uses these {_total(files)}."
+            yes = click.confirm(f"{display.plain(unused)} Delete them?")
     if not yes:
         say("They stay. `infermux disk --prune` deletes them later.")
         return

@@ -15,7 +15,7 @@ import tomli
 import tomlkit
 
 from infermux.config.load import Flags, load_config, parse_config, read_text
-from infermux.config.presets import spellings
+from infermux.config.presets import PRESET_KEYS, spellings
 from infermux.config.schema import Config
 from infermux.config.writing import model_text, toml_value
 from infermux.core.errors import ConfigError, ModelNotFound, did_you_mean, quote
@@ -52,16 +52,30 @@ class ConfigEdit:
             self.text = appended
 
     def derive(self, name: str, base: str, keys: Table) -> None:
-        """Make `name` a preset of `base`, in place of any preset that it was."""
-        existing = self.find(name)
-        old = self.tables[existing] if existing else {}
-        if existing and existing == self.find(base):
-            self._replace(existing, _merged(old, keys))
-        elif existing and "from" in old:
-            aliases = {"aliases": old["aliases"]} if "aliases" in old else {}
-            self._replace(existing, {"from": base} | aliases | keys)
-        else:
-            self.add(name, {"from": base} | keys)
+        """Make `name` a copy of `base` with these keys. No other name changes with it."""
+        tables, existing, source = self.tables, self.find(name), self.find(base)
+        table = {"from": base} | keys
+        if source and (source == existing or "from" in tables[source]):
+            table = _merged(_without_aliases(tables[source]), keys)
+        if not existing or (existing != source and "from" not in tables[existing]):
+            self.add(name, table)
+            return
+        old = tables[existing]
+        for heir in self._heirs(existing):
+            # What it inherited becomes its own.
+            kept = {key: old[key] for key in PRESET_KEYS if key in old and key != "aliases"}
+            kept = ({} if "from" in old else {"system": ""}) | kept
+            own = {k: v for k, v in tables[heir].items() if k != "from" or "from" not in old}
+            self._replace(heir, _merged(kept, own))
+        self._replace(existing, table | {k: v for k, v in old.items() if k == "aliases"})
+
+    def _heirs(self, name: str) -> list[str]:
+        tables = self.tables
+        aliases = tables[name].get("aliases", [])
+        words = {
+            w.casefold() for w in (name, *([aliases] if isinstance(aliases, str) else aliases))
+        }
+        return [n for n, t in tables.items() if words.intersection(spellings(t.get("from", "")))]
 
     def remove(self, asked: str) -> str:
         """A preset of it takes over what it inherited, so that a copy outlives its original."""
@@ -69,11 +83,7 @@ class ConfigEdit:
         if (name := self.find(asked)) is None:
             cause = f"The config has no model named {quote(asked)}."
             raise ModelNotFound(cause, did_you_mean(asked, tables), param="model")
-        table, aliases = tables[name], tables[name].pop("aliases", [])
-        words = {
-            w.casefold() for w in (name, *([aliases] if isinstance(aliases, str) else aliases))
-        }
-        heirs = [n for n, t in tables.items() if words.intersection(spellings(t.get("from", "")))]
+        table, heirs = _without_aliases(tables[name]), self._heirs(name)
         if len(heirs) > 1 and "from" not in table:
             cause = f"The presets {', '.join(heirs)} share the weights of {name}."
             raise ConfigError(cause, "Remove all but one of them first.")
@@ -107,6 +117,10 @@ class ConfigEdit:
             if tomli.loads(kept) == tomli.loads(bare):
                 bare = kept
         self.text = bare
+
+
+def _without_aliases(table: Table) -> Table:
+    return {key: value for key, value in table.items() if key != "aliases"}
 
 
 def _merged(under: Table, over: Table) -> Table:

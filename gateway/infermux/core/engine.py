@@ -135,6 +135,12 @@ class Variant(Struct, frozen=True, kw_only=True):
     engine: str = ""
     capabilities: Capabilities = Capabilities()
 
+    def check_adapter(self, request: Request) -> None:
+        """An adapter's file may have come or gone since this variant was loaded."""
+        if request.adapter and request.adapter not in self.adapters:
+            cause = f"The adapter {request.adapter} could not be used when the model was loaded."
+            raise InvalidRequest(cause, "Check the file, and unload the model.", param="model")
+
 
 class SnapshotBudget(Struct, frozen=True):
     """The bytes that saved state may take."""

@@ -138,6 +138,8 @@ class Request(Struct, frozen=True, kw_only=True):
     relay: dict[str, str] = {}
     # With this, `prompt` is the start of the gap. Engines get the whole as token ids instead.
     infill: Infill | None = None
+    # More tokens that end the reply, each with its text.
+    stop_tokens: dict[int, str] = {}
     # One of the variant's `adapters`.
     adapter: str | None = None
     priority: Priority = "normal"

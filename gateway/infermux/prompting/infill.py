@@ -22,7 +22,13 @@ _FAMILIES = (
 )
 # Codestral takes the suffix first, and goes straight on from the prefix.
 _SUFFIX_FIRST = ("[PREFIX]", "[SUFFIX]")
-MARKERS = (*(name for *three, files in _FAMILIES for name in (*three, *files)), *_SUFFIX_FIRST)
+# Having filled the gap, a model may write one of these and go on to another file.
+_ENDS = (
+    *("<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<|file_separator|>", "<file_sep>"),
+    *("<|endoftext|>", "\u2581<EOT>"),
+)
+_NAMES = (name for *three, files in _FAMILIES for name in (*three, *files))
+MARKERS = tuple(dict.fromkeys((*_NAMES, *_SUFFIX_FIRST, *_ENDS)))
 
 
 class InfillTokens(NamedTuple):
@@ -30,14 +36,16 @@ class InfillTokens(NamedTuple):
     suffix: int
     middle: int | None = None
     file: int | None = None
+    ends: tuple[tuple[int, str], ...] = ()
 
     @classmethod
     def among(cls, ids: Mapping[str, int]) -> "InfillTokens | None":
         """`ids` has those of `MARKERS` that a vocabulary holds."""
+        ends = tuple((ids[name], name.replace("\u2581", " ")) for name in _ENDS if name in ids)
         for prefix, suffix, middle, files in _FAMILIES:
             if {prefix, suffix, middle} <= ids.keys():
                 file = next((ids[name] for name in files if name in ids), None)
-                return cls(ids[prefix], ids[suffix], ids[middle], file)
+                return cls(ids[prefix], ids[suffix], ids[middle], file, ends)
         prefix, suffix = _SUFFIX_FIRST
         return cls(ids[prefix], ids[suffix]) if {prefix, suffix} <= ids.keys() else None
 

@@ -9,6 +9,7 @@ from infermux.core.errors import ContextLengthExceeded, InfermuxError, ModelTooL
 from infermux.scheduling.ledger import Ledger, Tier, Tiers
 from infermux.scheduling.offload import can_split, division, place_split
 from infermux.scheduling.placement import Promises, place, still_works, wake
+from infermux.scheduling.priorities import has_room
 from infermux.scheduling.sizing import lay_out, why_no_room
 from infermux.scheduling.state import Instance, Plan, ScheduledVariant, Ticket
 
@@ -48,7 +49,8 @@ def decide(ticket: Ticket, ledger: Ledger, promises: Promises) -> Decision:
         ]
         if admitting:
             instance = _pick(admitting, ticket)
-            full = instance.leases >= variant.spec.slots and not instance.devices
+            full = instance.leases >= variant.spec.slots or not has_room(instance, ticket)
+            full = full and not instance.devices
             if not (full and decision.instance):
                 decision.variant, decision.instance, decision.plan = variant, instance, None
             if full:
@@ -97,7 +99,8 @@ def _pick(instances: list[Instance], ticket: Ticket) -> Instance:
         return instances[0]
     known = instances[0].variant.conversations
     home = None if ticket.conversation is None else known.get(ticket.conversation)
-    return min(instances, key=lambda i: (not has_slot(i), i.epoch != home, preference(i), i.leases))
+    free = [i for i in instances if has_slot(i) and has_room(i, ticket)]
+    return min(free or instances, key=lambda i: (i.epoch != home, preference(i), i.leases))
 
 
 def _plan_for(

@@ -17,13 +17,15 @@ class Turns:
 
     def __init__(self) -> None:
         self.patience = 30.0
-        # The leases of each rank, and when the last one above low ended.
+        # The leases that are of each rank by right, and when the last one above low ended.
         self._leases = [0] * (HIGH + 1)
         self._last_wanted = -math.inf
         # The highest rank that is waiting or at work.
         self._top = LOW
         # By rank: its oldest request, since when that has been passed over, and by how many.
         self._held: dict[int, tuple[Ticket, float, int]] = {}
+        # By the rank that it had: the promoted request that has yet to end.
+        self._promoted: dict[int, Ticket] = {}
 
     def order(self, waiting: Iterable[Ticket]) -> list[Ticket]:
         def place(ticket: Ticket) -> tuple[int, bool, float]:
@@ -37,16 +39,17 @@ class Turns:
         if not (oldest or self._held):
             return math.inf
         lately = NORMAL if now < self._last_wanted + grace else LOW
-        self._top = max(lately, *oldest, *(r for r, n in enumerate(self._leases) if n), LOW)
+        waiting = (rank for rank, ticket in oldest.items() if not ticket.promoted)
+        self._top = max(lately, *waiting, *(r for r, n in enumerate(self._leases) if n), LOW)
         self._held = {
             rank: held if (held := self._held.get(rank)) and held[0] is ticket else (ticket, now, 0)
             for rank, ticket in oldest.items()
-            if rank < self._top
+            if rank < self._top and (rank not in self._promoted or ticket.promoted)
         }
         return min((since + self.patience for _, since, _ in self._held.values()), default=math.inf)
 
     def granted(self, ticket: Ticket, instance: Instance) -> None:
-        self._leases[ticket.rank] += 1
+        self._leases[ticket.rank] += not ticket.promoted
         instance.by_rank[ticket.rank] += 1
         instance.holders[ticket] = None
         for rank, (other, since, count) in self._held.items():
@@ -54,17 +57,24 @@ class Turns:
                 self._held[rank] = other, since, count + 1
 
     def left(self, ticket: Ticket, instance: Instance, now: float) -> None:
-        self._leases[ticket.rank] -= 1
+        self._leases[ticket.rank] -= not ticket.promoted
         instance.by_rank[ticket.rank] -= 1
         del instance.holders[ticket]
         if ticket.rank > LOW and not ticket.promoted:
             instance.last_wanted = self._last_wanted = now
+
+    def ended(self, ticket: Ticket) -> None:
+        if ticket.promoted:
+            self._promoted = {
+                r: other for r, other in self._promoted.items() if other is not ticket
+            }
 
     def promote(self, now: float) -> None:
         """One that is due goes next, and will not be preempted."""
         for rank, (ticket, since, count) in list(self._held.items()):
             if now >= since + self.patience or count >= _OVERTAKERS:
                 del self._held[rank]
+                self._promoted.setdefault(rank, ticket)
                 ticket.rank, ticket.preemptible, ticket.promoted = self._top, False, True
 
 

@@ -58,6 +58,7 @@ class Scheduler:
                 self.waiting[ticket] = None
             case m.Left(ticket):
                 self.waiting.pop(ticket, None)
+                self.turns.ended(ticket)
                 if instance := ticket.instance:
                     ticket.instance = None
                     instance.leases -= 1
@@ -232,6 +233,7 @@ class Scheduler:
 
     def _refuse(self, ticket: Ticket, reasons: dict[ScheduledVariant, InfermuxError]) -> None:
         del self.waiting[ticket]
+        self.turns.ended(ticket)
         self._commands.append(m.Refuse(ticket, reasons))
 
     def _load(self, plan: Plan) -> Instance:

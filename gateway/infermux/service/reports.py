@@ -92,6 +92,7 @@ class ModelReport(Struct):
 class Models(Struct):
     models: list[ModelReport]
     config_error: str | None
+    config_file: str | None = None
 
 
 class InstanceReport(Struct, kw_only=True):
@@ -165,7 +166,8 @@ async def model(gateway: Gateway, name: str) -> ModelReport:
 
 async def models(gateway: Gateway) -> Models:
     found = await asyncio.gather(*(model(gateway, name) for name in gateway.catalog.models))
-    return Models(found, gateway.reloads.error)
+    path = gateway.config.path
+    return Models(found, gateway.reloads.error, str(path) if path else None)
 
 
 def _variant(gateway: Gateway, entry: CatalogEntry) -> VariantReport:

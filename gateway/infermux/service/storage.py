@@ -52,9 +52,16 @@ async def stored(gateway: Gateway) -> list[Stored]:
                     label = re.escape(converted_label(short_name(source)))
                     files |= {f for f in converted if re.match(f"{label}-[0-9a-f]{{16}}-", f.name)}
         # A server's own command may name one, by its path or by its repository.
-        words = str(entry.config.options) + entry.config.source * (not files)
-        files |= {f for f, facts in fetched.items() if facts.repo in words or f.name in words}
-        files |= {file for file in converted if file.name in words}
+        config = entry.config
+        words = f"{config.options} {config.env} {config.source * (not files)}".casefold()
+        words = words.replace("--", "/")
+        files |= {file for file, facts in fetched.items() if facts.repo.casefold() in words}
+        files |= {file for file in (*fetched, *converted) if file.name.casefold() in words}
+        # A repository's model is not whole without its projector, even one that is not loaded.
+        repos = {facts.repo for file, facts in fetched.items() if file in files}
+        files |= {
+            f for f, facts in fetched.items() if facts.repo in repos and "mmproj" in f.name.lower()
+        }
         for file in files:
             users.setdefault(file.resolve(), []).append(entry.model)
     found, ours = [], {file.resolve() for file in (*fetched, *converted)}

@@ -46,4 +46,5 @@ async def as_tokens(request: Request, model: Model, entry: CatalogEntry) -> Requ
     layout = tokens.layout(infill, str(request.prompt or ""))
     texts = (part for part in layout if isinstance(part, str))
     start, *encoded = await tokenize("", *texts, add_special=True)
-    return structs.replace(request, prompt=(*start, *joined(layout, encoded)), infill=None)
+    prompt = (*start, *joined(layout, encoded))
+    return structs.replace(request, prompt=prompt, stop_tokens=dict(tokens.ends), infill=None)

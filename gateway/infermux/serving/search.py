@@ -83,6 +83,10 @@ class VariantSearch:
                         return None
                     if (variant := await self._fetch(entry)) is None:
                         continue
+                stale = variant.capabilities.adapters.get(self._demands.adapter or "")
+                # The adapter may have been put right since, and nothing else would look again.
+                if stale and fetch and not self._fleet.instances_of(entry):
+                    variant = await self._fetch(entry) or variant
                 if refusal := self._unmet(variant):
                     self.ruled_out[entry] = refusal
                     continue

@@ -8,7 +8,6 @@ as others are being served.
 
 import asyncio
 import contextlib
-from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
@@ -68,8 +67,8 @@ class SharedCache:
     def __init__(self, capacity: int, count: Callable[[Request], Awaitable[int]]) -> None:
         self._capacity, self._count = capacity, count
         self._claims: list[Claim] = []
-        # By priority. Each is fair, so a long prompt is not overtaken for ever.
-        self._queues: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        # They are fair, so a long prompt is not overtaken for ever.
+        self._queue, self._low_queue = asyncio.Lock(), asyncio.Lock()
         # The requests above low priority, waiting or running.
         self._urgent = 0
         self._left = asyncio.Event()
@@ -87,7 +86,7 @@ class SharedCache:
         try:
             if low:
                 await self._give_way(claim)
-            async with self._queues[request.priority]:
+            async with self._low_queue if low else self._queue:
                 while not await self._fits(claim):
                     await self._departure()
                 self._claims.append(claim)
@@ -121,6 +120,9 @@ class SharedCache:
     def grew(self, claim: Claim) -> None:
         """Note a chunk of a reply. Raises `Preempted`."""
         claim.chunks += 1
+        if claim.chunks + 1 >= (claim.request.max_tokens or self._capacity):
+            # It has all its tokens, and would only be given one more.
+            return
         # A tool call that had begun would be written again each time.
         if claim.yields and self._urgent and claim.resumable and not claim.request.tools:
             raise Preempted(claim.chunks)

@@ -51,6 +51,7 @@ class LlamaServerModel(ServerModel):
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         check_logprobs(self.variant, request)
+        self.variant.check_adapter(request)
         if adapters := self.variant.adapters:
             scales = [
                 {"id": n, "scale": float(a == request.adapter)} for n, a in enumerate(adapters)

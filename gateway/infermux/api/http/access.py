@@ -51,7 +51,10 @@ def require_admin(scope: Scope, server: Server, what: str) -> None:
 def check_site(scope: Scope, server: Server) -> None:
     """A page's images, frames and links send no Origin, and a GET of /upstream can do anything."""
     foreign = header(scope, b"sec-fetch-site") in ("cross-site", "same-site")
-    allowed = (origin := header(scope, b"origin")) and _origin_allowed(origin, server)
+    # A browser sends that only to HTTPS and loopback.
+    page = "/".join(header(scope, b"referer").split("/")[:3])
+    foreign = foreign or bool(page and not _is_own_origin(scope, page))
+    allowed = (origin := header(scope, b"origin") or page) and _origin_allowed(origin, server)
     if foreign and not (allowed or caller_of(scope).identity):
         raise Forbidden(
             "The gateway takes no request without a key from another site's page.",
@@ -160,8 +163,8 @@ def host_name(scope: Scope) -> str:
         return ""
 
 
-def _is_own_origin(scope: Scope) -> bool:
-    origin, host = header(scope, b"origin").lower(), header(scope, b"host").lower()
+def _is_own_origin(scope: Scope, origin: str = "") -> bool:
+    origin, host = (origin or header(scope, b"origin")).lower(), header(scope, b"host").lower()
     return origin in ("", f"http://{host}", f"https://{host}")
 
 

@@ -62,8 +62,7 @@ class Exchange(ASGIResponse):
                 count = await self._gateway.count_tokens(call.request, self._record)
                 await self._last(200, call.render(count))
             elif isinstance(call, LoadCall):
-                change = self._gateway.unload if call.unload else self._gateway.load
-                await change(call.model, self._record)
+                await self._load(call, receive)
                 await self._last(200, call.render())
             elif isinstance(call, TaskCall):
                 reply = await self._perform(call, receive)
@@ -85,6 +84,14 @@ class Exchange(ASGIResponse):
             await self._fail(InfermuxError("The gateway failed.", "Its log has the details."))
         finally:
             self._gateway.ended(self._record)
+
+    async def _load(self, call: LoadCall, receive: Receive) -> None:
+        watching = asyncio.create_task(self._cancel_on_disconnect(receive, _this_task()))
+        try:
+            change = self._gateway.unload if call.unload else self._gateway.load
+            await change(call.model, self._record)
+        finally:
+            watching.cancel()
 
     async def _perform(self, call: TaskCall, receive: Receive) -> bytes:
         watching = asyncio.create_task(self._cancel_on_disconnect(receive, _this_task()))

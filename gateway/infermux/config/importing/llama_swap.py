@@ -21,6 +21,7 @@ from infermux.core.errors import ConfigError, quote
 Table = dict[str, Any]
 _MACRO = re.compile(r"\$\{([\w.-]+)\}")
 _LONGEST_COMMAND, _DEEPEST_MACRO = 2**17, 16
+_MOST_SLOTS = 4096
 _WEIGHTS = (".gguf", ".safetensors", ".jinja", ".bin")
 _ADVICE = {
     "groups": "the memory budget decides what runs together; see `memory` and `pinned`",
@@ -86,6 +87,11 @@ def from_llama_swap(text: str, folder: Path) -> Imported:
         _add_peer(_read(given or {}, _Peer, f"peers.{name}.", found), file, found)
     _mark(raw, file, found)
     _share_no_port(found)
+    if file.models:
+        found.left.append(
+            "one model at a time, on every card (give each its `memory` and `devices`, or it counts"
+            " as 1 GiB on one card until it has been measured)"
+        )
     if file.api_keys:
         found.server["api_keys"] = [_expanded(key, file.macros) for key in file.api_keys]
         found.left.append("a key's use of /upstream (add `admin_keys`, or set `open_upstream`)")
@@ -142,15 +148,17 @@ class _Converter:
 
     def convert(self) -> None:
         model, command = self._model, self._words(self._model.cmd)
+        if secret := _after(command, "--api-key"):
+            command = [re.sub(rf"(^|=){re.escape(secret)}$", r"\1{key}", word) for word in command]
+            self._leave("--api-key (its server gets the gateway's own; give clients `api_keys`)")
         ttl = self._file.global_ttl if model.ttl < 0 else model.ttl
         variables = (self._text(pair).partition("=") for pair in model.env)
-        window = _after(command, "-c", "--ctx-size", "--max-model-len")
         table = {
             "engine": "command",
             "aliases": [self._text(alias) for alias in model.aliases],
             "idle_timeout": ttl or "never",
-            "slots": model.concurrency_limit,
-            "context": int(window) if window.isdecimal() else None,
+            "slots": min(model.concurrency_limit, _MOST_SLOTS),
+            "context": _window(command),
             "modalities": ["text", "image"] if _after(command, "--mmproj", "-mm") else None,
             "env": {name.strip(): value for name, _, value in variables},
             "defaults": self._defaults(model.filters.get("setParams"), "setParams"),
@@ -183,6 +191,9 @@ class _Converter:
 
     def _placed(self, word: str) -> str:
         """Our servers start in a folder of their own, so a relative path would be lost."""
+        if word.startswith("--") and "=" in word:
+            flag, value = word.split("=", 1)
+            return f"{flag}={self._placed(value)}"
         path = os.path.normpath(self._folder / word)
         is_there = ("/" in word or word.endswith((*_WEIGHTS, ".py"))) and os.path.exists(path)  # noqa: PTH110
         return path if word.startswith(("./", "../")) or (is_there and word[0] != "/") else word
@@ -245,6 +256,14 @@ def _after(command: list[str], *flags: str) -> str:
     ]
     pairs = zip(words, words[1:], strict=False)  # noqa: RUF007
     return ([value for flag, value in pairs if flag in flags] or [""])[-1]
+
+
+def _window(command: list[str]) -> int | None:
+    """llama-server divides its context among the slots that it is told to have."""
+    context = _after(command, "-c", "--ctx-size", "--max-model-len")
+    slots = "" if {"-kvu", "--kv-unified"} & set(command) else _after(command, "-np", "--parallel")
+    share = max(int(slots), 1) if slots.isdecimal() else 1
+    return int(context) // share if context.isdecimal() else None
 
 
 def _add_peer(peer: _Peer, file: _File, found: Imported) -> None:

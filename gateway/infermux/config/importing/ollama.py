@@ -87,6 +87,9 @@ def _particulars(table: Table) -> tuple[bool, int, bool]:
 def _covers(table: Table, base: Table) -> bool:
     """A preset inherits whatever it does not set."""
     own = "adapter" in table or "adapter" not in base
+    # A very long window may fit only a split, which the others should not have to run on.
+    alike = table.get("context") == base.get("context")
+    own = own and (alike or max(t.get("context", 0) for t in (table, base)) <= _AUTOMATIC_CONTEXT)
     return own and table.get("defaults", {}).keys() >= base.get("defaults", {}).keys()
 
 
@@ -95,4 +98,4 @@ def _with_context(base: Table, users: Iterable[Table]) -> Table:
     contexts = [table.get("context") for table in users]
     largest = max(context or 0 for context in contexts)
     rest = {key: value for key, value in base.items() if key != "context"}
-    return rest | {"context": largest} if all(contexts) or largest > _AUTOMATIC_CONTEXT else rest
+    return rest | {"context": largest} if all(contexts) else rest

@@ -110,7 +110,8 @@ class Batcher:
                 waiting.remove(task)
                 continue
             while not self._fits(task):
-                if not (lower := [s for s in self._slots if s.task and s.task.rank < task.rank]):
+                movable = (slot for slot in self._slots if slot.task and not slot.task.overdue)
+                if not (lower := [s for s in movable if s.task and s.task.rank < task.rank]):
                     return
                 self._set_aside(_least(lower))
             prefilling = (s.task for s in self._slots if s.task and s.pending > 1)

@@ -32,6 +32,7 @@ class Task:
     rank: int = 1
     # The steps since it was last served.
     waited: int = 0
+    overdue: bool = False
 
     def size(self, length: int | None = None) -> int:
         """The room that its first tokens take."""

@@ -6,8 +6,8 @@ from infermux.runtime.batching.slots import Slot, Task
 
 # A reply that has sat out so many steps gets the next.
 _PATIENCE = 16
-# One that has waited so many steps for room in the cache is let in whatever its priority.
-_QUEUE_PATIENCE, _FIRST = 4096, 3
+# One that has waited so many steps for room in the cache is let in next, and is not set aside.
+_QUEUE_PATIENCE = 4096
 # Whoever arrives must wait for the step in progress, so one of low priority is kept short.
 _BACKGROUND_SECONDS, _LEAST_CHUNK = 0.1, 32
 
@@ -32,9 +32,8 @@ class Turns:
     def in_order(self, waiting: Sequence[Task]) -> list[Task]:
         for task in waiting:
             task.waited += 1
-            if task.waited > _QUEUE_PATIENCE:
-                task.rank = _FIRST
-        return sorted(waiting, key=lambda task: -task.rank)
+            task.overdue |= task.waited > _QUEUE_PATIENCE
+        return sorted(waiting, key=lambda task: (not task.overdue, -task.rank))
 
     def room(self, slots: Sequence[Slot], room: int) -> int:
         """The tokens that a step for these slots may have."""

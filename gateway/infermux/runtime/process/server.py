@@ -123,6 +123,7 @@ class ServerModel(Upstream):
         return await self.process.died(self.variant.hang_timeout)
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        self.variant.check_adapter(request)
         async with self.process.working(), contextlib.aclosing(super().generate(request)) as events:
             async for event in events:
                 yield event

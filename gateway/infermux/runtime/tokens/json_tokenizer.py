@@ -11,8 +11,6 @@ from infermux.weights.metadata import reader_of
 
 # Files often name only one end token, and leave out the one that their chat template uses.
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<end_of_turn>", "<turn|>")
-# A code model that has filled in the middle may go on to another file.
-_FILE_ENDS = ("<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<|file_separator|>", "<file_sep>")
 
 
 def _broken(text: str, markers: Iterable[str]) -> str:
@@ -68,8 +66,7 @@ class JsonTokenizer:
         bos, eos = (next((t for t in found if t is not None), None) for found in (firsts, lasts))
         add_bos = tokenizer.encode("").ids[:1] == [bos] if spec.add_bos is None else spec.add_bos
         control = {token.content for token in added.values() if token.special}
-        turn_ends = [self._id(name) for name in _TURN_ENDS if name in control]
-        turn_ends += [token for token, name in self._added.items() if name in _FILE_ENDS]
+        turn_ends = (self._id(name) for name in _TURN_ENDS if name in control)
         self.vocabulary = Vocabulary(
             size=tokenizer.get_vocab_size(),
             control=frozenset(control),

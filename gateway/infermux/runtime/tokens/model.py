@@ -75,18 +75,20 @@ async def open_token_model(
         )
         # A pool larger than the model's window holds more conversations, not a longer one.
         window = min(context, metadata.context or context)
-        yield _TokenModel(thread, prompter, window, metadata.sampling)
+        yield _TokenModel(thread, variant, prompter, window, metadata.sampling)
 
 
 class _TokenModel(Model):
     def __init__(
         self,
         thread: EngineThread[TokenBackend],
+        variant: Variant,
         prompter: Prompter,
         context: int,
         defaults: Sampling,
     ) -> None:
         self._thread = thread
+        self._variant = variant
         self._backend = thread.worker
         self._sharer = thread.worker if isinstance(thread.worker, ThreadSharer) else None
         self._prompter = prompter
@@ -109,6 +111,7 @@ class _TokenModel(Model):
         return await self._thread.call(lambda: self._prompter.detokenize(task.tokens))
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        self._variant.check_adapter(request)
         self._prompter.check_tokens(request.logit_bias, "logit_bias")
         prompt, size, branch_points = await self._thread.call(lambda: self._prepare(request))
         room = self._context - size
@@ -144,6 +147,9 @@ class _TokenModel(Model):
                 await self._thread.call(lambda: self._backend.submit(job))
                 yield Started()
                 while isinstance(item := await job.results.get(), Token):
+                    if item.id in request.stop_tokens:
+                        item = "stop"
+                        break
                     self.tokens_written += 1
                     yield item
             if isinstance(item, Exception):

@@ -12,7 +12,13 @@ import httpx
 import msgspec
 
 from infermux.core.engine import Model, ServerAddress
-from infermux.core.errors import ContextLengthExceeded, EngineFailed, InfermuxError, InvalidModel
+from infermux.core.errors import (
+    ContextLengthExceeded,
+    EngineFailed,
+    InfermuxError,
+    InvalidModel,
+    InvalidRequest,
+)
 from infermux.core.events import Event, GenerationStats, Started
 from infermux.core.operations import (
     Detokenize,
@@ -176,7 +182,13 @@ class Upstream(Model):
         return Tokenized([ids for ids, _ in found], [pieces for _, pieces in found])
 
     async def tokens_to_text(self, task: Detokenize) -> str:
-        reply = await self._ask_tokenizer("/detokenize", {"tokens": task.tokens}, task)
+        try:
+            reply = await self._ask_tokenizer("/detokenize", {"tokens": task.tokens}, task)
+        except EngineFailed as error:
+            if isinstance(error.__cause__, httpx.HTTPError):
+                raise
+            # llama-server answers 500 to an id that it does not have.
+            raise InvalidRequest(error.cause, "Check the ids.", param="tokens") from None
         return tokens.read_text(reply)
 
     async def _ask_tokenizer(self, path: str, fields: dict[str, Any], task: Task) -> bytes:

@@ -39,6 +39,10 @@ def request_body(request: Request, model: str) -> dict[str, Any]:
         "chat_template_kwargs": _thinking(request) | request.template_kwargs,
     }
     body |= {key: value for key, value in optional.items() if value}
+    if ends := request.stop_tokens:
+        # vLLM stops at an id. llama-server stops at its text, if told to spell it.
+        body |= {"stop_token_ids": [*ends], "preserved_tokens": [*ends.values()]}
+        body["stop"] = [*request.stop, *ends.values()]
     if wanted := request.response_format:
         schema = {"name": wanted.name, "schema": wanted.schema}
         body["response_format"] = {"type": "json_schema", "json_schema": schema}

@@ -1,6 +1,5 @@
 """Reading Ollama's store of models."""
 
-import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,9 +29,16 @@ def ollama_models() -> Iterator[OllamaModel]:
     stores = filter(None, (os.environ.get("OLLAMA_MODELS"), *_STORES))
     for top in dict.fromkeys(Path(name).expanduser().absolute() for name in stores):
         manifests: list[Path] = []
-        # A system-wide Ollama's folder is often closed to users.
-        with contextlib.suppress(OSError):
+        try:
+            next(top.iterdir(), None)
             manifests = sorted(top.glob("manifests*/*/*/*/*"))
+        except PermissionError:
+            problem = (
+                f"{top} is closed to you. Run `sudo usermod -aG ollama $USER`, and log in again."
+            )
+            yield OllamaModel("ollama", "", problem=problem)
+        except OSError:
+            continue
         # Where both are there, the later layout's sorts last.
         for name, manifest in {_name(path): path for path in manifests}.items():
             try:

@@ -100,6 +100,11 @@ class Plugins:
         _check_new("an operation", [each.name for each in operations], self.operations)
         _check_new("a dialect", [dialect.name for dialect in dialects], self.dialects)
         _check_new("a route", [endpoint.path for endpoint in endpoints], self.endpoints)
+        for path in (one.path for each in dialects for one in each.resources):
+            if _OWN_PATHS.fullmatch(path) or not _PATH.fullmatch(path.replace("/{id}", "/id", 1)):
+                raise ValueError(
+                    f"{path!r} is not a plain path with an {{id}}, or is the gateway's"
+                )
         _check_new("a format", [f.name for f in formats], ["url", *(f.name for f in self.formats)])
         _check_new(
             "a tool syntax", [s.name for s in syntaxes], [s.name for s in self.tool_syntaxes]

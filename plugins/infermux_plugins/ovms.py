@@ -182,7 +182,7 @@ class OvmsEngine(ServerEngine):
             memory=structs.replace(
                 memory, fixed=memory.fixed + _GIB * (task == "generate"), measurable=False
             ),
-            forward=frozenset(options.forward),
+            forward=frozenset({"ignore_eos", *options.forward}),
         )
 
     async def launch(self, variant: Variant, placement: Placement, workspace: Workspace) -> Launch:

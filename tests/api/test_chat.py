@@ -213,7 +213,7 @@ def test_demands_are_refused_before_loading_and_hints_are_not():
 
 
 def test_unknown_routes_and_methods(gateway):
-    for path in ("/props", "/version", "/chat/completions"):
+    for path in ("/props", "/version", "/v2/chat"):
         assert "/v1" in error_of(gateway.http.get(path), 404, "route_not_found")
     error_of(gateway.http.get("/v1/chat/completions"), 405, "method_not_allowed")
     assert gateway.http.get("/health").headers["x-request-id"]

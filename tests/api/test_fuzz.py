@@ -152,6 +152,7 @@ VALID = {
     "/admin/unload": {"variant": None},
     "/admin/explain": {},
 }
+VALID |= dict.fromkeys((f"{RESPONSES}/input_tokens", f"{RESPONSES}/compact"), VALID[RESPONSES])
 # This gateway has no config file to change, and no model that fills in the middle.
 REFUSED = {
     "/api/pull": {"name": "a", "stream": False},
@@ -285,7 +286,9 @@ def assert_sound(response):
 
 
 def body_for(path):
-    simple = "embed" in path or "rerank" in path or path.startswith("/admin")
+    simple = any(word in path for word in ("embed", "rerank", "compact")) or path.startswith(
+        "/admin"
+    )
     return (VALID | REFUSED)[path] | {"model": "scripted" if simple else "raw"}
 
 

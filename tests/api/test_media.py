@@ -140,11 +140,13 @@ def test_a_host_that_is_not_allowed_gets_no_connection(refusing, path):
     with untouched() as port, untouched() as allowed:
         url = f"http://localhost:{port}/a.png?token=hunter2"
         after_another = show(refusing, f"http://127.0.0.1:{allowed}/", url, path=path)
-        for response in (after_another, show_as_result(refusing, url, path)):
-            message = error_of(response, 400, "media_not_allowed")
-            assert "'localhost'" in message
-            assert "media.allowed_domains" in message
-            assert "hunter2" not in message
+        with scripted(config={"media": LOCAL}) as (gateway, engine):
+            ok(show_as_result(gateway, url, path))
+    message = error_of(after_another, 400, "media_not_allowed")
+    assert "'localhost'" in message
+    assert "media.allowed_domains" in message
+    assert "(media_not_allowed)" in (noted := str(engine.requests[0].messages))
+    assert "hunter2" not in message + noted
 
 
 def test_a_redirect_to_a_host_that_is_not_allowed(refusing):
@@ -222,7 +224,7 @@ def test_local_files_stay_under_their_folder(tmp_path):
 @pytest.mark.parametrize("path", DIALECTS)
 def test_a_model_that_cannot_see_is_not_loaded(path):
     with scripted(capabilities=Capabilities()) as (gateway, engine):
-        error_of(show_as_result(gateway, data_url(picture()), path), 400, "unsupported_modality")
+        error_of(show(gateway, data_url(picture()), path=path), 400, "unsupported_modality")
     assert not engine.loads
 
 

@@ -165,14 +165,14 @@ def test_structured_output(ask):
 def test_a_conversation_continues_by_id_by_reference_or_by_replay(ask):
     first, _ = ask(FULL[:-1], tools=[READ], instructions="Only for this turn.")
     result = {"type": "function_call_output", "call_id": "a", "output": "Text."}
-    hello, searched = {"role": "user", "content": "Hello."}, {"type": "web_search_call"}
+    hello = {"role": "user", "content": "Hello."}
     replayed = [item.model_dump(exclude_none=True, warnings=False) for item in first.output]
     referred = [{"type": "item_reference", "id": item.id} for item in first.output]
     own = Reasoning("Let me see."), Text("Reading."), ToolUse("a", "read", CALLS[0].arguments)
     for fields in (
         {"previous_response_id": first.id, "input": [result]},
         {"input": [hello, *referred, result]},
-        {"input": [hello, searched, *replayed, result]},
+        {"input": [hello, *replayed, result]},
     ):
         assert ask(["Done."], **fields)[1].messages == (
             Message("user", (Text("Hello."),)),
@@ -184,17 +184,17 @@ def test_a_conversation_continues_by_id_by_reference_or_by_replay(ask):
 def test_stored_responses_are_private_to_a_key_and_bounded():
     server = {"api_keys": ["one", "two"], "admin_keys": ["root"], "allow_anonymous": True}
     config = {"server": server, "limits": {"stored_responses": "8KiB"}}
-    with scripted(["Hi"], config=config) as (gateway, _):
+    with scripted(["Hi"], config=config) as (gateway, engine):
 
         def respond(key, **fields):
             return post(gateway, RESPONSES, bearer(key), **fields)
 
         first, unkept = ok(respond("one")), ok(respond("one", store=False))
         again = {"previous_response_id": first["id"]}
-        for fields in (again, {"input": [{"id": first["output"][0]["id"]}]}):
-            assert ok(respond("one", **fields))
-            for other in ("two", "root", "anonymous"):
-                assert "not stored" in error_of(respond(other, **fields), 400, "invalid_request")
+        for key in ("one", "two", "root", "anonymous"):
+            ok(respond(key, input=[{"id": first["output"][0]["id"]}]))
+            assert (engine.requests[-1].messages[0].parts == (Text("Hi"),)) == (key == "one")
+            assert ("not stored" in respond(key, **again).text) == (key != "one")
         error_of(respond("one", previous_response_id=unkept["id"]), 400, "invalid_request")
         for _ in range(3):
             ok(respond("one", input="a" * 3000))
@@ -229,7 +229,6 @@ def test_a_failure_mid_reply_ends_the_stream_as_failed():
     ("fields", "says"),
     [
         ({"input": []}, "`input` is empty"),
-        ({"input": [{"type": "hologram"}]}, "`input[0].type`"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "content[0].type"),
         ({"background": True}, "`background`"),
         ({"tools": [{"type": "function"}]}, "no `name`"),

@@ -123,6 +123,7 @@ def test_a_llama_swap_config(tmp_path, save, monkeypatch):
                 *("-m", f"{tmp_path}/models/q.gguf", "-c", "4096"),
                 *("--chat-template-kwargs", '{"enable_thinking": false}'),
             ],
+            "forward": ["*"],
             "ready_path": "/health",
             "start_timeout": 300,
         },

@@ -11,6 +11,7 @@ from litestar.types import Message, Scope
 from infermux.api.http.access import Access
 from infermux.api.http.body import BodyBudget
 from infermux.api.http.errors import error_reply
+from infermux.api.http.responses_socket import ResponsesSockets
 from infermux.api.http.upstream import Upstreams
 from infermux.api.routes.admin import admin_routes
 from infermux.api.routes.inference import inference_routes
@@ -51,16 +52,19 @@ def create_app(config: Config, plugins: Plugins) -> Litestar:
         openapi_config=None,
         logging_config=None,
     )
+    sockets = ResponsesSockets(app.asgi_handler, app, gateway)
     # Litestar's own middleware would not see a request that matches no route.
-    app.asgi_handler = Access(Upstreams(app.asgi_handler, gateway, bodies), gateway)
+    app.asgi_handler = Access(Upstreams(sockets, gateway, bodies), gateway)
     return app
 
 
 async def _add_request_id(message: Message, scope: Scope) -> None:
     if message["type"] == "http.response.start":
         headers = list(message["headers"])
-        if not any(name == b"x-request-id" for name, _ in headers):
-            message["headers"] = [*headers, (b"x-request-id", new_request_id().encode())]
+        if not (given := next((value for name, value in headers if name == b"x-request-id"), b"")):
+            headers.append((b"x-request-id", given := new_request_id().encode()))
+        # Anthropic's clients read this one.
+        message["headers"] = [*headers, (b"request-id", given)]
 
 
 def _render_error(request: Request[Any, Any, State], raised: Exception) -> Response[bytes]:

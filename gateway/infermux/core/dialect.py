@@ -1,7 +1,7 @@
 """What dialects and operations provide. Everything between decoding and encoding is shared."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Protocol, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -10,7 +10,7 @@ from infermux.core.errors import InfermuxError, InvalidRequest
 from infermux.core.events import Event
 from infermux.core.limits import Limits
 from infermux.core.operations import Task
-from infermux.core.record import Record
+from infermux.core.record import Caller, Record
 from infermux.core.request import Request
 
 T = TypeVar("T")
@@ -88,6 +88,17 @@ class Endpoint(Struct, frozen=True, kw_only=True):
     reply: Any = dict[str, Any]
 
 
+class Resource(Struct, frozen=True, kw_only=True):
+    """A route that reads or deletes what a dialect has stored, and uses no model."""
+
+    method: Literal["GET", "DELETE"]
+    # It has one parameter, `{id}`.
+    path: str
+    summary: str = ""
+    # Gets the id, the query and who asked, and gives JSON values. It runs on the event loop.
+    answer: Callable[[str, Mapping[str, str], Caller], Any]
+
+
 class Dialect(Struct, frozen=True, kw_only=True):
     """An API that clients speak."""
 
@@ -97,6 +108,7 @@ class Dialect(Struct, frozen=True, kw_only=True):
     error_body: Callable[[InfermuxError], bytes] | None = None
     # A path below which errors take that shape, even where it has no endpoint.
     root: str | None = None
+    resources: tuple[Resource, ...] = ()
 
 
 class OperationSpec(Struct, frozen=True, kw_only=True):

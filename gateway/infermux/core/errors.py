@@ -111,6 +111,10 @@ class ModelNotFound(InfermuxError):
     code, status = "model_not_found", 404
 
 
+class NotStored(InfermuxError):
+    code, status = "not_stored", 404
+
+
 class RouteNotFound(InfermuxError):
     code, status = "route_not_found", 404
 

@@ -12,17 +12,19 @@ FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 
 
 class Usage(Struct, frozen=True):
-    """Token counts. `prompt` includes `cached`, the tokens that needed no prefill."""
+    """Token counts. `cached` are part of `prompt`, and `reasoning` of `completion`."""
 
     prompt: int = 0
     completion: int = 0
     cached: int = 0
+    reasoning: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(
             self.prompt + other.prompt,
             self.completion + other.completion,
             self.cached + other.cached,
+            self.reasoning + other.reasoning,
         )
 
 

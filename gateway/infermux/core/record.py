@@ -2,6 +2,7 @@
 
 import fnmatch
 import random
+import re
 import time
 
 from msgspec import Struct, field
@@ -67,6 +68,13 @@ class Record(Struct, kw_only=True):
     pieces: int = 0
     # The error code of each variant that was ruled out, or that failed.
     passed_over: dict[str, str] = {}
+
+    def leave_out(self, kind: str) -> str:
+        """Note a kind of thing that the model is not given, and return its name as it is logged."""
+        name = re.sub(r"\W", "?", kind[:40], flags=re.ASCII)
+        if name not in self.left_out and len(self.left_out) < 8:
+            self.left_out.append(name)
+        return name
 
     def phases(self, now: float) -> dict[str, float | None]:
         """The seconds in all, and in each phase that it reached."""

@@ -99,6 +99,8 @@ class JsonFormat(Struct, frozen=True):
 
     schema: dict[str, Any]
     name: str = "reply"
+    # True if the request is to fail, rather than have a keyword relaxed.
+    strict: bool = False
 
 
 class Infill(Struct, frozen=True):

@@ -4,7 +4,7 @@ from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
 from infermux.core.builds import Build, Installable, installation
-from infermux.core.dialect import CountCall, LoadCall
+from infermux.core.dialect import CountCall, LoadCall, Resource
 from infermux.core.engine import (
     Discoverer,
     Hosting,
@@ -43,6 +43,7 @@ from infermux.prompting.parsing import OutputParser
 from infermux.prompting.parsing.calls import read_envelopes
 from infermux.prompting.parsing.lookup import detect_syntax
 from infermux.prompting.prompt import MEDIA_MARK
+from infermux.prompting.schemas import anchored, subschemas
 from infermux.prompting.tokenizer import Tokenizer, Vocabulary, byte_alphabet
 from infermux.runtime.batching.batcher import Batcher
 from infermux.runtime.batching.decoder import Decoder, Piece, Span
@@ -143,6 +144,7 @@ __all__ = [
     "Proposer",
     "Rerank",
     "Reranker",
+    "Resource",
     "Sampler",
     "Scores",
     "Segment",
@@ -183,6 +185,7 @@ __all__ = [
     "Worker",
     "Workspace",
     "adapter_stamp",
+    "anchored",
     "as_arguments",
     "byte_alphabet",
     "cache_dir",
@@ -222,6 +225,7 @@ __all__ = [
     "samples",
     "side_folder",
     "sigmoid",
+    "subschemas",
     "tagged",
     "violation",
 ]

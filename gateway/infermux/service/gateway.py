@@ -1,5 +1,6 @@
 """The gateway, without HTTP: its parts, and where a request enters and leaves."""
 
+import asyncio
 import contextlib
 import functools
 import time
@@ -25,6 +26,7 @@ from infermux.media.loader import Loader
 from infermux.observability.activity import Activity, RequestReport
 from infermux.observability.metrics import Metrics
 from infermux.observability.misses import Misses, fingerprint
+from infermux.prompting.schemas import enforceable
 from infermux.registry import Plugins
 from infermux.service.upkeep import Upkeep
 from infermux.serving import dispatch, media
@@ -76,7 +78,13 @@ class Gateway:
     ) -> AsyncGenerator[Event, None]:
         """Load the requests' media, and give the stream of their replies."""
         route, entries = self._route(requests[0].model, record)
-        requests = [route.applied(await media.with_media(self.media, r)) for r in requests]
+        requests = [
+            route.applied(await media.with_media(self.media, one, self.config.limits, record))
+            for one in requests
+        ]
+        if wanted := requests[0].response_format:
+            wanted = await asyncio.to_thread(enforceable, wanted, record)
+            requests = [structs.replace(one, response_format=wanted) for one in requests]
         record.fingerprint, record.choices = fingerprint(requests[0]), len(requests) * n
         return all_choices(
             requests,

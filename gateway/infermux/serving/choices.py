@@ -40,7 +40,7 @@ async def _merged(
         """The last choice carries the prompt. Its siblings' prefill of it is no cache hit."""
         usages[prompt].append(usage)
         if len(usages[prompt]) < n:
-            return Usage(completion=usage.completion)
+            return structs.replace(usage, prompt=0, cached=0)
         return structs.replace(usage, cached=min(each.cached for each in usages[prompt]))
 
     async def run(index: int) -> None:

@@ -9,6 +9,7 @@ from msgspec import Struct
 from infermux.core.dialect import OperationSpec
 from infermux.core.engine import Capabilities
 from infermux.core.errors import InvalidRequest, UnsupportedModality
+from infermux.core.extras import ALL_FIELDS, demanded
 from infermux.core.request import Feature, Media, Modality, Request, Text, ToolResult, ToolUse
 
 _TEMPLATE_TOKENS, _TURN_TOKENS = 512, 16
@@ -21,10 +22,13 @@ class Demands(Struct, frozen=True):
     # None, to load a model whatever it is for.
     operation: str | None = None
     adapter: str | None = None
+    # Of its `extra`.
+    fields: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, request: Request) -> "Demands":
-        return cls(request.modalities(), request.features(), "generate", request.adapter)
+        fields = demanded(request.extra)
+        return cls(request.modalities(), request.features(), "generate", request.adapter, fields)
 
 
 def unmet(
@@ -50,6 +54,14 @@ def unmet(
             f"This model takes no {' or '.join(sorted(lacking))} input on the {engine} engine.",
             "Choose another model or, if this one does take it, list it in `modalities`.",
             param="messages",
+        )
+    if (
+        unknown := demands.fields - capabilities.forward
+    ) and ALL_FIELDS not in capabilities.forward:
+        return InvalidRequest(
+            f"The {engine} engine does not support `{min(unknown)}`.",
+            "Leave it out or, if the model's server does, list it in `options.forward`.",
+            param=min(unknown),
         )
     if missing := demands.features - capabilities.features:
         feature = min(missing)

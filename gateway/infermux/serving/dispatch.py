@@ -20,15 +20,18 @@ from infermux.core.errors import (
     InvalidModel,
     InvalidRequest,
     NotAccepted,
+    UnsupportedModality,
 )
 from infermux.core.events import Event, Finish, ReasoningDelta, Started, TextDelta, ToolCall
+from infermux.core.extras import ALL_FIELDS
 from infermux.core.operations import Task
 from infermux.core.record import Record
-from infermux.core.request import Request
+from infermux.core.request import Modality, Request
 from infermux.fleet.fleet import Fleet
 from infermux.prompting.parsing.lookup import syntax_named
 from infermux.prompting.recovery import recovered
 from infermux.scheduling.state import Instance, Ticket
+from infermux.serving import media
 from infermux.serving.checks import checked_answer, checked_events
 from infermux.serving.counting import Counter
 from infermux.serving.demands import Demands
@@ -49,6 +52,37 @@ def generate(
     record: Record,
 ) -> AsyncGenerator[Event, None]:
     """The events of one generation."""
+    if not (lighter := media.lighter(request)):
+        return _generate(fleet, counter, entries, request, record)[1]
+
+    async def events() -> AsyncGenerator[Event, None]:
+        """If no variant takes the media in its history, one is given notes in their place."""
+        for kinds in (frozenset[Modality](), *lighter):
+            asked, begun = media.without(request, kinds, record), False
+            search, attempt = _generate(fleet, counter, entries, asked, record)
+            try:
+                async with aclosing(attempt):
+                    async for event in attempt:
+                        begun = True
+                        yield event
+                return
+            except InfermuxError:
+                blind = any(
+                    isinstance(why, UnsupportedModality) for why in search.ruled_out.values()
+                )
+                if begun or not blind or kinds == lighter[-1]:
+                    raise
+
+    return events()
+
+
+def _generate(
+    fleet: Fleet,
+    counter: Counter,
+    entries: Sequence[CatalogEntry],
+    request: Request,
+    record: Record,
+) -> tuple[VariantSearch, AsyncGenerator[Event, None]]:
     search = VariantSearch(fleet, entries, Demands.of(request), (request, counter), record)
     # A load balancer in front of several servers can keep a conversation on one by this.
     relay = record.relay | {"x-infermux-conversation": f"{search.conversation:08x}"}
@@ -60,7 +94,7 @@ def generate(
         prepared = structs.replace(
             entry.config.defaults.under(request),
             model=entry.model,
-            extra={key: value for key, value in request.extra.items() if key in forward},
+            extra={k: v for k, v in request.extra.items() if k in forward or ALL_FIELDS in forward},
             relay=relay,
             adapter=request.adapter or entry.config.adapter,
             priority=record.priority,
@@ -80,7 +114,7 @@ def generate(
             async for event in events:
                 yield event
 
-    return _dispatch(fleet, search, run, record)
+    return search, _dispatch(fleet, search, run, record)
 
 
 async def perform(

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from infermux.core.errors import ContextLengthExceeded, InfermuxError, QueueFull
+from infermux.core.errors import ContextLengthExceeded, InfermuxError
 
 
 def combined(model: str, reasons: Mapping[str, InfermuxError]) -> InfermuxError:
     """Lists every variant with its reason, under the code that tells a client most."""
     lead = min(reasons.values(), key=_order)
-    if len(reasons) == 1 or isinstance(lead, QueueFull):
+    if len(reasons) == 1 or lead.status == 429:
         return lead.fresh()
     listed = " ".join(f"[{variant}] {_brief(error)}" for variant, error in reasons.items())
     summary = f"No variant of {model} can serve this request. {listed}"
@@ -21,7 +21,7 @@ def combined(model: str, reasons: Mapping[str, InfermuxError]) -> InfermuxError:
 
 def _order(error: InfermuxError) -> int:
     """A full queue or a fault may pass, so the client should retry. A short window will not."""
-    if isinstance(error, QueueFull):
+    if error.status == 429:
         return 0
     if error.status >= 500 and error.code != "no_device":
         return 1

@@ -32,8 +32,7 @@ async def embed_cut(
             if not (start := text[: int(len(text) * share)]):
                 raise
             task = structs.replace(task, inputs=(start,))
-            if "end_of_input" not in record.left_out:
-                record.left_out.append("end_of_input")
+            record.leave_out("end_of_input")
         else:
             assert isinstance(answer, Embeddings)
             return answer

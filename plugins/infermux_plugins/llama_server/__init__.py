@@ -54,6 +54,12 @@ from infermux_plugins.llamacpp.options import long_rope
 
 # Its own defaults differ from every other engine's.
 _NEUTRAL = Sampling(temperature=1, top_p=1, top_k=0, min_p=0, repetition_penalty=1)
+_OWN_FIELDS = (
+    *("ignore_eos", "grammar", "typical_p", "top_n_sigma", "n_indent", "t_max_predict_ms"),
+    *("mirostat", "mirostat_tau", "mirostat_eta", "dynatemp_range", "dynatemp_exponent"),
+    *("xtc_probability", "xtc_threshold", "dry_multiplier", "dry_base", "dry_allowed_length"),
+    *("dry_penalty_last_n", "dry_sequence_breakers"),
+)
 _SAMPLING_FLAGS = {"temperature": "--temp", "repetition_penalty": "--repeat-penalty"}
 
 
@@ -124,7 +130,7 @@ class LlamaServerEngine(ServerEngine):
             parallel=options.parallel if "generate" in operations else 1,
             saves_state=_saves_state(program, variant, "generate" in operations),
             refusals={k: why for k, why in refusals.items() if why and not options.device_names},
-            forward=frozenset(options.forward),
+            forward=frozenset((*_OWN_FIELDS, *options.forward)),
         )
 
     @contextlib.asynccontextmanager

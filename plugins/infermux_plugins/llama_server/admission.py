@@ -78,7 +78,8 @@ class SharedCache:
         """`least` is what the reply is known to need."""
         most = request.max_tokens or self._capacity
         # A grammar would start again from its beginning.
-        resumable = not (request.response_format or isinstance(request.prompt, tuple))
+        grammar = request.response_format or request.extra.get("grammar")
+        resumable = not (grammar or isinstance(request.prompt, tuple))
         first = max(self._capacity // _FIRST_SHARE, least) if resumable else most
         low = request.priority == "low"
         claim = Claim(request, min(most, first), resumable, yields=low)

@@ -16,6 +16,7 @@ from infermux.sdk import (
     InfermuxError,
     Request,
     ServerModel,
+    anchored,
     request_body,
 )
 from infermux_plugins.llama_server.admission import Claim, SharedCache, resumed
@@ -52,6 +53,9 @@ class LlamaServerModel(ServerModel):
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         check_logprobs(self.variant, request)
         self.variant.check_adapter(request)
+        if wanted := request.response_format:
+            wanted = structs.replace(wanted, schema=anchored(wanted.schema))
+            request = structs.replace(request, response_format=wanted)
         if adapters := self.variant.adapters:
             scales = [
                 {"id": n, "scale": float(a == request.adapter)} for n, a in enumerate(adapters)

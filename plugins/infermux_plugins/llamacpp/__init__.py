@@ -109,6 +109,7 @@ class LlamaCppEngine(Engine):
             spread="any",
             saves_state=generates,
             drafts=generates,
+            forward=frozenset({"ignore_eos"}),
             adapters=await asyncio.to_thread(adapter_verdicts, variant) if generates else {},
         )
 

@@ -73,6 +73,7 @@ class OpenVinoEngine(Engine):
             features=frozenset(features),
             context=metadata.context,
             memory=estimate(variant.weights, metadata, variant.options),
+            forward=frozenset({"ignore_eos"}),
             isolate=_needs_a_process(variant.weights, variant.options),
         )
 

@@ -134,6 +134,8 @@ class Backend:
         config.apply_chat_template = False
         config.max_new_tokens = job.max_tokens
         config.stop_token_ids = set(self.tokenizer.vocabulary.ends)
+        # It masks the end tokens until there are so many.
+        config.min_new_tokens = job.max_tokens if job.ignore_eos and job.schema is None else 0
         config.logprobs = int(job.logprobs is not None)
         config.presence_penalty = settings.presence_penalty or 0.0
         config.frequency_penalty = settings.frequency_penalty or 0.0

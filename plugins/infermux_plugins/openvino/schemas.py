@@ -4,11 +4,9 @@ OpenVINO compiles a schema with xgrammar inside a step, where a bad one fails ev
 batch. xgrammar also ignores some keywords without an error.
 """
 
-import copy
 import json
 import tempfile
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +16,17 @@ import openvino_genai as genai
 
 from infermux.sdk import (
     InvalidRequest,
+    anchored,
     byte_alphabet,
     invalid_schema,
     json_grammar,
     quote,
+    subschemas,
     violation,
 )
 from infermux_plugins.openvino.support import native_message
 
 _WIDTH = 32
-_ONE_SCHEMA = ("items", "additionalProperties")
-_MANY_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
 
 
 class SchemaChecker:
@@ -45,7 +42,7 @@ class SchemaChecker:
         if hash(text) in self._passed:
             return
         json_grammar(schema)
-        for part in _subschemas(schema):
+        for part in subschemas(schema):
             if keyword := _ignored_keyword(part):
                 raise invalid_schema(f"the openvino engine ignores {keyword}")
         config = genai.GenerationConfig(max_new_tokens=1)
@@ -68,26 +65,13 @@ class SchemaChecker:
 
 def for_xgrammar(schema: dict[str, Any]) -> str:
     """The schema as text. xgrammar requires a key only if `properties` lists it too."""
-    schema = copy.deepcopy(schema)
-    for part in _subschemas(schema):
+    schema = anchored(schema)
+    for part in subschemas(schema):
         if isinstance(required := part.get("required"), list):
             extra = part.get("additionalProperties", True)
             for key in required:
                 part.setdefault("properties", {}).setdefault(key, extra)
     return json.dumps(schema, ensure_ascii=False)
-
-
-def _subschemas(schema: object) -> Iterator[dict[str, Any]]:
-    if not isinstance(schema, dict):
-        return
-    yield schema
-    children = [schema.get(key) for key in _ONE_SCHEMA]
-    for key in (*_MANY_SCHEMAS, *_SCHEMA_LISTS):
-        value = schema.get(key)
-        if isinstance(value, dict | list):
-            children += value.values() if isinstance(value, dict) else value
-    for child in children:
-        yield from _subschemas(child)
 
 
 def _ignored_keyword(schema: dict[str, Any]) -> str | None:

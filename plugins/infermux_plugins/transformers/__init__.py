@@ -107,6 +107,7 @@ class TransformersEngine(Engine):
             # torch never gives back all of its memory, on the CPU or on a card.
             isolate=True,
             parallel=1,
+            forward=frozenset({"ignore_eos"}),
         )
 
     @contextlib.asynccontextmanager

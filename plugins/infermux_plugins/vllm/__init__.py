@@ -44,6 +44,10 @@ _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",
 }
+_OWN_FIELDS = (
+    *("ignore_eos", "min_tokens", "stop_token_ids", "include_stop_str_in_output", "bad_words"),
+    *("structured_outputs", "allowed_token_ids", "skip_special_tokens"),
+)
 _SLEEPS_ON = ("cuda", "rocm", "intel-gpu")
 
 
@@ -128,7 +132,7 @@ class VllmEngine(ServerEngine):
             refusals=refusals,
             adapters={a: await asyncio.to_thread(adapter_fault, a) for a in variant.adapters},
             sleep=sleep if options.sleeps else None,
-            forward=frozenset(options.forward),
+            forward=frozenset((*_OWN_FIELDS, *options.forward)),
         )
 
     async def launch(self, variant: Variant, placement: Placement, workspace: Workspace) -> Launch:

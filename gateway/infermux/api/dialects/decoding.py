@@ -1,12 +1,12 @@
 """Checks that every dialect makes."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from infermux.core.errors import InvalidRequest, did_you_mean, quote
+from infermux.core.extras import ENGINE_DEMANDS
 from infermux.core.limits import Limits
-from infermux.core.record import Record
 from infermux.core.request import Infill, Message, Sampling, Text, Tool, ToolChoice
 
 # Claude Code begins its system prompt with a line that differs on every request.
@@ -37,11 +37,15 @@ def switch(given: object) -> bool | None:
     return _SWITCHES.get(str(given).strip().lower())
 
 
-def leave_out(kind: str, record: Record) -> None:
-    """Note a hosted tool. Nothing here can run it, and that must not fail the turn."""
-    name = re.sub(r"\W", "?", kind[:40], flags=re.ASCII)
-    if name not in record.left_out and len(record.left_out) < 8:
-        record.left_out.append(name)
+def refuse_any(raw: dict[str, Any], remedies: Mapping[str, str]) -> None:
+    """These fields would change the reply, and nothing here can do what they ask."""
+    for name in filter(raw.get, remedies):
+        raise InvalidRequest(f"`{name}` is not supported.", remedies[name], param=name)
+
+
+def engine_fields(raw: dict[str, Any]) -> dict[str, Any]:
+    """For `Request.extra`, in a dialect whose other unknown fields are no engine's."""
+    return {name: value for name, value in raw.items() if name in ENGINE_DEMANDS}
 
 
 def checked_choice(

@@ -13,6 +13,7 @@ from litestar.types import ASGIApp, Message, Receive, Scope, Send
 
 from infermux.api.http.body import header
 from infermux.api.http.errors import error_reply, reply
+from infermux.api.http.spellings import misspellings
 from infermux.config.access import is_loopback
 from infermux.config.schema import Key, Server
 from infermux.core.errors import (
@@ -32,7 +33,10 @@ _CHANGES = ("/api/pull", "/api/create", "/api/copy", "/api/delete")
 UPSTREAM_HOST = "upstream.localhost"
 # What a container calls the machine that it runs on. Nobody can register either.
 _CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")
-_EXPOSED = b"x-request-id, x-infermux-variant, x-infermux-engine, x-infermux-device, retry-after"
+_EXPOSED = (
+    b"x-request-id, request-id, x-infermux-variant, x-infermux-engine, x-infermux-device,"
+    b" retry-after"
+)
 
 
 def caller_of(scope: Scope) -> Caller:
@@ -66,12 +70,15 @@ class Access:
     def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
         self._app = app
         self._gateway = gateway
+        self._misspellings = misspellings([*gateway.plugins.endpoints, "/v1/models"])
         # By key: the requests that it may make now, and when that was worked out.
         self._buckets: dict[str, tuple[float, float]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # As the router will read it.
         path = "/" + "/".join(filter(None, scope["path"].strip().split("/")))
+        if meant := self._misspellings.get(path):
+            scope["path"] = path = meant
         server, origin = self._gateway.config.server, header(scope, b"origin")
         admin = path.startswith("/admin") or path in _CHANGES
         upstream = path.startswith("/upstream/")

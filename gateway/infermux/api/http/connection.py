@@ -18,6 +18,7 @@ from infermux.core.errors import (
 )
 from infermux.core.limits import Limits
 
+_WEBSOCKETS = (b"/upstream/", b"/v1/responses")
 _HEAD_BYTES = 64 * 1024
 # uvicorn queues requests that are sent ahead of their turn, and would take any number.
 _MOST_UNANSWERED = 64
@@ -96,7 +97,7 @@ class Connection(HttpToolsProtocol):
 
     def _hand_over_websocket(self) -> bool:
         if self._is_answering() or not (
-            self.url.startswith(b"/upstream/") and self._should_upgrade()
+            self.url.startswith(_WEBSOCKETS) and self._should_upgrade()
         ):
             return False
         if self._reading:

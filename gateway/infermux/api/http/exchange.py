@@ -8,20 +8,23 @@ the request through queueing, loading, prefill and decoding.
 import asyncio
 import re
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Mapping
 from urllib.parse import quote
 
 import structlog
 from litestar.response.base import ASGIResponse
 from litestar.types import Receive, Scope, Send
+from msgspec import structs
 
 from infermux.api.dialects.sse import EVENT_STREAM
 from infermux.api.http.access import caller_of
 from infermux.api.http.body import BodyBudget, Disconnected, header, read_form, read_json
+from infermux.api.http.encodings import decompressing
 from infermux.api.http.errors import error_reply
 from infermux.core.dialect import CountCall, Endpoint, GenerateCall, LoadCall, TaskCall, Writer
 from infermux.core.errors import InfermuxError, ShuttingDown
-from infermux.core.events import Event, Finish, Started, Usage
+from infermux.core.events import Event, Finish, ReasoningDelta, Started, Usage
 from infermux.core.limits import Limits
 from infermux.core.record import Record
 from infermux.service.gateway import Gateway
@@ -49,6 +52,8 @@ class Exchange(ASGIResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send, limits = send, self._gateway.config.limits
         self._record.caller = caller_of(scope)
+        if (encoding := header(scope, b"content-encoding").strip().lower()) not in ("", "identity"):
+            receive = decompressing(receive, encoding)
         with self._bodies.charging(receive, limits) as charged:
             await self._run(scope, charged, limits)
 
@@ -120,12 +125,16 @@ class Exchange(ASGIResponse):
                 await events.aclose()
 
     async def _relay(self, call: GenerateCall, events: AsyncGenerator[Event, None]) -> bytes:
-        kept = []
+        kept, thoughts = [], Counter[int]()
         async for event in events:
             if isinstance(event, Finish):
-                self._record.usage += event.usage
+                # A server that counts no reasoning sends about a token of it at a time.
+                count = event.usage.reasoning or min(thoughts[event.index], event.usage.completion)
+                self._record.usage += structs.replace(event.usage, reasoning=count)
             elif not isinstance(event, Started):
                 self._record.pieces += 1
+                if isinstance(event, ReasoningDelta):
+                    thoughts[event.index] += 1
             if call.stream:
                 await self._write(call.writer, event)
             else:
@@ -158,7 +167,7 @@ class Exchange(ASGIResponse):
             if self._stream is None:
                 kind = self._endpoint.stream_type or EVENT_STREAM
                 await self._start(200, [(b"content-type", kind.encode()), *_STREAM_HEADERS])
-                self._stream = writer
+                self._stream, self._quiet_since = writer, time.monotonic()
                 data = writer.begin()
             if data := data + (writer.keep_alive() if event is None else writer.event(event)):
                 await self._send({"type": "http.response.body", "body": data, "more_body": True})

@@ -1,12 +1,16 @@
 """The routes that use a model. Plugins register each, and an `Exchange` does the rest."""
 
-from litestar import post
+from typing import Any
+
+from litestar import Request, post
+from litestar.datastructures import State
 from litestar.handlers import HTTPRouteHandler
 from litestar.response.base import ASGIResponse
 
+from infermux.api.http.access import caller_of
 from infermux.api.http.body import BodyBudget
 from infermux.api.http.exchange import Exchange
-from infermux.core.dialect import Endpoint
+from infermux.core.dialect import Endpoint, Resource
 from infermux.service.gateway import Gateway
 
 
@@ -19,4 +23,15 @@ def inference_routes(gateway: Gateway, bodies: BodyBudget) -> list[HTTPRouteHand
         described = {"form" if endpoint.form else "body": endpoint.body, "reply": endpoint.reply}
         return post(endpoint.path, opt=described, stream_type=endpoint.stream_type)(handle)
 
-    return [route(endpoint) for endpoint in gateway.plugins.endpoints.values()]
+    stored = (one for dialect in gateway.plugins.dialects.values() for one in dialect.resources)
+    return [*map(route, gateway.plugins.endpoints.values()), *map(_resource_route, stored)]
+
+
+def _resource_route(resource: Resource) -> HTTPRouteHandler:
+    async def handle(request: Request[None, None, State]) -> Any:
+        query = dict(request.query_params.items())
+        return resource.answer(request.path_params["id"], query, caller_of(request.scope))
+
+    handle.__doc__, path = resource.summary, resource.path.replace("{id}", "{id:str}")
+    options: Any = {"http_method": resource.method, "status_code": 200, "reply": dict[str, Any]}
+    return HTTPRouteHandler(path, **options)(handle)

@@ -29,6 +29,8 @@ class ModelCard(Struct, kw_only=True):
     owned_by: str = "infermux"
     # What Anthropic's clients read.
     type: str = "model"
+    lifecycle: str = "active"
+    max_input_tokens: int | None
     display_name: str
     created_at: datetime
 
@@ -47,9 +49,11 @@ async def model_card(gateway: Gateway, route: Route) -> ModelCard:
     # An agent must not be told of a window or a modality that no device here can serve.
     variants = [v for v in report.variants if v.state != "unplaceable"] or report.variants
     modalities = {"text"}.union(*(variant.modalities for variant in variants))
+    window = max((variant.context for variant in variants if variant.context), default=None)
     return ModelCard(
         id=name,
-        context_length=max((v.context for v in variants if v.context), default=None),
+        context_length=window,
+        max_input_tokens=window,
         modalities=[kind for kind in ("text", "image", "audio") if kind in modalities],
         features=sorted({feature for variant in variants for feature in variant.features}),
         operations=sorted({name for variant in variants for name in variant.operations}),

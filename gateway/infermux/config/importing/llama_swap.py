@@ -17,6 +17,7 @@ from infermux.config.access import is_loopback
 from infermux.config.importing import Imported
 from infermux.config.importing.ollama import carried
 from infermux.core.errors import ConfigError, quote
+from infermux.core.extras import ALL_FIELDS
 
 Table = dict[str, Any]
 _MACRO = re.compile(r"\$\{([\w.-]+)\}")
@@ -169,6 +170,7 @@ class _Converter:
             "command": command,
             "stop_command": self._words(model.cmd_stop),
             "port": port,
+            "forward": [ALL_FIELDS],
             "model": self._text(model.use_model_name),
             "base_path": prefix and f"{prefix}/v1",
             "ready_path": ready if ready == "none" else f"{prefix}/{ready.lstrip('/')}",

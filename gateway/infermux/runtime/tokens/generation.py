@@ -26,6 +26,7 @@ from infermux.core.events import (
 from infermux.core.request import Request, Tool
 from infermux.prompting.grammar import fits, json_grammar
 from infermux.prompting.prompt import Prompt, Prompter
+from infermux.prompting.schemas import plain, relaxed
 from infermux.prompting.stops import StopScanner
 from infermux.prompting.tokenizer import Tokenizer
 from infermux.runtime.tokens.job import Token
@@ -55,7 +56,7 @@ class Generation:
         self._tools = {tool.name: tool for tool in offered if choice.name in (None, tool.name)}
         self._required = choice.mode == "required" and bool(self._tools)
         self._reason: FinishReason = "stop"
-        self._count = self._calls = 0
+        self._count = self._calls = self._reasoning = 0
         # What the model wrote freely, and how much of it may stand, in characters and in tokens.
         self._written: list[str] = []
         self._length = 0
@@ -105,7 +106,9 @@ class Generation:
         reason = "stop" if stop else self._reason
         if self._calls and reason == "stop":
             reason = "tool_calls"
-        return Finish(reason, Usage(prompt, self._count, cached), stop)
+        return Finish(
+            reason, Usage(prompt, self._count, cached, min(self._reasoning, self._count)), stop
+        )
 
     def _check_schemas(self) -> None:
         """Refuse a schema that cannot be enforced while that can still be an HTTP error."""
@@ -146,7 +149,9 @@ class Generation:
                     self._reason = item
                 else:
                     self._count += 1
-                    for event in self._vetted(self._feed(ends.feed(text.decode(item)))):
+                    thought, events = parser.thinking, self._feed(ends.feed(text.decode(item)))
+                    self._reasoning += thought or parser.thinking
+                    for event in self._vetted(events):
                         yield event
                     if ends.found or self._over():
                         break
@@ -229,7 +234,9 @@ class Generation:
             tool = self._tools[json.loads(name)]
         lead = after + self._parser.opening(self._prompter.guarded(tool.name), after)
         try:
-            arguments = await self._json(lead, _parameters(tool))
+            schema = _parameters(tool)
+            schema = schema if tool.strict else await asyncio.to_thread(relaxed, schema)
+            arguments = await self._json(lead, schema)
         except InvalidRequest:
             if tool.strict:
                 raise
@@ -253,4 +260,4 @@ class Generation:
 def _parameters(tool: Tool) -> Schema:
     if not tool.parameters:
         return {"type": "object", "properties": {}, "additionalProperties": False}
-    return {"type": "object"} | tool.parameters
+    return plain({"type": "object"} | tool.parameters)

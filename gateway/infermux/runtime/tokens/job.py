@@ -38,6 +38,7 @@ class Job:
         branch_points: Callable[[], Sequence[int]] = tuple,
         adapter: str | None = None,
         priority: Priority = "normal",
+        ignore_eos: bool = False,
     ) -> None:
         # Negative ones are those that the backend gave for an image or a sound.
         self.tokens = tokens
@@ -54,6 +55,8 @@ class Job:
         self.branch_points = branch_points
         self.adapter = adapter
         self.priority = priority
+        # `logit_bias` then already keeps every end token from being chosen.
+        self.ignore_eos = ignore_eos
         # The engine sets this before its first token: prompt tokens that needed no prefill.
         self.cached = 0
         # It may count these too. See `GenerationStats`.

@@ -20,6 +20,9 @@ from infermux.runtime.tokens.generation import Generation
 from infermux.runtime.tokens.job import Job, Token
 from infermux.weights.metadata import read_metadata
 
+# A bias that leaves a token to be chosen only where a schema allows no other.
+_LAST_RESORT = -1e9
+
 
 class TokenBackend(Worker, Protocol):
     """A worker that serves jobs on its thread."""
@@ -118,6 +121,8 @@ class _TokenModel(Model):
         if room < 1:
             raise ContextLengthExceeded.of(size, self._context)
         jobs: list[Job] = []
+        ends = self._backend.tokenizer.vocabulary.ends if request.extra.get("ignore_eos") else ()
+        barred = dict.fromkeys(ends, _LAST_RESORT)
 
         async def run(
             lead: str, cap: int, schema: dict[str, Any] | None
@@ -135,12 +140,13 @@ class _TokenModel(Model):
                 media=whole.media,
                 max_tokens=cap,
                 sampling=request.sampling.over(self._defaults),
-                logit_bias=request.logit_bias,
+                logit_bias=request.logit_bias | barred,
                 logprobs=request.logprobs,
                 schema=schema,
                 branch_points=branch_points,
                 adapter=request.adapter,
                 priority=request.priority,
+                ignore_eos=bool(barred),
             )
             jobs.append(job)
             with self._owning(job):

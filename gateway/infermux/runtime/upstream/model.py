@@ -120,6 +120,22 @@ class Upstream(Model):
         async with self._send(request) as response:
             return await _read(response)
 
+    async def lines(
+        self, url: str, json: object, relay: Mapping[str, str]
+    ) -> AsyncGenerator[bytes, None]:
+        """The reply to a POST, for a server that streams in a way of its own."""
+        request = httpx.Request("POST", url, headers={**relay, **self._headers}, json=json)
+        async with self._send(request) as response:
+            rest = b""
+            async for chunk in response.aiter_raw():
+                *whole, rest = (rest + chunk).split(b"\n")
+                if len(rest) > MAX_DOCUMENT_BYTES:
+                    raise EngineFailed("The server sent a line of over 64 MiB.", "Check its log.")
+                for line in filter(bytes.strip, whole):
+                    yield line
+            if rest.strip():
+                yield rest
+
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         body = request_body(request, self.model_for(request))
         body |= {alias: body[name] for name, alias in self.field_aliases.items() if name in body}
@@ -243,7 +259,11 @@ class Upstream(Model):
             response = await self._transport.handle_async_request(request)
             async with contextlib.aclosing(response):
                 if response.status_code != 200:
-                    raise self.error(response.status_code, await _read(response))
+                    refusal = self.error(response.status_code, await _read(response))
+                    if refusal.status == 429:
+                        # Codex gives up on a 429 that has none.
+                        refusal.headers = {"retry-after": response.headers.get("retry-after", "2")}
+                    raise refusal
                 yield response
         except httpx.HTTPError as error:
             raise EngineFailed(

@@ -14,6 +14,7 @@ from infermux.core.errors import (
     InvalidModel,
     InvalidRequest,
     LoopDetected,
+    RateLimited,
     quote,
 )
 from infermux.core.events import (
@@ -42,8 +43,16 @@ class _CallDelta(Struct):
     function: _Function | None = None
 
 
+class _Block(Struct):
+    """Mistral's models stream their text and their thoughts as a list of these."""
+
+    text: str = ""
+    thinking: "str | list[_Block]" = ""
+
+
 class _Delta(Struct):
-    content: str | None = None
+    content: str | list[_Block] | None = None
+    refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[_CallDelta] | None = None
@@ -73,12 +82,14 @@ class _Choice(Struct):
 
 class _Details(Struct):
     cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
 
 
 class _Usage(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
 
 
 class _Chunk(Struct):
@@ -126,7 +137,8 @@ class ReplyReader:
             raise self._error(code if isinstance(code, int) else 500, data)
         if usage := chunk.usage:
             details = usage.prompt_tokens_details or _Details()
-            counts = usage.prompt_tokens, usage.completion_tokens, details.cached_tokens
+            thought = (usage.completion_tokens_details or _Details()).reasoning_tokens
+            counts = usage.prompt_tokens, usage.completion_tokens, details.cached_tokens, thought
             self._usage = Usage(*(max(count or 0, 0) for count in counts))
         events: list[Event] = []
         for choice in chunk.choices or ():
@@ -135,8 +147,11 @@ class ReplyReader:
                 self._stop_string = choice.stop_reason
             text = choice.text
             if delta := choice.delta:
-                text = delta.content
-                if reasoning := delta.reasoning_content or delta.reasoning:
+                content, reasoning = delta.content or delta.refusal, delta.reasoning_content
+                if isinstance(content, list):
+                    reasoning = "".join(_words(block.thinking) for block in content)
+                text = _words(content or "")
+                if reasoning := reasoning or delta.reasoning:
                     events.append(ReasoningDelta(reasoning))
                 for call in delta.tool_calls or ():
                     self._add_to_call(call)
@@ -196,6 +211,10 @@ class ReplyReader:
         return tuple(_logprob(token, self._top) for token in tokens)
 
 
+def _words(content: str | list[_Block]) -> str:
+    return content if isinstance(content, str) else "".join(block.text for block in content)
+
+
 def _logprob(token: _Token, top: int) -> Logprob:
     return Logprob(
         bytes(value & 0xFF for value in token.raw) if token.raw else token.token.encode(),
@@ -214,12 +233,15 @@ def _is_json(text: str) -> bool:
 
 _OVERFLOW = re.compile(
     r"context.length.exceeded|maximum context length|exceeds? (the )?(available |model )?"
-    r"(max(imum)? )?(context|length)|prompt is too long|tokens\) is too large to process",
+    r"(max(imum)? )?(context|length)|prompt is too long|tokens\) is too large to process"
+    r"|loaded with (a )?context length of only|greater than the context length"
+    r"|input (length|prompt) exceeds|exceeds (model max|the maximum prompt) length",
     re.IGNORECASE,
 )
-_WINDOW = re.compile(r"(?:context length is|context size \(|max length:?) ?(\d{1,12})")
+_WINDOW = re.compile(r"(?:context length (?:is|of only)|context size \(|max length:?) ?(\d{1,12})")
 _PROMPT = re.compile(
-    r"(?:too long:|request \(|request has|prompt contains(?: at least)?|resulted in|prompt tokens:)"
+    r"(?:too long:|request \(|request has|prompt contains(?: at least)?|resulted in|prompt tokens:"
+    r"|keep the first)"
     r" ?(\d{1,12})"
 )
 
@@ -246,7 +268,9 @@ def upstream_error(status: int, body: bytes) -> InfermuxError:
     cause = f"The model's server answered HTTP {status}: {quote(message, 500)}"
     if status in (404, 405) or 300 <= status < 400:
         return InvalidModel(cause, "Check the model's `source` and `options.model`.")
-    if 400 <= status < 500 and status not in (408, 409, 429):
+    if status == 429:
+        return RateLimited(cause, "Retry later.")
+    if 400 <= status < 500 and status not in (408, 409):
         return InvalidRequest(cause)
     return EngineFailed(cause, "Check its log, and retry.")
 

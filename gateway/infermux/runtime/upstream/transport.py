@@ -52,7 +52,9 @@ class StreamingTransport(httpx.AsyncBaseTransport):
                 response = await _send(self._fresh, request)
         except aiohttp.ClientError as error:
             raise httpx.TransportError(type(error).__name__) from error
-        return httpx.Response(response.status, stream=_Body(response))
+        wait = response.headers.get("retry-after", "")
+        headers = {"retry-after": wait} if wait.isascii() and wait.isprintable() and wait else None
+        return httpx.Response(response.status, headers=headers, stream=_Body(response))
 
     def next_bytes(self, response: httpx.Response) -> Callable[[], Awaitable[bytes]]:
         """A way to read a response, quicker than any of httpx's. It gives no bytes at the end."""

@@ -6,18 +6,20 @@ import msgspec
 
 from infermux.api.dialects.chat import wire
 from infermux.api.dialects.chat.encode import ChatWriter, TextWriter
+from infermux.api.dialects.chat.mending import mended
 from infermux.api.dialects.decoding import (
     check_length,
     checked_choice,
-    leave_out,
     output_cap,
     prompted,
+    refuse_any,
     sampling_of,
     split_prefill,
     switch,
     without_cache_busters,
 )
-from infermux.core.dialect import GenerateCall, parse_body
+from infermux.api.dialects.history import note, parse_mended
+from infermux.core.dialect import GenerateCall
 from infermux.core.errors import InvalidRequest
 from infermux.core.limits import Limits
 from infermux.core.record import Record
@@ -28,6 +30,7 @@ from infermux.core.request import (
     Part,
     Reasoning,
     Request,
+    Sampling,
     Text,
     Tool,
     ToolChoice,
@@ -37,16 +40,24 @@ from infermux.core.request import (
 
 # OpenAI's default for /v1/completions, where a base model would otherwise run to the window's end.
 COMPLETION_TOKENS = 16
+REFUSED = {
+    "functions": "Use `tools`.",
+    "function_call": "Use `tool_choice`.",
+    "audio": "Replies are text.",
+    "moderation": "Leave it out.",
+}
 
 
 def decode_chat(raw: dict[str, Any], limits: Limits, record: Record) -> GenerateCall:
-    body = parse_body(raw, wire.ChatBody)
+    body = parse_mended(raw, wire.ChatBody, lambda: mended(raw, record))
     check_length(body.messages, limits, "messages")
-    if raw.get("functions"):
-        raise InvalidRequest("`functions` is not supported.", "Use `tools`.", param="functions")
-    tools, kwargs = tools_of(body.tools or [], record), body.chat_template_kwargs or {}
+    refuse_any(raw, REFUSED)
+    if raw.get("web_search_options") is not None:
+        record.leave_out("web_search")
+    tools, choice = _tool_choice(body, tools_of(body.tools or [], record))
+    kwargs = body.chat_template_kwargs or {}
     messages = without_cache_busters(
-        _message(item, index) for index, item in enumerate(body.messages)
+        _message(item, index, record) for index, item in enumerate(body.messages)
     )
     messages, prefill = split_prefill(messages) if body.continue_final_message else (messages, "")
     named = ((name, switch(kwargs.get(name))) for name in ("enable_thinking", "thinking"))
@@ -56,8 +67,9 @@ def decode_chat(raw: dict[str, Any], limits: Limits, record: Record) -> Generate
         messages=messages,
         prefill=prefill,
         tools=tools,
-        tool_choice=_tool_choice(body, tools),
-        max_tokens=output_cap(body.max_completion_tokens) or output_cap(body.max_tokens),
+        tool_choice=choice,
+        max_tokens=output_cap(body.max_completion_tokens)
+        or output_cap(body.max_tokens or body.n_predict),
         logprobs=(body.top_logprobs or 0) if body.logprobs or body.top_logprobs else None,
         thinking=next(iter(switches.values()), switch(body.enable_thinking)),
         reasoning_effort=body.reasoning_effort,
@@ -69,7 +81,7 @@ def decode_chat(raw: dict[str, Any], limits: Limits, record: Record) -> Generate
 
 
 def decode_completion(raw: dict[str, Any], limits: Limits, record: Record) -> GenerateCall:
-    body = parse_body(raw, wire.CompletionBody)
+    body = parse_mended(raw, wire.CompletionBody, dict)
     prompts = prompts_of(body.prompt, "prompt")
     n = _choices(body, len(prompts), limits)
     echoes = [prompt for prompt in prompts if isinstance(prompt, str)] if body.echo else []
@@ -82,7 +94,8 @@ def decode_completion(raw: dict[str, Any], limits: Limits, record: Record) -> Ge
             detail = " with `logprobs` or token ids" if name == "echo" else ""
             raise InvalidRequest(f"`{name}` is not supported{detail}.", "Leave it out.", param=name)
     common = _common(body, raw)
-    cap = COMPLETION_TOKENS if body.max_tokens is None else output_cap(body.max_tokens)
+    asked_for = body.n_predict if body.max_tokens is None else body.max_tokens
+    cap = COMPLETION_TOKENS if asked_for is None else output_cap(asked_for)
     requests = tuple(
         Request(**common, **prompted(prompt, body.suffix), max_tokens=cap, logprobs=body.logprobs)
         for prompt in prompts
@@ -100,13 +113,22 @@ def _common(body: wire.GenerationBody, raw: dict[str, Any]) -> dict[str, Any]:
         raise InvalidRequest(
             "`logit_bias` has a key that is not a number.", "Use token ids.", param="logit_bias"
         ) from None
+    extra = {key: value for key, value in raw.items() if key not in body.__struct_fields__}
+    if raw.get("continue_final_message"):
+        extra.pop("add_generation_prompt", None)
+    schema, wanted = body.json_schema or body.guided_json, extra.get("structured_outputs")
+    if isinstance(wanted, dict) and wanted.keys() == {"json"} and isinstance(wanted["json"], dict):
+        schema = extra.pop("structured_outputs")["json"]
+    sampling = sampling_of(body)
+    if body.repeat_penalty:
+        sampling = sampling.over(Sampling(repetition_penalty=body.repeat_penalty))
     return {
         "model": body.model or "",
-        "sampling": sampling_of(body),
+        "sampling": sampling,
         "stop": tuple(stop for stop in stops if stop),
         "logit_bias": bias,
-        "response_format": _response_format(body.response_format),
-        "extra": {key: value for key, value in raw.items() if key not in body.__struct_fields__},
+        "response_format": JsonFormat(schema) if schema else _response_format(body.response_format),
+        "extra": extra,
     }
 
 
@@ -149,7 +171,9 @@ def _response_format(given: wire.ResponseFormat | None) -> JsonFormat | None:
             'Put it in {"json_schema": {"name": ..., "schema": ...}}.',
             param="response_format",
         )
-    return JsonFormat({"type": "object"} if schema is None else schema, named.name)
+    return JsonFormat(
+        {"type": "object"} if schema is None else schema, named.name, bool(named.strict)
+    )
 
 
 def tools_of(given: list[wire.ToolSpec], record: Record) -> tuple[Tool, ...]:
@@ -165,23 +189,38 @@ def tools_of(given: list[wire.ToolSpec], record: Record) -> tuple[Tool, ...]:
                 param=f"tools[{index}]",
             )
         else:
-            leave_out(spec.type, record)
+            record.leave_out(spec.type)
     return tuple(tools)
 
 
-def _tool_choice(body: wire.ChatBody, tools: tuple[Tool, ...]) -> ToolChoice:
-    parallel = body.parallel_tool_calls is not False
-    if isinstance(body.tool_choice, wire.NamedChoice):
-        return checked_choice("required", body.tool_choice.function.name, parallel, tools)
-    return checked_choice(body.tool_choice or "auto", None, parallel, tools)
+def _tool_choice(
+    body: wire.ChatBody, tools: tuple[Tool, ...]
+) -> tuple[tuple[Tool, ...], ToolChoice]:
+    parallel, chosen = body.parallel_tool_calls is not False, body.tool_choice or "auto"
+    if isinstance(chosen, str):
+        return tools, checked_choice(chosen, None, parallel, tools)
+    if allowed := chosen.allowed_tools:
+        names = {one.function.name for one in allowed.tools if one.function}
+        tools = tuple(tool for tool in tools if tool.name in names)
+        return tools, checked_choice(allowed.mode, None, parallel, tools)
+    if not chosen.function:
+        remedy = 'Send {"type": "function", "function": {"name": ...}}.'
+        raise InvalidRequest("`tool_choice` names no function.", remedy, param="tool_choice")
+    return tools, checked_choice("required", chosen.function.name, parallel, tools)
 
 
-def _message(given: wire.ChatMessage, index: int) -> Message:
+def _message(given: wire.ChatMessage, index: int, record: Record) -> Message:
     content: tuple[Text | Media, ...]
     if isinstance(given.content, str):
         content = (Text(given.content),)
     else:
         content = tuple(_part(part, f"messages[{index}]") for part in given.content or ())
+    if given.refusal:
+        content += (Text(given.refusal),)
+    if given.audio:
+        content += (Text(note({"type": "audio", "audio": given.audio}, record)),)
+    if given.function_call:
+        given.tool_calls = [*(given.tool_calls or ()), wire.PastCall(given.function_call)]
     if given.role == "tool":
         return Message("tool", (ToolResult(given.tool_call_id or "", content),), given.name)
     role = "system" if given.role == "developer" else given.role

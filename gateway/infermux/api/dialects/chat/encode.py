@@ -64,7 +64,8 @@ class _Writer(ABC):
         usage = self._record.usage
         total = usage.prompt + usage.completion
         cached = wire.CachedTokens(usage.cached)
-        return wire.TokenUsage(usage.prompt, usage.completion, total, cached)
+        thought = wire.ReasoningTokens(usage.reasoning) if usage.reasoning else UNSET
+        return wire.TokenUsage(usage.prompt, usage.completion, total, cached, thought)
 
 
 class ChatWriter(_Writer):
@@ -74,10 +75,18 @@ class ChatWriter(_Writer):
         super().__init__(record, choices, usage, logprobs)
         self._calls: Counter[int] = Counter()
         self._finished: set[int] = set()
+        self._opened = False
 
     def begin(self) -> bytes:
-        role = wire.AssistantMessage("assistant", "")
-        return b"".join(self._chunk(wire.Choice(i, delta=role)) for i in range(self._choices))
+        return b""
+
+    def _chunk(self, choice: wire.Choice) -> bytes:
+        """The roles wait for the first token: load tools time a prefill by the first chunk."""
+        if self._opened:
+            return super()._chunk(choice)
+        self._opened, role = True, wire.AssistantMessage("assistant", "")
+        roles = (wire.Choice(index, delta=role) for index in range(self._choices))
+        return b"".join(map(super()._chunk, (*roles, choice)))
 
     def keep_alive(self) -> bytes:
         # Some agents count only chunks as progress, and ignore comments.

@@ -62,6 +62,9 @@ class ChatMessage(Struct):
     reasoning: str | None = None
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
+    refusal: str | None = None
+    function_call: FunctionCall | None = None
+    audio: Any = None
 
 
 class Function(Struct):
@@ -80,13 +83,20 @@ class NamedFunction(Struct):
     name: str
 
 
+class AllowedTools(Struct):
+    tools: "list[NamedChoice]"
+    mode: Literal["auto", "required"] = "auto"
+
+
 class NamedChoice(Struct):
-    function: NamedFunction
+    function: NamedFunction | None = None
+    allowed_tools: AllowedTools | None = None
 
 
 class JsonSchema(Struct):
     name: str = "reply"
     schema: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(Struct):
@@ -109,6 +119,11 @@ class GenerationBody(Sampling, frozen=True, kw_only=True):
     max_tokens: OutputCap | None = None
     logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     response_format: ResponseFormat | None = None
+    # llama-server's and vLLM's names for what OpenAI has too.
+    n_predict: OutputCap | None = None
+    repeat_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    json_schema: dict[str, Any] | None = None
+    guided_json: dict[str, Any] | None = None
 
 
 class ChatBody(GenerationBody, frozen=True, kw_only=True):
@@ -138,11 +153,16 @@ class CachedTokens(Struct):
     cached_tokens: int
 
 
+class ReasoningTokens(Struct):
+    reasoning_tokens: int
+
+
 class TokenUsage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: CachedTokens
+    completion_tokens_details: ReasoningTokens | UnsetType = UNSET
 
 
 class TokenLogprob(Struct):

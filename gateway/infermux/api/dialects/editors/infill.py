@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, structs
 
 from infermux.api.dialects.chat.encode import error_body
 from infermux.api.dialects.chat.wire import Stop
-from infermux.api.dialects.decoding import leave_out, output_cap, sampling_of
+from infermux.api.dialects.decoding import output_cap, sampling_of
 from infermux.core.dialect import GenerateCall, parse_body
 from infermux.core.errors import InfermuxError, InvalidRequest
 from infermux.core.events import Event, Finish, TextDelta
@@ -70,7 +70,7 @@ def decode_infill(raw: dict[str, Any], limits: Limits, record: Record) -> Genera
     for name in (name for name in _UNSUPPORTED if raw.get(name)):
         raise InvalidRequest(f"`{name}` is not supported here.", "Leave it out.", param=name)
     for name in (name for name in _HINTS if raw.get(name)):
-        leave_out(name, record)
+        record.leave_out(name)
     cap = body.max_tokens if body.n_predict is None else body.n_predict
     files = tuple((file.filename, file.text) for file in body.input_extra or ())
     request = Request(

@@ -10,15 +10,19 @@ from msgspec import structs
 from infermux.api.dialects.decoding import (
     check_length,
     checked_choice,
-    leave_out,
+    engine_fields,
     output_cap,
+    refuse_any,
     sampling_of,
     split_prefill,
     without_cache_busters,
 )
+from infermux.api.dialects.history import as_text, legible, note, parse_mended
 from infermux.api.dialects.messages import wire
+from infermux.api.dialects.messages.client_tools import client_tool
 from infermux.api.dialects.messages.encode import MessagesWriter
-from infermux.core.dialect import CountCall, GenerateCall, parse_body
+from infermux.api.dialects.messages.mending import mended
+from infermux.core.dialect import CountCall, GenerateCall
 from infermux.core.errors import InvalidRequest
 from infermux.core.limits import Limits
 from infermux.core.record import Record
@@ -36,30 +40,38 @@ from infermux.core.request import (
 )
 
 _MODES: dict[str, Literal["auto", "none"]] = {"auto": "auto", "none": "none"}
+REFUSED = {"compaction": "Ask the model for a summary.", "thread": "Send the whole conversation."}
 
 
 def decode_messages(raw: dict[str, Any], limits: Limits, record: Record) -> GenerateCall:
-    body = parse_body(raw, wire.MessagesBody)
-    request = _request(body, limits, record)
+    body = _parsed(raw, record)
+    request = structs.replace(_request(body, limits, record), extra=engine_fields(raw))
     return GenerateCall(
         (request,), 1, bool(body.stream), MessagesWriter(record, bool(request.thinking))
     )
 
 
 def decode_count(raw: dict[str, Any], limits: Limits, record: Record) -> CountCall:
-    request = _request(parse_body(raw, wire.MessagesBody), limits, record)
+    request = _request(_parsed(raw, record), limits, record)
     return CountCall(request, lambda count: msgspec.json.encode(wire.TokenCount(count)))
+
+
+def _parsed(raw: dict[str, Any], record: Record) -> wire.MessagesBody:
+    refuse_any(raw, REFUSED)
+    if raw.get("mcp_servers"):
+        record.leave_out("mcp_servers")
+    return parse_mended(raw, wire.MessagesBody, lambda: mended(raw, record))
 
 
 def _request(body: wire.MessagesBody, limits: Limits, record: Record) -> Request:
     check_length(body.messages, limits, "messages")
-    reader = _Reader(_tools(body.tools or [], record))
+    reader = _Reader(_tools(body.tools or [], record), record)
     system = [wire.TextBlock(body.system)] if isinstance(body.system, str) else body.system
     found = (
         [Message("system", tuple(Text(b.text) for b in system))] if body.system and system else []
     )
     for index, turn in enumerate(body.messages):
-        found += reader.messages(turn, f"messages[{index}]")
+        found += reader.messages(turn, f"messages[{index}]", is_last=turn is body.messages[-1])
     messages, prefill = split_prefill(without_cache_busters(found))
     choice, output = body.tool_choice or wire.ToolChoiceParam("auto"), body.output_config
     name = choice.name if choice.type == "tool" else None
@@ -87,8 +99,10 @@ def _tools(given: list[wire.ToolDefinition], record: Record) -> dict[str, Tool]:
     searches = not any((spec.type or "").startswith("tool_search") for spec in given)
     tools = {}
     for index, spec in enumerate(given):
-        if spec.input_schema is None and spec.type not in (None, "custom"):
-            leave_out(spec.type or "", record)
+        if spec.input_schema is None and spec.name and (known := client_tool(spec.type or "")):
+            tools[spec.name] = Tool(spec.name, *known, bool(spec.strict))
+        elif spec.input_schema is None and spec.type not in (None, "custom"):
+            record.leave_out(spec.type or "")
         elif spec.name is None:
             raise InvalidRequest(f"`tools[{index}]` has no name.", "Add one.", param="tools")
         else:
@@ -100,8 +114,10 @@ def _tools(given: list[wire.ToolDefinition], record: Record) -> dict[str, Tool]:
 
 
 class _Reader:
-    def __init__(self, tools: dict[str, Tool]) -> None:
-        self._tools = tools
+    def __init__(self, tools: dict[str, Tool], record: Record) -> None:
+        self._tools, self._record = tools, record
+        # True in a turn that a user has just written, where nothing may be left out.
+        self._is_demand = False
         self._described: set[str] = set()
 
     def tools(self, forced: str | None) -> tuple[Tool, ...]:
@@ -112,15 +128,20 @@ class _Reader:
             if not tool.deferred or name in self._described or name == forced
         )
 
-    def messages(self, turn: wire.InputMessage, param: str) -> Iterator[Message]:
+    def messages(self, turn: wire.InputMessage, param: str, *, is_last: bool) -> Iterator[Message]:
         """Results come in a user's turn here, and are messages of their own elsewhere."""
         parts: list[Part] = []
         answers = False
-        for block in (
-            [wire.TextBlock(turn.content)] if isinstance(turn.content, str) else turn.content
-        ):
+        blocks = [wire.TextBlock(turn.content)] if isinstance(turn.content, str) else turn.content
+        results = is_last and any(isinstance(block, wire.ToolResultBlock) for block in blocks)
+        self._is_demand = is_last and turn.role == "user" and not results
+        for block in blocks:
             match block:
                 case wire.ToolResultBlock():
+                    # A hosted tool's result is in the same turn as its call.
+                    if turn.role == "assistant" and parts:
+                        yield Message("assistant", tuple(parts))
+                        parts = []
                     answers = True
                     yield Message("tool", (self._result(block, param),))
                 case wire.ToolUseBlock():
@@ -129,7 +150,7 @@ class _Reader:
                 case wire.ThinkingBlock():
                     parts += [Reasoning(block.thinking)] * bool(block.thinking)
                 case wire.RedactedThinking():
-                    pass
+                    parts.append(Reasoning(note({"type": "redacted_thinking"}, self._record)))
                 case _:
                     parts.append(self._content(block, param))
         if parts or not answers:
@@ -150,8 +171,13 @@ class _Reader:
                 return Media("image", base64=data, param=param)
             case wire.DocumentBlock(source=wire.DocumentSource("text", data)):
                 return Text(f"{block.title}\n{data}" if block.title else data)
+            case wire.DocumentBlock(source=wire.DocumentSource("content", _, content)):
+                return Text("\n".join(filter(None, (block.title, as_text(legible(content))))))
             case wire.ToolReference(name):
                 return Text(self._describe(name))
+        if not self._is_demand:
+            facts = {"type": "document", "title": getattr(block, "title", None)}
+            return Text(note(facts, self._record))
         cause = f"`{param}` has a document that is not plain text."
         raise InvalidRequest(cause, "Send its text, or its pages as images.", param=param)
 

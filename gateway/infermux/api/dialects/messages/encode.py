@@ -129,14 +129,18 @@ class MessagesWriter:
         reason = _REASONS.get(self._finish.reason, "stop_sequence" if stop else "end_turn")
         return {"stop_reason": reason, "stop_sequence": stop}
 
-    def _usage(self) -> dict[str, int]:
+    def _usage(self) -> dict[str, Any]:
         usage = self._record.usage
         return {
             "input_tokens": max(usage.prompt - usage.cached, 0),
             "cache_read_input_tokens": usage.cached,
             "cache_creation_input_tokens": 0,
             "output_tokens": usage.completion,
-        }
+        } | (
+            {"output_tokens_details": {"thinking_tokens": usage.reasoning}}
+            if usage.reasoning
+            else {}
+        )
 
 
 def _empty(kind: str) -> dict[str, Any]:

@@ -27,6 +27,7 @@ class ImageBlock(Struct, tag="image"):
 class DocumentSource(Struct):
     type: str
     data: str = ""
+    content: Any = None
 
 
 class DocumentBlock(Struct, tag="document"):

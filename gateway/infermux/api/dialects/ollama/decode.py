@@ -9,7 +9,6 @@ import msgspec
 from infermux.api.dialects.chat.decode import tools_of
 from infermux.api.dialects.decoding import (
     check_length,
-    leave_out,
     output_cap,
     prompted,
     split_prefill,
@@ -100,7 +99,7 @@ def _common(body: wire.GenerationBody, record: Record) -> dict[str, Any]:
     options = body.options or wire.Options()
     for name, neutral in (("typical_p", 1), ("mirostat", 0)):
         if getattr(options, name) not in (None, neutral):
-            leave_out(name, record)
+            record.leave_out(name)
     stops = [options.stop] if isinstance(options.stop, str) else options.stop or []
     thinking = None if body.think in (None, "") else switch(body.think)
     effort = body.think if isinstance(body.think, str) and thinking is None else None
@@ -138,7 +137,7 @@ def _conversation(body: wire.GenerateBody, record: Record) -> tuple[Message, ...
     earlier = unpacked(body.context) if body.context else []
     asked = _content(body.prompt, body.images, "images")
     if earlier is None:
-        leave_out("context", record)
+        record.leave_out("context")
         earlier, asked = [], (Text(_LOST_CONTEXT), *asked)
     if body.system:
         others = (message for message in earlier if message.role != "system")

@@ -2,8 +2,9 @@
 
 import functools
 
-from infermux.api.dialects.responses.decode import decode_response
+from infermux.api.dialects.responses.decode import decode_compact, decode_count, decode_response
 from infermux.api.dialects.responses.store import Store
+from infermux.api.dialects.responses.stored import resources
 from infermux.api.dialects.responses.wire import ResponsesBody
 from infermux.api.dialects.sse import EVENT_STREAM
 from infermux.core.dialect import Dialect, Endpoint
@@ -11,12 +12,29 @@ from infermux.core.dialect import Dialect, Endpoint
 
 def responses_dialect() -> Dialect:
     """Each has its own store of earlier responses."""
-    endpoint = Endpoint(
-        name="responses",
-        path="/v1/responses",
-        summary="Continue a conversation, in OpenAI's Responses API.",
-        decode=functools.partial(decode_response, Store()),
-        stream_type=EVENT_STREAM,
-        body=ResponsesBody,
+    store = Store()
+    endpoints = (
+        Endpoint(
+            name="responses",
+            path="/v1/responses",
+            summary="Continue a conversation, in OpenAI's Responses API.",
+            decode=functools.partial(decode_response, store),
+            stream_type=EVENT_STREAM,
+            body=ResponsesBody,
+        ),
+        Endpoint(
+            name="count_tokens",
+            path="/v1/responses/input_tokens",
+            summary="Measure a prompt. Nothing is downloaded, loaded or evicted.",
+            decode=functools.partial(decode_count, store),
+            body=ResponsesBody,
+        ),
+        Endpoint(
+            name="compact",
+            path="/v1/responses/compact",
+            summary="Have the model summarise a conversation, as items to go on from.",
+            decode=functools.partial(decode_compact, store),
+            body=ResponsesBody,
+        ),
     )
-    return Dialect(name="responses", endpoints=(endpoint,))
+    return Dialect(name="responses", endpoints=endpoints, resources=resources(store))

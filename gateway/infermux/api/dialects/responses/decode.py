@@ -4,20 +4,29 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import msgspec
+
 from infermux.api.dialects.chat.wire import AudioPart
 from infermux.api.dialects.chat.wire import RefusalPart as Refusal
 from infermux.api.dialects.decoding import (
     check_length,
     checked_choice,
+    engine_fields,
     output_cap,
+    refuse_any,
     sampling_of,
     without_cache_busters,
 )
+from infermux.api.dialects.history import parse_mended
 from infermux.api.dialects.responses import wire
-from infermux.api.dialects.responses.encode import ResponsesWriter
+from infermux.api.dialects.responses.compaction import summarizing
+from infermux.api.dialects.responses.echo import echoed
+from infermux.api.dialects.responses.encode import CompactionWriter, ResponsesWriter
+from infermux.api.dialects.responses.mending import mended
 from infermux.api.dialects.responses.store import Store
+from infermux.api.dialects.responses.stored import listed, object_key
 from infermux.api.dialects.responses.toolbox import Toolbox
-from infermux.core.dialect import GenerateCall, parse_body
+from infermux.core.dialect import CountCall, GenerateCall
 from infermux.core.errors import InvalidRequest
 from infermux.core.limits import Limits
 from infermux.core.record import Record
@@ -35,35 +44,30 @@ from infermux.core.request import (
     ToolUse,
 )
 
-# What hosted tools did in a conversation that began with another provider.
-_HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_list_tools")
-_UNSUPPORTED = ("background", "conversation", "prompt", "top_logprobs")
-# The request's fields that a response repeats, with their defaults.
-_ECHOED: dict[str, Any] = {
-    **dict.fromkeys(("instructions", "previous_response_id", "max_output_tokens", "reasoning")),
-    **dict.fromkeys(("temperature", "top_p")),
-    "tools": [],
-    "tool_choice": "auto",
-    "parallel_tool_calls": True,
-    "metadata": {},
-    "text": {"format": {"type": "text"}},
-    "store": True,
+_TRIGGER = {"type": "compaction_trigger"}
+REFUSED = {
+    **dict.fromkeys(("background", "moderation"), "Leave it out."),
+    "conversation": "Use `previous_response_id`.",
+    "prompt": "Send `instructions`.",
 }
 
 
 def decode_response(
     store: Store, raw: dict[str, Any], limits: Limits, record: Record
 ) -> GenerateCall:
-    body = parse_body(raw, wire.ResponsesBody)
-    for name in _UNSUPPORTED:
-        if raw.get(name):
-            raise InvalidRequest(f"`{name}` is not supported.", "Leave it out.", param=name)
+    body = parse_mended(raw, wire.ResponsesBody, dict)
+    refuse_any(raw, REFUSED)
     given = _whole_input(body, store, limits, record)
-    items = parse_body({"input": given}, wire.Input).input
-    added = (
-        tool for item in items if isinstance(item, wire.AdditionalTools) for tool in item.tools
-    )
-    toolbox = Toolbox([*(body.tools or ()), *added], record)
+    if compacts := bool(given) and given[-1]["type"] == _TRIGGER["type"]:
+        given.pop()
+    items = parse_mended(
+        {"input": given}, wire.Input, lambda: {"input": mended(given, record)}
+    ).input
+    toolbox = Toolbox(body.tools or (), record)
+    for item in items:
+        if isinstance(item, wire.AdditionalTools):
+            toolbox.add(item.tools, record, described=item.described)
+    logprobs = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
     messages = [Message("system", (Text(body.instructions),))] if body.instructions else []
     messages += _messages(items, toolbox)
     if not messages:
@@ -78,18 +82,44 @@ def decode_response(
         max_tokens=output_cap(body.max_output_tokens),
         response_format=_format(body.text.format if body.text else None),
         reasoning_effort=body.reasoning.effort if body.reasoning else None,
+        logprobs=(body.top_logprobs or 0) if logprobs else None,
+        extra=engine_fields(raw),
     )
 
-    def keep(name: str, output: list[dict[str, Any]]) -> None:
+    def keep(response: dict[str, Any]) -> None:
         if body.store is not False:
-            for item in output:
-                store.put(record.caller, item["id"], [item], limits.stored_responses)
-            store.put(record.caller, name, [*given, *output], limits.stored_responses)
+            caller, name, budget = record.caller, response["id"], limits.stored_responses
+            for item in response["output"]:
+                store.put(caller, item["id"], [item], budget)
+            store.put(caller, object_key(name), [response], budget)
+            store.put(caller, name, [*([] if compacts else given), *response["output"]], budget)
 
-    echo = {key: usual if raw.get(key) is None else raw[key] for key, usual in _ECHOED.items()}
-    return GenerateCall(
-        (request,), 1, bool(body.stream), ResponsesWriter(record, toolbox, echo, keep)
+    writer = (CompactionWriter if compacts else ResponsesWriter)(
+        record, toolbox, echoed(raw, body), keep
     )
+    return GenerateCall(
+        (summarizing(request) if compacts else request,), 1, bool(body.stream), writer
+    )
+
+
+def decode_count(store: Store, raw: dict[str, Any], limits: Limits, record: Record) -> CountCall:
+    def render(count: int) -> bytes:
+        return msgspec.json.encode({"object": "response.input_tokens", "input_tokens": count})
+
+    return CountCall(decode_response(store, raw, limits, record).requests[0], render)
+
+
+def decode_compact(
+    store: Store, raw: dict[str, Any], limits: Limits, record: Record
+) -> GenerateCall:
+    """The user's own messages are kept beside the summary."""
+    given = _whole_input(parse_mended(raw, wire.ResponsesBody, dict), store, limits, record)
+    changed = {"input": [*given, _TRIGGER], "previous_response_id": None, "stream": False}
+    call = decode_response(store, raw | changed | {"store": False}, limits, record)
+    assert isinstance(call.writer, CompactionWriter)
+    asked = (item for item in given if item.get("role") == "user")
+    call.writer.kept = [listed(item, f"msg_{record.id}_{at}") for at, item in enumerate(asked)]
+    return call
 
 
 def _whole_input(
@@ -105,14 +135,17 @@ def _whole_input(
     check_length([*items, *given], limits, "input")
     referred = set()
     for item in given:
-        kind = item.get("type") or ("message" if "role" in item else "item_reference")
+        kind = str(item.get("type") or ("message" if "role" in item else "item_reference"))
         if kind == "item_reference":
             # A few bytes must not stand for a large item many times over.
             if (name := str(item.get("id"))) in referred:
                 raise InvalidRequest("`input` has an item twice.", "Send it once.", param="input")
             referred.add(name)
-            items += store.get(record.caller, name, "input")
-        elif kind not in _HOSTED_CALLS:
+            try:
+                items += store.get(record.caller, name, "input")
+            except InvalidRequest:
+                items.append({"type": "lost_item"})
+        else:
             items.append(item | {"type": kind})
         # One reference may stand for a whole conversation.
         check_length(items, limits, "input")
@@ -179,4 +212,4 @@ def _format(given: wire.TextFormat | None) -> JsonFormat | None:
         return None
     if given.schema is None and given.type == "json_schema":
         raise InvalidRequest("`text.format` has no `schema`.", "Add it.", param="text.format")
-    return JsonFormat(given.schema or {"type": "object"}, given.name)
+    return JsonFormat(given.schema or {"type": "object"}, given.name, bool(given.strict))

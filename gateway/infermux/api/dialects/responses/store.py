@@ -34,3 +34,7 @@ class Store:
             )
         self._entries.move_to_end((caller.identity, name))
         return msgspec.json.decode(data, type=list[dict[str, Any]])
+
+    def discard(self, caller: Caller, name: str) -> None:
+        if (data := self._entries.pop((caller.identity, name), None)) is not None:
+            self._size -= len(data) + _OVERHEAD

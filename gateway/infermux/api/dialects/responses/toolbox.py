@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from infermux.api.dialects.decoding import leave_out
+from msgspec import structs
+
 from infermux.api.dialects.responses import wire
 from infermux.core.errors import InvalidRequest
 from infermux.core.record import Record
@@ -20,6 +21,8 @@ class Origin(NamedTuple):
     namespace: str | None
     name: str
     custom: bool = False
+    # True for the search for more tools, which the client runs.
+    searches: bool = False
 
 
 class Toolbox:
@@ -27,18 +30,27 @@ class Toolbox:
         self.tools: list[Tool] = []
         self._origins: dict[str, Origin] = {}
         self._flat: dict[tuple[str | None, str], str] = {}
+        self.add(specs, record)
+
+    def add(
+        self, specs: Iterable[wire.ResponsesTool], record: Record, *, described: bool = False
+    ) -> None:
         for spec in specs:
             grouped = spec.type == "namespace"
             # A group's description is said once, with its first tool.
             preface = spec.description if grouped else None
             for member in spec.tools or () if grouped else (spec,):
                 if member.type in ("function", "custom"):
-                    self._add(member, spec.name if grouped else None, preface)
+                    self._add(member, spec.name if grouped else None, preface, described)
                     preface = None
+                elif (member.type, member.execution) == ("tool_search", "client"):
+                    self._add(structs.replace(member, name=member.type), None, None, described)
                 else:
-                    leave_out(member.type, record)
+                    record.leave_out(member.type)
 
-    def _add(self, spec: wire.ResponsesTool, namespace: str | None, preface: str | None) -> None:
+    def _add(
+        self, spec: wire.ResponsesTool, namespace: str | None, preface: str | None, described: bool
+    ) -> None:
         if spec.name is None:
             raise InvalidRequest("A tool has no `name`.", "Put it beside `type`.", param="tools")
         if (namespace, spec.name) in self._flat:
@@ -50,7 +62,7 @@ class Toolbox:
             flat += "_"
         custom = spec.type == "custom"
         self._flat[namespace, spec.name] = flat
-        self._origins[flat] = Origin(namespace, spec.name, custom)
+        self._origins[flat] = Origin(namespace, spec.name, custom, spec.type == "tool_search")
         notes = [preface, spec.description]
         if custom and spec.format and spec.format.definition:
             notes.append(
@@ -58,7 +70,9 @@ class Toolbox:
             )
         parameters = _FREE_TEXT if custom else spec.parameters or {}
         strict = custom or bool(spec.strict)
-        self.tools.append(Tool(flat, "\n\n".join(filter(None, notes)), parameters, strict))
+        self.tools.append(
+            Tool(flat, "\n\n".join(filter(None, notes)), parameters, strict, described)
+        )
 
     def flat_name(self, namespace: str | None, name: str) -> str:
         usual = f"{namespace.removesuffix('__')}__{name}" if namespace else name

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from infermux.api.dialects.chat.wire import AudioPart, Name, OutputCap, RefusalPart
+from infermux.api.dialects.chat.wire import Alternatives, AudioPart, Name, OutputCap, RefusalPart
 from infermux.core.request import Sampling
 
 
@@ -73,10 +73,13 @@ class ResponsesTool(Struct):
     strict: bool | None = None
     format: Grammar | None = None
     tools: "list[ResponsesTool] | None" = None
+    execution: str | None = None
 
 
 class AdditionalTools(Struct, tag="additional_tools"):
     tools: list[ResponsesTool]
+    # True if a search's result has described them.
+    described: bool = False
 
 
 Item = (
@@ -106,6 +109,7 @@ class TextFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     name: str = "reply"
     schema: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class TextSettings(Struct):
@@ -131,3 +135,5 @@ class ResponsesBody(Sampling, frozen=True, kw_only=True):
     text: TextSettings | None = None
     reasoning: ReasoningSettings | None = None
     metadata: Any = None
+    include: list[str] | None = None
+    top_logprobs: Alternatives | None = None

@@ -17,6 +17,11 @@ _TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 # Subtitles have two digits for hours, and a server's times may not even be finite.
 _LATEST = 100 * 3600 - 1
 
+# OpenAI's client requires these of a segment, and no engine here reports them.
+_UNMEASURED: dict[str, object] = {"tokens": []} | dict.fromkeys(
+    ("seek", "avg_logprob", "compression_ratio", "no_speech_prob"), 0
+)
+
 
 class TranscriptionForm(Struct):
     file: Annotated[bytes, Meta(min_length=1)]
@@ -57,8 +62,12 @@ def decode_transcription(raw: dict[str, Any], _: Limits, record: Record) -> Task
             return msgspec.json.encode(Transcription(text))
         if style != "verbose_json":
             return (f"{text}\n" if style == "text" else _subtitles(answer.segments, style)).encode()
-        segments = [{"id": n} | msgspec.to_builtins(s) for n, s in enumerate(answer.segments)]
-        facts = {"language": answer.language or task.language, "duration": record.audio_seconds}
+        known = _UNMEASURED | {"temperature": task.temperature}
+        segments = [
+            {"id": n, **msgspec.to_builtins(s), **known} for n, s in enumerate(answer.segments)
+        ]
+        spoken = answer.language or task.language or ""
+        facts = {"language": spoken, "duration": record.audio_seconds}
         return msgspec.json.encode(
             {"task": "transcribe", **facts, "text": text, "segments": segments}
         )

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Annotated, Any, get_args
 
 from msgspec import Meta, Struct
@@ -11,6 +11,7 @@ from infermux.sdk import (
     Capabilities,
     Duration,
     Engine,
+    Event,
     Feature,
     InfermuxError,
     InvalidModel,
@@ -18,15 +19,23 @@ from infermux.sdk import (
     Model,
     Operation,
     Placement,
+    Request,
     Upstream,
     Variant,
     did_you_mean,
     hookimpl,
     quote,
 )
+from infermux_plugins.remote import ollama
 
-# infermux, vLLM, LM Studio and llama-server each have their own name for the served window.
-_CONTEXT_KEYS = ("context_length", "max_model_len", "loaded_context_length", "n_ctx")
+# infermux, vLLM, LM Studio, llama-server and Docker each have their own name for the served window.
+_CONTEXT_KEYS = (
+    "context_length",
+    "max_model_len",
+    "loaded_context_length",
+    "n_ctx",
+    "context_window",
+)
 
 
 _MISSES = 2
@@ -43,8 +52,15 @@ class Options(Struct, frozen=True):
 class RemoteModel(Upstream):
     def __init__(self, variant: Variant) -> None:
         self._options: Options = variant.options
+        # Set if the server is Ollama.
+        self.shown: ollama.Shown | None = None
         super().__init__(
             variant.source, api_key=self._options.api_key, timeout=self._options.timeout
+        )
+
+    def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        return (
+            ollama.generate(self, self.shown, request) if self.shown else super().generate(request)
         )
 
     async def died(self) -> str:
@@ -71,8 +87,11 @@ class RemoteEngine(Engine):
     async def inspect(self, variant: Variant) -> Capabilities:
         async with RemoteModel(variant) as server:
             card = await _find_model(server, variant)
-        meta = card.get("meta")
-        facts = (meta if isinstance(meta, dict) else {}) | card
+            if shown := await ollama.shown_by(server, card):
+                return _of_ollama(shown, variant)
+        facts = dict(card)
+        for nested in (card.get("meta"), card.get("dmr")):
+            facts = (nested if isinstance(nested, dict) else {}) | facts
         windows = (facts.get(key) for key in _CONTEXT_KEYS)
         operations = frozenset([variant.task] if variant.task else get_args(Operation))
         return Capabilities(
@@ -92,9 +111,22 @@ class RemoteEngine(Engine):
     @contextlib.asynccontextmanager
     async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
         async with RemoteModel(variant) as server:
-            server.model = (await _find_model(server, variant))["id"]
+            card = await _find_model(server, variant)
+            server.model, server.shown = card["id"], await ollama.shown_by(server, card)
             server.context = placement.context
             yield server
+
+
+def _of_ollama(shown: ollama.Shown, variant: Variant) -> Capabilities:
+    able = shown.capabilities
+    features: set[Feature] = {"completion", "response_format", "logprobs", "top_logprobs"}
+    return Capabilities(
+        operations=frozenset({"embed" if "embedding" in able else "generate"}),
+        modalities=frozenset({"text", "image"} if "vision" in able else {"text"}),
+        features=frozenset(features | ({"tools"} if "tools" in able else set())),
+        context=shown.context,
+        forward=frozenset(variant.options.forward),
+    )
 
 
 def _cards(listing: object) -> dict[str, dict[str, Any]]:
@@ -123,7 +155,7 @@ async def _find_model(server: Upstream, variant: Variant) -> dict[str, Any]:
     cards = _cards(listing)
     if named:
         # A server may answer to more names than it lists, as Ollama does without ":latest".
-        return cards.get(named) or {"id": named}
+        return (cards.get(named) or cards.get(f"{named}:latest") or {}) | {"id": named}
     if variant.model in cards or len(cards) == 1:
         return cards.get(variant.model) or next(iter(cards.values()))
     raise InvalidModel(

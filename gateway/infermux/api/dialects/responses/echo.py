@@ -1,0 +1,35 @@
+"""What a response repeats of its request. Open Responses requires every one of these."""
+
+from typing import Any
+
+from infermux.api.dialects.responses.wire import ResponsesBody
+
+Json = dict[str, Any]
+# With the value for each that was left out.
+_SETTINGS: Json = {
+    **dict.fromkeys(("instructions", "previous_response_id", "max_output_tokens")),
+    **dict.fromkeys(("temperature", "top_p"), 1),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "top_logprobs"), 0),
+    **dict.fromkeys(("parallel_tool_calls", "store"), True),
+    "metadata": {},
+}
+_HINTS = ("max_tool_calls", "safety_identifier", "prompt_cache_key")
+# Whatever was asked for, this is what happens.
+_FIXED = {"truncation": "disabled", "background": False, "service_tier": "default"}
+_FUNCTION = dict.fromkeys(("description", "parameters", "strict"))
+
+
+def echoed(raw: Json, body: ResponsesBody) -> Json:
+    given = {key: value for key in _SETTINGS if (value := getattr(body, key)) is not None}
+    tools = [_FUNCTION | t if t["type"] == "function" else t for t in raw.get("tools") or ()]
+    text = raw.get("text") or {}
+    return {
+        **_SETTINGS,
+        **given,
+        **{key: raw.get(key) for key in _HINTS},
+        **_FIXED,
+        "tools": tools,
+        "tool_choice": raw.get("tool_choice") or "auto",
+        "text": text | {"format": text.get("format") or {"type": "text"}},
+        "reasoning": dict.fromkeys(("effort", "summary")) | (raw.get("reasoning") or {}),
+    }

@@ -1,0 +1,77 @@
+"""Reading and deleting a stored response, and listing its input."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from infermux.api.dialects.responses.store import Store
+from infermux.core.dialect import Resource
+from infermux.core.errors import InvalidRequest, NotStored, quote
+from infermux.core.record import Caller
+
+Json = dict[str, Any]
+_PAGE, _LARGEST_PAGE = 20, 100
+
+
+def object_key(name: str) -> str:
+    """Its conversation is stored under its id, and the response itself under this."""
+    return f"the response {name}"
+
+
+def resources(store: Store) -> tuple[Resource, ...]:
+    def stored(key: str, caller: Caller) -> list[Json]:
+        try:
+            return store.get(caller, key, "id")
+        except InvalidRequest as error:
+            raise NotStored(error.cause, param="id") from None
+
+    def read(name: str, query: Mapping[str, str], caller: Caller) -> Json:
+        if query.get("stream") == "true":
+            raise InvalidRequest("A stored response is not streamed.", param="stream")
+        return stored(object_key(name), caller)[0]
+
+    def delete(name: str, query: Mapping[str, str], caller: Caller) -> Json:
+        items = (item["id"] for item in read(name, {}, caller)["output"])
+        for key in (*items, name, object_key(name)):
+            store.discard(caller, key)
+        return {"id": name, "object": "response", "deleted": True}
+
+    def inputs(name: str, query: Mapping[str, str], caller: Caller) -> Json:
+        written, whole = len(read(name, {}, caller)["output"]), stored(name, caller)
+        given = whole[: len(whole) - written]
+        return _page([listed(item, f"item_{name}_{at}") for at, item in enumerate(given)], query)
+
+    path = "/v1/responses/{id}"
+    return (
+        Resource(method="GET", path=path, summary="Give a stored response.", answer=read),
+        Resource(method="DELETE", path=path, summary="Delete a stored response.", answer=delete),
+        Resource(
+            method="GET", path=f"{path}/input_items", summary="List its input.", answer=inputs
+        ),
+    )
+
+
+def listed(item: Json, usual_id: str) -> Json:
+    """With what a request may leave out of an item, and a list may not."""
+    item = {"status": "completed"} | item | {"id": item.get("id") or usual_id}
+    if item["type"] == "message" and isinstance(text := item.get("content"), str):
+        own = {"type": "output_text", "annotations": [], "logprobs": []}
+        part = own if item.get("role") == "assistant" else {"type": "input_text"}
+        item["content"] = [part | {"text": text}]
+    return item
+
+
+def _page(items: list[Json], query: Mapping[str, str]) -> Json:
+    limit, order, after = query.get("limit", str(_PAGE)), query.get("order"), query.get("after")
+    if not (
+        limit.isascii() and limit.isdecimal() and len(limit) < 9 and 0 < int(limit) <= _LARGEST_PAGE
+    ):
+        raise InvalidRequest(f"`limit` must be from 1 to {_LARGEST_PAGE}.", param="limit")
+    items = items if order == "asc" else items[::-1]
+    if after:
+        if after not in (ids := [item["id"] for item in items]):
+            raise InvalidRequest(f"The response has no input {quote(after)}.", param="after")
+        items = items[ids.index(after) + 1 :]
+    page = items[: int(limit)]
+    first, last = (page[0]["id"], page[-1]["id"]) if page else ("", "")
+    ends = {"first_id": first, "last_id": last, "has_more": len(page) < len(items)}
+    return {"object": "list", "data": page} | ends

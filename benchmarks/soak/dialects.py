@@ -39,6 +39,8 @@ def reply_of(api, response, stream):
     if stream and response.status == 200:
         for event in response.body.split(b"\n\n")[:-1]:
             if data := event.partition(b"data: ")[2]:
+                if reply.outcome and (api, data) == ("responses", b"[DONE]"):
+                    continue
                 if reply.outcome:
                     raise ValueError(f"an event followed the end: {bytes(data)}")
                 if data == b"[DONE]":

@@ -9,10 +9,13 @@ from infermux.api.dialects.tasks.embeddings import EMBED
 from infermux.api.dialects.tasks.rerank import RERANK
 from infermux.api.dialects.tasks.transcriptions import TRANSCRIBE
 from infermux.prompting.tool_syntaxes.deepseek import DeepSeek
+from infermux.prompting.tool_syntaxes.framed import Apriel, Granite3, Lfm2
 from infermux.prompting.tool_syntaxes.gemma import Gemma
 from infermux.prompting.tool_syntaxes.harmony import Harmony
 from infermux.prompting.tool_syntaxes.kimi import Kimi
 from infermux.prompting.tool_syntaxes.llama import Llama
+from infermux.prompting.tool_syntaxes.messages import Inkling, Muse
+from infermux.prompting.tool_syntaxes.minimax import MiniMaxM3
 from infermux.prompting.tool_syntaxes.mistral import Mistral
 from infermux.prompting.tool_syntaxes.tool_call_tag import Glm, Hermes, QwenXml
 from infermux.sdk import (
@@ -45,7 +48,10 @@ def infermux_dialects() -> list[Dialect]:
 @hookimpl
 def infermux_tool_syntaxes() -> list[type[ToolSyntax]]:
     """A template gets the first that it shows the signs of."""
-    return [Gemma, Harmony, DeepSeek, Kimi, Mistral, Glm, QwenXml, Hermes, Llama]
+    return [
+        *(Gemma, Harmony, DeepSeek, Kimi, Mistral, Glm, QwenXml, Hermes, Llama),
+        *(Lfm2, Granite3, Apriel, Muse, Inkling, MiniMaxM3),
+    ]
 
 
 @hookimpl

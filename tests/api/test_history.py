@@ -206,3 +206,16 @@ def test_the_clients_types_were_found():
 def test_any_block_anywhere(served, block, chance):
     for path, fields in chance.sample(list(histories(block)), 3):
         ok(post(served[0], path, **fields))
+
+
+def test_a_tools_rows_keep_their_ids(served):
+    rows = {
+        "role": "tool",
+        "tool_call_id": "a",
+        "content": [{"type": "row", "user_id": 9, "id": 77}],
+    }
+    assert "77" in seen(served, CHAT, messages=[*HELLO, rows])[1]
+
+
+def test_words_without_a_role_are_no_reference(served):
+    error_of(post(served[0], RESPONSES, input=[{"content": "Hello."}]), 400, "invalid_request")

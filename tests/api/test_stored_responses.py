@@ -8,6 +8,7 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from infermux.sdk import Finish, Usage
 from infermux.testing import wait_until
 from tests.api.support import HELLO, RESPONSES, bearer, ok, post
 from tests.support import error_of, scripted
@@ -97,3 +98,9 @@ def test_a_websocket_is_under_the_same_keys_and_limits_and_its_closing_stops_the
             socket.send(json.dumps({"type": "response.create", "input": "a"}))
             wait_until(lambda: engine.active)
         wait_until(lambda: not engine.active)
+
+
+def test_half_a_summary_is_an_error():
+    with scripted(["Half", Finish("length", Usage(3, 1))]) as (gateway, _):
+        reply = gateway.http.post(f"{RESPONSES}/compact", json={"input": "Hello."})
+    assert "summary" in error_of(reply, 400, "invalid_request")

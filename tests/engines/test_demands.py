@@ -46,3 +46,29 @@ def test_a_pattern_is_a_search(gateway):
     asked = 'Repeat this exactly: "7 days make a week, and twelve months make a year"'
     reply = gateway.chat(asked, temperature=0, response_format=wanted, max_tokens=8)
     assert re.match(r'\s*"\d[^"]', text_of(reply))
+
+
+def test_tools_for_a_template_that_has_none(gateway):
+    city = {
+        "type": "object",
+        "properties": {"city": {"$ref": "#/$defs/city"}},
+        "required": ["city"],
+    }
+    city |= {"$defs": {"city": {"enum": ["Paris"]}}, "additionalProperties": False}
+    tools = [{"type": "function", "function": {"name": "visit", "parameters": city}}]
+    reply = gateway.chat(
+        QUESTION, tools=tools, tool_choice="required", temperature=0, max_tokens=200
+    )
+    assert reply.status_code == 200, reply.text
+    message = reply.json()["choices"][0]["message"]
+    (call,) = message["tool_calls"]
+    assert call["function"]["name"] == "visit"
+    assert json.loads(call["function"]["arguments"]) == {"city": "Paris"}
+
+    def size(result):
+        answer = {"role": "tool", "tool_call_id": call["id"], "content": result}
+        messages = [{"role": "user", "content": QUESTION}, message, answer]
+        body = {"model": "m", "messages": messages, "tools": tools, "max_tokens": 1}
+        return gateway.http.post("/v1/chat/completions", json=body).json()["usage"]["prompt_tokens"]
+
+    assert size("Done" + " again" * 10) == size("Done") + 10

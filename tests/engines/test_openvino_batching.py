@@ -8,8 +8,8 @@ from tests.in_process import InProcessEngine
 from tests.support import QUESTION, error_of, text_of
 
 
-def as_format(schema):
-    return {"type": "json_schema", "json_schema": {"schema": schema}}
+def as_format(schema, strict=True):
+    return {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
 
 
 class TestGenAiBatching(InProcessEngine, EngineConformance):
@@ -39,6 +39,11 @@ class TestGenAiBatching(InProcessEngine, EngineConformance):
             refused = gateway.chat(response_format=wanted, stream=True)
             assert reason in error_of(refused, 400, "invalid_request")
             assert list(neighbour)[-1]["choices"][0]["finish_reason"] == "length"
+
+    def test_only_a_strict_schema_is_refused(self, gateway):
+        wanted = as_format({"type": "string", "pattern": "^a{2}$", "maxLength": 3}, strict=False)
+        reply = gateway.chat(response_format=wanted, temperature=0, max_tokens=12)
+        assert text_of(reply).strip() == '"aa"'
 
     def test_recovers_from_a_step_that_throws(self, gateway, monkeypatch):
         from infermux_plugins.openvino.schemas import SchemaChecker

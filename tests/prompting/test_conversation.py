@@ -8,6 +8,7 @@ import pytest
 from infermux.core.request import Tool
 from infermux.prompting.conversation import Conversation
 from infermux.prompting.conversation.clock import Clock
+from infermux.prompting.conversation.history import result_as_text
 from infermux.prompting.parsing import OutputParser
 from tests.prompting.support import (
     GEMMA,
@@ -50,7 +51,7 @@ def test_a_template_without_tools_gets_the_generic_prompt():
     assert '{"name": "read", "description": "Reads a file.", "parameters": {' in prompt
     assert prompt.endswith(
         '<|assistant|>Looking.\n<tool_call>\n{"name": "read", "arguments": {"path": "a.txt"}}\n'
-        "</tool_call><|end|><|user|><tool_response>\nContents.\n</tool_response><|end|><|assistant|>"
+        f"</tool_call><|end|><|user|>{result_as_text('Contents.', 'read')}<|end|><|assistant|>"
     )
 
 
@@ -71,7 +72,7 @@ def test_deepseek_v3_1_shows_calls_but_declares_no_tools():
     )
     prompt = render(template, exchange())
     assert "Reads a file." in prompt
-    assert "<tool_response>\nContents." not in prompt
+    assert result_as_text("Contents.", "read") not in prompt
 
 
 def test_content_as_parts():

@@ -81,7 +81,7 @@ def test_sample_json_is_text(family):
     sample = '{"name": "read", "parameters": {"path": "a.txt"}}'
     for text in (
         f"For example: {sample}",
-        f"```json\n{sample}\n```",
+        f"```json\n{sample}\n```\nThat is how it looks.",
         f"{sample} is how it looks.",
         '{"name": "Alice", "parameters": {}}',
         '{"name": "read"}',
@@ -233,7 +233,7 @@ def test_llama_writes_several_calls_in_a_row():
         ("hermes", '<tool_call>{"name": "read", "path": "a.txt"}</tool_call>'),
         ("hermes", HERMES.replace("a.txt", 'a"b')),
         ("hermes", HERMES.replace('"a.txt"', "NaN")),
-        ("qwen-xml", qwen("a").replace("</parameter>", "")),
+        ("qwen-xml", qwen("a").replace("</parameter>", "<parameter=count>1")),
         ("qwen-xml", "<function=unknown></function>"),
         ("glm", "<tool_call>read the file"),
         ("llama3", "<|python_tag|>print(1)"),

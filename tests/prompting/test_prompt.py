@@ -69,7 +69,7 @@ def test_markers_stay_text_in_tools_calls_results_and_kwargs(tokenizer):
     template = "{{ messages | tojson }}{{ note }}"
     tokens, text, _ = astuple(Prompter(tokenizer, template).prepare(request))
     assert IM_END not in tokens
-    assert spelled(tokenizer, tokens).count(marker) == text.count("< |im_end|>") == 8
+    assert spelled(tokenizer, tokens).count(marker) == text.count("< |im_end|>") == 9
 
 
 @pytest.mark.downloads

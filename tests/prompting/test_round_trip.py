@@ -57,6 +57,15 @@ GENERATIONS = {
     "moonshotai-Kimi-K2": ("<|tool_calls", "<|im_end|>"),
     "Kimi-K2-Thinking": ("<|tool_calls", "<|im_end|>"),
     "Kimi-K3": ("<|close|>response", "<|end_of_msg|>"),
+    "LFM2-8B-A1B": ("<|tool_call_start|>", "<|im_end|>"),
+    "ibm-granite-granite-3.3-2B-Instruct": ("<|tool_call|>", "<|end_of_text|>"),
+    "unsloth-Apriel-1.5": ("<tool_calls>", "<|end|>"),
+    "muse-glimmer": (" to=", "<|eot|>"),
+    "thinkingmachines-Inkling": ("<|message_model|>", "<|content_model_end_sampling|>"),
+    "MiniMax-M3": ("]<]minimax[>[<tool_call>", "[e~["),
+    "MiniMax-M2": ("<minimax:tool_call>", "[e~["),
+    "Cohere2MoE": ("<|START_ACTION|>", "<|END_OF_TURN_TOKEN|>"),
+    "upstage-Solar-Open-100B": ("<|tool_calls|>", ""),
     # It has no tools, so this is the generic prompt.
     "google-gemma-2-2b-it": ("<tool_call>", "<end_of_turn>"),
 }
@@ -64,9 +73,10 @@ ONE_CALL = {"meta-llama-Llama-3.1-8B-Instruct", GPT_OSS}
 # Strings that a syntax without escapes cannot tell from its own markup. See docs/tools.md.
 AMBIGUOUS = re.compile(
     r'<\|"\|>\s*[,}\])]'
-    r"|</parameter>\s*(<parameter=|</function>)"
+    r"|</parameter>\s*(<parameter[= ]|</function>|</tool_call>|</invoke>)"
+    r"|</atem:parameter>\s*</atem:invoke>|minimax\[>\[<"
     r"|</arg_value>\s*(<arg_key>|</tool_call>)"
-    rf"|{BAR}parameter>\s*</?{BAR}DSML{BAR}(parameter |invoke>)"
+    rf"|{BAR}parameter>\s*</?{BAR}DSML{BAR} ?(parameter |invoke>)"
     r"|argument<\|sep\|>\s*(<\|open\|>argument|<\|close\|>call)"
 )
 TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
@@ -82,11 +92,16 @@ def generated_calls(template):
     keys = st.sampled_from(["path", "old-text", "type", "name", "größe", "a b", "x.y", "_1"])
     numbers = st.integers() | st.floats(allow_nan=False, allow_infinity=False)
     leaves = strings | numbers | st.booleans() | st.none()
+    if template == "MiniMax-M3":
+        # It writes no nulls, and a nested value's type is known only from a schema.
+        leaves = numbers | st.booleans()
     values = st.recursive(
         leaves,
         lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3),
         max_leaves=4,
     )
+    if template == "MiniMax-M3":
+        values = values.filter(lambda value: not re.search(r".(\[]|{})", json.dumps(value)))
     names = st.sampled_from(["read", "get-weather", "mcp__git__log", "fs.list", "function"])
     call = st.tuples(names, st.dictionaries(keys, strings | values, max_size=3))
     most = 1 if template in ONE_CALL else 3
@@ -119,12 +134,12 @@ def exactly(calls):
 
 
 def test_every_family_has_a_generation_here():
-    assert {conversation(template).syntax.name for template in GENERATIONS} == set(SYNTAXES)
+    assert {conversation(template).syntax.name for template in GENERATIONS} == {*SYNTAXES, "learnt"}
 
 
 @pytest.mark.parametrize("template", GENERATIONS)
 def test_calls_come_back_at_any_chunking_and_never_in_part(template):
-    family = conversation(template).syntax.name
+    family = conversation(template).syntax
 
     @settings(max_examples=25, suppress_health_check=[HealthCheck.too_slow])
     @given(generated_calls(template), st.lists(st.integers(1, 12), min_size=1, max_size=5))
@@ -146,9 +161,10 @@ def test_calls_come_back_at_any_chunking_and_never_in_part(template):
 @pytest.mark.parametrize("template", GENERATIONS)
 @pytest.mark.parametrize("thinking", [False, True])
 def test_an_opening_leads_to_json_arguments(template, thinking):
-    family = conversation(template).syntax.name
+    family = conversation(template).syntax
     prompt = render(template, [USER], thinking=thinking)
-    said = "<|channel|>final<|message|>Well." if family == "gpt-oss" else "Well."
+    said = "<|channel|>final<|message|>Well." if family.name == "gpt-oss" else "Well."
+    said = "".join(getattr(family, "text_headers", ())[:1]) + said
     for after in ("", said):
         parser = OutputParser(family, [READ], prompt, templates()[template])
         opening = parser.opening("read", after)
@@ -164,7 +180,7 @@ def test_an_opening_leads_to_json_arguments(template, thinking):
 
 @pytest.mark.parametrize("template", sorted(GENERATIONS.keys() - ONE_CALL))
 def test_a_reply_cut_at_a_call_can_be_continued(template):
-    family = conversation(template).syntax.name
+    family = conversation(template).syntax
     calls = [("read", {"path": "a"}), ("read", {"path": "b"})]
     prompt, reply = written(template, calls, [READ])
     parser = OutputParser(family, [READ], prompt, templates()[template])
@@ -180,8 +196,9 @@ def test_a_reply_cut_at_a_call_can_be_continued(template):
 @pytest.mark.parametrize("template", GENERATIONS)
 def test_the_opening_is_in_the_generation_of_the_template(template):
     prompt, reply = written(template, [("read", {"path": "a"})], [READ])
-    family = conversation(template).syntax.name
+    family = conversation(template).syntax
     for source in (templates()[template], ""):
         opening = OutputParser(family, [READ], prompt, source).opening(None, "").strip()
         # gpt-oss writes its header in another order than its template does.
-        assert opening.removeprefix("<|channel|>commentary") in reply
+        opening = opening.removeprefix("<|channel|>commentary")
+        assert "".join(opening.split()) in "".join(reply.split())

@@ -23,6 +23,12 @@ FAMILY_OF = {
     "deepseek": "deepseek|llama-cpp-deepseek",
     "glm": "GLM|Spark|inclusionai|poolside",
     "kimi": "Kimi|moonshotai",
+    "lfm2": "LFM2",
+    "granite3": "ibm-granite-granite-3",
+    "apriel": "(unsloth-)?Apriel",
+    "muse": "muse",
+    "inkling": "thinkingmachines",
+    "minimax-m3": "MiniMax-M3",
 }
 # These are for speech or translation, or need variables of their own, and refuse any plain chat.
 NOT_CHAT = re.compile(r"-tts$|translategemma|firefunction")
@@ -122,9 +128,7 @@ def test_awkward_conversations_show_each_text_once_and_in_order(template):
             assert words(prompt) == words(messages), label
             assert not re.search("[\ud800-\udffe]", prompt), label
             assert prompt == render(template, messages, tools), label
-            assert not OutputParser(conversation(template).syntax.name, tools, prompt).in_call, (
-                label
-            )
+            assert not OutputParser(conversation(template).syntax, tools, prompt).in_call, label
 
 
 @pytest.mark.parametrize("template", CHAT)

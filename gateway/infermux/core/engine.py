@@ -102,6 +102,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     adapters: dict[str, str | None] = {}
     # How many replies it writes at once, if further requests wait inside it.
     parallel: int | None = None
+    # True if it would leave tools out of a prompt, so that the gateway must put them into words.
+    needs_tool_prompt: bool = False
 
 
 class Variant(Struct, frozen=True, kw_only=True):

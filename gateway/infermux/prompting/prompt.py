@@ -155,7 +155,8 @@ class Prompter:
         if request.prompt is not None or not self._conversation:
             return None
         tools = request.tools if request.tool_choice.mode != "none" else ()
-        return OutputParser(self._conversation.syntax, tools, prompt.text, self._template)
+        syntax, prefilled = self._conversation.syntax, bool(request.prefill)
+        return OutputParser(syntax, tools, prompt.text, self._template, prefilled=prefilled)
 
     def tokenize(self, task: Tokenize) -> Tokenized:
         vocabulary = self._tokenizer.vocabulary
@@ -270,7 +271,7 @@ def template_messages(messages: Iterable[Message], media: list[Media]) -> list[d
                     item["reasoning_content"] = item.get("reasoning_content", "") + part.text
                 case ToolUse():
                     called[part.id] = part.name
-                    function = {"name": part.name, "arguments": _arguments(part.arguments)}
+                    function = {"name": part.name, "arguments": parsed_arguments(part.arguments)}
                     call = {"id": part.id, "type": "function", "function": function}
                     item.setdefault("tool_calls", []).append(call)
                 case ToolResult():
@@ -299,7 +300,7 @@ def _text(parts: Iterable[object], media: list[Media]) -> str:
     return "".join(pieces)
 
 
-def _arguments(text: str) -> dict[str, Any]:
+def parsed_arguments(text: str) -> dict[str, Any]:
     """Templates need a mapping. A broken call in the history must not end the conversation."""
     try:
         arguments = msgspec.json.decode(text.strip() or "{}", type=dict[str, Any])

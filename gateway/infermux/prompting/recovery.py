@@ -14,7 +14,8 @@ from infermux.prompting.parsing.syntax import ToolSyntax
 async def recovered(
     events: AsyncGenerator[Event, None], syntax: type[ToolSyntax], request: Request
 ) -> AsyncGenerator[Event, None]:
-    parser = OutputParser(syntax, request.tools if request.tool_choice.mode != "none" else ())
+    tools = request.tools if request.tool_choice.mode != "none" else ()
+    parser = OutputParser(syntax, tools, prefilled=bool(request.prefill))
     called = False
     async with aclosing(events):
         async for event in events:

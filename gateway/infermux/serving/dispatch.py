@@ -1,5 +1,6 @@
 """One request's way to an engine: lease, run, and fall back."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
@@ -28,8 +29,10 @@ from infermux.core.operations import Task
 from infermux.core.record import Record
 from infermux.core.request import Modality, Request
 from infermux.fleet.fleet import Fleet
+from infermux.prompting.generic import tools_as_text
 from infermux.prompting.parsing.lookup import syntax_named
 from infermux.prompting.recovery import recovered
+from infermux.prompting.tool_syntaxes.tool_call_tag import Hermes
 from infermux.scheduling.state import Instance, Ticket
 from infermux.serving import media
 from infermux.serving.checks import checked_answer, checked_events
@@ -70,7 +73,12 @@ def generate(
                 blind = any(
                     isinstance(why, UnsupportedModality) for why in search.ruled_out.values()
                 )
-                if begun or not blind or kinds == lighter[-1]:
+                # One that could have seen it failed for another reason, which the client must hear.
+                sighted = any(
+                    entry.variant and asked.modalities() <= entry.variant.capabilities.modalities
+                    for entry in entries
+                )
+                if begun or sighted or not blind or kinds == lighter[-1]:
                     raise
 
     return events()
@@ -101,10 +109,19 @@ def _generate(
         )
         if request.infill:
             return filled_in(prepared, model, entry)
+        if request.prompt is None and variant.capabilities.needs_tool_prompt:
+            return with_tool_prompt(prepared, model)
         events = checked_events(model, prepared, record.engine)
         if variant.parser and request.prompt is None and getattr(model, "leaves_markup", False):
             return recovered(events, syntax_named(variant.parser, variant.tool_syntaxes), request)
         return events
+
+    async def with_tool_prompt(asked: Request, model: Model) -> AsyncGenerator[Event, None]:
+        prepared = await asyncio.to_thread(tools_as_text, asked)
+        events = checked_events(model, prepared, record.engine)
+        async with aclosing(recovered(events, Hermes, asked) if asked.tools else events) as read:
+            async for event in read:
+                yield event
 
     async def filled_in(
         asked: Request, model: Model, entry: CatalogEntry

@@ -97,9 +97,7 @@ class LlamaServerEngine(ServerEngine):
             operations |= {"generate", "transcribe"}
         elif "transcribe" in operations:
             raise InvalidModel("The model has no audio projector.", "Remove `task`.")
-        features: set[Feature] = set(get_args(Feature))
-        if "tool" not in (variant.chat_template or metadata.chat_template or ""):
-            features.remove("tools")
+        template = variant.chat_template or metadata.chat_template or ""
         refusals = {}
         if not _takes_placeholders(program):
             listed = await self._programs.devices(program, variant.env)
@@ -120,7 +118,8 @@ class LlamaServerEngine(ServerEngine):
         return Capabilities(
             operations=frozenset(operations),
             modalities=metadata.modalities,
-            features=frozenset(features),
+            features=frozenset(get_args(Feature)),
+            needs_tool_prompt="tools" not in template,
             context=metadata.context,
             memory=memory,
             offload=offload,

@@ -24,7 +24,7 @@ from infermux.sdk import (
     encoder_pixels,
     invalid_schema,
 )
-from infermux_plugins.openvino.schemas import SchemaChecker, for_xgrammar, mismatch
+from infermux_plugins.openvino.schemas import SchemaChecker, for_xgrammar, mismatch, without_ignored
 from infermux_plugins.openvino.support import takes_only_text
 from infermux_plugins.openvino.vision import image_counter
 
@@ -109,6 +109,7 @@ class Backend:
     def submit(self, job: Job) -> None:
         config = self._config(job)
         if job.schema is not None:
+            job.schema = job.schema if job.strict else without_ignored(job.schema)
             self._schemas.check(job.schema)
             config.structured_output_config = genai.StructuredOutputConfig(
                 json_schema=for_xgrammar(job.schema)

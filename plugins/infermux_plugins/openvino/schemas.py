@@ -4,6 +4,7 @@ OpenVINO compiles a schema with xgrammar inside a step, where a bad one fails ev
 batch. xgrammar also ignores some keywords without an error.
 """
 
+import copy
 import json
 import tempfile
 import threading
@@ -72,6 +73,16 @@ def for_xgrammar(schema: dict[str, Any]) -> str:
             for key in required:
                 part.setdefault("properties", {}).setdefault(key, extra)
     return json.dumps(schema, ensure_ascii=False)
+
+
+def without_ignored(schema: dict[str, Any]) -> dict[str, Any]:
+    schema = copy.deepcopy(schema)
+    for part in subschemas(schema):
+        while keyword := _ignored_keyword(part):
+            value = part.pop(keyword.split()[0])
+            if keyword.startswith("allOf"):
+                part["allOf"] = value[:1]
+    return schema
 
 
 def _ignored_keyword(schema: dict[str, Any]) -> str | None:

@@ -11,6 +11,7 @@ from infermux.sdk import (
     Capabilities,
     Duration,
     Engine,
+    EngineFailed,
     Event,
     Feature,
     InfermuxError,
@@ -84,11 +85,18 @@ class RemoteEngine(Engine):
     device_kinds = ()
     hosting = "remote"
 
+    def __init__(self) -> None:
+        super().__init__()
+        # The addresses and models that were found to be Ollama's.
+        self._ollamas: set[str] = set()
+
     async def inspect(self, variant: Variant) -> Capabilities:
         async with RemoteModel(variant) as server:
             card = await _find_model(server, variant)
             if shown := await ollama.shown_by(server, card):
+                self._ollamas.add(f"{server.base_url} {card['id']}")
                 return _of_ollama(shown, variant)
+            self._ollamas.discard(f"{server.base_url} {card['id']}")
         facts = dict(card)
         for nested in (card.get("meta"), card.get("dmr")):
             facts = (nested if isinstance(nested, dict) else {}) | facts
@@ -113,6 +121,9 @@ class RemoteEngine(Engine):
         async with RemoteModel(variant) as server:
             card = await _find_model(server, variant)
             server.model, server.shown = card["id"], await ollama.shown_by(server, card)
+            if not server.shown and f"{server.base_url} {card['id']}" in self._ollamas:
+                # Through its other API, it would cut a long prompt.
+                raise EngineFailed("Ollama did not describe the model.", "Try again.")
             server.context = placement.context
             yield server
 

@@ -152,7 +152,13 @@ def _body(server: Upstream, shown: Shown, request: Request) -> dict[str, Any]:
     if isinstance(request.prompt, tuple):
         raise InvalidRequest("Ollama takes no token ids.", "Send text.", param="prompt")
     options = msgspec.to_builtins(request.sampling)
-    options["repeat_penalty"] = options.pop("repetition_penalty", None)
+    if penalty := options.pop("repetition_penalty", None):
+        options["repeat_penalty"] = penalty
+    # It reads a sampler's settings only here, and ignores any other name.
+    given = request.extra.get("options")
+    options = (
+        request.extra | (given if isinstance(given, dict) else {}) | options | {"options": None}
+    )
     options |= {"num_predict": request.max_tokens, "stop": request.stop or None}
     options["num_ctx"] = min(server.context or shown.context, shown.longest)
     body = request.extra | {

@@ -222,7 +222,7 @@ def _with_cors(send: Send, origin: str, scope: Scope) -> Send:
     asked = header(scope, b"access-control-request-headers")
     added = [
         (b"access-control-allow-origin", origin.encode("latin-1")),
-        (b"access-control-allow-methods", b"GET, POST"),
+        (b"access-control-allow-methods", b"GET, POST, DELETE"),
         (b"access-control-allow-headers", asked.encode("latin-1")),
         (b"access-control-expose-headers", _EXPOSED),
         (b"access-control-max-age", b"600"),

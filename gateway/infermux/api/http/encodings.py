@@ -21,6 +21,9 @@ _ENCODINGS = ("gzip", "x-gzip", "deflate", "zstd")
 
 
 def decompressing(receive: Receive, encoding: str) -> Receive:
+    # Some clients name the character set here.
+    if encoding in ("", "identity", "none") or encoding.startswith("utf"):
+        return receive
     stream: Any = (
         zstd.ZstdDecompressor() if encoding == "zstd" else zlib.decompressobj(_GZIP_OR_ZLIB)
     )
@@ -31,6 +34,10 @@ def decompressing(receive: Receive, encoding: str) -> Receive:
         while not stream.eof and (piece := stream.decompress(data, _PIECE)):
             yield piece
             data = getattr(stream, "unconsumed_tail", b"")
+
+    def broken() -> InvalidRequest:
+        cause = f"The body is not one whole {encoding} stream."
+        return InvalidRequest(cause, "Correct its Content-Encoding.")
 
     async def plain() -> Any:
         nonlocal pieces, more, ended
@@ -45,12 +52,13 @@ def decompressing(receive: Receive, encoding: str) -> Receive:
                 more = False
             if ended := not more:
                 if not stream.eof or stream.unused_data:
-                    cause = f"The body is not one whole {encoding} stream."
-                    raise InvalidRequest(cause, "Correct its Content-Encoding.")
+                    raise broken()
                 return {"type": "http.request", "body": b"", "more_body": False}
             message: Any = await receive()
             if message["type"] != "http.request":
                 return message
+            if stream.eof and message.get("body"):
+                raise broken()
             pieces, more = opened(message.get("body", b"")), message.get("more_body", False)
         return await receive()
 

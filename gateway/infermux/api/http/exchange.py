@@ -52,8 +52,7 @@ class Exchange(ASGIResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send, limits = send, self._gateway.config.limits
         self._record.caller = caller_of(scope)
-        if (encoding := header(scope, b"content-encoding").strip().lower()) not in ("", "identity"):
-            receive = decompressing(receive, encoding)
+        receive = decompressing(receive, header(scope, b"content-encoding").strip().lower())
         with self._bodies.charging(receive, limits) as charged:
             await self._run(scope, charged, limits)
 

@@ -48,6 +48,8 @@ class _Session:
         # The last response's id, and the fields that go on from it. It need not have been stored.
         self._last: tuple[str, Json] | None = None
         self._gone = asyncio.Event()
+        # The bytes of the messages that are waiting.
+        self._held = 0
 
     async def serve(self, receive: Receive) -> None:
         await self._send({"type": "websocket.accept", "subprotocol": None, "headers": []})
@@ -56,10 +58,13 @@ class _Session:
         try:
             while (message := dict(await receive()))["type"] != "websocket.disconnect":
                 data: Any = message.get("bytes") or message.get("text")
-                if data and waiting.full():
-                    await self._fail(QueueFull(f"{_MOST_WAITING} messages are already waiting."))
+                data = data.encode() if isinstance(data, str) else data or b""
+                overfull = self._held and self._held + len(data) > self._gateway.config.limits.body
+                if data and (waiting.full() or overfull):
+                    await self._fail(QueueFull("Too much is already waiting on this WebSocket."))
                 elif data:
-                    waiting.put_nowait(data.encode() if isinstance(data, str) else data)
+                    self._held += len(data)
+                    waiting.put_nowait(data)
         finally:
             while not waiting.empty():
                 waiting.get_nowait()
@@ -69,8 +74,10 @@ class _Session:
 
     async def _work(self, waiting: "asyncio.Queue[bytes]") -> None:
         while data := await waiting.get():
+            self._held -= len(data)
             try:
-                await self._respond(parse_json(data, self._gateway.config.limits))
+                body = await asyncio.to_thread(parse_json, data, self._gateway.config.limits)
+                await self._respond(body)
             except InfermuxError as error:
                 await self._fail(error)
 

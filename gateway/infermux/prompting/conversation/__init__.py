@@ -5,7 +5,7 @@ from typing import Any
 
 from infermux.core.errors import InvalidRequest
 from infermux.prompting.conversation.clock import Clock
-from infermux.prompting.conversation.history import RESULT_TAGS
+from infermux.prompting.conversation.learning import learn_syntax
 from infermux.prompting.conversation.probes import learn
 from infermux.prompting.conversation.renderer import Renderer
 from infermux.prompting.conversation.switches import ThinkingSwitches
@@ -14,6 +14,8 @@ from infermux.prompting.parsing.lookup import Syntaxes, detect_syntax, syntax_na
 __all__ = ["Conversation"]
 # What a model is asked to write if its template shows no syntax.
 _GENERIC = "hermes"
+# Templates of many families put results in these.
+_RESULT_TAGS = frozenset({"<tool_response>", "</tool_response>"})
 
 
 class Conversation:
@@ -23,14 +25,19 @@ class Conversation:
         self, template_source: str, parser: str | None = None, among: Syntaxes = ()
     ) -> None:
         known = syntax_named(parser, among) if parser else detect_syntax(template_source, among)
-        self.syntax = known or syntax_named(_GENERIC, among)
-        syntax = self.syntax(template=template_source)
-        self._renderer = Renderer(template_source, syntax)
-        self._caps = learn(self._renderer, has_syntax=known is not None)
+        own = known or learn_syntax(template_source)
+        # What was learnt stands only if it reads back the calls that the template writes.
+        for found in own, None:
+            self.syntax = found or syntax_named(_GENERIC, among)
+            syntax = self.syntax(template=template_source)
+            self._renderer = Renderer(template_source, syntax)
+            self._caps = learn(self._renderer, has_syntax=found is not None)
+            if known or not found or (self._caps.writes_calls and self._caps.declares_tools):
+                break
         self._switches = ThinkingSwitches(template_source, self._probe)
         self._clock = Clock() if "strftime_now" in template_source else None
         self.native_tools = self._caps.declares_tools
-        self.markers = syntax.markers() | frozenset(RESULT_TAGS)
+        self.markers = syntax.markers() | _RESULT_TAGS
 
     def render(
         self,

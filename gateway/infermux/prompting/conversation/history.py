@@ -11,11 +11,13 @@ from infermux.prompting.conversation.capabilities import TemplateCapabilities
 from infermux.prompting.parsing.calls import call_id
 from infermux.prompting.parsing.syntax import ToolSyntax
 
-RESULT_TAGS = ("<tool_response>", "</tool_response>")
 # The only words that are put into anyone's mouth.
 _FIRST_TURN = "Begin."
 _AFTER_RESULT = "Understood."
 _NO_RESULT = "(no result)"
+# Given a result in tags, a small model repeats its call or echoes the tags.
+_RESULT = "The {tool} returned this result:\n{text}\n\n{advice}"
+_ADVICE = "Use the result to answer in a plain sentence. Call a tool only if more is needed."
 
 
 @dataclass
@@ -88,7 +90,7 @@ def _read(messages: Iterable[Mapping[str, Any]]) -> list[Turn]:
             continue
         settle(last=False)
         if role == "tool":
-            turns.append(_result_as_text(text))
+            turns.append(Turn("user", result_as_text(text), joins=True))
         elif role == "system" and len(turns) == 1 and turns[0].role == "system":
             turns[0].text = _paragraphs([turns[0].text, text])
         else:
@@ -114,15 +116,19 @@ def _mapping(arguments: Any) -> dict[str, Any]:
     return dict(value) if isinstance(value, Mapping) else {"arguments": arguments}
 
 
-def _result_as_text(text: str) -> Turn:
-    return Turn("user", f"\n{text}\n".join(RESULT_TAGS), joins=True)
+def result_as_text(text: str, name: str = "") -> str:
+    return _RESULT.format(tool=f"{name} tool".lstrip(), text=text, advice=_ADVICE)
 
 
 def _calls_as_text(turns: list[Turn], syntax: ToolSyntax) -> Iterator[Turn]:
     for turn in turns:
-        written = [syntax.write(call.name, call.arguments) for call in turn.calls]
-        yield replace(turn, text="\n".join(filter(None, [turn.text, *written])), calls=[])
-        yield from (_result_as_text(call.result) for call in turn.calls if call.result is not None)
+        written = syntax.write_all([(call.name, call.arguments) for call in turn.calls])
+        yield replace(turn, text="\n".join(filter(None, [turn.text, written])), calls=[])
+        for call in turn.calls:
+            if call.result is not None and syntax.calls_in_text:
+                yield Turn("tool", call.result)
+            elif call.result is not None:
+                yield Turn("user", result_as_text(call.result, call.name), joins=True)
 
 
 def _merge(turns: list[Turn], caps: TemplateCapabilities) -> Iterator[Turn]:

@@ -102,7 +102,7 @@ class _Prober:
         self._set(declares_tools=_NAME in declaration)
         self._learn_calls()
         taught = any(opener in declaration for opener in self._syntax.openers)
-        if not (self.caps.writes_calls or taught):
+        if not (self.caps.writes_calls or taught or self._syntax.calls_in_text):
             self._set(declares_tools=False)
         if self.caps.declares_tools:
             self._learn_schemas()
@@ -145,7 +145,7 @@ class _Prober:
             start = call_start(text[:named], self._syntax)
             if start < 0:
                 start = text.rfind("{", 0, named)
-            openers.add(text[start:named])
+            openers.add(re.sub(r"\d", "", text[start:named]))
             if not self._is_call(text[start : text.find(f"qztool{number}")], number):
                 return 0
         return len(text) if len(openers) == 1 else 0

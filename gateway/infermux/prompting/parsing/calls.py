@@ -17,8 +17,17 @@ from infermux.prompting.parsing.values import (
 )
 
 NAME = re.compile(r"[\w.:/@$#+-]*")
+_CLOSERS = re.compile(r"(?:\s*</[^<>]+>)*\s*")
 _ARGUMENTS = ("arguments", "parameters")
 _FIELDS = frozenset({"name", *_ARGUMENTS, "id", "type", "function"})
+
+
+def spellings(tag: str) -> tuple[str, ...]:
+    """A closing tag, and the ways in which models miswrite it."""
+    if not (tag.startswith("</") and tag.endswith(">")):
+        return (tag,)
+    forms = ("</{}>", "</ {}>", "</{} >", "</ {} >", "< /{}>", "</{}/>", "<{}/>", "<{} />")
+    return tuple(form.format(tag[2:-1]) for form in forms)
 
 
 def read_name(s: Scanner) -> Read[str]:
@@ -112,6 +121,10 @@ class Tagged:
     end: str
     # Whether a line break on each side belongs to the tags.
     padded: bool = False
+    # Whether a string may be wrapped as XML's character data.
+    cdata: bool = False
+    # The tag that closes the call.
+    call_end: str = ""
 
     def read(self, s: Scanner, schema: Schema, finish: Callable[[], Read[bool]]) -> Read[str]:
         """The arguments, up to and including the end of the call, which `finish` reads."""
@@ -126,6 +139,8 @@ class Tagged:
             text, header = yield from self._value(s, finish)
             if self.padded:
                 text = text.removeprefix("\n").removesuffix("\n")
+            if self.cdata and text.startswith("<![CDATA[") and text.endswith("]]>"):
+                text, is_string = text[len("<![CDATA[") : -len("]]>")], True
             value = encode_unquoted(text, schema.member(key), is_string)
             if members.setdefault(key, value) != value:
                 raise Malformed
@@ -136,16 +151,21 @@ class Tagged:
     ) -> Read[tuple[str, Header | None]]:
         """A closing tag ends the value only before another parameter or the end of the call."""
         start = s.offset
-        while (yield from s.until(self.end)):
-            end = s.offset - len(self.end)
+        while closer := (yield from s.until(*spellings(self.end))):
+            end = s.offset - len(closer)
             if (yield from s.accept(self.start)):
                 try:
                     header = yield from self.header(s)
                 except Malformed:
                     continue
                 return s.since(start, end), header
-            if (yield from finish()):
+            if (yield from s.exhausted()) or (yield from finish()):
                 return s.since(start, end), None
+        # The reply has ended, so if it closes the call, the last value can only end there.
+        text, found, rest = s.since(start).rpartition(self.call_end or self.end)
+        marked = any(tag in text for tag in (self.start, found, *spellings(self.end)))
+        if found and not marked and _CLOSERS.fullmatch(rest):
+            return text, None
         raise Malformed
 
 

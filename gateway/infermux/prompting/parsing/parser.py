@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from infermux.core.events import Event
 from infermux.core.request import Tool
+from infermux.prompting.parsing.calls import NAME
 from infermux.prompting.parsing.lookup import syntax_named
 from infermux.prompting.parsing.reply import Reply
 from infermux.prompting.parsing.scanner import Scanner
@@ -15,7 +16,7 @@ class OutputParser:
 
     `family` is a tool syntax, or its name. Feed it the model's text with special tokens spelled
     out. `prompt` shows whether a thought or a call is open already. `template` matters only to
-    `opening`, where it settles the generation.
+    `opening`, where it settles the generation. `prefilled` says that the reply began in the prompt.
     """
 
     def __init__(
@@ -24,9 +25,13 @@ class OutputParser:
         tools: Iterable[Tool] = (),
         prompt: str = "",
         template: str = "",
+        *,
+        prefilled: bool = False,
     ) -> None:
         syntax = family if isinstance(family, type) else syntax_named(family)
         self._syntax = syntax(tools, prompt, template)
+        if prefilled:
+            self._syntax.unmarked = ()
         self._reply, self._scanner = _resume(self._syntax)
         self._finished = False
 
@@ -88,9 +93,9 @@ class OutputParser:
             return False
         markup = self._scanner.since(self._reply.call_start)
         # Until it names a tool, a reply that only begins with a bracket is an answer.
-        return not markup.startswith(self._syntax.bare) or any(
-            name in markup for name in self._syntax.tools
-        )
+        bare = markup.startswith((*self._syntax.bare, *self._syntax.unmarked))
+        marked = markup.startswith(self._syntax.openers) or not bare
+        return marked or not self._syntax.tools.keys().isdisjoint(NAME.findall(markup))
 
     def _drain(self) -> list[Event]:
         events, self._reply.events = self._reply.events, []

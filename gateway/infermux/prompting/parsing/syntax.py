@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from infermux.core.request import Tool
 from infermux.prompting.parsing.arguments import Schema
+from infermux.prompting.parsing.calls import read_envelopes, spellings
 from infermux.prompting.parsing.reply import Flow, ParsedCall, Reply, Thought
 from infermux.prompting.parsing.scanner import Malformed, Read, Scanner
 
@@ -25,6 +26,8 @@ class ToolSyntax:
     signs: tuple[tuple[str, ...], ...] = ()
     # True if a call's id holds its tool's name and a count, as in "functions.read:0".
     counts_calls = False
+    # True if its templates may leave calls to a message's text, yet show tools and their results.
+    calls_in_text = False
     thoughts: ClassVar[Mapping[str, str]] = {"<think>": "</think>"}
     # A plain tag is a thought only at the start of a reply. Later, the model is talking about it.
     thinks_anywhere = False
@@ -34,6 +37,8 @@ class ToolSyntax:
     openers: tuple[str, ...] = ()
     # Ordinary text that may begin a call, at the start of a reply.
     bare: tuple[str, ...] = ()
+    # What a reply may begin with, if all of it is a call in JSON.
+    unmarked: tuple[str, ...] = ("{", "[", "```")
     # Markers that close a group of calls.
     trailers: tuple[str, ...] = ()
     # Markers that carry nothing, wherever they stand.
@@ -74,6 +79,9 @@ class ToolSyntax:
     def write(self, name: str, arguments: Mapping[str, Any]) -> str:
         return self.opening(name, "") + json.dumps(arguments, ensure_ascii=False) + self.closing()
 
+    def write_all(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
+        return "\n".join(self.write(*call) for call in calls)
+
     def markers(self) -> frozenset[str]:
         thoughts = (*self.thoughts, *self.thoughts.values())
         return frozenset(
@@ -85,11 +93,21 @@ class ToolSyntax:
         return re.search(pattern, self._template or self.prompt) is not None
 
     def schema(self, name: str) -> Schema:
-        return Schema(self.tools.get(name))
+        return Schema(self.tools.get(self.tool_named(name)))
+
+    def tool_named(self, name: str) -> str:
+        """Models put a namespace before a name, as in "functions.read"."""
+        fits = [tool for tool in self.tools if name.endswith((f".{tool}", f":{tool}"))]
+        return fits[0] if len(fits) == 1 and name not in self.tools else name
+
+    def resolved(self, calls: list[ParsedCall]) -> list[ParsedCall]:
+        return [call._replace(name=self.tool_named(call.name)) for call in calls]
 
     def turn_so_far(self) -> str:
         """The end of the prompt that may be the start of the reply."""
         tail, markers = self.prompt[-_TAIL:], self.markers()
+        for end in self.ends:
+            tail = tail.rpartition(end)[2]
         for tag in reversed(list(_TAG.finditer(tail))):
             if tag[0] in self.stops or not any(tag[0] in marker for marker in markers):
                 tail = tail[tag.end() :]
@@ -109,9 +127,28 @@ class ToolSyntax:
             yield from s.run(_NEWLINES)
         else:
             reply.answer.write(blank)
-        if self.tools and (opener := (yield from s.take(*self.bare))):
+        if self.tools and (opener := (yield from self._bare_opener(s))):
             yield from self._calls(s, reply, reply.answer, opener)
         yield from self._prose(s, reply, reply.answer)
+
+    def _bare_opener(self, s: Scanner) -> Read[str]:
+        if opener := (yield from s.take(*self.bare)):
+            return opener
+        marked = yield from s.peek(*self.openers, *self.thoughts, *self.noise, *self.ends)
+        # Before the offset 0 is the prompt, which may end with the start of an answer.
+        return "" if marked or s.offset < 0 else (yield from s.take(*self.unmarked))
+
+    def _read_unmarked(self, s: Scanner, first: str) -> Read[list[ParsedCall]]:
+        if fenced := first == "```":
+            yield from s.take("json")
+            first = yield from s.expect("{", "[")
+        calls = yield from read_envelopes(s, first, self.tools)
+        if fenced:
+            yield from s.accept("```")
+        yield from s.space()
+        if not (yield from self.over(s)):
+            raise Malformed
+        return calls
 
     def _prose(self, s: Scanner, reply: Reply, flow: Flow) -> Read[None]:
         markers = [*self.stops, *self.ends]
@@ -131,7 +168,8 @@ class ToolSyntax:
                     flow.keep(marker)
             elif marker not in self.noise:
                 blank = yield from s.space()
-                if not (yield from self.over(s)):
+                follows = (*self.noise, *(self.openers if self.tools else ()))
+                if not ((yield from self.over(s)) or (yield from s.peek(*follows))):
                     flow.write(marker + blank)
 
     def _calls(self, s: Scanner, reply: Reply, flow: Flow, opener: str) -> Read[None]:
@@ -139,7 +177,8 @@ class ToolSyntax:
         if flow is reply.answer:
             reply.call_start = start
         try:
-            calls = yield from self.read_calls(s, opener)
+            read = self.read_calls if opener in (*self.openers, *self.bare) else self._read_unmarked
+            calls = self.resolved((yield from read(s, opener)))
         except Malformed:
             flow.write(s.since(start))
         else:
@@ -172,7 +211,7 @@ class ToolSyntax:
     def close(self, s: Scanner, *closers: str) -> Read[bool]:
         """Read a call's last marker, which models leave out before another call or the end."""
         return bool(
-            (yield from s.accept(*closers))
+            (yield from s.accept(*(form for closer in closers for form in spellings(closer))))
             or (yield from s.peek(*self.openers))
             or (yield from self.over(s))
         )

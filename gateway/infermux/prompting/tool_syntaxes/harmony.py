@@ -46,9 +46,8 @@ class Harmony(ToolSyntax):
                     raise Malformed
                 arguments = yield from read_object(s)
                 yield from self.require_close(s, _END, *self.stops)
-                reply.add_calls(
-                    [ParsedCall(header["to="].removeprefix("functions."), arguments)], start
-                )
+                call = ParsedCall(header["to="].removeprefix("functions."), arguments)
+                reply.add_calls(self.resolved([call]), start)
                 return ""
         except Malformed:
             header = {}

@@ -9,6 +9,7 @@ from infermux.prompting.parsing.calls import (
     read_envelopes,
     read_name,
     read_object,
+    spellings,
 )
 from infermux.prompting.parsing.reply import ParsedCall
 from infermux.prompting.parsing.scanner import Malformed, Read, Scanner
@@ -33,8 +34,8 @@ def _glm_header(s: Scanner) -> Read[Header]:
     return key, None
 
 
-_QWEN = Tagged("<parameter=", _qwen_header, "</parameter>", padded=True)
-_GLM = Tagged("<arg_key>", _glm_header, "</arg_value>")
+_QWEN = Tagged("<parameter=", _qwen_header, "</parameter>", padded=True, call_end="</function>")
+_GLM = Tagged("<arg_key>", _glm_header, "</arg_value>", call_end=CLOSE)
 
 
 class Hermes(ToolSyntax):
@@ -58,8 +59,8 @@ class Hermes(ToolSyntax):
 
     def _function(self, s: Scanner, name: str, wrapped: bool = True) -> Read[ParsedCall]:
         def finish() -> Read[bool]:
-            if not (yield from s.take("</function>")):
-                return False
+            if not (yield from s.take(*spellings("</function>"))):
+                return bool((yield from s.take(*spellings(CLOSE))))
             return (yield from self.close(s, CLOSE)) or not wrapped
 
         yield from s.expect(">")
@@ -67,7 +68,7 @@ class Hermes(ToolSyntax):
         if not (yield from s.peek("{")):
             return ParsedCall(name, (yield from _QWEN.read(s, self.schema(name), finish)))
         arguments = yield from read_object(s)
-        yield from s.accept("</function>")
+        yield from s.accept(*spellings("</function>"))
         yield from self.require_close(s, CLOSE)
         return ParsedCall(name, arguments)
 
@@ -113,7 +114,7 @@ class Glm(Hermes):
 
     def read_calls(self, s: Scanner, opener: str) -> Read[list[ParsedCall]]:
         def finish() -> Read[bool]:
-            return bool((yield from s.take(CLOSE)))
+            return bool((yield from s.take(*spellings(CLOSE))))
 
         yield from s.space()
         if (yield from s.peek("{")):

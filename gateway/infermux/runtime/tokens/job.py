@@ -39,6 +39,7 @@ class Job:
         adapter: str | None = None,
         priority: Priority = "normal",
         ignore_eos: bool = False,
+        strict: bool = True,
     ) -> None:
         # Negative ones are those that the backend gave for an image or a sound.
         self.tokens = tokens
@@ -51,6 +52,8 @@ class Job:
         self.logit_bias = logit_bias or {}
         self.logprobs = logprobs
         self.schema = schema
+        # If false, a keyword that the engine cannot enforce is to be left out, and not refused.
+        self.strict = strict
         # Gives the lengths of the prefixes that other prompts will share. It blocks.
         self.branch_points = branch_points
         self.adapter = adapter

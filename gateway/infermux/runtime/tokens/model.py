@@ -147,6 +147,7 @@ class _TokenModel(Model):
                 adapter=request.adapter,
                 priority=request.priority,
                 ignore_eos=bool(barred),
+                strict=any(one and one.strict for one in (request.response_format, *request.tools)),
             )
             jobs.append(job)
             with self._owning(job):

@@ -69,7 +69,7 @@ def decode_chat(raw: dict[str, Any], limits: Limits, record: Record) -> Generate
         tools=tools,
         tool_choice=choice,
         max_tokens=output_cap(body.max_completion_tokens)
-        or output_cap(body.max_tokens or body.n_predict),
+        or output_cap(body.max_tokens or _n_predict(body)),
         logprobs=(body.top_logprobs or 0) if body.logprobs or body.top_logprobs else None,
         thinking=next(iter(switches.values()), switch(body.enable_thinking)),
         reasoning_effort=body.reasoning_effort,
@@ -94,7 +94,7 @@ def decode_completion(raw: dict[str, Any], limits: Limits, record: Record) -> Ge
             detail = " with `logprobs` or token ids" if name == "echo" else ""
             raise InvalidRequest(f"`{name}` is not supported{detail}.", "Leave it out.", param=name)
     common = _common(body, raw)
-    asked_for = body.n_predict if body.max_tokens is None else body.max_tokens
+    asked_for = _n_predict(body) if body.max_tokens is None else body.max_tokens
     cap = COMPLETION_TOKENS if asked_for is None else output_cap(asked_for)
     requests = tuple(
         Request(**common, **prompted(prompt, body.suffix), max_tokens=cap, logprobs=body.logprobs)
@@ -103,6 +103,11 @@ def decode_completion(raw: dict[str, Any], limits: Limits, record: Record) -> Ge
     writer = TextWriter(record, n * len(prompts), _wants_usage(body), body.logprobs is not None)
     writer.echoes = [echo for echo in echoes for _ in range(n)]
     return GenerateCall(requests, n, bool(body.stream), writer)
+
+
+def _n_predict(body: wire.GenerationBody) -> int | None:
+    """To llama-server, -2 means until the window is full."""
+    return body.n_predict and max(body.n_predict, -1)
 
 
 def _common(body: wire.GenerationBody, raw: dict[str, Any]) -> dict[str, Any]:
@@ -119,6 +124,7 @@ def _common(body: wire.GenerationBody, raw: dict[str, Any]) -> dict[str, Any]:
     schema, wanted = body.json_schema or body.guided_json, extra.get("structured_outputs")
     if isinstance(wanted, dict) and wanted.keys() == {"json"} and isinstance(wanted["json"], dict):
         schema = extra.pop("structured_outputs")["json"]
+    schema = {"type": "object"} if body.json_schema == {} else schema
     sampling = sampling_of(body)
     if body.repeat_penalty:
         sampling = sampling.over(Sampling(repetition_penalty=body.repeat_penalty))

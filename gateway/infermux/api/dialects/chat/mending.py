@@ -1,6 +1,9 @@
 """Other clients' spellings of a chat, and whatever in its history has no shape that we know."""
 
+import contextlib
 from typing import Any
+
+import msgspec
 
 from infermux.api.dialects.chat import wire
 from infermux.api.dialects.history import Json, as_text, file_text, is_a, note, payload, type_of
@@ -16,6 +19,9 @@ def mended(raw: Json, record: Record) -> Json:
         choice = choice["type"]
     if isinstance(choice, str):
         found["tool_choice"] = _CHOICES.get(choice.lower(), choice.lower())
+    if isinstance(schema := raw.get("guided_json"), str):
+        with contextlib.suppress(ValueError, RecursionError):
+            found["guided_json"] = msgspec.json.decode(schema)
     if isinstance(given := raw.get("messages"), list) and all(isinstance(m, dict) for m in given):
         roles = [_ROLES.get(role := str(m.get("role")).lower(), role) for m in given]
         # What a user has just attached is a demand, and is refused if it cannot be read.
@@ -29,8 +35,12 @@ def mended(raw: Json, record: Record) -> Json:
 
 def _message(message: Json, record: Record | None) -> Json:
     content = message.get("content")
-    if isinstance(content, list) and any(isinstance(p, str) or type_of(p) for p in content):
-        message["content"] = [_part(part, record) for part in content]
+    listed = content if isinstance(content, list) else []
+    # A tool's rows may have a `type` of their own, and their ids matter.
+    rows = message["role"] == "tool" and any(isinstance(p, dict) and "id" in p for p in listed)
+    rows = rows and not any(is_a(wire.ContentPart, part) for part in listed)
+    if not rows and any(isinstance(p, str) or type_of(p) for p in listed):
+        message["content"] = [_part(part, record) for part in listed]
     elif type_of(content) in ("text", "image_url"):
         message["content"] = [_part(content, record)]
     elif content and record:

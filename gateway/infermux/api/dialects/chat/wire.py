@@ -120,8 +120,8 @@ class GenerationBody(Sampling, frozen=True, kw_only=True):
     logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     response_format: ResponseFormat | None = None
     # llama-server's and vLLM's names for what OpenAI has too.
-    n_predict: OutputCap | None = None
-    repeat_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    n_predict: Annotated[int, Meta(ge=-2)] | None = None
+    repeat_penalty: Annotated[float, Meta(ge=0, le=100)] | None = None
     json_schema: dict[str, Any] | None = None
     guided_json: dict[str, Any] | None = None
 

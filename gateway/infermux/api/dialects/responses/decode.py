@@ -135,7 +135,8 @@ def _whole_input(
     check_length([*items, *given], limits, "input")
     referred = set()
     for item in given:
-        kind = str(item.get("type") or ("message" if "role" in item else "item_reference"))
+        said = "role" in item or "content" in item
+        kind = str(item.get("type") or ("message" if said else "item_reference"))
         if kind == "item_reference":
             # A few bytes must not stand for a large item many times over.
             if (name := str(item.get("id"))) in referred:

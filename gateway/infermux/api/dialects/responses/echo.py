@@ -23,6 +23,9 @@ def echoed(raw: Json, body: ResponsesBody) -> Json:
     given = {key: value for key in _SETTINGS if (value := getattr(body, key)) is not None}
     tools = [_FUNCTION | t if t["type"] == "function" else t for t in raw.get("tools") or ()]
     text = raw.get("text") or {}
+    wanted = text.get("format") or {"type": "text"}
+    if "schema" in wanted:
+        wanted = {"name": "reply", "description": None, "strict": False} | wanted
     return {
         **_SETTINGS,
         **given,
@@ -30,6 +33,6 @@ def echoed(raw: Json, body: ResponsesBody) -> Json:
         **_FIXED,
         "tools": tools,
         "tool_choice": raw.get("tool_choice") or "auto",
-        "text": text | {"format": text.get("format") or {"type": "text"}},
+        "text": text | {"format": wanted},
         "reasoning": dict.fromkeys(("effort", "summary")) | (raw.get("reasoning") or {}),
     }

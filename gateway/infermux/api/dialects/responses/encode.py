@@ -191,9 +191,11 @@ class CompactionWriter(ResponsesWriter):
             self._pieces.append(event.text)
         if not isinstance(event, Finish):
             return b""
-        if not (summary := "".join(self._pieces).strip()):
-            raise InvalidRequest("The model wrote no summary.", "Leave it more room in the window.")
-        self._incomplete = _INCOMPLETE.get(event.reason)
+        if event.reason in _INCOMPLETE or not (summary := "".join(self._pieces).strip()):
+            raise InvalidRequest(
+                "The model did not finish a summary.",
+                "Leave it more room in the window, and in `max_output_tokens`.",
+            )
         item = self._item("cmp", "compaction") | {"encrypted_content": sealed(summary)}
         return self._added(item) + self._done(item)
 

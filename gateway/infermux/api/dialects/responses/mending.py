@@ -36,15 +36,17 @@ def _item(item: Json, record: Record, *, demand: bool) -> Iterator[Json]:
         output = item["output"] if "output" in item else payload(item)
         yield _result(call_id, _content(output, record))
     elif kind.endswith("_call") or kind == "program":
-        arguments = item.get("arguments") or payload(item, "name", "execution", *_RESULTS)
+        if (arguments := item.get("arguments")) is None:
+            arguments = payload(item, "name", "namespace", "execution", *_RESULTS)
         name = as_text(item.get("name") or kind.removesuffix("_call"))
         yield {
             "type": "function_call",
             "call_id": call_id,
             "name": name,
             "arguments": as_text(arguments),
+            "namespace": as_text(item["namespace"]) if item.get("namespace") else None,
         }
-        if "call_id" not in item and kind != "tool_search_call":
+        if "call_id" not in item and kind not in ("tool_search_call", "function_call"):
             said = payload({key: item[key] for key in _RESULTS if key in item})
             yield _result(
                 call_id, as_text(said) if said else note({"type": f"{kind}_result"}, record)

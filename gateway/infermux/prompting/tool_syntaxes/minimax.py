@@ -1,0 +1,89 @@
+"""MiniMax M3: arguments are elements, nested to any depth, with a token before every tag."""
+
+import re
+from collections.abc import Mapping
+from typing import ClassVar
+
+from infermux.prompting.parsing.arguments import Schema, encode_unquoted, join
+from infermux.prompting.parsing.calls import read_name, read_object
+from infermux.prompting.parsing.reply import ParsedCall
+from infermux.prompting.parsing.scanner import Malformed, Read, Scanner
+from infermux.prompting.parsing.syntax import ToolSyntax
+from infermux.prompting.parsing.values import DEEPEST
+
+_TOKEN = "]<]minimax[>["
+_CALLS, _CALLS_END = f"{_TOKEN}<tool_call>", f"{_TOKEN}</tool_call>"
+_INVOKE, _INVOKE_END = f'{_TOKEN}<invoke name="', f"{_TOKEN}</invoke>"
+_TAG = re.compile(r"[^<>\n]*")
+
+
+class MiniMaxM3(ToolSyntax):
+    name = "minimax-m3"
+    signs = ((re.escape(_TOKEN),),)
+    thoughts: ClassVar[Mapping[str, str]] = {"<mm:think>": "</mm:think>"}
+    thought_end = "</mm:think>"
+    openers = (_CALLS, _INVOKE)
+    trailers = (_CALLS_END,)
+    inner = (_TOKEN,)
+    ends = ("[e~[",)
+
+    def read_calls(self, s: Scanner, opener: str) -> Read[list[ParsedCall]]:
+        if opener == _CALLS:
+            yield from s.expect(_INVOKE)
+        name = yield from read_name(s)
+        yield from s.expect('">')
+        yield from s.space()
+        if (yield from s.peek("{")):
+            arguments = yield from read_object(s)
+            yield from self.require_close(s, _INVOKE_END)
+        else:
+            _, children = yield from _content(s, "invoke", self.schema(name), 0)
+            arguments = _object(children)
+        return [ParsedCall(name, arguments)]
+
+    def opening(self, name: str | None, after: str) -> str:
+        lead = "" if after.rstrip().endswith(_INVOKE_END) else f"{_CALLS}\n"
+        return lead + _INVOKE + (f'{name}">' if name else "")
+
+    def closing(self) -> str:
+        return f"{_INVOKE_END}\n{_CALLS_END}"
+
+
+def _content(
+    s: Scanner, tag: str, schema: Schema, depth: int
+) -> Read[tuple[str, list[tuple[str, str]]]]:
+    """An element's text, and its children's names and JSON, through its closing tag."""
+    children: list[tuple[str, str]] = []
+    while depth < DEEPEST:
+        start = s.offset
+        if not (yield from s.until(f"{_TOKEN}<")):
+            break
+        text = s.since(start, s.offset - len(_TOKEN) - 1)
+        name = yield from s.run(_TAG)
+        yield from s.expect(">")
+        closes = name == f"/{tag}"
+        if text.strip() and (children or not closes or not depth):
+            break
+        if closes:
+            return text, children
+        if name.startswith("/"):
+            break
+        listed = name == "item" and "array" in schema.types()
+        inner = schema.item() if listed else schema.member(name)
+        children.append((name, _value(*(yield from _content(s, name, inner, depth + 1)), inner)))
+    raise Malformed
+
+
+def _value(text: str, children: list[tuple[str, str]], schema: Schema) -> str:
+    types = schema.types()
+    if not children and (text.strip() or "string" in types or not {"array", "object"} & {*types}):
+        return encode_unquoted(text, schema)
+    if all(name == "item" for name, _ in children) and ("array" in types or "object" not in types):
+        return f"[{', '.join(value for _, value in children)}]"
+    return _object(children)
+
+
+def _object(children: list[tuple[str, str]]) -> str:
+    if len(members := dict(children)) < len(set(children)):
+        raise Malformed
+    return join(members)

@@ -41,6 +41,8 @@ def peft_adapter(folder, seed):
         for half, values in (("A", a), ("B", b))
     }
     save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": ["o_proj"]}
+    config = {"peft_type": "LORA", "r": RANK, "target_modules": ["o_proj"]}
+    # Strong enough to show above the rounding of bfloat16.
+    config["lora_alpha"] = 16 * RANK
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return str(folder)

@@ -38,8 +38,11 @@ class TestVllm(OfficialClient, EngineConformance):
 
 
 def test_an_adapter_changes_only_its_own_name(tmp_path):
+    # It fills a block of the cache, and leaves the model unsure of the next word.
+    prompt = "1, 2, 3, " * 15 + "\n\nMy favourite thing in the world is"
+
     def first(name):
-        body = {"model": name, "prompt": "1, 2, 3, " * 50, "max_tokens": 1, "logprobs": 0}
+        body = {"model": name, "prompt": prompt, "max_tokens": 1, "logprobs": 0}
         reply = gateway.http.post("/v1/completions", json=body | {"temperature": 0})
         return reply.raise_for_status().json()["choices"][0]["logprobs"]["token_logprobs"][0]
 

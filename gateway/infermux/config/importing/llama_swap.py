@@ -1,5 +1,6 @@
 """llama-swap's config. Each of its models keeps its own command, on the `command` engine."""
 
+import itertools
 import os
 import re
 import shlex
@@ -256,8 +257,7 @@ def _after(command: list[str], *flags: str) -> str:
     words = [
         part for word in command for part in (word.split("=", 1) if word[:2] == "--" else [word])
     ]
-    pairs = zip(words, words[1:], strict=False)  # noqa: RUF007
-    return ([value for flag, value in pairs if flag in flags] or [""])[-1]
+    return ([value for flag, value in itertools.pairwise(words) if flag in flags] or [""])[-1]
 
 
 def _window(command: list[str]) -> int | None:

@@ -49,7 +49,8 @@ class _Learner:
     def syntax(self, cdata: bool) -> type[ToolSyntax]:
         before_answer, after_answer = self._turn(content="qzanswer").split("qzanswer")
         thoughts, thought_end = self._thoughts()
-        before, body, after = _split(self._turn(_NAMES[0]), _NAMES[0], cdata)
+        one_call = self._turn(_NAMES[0])
+        before, body, after = _split(one_call, _NAMES[0], cdata)
 
         def unthinking(markup: str) -> str:
             return markup.rpartition(thought_end.strip())[2]
@@ -73,7 +74,7 @@ class _Learner:
             "answer_start": answer_start,
             "openers": (_opener(first, ends),),
             "noise": tuple(marker for marker in noise if marker not in (*thoughts.values(), *ends)),
-            "inner": tuple(_TAG.findall(markup + self._turn(_NAMES[0])[len(before) :])),
+            "inner": tuple(_TAG.findall(markup + one_call[len(before) :])),
             "ends": tuple(end for end in ends if end not in thoughts and end not in frame.last),
         }
         return type("Learnt", (Framed,), fields)

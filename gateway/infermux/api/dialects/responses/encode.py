@@ -182,7 +182,8 @@ class CompactionWriter(ResponsesWriter):
         response = super().whole(events)
         if self.kept is None:
             return response
-        own = {key: self._ended()[key] for key in ("id", "created_at", "usage")}
+        ended = self._ended()
+        own = {key: ended[key] for key in ("id", "created_at", "usage")}
         output = [*self.kept, *self._output]
         return msgspec.json.encode(own | {"object": "response.compaction", "output": output})
 

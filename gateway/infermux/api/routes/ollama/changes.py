@@ -10,6 +10,7 @@ from litestar.handlers import HTTPRouteHandler
 from litestar.response import Stream
 from msgspec import Struct
 
+from infermux.api.dialects.decoding import refuse_any
 from infermux.api.dialects.ollama.encode import NDJSON, error_body, json_line
 from infermux.api.http.body import read_json
 from infermux.api.routes.ollama.listings import Incoming, Named
@@ -71,8 +72,7 @@ def ollama_changes(gateway: Gateway) -> list[HTTPRouteHandler]:
     async def create(request: Incoming) -> Response[Any]:
         """Add a preset of a model, with its own system prompt and defaults."""
         body = parse_body(raw := await read(request), Create)
-        for field in (field for field in _REFUSED if raw.get(field)):
-            raise InvalidRequest(f"`{field}` is not supported.", _REFUSED[field], param=field)
+        refuse_any(raw, _REFUSED)
         if not body.base:
             raise InvalidRequest("The request has no `from`.", "Name a model.", param="from")
         keys, left = carried(body.system, body.parameters or {})

@@ -60,6 +60,7 @@ bench: $(VENV)/.dev llamacpp
 	$(BIN)/python -m benchmarks.agent --large
 	$(BIN)/python -m benchmarks.hybrid
 	$(BIN)/python -m benchmarks.sampler
+	$(BIN)/python -m benchmarks.modalities
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.priorities
 	$(BIN)/python -m benchmarks.responsiveness

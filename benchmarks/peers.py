@@ -100,6 +100,10 @@ def _infermux(folder, port, models, **tables):
     return command, {"INFERMUX_HOME": str(folder), "PYTHONDONTWRITEBYTECODE": ""}
 
 
+def infermux_source(folder, port, source):
+    return _infermux(folder, port, {NAMES[0]: {"source": source}})
+
+
 def infermux_engine(folder, port, model, engine, options=None):
     """With room for one model, and with the caches that a first load leaves but no snapshot."""
     size = 2**30 + 2 * model.stat().st_size

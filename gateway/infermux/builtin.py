@@ -6,8 +6,10 @@ from infermux.api.dialects.messages import MESSAGES
 from infermux.api.dialects.ollama import OLLAMA
 from infermux.api.dialects.responses import responses_dialect
 from infermux.api.dialects.tasks.embeddings import EMBED
+from infermux.api.dialects.tasks.images import GENERATE_IMAGE
 from infermux.api.dialects.tasks.rerank import RERANK
-from infermux.api.dialects.tasks.transcriptions import TRANSCRIBE
+from infermux.api.dialects.tasks.speech import SPEAK
+from infermux.api.dialects.tasks.transcriptions import TRANSCRIBE, TRANSLATE
 from infermux.prompting.tool_syntaxes.deepseek import DeepSeek
 from infermux.prompting.tool_syntaxes.framed import Apriel, Granite3, Lfm2
 from infermux.prompting.tool_syntaxes.gemma import Gemma
@@ -27,7 +29,9 @@ from infermux.sdk import (
     WeightsFormat,
     hookimpl,
 )
+from infermux.weights.formats.diffusion import DiffusionIr
 from infermux.weights.formats.gguf import Gguf
+from infermux.weights.formats.onnx import Onnx
 from infermux.weights.formats.openvino import OpenVinoIr
 from infermux.weights.formats.safetensors import Safetensors
 
@@ -37,7 +41,7 @@ GENERATE = OperationSpec(name="generate", task=Request, answer=Finish, title="ch
 
 @hookimpl
 def infermux_operations() -> list[OperationSpec]:
-    return [GENERATE, EMBED, RERANK, TRANSCRIBE]
+    return [GENERATE, EMBED, RERANK, TRANSCRIBE, TRANSLATE, SPEAK, GENERATE_IMAGE]
 
 
 @hookimpl
@@ -56,4 +60,4 @@ def infermux_tool_syntaxes() -> list[type[ToolSyntax]]:
 
 @hookimpl
 def infermux_formats() -> list[WeightsFormat]:
-    return [OpenVinoIr(), Gguf(), Safetensors()]
+    return [OpenVinoIr(), Gguf(), Onnx(), Safetensors(), DiffusionIr()]

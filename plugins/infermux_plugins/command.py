@@ -13,7 +13,6 @@ from infermux.sdk import (
     InvalidModel,
     Launch,
     MemoryEstimate,
-    Operation,
     Placement,
     ServerEngine,
     ServerOptions,
@@ -21,6 +20,7 @@ from infermux.sdk import (
     Workspace,
     device_masks,
     hookimpl,
+    operations_for,
 )
 
 UrlPath = Annotated[str, Meta(pattern=r"^(/[!-~]*)?\Z")]
@@ -51,7 +51,7 @@ class CommandEngine(ServerEngine):
                 "Put {port} or {socket} in `options.command` or `env`, or set `options.port`.",
             )
         return Capabilities(
-            operations=frozenset([variant.task] if variant.task else get_args(Operation)),
+            operations=operations_for(variant.task),
             modalities=variant.modalities or frozenset({"text"}),
             features=frozenset(get_args(Feature)),
             # Nothing is known of its size until it has run once.

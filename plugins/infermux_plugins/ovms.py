@@ -42,16 +42,18 @@ from infermux.sdk import (
     error_message,
     hookimpl,
     json_grammar,
+    operations_for,
     our_masks,
     quote,
     read_metadata,
 )
-from infermux_plugins.openvino.memory import estimate
+from infermux_plugins.openvino.memory import estimate, estimate_for_task
 from infermux_plugins.openvino.options import Options as LibraryOptions
 from infermux_plugins.openvino.support import device_name
 
 _GIB = 2**30
 _MOST_STOPS = 4
+_TOKENIZER = "openvino_tokenizer.xml"
 # The sequences whose recurrent state is allowed for.
 _SEQUENCES = 4
 _TASKS = {
@@ -59,6 +61,7 @@ _TASKS = {
     "embed": "embeddings",
     "rerank": "rerank",
     "transcribe": "speech2text",
+    "generate_image": "image_generation",
 }
 # 2026.2 detects no parser. The first whose markers are all in the template wins.
 _PARSERS = (
@@ -127,7 +130,9 @@ class OvmsModel(ServerModel):
         body = {k: v for k, v in body.items() if v is not None and k not in _UNKNOWN_FIELDS}
         if path == "/embeddings" and not all(isinstance(item, str) for item in body["input"]):
             raise InvalidRequest("OVMS takes no token ids.", "Send text.", param="input")
-        if path == "/audio/transcriptions":
+        if path == "/images/generations":
+            return {("rng_seed" if k == "seed" else k): v for k, v in body.items()}
+        if path in ("/audio/transcriptions", "/audio/translations"):
             return {k: v for k, v in body.items() if k not in ("prompt", "response_format")}
         if body.get("top_p") == 0 or body.get("min_p") == 1:
             body |= {"temperature": 0, "top_p": 1, "min_p": 0}
@@ -150,7 +155,7 @@ class OvmsModel(ServerModel):
 
 class OvmsEngine(ServerEngine):
     name = "ovms"
-    formats = ("openvino",)
+    formats = ("openvino", "diffusion")
     options = Options
     model_class = OvmsModel
     device_kinds = ("intel-gpu", "cpu", "npu")
@@ -168,12 +173,16 @@ class OvmsEngine(ServerEngine):
         metadata = await asyncio.to_thread(read_metadata, variant.weights)
         if (task := variant.task or metadata.operation) not in _TASKS:
             raise InvalidModel(f"OVMS cannot {task}.", "Correct `task`, or use another engine.")
+        if task in ("embed", "rerank") and not (variant.weights.path / _TOKENIZER).is_file():
+            cause = f"OVMS needs {_TOKENIZER}, and {variant.weights.path} has none."
+            raise InvalidModel(cause, "Export the model with `infermux convert --to openvino`.")
         memory = _estimate(variant, metadata)
         features: set[Feature] = {"completion", "response_format"}
         if options.tool_parser or "tool" in (metadata.chat_template or ""):
             features.add("tools")
         return Capabilities(
-            operations=frozenset({task}),
+            operations=operations_for(task),
+            prompts=metadata.prompts,
             # It would ignore audio in a chat.
             modalities=metadata.modalities - ({"audio"} if task == "generate" else set()),
             features=frozenset(features),
@@ -227,6 +236,8 @@ def _estimate(variant: Variant, metadata: Metadata) -> MemoryEstimate:
     """It maps any file."""
     assert variant.weights
     library = LibraryOptions(properties={"ENABLE_MMAP": True} | variant.options.properties)
+    if metadata.operation == "generate_image":
+        return estimate_for_task(variant.weights, metadata, library)
     memory = estimate(variant.weights, metadata, library)
     return structs.replace(memory, fixed=memory.fixed + memory.per_slot * _SEQUENCES, per_slot=0)
 

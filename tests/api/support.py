@@ -14,6 +14,7 @@ from tests.servers.raw import RawEngine, raw_variant
 
 CHAT, RESPONSES, MESSAGES = DIALECTS = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 COUNT, AUDIO = "/v1/messages/count_tokens", "/v1/audio/transcriptions"
+SPEECH, IMAGES = "/v1/audio/speech", "/v1/images/generations"
 HELLO = [{"role": "user", "content": "Hello."}]
 BODIES = {
     CHAT: {"messages": HELLO},
@@ -23,6 +24,8 @@ BODIES = {
     "/v1/completions": {"prompt": "Hello."},
     "/v1/embeddings": {"input": "Hello."},
     "/v1/rerank": {"query": "Hello.", "documents": ["Hello."]},
+    SPEECH: {"input": "Hello."},
+    IMAGES: {"prompt": "Hello."},
 }
 PATH = {
     "type": "object",

@@ -32,6 +32,7 @@ from tests.servers.raw import RawEngine, raw_variant
 from tests.support import EVERYTHING, audio_part, image_part, tone, write_gguf
 
 SCALE = int(os.environ.get("INFERMUX_FUZZ", "1"))
+CUT, JPEG = {"truncate_prompt_tokens": 1}, {"output_format": "jpeg", "output_compression": 50}
 IMAGE = image_part(size=(2, 2))
 URL = IMAGE["image_url"]["url"]
 SCHEMA = PATH | {"$defs": {"n": {"anyOf": [{"type": "integer"}, {"enum": ["a", None]}]}}}
@@ -125,8 +126,10 @@ VALID = {
     MESSAGES: ANTHROPIC,
     COUNT: ANTHROPIC,
     "/v1/completions": {"prompt": ["a", [1, 2]], "echo": False, "n": 2, "stop": "a", **SAMPLING},
-    "/v1/embeddings": {"input": ["a", [1]], "dimensions": 2, "encoding_format": "base64"},
-    "/v1/rerank": {"query": "a", "documents": ["a", {"text": "b"}], "top_n": 1},
+    "/v1/embeddings": {"input": ["a", [1]], "dimensions": 2, "encoding_format": "base64", **CUT},
+    "/v1/rerank": {"query": "a", "documents": ["a", {"text": "b"}], "top_n": 1, **CUT},
+    "/v1/audio/speech": {"input": "a", "voice": {"id": "v"}, "speed": 1, "stream_format": "sse"},
+    "/v1/images/generations": {"prompt": "a", "n": 2, "size": "8x8", "seed": 1, **JPEG},
     "/api/chat": {
         "messages": [
             say("user", "Hi", images=[URL[22:]]),
@@ -286,9 +289,9 @@ def assert_sound(response):
 
 
 def body_for(path):
-    simple = any(word in path for word in ("embed", "rerank", "compact")) or path.startswith(
-        "/admin"
-    )
+    simple = any(
+        word in path for word in ("embed", "rerank", "compact", "speech", "images")
+    ) or path.startswith("/admin")
     return (VALID | REFUSED)[path] | {"model": "scripted" if simple else "raw"}
 
 
@@ -303,7 +306,7 @@ def test_the_bodies_are_valid_to_begin_with(gateway, path):
 def test_every_route_with_a_body_is_covered(gateway):
     paths = gateway.http.get("/schema").json()["paths"]
     taking = {path for path, item in paths.items() if "requestBody" in item.get("post", ())}
-    assert taking == {*VALID, *REFUSED, AUDIO}
+    assert taking == {*VALID, *REFUSED, AUDIO, "/v1/audio/translations"}
 
 
 @pytest.mark.parametrize("path", VALID | REFUSED)

@@ -19,7 +19,7 @@ from tests.support import EVERYTHING, error_of, image_part, picture, scripted
 
 PNG = base64.b64encode(picture()).decode()
 SCREENSHOT = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PNG}}
-PDF = {"type": "document", "source": {"type": "base64", "data": PNG}, "title": "a.pdf"}
+PDF = {"type": "document", "source": {"type": "file", "file_id": "f"}, "title": "a.pdf"}
 BLIND = Capabilities(features=EVERYTHING.features)
 
 

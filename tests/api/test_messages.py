@@ -194,14 +194,14 @@ def test_a_failure_mid_reply_is_an_error_event():
             stream.get_final_message()
 
 
-def test_a_pdf_is_refused_and_a_text_document_is_read(served):
+def test_a_stored_document_is_refused_and_a_text_document_is_read(served):
     gateway, engine, _ = served
 
     def send(kind):
         document = {"type": "document", "title": "A", "source": {"type": kind, "data": "Qg=="}}
         return post(gateway, MESSAGES, messages=[{"role": "user", "content": [document]}])
 
-    assert "not plain text" in error_of(send("base64"), 400, "invalid_request")
+    assert "stored elsewhere" in error_of(send("file"), 400, "invalid_request")
     assert ok(send("text"))
     assert engine.requests[-1].messages[0].parts == (Text("A\nQg=="),)
 

@@ -229,7 +229,7 @@ def test_a_failure_mid_reply_ends_the_stream_as_failed():
     ("fields", "says"),
     [
         ({"input": []}, "`input` is empty"),
-        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "content[0].type"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "`file_data`"),
         ({"background": True}, "`background`"),
         ({"tools": [{"type": "function"}]}, "no `name`"),
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "requires"),

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from infermux.sdk import Capabilities, EngineFailed
+from infermux.sdk import Capabilities, EngineFailed, Transcribe, Translate
 from infermux.testing import ScriptedEngine, run_gateway, wait_until
 from tests.api.support import AUDIO, BODIES, ok, post
 from tests.media.support import sound
@@ -67,6 +67,19 @@ def test_many_inputs_keep_their_order(gateway):
     assert [item["embedding"].index(1) for item in reply["data"]] == [n % 7 for n in range(200)]
 
 
+def test_an_empty_text_does_not_fail_its_batch(gateway):
+    assert len(ok(post(gateway, EMBED, input=["a", "", "b"]))["data"]) == 3
+    assert len(ok(post(gateway, RERANK, documents=["", "a"]))["results"]) == 2
+
+
+def test_inputs_are_cut_for_an_engine_that_only_counts(gateway):
+    texts, cap = ["a", "b " * 100, "c c"], {"truncate_prompt_tokens": 10}
+    reply = ok(post(gateway, EMBED, input=texts, **cap))
+    assert [item["embedding"].index(1) for item in reply["data"]] == [0, 1, 2]
+    for usage in (reply["usage"], ok(post(gateway, RERANK, documents=texts, **cap))["usage"]):
+        assert 3 + 8 <= usage["prompt_tokens"] <= 3 + 10
+
+
 def test_reranking(gateway):
     documents = ["red", *["dog"] * 198, {"text": "a red fox"}]
     response = post(gateway, RERANK, query="red fox", documents=documents)
@@ -82,8 +95,8 @@ def test_reranking(gateway):
 @pytest.mark.parametrize(
     ("path", "fields", "says"),
     [
-        (EMBED, {"input": ""}, "`input[0]` is empty"),
-        (EMBED, {"input": ["a", []]}, "`input[1]` is empty"),
+        (EMBED, {"truncate_prompt_tokens": 0}, "Send -1"),
+        (EMBED, {"prompt_name": "query"}, "It has none"),
         (EMBED, {"input": []}, "`input`"),
         (EMBED, {"input": ["a", 1]}, "mixes"),
         (EMBED, {"dimensions": 9}, "only 8 dimensions"),
@@ -142,6 +155,21 @@ def test_transcripts_through_the_official_client(served):
     assert (engine.tasks[-1].prompt, engine.tasks[-1].temperature) == ("Grüß", 0.5)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+def test_words_streams_and_translations(served):
+    gateway, engine = served
+    request = {"model": "m", "file": ("clip.wav", tone())}
+    with openai_client(gateway) as client:
+        timed = client.audio.transcriptions.create(
+            **request, response_format="verbose_json", timestamp_granularities=["word", "segment"]
+        )
+        assert [(w.start, w.word) for w in timed.words] == list(enumerate(map(str.strip, SPEECH)))
+        *deltas, done = client.audio.transcriptions.create(**request, stream=True)
+        assert "".join(event.delta for event in deltas) == done.text == TEXT
+        assert client.audio.translations.create(**request).text == TEXT
+    assert [type(task) for task in engine.tasks[-2:]] == [Transcribe, Translate]
+
+
 @pytest.mark.parametrize(
     ("fields", "says"),
     [
@@ -149,8 +177,9 @@ def test_transcripts_through_the_official_client(served):
         ({"temperature": "nan"}, "`temperature`"),
         ({"language": "English"}, "`language`"),
         ({"language": "en" + "_a" * 200 + "!"}, "`language`"),
-        ({"stream": "true"}, "not streamed"),
-        ({"timestamp_granularities[]": ["word"]}, "segments"),
+        ({"stream": "true", "response_format": "srt"}, "not streamed"),
+        ({"timestamp_granularities[]": ["word"]}, "verbose_json"),
+        ({"timestamp_granularities[]": ["letter"]}, "'letter'"),
         ({"clip": b""}, "`file`"),
     ],
     ids=lambda value: str(value)[:30],

@@ -1,6 +1,8 @@
 """Models and programs for the tests. Each is made once, and kept outside the checkout."""
 
+import base64
 import functools
+import json
 import os
 import shutil
 import subprocess
@@ -25,6 +27,7 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 WHISPER = "openai/whisper-tiny"
+VOICE = "rhasspy/piper-voices:en_US-ljspeech-medium"
 OPEN_WEBUI = "open-webui==0.12.4"
 HERMES = "hermes-agent==0.19.0"
 NPM_AGENTS = (
@@ -86,6 +89,54 @@ def export_env():
     """An environment with torch, for the makers' own converters."""
 
     return cached("export-env-1", export.install_environment) / "bin"
+
+
+def overlay(name, *packages):
+    """The variable that adds these packages, and none that they depend on, to an environment."""
+
+    def make(folder):
+        run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, *packages)
+
+    return {"PYTHONPATH": str(cached(name, make))}
+
+
+def with_references():
+    """For `export_env`: the libraries that our own results are compared with."""
+    libraries = "sentence-transformers==6.3.0", "diffusers==0.37.1", "pillow==13.0.0"
+    return overlay("references-1", *libraries, "importlib_metadata", "lazy-importer", "zipp")
+
+
+def sentence_transformers(*arguments, **options):
+    script = HERE / "reference_encoders.py"
+    output = run(export_env() / "python", script, *arguments, env=with_references(), **options)
+    return json.loads(output.splitlines()[-1])
+
+
+def tiny_encoders():
+    return cached("tiny-encoders-1", lambda to: sentence_transformers("make", from_hub(MINILM), to))
+
+
+def tiny_diffusion_ir():
+    def make(folder):
+        env, source = with_references(), folder / "source"
+        run(export_env() / "python", HERE / "tiny_diffusion.py", source, env=env)
+        options = "--model", source, "--task", "text-to-image", "--weight-format", "fp32"
+        run(export_env() / "optimum-cli", "export", "openvino", *options, folder / "ir", env=env)
+
+    return cached("tiny-diffusion-1", make) / "ir"
+
+
+def heic(png, orientation=1):
+    """The encoder is under the GPL, so it has a process of its own."""
+    script = (
+        "import base64, io, sys, pillow_heif; from PIL import Image;"
+        "pillow_heif.register_heif_opener(); file, exif = io.BytesIO(), Image.Exif();"
+        f"exif[274] = {orientation}; image = Image.open(io.BytesIO(base64.b64decode(input())));"
+        "image.save(file, 'HEIF', exif=exif.tobytes(), tile_size=64);"
+        "print(base64.b64encode(file.getvalue()).decode())"
+    )
+    env, given = overlay("heif-1", "pillow-heif==1.9.0"), base64.b64encode(png).decode()
+    return base64.b64decode(run(sys.executable, "-c", script, env=env, input=given))
 
 
 def llama_cpp_source():

@@ -15,7 +15,7 @@ MODELS = (
     *(assets.smol_ir, assets.smol_split_gguf, assets.smolvlm_gguf, assets.minilm_gguf),
     *(assets.minilm_ir, assets.reranker_ir, assets.whisper_ir, assets.tiny_gemma_gguf),
     *(assets.tiny_gemma_with_projector, assets.tiny_gemma_ir, assets.tiny_gemma3_ir),
-    lambda: assets.tiny(""),
+    *(assets.tiny_encoders, assets.tiny_diffusion_ir, lambda: assets.tiny("")),
 )
 PROGRAMS = (
     *(assets.llama_server, programs.compose, programs.kubernetes),

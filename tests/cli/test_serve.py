@@ -1,11 +1,12 @@
 import json
 import shlex
 import socket
+import subprocess
 
 import pytest
 
 from tests import assets
-from tests.support import infermux, serving, text_of
+from tests.support import config_file, infermux, serving, text_of
 
 
 @pytest.mark.downloads
@@ -47,3 +48,24 @@ def test_usage_and_config_errors_exit_2(tmp_path, arguments, says):
     done = infermux("serve", *arguments, cwd=tmp_path)
     assert done.returncode == 2
     assert says in done.stderr
+
+
+@pytest.mark.downloads
+def test_the_ready_message_lists_only_models_that_work(tmp_path):
+    models = {
+        "broken": {"source": "./missing.gguf"},
+        "later": {"source": "org/not-fetched"},
+        "embedder": {"source": assets.MINILM, "preload": True},
+    }
+    config = config_file(tmp_path, models)
+    with serving("--config", config, stderr=subprocess.PIPE) as (gateway, process):
+        working, untried, _, curl = (next(process.stdout) for _ in range(4))
+        assert (working.split(), untried.split()) == (
+            ["models:", "embedder"],
+            ["untried:", "later"],
+        )
+        assert next(line for line in process.stderr if "error: " in line).startswith(
+            "error: broken"
+        )
+        _, url, *_, body = shlex.split(curl)
+        assert gateway.http.post(url, content=body).json()["data"][0]["embedding"]

@@ -8,7 +8,11 @@ import sys
 import pytest
 
 from tests import assets
-from tests.support import QUESTION, serving, text_of
+from tests.engines.test_images import draw
+from tests.engines.test_multimodal import check_files
+from tests.engines.test_retrieval import TEXTS, embed, rerank
+from tests.engines.test_speech import TEXT, VOICE, hear, say, words
+from tests.support import QUESTION, config_file, openai_client, serving, text_of
 
 
 def from_wheel(folder):
@@ -50,6 +54,31 @@ def serve_a_gguf_with_no_compiler(programs, homes):
     assert response.headers["x-infermux-engine"] == "llama-server"
 
 
+def every_modality(programs, homes):
+    """With no torch and no compiler. Only the vision model's GGUF was made beforehand."""
+    models = {
+        "embedder": {"source": assets.MINILM},
+        "reranker": {"source": assets.RERANKER},
+        "whisper": {"source": assets.WHISPER},
+        "voice": VOICE,
+        "painter": {"source": assets.tiny_diffusion_ir()},
+        "sees": {"source": assets.smolvlm_gguf(), "context": 1024},
+        "reads": {"source": assets.SMOL, "context": 1024},
+    }
+    config, env = config_file(programs.parent, models), homes | {"PATH": str(programs)}
+    with (
+        serving("--config", config, command=[programs / "infermux"], env=env) as (gateway, _),
+        openai_client(gateway) as client,
+    ):
+        cat, kitten, rates = embed(gateway, "embedder", ["A cat.", "A kitten.", "Rates rose."])[0]
+        assert cat @ kitten > 0.5 > 0.2 > cat @ rates
+        assert rerank(gateway, "reranker", TEXTS[:7]).argmax() == 4
+        assert words(hear(client, say(client).content).text) == words(TEXT)
+        assert draw(gateway, model="painter", seed=1) == draw(gateway, model="painter", seed=1)
+        check_files(client)
+    assert not list(programs.parent.parent.rglob("torch-*.dist-info"))
+
+
 @pytest.mark.parametrize("package", [from_wheel, from_git])
 def test_the_readmes_first_run(tmp_path, package):
     programs = base_install(tmp_path, package)
@@ -62,4 +91,5 @@ def test_the_readmes_first_run(tmp_path, package):
     assert response.headers["x-infermux-engine"] == "openvino"
     if package is from_wheel:
         serve_a_gguf_with_no_compiler(programs, homes)
+        every_modality(programs, homes)
     shutil.rmtree(tmp_path)

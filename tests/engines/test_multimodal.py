@@ -11,6 +11,8 @@ import pytest
 from infermux.testing import run_gateway
 from tests import assets
 from tests.engines.exact import EXACT_LLAMACPP, EXACT_OPENVINO
+from tests.media.files import pdf, video
+from tests.media.support import data_url
 from tests.support import (
     QUESTION,
     audio_part,
@@ -80,6 +82,39 @@ def test_llama_server_is_given_the_projector():
         named = {"type": "json_schema", "json_schema": schema}
         seen = ask(gateway, image_part("blue"), COLOUR, response_format=named)
     assert (json.loads(text_of(seen)), usage(seen)[0] > 64) == ("blue", True)
+
+
+def check_files(client):
+    def answer(model, part, question, *choices):
+        content = [part, {"type": "text", "text": question}]
+        # How it would begin a sentence of its own is a near tie.
+        schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": choices}}}
+        reply = client.chat.completions.create(
+            model=model,
+            messages=[{"role": "user", "content": content}],
+            **GREEDY | ({"response_format": schema} if choices else {"max_tokens": 24}),
+        )
+        return reply.choices[0].message.content.lower()
+
+    colours = "red", "green", "blue"
+    for colour in ("red", "blue"):
+        photo = {"type": "image_url", "image_url": {"url": data_url(assets.heic(picture(colour)))}}
+        assert colour in answer("sees", photo, COLOUR, *colours)
+    for pair in (("red", "blue"), ("green", "red")):
+        clip = {"type": "video_url", "video_url": {"url": data_url(video(*pair), "video/mp4")}}
+        said = answer("sees", clip, "Which two colours are in the video?")
+        assert set(re.findall("|".join(colours), said)) == set(pair)
+    report = data_url(pdf("The name of the ship is Marigold."), "application/pdf")
+    part = {"type": "file", "file": {"filename": "log.pdf", "file_data": report}}
+    assert "marigold" in answer("reads", part, "What is the name of the ship?")
+
+
+def test_a_photo_a_video_and_a_pdf():
+    sees, reads = (
+        {"source": str(s), "context": 1024} for s in (assets.smolvlm_gguf(), assets.SMOL)
+    )
+    with client_for(sees=sees, reads=reads) as (_, client):
+        check_files(client)
 
 
 SEEING = {

@@ -9,11 +9,13 @@ from PIL import Image
 
 from infermux.core.errors import InfermuxError
 from infermux.core.limits import MediaLimits
-from infermux.media import audio, images, inline
+from infermux.media import audio, child, images, inline
 from infermux.media.arrays import pixels, seconds
 from infermux.media.links import WebLink, parse_link
 from infermux.media.policy import Policy
 from infermux.media.settings import MediaSettings
+from tests import assets
+from tests.media import files
 from tests.media.support import data_url, picture, saved, sound
 
 ROUNDS = 100
@@ -56,9 +58,16 @@ def test_data_urls():
             inline.decode(text, 1000)
 
 
-@pytest.mark.parametrize("kind", images.FORMATS)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(kind, marks=[pytest.mark.downloads] * (kind == "HEIF"))
+        for kind in images.FORMATS
+    ],
+)
 def test_images(kind):
-    seed = saved(Image.radial_gradient("L").resize((16, 16)).convert("RGB"), kind)
+    image = Image.radial_gradient("L").resize((16, 16)).convert("RGB")
+    seed = assets.heic(saved(image)) if kind == "HEIF" else saved(image, kind)
     for data in mutations(seed, BYTES, ROUNDS):
         with contextlib.suppress(InfermuxError):
             assert pixels(images.decode(data, LIMITS).media).shape[2] == 3
@@ -74,3 +83,12 @@ def test_audio(recipe):
     for data in mutations(sound(*recipe.split(), 8000, seconds=0.05), BYTES, ROUNDS // 25):
         with contextlib.suppress(InfermuxError):
             assert seconds(audio.decode(data, LIMITS, threading.Event()).media) > 0
+
+
+@pytest.mark.parametrize("kind", ["pdf", "video"])
+@pytest.mark.slow
+def test_pdfs_and_videos(kind):
+    seed = files.pdf("Hi", files.SCAN) if kind == "pdf" else files.video("red")
+    for data in mutations(seed, BYTES, ROUNDS // 12):
+        with contextlib.suppress(InfermuxError):
+            assert child.extract(kind, data, LIMITS, threading.Event()).parts

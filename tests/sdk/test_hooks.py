@@ -4,6 +4,7 @@ import base64
 import json
 import sys
 from types import SimpleNamespace
+from typing import get_args
 
 import msgspec
 import pytest
@@ -157,4 +158,4 @@ def test_a_plugin_that_clashes_adds_nothing(tmp_path, monkeypatch, hooks, says):
     plugins = Plugins()
     assert says in plugins.broken["clashing"]
     assert "scripted" not in plugins.engines
-    assert list(plugins.operations) == ["generate", "embed", "rerank", "transcribe"]
+    assert list(plugins.operations) == list(get_args(sdk.Operation))

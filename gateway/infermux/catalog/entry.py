@@ -18,7 +18,7 @@ from infermux.weights.sources.progress import Progress
 # An inspection that fails slowly, as one in a child process does, is not repeated for a while.
 _SLOW_SECONDS, _PAUSE_SECONDS = 0.5, 30
 # Changing these keys doesn't load a variant again.
-_LIVE_KEYS = ("name", "idle_timeout", "pinned", "replicas", "preload", "defaults")
+_LIVE_KEYS = ("name", "idle_timeout", "pinned", "replicas", "preload", "defaults", "truncate")
 
 log = structlog.get_logger()
 

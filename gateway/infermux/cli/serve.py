@@ -1,9 +1,7 @@
 """`infermux serve`."""
 
 import asyncio
-import json
 import os
-import shlex
 import sys
 from typing import TYPE_CHECKING
 
@@ -15,8 +13,6 @@ if TYPE_CHECKING:
     from infermux.config.load import Flags
     from infermux.config.schema import Config
     from infermux.server import Server
-
-QUESTION = "What is the capital of France?"
 
 
 @click.command()
@@ -72,6 +68,7 @@ def _config(sources: tuple[str, ...], config_file: str | None, flags: "Flags") -
 
 
 async def _run(server: "Server", *, needs_one: bool) -> int:
+    from infermux.cli import banner
     from infermux.fleet.advice import for_idle_cards
     from infermux.system.allocator import collect_regularly
 
@@ -84,18 +81,13 @@ async def _run(server: "Server", *, needs_one: bool) -> int:
     async def announce() -> bool:
         gateway = server.gateway
         await gateway.upkeep.settled.wait()
-        for name, error in gateway.upkeep.preload_errors.items():
-            click.echo(f"error: {name}: {error}", err=True)
-        working = [
-            name for name in gateway.catalog.models if name not in gateway.upkeep.preload_errors
-        ]
-        if needs_one and not working:
+        found = await banner.survey(gateway)
+        for name, problem in found.problems.items():
+            click.echo(f"error: {name}: {problem}", err=True)
+        if needs_one and not (found.working or found.untried):
             server.should_exit = True
             return False
-        preloaded = [name for name in working if gateway.config.models[name].preload]
-        example, settings = next(iter(preloaded + working), None), gateway.config.server
-        keyed = bool(settings.api_keys or settings.admin_keys) and not settings.allow_anonymous
-        click.echo(_banner(server.url, list(gateway.catalog.names.routes), example, keyed))
+        click.echo(banner.text(gateway, server.url, found))
         sys.stdout.flush()
         if advice := for_idle_cards(gateway.fleet.inventory):
             click.echo(f"note: {advice}", err=True)
@@ -114,14 +106,3 @@ async def _run(server: "Server", *, needs_one: bool) -> int:
     await server.run_until_stopped()
     collecting.cancel()
     return 2 if announcing.done() and not announcing.result() else 0
-
-
-def _banner(url: str, models: list[str], example: str | None, keyed: bool) -> str:
-    lines = ["", "infermux is ready.", f"  base_url: {url}/v1", f"  models:   {', '.join(models)}"]
-    if example:
-        body = {"model": example, "messages": [{"role": "user", "content": QUESTION}]}
-        data = shlex.quote(json.dumps(body))
-        header = "-H 'Content-Type: application/json'"
-        header += ' -H "Authorization: Bearer $INFERMUX_API_KEY"' * keyed
-        lines += ["", f"curl {shlex.quote(url + '/v1/chat/completions')} {header} -d {data}"]
-    return "\n".join([*lines, ""])

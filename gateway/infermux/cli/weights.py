@@ -1,7 +1,6 @@
 """`infermux pull` and `infermux convert`."""
 
 import asyncio
-import contextlib
 import shlex
 import shutil
 import tempfile
@@ -23,13 +22,6 @@ if TYPE_CHECKING:
 
 # The GGUF type of each of Optimum's precisions.
 _PRECISIONS = {"int4": "Q4_0", "int8": "Q8_0", "fp16": "F16", "fp32": "F32"}
-# An export of a folder, unlike one of a hub id, must be told what the model is for.
-_TASKS = {
-    "generate": "text-generation-with-past",
-    "embed": "feature-extraction",
-    "rerank": "text-classification",
-    "transcribe": "automatic-speech-recognition-with-past",
-}
 
 
 @click.command()
@@ -169,29 +161,24 @@ def _to_openvino(
     from infermux.weights.metadata import read_metadata
 
     metadata = read_metadata(weights)
-    task = "image-text-to-text" if "image" in metadata.modalities else _TASKS[metadata.operation]
-    command = python or export.converters_python(), "-m", "optimum.commands.optimum_cli", "export"
-    source = "--model", weights.path, "--library", "transformers", "--task", task
     click.echo("Exporting with Optimum Intel ...", err=True)
-    export.run(*command, "openvino", *source, *flags, output)
-    # The export leaves out an image model's settings, and how an embedding model pools.
-    for name in ("preprocessor_config.json", "modules.json", "1_Pooling/config.json"):
-        if (weights.path / name).is_file() and not (output / name).exists():
-            (output / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(weights.path / name, output / name)
+    purpose = "see" if "image" in metadata.modalities else metadata.operation
+    export.to_openvino(weights.path, purpose, flags, output, python)
 
 
 def _to_gguf(weights: "Weights", kind: str, output: Path, python: Path | None) -> None:
     """With our own converter where it applies, which needs no torch; else with llama.cpp's."""
     from infermux.weights.convert import export
-    from infermux.weights.convert import to_gguf as own
+    from infermux.weights.convert.choice import ToGguf
     from infermux.weights.metadata import read_metadata
 
-    ours = None
-    with contextlib.suppress(InvalidModel):
-        ours = own.convertible(weights.path, kind, "")
-    if ours:
-        own.convert(weights.path, weights.files, kind, output)
+    ours = ToGguf(weights.path, kind, "")
+    try:
+        ours.check()
+    except InvalidModel:
+        pass
+    else:
+        ours.write(weights.files, output)
         return
     if kind == "Q4_0":
         cause = "llama.cpp's converter, which this architecture needs, writes no 4-bit weights."

@@ -83,6 +83,7 @@ class VariantConfig(Struct, frozen=True, kw_only=True):
     adapter: str | None = None
     sha256: Annotated[str, Meta(pattern=r"^[0-9A-Fa-f]{64}\Z")] | None = None
     task: str | None = None
+    truncate: bool = False
     isolation: Literal["none", "process"] | None = None
     env: dict[str, str | int | float] = {}
     python: str | None = None

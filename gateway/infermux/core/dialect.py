@@ -52,6 +52,25 @@ class TaskCall(Struct, frozen=True):
     content_type: str = "application/json"
 
 
+class PieceWriter(Protocol):
+    """Encodes an answer as its pieces come."""
+
+    def piece(self, answer: Any) -> bytes: ...
+
+    def end(self) -> bytes: ...
+
+    def error(self, error: InfermuxError) -> bytes | None:
+        """The last bytes of a stream that failed. With None, the connection is cut instead."""
+
+
+class StreamCall(Struct, frozen=True):
+    """A decoded request whose answer is sent in pieces."""
+
+    task: Task
+    writer: PieceWriter
+    content_type: str
+
+
 class CountCall(Struct, frozen=True):
     """A request whose prompt is only to be measured."""
 
@@ -67,7 +86,7 @@ class LoadCall(Struct, frozen=True):
     render: Callable[[], bytes]
 
 
-Call = GenerateCall | TaskCall | CountCall | LoadCall
+Call = GenerateCall | TaskCall | StreamCall | CountCall | LoadCall
 
 
 class Endpoint(Struct, frozen=True, kw_only=True):
@@ -123,7 +142,8 @@ class OperationSpec(Struct, frozen=True, kw_only=True):
     endpoints: tuple[Endpoint, ...] = ()
     # What messages call it, if not by its first route.
     title: str = ""
-    # Gets a task and its answer, and says whether that is whole and in finite numbers.
+    # Gets a task and its answer, and says whether that is whole and in finite numbers. It is not
+    # asked about a piece.
     is_sound: Callable[[Any, Any], bool] | None = None
 
     @property

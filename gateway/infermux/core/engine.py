@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Collection, Mapping
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, aclosing
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal, NewType, Protocol, runtime_checkable
@@ -104,6 +104,10 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     parallel: int | None = None
     # True if it would leave tools out of a prompt, so that the gateway must put them into words.
     needs_tool_prompt: bool = False
+    # True if it heeds `truncate` and `max_tokens` itself, when it embeds or reranks.
+    truncates: bool = False
+    # What an embedder expects before a text, by name. The one named "" is the default.
+    prompts: dict[str, str] = {}
 
 
 class Variant(Struct, frozen=True, kw_only=True):
@@ -198,6 +202,15 @@ class Model(Protocol):
             raise EngineFailed(f"This model's engine cannot {name}.", "Correct its `task`.")
         return await method(task)
 
+    async def stream_operation(self, name: str, task: Task) -> AsyncGenerator[Any, None]:
+        """Its answer in pieces, from the generator `NAME_stream`. Without one, it comes whole."""
+        if method := getattr(self, f"{name}_stream", None):
+            async with aclosing(method(task)) as pieces:
+                async for piece in pieces:
+                    yield piece
+        else:
+            yield await run_operation(self, name, task)
+
     async def died(self) -> str:
         """Return, with the reason, once the model can no longer serve."""
         never: asyncio.Future[str] = asyncio.Future()
@@ -251,6 +264,10 @@ def hosting_of(engine: Engine) -> Hosting:
 
 async def run_operation(model: Model, name: str, task: Task) -> Any:
     return await getattr(type(model), "run_operation", Model.run_operation)(model, name, task)
+
+
+def stream_operation(model: Model, name: str, task: Task) -> AsyncGenerator[Any, None]:
+    return getattr(type(model), "stream_operation", Model.stream_operation)(model, name, task)
 
 
 @runtime_checkable

@@ -71,6 +71,16 @@ class ContextLengthExceeded(InvalidRequest):
         error.tokens, error.context = tokens, context
         return error
 
+    def of_item(self, param: str, index: int) -> "ContextLengthExceeded":
+        """The same, for one of the texts that were to be embedded or ranked."""
+        remedy = (
+            f"Shorten or split `{param}[{index}]`. To have it cut, send "
+            "`truncate_prompt_tokens: -1`, or set `truncate = true` for the model."
+        )
+        # One that already names an item names it by its place in a part of the request.
+        known = self.remedy.partition("Shorten or split `")[0].strip()
+        return ContextLengthExceeded(self.cause, f"{known} {remedy}".strip(), param=param)
+
 
 class ModelTooLarge(InfermuxError):
     code, status = "model_too_large", 400

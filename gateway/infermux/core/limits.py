@@ -16,6 +16,8 @@ class MediaLimits(Struct, frozen=True, kw_only=True):
     # Pillow has a ceiling of its own, just above this.
     image_pixels: Annotated[int, Meta(ge=1, le=178_000_000)] = 50_000_000
     audio_duration: Duration = Duration(3600)
+    document_pages: Count = 500
+    video_frames: Annotated[int, Meta(ge=2)] = 16
 
 
 class Limits(MediaLimits, frozen=True, kw_only=True):
@@ -25,6 +27,10 @@ class Limits(MediaLimits, frozen=True, kw_only=True):
     messages: Count = 20_000
     choices: Count = 128
     inputs: Count = 2048
+    speech_characters: Count = 50_000
+    images: Count = 10
+    image_steps: Count = 150
+    generated_pixels: Count = 2**21
     waiting: Count = 512
     all_bodies: Size = Size(2**30)
     connections: Count = 4096

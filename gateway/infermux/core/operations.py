@@ -1,13 +1,26 @@
-"""What a model can be asked besides generating. Each has one answer, and no stream."""
+"""What a model can be asked besides generating text.
 
-from typing import Literal, Protocol, runtime_checkable
+Each has one answer. Streamed, that comes in pieces of its own type, which are joined in order.
+"""
+
+from typing import Literal, Protocol, get_args, runtime_checkable
 
 from msgspec import Struct
 
 from infermux.core.request import Media
 
 # The built-in ones. Plugins may add more.
-Operation = Literal["generate", "embed", "rerank", "transcribe"]
+Operation = Literal[
+    "generate", "embed", "rerank", "transcribe", "translate", "speak", "generate_image"
+]
+SpeechFormat = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
+
+
+def operations_for(task: str | None) -> frozenset[str]:
+    """What a server may serve, if a variant's `task` is all that is known of it."""
+    if task is None:
+        return frozenset(get_args(Operation))
+    return frozenset({task, "translate"} if task == "transcribe" else {task})
 
 
 class Task(Struct, frozen=True, kw_only=True):
@@ -21,8 +34,14 @@ class Task(Struct, frozen=True, kw_only=True):
 class Embed(Task, frozen=True, kw_only=True):
     # Texts or token ids. There is at least one, and none is empty.
     inputs: tuple[str | tuple[int, ...], ...]
-    # True if the client would have a text that is too long cut. The gateway does that.
+    # True if an input is to be cut to the model's window, or to `max_tokens`, and not refused. The
+    # gateway does that, unless the engine `truncates`.
     truncate: bool = False
+    max_tokens: int | None = None
+    # Names for the model's prompt. The gateway puts it before each text, and into `prefix`.
+    prompt_name: str | None = None
+    input_type: str | None = None
+    prefix: str = ""
 
 
 class Embeddings(Struct, frozen=True):
@@ -30,11 +49,16 @@ class Embeddings(Struct, frozen=True):
 
     vectors: list[list[float]]
     tokens: int = 0
+    # How many of the inputs were cut.
+    truncated: int = 0
 
 
 class Rerank(Task, frozen=True, kw_only=True):
     query: str
     documents: tuple[str, ...]
+    # As in `Embed`, for the query and a document together. Only the document is cut.
+    truncate: bool = False
+    max_tokens: int | None = None
 
 
 class Scores(Struct, frozen=True):
@@ -42,6 +66,7 @@ class Scores(Struct, frozen=True):
 
     scores: list[float]
     tokens: int = 0
+    truncated: int = 0
 
 
 class Transcribe(Task, frozen=True, kw_only=True):
@@ -50,8 +75,15 @@ class Transcribe(Task, frozen=True, kw_only=True):
     language: str | None = None
     prompt: str | None = None
     temperature: float = 0.0
-    # Whether the transcript must have segments.
+    # Whether the transcript must have segments, and words.
     timestamps: bool = False
+    words: bool = False
+    # True if the client is waiting for each piece.
+    streamed: bool = False
+
+
+class Translate(Transcribe, frozen=True, kw_only=True):
+    """The transcript is to be in English."""
 
 
 class Segment(Struct, frozen=True):
@@ -64,6 +96,45 @@ class Transcript(Struct, frozen=True):
     text: str
     language: str | None = None
     segments: list[Segment] = []
+    words: list[Segment] = []
+
+
+class Speak(Task, frozen=True, kw_only=True):
+    text: str
+    # As the client named it, if it did.
+    voice: str | None = None
+    format: SpeechFormat = "mp3"
+    speed: float = 1.0
+    # How to say it. This is a hint.
+    instructions: str | None = None
+
+
+class Speech(Struct, frozen=True):
+    """A file in the task's format, or the next bytes of one."""
+
+    data: bytes
+
+
+class GenerateImage(Task, frozen=True, kw_only=True):
+    """None leaves a setting to the model."""
+
+    prompt: str
+    negative_prompt: str | None = None
+    count: int = 1
+    # The width and the height.
+    size: tuple[int, int] | None = None
+    # Of the first image. Each of the others takes the next number.
+    seed: int | None = None
+    steps: int | None = None
+    guidance: float | None = None
+    # True if a prompt that is too long is to be cut, and not refused.
+    truncate: bool = False
+
+
+class Images(Struct, frozen=True):
+    """Each is a PNG, JPEG or WebP file."""
+
+    images: list[bytes]
 
 
 class Tokenize(Task, frozen=True, kw_only=True):

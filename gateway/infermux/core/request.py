@@ -20,15 +20,26 @@ class Text(Struct, frozen=True, tag="text"):
 
 
 class Media(Struct, frozen=True, tag="media"):
-    """An image or a sound. Engines get bytes, never a URL or a path."""
+    """An image or a sound. Engines get bytes, never a URL or a path.
 
-    modality: Literal["image", "audio"]
+    A client may also send a video or a document, which the gateway turns into text and images.
+    """
+
+    modality: Literal["image", "audio", "video", "document"]
     data: bytes = b""
     mime: str = ""
     # What a client wrote in place of bytes, and in which field. No engine ever sees these set.
     link: str | None = None
     base64: str | None = None
     param: str = ""
+    name: str = ""
+    # For an image that the gateway took from one of those: a video's frame, a page of a PDF that
+    # has no text, or a page with none in a PDF that has some.
+    taken_from: Literal["video", "scan", "page"] | None = None
+
+    @property
+    def seen_as(self) -> Modality:
+        return "audio" if self.modality == "audio" else "image"
 
 
 class Reasoning(Struct, frozen=True, tag="reasoning"):
@@ -160,7 +171,7 @@ class Request(Struct, frozen=True, kw_only=True):
         return found
 
     def modalities(self) -> frozenset[Modality]:
-        return frozenset({"text", *(item.modality for item in self.media())})
+        return frozenset({"text", *(item.seen_as for item in self.media())})
 
     def features(self) -> frozenset[Feature]:
         """The demands that an engine must meet, or else not be given this request."""

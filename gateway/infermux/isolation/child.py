@@ -13,7 +13,15 @@ from msgspec import structs
 
 from infermux import __version__
 from infermux.core.devices import Device
-from infermux.core.engine import Capabilities, Engine, Model, Placement, Variant, run_operation
+from infermux.core.engine import (
+    Capabilities,
+    Engine,
+    Model,
+    Placement,
+    Variant,
+    run_operation,
+    stream_operation,
+)
 from infermux.core.errors import EngineFailed, InfermuxError, InvalidModel, OutOfMemory, quote
 from infermux.core.operations import Task
 from infermux.core.request import Request
@@ -51,6 +59,10 @@ class Child:
         try:
             if name == "generate":
                 await self._generate(writer, *arguments)
+            elif name == "stream_operation":
+                async with contextlib.aclosing(stream_operation(self._model, *arguments)) as pieces:
+                    async for piece in pieces:
+                        await send(writer, piece)
             else:
                 answer = await (getattr(self, name, None) or getattr(self._model, name))(*arguments)
         except InfermuxError as error:

@@ -182,6 +182,13 @@ class _Child(Model):
     async def run_operation(self, name: str, task: Task) -> Any:
         return await self._ask("run_operation", name, task)
 
+    async def stream_operation(self, name: str, task: Task) -> AsyncGenerator[Any, None]:
+        replies = self._replies("stream_operation", name, task)
+        async with self.process.working(), contextlib.aclosing(replies):
+            while (piece := await anext(replies)) is not None:
+                self.process.progressed()
+                yield piece
+
     async def sleep(self) -> None:
         await self._ask("sleep")
 

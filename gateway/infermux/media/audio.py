@@ -1,19 +1,15 @@
 """Any supported sound to 16 kHz mono 16-bit WAV."""
 
-import contextlib
 import io
-import subprocess
-import sys
 import threading
 import wave
 
 from infermux.core.errors import MediaInvalid, RequestTooLarge
 from infermux.core.limits import MediaLimits
 from infermux.core.request import Media
-from infermux.media import transcoder
+from infermux.media import child, transcoder
 from infermux.media.cache import Decoded
 from infermux.media.settings import check_decoded
-from infermux.system.processes import DETACHED
 
 # Encoders pad a sound to whole frames, and one of just the allowed length should pass.
 PADDING_SECONDS = 0.25
@@ -23,7 +19,7 @@ _PIECE = 2**20
 
 def decode(data: bytes, limits: MediaLimits, abandoned: threading.Event) -> Decoded:
     longest = min(limits.audio_duration, limits.media_decoded / _BYTES_A_SECOND) + PADDING_SECONDS
-    status, samples = _transcode(data, longest, abandoned)
+    status, samples = child.run([transcoder.__file__, str(longest)], data, abandoned)
     if status == transcoder.TOO_LONG:
         check_decoded(longest * _BYTES_A_SECOND, limits)
         raise RequestTooLarge(
@@ -33,7 +29,7 @@ def decode(data: bytes, limits: MediaLimits, abandoned: threading.Event) -> Deco
     if status or not samples:
         raise MediaInvalid(
             "it is damaged, holds no sound, or is not audio in a supported format.",
-            "Send WAV, MP3, FLAC, Ogg, M4A or WebM.",
+            "Send WAV, MP3, FLAC, Ogg, M4A, WebM, AMR or CAF.",
         )
     file = io.BytesIO()
     with wave.open(file, "wb") as output:
@@ -42,22 +38,3 @@ def decode(data: bytes, limits: MediaLimits, abandoned: threading.Event) -> Deco
         for start in range(0, len(samples), _PIECE):
             output.writeframesraw(samples[start : start + _PIECE])
     return Decoded(Media("audio", file.getvalue(), "audio/wav"), len(samples))
-
-
-def _transcode(data: bytes, longest: float, abandoned: threading.Event) -> tuple[int, bytes]:
-    with subprocess.Popen(
-        [sys.executable, "-P", transcoder.__file__, str(longest)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        **DETACHED,
-    ) as child:
-        assert child.stdin
-        with contextlib.suppress(BrokenPipeError):
-            child.stdin.write(data)
-        while True:
-            if abandoned.is_set():
-                child.kill()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                samples, _ = child.communicate(timeout=0.1)
-                return child.returncode, samples

@@ -2,11 +2,12 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 from msgspec import Struct
 
-from infermux.core.request import Media
+from infermux.core.errors import InfermuxError
+from infermux.core.request import Media, Text
 
 # So that a flood of tiny items is bounded too.
 ENTRY_BYTES = 512
@@ -16,6 +17,25 @@ class Decoded(Struct, frozen=True):
     media: Media
     # What its pixels or samples take in memory.
     size: int
+
+    @property
+    def parts(self) -> tuple[Text | Media, ...]:
+        return (self.media,)
+
+
+class Extracted(Struct, frozen=True):
+    """What a video or a document holds."""
+
+    parts: tuple[Text | Media, ...]
+    size: int
+
+
+# A refusal is kept too, since an agent sends a damaged file again with every turn.
+Result = Decoded | Extracted | InfermuxError
+
+
+def held_bytes(parts: Iterable[Text | Media]) -> int:
+    return sum(len(part.text if isinstance(part, Text) else part.data) for part in parts)
 
 
 class _Pointer(Struct, frozen=True):
@@ -29,25 +49,25 @@ class Cache:
     def __init__(self, capacity: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._capacity = capacity
         self._clock = clock
-        self._entries: OrderedDict[Hashable, Decoded | _Pointer] = OrderedDict()
+        self._entries: OrderedDict[Hashable, Result | _Pointer] = OrderedDict()
         self._used = 0
 
-    def get(self, key: Hashable) -> Decoded | None:
+    def get(self, key: Hashable) -> Result | None:
         if (entry := self._entries.get(key)) is None:
             return None
         self._entries.move_to_end(key)
-        if isinstance(entry, Decoded):
+        if not isinstance(entry, _Pointer):
             return entry
         return self.get(entry.content) if self._clock() < entry.expires else None
 
-    def put(self, content: Hashable, decoded: Decoded) -> None:
+    def put(self, content: Hashable, decoded: Result) -> None:
         self._store(content, decoded)
 
     def point(self, link: Hashable, content: Hashable, seconds: float) -> None:
         """For this long, `link` stands for `content`."""
         self._store(link, _Pointer(content, self._clock() + seconds))
 
-    def _store(self, key: Hashable, entry: Decoded | _Pointer) -> None:
+    def _store(self, key: Hashable, entry: Result | _Pointer) -> None:
         if _cost(entry) > self._capacity:
             return
         if old := self._entries.pop(key, None):
@@ -58,5 +78,5 @@ class Cache:
             self._used -= _cost(self._entries.popitem(last=False)[1])
 
 
-def _cost(entry: Decoded | _Pointer) -> int:
-    return ENTRY_BYTES + (len(entry.media.data) if isinstance(entry, Decoded) else 0)
+def _cost(entry: Result | _Pointer) -> int:
+    return ENTRY_BYTES + held_bytes(getattr(entry, "parts", ()))

@@ -5,6 +5,7 @@ import io
 import warnings
 
 import numpy as np
+import pi_heif
 from PIL import Image, ImageOps, TiffImagePlugin
 
 from infermux.core.errors import InfermuxError, MediaInvalid, RequestTooLarge
@@ -13,7 +14,7 @@ from infermux.core.request import Media
 from infermux.media.cache import Decoded
 
 # Pillow reads many more, and runs Ghostscript for one of them.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 # A scan takes a few bytes to write and a pass over every pixel to read. Encoders use about ten.
 MOST_SCANS = 1000
 # Each row has a cost of its own, so a thin image takes far more memory than its pixels suggest.
@@ -21,6 +22,8 @@ LONGEST_SIDE = 65_535
 
 # Pillow warns of every oddity in a file, which would let a client write to the log.
 warnings.filterwarnings("ignore", module=r"PIL\.")
+# Only the photo itself is wanted, and not its depth map or its thumbnails.
+pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
 def decode(data: bytes, limits: MediaLimits) -> Decoded:
@@ -31,7 +34,7 @@ def decode(data: bytes, limits: MediaLimits) -> Decoded:
             # Damaged EXIF is common, and no reason to refuse the picture.
             with contextlib.suppress(Exception):
                 ImageOps.exif_transpose(image, in_place=True)
-            return _encode(_on_white(image), lossy=image.format in ("JPEG", "MPO"))
+            return _encode(_on_white(image), lossy=image.format in ("JPEG", "MPO", "HEIF"))
     except InfermuxError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -40,7 +43,7 @@ def decode(data: bytes, limits: MediaLimits) -> Decoded:
     except Exception:
         raise MediaInvalid(
             "it is damaged, or not an image in a supported format.",
-            "Send JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF.",
+            "Send JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC.",
         ) from None
 
 

@@ -22,18 +22,19 @@ from infermux.core.errors import (
     ShuttingDown,
 )
 from infermux.core.limits import MediaLimits
-from infermux.core.request import Media
-from infermux.media import files, inline
-from infermux.media.cache import Cache, Decoded
+from infermux.core.request import Media, Text
+from infermux.media import child, files, inline
+from infermux.media.cache import Cache, Decoded, Extracted, Result
 from infermux.media.links import WebLink, parse_link
 from infermux.media.policy import Policy
-from infermux.media.settings import MediaSettings, check_decoded, check_size
+from infermux.media.settings import MediaSettings, check_decoded, check_items, check_size
 
 if TYPE_CHECKING:
     from infermux.media.fetch import Resolver
 
 T = TypeVar("T")
-Kind = Literal["image", "audio"]
+Kind = Literal["image", "audio", "video", "document"]
+Parts = tuple[Text | Media, ...]
 
 # What `on_fetch` is called with.
 OUTCOMES = ("fetched", "cached", "refused", "too_large", "failed", "cancelled")
@@ -44,7 +45,7 @@ DECODERS = 2
 
 
 class Source(Struct, frozen=True):
-    """An image or a sound as a client gave it: as one of `link`, `base64` and `data`."""
+    """An item as a client gave it: as one of `link`, `base64` and `data`."""
 
     modality: Kind
     # The field of the request, for messages.
@@ -114,30 +115,33 @@ class Loader:
         self._decoders.shutdown(wait=False)
 
     async def load(self, sources: Sequence[Source]) -> list[Media]:
-        """The media of one request, in order. The first failure stops the rest."""
+        """For images and sounds, each of which stays one item."""
+        loaded = await self.load_parts(sources)
+        return [part for parts in loaded for part in parts if isinstance(part, Media)]
+
+    async def load_parts(self, sources: Sequence[Source]) -> list[Parts]:
+        """What each item of one request holds, in order. The first failure stops the rest."""
         if not sources:
             return []
         rules = self._rules
-        if len(sources) > rules.limits.media_items:
-            raise RequestTooLarge(
-                f"The request has {len(sources)} images and sounds, "
-                f"and at most {rules.limits.media_items} are allowed.",
-                "Send fewer, or raise `limits.media_items`.",
-            )
+        check_items(len(sources), rules.limits, "The request has")
         try:
             items = await _run(self._checkers, lambda: [_check(s, rules) for s in sources])
         except MediaNotAllowed:
             self._report("refused")
             raise
         loaded = await self._load_distinct(items, rules)
-        return [loaded[item.key] for item in items]
+        found = [loaded[item.key] for item in items]
+        count = sum(isinstance(part, Media) for parts in found for part in parts)
+        check_items(count, rules.limits, "With its frames and pages, the request has")
+        return found
 
-    async def _load_distinct(self, items: list[_Item], rules: _Rules) -> dict[_Key, Media]:
+    async def _load_distinct(self, items: list[_Item], rules: _Rules) -> dict[_Key, Parts]:
         repeats: dict[_Key, list[_Item]] = {}
         for item in items:
             repeats.setdefault(item.key, []).append(item)
         waiting = iter(repeats.values())
-        loaded: dict[_Key, Media] = {}
+        loaded: dict[_Key, Parts] = {}
         total = 0
 
         async def work() -> None:
@@ -145,10 +149,12 @@ class Loader:
             for same in waiting:
                 with _blaming(same[0].param):
                     decoded = await self._load_one(same[0], rules)
+                    if isinstance(decoded, InfermuxError):
+                        raise decoded.fresh()
                     # An engine unpacks every repeat.
                     total += decoded.size * len(same)
                     check_decoded(total, rules.limits)
-                loaded[same[0].key] = decoded.media
+                loaded[same[0].key] = decoded.parts
 
         try:
             async with asyncio.TaskGroup() as group:
@@ -158,7 +164,7 @@ class Loader:
             raise failures.exceptions[0] from None
         return loaded
 
-    async def _load_one(self, item: _Item, rules: _Rules) -> Decoded:
+    async def _load_one(self, item: _Item, rules: _Rules) -> Result:
         origin, modality = item.origin, item.key.modality
         if isinstance(origin, str | bytes):
             return await self._decode(item.key, origin, rules)
@@ -174,7 +180,7 @@ class Loader:
             content = await _run(self._checkers, lambda: _key(modality, "bytes", data))
             decoded = await self._decode(content, data, rules)
         # A file is read every time, since it may have changed.
-        if isinstance(origin, WebLink):
+        if isinstance(origin, WebLink) and not isinstance(decoded, InfermuxError):
             rules.cache.point(item.key, content, rules.settings.cache_time)
         return decoded
 
@@ -192,7 +198,7 @@ class Loader:
         self._report("fetched")
         return data
 
-    async def _decode(self, key: _Key, content: str | bytes, rules: _Rules) -> Decoded:
+    async def _decode(self, key: _Key, content: str | bytes, rules: _Rules) -> Result:
         if decoded := rules.cache.get(key):
             return decoded
         abandoned = threading.Event()
@@ -200,6 +206,8 @@ class Loader:
             decoded = await _run(
                 self._decoders, lambda: _convert(key.modality, content, rules.limits, abandoned)
             )
+        except (MediaInvalid, RequestTooLarge) as error:
+            decoded = error.fresh()
         finally:
             abandoned.set()
         rules.cache.put(key, decoded)
@@ -239,7 +247,7 @@ def _key(modality: Kind, form: Literal["link", "path", "bytes"], data: bytes) ->
 
 def _convert(
     modality: Kind, content: str | bytes, limits: MediaLimits, abandoned: threading.Event
-) -> Decoded:
+) -> Decoded | Extracted:
     data = inline.decode(content, limits.media_size) if isinstance(content, str) else content
     if not data:
         raise MediaInvalid("it is empty.", f"Send the {modality} itself.")
@@ -247,6 +255,12 @@ def _convert(
         from infermux.media import images
 
         return images.decode(data, limits)
+    if modality == "video":
+        return child.extract("video", data, limits, abandoned)
+    if modality == "document":
+        from infermux.media import documents
+
+        return documents.decode(data, limits, abandoned)
     from infermux.media import audio
 
     return audio.decode(data, limits, abandoned)

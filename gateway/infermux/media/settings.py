@@ -33,3 +33,11 @@ def check_decoded(size: float, limits: MediaLimits) -> None:
             f"the request's media decodes to more than {format_size(limits.media_decoded)}.",
             "Send fewer or smaller items, or raise `limits.media_decoded`.",
         )
+
+
+def check_items(count: int, limits: MediaLimits, subject: str) -> None:
+    if count > limits.media_items:
+        raise RequestTooLarge(
+            f"{subject} {count} images and sounds, and at most {limits.media_items} are allowed.",
+            "Send fewer, or raise `limits.media_items`.",
+        )

@@ -24,18 +24,18 @@ TOO_LONG = 3
 
 _CODECS = (
     *("aac", "alac", "flac", "mp2", "mp3", "mp3float", "opus", "libopus", "vorbis"),
-    *("adpcm_ima_wav", "adpcm_ms", "gsm_ms"),
+    *("adpcm_ima_wav", "adpcm_ms", "gsm_ms", "amrnb", "amrwb", "adpcm_ima_qt", "ilbc"),
     *sorted(name for name in av.codecs_available if name.startswith("pcm_")),
 )
 # FFmpeg also reads playlists and scripts, which name other URLs and files. It gets no such
 # reader, and no protocol to open anything with. Nor does it decode video or cover art to probe.
 _OPTIONS = {
-    "format_whitelist": "wav,mp3,flac,ogg,mov,matroska,aac",
+    "format_whitelist": "wav,mp3,flac,ogg,mov,matroska,aac,amr,caf",
     "protocol_whitelist": "none",
     "codec_whitelist": ",".join(_CODECS),
 }
 # FFmpeg may guess the length of these from their first frames.
-_GUESSED_LENGTH = ("mp3", "aac", "wav")
+_GUESSED_LENGTH = ("mp3", "aac", "wav", "amr")
 
 
 class TooLong(Exception):

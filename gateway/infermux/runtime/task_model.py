@@ -1,21 +1,36 @@
-"""A `Model` made from a library that embeds, reranks or transcribes with blocking calls."""
+"""A `Model` made from a library that does any operation but generating text, by blocking calls."""
 
 import contextlib
 import functools
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
 
 from infermux.core.engine import Model
 from infermux.core.errors import ContextLengthExceeded
-from infermux.core.operations import Embed, Embeddings, Rerank, Scores, Transcribe, Transcript
+from infermux.core.operations import (
+    Embed,
+    Embeddings,
+    GenerateImage,
+    Images,
+    Rerank,
+    Scores,
+    Speak,
+    Speech,
+    Transcribe,
+    Transcript,
+)
 from infermux.runtime.threads import EngineThread, engine_thread
 
 T = TypeVar("T")
 
 
 class TaskBackend:
-    """Override what the model does, and `close`. The methods block, and run one at a time."""
+    """Override what the model does, and `close`. The methods block, and run one at a time.
+
+    Those that yield give an answer in pieces, which may be empty. Between two of them the request
+    may be cancelled, and others have their turns. `abandoned` is set once nobody is waiting.
+    """
 
     def embed(self, item: str | tuple[int, ...]) -> tuple[list[float], int]:
         """A vector, and the input's length. Raise `ContextLengthExceeded` rather than cut it."""
@@ -28,11 +43,38 @@ class TaskBackend:
     def transcribe(self, task: Transcribe, abandoned: threading.Event) -> Transcript:
         raise NotImplementedError
 
+    def embeddings(self, task: Embed) -> Iterator[Embeddings]:
+        for vector, count in _each(self.embed, task.inputs, "input"):
+            yield Embeddings([vector], count)
+
+    def scores(self, task: Rerank) -> Iterator[Scores]:
+        score = functools.partial(self.score, task.query)
+        for value, count in _each(score, task.documents, "documents"):
+            yield Scores([value], count)
+
+    def transcripts(self, task: Transcribe, abandoned: threading.Event) -> Iterator[Transcript]:
+        """For a `Translate` too."""
+        yield self.transcribe(task, abandoned)
+
+    def speech(self, task: Speak) -> Iterator[Speech]:
+        raise NotImplementedError
+
+    def images(self, task: GenerateImage, abandoned: threading.Event) -> Iterator[Images]:
+        raise NotImplementedError
+
     def use_threads(self, count: int) -> None:
         """A hint for its next input. It runs on the event loop, so it only notes the count."""
 
     def close(self) -> None:
         pass
+
+
+def _each(work: Callable[[Any], T], items: tuple[Any, ...], param: str) -> Iterator[T]:
+    for index, item in enumerate(items):
+        try:
+            yield work(item)
+        except ContextLengthExceeded as error:
+            raise error.of_item(param, index) from None
 
 
 class _Keeper:
@@ -60,8 +102,6 @@ async def open_task_model(load: Callable[[], TaskBackend]) -> AsyncIterator[Mode
 
 
 class _TaskModel(Model):
-    """Inputs go one by one, so that a large request can be cancelled and holds up no other."""
-
     def __init__(self, thread: EngineThread[_Keeper]) -> None:
         self._thread = thread
         self._backend = thread.worker.backend
@@ -70,34 +110,53 @@ class _TaskModel(Model):
         self._backend.use_threads(count)
 
     async def embed(self, task: Embed) -> Embeddings:
-        found = await self._each(self._backend.embed, task.inputs, "input")
-        return Embeddings([vector for vector, _ in found], sum(count for _, count in found))
+        found = [piece async for piece in self._pieces(lambda _: self._backend.embeddings(task))]
+        return Embeddings([vector for piece in found for vector in piece.vectors], *_counts(found))
 
     async def rerank(self, task: Rerank) -> Scores:
-        score = functools.partial(self._backend.score, task.query)
-        found = await self._each(score, task.documents, "documents")
-        return Scores([value for value, _ in found], sum(count for _, count in found))
+        found = [piece async for piece in self._pieces(lambda _: self._backend.scores(task))]
+        return Scores([score for piece in found for score in piece.scores], *_counts(found))
 
     async def transcribe(self, task: Transcribe) -> Transcript:
+        found = [piece async for piece in self.transcribe_stream(task)]
+        return Transcript(
+            "".join(piece.text for piece in found),
+            next((piece.language for piece in found if piece.language), None),
+            [segment for piece in found for segment in piece.segments],
+            [word for piece in found for word in piece.words],
+        )
+
+    def transcribe_stream(self, task: Transcribe) -> AsyncGenerator[Transcript, None]:
+        return self._pieces(functools.partial(self._backend.transcripts, task))
+
+    translate, translate_stream = transcribe, transcribe_stream
+
+    async def speak(self, task: Speak) -> Speech:
+        return Speech(b"".join([piece.data async for piece in self.speak_stream(task)]))
+
+    def speak_stream(self, task: Speak) -> AsyncGenerator[Speech, None]:
+        return self._pieces(lambda _: self._backend.speech(task))
+
+    async def generate_image(self, task: GenerateImage) -> Images:
+        pieces = self._pieces(functools.partial(self._backend.images, task))
+        return Images([image async for piece in pieces for image in piece.images])
+
+    async def _pieces(
+        self, begin: Callable[[threading.Event], Iterator[T]]
+    ) -> AsyncGenerator[T, None]:
         abandoned = threading.Event()
+        pieces = begin(abandoned)
+
+        def in_turn() -> T | None:
+            with self._thread.worker.turn:
+                return None if abandoned.is_set() else next(pieces, None)
+
         try:
-            return await self._call(self._backend.transcribe, task, abandoned)
+            while (piece := await self._thread.call(in_turn)) is not None:
+                yield piece
         finally:
             abandoned.set()
 
-    async def _each(self, work: Callable[[Any], T], items: tuple[Any, ...], param: str) -> list[T]:
-        found = []
-        for index, item in enumerate(items):
-            try:
-                found.append(await self._call(work, item))
-            except ContextLengthExceeded as error:
-                where = f"{error.remedy} Shorten or split `{param}[{index}]`."
-                raise ContextLengthExceeded(error.cause, where, param=param) from None
-        return found
 
-    async def _call(self, work: Callable[..., T], *arguments: object) -> T:
-        def in_turn() -> T:
-            with self._thread.worker.turn:
-                return work(*arguments)
-
-        return await self._thread.call(in_turn)
+def _counts(pieces: list[Embeddings] | list[Scores]) -> tuple[int, int]:
+    return sum(piece.tokens for piece in pieces), sum(piece.truncated for piece in pieces)

@@ -4,7 +4,7 @@ from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
 from infermux.core.builds import Build, Installable, installation
-from infermux.core.dialect import CountCall, LoadCall, Resource
+from infermux.core.dialect import CountCall, LoadCall, PieceWriter, Resource, StreamCall
 from infermux.core.engine import (
     Discoverer,
     Hosting,
@@ -22,22 +22,29 @@ from infermux.core.operations import (
     Embed,
     Embedder,
     Embeddings,
+    GenerateImage,
+    Images,
     Operation,
     Rerank,
     Reranker,
     Scores,
     Segment,
+    Speak,
+    Speech,
     Tokenize,
     Tokenized,
     Transcribe,
     Transcriber,
     Transcript,
+    Translate,
+    operations_for,
 )
 from infermux.core.paths import cache_dir
 from infermux.core.prefixes import adapter_stamp, common_prefix, tagged
 from infermux.core.request import Infill, Part, Priority
 from infermux.core.units import Duration, Size, Tokens
 from infermux.media.arrays import content_token, encoder_pixels, pixels, samples
+from infermux.media.speech import encode_speech
 from infermux.prompting.grammar import invalid_schema, json_grammar, violation
 from infermux.prompting.parsing import OutputParser
 from infermux.prompting.parsing.calls import read_envelopes
@@ -48,6 +55,7 @@ from infermux.prompting.tokenizer import Tokenizer, Vocabulary, byte_alphabet
 from infermux.runtime.batching.batcher import Batcher
 from infermux.runtime.batching.decoder import Decoder, Piece, Span
 from infermux.runtime.batching.drafting import Proposer
+from infermux.runtime.encoders import EncoderBackend
 from infermux.runtime.process.environment import device_masks, our_masks
 from infermux.runtime.process.oneshot import call_in_child, log_of, output_of
 from infermux.runtime.process.server import (
@@ -82,11 +90,15 @@ from infermux.runtime.upstream.model import Upstream
 from infermux.runtime.upstream.reply import error_message
 from infermux.runtime.upstream.request import request_body
 from infermux.runtime.upstream.tasks import sigmoid
+from infermux.system.processes import DETACHED
 from infermux.system.sockets import LOOPBACK_INTERFACE
+from infermux.weights.convert.export import tool_environment
+from infermux.weights.formats.embedding import Modules, read_modules
 from infermux.weights.formats.flatbuffer import FlatTable
 from infermux.weights.formats.gguf_files import not_a_model
 from infermux.weights.formats.gguf_header import GgufHeader, read_header
 from infermux.weights.formats.gguf_vocabulary import has_tokenizer_json
+from infermux.weights.formats.openvino import QUICK_GRAPH
 from infermux.weights.formats.side_files import (
     folder_sampling,
     folder_template,
@@ -99,8 +111,10 @@ from infermux.weights.metadata import read_metadata, side_folder
 from infermux.weights.sizes import layer_caches
 
 __all__ = [
+    "DETACHED",
     "LOOPBACK_INTERFACE",
     "MEDIA_MARK",
+    "QUICK_GRAPH",
     "SHORTEST_SNAPSHOT",
     "Batcher",
     "Build",
@@ -115,10 +129,13 @@ __all__ = [
     "Embed",
     "Embedder",
     "Embeddings",
+    "EncoderBackend",
     "FlatTable",
+    "GenerateImage",
     "GenerationStats",
     "GgufHeader",
     "Hosting",
+    "Images",
     "Infill",
     "Installable",
     "Job",
@@ -132,12 +149,14 @@ __all__ = [
     "MediaBackend",
     "MediaTokens",
     "ModelSnapshots",
+    "Modules",
     "NoDevice",
     "Offload",
     "Operation",
     "OutputParser",
     "Part",
     "Piece",
+    "PieceWriter",
     "Priority",
     "Program",
     "PromptCounter",
@@ -164,9 +183,12 @@ __all__ = [
     "SnapshotBudget",
     "Snapshots",
     "Span",
+    "Speak",
+    "Speech",
     "Split",
     "StepSampler",
     "StepSamplers",
+    "StreamCall",
     "TaskBackend",
     "ThreadSharer",
     "Token",
@@ -180,6 +202,7 @@ __all__ = [
     "Transcribe",
     "Transcriber",
     "Transcript",
+    "Translate",
     "Upstream",
     "Vocabulary",
     "Worker",
@@ -195,6 +218,7 @@ __all__ = [
     "detect_syntax",
     "device_masks",
     "did_you_mean",
+    "encode_speech",
     "encoder_pixels",
     "engine_thread",
     "error_message",
@@ -210,6 +234,7 @@ __all__ = [
     "not_a_model",
     "open_task_model",
     "open_token_model",
+    "operations_for",
     "our_masks",
     "output_of",
     "pixels",
@@ -219,6 +244,7 @@ __all__ = [
     "read_header",
     "read_json",
     "read_metadata",
+    "read_modules",
     "read_program",
     "recommended_sampling",
     "request_body",
@@ -227,6 +253,7 @@ __all__ = [
     "sigmoid",
     "subschemas",
     "tagged",
+    "tool_environment",
     "violation",
 ]
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 
@@ -16,7 +15,7 @@ from infermux.config.schema import Config
 from infermux.core.engine import ServerAddress, hosting_of
 from infermux.core.errors import InvalidRequest
 from infermux.core.events import Event
-from infermux.core.operations import Embed, Task
+from infermux.core.operations import Task
 from infermux.core.record import Record
 from infermux.core.request import Request
 from infermux.fleet.fleet import Fleet
@@ -34,7 +33,6 @@ from infermux.serving.choices import all_choices
 from infermux.serving.counting import Counter
 from infermux.serving.loops import Hops
 from infermux.serving.tokenizing import BY_TASK
-from infermux.serving.truncation import embed_cut
 
 log = structlog.get_logger()
 
@@ -92,7 +90,10 @@ class Gateway:
             lambda one: dispatch.generate(self.fleet, self._counter, entries, one, record),
         )
 
-    async def perform(self, task: Task, record: Record) -> object:
+    async def perform(
+        self, task: Task, record: Record, *, in_pieces: bool = False
+    ) -> AsyncGenerator[object, None]:
+        """Load the task's media, and give the stream of its one answer, or of its pieces."""
         operation = BY_TASK.get(type(task)) or self.plugins.operation_of(task)
         route, entries = self._route(task.model, record)
         adapted = route.adapter or any(entry.config.adapter for entry in entries)
@@ -101,10 +102,7 @@ class Gateway:
             raise InvalidRequest(cause, "Name one without.", param="model")
         task, items = await media.task_with_media(self.media, task)
         record.audio_seconds = sum(seconds(item) for item in items if item.modality == "audio")
-        perform = functools.partial(dispatch.perform, self.fleet, entries, operation, record=record)
-        if isinstance(task, Embed) and task.truncate:
-            return await embed_cut(task, perform, record)
-        return await perform(task)
+        return dispatch.perform(self.fleet, entries, operation, task, record, in_pieces=in_pieces)
 
     async def load(self, model: str, record: Record) -> None:
         async with dispatch.leased(self.fleet, self._route(model, record)[1], record):
@@ -133,6 +131,7 @@ class Gateway:
     async def count_tokens(self, request: Request, record: Record) -> int:
         route, entries = self._route(request.model, record)
         await self.fleet.resolve_local(entries)
+        request = await media.with_files(self.media, request, self.config.limits, record)
         return await self._counter.count(entries, route.applied(request))
 
     def _route(self, asked: str, record: Record) -> tuple[Route, list[CatalogEntry]]:

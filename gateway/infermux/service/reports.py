@@ -160,7 +160,7 @@ async def model(gateway: Gateway, name: str) -> ModelReport:
         if route.model == name != route.name
     ]
     await gateway.fleet.resolve_local(entries)
-    variants = [_variant(gateway, entry) for entry in entries]
+    variants = [variant(gateway, entry) for entry in entries]
     return ModelReport(name, list(config.aliases), variants, config.system, presets)
 
 
@@ -170,7 +170,7 @@ async def models(gateway: Gateway) -> Models:
     return Models(found, gateway.reloads.error, str(path) if path else None)
 
 
-def _variant(gateway: Gateway, entry: CatalogEntry) -> VariantReport:
+def variant(gateway: Gateway, entry: CatalogEntry) -> VariantReport:
     scheduled = gateway.fleet.scheduled(entry)
     report = VariantReport(name=entry.name, source=entry.config.source, state="absent")
     report.engine, report.download = entry.config.engine, entry.download

@@ -12,6 +12,7 @@ from infermux.catalog.entry import CatalogEntry
 from infermux.core.errors import InvalidModel
 from infermux.core.paths import cache_dir, data_dir
 from infermux.service.gateway import Gateway
+from infermux.weights.disk import remove
 from infermux.weights.library import CONVERTED_VERSION, converted_label
 from infermux.weights.sources.fetched import delete_fetched, fetched_files
 from infermux.weights.sources.source import HubSource, Source, parse_source, short_name
@@ -30,7 +31,7 @@ class Stored(Struct, frozen=True):
 
     def delete(self) -> None:
         assert self.prunable
-        (delete_fetched if self.kind == "fetched" else Path.unlink)(Path(self.path))
+        (delete_fetched if self.kind == "fetched" else remove)(Path(self.path))
 
 
 async def stored(gateway: Gateway) -> list[Stored]:
@@ -39,9 +40,9 @@ async def stored(gateway: Gateway) -> list[Stored]:
         await entry.resolve_local()
     users: dict[Path, list[str]] = {}
     fetched, folder = fetched_files(), cache_dir("converted", CONVERTED_VERSION)
-    converted = sorted(folder.glob("*.gguf"))
+    converted = sorted((*folder.glob("*.gguf"), *folder.glob("*-openvino")))
     for entry in entries:
-        files = set(_files(entry))
+        files = {file.parent if file.parent in converted else file for file in _files(entry)}
         # Unless its files are known and are the originals, all that it might need is kept.
         if not entry.variant or any(file.parent == folder for file in files):
             for source in _sources(entry, gateway.config.base):

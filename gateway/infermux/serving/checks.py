@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Iterator
 import structlog
 
 from infermux.core.dialect import OperationSpec
-from infermux.core.engine import Model, run_operation
+from infermux.core.engine import Model, run_operation, stream_operation
 from infermux.core.errors import EngineFailed, InfermuxError, quote
 from infermux.core.events import Event, Finish, Started
 from infermux.core.operations import Task
@@ -50,6 +50,22 @@ async def checked_answer(model: Model, operation: OperationSpec, task: Task, eng
         cause = f"The {engine} engine did not give each input an answer in finite numbers."
         raise EngineFailed(cause, "Try other weights, or another engine.")
     return answer
+
+
+async def checked_pieces(
+    model: Model, operation: OperationSpec, task: Task, engine: str
+) -> AsyncGenerator[object, None]:
+    with _as_ours(engine):
+        pieces = stream_operation(model, operation.name, task)
+        try:
+            async for piece in pieces:
+                if not isinstance(piece, operation.answer):
+                    cause = f"The {engine} engine sent {type(piece).__name__} out of place."
+                    raise EngineFailed(cause, "Report this to its author.")
+                yield piece
+        finally:
+            async with asyncio.timeout(CLEANUP_SECONDS):
+                await pieces.aclose()
 
 
 @contextlib.contextmanager

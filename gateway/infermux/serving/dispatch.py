@@ -1,6 +1,7 @@
 """One request's way to an engine: lease, run, and fall back."""
 
 import asyncio
+import functools
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
@@ -25,7 +26,7 @@ from infermux.core.errors import (
 )
 from infermux.core.events import Event, Finish, ReasoningDelta, Started, TextDelta, ToolCall
 from infermux.core.extras import ALL_FIELDS
-from infermux.core.operations import Task
+from infermux.core.operations import Embed, GenerateImage, Rerank, Task
 from infermux.core.record import Record
 from infermux.core.request import Modality, Request
 from infermux.fleet.fleet import Fleet
@@ -34,8 +35,8 @@ from infermux.prompting.parsing.lookup import syntax_named
 from infermux.prompting.recovery import recovered
 from infermux.prompting.tool_syntaxes.tool_call_tag import Hermes
 from infermux.scheduling.state import Instance, Ticket
-from infermux.serving import media
-from infermux.serving.checks import checked_answer, checked_events
+from infermux.serving import media, retrieval
+from infermux.serving.checks import checked_answer, checked_events, checked_pieces
 from infermux.serving.counting import Counter
 from infermux.serving.demands import Demands
 from infermux.serving.infill import as_tokens
@@ -55,12 +56,13 @@ def generate(
     record: Record,
 ) -> AsyncGenerator[Event, None]:
     """The events of one generation."""
-    if not (lighter := media.lighter(request)):
+    if not request.media():
         return _generate(fleet, counter, entries, request, record)[1]
+    attempts = [frozenset[Modality](), *media.lighter(request)]
 
     async def events() -> AsyncGenerator[Event, None]:
         """If no variant takes the media in its history, one is given notes in their place."""
-        for kinds in (frozenset[Modality](), *lighter):
+        for kinds in attempts:
             asked, begun = media.without(request, kinds, record), False
             search, attempt = _generate(fleet, counter, entries, asked, record)
             try:
@@ -69,7 +71,7 @@ def generate(
                         begun = True
                         yield event
                 return
-            except InfermuxError:
+            except InfermuxError as error:
                 blind = any(
                     isinstance(why, UnsupportedModality) for why in search.ruled_out.values()
                 )
@@ -78,7 +80,9 @@ def generate(
                     entry.variant and asked.modalities() <= entry.variant.capabilities.modalities
                     for entry in entries
                 )
-                if begun or sighted or not blind or kinds == lighter[-1]:
+                if begun or sighted or not blind or kinds == attempts[-1]:
+                    if isinstance(error, UnsupportedModality) and not sighted:
+                        raise media.explained(error, asked) from None
                     raise
 
     return events()
@@ -134,22 +138,36 @@ def _generate(
     return search, _dispatch(fleet, search, run, record)
 
 
-async def perform(
+def perform(
     fleet: Fleet,
     entries: Sequence[CatalogEntry],
     operation: OperationSpec,
     task: Task,
     record: Record,
-) -> object:
+    *,
+    in_pieces: bool,
+) -> AsyncGenerator[object, None]:
+    """The task's one answer, or the pieces of it."""
     demands = Demands(operation=None if type(task) in BY_TASK else operation.name)
     search = VariantSearch(fleet, entries, demands, record=record)
 
-    async def run(model: Model, entry: CatalogEntry) -> AsyncGenerator[object, None]:
+    def run(model: Model, entry: CatalogEntry) -> AsyncGenerator[object, None]:
         prepared = structs.replace(task, model=entry.model, relay=record.relay)
-        yield await checked_answer(model, operation, prepared, record.engine)
+        if entry.config.truncate and isinstance(prepared, Embed | Rerank | GenerateImage):
+            prepared = structs.replace(prepared, truncate=True)
+        if in_pieces:
+            return checked_pieces(model, operation, prepared, record.engine)
+        return whole(model, entry, prepared)
 
-    (answer,) = [answer async for answer in _dispatch(fleet, search, run, record)]
-    return answer
+    async def whole(model: Model, entry: CatalogEntry, asked: Task) -> AsyncGenerator[object, None]:
+        assert entry.variant
+        ask = functools.partial(checked_answer, model, operation, engine=record.engine)
+        if isinstance(asked, Embed | Rerank):
+            yield await retrieval.answer(asked, entry.variant.capabilities, ask, record)
+        else:
+            yield await ask(asked)
+
+    return _dispatch(fleet, search, run, record)
 
 
 async def _dispatch(

@@ -1,73 +1,106 @@
-"""The step that replaces what a client sent for an image or a sound with checked bytes."""
+"""The step that replaces the media and the files that a client sent with checked bytes and text."""
 
 import asyncio
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 from msgspec import Struct, structs
 
-from infermux.core.errors import InfermuxError
+from infermux.core.errors import InfermuxError, UnsupportedModality
 from infermux.core.limits import Limits
 from infermux.core.operations import Task
 from infermux.core.record import Record
 from infermux.core.request import Media, Modality, Request, Text
-from infermux.media.loader import Loader, Source
+from infermux.media.cache import held_bytes
+from infermux.media.loader import Loader, Parts, Source
 
-_NAMES = {"image": "An image", "audio": "A sound"}
+_NAMES = {"image": "An image", "audio": "A sound", "video": "A video", "document": "A file"}
+_ONLY_AS_IMAGES = {"video": "A video is", "scan": "A PDF with no text is"}
 # Items are tried a few at a time, so that no more is decoded than the request may hold.
 _AT_ONCE = 8
 
 
 async def with_media(loader: Loader, request: Request, limits: Limits, record: Record) -> Request:
+    return await _with_loaded(loader, request, _NAMES, limits, record)
+
+
+async def with_files(loader: Loader, request: Request, limits: Limits, record: Record) -> Request:
+    """Only videos and documents, without which a prompt's length cannot even be guessed."""
+    return await _with_loaded(loader, request, ("video", "document"), limits, record)
+
+
+async def _with_loaded(
+    loader: Loader, request: Request, kinds: Collection[str], limits: Limits, record: Record
+) -> Request:
     """An item of its history that cannot be loaded gives way to a note."""
-    if not (given := request.media()):
+    if not (given := [item for item in request.media() if item.modality in kinds]):
         return request
-    loaded: Sequence[Media | Text]
     try:
-        loaded = await loader.load([_source(item) for item in given])
+        loaded = await loader.load_parts([_source(item) for item in given])
     except InfermuxError:
-        if not (count := len(given) - len(_demanded(request))):
+        if not (count := len(given) - sum(item.modality in kinds for item in _demanded(request))):
             raise
-        own = await loader.load([_source(item) for item in given[count:]])
+        own = await loader.load_parts([_source(item) for item in given[count:]])
         loaded = [*await _those_that_load(loader, given[:count], own, limits, record), *own]
     remaining = iter(loaded)
-    return structs.replace(request, messages=_mapped(request.messages, lambda _: next(remaining)))
+
+    def parts_of(item: Media) -> Parts:
+        if item.modality not in kinds:
+            return (item,)
+        first, *rest = parts = next(remaining)
+        if item.name and isinstance(first, Text):
+            return Text(f"{item.name}\n{first.text}"), *rest
+        return parts
+
+    return structs.replace(request, messages=_mapped(request.messages, parts_of))
 
 
 async def _those_that_load(
-    loader: Loader, items: list[Media], besides: list[Media], limits: Limits, record: Record
-) -> list[Media | Text]:
+    loader: Loader, items: list[Media], besides: list[Parts], limits: Limits, record: Record
+) -> list[Parts]:
     """The newest are kept, if there is no room for all."""
 
-    async def attempt(item: Media) -> Media | Text:
+    async def attempt(item: Media) -> Parts:
         try:
-            return (await loader.load([_source(item)]))[0]
+            return (await loader.load_parts([_source(item)]))[0]
         except InfermuxError as error:
-            return _note(item, f"it could not be loaded ({error.code})", record)
+            return (_note(item, f"it could not be loaded ({error.code})", record),)
 
-    found: list[Media | Text] = []
-    places = limits.media_items - len(besides)
-    room = limits.media_decoded - sum(len(item.data) for item in besides)
+    found: list[Parts] = []
+    places = limits.media_items - sum(map(_places, besides))
+    room = limits.media_decoded - sum(map(held_bytes, besides))
     newest = items[::-1]
     for start in range(0, len(newest), _AT_ONCE):
         group = newest[start : start + _AT_ONCE]
         tried = await asyncio.gather(*map(attempt, group)) if min(places, room) > 0 else ()
-        for item, loaded in itertools.zip_longest(group, tried):
-            places, room = places - 1, room - len(getattr(loaded, "data", b""))
-            if loaded is None or min(places, room) < 0:
-                found.append(_note(item, "the conversation has too many", record))
-            else:
-                found.append(loaded)
+        for item, loaded in zip(group, tried or [()] * len(group), strict=True):
+            places, room = places - _places(loaded), room - held_bytes(loaded)
+            fits = loaded and min(places, room) >= 0
+            found.append(
+                loaded if fits else (_note(item, "the conversation has too many", record),)
+            )
     return found[::-1]
+
+
+def _places(parts: Parts) -> int:
+    return max(sum(isinstance(part, Media) for part in parts), 1)
+
+
+def explained(error: UnsupportedModality, request: Request) -> UnsupportedModality:
+    """A client that sent no image is told where one came from."""
+    for item in _demanded(request):
+        if subject := _ONLY_AS_IMAGES.get(item.taken_from or ""):
+            cause = f"{subject} given to a model as images. {error.cause}"
+            return UnsupportedModality(cause, error.remedy, param=error.param)
+    return error
 
 
 def lighter(request: Request) -> list[frozenset[Modality]]:
     """The sets of modalities that only its history has, from the smallest."""
     if not (given := request.media()):
         return []
-    kinds: set[Modality] = {item.modality for item in given}
-    kinds -= {item.modality for item in _demanded(request)}
+    kinds: set[Modality] = {item.seen_as for item in given}
+    kinds -= {item.seen_as for item in _demanded(request)}
     return (
         list(dict.fromkeys(map(frozenset, (*([k] for k in sorted(kinds)), kinds)))) if kinds else []
     )
@@ -85,7 +118,8 @@ def _demanded(request: Request) -> list[Media]:
     *earlier, last = request.messages
     if last.role != "user" or (earlier and earlier[-1].role == "tool"):
         return []
-    return [part for part in last.parts if isinstance(part, Media)]
+    # A text model can still be asked about a PDF that has a picture for one of its pages.
+    return [part for part in last.parts if isinstance(part, Media) and part.taken_from != "page"]
 
 
 def _note(item: Media, why: str, record: Record) -> Text:
@@ -104,7 +138,10 @@ async def task_with_media(loader: Loader, task: Task) -> tuple[Task, list[Media]
 
 
 def _mapped(value: Any, change: Callable[[Media], object]) -> Any:
-    """A copy in which `change` has been applied to each item of media."""
+    """A copy in which `change` has been applied to each item of media.
+
+    In a sequence, it may give a tuple of parts to stand in an item's place.
+    """
     if isinstance(value, str | Text):
         return value
     if isinstance(value, Media):
@@ -115,7 +152,11 @@ def _mapped(value: Any, change: Callable[[Media], object]) -> Any:
         return {key: _mapped(item, change) for key, item in value.items()}
     # A list of token ids or of texts may be long.
     if type(value) in (tuple, list) and not set(map(type, value)) <= {int, str}:
-        return type(value)(_mapped(item, change) for item in value)
+        found: list[object] = []
+        for item in value:
+            changed = _mapped(item, change)
+            found += changed if isinstance(item, Media) and type(changed) is tuple else [changed]
+        return type(value)(found)
     return value
 
 

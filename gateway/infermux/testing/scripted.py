@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import io
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from typing import Any
 
 from infermux.sdk import (
     Capabilities,
@@ -16,19 +18,25 @@ from infermux.sdk import (
     Event,
     Finish,
     FinishReason,
+    GenerateImage,
+    Images,
     Model,
     Placement,
     Request,
     Rerank,
     Scores,
     Segment,
+    Speak,
+    Speech,
     Started,
     StopScanner,
+    Task,
     Text,
     TextDelta,
     ToolCall,
     Transcribe,
     Transcript,
+    Translate,
     Usage,
     Variant,
     hookimpl,
@@ -53,7 +61,8 @@ class ScriptedEngine(Engine):
 
     Where `capabilities` lists them, the other operations play a script that is not a function for
     its pauses and exceptions. An embedding then counts the letters a to h, a score is the share of
-    the query's words that a document has, and each string of the script is a second of speech.
+    the query's words that a document has, and each string of the script is a second of speech,
+    or the bytes of a piece of it. An image is the grey of its seed.
     """
 
     def __init__(
@@ -71,7 +80,7 @@ class ScriptedEngine(Engine):
         self.loading = loading
         self.capabilities = capabilities or Capabilities(context=4096)
         self.requests: list[Request] = []
-        self.tasks: list[Embed | Rerank | Transcribe] = []
+        self.tasks: list[Any] = []
         self.loads: list[tuple[Variant, Placement]] = []
         self.loaded: list[ScriptedModel] = []
         # Generations and tasks in progress.
@@ -181,9 +190,34 @@ class ScriptedModel(Model):
     async def transcribe(self, task: Transcribe) -> Transcript:
         said = await self._play(task)
         segments = [Segment(second, second + 1, text) for second, text in enumerate(said)]
-        return Transcript("".join(said), task.language or "en", segments if task.timestamps else [])
+        timed = segments if task.timestamps else [], segments if task.words else []
+        return Transcript("".join(said), task.language or "en", *timed)
 
-    async def _play(self, task: Embed | Rerank | Transcribe) -> list[str]:
+    async def translate(self, task: Translate) -> Transcript:
+        return await self.transcribe(task)
+
+    async def speak_stream(self, task: Speak) -> AsyncGenerator[Speech, None]:
+        engine = self._engine
+        engine.tasks.append(task)
+        engine.active += 1
+        try:
+            for step in [task.text] if callable(engine.script) else engine.script:
+                await _obey(step)
+                if isinstance(step, str):
+                    yield Speech(step.encode())
+        finally:
+            engine.active -= 1
+
+    async def generate_image(self, task: GenerateImage) -> Images:
+        from PIL import Image
+
+        await self._play(task)
+        files = [io.BytesIO() for _ in range(task.count)]
+        for seed, file in enumerate(files, task.seed or 0):
+            Image.new("L", task.size or (8, 8), seed % 256).save(file, "PNG")
+        return Images([file.getvalue() for file in files])
+
+    async def _play(self, task: Task) -> list[str]:
         """Obey the script, and give its strings."""
         engine = self._engine
         steps = [] if callable(engine.script) else list(engine.script)

@@ -44,7 +44,7 @@ def disk_errors(folder: Path) -> Iterator[None]:
 
 
 def make_once(target: Path, write: Callable[[Path], None]) -> None:
-    """Have `write` make `target` unless it exists. Other processes see all of it or nothing."""
+    """Have `write` make a file or folder unless it exists. Others see all of it or nothing."""
     if target.exists():
         return
     with disk_errors(target.parent):
@@ -55,9 +55,18 @@ def make_once(target: Path, write: Callable[[Path], None]) -> None:
             if target.exists():
                 return
             try:
+                remove(partial)
                 write(partial)
-                with partial.open("rb") as file:
-                    os.fsync(file.fileno())
+                for made in filter(Path.is_file, (partial, *partial.rglob("*"))):
+                    with made.open("r+b") as file:
+                        os.fsync(file.fileno())
                 partial.replace(target)
             finally:
-                partial.unlink(missing_ok=True)
+                remove(partial)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

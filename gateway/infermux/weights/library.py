@@ -1,18 +1,21 @@
 """Getting a source's weights: find them, download them if need be, and convert them."""
 
+import functools
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import structlog
+from msgspec import structs
 
 from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
 from infermux.core.paths import cache_dir
 from infermux.weights.companions import check_sha256
+from infermux.weights.convert.choice import conversion_for
 from infermux.weights.disk import make_once
-from infermux.weights.formats.finder import Formats, ModelFinder, OtherFormat
+from infermux.weights.formats.finder import Formats, ModelFinder
 from infermux.weights.formats.types import Selection
 from infermux.weights.sources.previews import Preview
 from infermux.weights.sources.progress import Progress
@@ -40,19 +43,14 @@ def obtain(
     a download would fetch, even then, and may raise to stop it.
     """
     readable = set(readable)
-    converts = "gguf" in readable and "safetensors" not in readable
+    converts = bool(readable & {"gguf", "openvino"}) and "safetensors" not in readable
     finder = ModelFinder({*readable, "safetensors"} if converts else readable, known)
-    weight_type = (source.tag if isinstance(source, HubSource) and source.tag else "Q8_0").upper()
+    tag = source.tag.upper() if isinstance(source, HubSource) and source.tag else None
     name = source.repo if isinstance(source, HubSource) else str(source)
 
     def vet(folder: Path) -> None:
         if converts:
-            from infermux.weights.convert.to_gguf import convertible
-
-            try:
-                convertible(folder, weight_type, name)
-            except InvalidModel as error:
-                raise OtherFormat.of(error.cause, error.remedy, ["safetensors"]) from None
+            conversion_for(folder, readable, tag, name).check()
 
     try:
         if isinstance(source, Path):
@@ -65,14 +63,20 @@ def obtain(
                 weights = hub.download(source, finder, vet, progress or Progress(), judge)
         if weights and sha256:
             check_sha256(weights, sha256)
+        if weights and fetch:
+            weights.reader.fetch_tools()
         if weights is None or not (converts and weights.format == "safetensors"):
             return weights
-        target = _converted_path(short_name(source, known), weights, weight_type)
+        conversion = conversion_for(weights.path, readable, tag, name)
+        target = _converted_path(short_name(source, known), weights, conversion.ending)
         if not target.exists():
-            vet(weights.path)
+            conversion.check()
             if not fetch:
                 return None
-            _convert(name, weights.path, weights.files, weight_type, target)
+            log.info(f"converting to {conversion.title}", source=name, weights=conversion.precision)
+            make_once(target, functools.partial(conversion.write, weights.files))
+        if target.is_dir():
+            return structs.replace(finder.local(target), immutable=True)
         return finder.checked(target.parent, Selection("gguf", (target.name,)), immutable=True)
     except OSError as error:
         raise InvalidModel(
@@ -85,7 +89,7 @@ def converted_label(name: str) -> str:
     return re.sub(r"[^\w.-]", "_", name.partition(":")[0])[:80]
 
 
-def _converted_path(name: str, weights: Weights, weight_type: str) -> Path:
+def _converted_path(name: str, weights: Weights, ending: str) -> Path:
     """A path that changes whenever an input does."""
     digest = hashlib.sha256()
     side_files = (file for file in weights.path.iterdir() if file.suffix in (".json", ".jinja"))
@@ -94,14 +98,5 @@ def _converted_path(name: str, weights: Weights, weight_type: str) -> Path:
         stat = file.stat()
         changed = 0 if weights.immutable else stat.st_mtime_ns
         digest.update(repr((str(file), stat.st_size, changed)).encode())
-    file_name = f"{converted_label(name)}-{digest.hexdigest()[:16]}-{weight_type}.gguf"
+    file_name = f"{converted_label(name)}-{digest.hexdigest()[:16]}-{ending}"
     return cache_dir("converted", CONVERTED_VERSION, file_name)
-
-
-def _convert(
-    name: str, folder: Path, shards: Sequence[Path], weight_type: str, target: Path
-) -> None:
-    from infermux.weights.convert.to_gguf import convert
-
-    log.info("converting to GGUF", source=name, weights=weight_type)
-    make_once(target, lambda partial: convert(folder, shards, weight_type, partial))

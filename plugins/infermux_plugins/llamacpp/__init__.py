@@ -94,8 +94,8 @@ class LlamaCppEngine(Engine):
         assert variant.weights
         metadata = await asyncio.to_thread(read_metadata, variant.weights)
         task = variant.task or metadata.operation
-        if task not in ("generate", "embed"):
-            cause = f"The llamacpp engine cannot {task}."
+        if task not in ("generate", "embed", metadata.operation):
+            cause = f"The llamacpp engine cannot {task} with this model."
             raise InvalidModel(cause, "Use llama-server, or an OpenVINO export.")
         generates = task == "generate"
         memory, offload = await asyncio.to_thread(_sizes, variant, metadata, generates)
@@ -109,17 +109,18 @@ class LlamaCppEngine(Engine):
             spread="any",
             saves_state=generates,
             drafts=generates,
+            truncates=True,
             forward=frozenset({"ignore_eos"}),
             adapters=await asyncio.to_thread(adapter_verdicts, variant) if generates else {},
         )
 
     @contextlib.asynccontextmanager
     async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
-        def load_embedder() -> TaskBackend:
-            from infermux_plugins.llamacpp.embedder import Embedder
+        def load_encoder() -> TaskBackend:
+            from infermux_plugins.llamacpp.encoder import Encoder
 
             assert variant.weights
-            return Embedder(variant.weights, variant.options, placement)
+            return Encoder(task, variant.weights, variant.options, placement)
 
         def load() -> TokenBackend:
             from infermux_plugins.llamacpp.loading import load_batcher
@@ -128,8 +129,9 @@ class LlamaCppEngine(Engine):
 
         assert placement.context
         self._counter.forget()
-        if "embed" in (await self.inspect(variant)).operations:
-            opening = open_task_model(load_embedder)
+        (task,) = (await self.inspect(variant)).operations
+        if task != "generate":
+            opening = open_task_model(load_encoder)
         else:
             opening = open_token_model(load, variant, placement.context)
         async with opening as model:

@@ -1,4 +1,4 @@
-"""The `openvino` engine: OpenVINO IR folders and some GGUFs, through OpenVINO GenAI."""
+"""The `openvino` engine: OpenVINO IR folders, some GGUFs, and encoders in ONNX."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,9 @@ from infermux.sdk import (
     hookimpl,
     open_task_model,
     open_token_model,
+    read_json,
     read_metadata,
+    read_modules,
 )
 from infermux_plugins.openvino.memory import estimate, estimate_for_task, is_mapped
 from infermux_plugins.openvino.options import Options
@@ -39,7 +41,7 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
 class OpenVinoEngine(Engine):
     name = "openvino"
-    formats = ("openvino", "gguf")
+    formats = ("openvino", "gguf", "onnx", "diffusion")
     options = Options
     libraries = MappingProxyType({"openvino_genai": "openvino-genai"})
     # An NPU is slow and limited beside the CPU that it comes with.
@@ -59,10 +61,11 @@ class OpenVinoEngine(Engine):
 
     async def inspect(self, variant: Variant) -> Capabilities:
         assert variant.weights
-        await asyncio.to_thread(check_readable, variant.weights)
         metadata = await asyncio.to_thread(read_metadata, variant.weights)
-        if (task := variant.task or metadata.operation) != "generate":
-            return _for_task(task, variant.weights, metadata, variant.options)
+        task = _task(variant, metadata)
+        await asyncio.to_thread(check_readable, variant.weights, task)
+        if task != "generate" or variant.weights.format not in ("openvino", "gguf"):
+            return await asyncio.to_thread(_for_task, task, variant, metadata)
         sees = await asyncio.to_thread(image_counter, variant.weights.path)
         features: set[Feature] = {"completion", "response_format", "tools"}
         if variant.options.pipeline != "plain":
@@ -83,7 +86,8 @@ class OpenVinoEngine(Engine):
             from infermux_plugins.openvino.loading import load_task_backend
 
             assert variant.weights
-            return load_task_backend(variant.weights, variant.options, placement)
+            task = _task(variant, read_metadata(variant.weights))
+            return load_task_backend(task, variant.weights, variant.options, placement)
 
         def load() -> TokenBackend:
             from infermux_plugins.openvino.loading import load_backend
@@ -106,18 +110,32 @@ def _needs_a_process(weights: Weights, options: Options) -> bool:
     return is_mapped(weights, options) and not weights.immutable
 
 
-def _for_task(task: str, weights: Weights, metadata: Metadata, options: Options) -> Capabilities:
-    if weights.format == "gguf" or (task == "transcribe") != (metadata.operation == "transcribe"):
+def _task(variant: Variant, metadata: Metadata) -> str:
+    task = variant.task or metadata.operation
+    return "transcribe" if task == "translate" else task
+
+
+def _for_task(task: str, variant: Variant, metadata: Metadata) -> Capabilities:
+    assert variant.weights
+    weights, encodes = variant.weights, task in ("embed", "rerank")
+    is_text_model = metadata.operation in ("generate", "embed", "rerank")
+    if weights.format == "gguf" or not (is_text_model if encodes else task == metadata.operation):
         cause = f"OpenVINO cannot {task} with {weights.path.name}."
         raise InvalidModel(cause, "Export the model for that with `optimum-cli export openvino`.")
-    fixed_shapes = {"npu": "an NPU takes inputs of only one length."}
+    operations = {task}
+    if encodes:
+        read_modules(weights.path)
+    elif read_json(weights.path / "generation_config.json").get("is_multilingual"):
+        operations.add("translate")
     return Capabilities(
-        operations=frozenset({task}),
+        operations=frozenset(operations),
         modalities=metadata.modalities if task == "transcribe" else frozenset({"text"}),
         context=metadata.context,
-        memory=estimate_for_task(weights, metadata, options),
-        isolate=_needs_a_process(weights, options),
-        refusals={} if task == "transcribe" else fixed_shapes,
+        memory=estimate_for_task(weights, metadata, variant.options),
+        isolate=_needs_a_process(weights, variant.options),
+        refusals={} if task == "transcribe" else {"npu": "an NPU takes inputs of only one shape."},
+        truncates=True,
+        prompts=metadata.prompts,
     )
 
 

@@ -3,61 +3,81 @@
 GenAI's pipelines for these cut long inputs without a word, and crash on a dozen documents.
 """
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from infermux.sdk import (
-    ContextLengthExceeded,
-    InvalidRequest,
-    JsonTokenizer,
-    Metadata,
-    TaskBackend,
-    sigmoid,
-)
+from infermux.sdk import EncoderBackend, JsonTokenizer, Metadata, read_modules, sigmoid
+from infermux_plugins.openvino.pooling import Pooling
+
+# For each stream. On a CPU, more are no quicker, and leave its caches.
+_CPU_TOKENS, _CARD_TOKENS = 512, 4096
 
 
-class Encoder(TaskBackend):
+class Encoder(EncoderBackend):
     def __init__(
-        self, model: Any, tokenizer: JsonTokenizer, metadata: Metadata, context: int
+        self,
+        model: Any,
+        tokenizer: JsonTokenizer,
+        folder: Path,
+        metadata: Metadata,
+        context: int,
+        *,
+        streams: int,
+        on_cpu: bool,
     ) -> None:
-        self._request = model.create_infer_request()
+        self.window = min(context, metadata.positions or context)
+        self.vocabulary_size = tokenizer.vocabulary.size
+        self._requests = [model.create_infer_request() for _ in range(streams)]
         self._inputs = {name for port in model.inputs for name in port.names}
         self._pooled = any("sentence_embedding" in port.names for port in model.outputs)
         self._tokenizer = tokenizer
-        self._pooling = metadata.pooling
-        self._window = min(context, metadata.context or context)
+        modules = read_modules(folder)
+        self._lower_case, self._pooling = modules.lower_case, Pooling(modules, metadata.pooling)
+        if "attention_mask" in self._inputs:
+            each = _CPU_TOKENS if on_cpu else min(self.window * 2, _CARD_TOKENS)
+            self.batch_tokens = each * streams
 
-    def embed(self, item: str | tuple[int, ...]) -> tuple[list[float], int]:
-        tokens = self._tokenizer.encode_input(item)[0] if isinstance(item, str) else list(item)
-        outputs = self._infer(tokens, [0] * len(tokens))
-        if self._pooled:
-            return outputs["sentence_embedding"][0].tolist(), len(tokens)
-        states = outputs[0][0]
-        chosen = {"cls": states[:1], "last": states[-1:], "mean": states}[self._pooling]
-        return chosen.mean(axis=0).tolist(), len(tokens)
-
-    def score(self, query: str, document: str) -> tuple[float, int]:
-        tokens, types = self._tokenizer.encode_input(query, document)
-        *others, logit = self._infer(tokens, types)[0][0].tolist()
-        # With two labels, the second means relevant.
-        return sigmoid(logit - max(others, default=0)), len(tokens)
-
-    def _infer(self, tokens: list[int], types: list[int]) -> Any:
-        if len(tokens) > self._window:
-            raise ContextLengthExceeded.of(len(tokens), self._window)
-        if not tokens or not all(0 <= token < self._tokenizer.vocabulary.size for token in tokens):
-            cause = "An input has no tokens, or one that this model lacks."
-            raise InvalidRequest(cause, "Send text.", param="input")
-        given = {
-            "input_ids": tokens,
-            "attention_mask": [1] * len(tokens),
-            "token_type_ids": types,
-            "position_ids": range(len(tokens)),
-        }
-        return self._request.infer(
-            {name: np.array([row], np.int64) for name, row in given.items() if name in self._inputs}
+    def tokenize(self, text: str, document: str | None = None) -> tuple[list[int], list[int]]:
+        if self._lower_case:
+            text, document = text.lower(), document and document.lower()
+        # sentence-transformers strips a text, but not a pair.
+        return self._tokenizer.encode_input(
+            text if document is not None else text.strip() or text, document
         )
 
+    def vectors(self, batch: list[list[int]], prefix: int) -> list[list[float]]:
+        count = min(len(self._requests), len(batch))
+        shares = [(self._requests[at], batch[at::count]) for at in range(count)]
+        for request, rows in shares:
+            request.start_async(self._tensors(rows, [[0]] * len(rows)))
+        found: list[list[float]] = [[]] * len(batch)
+        for at, (request, rows) in enumerate(shares):
+            request.wait()
+            if self._pooled:
+                found[at::count] = request.get_tensor("sentence_embedding").data.tolist()
+            else:
+                states = zip(request.get_output_tensor(0).data, rows, strict=True)
+                found[at::count] = [self._pooling(own[: len(row)], prefix) for own, row in states]
+        return found
+
+    def relevance(self, tokens: list[int], types: list[int]) -> float:
+        *others, logit = self._requests[0].infer(self._tensors([tokens], [types]))[0][0].tolist()
+        # With two labels, the second means relevant.
+        return sigmoid(logit - max(others, default=0))
+
+    def _tensors(self, rows: list[list[int]], kinds: list[list[int]]) -> dict[str, Any]:
+        ids, present, types = np.zeros((3, len(rows), max(map(len, rows))), np.int64)
+        for at, (row, kind) in enumerate(zip(rows, kinds, strict=True)):
+            ids[at, : len(row)], present[at, : len(row)], types[at, : len(row)] = row, 1, kind
+        given = {
+            "input_ids": ids,
+            "attention_mask": present,
+            "token_type_ids": types,
+            "position_ids": present.cumsum(axis=1) - 1,
+        }
+        return {name: tensor for name, tensor in given.items() if name in self._inputs}
+
     def close(self) -> None:
-        self._request = None
+        self._requests = []

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import openvino_tokenizers
 import structlog
 
 from infermux.sdk import (
+    QUICK_GRAPH,
     Batcher,
     InvalidModel,
     JsonTokenizer,
@@ -27,10 +28,12 @@ from infermux.sdk import (
     TokenBackend,
     Weights,
     cache_dir,
+    read_json,
     read_metadata,
 )
 from infermux_plugins.openvino.backend import Inputs
 from infermux_plugins.openvino.batching import SPARE_BLOCKS, BatchingBackend
+from infermux_plugins.openvino.diffusion import Diffusion
 from infermux_plugins.openvino.encoder import Encoder
 from infermux_plugins.openvino.graph import paged_graph
 from infermux_plugins.openvino.memory import is_mapped
@@ -45,6 +48,8 @@ _NPU_REPLY_TOKENS = 128
 # On a CPU, each new length of input makes kernels. A model would keep 5,000 of them, which is
 # hundreds of MiB, and oneDNN would keep 1,024 after the model has gone.
 _MODEL_KERNELS, _PROCESS_KERNELS = 64, 16
+# Two batches at once keep the cores busier than one does. With more, a lone query would be slow.
+_EMBEDDING_STREAMS = 2
 
 log = structlog.get_logger()
 
@@ -137,16 +142,61 @@ def _batching(
         return BatchingBackend(pipeline, inputs, placement, PrefixTracker(block, blocks))
 
 
-def load_task_backend(weights: Weights, options: Options, placement: Placement) -> TaskBackend:
+def load_task_backend(
+    task: str, weights: Weights, options: Options, placement: Placement
+) -> TaskBackend:
     assert placement.context
-    name, metadata = device_name(placement.devices[0]), read_metadata(weights)
+    name = device_name(placement.devices[0])
     with _loading(weights, options, name, _for_cpu(placement)) as (path, properties):
-        if metadata.operation == "transcribe":
-            return Whisper(genai.WhisperPipeline(path, name, **properties), JsonTokenizer(weights))
+        if task == "generate_image":
+            return Diffusion(genai.Text2ImagePipeline(path, name, **properties), path)
+        if task == "transcribe":
+            return _whisper(weights, path, name, properties)
+        graph = next(file for file in weights.files if file.name.endswith(("_model.xml", ".onnx")))
+        streams = 1
+        if name == "CPU":
+            # It would only be a second copy of the weights, and is no quicker to load.
+            properties.pop("CACHE_DIR", None)
+            exact = str(properties.get("EXECUTION_MODE_HINT")).upper() == "ACCURACY"
+            if not exact and (weights.path / QUICK_GRAPH).is_file():
+                graph = weights.path / QUICK_GRAPH
+            if task == "embed" and placement.threads > 1:
+                streams = properties.setdefault("NUM_STREAMS", _EMBEDDING_STREAMS)
         core = openvino.Core()
         core.set_property({"ENABLE_MMAP": properties.pop("ENABLE_MMAP")})
-        model = core.compile_model(path / "openvino_model.xml", name, properties)
-        return Encoder(model, JsonTokenizer(weights), metadata, placement.context)
+        with _beside_its_data(graph, weights.files) as readable:
+            model = core.compile_model(readable, name, properties)
+        return Encoder(
+            model,
+            JsonTokenizer(weights),
+            weights.path,
+            read_metadata(weights),
+            placement.context,
+            streams=streams if isinstance(streams, int) else 1,
+            on_cpu=name == "CPU",
+        )
+
+
+def _whisper(weights: Weights, path: Path, device: str, properties: dict[str, Any]) -> Whisper:
+    tokenizer = JsonTokenizer(weights)
+    if read_json(weights.path / "generation_config.json").get("alignment_heads"):
+        # It rewrites the decoder for this, which an old export or a device may not allow.
+        with contextlib.suppress(RuntimeError):
+            pipeline = genai.WhisperPipeline(path, device, word_timestamps=True, **properties)
+            return Whisper(pipeline, tokenizer, times_words=True)
+    return Whisper(genai.WhisperPipeline(path, device, **properties), tokenizer, times_words=False)
+
+
+@contextlib.contextmanager
+def _beside_its_data(graph: Path, files: Sequence[Path]) -> Iterator[Path]:
+    """An ONNX file's tensors may not lie outside its folder, as the hub cache's links make them."""
+    if graph.suffix != ".onnx" or len(files) == 1 or not graph.is_symlink():
+        yield graph
+        return
+    with tempfile.TemporaryDirectory(dir=graph.resolve().parent.parent) as folder:
+        for file in files:
+            Path(folder, file.name).hardlink_to(file.resolve())
+        yield Path(folder, graph.name)
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ def is_mapped(weights: Weights, options: Options) -> bool:
     """Otherwise it keeps the weights as it read them, beside the copy that it repacks."""
     usual = weights.immutable or _size(weights) >= _LARGE
     wanted = str(options.properties.get("ENABLE_MMAP", usual)).lower() in ("true", "yes", "1")
-    return wanted and weights.format == "openvino"
+    return wanted and weights.format in ("openvino", "diffusion")
 
 
 def estimate(weights: Weights, metadata: Metadata, options: Options) -> MemoryEstimate:
@@ -43,15 +43,18 @@ def estimate(weights: Weights, metadata: Metadata, options: Options) -> MemoryEs
 
 
 def estimate_for_task(weights: Weights, metadata: Metadata, options: Options) -> MemoryEstimate:
-    """For a model that embeds, reranks or transcribes, and so keeps no cache."""
+    """For a model that does not generate text, and so keeps no cache."""
     size, mapped = _size(weights), is_mapped(weights, options)
+    # A megapixel has about eight sets of activations alive at once, as it is decoded.
+    drawing = (metadata.operation == "generate_image") * metadata.hidden_size * 32 * _MIB
     return MemoryEstimate(
-        fixed=size + 100 * _MIB * (metadata.operation == "transcribe"),
-        per_token=metadata.hidden_size * 80,
+        fixed=size + drawing + 100 * _MIB * (metadata.operation == "transcribe"),
+        per_token=0 if drawing else metadata.hidden_size * 160,
         per_device=200 * _MIB,
         cpu_reclaimable=size * mapped,
         host=size * (not mapped) + 100 * _MIB + _CPU_GROWTH,
-        measurable=True,
+        # What it takes at rest says little of what an image does.
+        measurable=not drawing,
         lazy_context=True,
         cpu_growth=_CPU_GROWTH,
     )

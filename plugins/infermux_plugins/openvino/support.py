@@ -24,7 +24,7 @@ def takes_only_text(weights: Weights) -> bool:
     return (weights.path / "openvino_language_model.xml").is_file()
 
 
-def check_readable(weights: Weights) -> None:
+def check_readable(weights: Weights, task: str = "generate") -> None:
     if weights.format == "gguf":
         if problem := _gguf_problem(weights):
             raise InvalidModel(
@@ -32,7 +32,12 @@ def check_readable(weights: Weights) -> None:
                 "Use the llamacpp engine, or an OpenVINO export of the model.",
             )
         return
-    for name in ("config.json", "tokenizer.json", "openvino_tokenizer.xml"):
+    needed = ["config.json", "tokenizer.json"]
+    if weights.format == "diffusion":
+        needed = ["vae_decoder/openvino_model.xml", "tokenizer/openvino_tokenizer.xml"]
+    elif task not in ("embed", "rerank"):
+        needed.append("openvino_tokenizer.xml")
+    for name in needed:
         if not (weights.path / name).is_file():
             raise InvalidModel(
                 f"{weights.path} has no {name}.",

@@ -1,4 +1,4 @@
-"""Transcription with Whisper."""
+"""Transcription and translation with Whisper."""
 
 import threading
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from infermux.sdk import (
     Tokenizer,
     Transcribe,
     Transcript,
+    Translate,
     did_you_mean,
     quote,
     samples,
@@ -22,6 +23,8 @@ from infermux.sdk import (
 _RATE = 16_000
 # Audio goes in stretches, so that a long recording can be abandoned and never holds the GIL.
 _STRETCH, _SEARCH, _PAUSE = 120 * _RATE, 10 * _RATE, _RATE // 5
+# With the search for a pause, a streamed one is within one window of 30 s.
+_STREAMED = 20 * _RATE
 # Whisper hears words in silence.
 _SILENCE = 0.001
 # Half of the decoder's window, less its own markers.
@@ -29,37 +32,35 @@ _PROMPT_TOKENS = 220
 
 
 class Whisper(TaskBackend):
-    def __init__(self, pipeline: Any, tokenizer: Tokenizer) -> None:
+    def __init__(self, pipeline: Any, tokenizer: Tokenizer, *, times_words: bool) -> None:
         self._pipeline = pipeline
         self._tokenizer = tokenizer
+        self._times_words = times_words
 
-    def transcribe(self, task: Transcribe, abandoned: threading.Event) -> Transcript:
+    def transcripts(self, task: Transcribe, abandoned: threading.Event) -> Iterator[Transcript]:
         config = self._config(task)
-        language, segments = task.language, []
-        for start, audio in _stretches(samples(task.audio, _RATE)):
-            if abandoned.is_set():
-                break
+        stretch = _STREAMED if task.streamed else _STRETCH
+        for start, audio in _stretches(samples(task.audio, _RATE), stretch):
             if np.abs(audio).max(initial=0) < _SILENCE:
                 continue
-            result = self._pipeline.generate(audio.tolist(), config)
-            language = language or result.language.strip("<|>")
-            length = len(audio) / _RATE
-            for chunk in result.chunks or ():
-                # A segment that runs to the end of the audio has no end of its own.
-                ends = chunk.start_ts, length if chunk.end_ts < 0 else chunk.end_ts
-                first, last = (round(start + min(moment, length), 2) for moment in ends)
-                segments.append(Segment(first, max(first, last), chunk.text))
-        return Transcript("".join(segment.text for segment in segments), language, segments)
+            result, length = self._pipeline.generate(audio.tolist(), config), len(audio) / _RATE
+            segments = [_timed(chunk, chunk.text, start, length) for chunk in result.chunks or ()]
+            words = [_timed(word, word.word, start, length) for word in result.words or ()]
+            language = task.language or result.language.strip("<|>")
+            yield Transcript("".join(part.text for part in segments), language, segments, words)
 
     def _config(self, task: Transcribe) -> Any:
         config = self._pipeline.get_generation_config()
-        config.return_timestamps = True
+        if task.words and not self._times_words:
+            cause = "This export of the model gives no times for words on this device."
+            raise InvalidRequest(cause, 'Ask for "segment".', param="timestamp_granularities")
+        config.return_timestamps, config.word_timestamps = True, task.words
         known = [name.strip("<|>") for name in config.lang_to_id] or ["en"]
         if task.language not in (None, *known):
             cause = f"This model doesn't know the language {quote(task.language or '')}."
             raise InvalidRequest(cause, did_you_mean("", known), param="language")
         if config.is_multilingual:
-            config.task = "transcribe"
+            config.task = "translate" if isinstance(task, Translate) else "transcribe"
             config.language = task.language and f"<|{task.language}|>"
         if task.prompt:
             # It would read a marker in the prompt as its token.
@@ -76,12 +77,21 @@ class Whisper(TaskBackend):
         self._pipeline = None
 
 
-def _stretches(audio: NDArray[np.float32]) -> Iterator[tuple[float, NDArray[np.float32]]]:
+def _timed(part: Any, text: str, start: float, length: float) -> Segment:
+    # One that runs to the end of the audio has no end of its own.
+    ends = part.start_ts, length if part.end_ts < 0 else part.end_ts
+    first, last = (round(start + min(moment, length), 2) for moment in ends)
+    return Segment(first, max(first, last), text)
+
+
+def _stretches(
+    audio: NDArray[np.float32], stretch: int
+) -> Iterator[tuple[float, NDArray[np.float32]]]:
     """Each with its start in seconds, cut at the quietest moment near its end."""
     start = 0
-    while len(audio) - start > _STRETCH + _SEARCH:
-        near = audio[start + _STRETCH : start + _STRETCH + _SEARCH].reshape(-1, _PAUSE)
-        end = start + _STRETCH + int(np.abs(near).sum(axis=1).argmin()) * _PAUSE + _PAUSE // 2
+    while len(audio) - start > stretch + _SEARCH:
+        near = audio[start + stretch : start + stretch + _SEARCH].reshape(-1, _PAUSE)
+        end = start + stretch + int(np.abs(near).sum(axis=1).argmin()) * _PAUSE + _PAUSE // 2
         yield start / _RATE, audio[start:end]
         start = end
     yield start / _RATE, audio[start:]

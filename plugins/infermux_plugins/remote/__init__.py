@@ -25,6 +25,7 @@ from infermux.sdk import (
     Variant,
     did_you_mean,
     hookimpl,
+    operations_for,
     quote,
 )
 from infermux_plugins.remote import ollama
@@ -101,9 +102,8 @@ class RemoteEngine(Engine):
         for nested in (card.get("meta"), card.get("dmr")):
             facts = (nested if isinstance(nested, dict) else {}) | facts
         windows = (facts.get(key) for key in _CONTEXT_KEYS)
-        operations = frozenset([variant.task] if variant.task else get_args(Operation))
         return Capabilities(
-            operations=_known(facts.get("operations"), Operation) or operations,
+            operations=_known(facts.get("operations"), Operation) or operations_for(variant.task),
             modalities=variant.modalities or _known(facts.get("modalities"), Modality) | {"text"},
             features=_known(facts.get("features"), Feature) or frozenset(get_args(Feature)),
             context=next((n for n in windows if isinstance(n, int) and n > 0), None),

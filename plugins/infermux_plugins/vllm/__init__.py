@@ -24,6 +24,7 @@ from infermux.sdk import (
     Workspace,
     as_arguments,
     hookimpl,
+    operations_for,
     read_metadata,
 )
 from infermux_plugins.vllm.adapters import adapter_arguments, adapter_fault, adapter_name
@@ -122,7 +123,8 @@ class VllmEngine(ServerEngine):
             memory = MemoryEstimate(fixed=HOST_BYTES)
             refusals = dict.fromkeys(_SLEEPS_ON, "Ray chooses the cards. Remove `devices`.")
         return Capabilities(
-            operations=frozenset({variant.task or metadata.operation}),
+            operations=operations_for(variant.task or metadata.operation),
+            prompts=metadata.prompts,
             modalities=metadata.modalities,
             features=frozenset(features),
             context=metadata.context,

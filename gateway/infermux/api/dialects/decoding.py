@@ -7,10 +7,11 @@ from typing import Any, Literal
 from infermux.core.errors import InvalidRequest, did_you_mean, quote
 from infermux.core.extras import ENGINE_DEMANDS
 from infermux.core.limits import Limits
-from infermux.core.request import Infill, Message, Sampling, Text, Tool, ToolChoice
+from infermux.core.request import Infill, Media, Message, Sampling, Text, Tool, ToolChoice
 
 # Claude Code begins its system prompt with a line that differs on every request.
 _CACHE_BUSTER = re.compile(r"x-anthropic-billing-header:[^\n]*\n*")
+_LINK = re.compile(r" {0,64}[A-Za-z]{1,16}:")
 _SWITCHES = {"true": True, "1": True, "on": True, "false": False, "0": False, "off": False}
 
 
@@ -92,3 +93,9 @@ def prompted(prompt: str | tuple[int, ...], suffix: str | None) -> dict[str, Any
     if not isinstance(prompt, str):
         raise InvalidRequest("`suffix` cannot go with token ids.", "Send text.", param="suffix")
     return {"prompt": "", "infill": Infill(prompt, suffix)}
+
+
+def attached(content: str, name: str | None, param: str) -> Media:
+    """A file. Clients put a link, a data URL or bare base64 in the same field."""
+    link, encoded = (content, None) if _LINK.match(content) else (None, content)
+    return Media("document", link=link, base64=encoded, param=param, name=name or "")

@@ -3,7 +3,6 @@
 An agent sends its history again with every turn, so refusing one block would end it for good.
 """
 
-import base64
 import json
 import re
 from collections.abc import Callable
@@ -20,9 +19,6 @@ Json = dict[str, Any]
 # Fields that only their maker can read, or that differ from turn to turn.
 _OPAQUE = re.compile(r"encrypted_.*|signature|fingerprint|cache_control|(.*_)?id|caller|status")
 _ENCODED = re.compile(r"(data:[^,]{0,200},)?[A-Za-z0-9+/=_-]{512,}")
-_TEXT_FILE = re.compile(
-    r"data:(?:text/[\w.+-]+|application/(?:json|xml|yaml))[^,]*;base64,(.*)", re.S
-)
 
 
 def parse_mended(raw: Json, kind: type[T], mend: Callable[[], Json]) -> T:
@@ -72,14 +68,3 @@ def note(item: object, record: Record) -> str:
         return as_text(item)
     name, said = record.leave_out(kind), payload(item)
     return f"[A `{name}` was left out.{f' It had: {as_text(said)}' if said else ''}]"
-
-
-def file_text(name: object, data: object) -> str | None:
-    """An attached file, if it is text."""
-    if not (isinstance(data, str) and (found := _TEXT_FILE.fullmatch(data))):
-        return None
-    try:
-        text = base64.b64decode(found[1]).decode("utf-8-sig")
-    except ValueError:
-        return None
-    return f"{name}\n{text}" if name else text

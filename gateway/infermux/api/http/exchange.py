@@ -22,7 +22,16 @@ from infermux.api.http.access import caller_of
 from infermux.api.http.body import BodyBudget, Disconnected, header, read_form, read_json
 from infermux.api.http.encodings import decompressing
 from infermux.api.http.errors import error_reply
-from infermux.core.dialect import CountCall, Endpoint, GenerateCall, LoadCall, TaskCall, Writer
+from infermux.core.dialect import (
+    CountCall,
+    Endpoint,
+    GenerateCall,
+    LoadCall,
+    PieceWriter,
+    StreamCall,
+    TaskCall,
+    Writer,
+)
 from infermux.core.errors import InfermuxError, ShuttingDown
 from infermux.core.events import Event, Finish, ReasoningDelta, Started, Usage
 from infermux.core.limits import Limits
@@ -44,7 +53,7 @@ class Exchange(ASGIResponse):
         self._endpoint = endpoint
         self._record = Record(api=endpoint.name)
         # Set once a stream's headers have gone out.
-        self._stream: Writer | None = None
+        self._stream: Writer | PieceWriter | None = None
         self._sending = asyncio.Lock()
         self._quiet_since = 0.0
         self._left = False
@@ -71,6 +80,9 @@ class Exchange(ASGIResponse):
             elif isinstance(call, TaskCall):
                 reply = await self._perform(call, receive)
                 await self._last(200, reply, {"content-type": call.content_type})
+            elif isinstance(call, StreamCall):
+                await self._perform_in_pieces(call, receive)
+                await self._last(200, call.writer.end(), {"content-type": call.content_type})
             else:
                 await self._last(200, await self._serve(call, receive))
         except InfermuxError as error:
@@ -100,11 +112,30 @@ class Exchange(ASGIResponse):
     async def _perform(self, call: TaskCall, receive: Receive) -> bytes:
         watching = asyncio.create_task(self._cancel_on_disconnect(receive, _this_task()))
         try:
-            answer = await self._gateway.perform(call.task, self._record)
+            (answer,) = [one async for one in await self._gateway.perform(call.task, self._record)]
             self._record.usage = Usage(getattr(answer, "tokens", 0))
             return await asyncio.to_thread(call.render, answer)
         finally:
             watching.cancel()
+
+    async def _perform_in_pieces(self, call: StreamCall, receive: Receive) -> None:
+        watching = asyncio.create_task(self._cancel_on_disconnect(receive, _this_task()))
+        self._record.streamed, pieces = True, None
+        try:
+            pieces = await self._gateway.perform(call.task, self._record, in_pieces=True)
+            async for piece in pieces:
+                if data := call.writer.piece(piece):
+                    if self._stream is None:
+                        kind = b"content-type", call.content_type.encode()
+                        await self._start(200, [kind, *_STREAM_HEADERS])
+                        self._stream = call.writer
+                    await self._send(
+                        {"type": "http.response.body", "body": data, "more_body": True}
+                    )
+        finally:
+            watching.cancel()
+            if pieces:
+                await pieces.aclose()
 
     async def _serve(self, call: GenerateCall, receive: Receive) -> bytes:
         """Run the request, and return the last bytes of its reply."""
@@ -194,7 +225,9 @@ class Exchange(ASGIResponse):
     async def _fail(self, error: InfermuxError) -> None:
         self._record.outcome = error.code
         if self._stream:
-            await self._last(error.status, self._stream.error(error))
+            # Otherwise the connection is cut, so that half a file is not taken for the whole.
+            if (last := self._stream.error(error)) is not None:
+                await self._last(error.status, last)
         else:
             headers, body = error_reply(
                 error, self._gateway.plugins.dialect_at(self._endpoint.path)

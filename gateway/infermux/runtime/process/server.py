@@ -20,8 +20,12 @@ from infermux.core.operations import (
     Detokenize,
     Embed,
     Embeddings,
+    GenerateImage,
+    Images,
     Rerank,
     Scores,
+    Speak,
+    Speech,
     Tokenize,
     Tokenized,
     Transcribe,
@@ -139,6 +143,17 @@ class ServerModel(Upstream):
 
     async def transcribe(self, task: Transcribe) -> Transcript:
         return await self.process.answer(super().transcribe(task))
+
+    async def speak_stream(self, task: Speak) -> AsyncGenerator[Speech, None]:
+        async with (
+            self.process.working(),
+            contextlib.aclosing(super().speak_stream(task)) as pieces,
+        ):
+            async for piece in pieces:
+                yield piece
+
+    async def generate_image(self, task: GenerateImage) -> Images:
+        return await self.process.answer(super().generate_image(task))
 
     async def texts_to_tokens(self, task: Tokenize) -> Tokenized:
         if prompter := await self._from_files():

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
 from infermux.prompting.tokenizer import Vocabulary, byte_alphabet
+from infermux.weights.formats.side_files import compile_tokenizer
 from infermux.weights.metadata import reader_of
 
 # Files often name only one end token, and leave out the one that their chat template uses.
@@ -21,21 +21,6 @@ def _broken(text: str, markers: Iterable[str]) -> str:
     return text
 
 
-def _compile(text: str) -> tuple[Any, dict[int, Any]]:
-    """A tokenizer that neither pads nor truncates, and its added tokens."""
-    import tokenizers
-
-    editable: Any = tokenizers.Tokenizer.from_str(text)
-    if hasattr(editable, "compile"):
-        editable.truncation = editable.padding = None
-        compiled = editable.compile()
-        return compiled, compiled.added_tokens
-    # Transformers holds the library below 1.0.
-    editable.no_truncation()
-    editable.no_padding()
-    return editable, editable.get_added_tokens_decoder()
-
-
 class JsonTokenizer:
     """A model's tokenizer.json, or `text` in its place. Loading blocks.
 
@@ -47,7 +32,7 @@ class JsonTokenizer:
         try:
             spec = reader.tokenizer(weights)
             file = reader.side_folder(weights) / "tokenizer.json"
-            tokenizer, added = _compile(spec.text or text or file.read_text("utf-8"))
+            tokenizer, added = compile_tokenizer(spec.text or text or file.read_text("utf-8"))
         except InvalidModel:
             raise
         except Exception as error:

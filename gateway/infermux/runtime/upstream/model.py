@@ -24,15 +24,22 @@ from infermux.core.operations import (
     Detokenize,
     Embed,
     Embeddings,
+    GenerateImage,
+    Images,
     Rerank,
     Scores,
+    Speak,
+    Speech,
     Task,
     Tokenize,
     Tokenized,
     Transcribe,
     Transcript,
+    Translate,
 )
 from infermux.core.request import Request
+from infermux.media.speech import wav_as
+from infermux.runtime.encoders import check_own_ids
 from infermux.runtime.upstream import tasks, tokens
 from infermux.runtime.upstream.reply import ReplyReader, upstream_error
 from infermux.runtime.upstream.request import request_body
@@ -70,6 +77,8 @@ class Upstream(Model):
         self.model = model
         # The server's window, if it is known.
         self.context: int | None = None
+        # The tokens that its tokenizer puts around an input, once it has said.
+        self._markers: list[int] | None = None
         self.base_url = base_url.rstrip("/")
         self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
         url = httpx.URL(base_url)
@@ -157,6 +166,8 @@ class Upstream(Model):
                 body["max_tokens"] = None
 
     async def embed(self, task: Embed) -> Embeddings:
+        if given := [item for item in task.inputs if not isinstance(item, str)]:
+            await self._check_ids(given, task)
         vectors, count = [], 0
         for inputs in tasks.batches(task.inputs):
             reply = await self._post("/embeddings", {"input": inputs}, task.relay)
@@ -164,6 +175,17 @@ class Upstream(Model):
             vectors += part.vectors
             count += part.tokens
         return Embeddings(vectors, count)
+
+    async def _check_ids(self, inputs: list[tuple[int, ...]], task: Task) -> None:
+        """A server that does not share its tokenizer has to judge them itself."""
+        if self._markers is None:
+            asked = Tokenize(texts=("",), add_special=True, relay=task.relay)
+            try:
+                (self._markers,) = (await Upstream.texts_to_tokens(self, asked)).ids
+            except InvalidRequest:
+                return
+        for ids in inputs:
+            check_own_ids(ids, self._markers)
 
     async def rerank(self, task: Rerank) -> Scores:
         scores, count = [], 0
@@ -177,7 +199,7 @@ class Upstream(Model):
         return Scores([tasks.sigmoid(s) for s in scores] if logits else scores, count)
 
     async def transcribe(self, task: Transcribe) -> Transcript:
-        path = "/audio/transcriptions"
+        path = "/audio/translations" if isinstance(task, Translate) else "/audio/transcriptions"
         request = httpx.Request(
             "POST",
             self.base_url + path,
@@ -187,6 +209,38 @@ class Upstream(Model):
         )
         async with self._send(request) as response:
             return tasks.read_transcript(await _read(response), task)
+
+    async def translate(self, task: Translate) -> Transcript:
+        return await self.transcribe(task)
+
+    async def speak(self, task: Speak) -> Speech:
+        return Speech(b"".join([piece.data async for piece in self.speak_stream(task)]))
+
+    async def speak_stream(self, task: Speak) -> AsyncGenerator[Speech, None]:
+        fields = {"model": self.model} | tasks.speech_fields(task)
+        async with self._send(self._json_request("/audio/speech", fields, task.relay)) as response:
+            read, start = self._transport.next_bytes(response), b""
+            while len(start) < len(b"RIFF") and (more := await read()):
+                start += more
+            if not start:
+                raise EngineFailed("The server sent no sound.", "Check its log.")
+            if start.startswith(b"RIFF") and task.format != "wav":
+                # Some servers have only the one format.
+                yield await asyncio.to_thread(wav_as, start + await _read(response), task.format)
+                return
+            while start:
+                self.heard()
+                yield Speech(start)
+                start = await read()
+
+    async def generate_image(self, task: GenerateImage) -> Images:
+        found: list[bytes] = []
+        while len(found) < task.count:
+            fields = tasks.image_fields(task, len(found))
+            reply = await self._post("/images/generations", fields, task.relay)
+            found += await asyncio.to_thread(tasks.read_images, reply)
+            self.heard()
+        return Images(found[: task.count])
 
     async def texts_to_tokens(self, task: Tokenize) -> Tokenized:
         found = []

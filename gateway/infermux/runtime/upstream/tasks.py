@@ -1,14 +1,23 @@
-"""Embeddings, reranking and transcription, as OpenAI-style servers take and answer them."""
+"""The operations other than generating text, as OpenAI-style servers take and answer them."""
 
+import base64
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from infermux.core.errors import EngineFailed, InvalidRequest
-from infermux.core.operations import Embeddings, Scores, Segment, Transcribe, Transcript
+from infermux.core.operations import (
+    Embeddings,
+    GenerateImage,
+    Scores,
+    Segment,
+    Speak,
+    Transcribe,
+    Transcript,
+)
 
 T = TypeVar("T")
 Input = TypeVar("Input", bound=str | tuple[int, ...])
@@ -42,10 +51,26 @@ class _Reply(Struct):
         return max(usage.prompt_tokens or usage.total_tokens or 0, 0)
 
 
+class _Word(Struct):
+    start: float
+    end: float
+    word: str
+
+
+class _Picture(Struct):
+    b64_json: str | None = None
+    url: str | None = None
+
+
+class _Pictures(Struct):
+    data: Annotated[list[_Picture], msgspec.Meta(min_length=1)]
+
+
 class _Transcript(Struct):
     text: str
     language: str | None = None
     segments: list[Segment] | None = None
+    words: list[_Word] | None = None
 
 
 def batches(inputs: Sequence[Input]) -> Iterator[list[Input]]:
@@ -76,10 +101,50 @@ def sigmoid(logit: float) -> float:
 
 
 def audio_fields(task: Transcribe) -> dict[str, Any]:
-    fields = {"language": task.language, "prompt": task.prompt, "temperature": task.temperature}
+    fields: dict[str, Any] = {"language": task.language, "prompt": task.prompt}
+    fields["temperature"] = task.temperature
     if task.timestamps:
-        fields |= {"response_format": "verbose_json", "timestamp_granularities[]": "segment"}
+        fields["response_format"] = "verbose_json"
+        fields["timestamp_granularities[]"] = ["segment", "word"] if task.words else "segment"
+    return _given(fields)
+
+
+def speech_fields(task: Speak) -> dict[str, Any]:
+    said = {"input": task.text, "voice": task.voice, "instructions": task.instructions}
+    return _given(said | {"response_format": task.format, "speed": task.speed})
+
+
+def image_fields(task: GenerateImage, done: int) -> dict[str, Any]:
+    """For the images that remain, since some servers make only one at a time."""
+    fields = {
+        "prompt": task.prompt,
+        "negative_prompt": task.negative_prompt,
+        "n": task.count - done,
+        "size": task.size and f"{task.size[0]}x{task.size[1]}",
+        "seed": None if task.seed is None else task.seed + done,
+        "num_inference_steps": task.steps,
+        "guidance_scale": task.guidance,
+        "response_format": "b64_json",
+    }
+    return _given(fields)
+
+
+def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def read_images(body: bytes) -> list[bytes]:
+    """A link is never followed."""
+    found = []
+    for picture in _decoded(body, _Pictures).data:
+        try:
+            found.append(
+                base64.b64decode(picture.b64_json or (picture.url or "").split("base64,")[1])
+            )
+        except (ValueError, IndexError):
+            cause = "The server sent no image in base64."
+            raise EngineFailed(cause, "Have it honour `response_format: b64_json`.") from None
+    return found
 
 
 def read_transcript(body: bytes, task: Transcribe) -> Transcript:
@@ -90,7 +155,8 @@ def read_transcript(body: bytes, task: Transcribe) -> Transcript:
             "Ask for json or text.",
             param="response_format",
         )
-    return Transcript(reply.text, reply.language, reply.segments or [])
+    words = [Segment(word.start, word.end, word.word) for word in reply.words or ()]
+    return Transcript(reply.text, reply.language, reply.segments or [], words)
 
 
 def _decoded(body: bytes, kind: type[T]) -> T:

@@ -1,42 +1,64 @@
 """The makers' own converters, in an environment of their own, since they need torch. All block."""
 
+import collections
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import resources
 from pathlib import Path
 
 import filelock
 import structlog
 
-from infermux.core.errors import InvalidModel, quote
+from infermux.core.errors import DownloadFailed, InvalidModel, quote
 from infermux.core.paths import cache_dir
 from infermux.core.telemetry import NO_TELEMETRY
+from infermux.core.units import format_size
 from infermux.system.processes import venv_program
 from infermux.weights.disk import disk_errors, require_space
+from infermux.weights.formats.side_files import copy_side_files
 
 LLAMA_CPP_RELEASE = "0.3.38"
 # Raise it with the pins.
 _ENVIRONMENT = "export-1"
 _ENVIRONMENT_BYTES = 3 * 2**30
 
+# Without the address of a file, which may hold a password.
+_PIP_STEP = re.compile(r"(Downloading|Installing collected packages)(?: (?:\S*/)?(\S+ \(.*\)))?")
+# An export of a folder, unlike one of a hub id, must be told what the model is for.
+_TASKS = {
+    "generate": "text-generation-with-past",
+    "see": "image-text-to-text",
+    "embed": "feature-extraction",
+    "rerank": "text-classification",
+    "transcribe": "automatic-speech-recognition-with-past",
+}
+
 log = structlog.get_logger()
 
 
 def run(*command: object) -> None:
-    done = subprocess.run(
+    """pip's progress goes to the log."""
+    lines = collections.deque[str](maxlen=4)
+    with subprocess.Popen(
         [str(word) for word in command],
-        env=os.environ | NO_TELEMETRY,
+        env=os.environ | NO_TELEMETRY | {"PYTHONUNBUFFERED": "1"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        check=False,
-    )
-    if done.returncode:
-        tail = " | ".join(done.stdout.decode(errors="replace").strip().splitlines()[-4:])
+        errors="replace",
+    ) as process:
+        assert process.stdout
+        for line in filter(None, map(str.strip, process.stdout)):
+            lines.append(line)
+            if found := _PIP_STEP.match(line):
+                log.info("fetching a tool", step=" ".join(filter(None, found.groups())))
+    if process.returncode:
+        tail = " | ".join(lines)
         name = " ".join(Path(str(word)).name for word in command[:3])
         raise InvalidModel(f"`{name} ...` failed. Its output ends: {quote(tail[-1000:], 1000)}.")
 
@@ -62,6 +84,31 @@ def converters_python() -> Path:
     return venv_program(_once(_ENVIRONMENT, install_environment, _ENVIRONMENT_BYTES), "python")
 
 
+def to_openvino(
+    folder: Path, purpose: str, flags: Sequence[object], output: Path, python: Path | None = None
+) -> None:
+    """`purpose` is an operation, or "see" for a vision model."""
+    command = python or converters_python(), "-m", "optimum.commands.optimum_cli", "export"
+    source = "--model", folder, "--library", "transformers", "--task", _TASKS[purpose]
+    run(*command, "openvino", *source, *flags, output)
+    # The export leaves out an image model's settings, and how an embedding model pools.
+    copy_side_files(folder, output)
+
+
+def tool_environment(package: str, size: int) -> Path:
+    """The Python of an environment with one pinned wheel, which is fetched the first time.
+
+    What the wheel depends on is left out. `size` is roughly the bytes that it takes.
+    """
+
+    def install(folder: Path) -> None:
+        run(sys.executable, "-m", "venv", folder)
+        flags = "--no-deps", "--no-input", "--only-binary", ":all:"
+        run(venv_program(folder, "python"), "-m", "pip", "install", *flags, package)
+
+    return venv_program(_once(package.replace("==", "-"), install, size), "python")
+
+
 def gguf_script(python: Path) -> Path:
     folder = _once(f"llama-cpp-{LLAMA_CPP_RELEASE}", lambda to: unpack_llama_cpp(python, to), 2**29)
     return next(folder.glob("*/vendor/llama.cpp/convert_hf_to_gguf.py"))
@@ -73,9 +120,13 @@ def _once(name: str, make: Callable[[Path], None], size: int) -> Path:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(f"{folder}.lock"):
             if not (folder / ".whole").exists():
-                log.info("installing a converter, which takes minutes", folder=str(folder))
+                log.info("installing a tool, once", folder=str(folder), size=format_size(size))
                 shutil.rmtree(folder, ignore_errors=True)
                 require_space(folder, size)
-                make(folder)
+                try:
+                    make(folder)
+                except InvalidModel as error:
+                    remedy = "Check the network, or set PIP_INDEX_URL, and retry."
+                    raise DownloadFailed(f"{name} was not installed. {error}", remedy) from None
                 (folder / ".whole").touch()
     return folder

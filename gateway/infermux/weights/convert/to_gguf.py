@@ -160,7 +160,7 @@ def _write_tensors(
                 if not (name := names.get_name(key, try_suffixes=(".weight", ".bias"))):
                     raise ValueError(f"a Llama model has no tensor {quote(key)}")
                 shape = file.get_slice(key).get_shape()
-                kind = _tensor_type(shape, wanted)
+                kind = tensor_type(shape, wanted)
                 size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
                 writer.add_tensor_info(name, shape, np.dtype(np.float32), size, kind)
                 plan.append((shard, key, kind))
@@ -201,7 +201,7 @@ def _required(config: LlamaConfig) -> set[str]:
     return {f"{name}.weight" for name in names}
 
 
-def _tensor_type(shape: Sequence[int], wanted: Type) -> Type:
+def tensor_type(shape: Sequence[int], wanted: Type) -> Type:
     if len(shape) == 1:
         return Type.F32
     block, _ = gguf.GGML_QUANT_SIZES[wanted]

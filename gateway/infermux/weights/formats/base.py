@@ -60,6 +60,9 @@ class WeightsFormat:
         """Raise `InvalidModel` for damaged files, before any engine is given them."""
         return weights
 
+    def fetch_tools(self) -> None:
+        """Fetch any program that running such a model needs, unless it is here."""
+
     def metadata(self, weights: Weights) -> Metadata:
         return Metadata()
 

@@ -173,9 +173,8 @@ class ModelFinder:
         return [n for each in self._known.values() if each.is_compiled for n in each.models(listed)]
 
     def _titles(self) -> str:
-        *most, last = sorted(
-            map(_title, self._known.values()), key=lambda t: (t[0] == ".", t.lower())
-        )
+        titles = set(map(_title, self._known.values()))
+        *most, last = sorted(titles, key=lambda t: (t[0] == ".", t.lower()))
         return f"{', '.join(most)} or {last}" if most else last
 
 

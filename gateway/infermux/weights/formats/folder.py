@@ -6,6 +6,7 @@ from typing import Literal
 
 from infermux.core.engine import Weights
 from infermux.core.request import Modality
+from infermux.weights.formats import embedding
 from infermux.weights.formats.base import WeightsFormat
 from infermux.weights.formats.side_files import (
     folder_sampling,
@@ -21,11 +22,13 @@ MODALITIES: dict[str, Modality] = {"vision": "image", "audio": "audio"}
 
 _ENCODERS = re.compile(r"bert|mpnet|electra")
 
-_POOLINGS: dict[Literal["mean", "cls", "last"], str] = {
-    "cls": "cls_token",
-    "last": "lasttoken",
-    "mean": "mean_tokens",
+_POOLINGS: dict[str, Literal["mean", "cls", "last"]] = {
+    "cls": "cls",
+    "lasttoken": "last",
+    "mean": "mean",
 }
+# The architectures whose graphs weights/convert/ir builds.
+_OWN_GRAPHS = ("bert", "roberta", "xlm-roberta", "camembert", "mpnet", "whisper")
 
 
 class FolderFormat(WeightsFormat):
@@ -43,26 +46,62 @@ def side_files(listing: Listing) -> tuple[str, ...]:
     return tuple(filter(is_side_file, sorted(listing.names)))
 
 
+def operation_in(folder: Path) -> str:
+    config = read_json(folder / "config.json")
+    if (kind := str(config.get("model_type"))) == "whisper":
+        return "transcribe"
+    if "ForSequenceClassification" in str(config.get("architectures")):
+        return "rerank"
+    return "embed" if (folder / "modules.json").exists() or _ENCODERS.search(kind) else "generate"
+
+
+def has_own_graph(folder: Path) -> bool:
+    """Whether its safetensors can be converted to OpenVINO IR without torch."""
+    config = read_json(folder / "config.json")
+    return (
+        config.get("model_type") in _OWN_GRAPHS
+        and config.get("hidden_act", config.get("activation_function", "gelu")) == "gelu"
+        and config.get("position_embedding_type", "absolute") == "absolute"
+        and not any(map(config.get, ("auto_map", "quantization_config", "scale_embedding")))
+        and (folder / "tokenizer.json").is_file()
+    )
+
+
+def needs_shipped_graph(listing: Listing) -> bool:
+    """Whether to use the export that an embedder or a reranker has beside its other files.
+
+    Until its config has been fetched, that is so only if it has no safetensors.
+    """
+    if not (listing.has("config.json") and listing.has("tokenizer.json")):
+        return False
+    spare = not any(name.endswith(".safetensors") for name in top_files(listing))
+    if not (folder := listing.folder) or not (folder / "config.json").is_file():
+        return spare
+    return operation_in(folder) in ("embed", "rerank") and (spare or not has_own_graph(folder))
+
+
 def _from_folder(folder: Path) -> Metadata:
     config = read_json(folder / "config.json")
     text = config.get("text_config") or config.get("llm_config") or config
-    kind, names = config.get("model_type", ""), " ".join(config.get("architectures") or ())
-    operation = "generate"
+    kind, operation = config.get("model_type", ""), operation_in(folder)
     modalities = {name for tower, name in MODALITIES.items() if config.get(f"{tower}_config")}
-    if kind == "whisper":
-        operation, modalities = "transcribe", {"audio"}
-    elif "ForSequenceClassification" in names:
-        operation = "rerank"
-    elif (folder / "modules.json").exists() or _ENCODERS.search(kind):
-        operation = "embed"
+    if operation == "transcribe":
+        modalities = {"audio"}
     context = text.get("max_position_embeddings") or text.get("n_positions")
-    if context and kind.endswith(("roberta", "mpnet")):
+    if context and kind.endswith(("roberta", "mpnet", "camembert")):
         context -= 2  # Their positions start after the padding token's.
+    positions = context
+    if operation in ("embed", "rerank") and (trained := embedding.trained_length(folder)):
+        # Nomic's reaches further than its `n_positions`.
+        positions = positions if "max_position_embeddings" in text else max(positions or 0, trained)
+        context = min(trained, positions or trained)
     return Metadata(
         architecture=kind,
         operation=operation,
         modalities=frozenset({"text", *modalities}),
-        pooling=_pooling(folder, kind),
+        pooling=pooling_in(folder),
+        prompts=embedding.prompts(folder),
+        positions=positions,
         heads=text.get("num_attention_heads", 0),
         context=context or text.get("max_target_positions"),
         chat_template=folder_template(folder),
@@ -75,12 +114,10 @@ def _from_folder(folder: Path) -> Metadata:
     )
 
 
-def _pooling(folder: Path, kind: str) -> Literal["mean", "cls", "last"]:
-    given = read_json(folder / "1_Pooling/config.json")
-    for name, key in _POOLINGS.items():
-        if given.get(f"pooling_mode_{key}"):
-            return name
+def pooling_in(folder: Path) -> Literal["mean", "cls", "last"]:
+    for name in filter(_POOLINGS.__contains__, embedding.poolings(folder)):
+        return _POOLINGS[name]
     # An export seldom keeps that file.
-    if not _ENCODERS.search(kind):
+    if not _ENCODERS.search(str(read_json(folder / "config.json").get("model_type"))):
         return "last"
     return "cls" if re.search(r"\bbge\b", str(folder).lower()) else "mean"

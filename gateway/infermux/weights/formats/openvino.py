@@ -6,10 +6,14 @@ from xml.etree import ElementTree
 
 from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
-from infermux.weights.formats.folder import FolderFormat, side_files, top_files
+from infermux.weights.formats.folder import FolderFormat, needs_shipped_graph, side_files, top_files
 from infermux.weights.formats.types import Listing, Selection
 
+# Where our converter puts an embedder's graph for CPUs.
+QUICK_GRAPH = "int8/openvino_model.xml"
 _MODELS = ("openvino_model.xml", "openvino_language_model.xml", "openvino_encoder_model.xml")
+# Where sentence-transformers puts its export.
+_SHIPPED = ("openvino/openvino_model.xml", "openvino/openvino_model.bin")
 
 
 class OpenVinoIr(FolderFormat):
@@ -21,8 +25,11 @@ class OpenVinoIr(FolderFormat):
 
     def select(self, listing: Listing) -> Selection | None:
         top = top_files(listing)
-        if listing.tag or not any(name in top for name in _MODELS):
+        if listing.tag:
             return None
+        if not any(name in top for name in _MODELS):
+            shipped = all(map(listing.has, _SHIPPED)) and needs_shipped_graph(listing)
+            return Selection(self.name, _SHIPPED, side_files(listing)) if shipped else None
         parts = tuple(name for name in top if re.fullmatch(r"openvino_\w+\.(xml|bin)", name))
         return Selection(self.name, parts, side_files(listing))
 

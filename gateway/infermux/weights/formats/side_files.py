@@ -3,8 +3,9 @@
 import contextlib
 import json
 import re
+import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import msgspec
 
@@ -28,16 +29,30 @@ def is_side_file(name: str) -> bool:
     return bool(_SIDE_FILES.fullmatch(name))
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def copy_side_files(folder: Path, target: Path) -> None:
+    """Those that a conversion in `target` lacks."""
+    for file in (*folder.glob("*"), *folder.glob("[0-9]_*/*")):
+        copy = target / (name := file.relative_to(folder).as_posix())
+        if is_side_file(name) and not (name.endswith(".index.json") or copy.exists()):
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+
+
+@overload
+def read_json(path: Path) -> dict[str, Any]: ...
+@overload
+def read_json(path: Path, kind: type[list[Any]]) -> list[Any]: ...
+def read_json(path: Path, kind: type = dict) -> Any:
     """One of a model's JSON files, or nothing if it has no such file."""
     try:
         value = json.loads(path.read_bytes())
     except FileNotFoundError:
-        return {}
+        return kind()
     except (ValueError, RecursionError) as error:
         raise InvalidModel(f"{path} is not valid JSON ({error}).", "Fetch it again.") from None
-    if not isinstance(value, dict):
-        raise InvalidModel(f"{path} is not a JSON object.", "Fetch it again.")
+    if not isinstance(value, kind):
+        shape = "object" if kind is dict else "array"
+        raise InvalidModel(f"{path} is not a JSON {shape}.", "Fetch it again.")
     return value
 
 
@@ -82,3 +97,18 @@ def folder_tokenizer(folder: Path) -> TokenizerSpec:
         ends=tuple(ends) if isinstance(ends, list) else (ends,),
         add_bos=bool(config.get("add_bos_token")) or None,
     )
+
+
+def compile_tokenizer(text: str) -> tuple[Any, dict[int, Any]]:
+    """A tokenizer that neither pads nor truncates, and its added tokens."""
+    import tokenizers
+
+    editable: Any = tokenizers.Tokenizer.from_str(text)
+    if hasattr(editable, "compile"):
+        editable.truncation = editable.padding = None
+        compiled = editable.compile()
+        return compiled, compiled.added_tokens
+    # Transformers holds the library below 1.0.
+    editable.no_truncation()
+    editable.no_padding()
+    return editable, editable.get_added_tokens_decoder()

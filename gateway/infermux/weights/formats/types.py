@@ -21,6 +21,16 @@ class Listing(Struct, frozen=True):
     sizes: dict[str, int] = {}
     folder: Path | None = None
 
+    def has(self, name: str) -> bool:
+        """A local folder's `names` leave out what is in its subfolders."""
+        return name in self.names or bool(self.folder and (self.folder / name).is_file())
+
+    def within(self, subfolder: str) -> list[str]:
+        """The paths of the files directly in a subfolder."""
+        here = (self.folder / subfolder).glob("*") if self.folder else ()
+        listed = (name for name in self.names if name.rpartition("/")[0] == subfolder)
+        return sorted({*listed, *(f"{subfolder}/{file.name}" for file in here if file.is_file())})
+
 
 class Selection(Struct, frozen=True):
     """Files of one format. `weights` are the large ones."""
@@ -44,7 +54,11 @@ class Metadata(Struct, frozen=True, kw_only=True):
     modalities: frozenset[Modality] = frozenset({"text"})
     # How an embedding model makes one vector from its tokens'.
     pooling: Literal["mean", "cls", "last"] = "last"
+    # What it expects before a text, by name. The one named "" is the default.
+    prompts: dict[str, str] = {}
     context: int | None = None
+    # The most that `context` can be raised to, if it was trained on fewer tokens than it can take.
+    positions: int | None = None
     chat_template: str | None = None
     # The sampling that the model's makers recommend.
     sampling: Sampling = Sampling()

@@ -52,9 +52,9 @@ def _listed(source: HubSource, finder: ModelFinder) -> Selection | None:
 
 
 def _select(source: HubSource, finder: ModelFinder, sizes: dict[str, int]) -> Selection:
-    """With the index of a safetensors model, once that has been fetched."""
+    """With the config and the index of a model that is a folder, once those have been fetched."""
     found = finder.select(sizes, source.tag, source.repo)
-    if found.format == "safetensors":
+    if "config.json" in found.side_files:
         return finder.select(sizes, source.tag, source.repo, _snapshot(source))
     return found
 
@@ -150,8 +150,11 @@ def _download(
 
     if selection.side_files:
         folder = fetch(selection.side_files, quietly=True)
+        if "config.json" in selection.side_files:
+            first, selection = selection, _select(source, finder, sizes)
+            if rest := sorted(set(selection.side_files) - set(first.side_files)):
+                fetch(rest, quietly=True)
         if selection.format == "safetensors":
-            selection = _select(source, finder, sizes)
             vet(folder)
     return finder.checked(fetch(selection.large_files, quietly=False), selection, immutable=True)
 

@@ -8,6 +8,7 @@ from infermux.api.dialects.chat import wire
 from infermux.api.dialects.chat.encode import ChatWriter, TextWriter
 from infermux.api.dialects.chat.mending import mended
 from infermux.api.dialects.decoding import (
+    attached,
     check_length,
     checked_choice,
     output_cap,
@@ -253,3 +254,7 @@ def _part(part: wire.ContentPart, param: str) -> Text | Media:
             return Media("audio", link=link if isinstance(link, str) else link.url, param=param)
         case wire.AudioPart(input_audio=audio):
             return Media("audio", base64=audio.data, param=param)
+        case wire.VideoPart(video_url=link):
+            return Media("video", link=link if isinstance(link, str) else link.url, param=param)
+        case wire.FilePart(file=file):
+            return attached(file.content, file.filename, param)

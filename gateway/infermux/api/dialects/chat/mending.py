@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from infermux.api.dialects.chat import wire
-from infermux.api.dialects.history import Json, as_text, file_text, is_a, note, payload, type_of
+from infermux.api.dialects.history import Json, as_text, is_a, note, payload, type_of
 from infermux.core.record import Record
 
 _ROLES = {"function": "tool", "model": "assistant", "ai": "assistant", "human": "user"}
@@ -41,7 +41,7 @@ def _message(message: Json, record: Record | None) -> Json:
     rows = rows and not any(is_a(wire.ContentPart, part) for part in listed)
     if not rows and any(isinstance(p, str) or type_of(p) for p in listed):
         message["content"] = [_part(part, record) for part in listed]
-    elif type_of(content) in ("text", "image_url"):
+    elif type_of(content) in ("text", "image_url", "file"):
         message["content"] = [_part(content, record)]
     elif content and record:
         message["content"] = as_text(content)
@@ -65,8 +65,6 @@ def _part(part: Any, record: Record | None) -> Any:
     text = part if isinstance(part, str) else None
     if type_of(part) in ("input_text", "output_text") and isinstance(part.get("text"), str):
         text = part["text"]
-    elif type_of(part) == "file" and isinstance(file := part.get("file"), dict):
-        text = file_text(file.get("filename"), file.get("file_data"))
     if text is None and record:
         text = note(part, record)
     return part if text is None else {"type": "text", "text": text}

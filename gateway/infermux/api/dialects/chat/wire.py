@@ -41,7 +41,29 @@ class AudioPart(Struct, tag="input_audio"):
     input_audio: InputAudio
 
 
-ContentPart = TextPart | RefusalPart | ImagePart | AudioUrlPart | AudioPart
+class VideoPart(Struct, tag="video_url"):
+    video_url: Link | str
+
+
+class File(Struct):
+    file_data: str | None = None
+    file_url: str | None = None
+    filename: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.file_data is None and self.file_url is None:
+            raise ValueError("no file is stored here, so send its `file_data` or its `file_url`")
+
+    @property
+    def content(self) -> str:
+        return self.file_data or self.file_url or ""
+
+
+class FilePart(Struct, tag="file"):
+    file: File
+
+
+ContentPart = TextPart | RefusalPart | ImagePart | AudioUrlPart | AudioPart | VideoPart | FilePart
 
 
 class FunctionCall(Struct):

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import structs
 
 from infermux.api.dialects.decoding import (
+    attached,
     check_length,
     checked_choice,
     engine_fields,
@@ -173,13 +174,15 @@ class _Reader:
                 return Text(f"{block.title}\n{data}" if block.title else data)
             case wire.DocumentBlock(source=wire.DocumentSource("content", _, content)):
                 return Text("\n".join(filter(None, (block.title, as_text(legible(content))))))
+            case wire.DocumentBlock(source=wire.DocumentSource("base64" | "url") as source):
+                return attached(source.data or source.url, block.title, param)
             case wire.ToolReference(name):
                 return Text(self._describe(name))
         if not self._is_demand:
             facts = {"type": "document", "title": getattr(block, "title", None)}
             return Text(note(facts, self._record))
-        cause = f"`{param}` has a document that is not plain text."
-        raise InvalidRequest(cause, "Send its text, or its pages as images.", param=param)
+        cause = f"`{param}` has a document that is stored elsewhere."
+        raise InvalidRequest(cause, "Send it as base64, text or a URL.", param=param)
 
     def _describe(self, name: str) -> str:
         """In place, since adding it to the declared tools would change the prompt's start."""

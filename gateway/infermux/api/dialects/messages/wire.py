@@ -28,6 +28,7 @@ class DocumentSource(Struct):
     type: str
     data: str = ""
     content: Any = None
+    url: str = ""
 
 
 class DocumentBlock(Struct, tag="document"):

@@ -9,6 +9,7 @@ import msgspec
 from infermux.api.dialects.chat.wire import AudioPart
 from infermux.api.dialects.chat.wire import RefusalPart as Refusal
 from infermux.api.dialects.decoding import (
+    attached,
     check_length,
     checked_choice,
     engine_fields,
@@ -188,6 +189,10 @@ def _content(given: str | list[wire.Content] | None, param: str) -> tuple[Text |
     def part(item: wire.Content) -> Text | Media:
         if isinstance(item, wire.InputImage):
             return Media("image", link=item.image_url, param=param)
+        if isinstance(item, wire.InputVideo):
+            return Media("video", link=item.video_url, param=param)
+        if isinstance(item, wire.InputFile):
+            return attached(item.content, item.filename, param)
         if isinstance(item, AudioPart):
             return Media("audio", base64=item.input_audio.data, param=param)
         return Text(item.refusal if isinstance(item, Refusal) else item.text)

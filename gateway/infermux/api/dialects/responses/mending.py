@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from infermux.api.dialects.history import Json, as_text, file_text, is_a, note, payload, type_of
+from infermux.api.dialects.history import Json, as_text, is_a, note, payload, type_of
 from infermux.api.dialects.responses import wire
 from infermux.api.dialects.responses.compaction import summary_in
 from infermux.core.record import Record
@@ -78,8 +78,6 @@ def _part(part: Any, record: Record | None) -> Any:
         return part
     if kind in ("text", "summary_text", "reasoning_text") and isinstance(part.get("text"), str):
         text = part["text"]
-    elif kind == "input_file":
-        text = file_text(part.get("filename"), part.get("file_data"))
     if text is None and record:
         text = note(part, record)
     return part if text is None else {"type": "input_text", "text": text}

@@ -4,7 +4,14 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from infermux.api.dialects.chat.wire import Alternatives, AudioPart, Name, OutputCap, RefusalPart
+from infermux.api.dialects.chat.wire import (
+    Alternatives,
+    AudioPart,
+    File,
+    Name,
+    OutputCap,
+    RefusalPart,
+)
 from infermux.core.request import Sampling
 
 
@@ -20,7 +27,15 @@ class InputImage(Struct, tag="input_image"):
     image_url: str
 
 
-Content = InputText | OutputText | RefusalPart | InputImage | AudioPart
+class InputVideo(Struct, tag="input_video"):
+    video_url: str
+
+
+class InputFile(File, tag="input_file"):
+    pass
+
+
+Content = InputText | OutputText | RefusalPart | InputImage | AudioPart | InputVideo | InputFile
 
 
 class MessageItem(Struct, tag="message"):

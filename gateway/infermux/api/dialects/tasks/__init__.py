@@ -1,1 +1,1 @@
-"""The operations that have one answer, each with its route."""
+"""The operations other than generating text, each with its route."""

@@ -14,12 +14,18 @@ from infermux.core.limits import Limits
 from infermux.core.operations import Embed, Embeddings
 from infermux.core.record import Record
 
+# vLLM's field: the tokens to cut an input to, or -1 for the model's own limit.
+Truncation = Annotated[int, Meta(ge=-1)] | None
+
 
 class EmbeddingBody(Struct):
     input: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
     model: str | None = None
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, Meta(ge=1)] | None = None
+    truncate_prompt_tokens: Truncation = None
+    prompt_name: str | None = None
+    input_type: str | None = None
 
 
 class Vector(Struct):
@@ -49,6 +55,14 @@ def check_count(count: int, limits: Limits, param: str) -> None:
         )
 
 
+def truncation(tokens: int | None) -> dict[str, Any]:
+    """A task's fields for `truncate_prompt_tokens`."""
+    if tokens == 0:
+        cause, name = "`truncate_prompt_tokens` is 0.", "truncate_prompt_tokens"
+        raise InvalidRequest(cause, "Send -1 for the model's limit.", param=name)
+    return {"truncate": tokens is not None, "max_tokens": None if tokens == -1 else tokens}
+
+
 def unit_vectors(answer: Embeddings, dimensions: int | None) -> Any:
     """An array of 32-bit floats, shortened and then normalised."""
     import numpy as np
@@ -66,9 +80,14 @@ def decode_embeddings(raw: dict[str, Any], limits: Limits, record: Record) -> Ta
     body = parse_body(raw, EmbeddingBody)
     inputs = prompts_of(body.input, "input")
     check_count(len(inputs), limits, "input")
-    if not all(inputs):
-        at = [bool(item) for item in inputs].index(False)
-        raise InvalidRequest(f"`input[{at}]` is empty.", "Leave it out.", param="input")
+    task = Embed(
+        model=body.model or "",
+        # Engines are promised no empty input, and most tokenizers drop a space.
+        inputs=tuple(item or " " for item in inputs),
+        prompt_name=body.prompt_name,
+        input_type=body.input_type,
+        **truncation(body.truncate_prompt_tokens),
+    )
 
     def render(answer: Embeddings) -> bytes:
         packed = body.encoding_format == "base64"
@@ -79,7 +98,7 @@ def decode_embeddings(raw: dict[str, Any], limits: Limits, record: Record) -> Ta
         usage = InputUsage(answer.tokens, answer.tokens)
         return msgspec.json.encode(EmbeddingList(record.model, data, usage))
 
-    return TaskCall(Embed(model=body.model or "", inputs=tuple(inputs)), render)
+    return TaskCall(task, render)
 
 
 def _is_sound(task: Embed, answer: Embeddings) -> bool:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from infermux.api.dialects.tasks.embeddings import InputUsage, check_count
+from infermux.api.dialects.tasks.embeddings import InputUsage, Truncation, check_count, truncation
 from infermux.core.dialect import Endpoint, OperationSpec, TaskCall, parse_body
 from infermux.core.limits import Limits
 from infermux.core.operations import Rerank, Scores
@@ -23,6 +23,7 @@ class RerankBody(Struct):
     model: str | None = None
     top_n: Annotated[int, Meta(ge=0)] | None = None
     return_documents: bool | None = None
+    truncate_prompt_tokens: Truncation = None
 
 
 class Ranked(Struct):
@@ -52,7 +53,13 @@ def decode_rerank(raw: dict[str, Any], limits: Limits, record: Record) -> TaskCa
         usage = InputUsage(answer.tokens, answer.tokens)
         return msgspec.json.encode(Ranking(f"rerank-{record.id}", record.model, results, usage))
 
-    return TaskCall(Rerank(model=body.model or "", query=body.query, documents=texts), render)
+    task = Rerank(
+        model=body.model or "",
+        query=body.query,
+        documents=tuple(text or " " for text in texts),
+        **truncation(body.truncate_prompt_tokens),
+    )
+    return TaskCall(task, render)
 
 
 def _is_sound(task: Rerank, answer: Scores) -> bool:

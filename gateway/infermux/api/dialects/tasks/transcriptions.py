@@ -1,15 +1,19 @@
-"""OpenAI's /v1/audio/transcriptions."""
+"""OpenAI's /v1/audio/transcriptions and /v1/audio/translations."""
 
+import functools
 import html
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from infermux.core.dialect import Endpoint, OperationSpec, TaskCall, parse_body
-from infermux.core.errors import InvalidRequest
+from infermux.api.dialects.chat.encode import error_body
+from infermux.api.dialects.sse import EVENT_STREAM, plain_event
+from infermux.core.dialect import Endpoint, OperationSpec, StreamCall, TaskCall, parse_body
+from infermux.core.errors import InfermuxError, InvalidRequest, quote
 from infermux.core.limits import Limits
-from infermux.core.operations import Segment, Transcribe, Transcript
+from infermux.core.operations import Segment, Transcribe, Transcript, Translate
 from infermux.core.record import Record
 from infermux.core.request import Media
 
@@ -38,23 +42,59 @@ class Transcription(Struct):
     text: str
 
 
-def decode_transcription(raw: dict[str, Any], _: Limits, record: Record) -> TaskCall:
+class _Deltas:
+    """An event for each segment, and then one with the whole text."""
+
+    def __init__(self) -> None:
+        self._sent: list[str] = []
+
+    def piece(self, answer: Transcript) -> bytes:
+        events = []
+        for text in [segment.text for segment in answer.segments] or [answer.text]:
+            if text := text if self._sent else text.lstrip():
+                self._sent.append(text)
+                events.append(plain_event({"type": "transcript.text.delta", "delta": text}))
+        return b"".join(events)
+
+    def end(self) -> bytes:
+        return plain_event({"type": "transcript.text.done", "text": "".join(self._sent)})
+
+    def error(self, error: InfermuxError) -> bytes:
+        return b"data: %b\n\n" % error_body(error)
+
+
+def _wants_words(raw: dict[str, Any], form: TranscriptionForm) -> bool:
+    name = "timestamp_granularities"
+    asked = set(re.findall(r"\w+", f"{raw.get(f'{name}[]', '')} {raw.get(name, '')}".lower()))
+    if unknown := asked - {"word", "segment"}:
+        cause = f"`{name}` has {quote(min(unknown))}."
+        raise InvalidRequest(cause, 'Ask for "word", "segment" or both.', param=name)
+    if "word" in asked and form.response_format != "verbose_json":
+        cause = "Only verbose_json has the times of words."
+        raise InvalidRequest(cause, "Ask for that `response_format`.", param=name)
+    return "word" in asked
+
+
+def decode(
+    kind: type[Transcribe], raw: dict[str, Any], _: Limits, record: Record
+) -> TaskCall | StreamCall:
     form = parse_body(raw, TranscriptionForm, strict=False)
-    if form.stream:
-        raise InvalidRequest("Transcripts are not streamed.", "Leave it out.", param="stream")
-    if "word" in raw.get("timestamp_granularities[]", ""):
-        cause = "Only segments have timestamps."
-        raise InvalidRequest(cause, 'Ask for "segment".', param="timestamp_granularities")
     language = form.language.lower().replace("_", "-").partition("-")[0]
     style = form.response_format
-    task = Transcribe(
+    task = kind(
         model=form.model,
         audio=Media("audio", form.file, param="file"),
         language=None if language in ("", "auto") else language,
         prompt=form.prompt or None,
         temperature=form.temperature,
         timestamps=style not in ("json", "text"),
+        words=_wants_words(raw, form),
+        streamed=form.stream,
     )
+    if form.stream:
+        if task.timestamps:
+            raise InvalidRequest(f"{style} is not streamed.", "Ask for json.", param="stream")
+        return StreamCall(task, _Deltas(), EVENT_STREAM)
 
     def render(answer: Transcript) -> bytes:
         text = answer.text.strip()
@@ -67,13 +107,22 @@ def decode_transcription(raw: dict[str, Any], _: Limits, record: Record) -> Task
             {"id": n, **msgspec.to_builtins(s), **known} for n, s in enumerate(answer.segments)
         ]
         spoken = answer.language or task.language or ""
-        facts = {"language": spoken, "duration": record.audio_seconds}
-        return msgspec.json.encode(
-            {"task": "transcribe", **facts, "text": text, "segments": segments}
-        )
+        facts = {"task": "transcribe", "language": spoken, "duration": record.audio_seconds}
+        if kind is Translate:
+            facts |= {"task": "translate", "language": "english"}
+        if task.words:
+            facts["words"] = _timed_words(answer)
+        return msgspec.json.encode({**facts, "text": text, "segments": segments})
 
-    kind = f"{_TYPES[style]}; charset=utf-8" if style in _TYPES else "application/json"
-    return TaskCall(task, render, kind)
+    sent_as = f"{_TYPES[style]}; charset=utf-8" if style in _TYPES else "application/json"
+    return TaskCall(task, render, sent_as)
+
+
+def _timed_words(answer: Transcript) -> list[dict[str, object]]:
+    if answer.text.strip() and not answer.words:
+        cause = "This model gives no times for words."
+        raise InvalidRequest(cause, 'Ask for "segment".', param="timestamp_granularities")
+    return [{"word": w.text.strip(), "start": w.start, "end": w.end} for w in answer.words]
 
 
 def _subtitles(segments: list[Segment], style: str) -> str:
@@ -92,19 +141,19 @@ def _subtitles(segments: list[Segment], style: str) -> str:
     return "".join(cues)
 
 
-TRANSCRIBE = OperationSpec(
-    name="transcribe",
-    task=Transcribe,
-    answer=Transcript,
-    endpoints=(
-        Endpoint(
-            name="transcriptions",
-            path="/v1/audio/transcriptions",
-            summary="Transcribe speech.",
-            decode=decode_transcription,
-            form=True,
-            body=TranscriptionForm,
-            reply=Transcription,
-        ),
-    ),
-)
+def _operation(name: str, kind: type[Transcribe], route: str, summary: str) -> OperationSpec:
+    endpoint = Endpoint(
+        name=route,
+        path=f"/v1/audio/{route}",
+        summary=summary,
+        decode=functools.partial(decode, kind),
+        form=True,
+        stream_type=EVENT_STREAM,
+        body=TranscriptionForm,
+        reply=Transcription,
+    )
+    return OperationSpec(name=name, task=kind, answer=Transcript, endpoints=(endpoint,))
+
+
+TRANSCRIBE = _operation("transcribe", Transcribe, "transcriptions", "Transcribe speech.")
+TRANSLATE = _operation("translate", Translate, "translations", "Translate speech into English.")

@@ -1,0 +1,81 @@
+"""What `infermux serve` prints once it is ready."""
+
+import json
+import shlex
+from dataclasses import dataclass, field
+
+from infermux.catalog.entry import CatalogEntry
+from infermux.core.engine import hosting_of
+from infermux.service import reports
+from infermux.service.gateway import Gateway
+
+QUESTION = "What is the capital of France?"
+# A request to try, for each operation in order of preference: its route, and its fields.
+_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "generate": ("chat/completions", {"messages": [{"role": "user", "content": QUESTION}]}),
+    "embed": ("embeddings", {"input": QUESTION}),
+    "rerank": ("rerank", {"query": QUESTION, "documents": ["Rome is old.", "It is Paris."]}),
+    "speak": ("audio/speech", {"input": QUESTION}),
+    "generate_image": ("images/generations", {"prompt": "A lighthouse at dusk"}),
+    "transcribe": ("audio/transcriptions", {}),
+}
+
+
+@dataclass
+class Survey:
+    # With their operations.
+    working: dict[str, set[str]] = field(default_factory=dict)
+    # Those that are fetched or reached only when they are first asked for.
+    untried: list[str] = field(default_factory=list)
+    problems: dict[str, str] = field(default_factory=dict)
+
+
+async def survey(gateway: Gateway) -> Survey:
+    """Nothing is downloaded or loaded for it, and no other server is waited for."""
+    found, models = Survey(), dict(gateway.catalog.models)
+    await gateway.fleet.resolve_local(filter(_is_local, gateway.catalog.entries()))
+    for name in models:
+        variants = [reports.variant(gateway, entry) for entry in models[name]]
+        usable = [variant for variant in variants if not variant.problem]
+        if failure := gateway.upkeep.preload_errors.get(name) or (
+            not usable and variants[0].problem
+        ):
+            found.problems[name] = str(failure)
+        elif operations := {name for variant in usable for name in variant.operations}:
+            found.working[name] = operations
+        else:
+            found.untried.append(name)
+    return found
+
+
+def _is_local(entry: CatalogEntry) -> bool:
+    return any(hosting_of(engine) != "remote" for engine in entry.resolver.engines.values())
+
+
+def text(gateway: Gateway, url: str, found: Survey) -> str:
+    lines = ["", "infermux is ready.", f"  base_url: {url}/v1"]
+    routes = gateway.catalog.names.routes
+    for label, models in (("models:  ", found.working), ("untried: ", found.untried)):
+        if names := [name for name, route in routes.items() if route.model in models]:
+            lines.append(f"  {label} {', '.join(names)}")
+    able = found.working | {name: {"generate"} for name in found.untried}
+    config = gateway.config
+    preloaded_first = sorted(able, key=lambda name: not config.models[name].preload)
+    tries = ((name, kind) for name in preloaded_first for kind in _EXAMPLES if kind in able[name])
+    if example := next(tries, None):
+        settings = config.server
+        keyed = bool(settings.api_keys or settings.admin_keys) and not settings.allow_anonymous
+        lines += ["", _curl(url, *example, keyed=keyed)]
+    return "\n".join([*lines, ""])
+
+
+def _curl(url: str, model: str, operation: str, *, keyed: bool) -> str:
+    route, fields = _EXAMPLES[operation]
+    words = ["curl", shlex.quote(f"{url}/v1/{route}")]
+    words += ["-H 'Content-Type: application/json'"] * bool(fields)
+    words += ['-H "Authorization: Bearer $INFERMUX_API_KEY"'] * keyed
+    if fields:
+        words += ["-d", shlex.quote(json.dumps({"model": model, **fields}))]
+    else:
+        words += ["--form-string", shlex.quote(f"model={model}"), "-F file=@clip.wav"]
+    return " ".join(words + ["-o speech.mp3"] * (operation == "speak"))

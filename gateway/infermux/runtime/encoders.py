@@ -1,0 +1,108 @@
+"""What every embedder and reranker does with tokens: check them, cut them and batch them."""
+
+from collections.abc import Iterator, Sequence
+
+from infermux.core.errors import ContextLengthExceeded, InvalidRequest
+from infermux.core.operations import Embed, Embeddings, Rerank, Scores
+from infermux.core.prefixes import common_prefix
+from infermux.runtime.task_model import TaskBackend
+
+
+def check_own_ids(ids: Sequence[int], markers: Sequence[int]) -> None:
+    """A model's own tokenizer puts `markers` around an input, which shows whose ids these are."""
+    ends = (ids[0] == markers[0], ids[-1] == markers[-1]) if markers else (False,)
+    if not (all(ends) if len(markers) > 1 else any(ends)):
+        raise foreign_ids()
+
+
+def foreign_ids() -> InvalidRequest:
+    return InvalidRequest(
+        "`input` has token ids that cannot be shown to be this model's, so its vectors could be "
+        "wrong. LangChain's OpenAIEmbeddings sends tiktoken's ids by default.",
+        "Send text: in LangChain, set `check_embedding_ctx_length=False`.",
+        param="input",
+    )
+
+
+class EncoderBackend(TaskBackend):
+    """Give it `window`, `vocabulary_size`, `tokenize`, and `vectors` or `relevance`."""
+
+    window: int
+    vocabulary_size: int
+    # Inputs of about one length go to `vectors` together, up to this many tokens with padding.
+    batch_tokens = 0
+
+    def tokenize(self, text: str, document: str | None = None) -> tuple[list[int], list[int]]:
+        """A whole input, of one text or of a query and a document: its tokens, and their types."""
+        raise NotImplementedError
+
+    def vectors(self, batch: list[list[int]], prefix: int) -> list[list[float]]:
+        """The first `prefix` tokens of each input are those of the model's prompt."""
+        raise NotImplementedError
+
+    def relevance(self, tokens: list[int], types: list[int]) -> float:
+        raise NotImplementedError
+
+    def embeddings(self, task: Embed) -> Iterator[Embeddings]:
+        inputs, cut, (limit, closing) = [], 0, self._room(task, "input")
+        for index, item in enumerate(task.inputs):
+            tokens = self.tokenize(item)[0] if isinstance(item, str) else self._own(item)
+            _check(tokens, limit, task, "input", index)
+            inputs.append(_cut(tokens, limit, closing))
+            cut += len(tokens) > limit
+            if index % 256 == 255:
+                yield Embeddings([])
+        prefix = len(self.tokenize(task.prefix)[0]) - closing if task.prefix else 0
+        found: dict[int, list[float]] = {}
+        for batch in self._batches(inputs):
+            found |= zip(batch, self.vectors([inputs[at] for at in batch], prefix), strict=True)
+            yield Embeddings([])
+        yield Embeddings([found[at] for at in range(len(inputs))], sum(map(len, inputs)), cut)
+
+    def scores(self, task: Rerank) -> Iterator[Scores]:
+        """Each pair goes alone, so that not even rounding depends on the other documents."""
+        limit, closing = self._room(task, "query", task.query)
+        for index, document in enumerate(task.documents):
+            whole = self.tokenize(task.query, document)
+            _check(whole[0], limit, task, "documents", index)
+            tokens, types = (_cut(row, limit, closing) for row in whole)
+            yield Scores([self.relevance(tokens, types)], len(tokens), int(len(whole[0]) > limit))
+
+    def _room(self, task: Embed | Rerank, param: str, *query: str) -> tuple[int, int]:
+        """The most tokens that an input may have, and how many markers follow its text."""
+        fixed, longer = (self.tokenize(*(*query, text))[0] for text in ("", "a"))
+        if len(fixed) >= self.window:
+            error = ContextLengthExceeded.of(len(fixed) + 1, self.window)
+            raise ContextLengthExceeded(str(error), f"Shorten `{param}`.", param=param)
+        if task.max_tokens and len(fixed) >= task.max_tokens:
+            name = "truncate_prompt_tokens"
+            cause = f"`{name}` leaves no room for the text."
+            raise InvalidRequest(cause, f"Make it more than {len(fixed)}.", param=name)
+        closing = len(fixed) - common_prefix(fixed, longer)
+        return min(task.max_tokens or self.window, self.window), closing
+
+    def _own(self, ids: tuple[int, ...]) -> list[int]:
+        check_own_ids(ids, self.tokenize("")[0])
+        if not 0 <= min(ids) <= max(ids) < self.vocabulary_size:
+            raise foreign_ids()
+        return list(ids)
+
+    def _batches(self, inputs: list[list[int]]) -> Iterator[list[int]]:
+        batch: list[int] = []
+        for at in sorted(range(len(inputs)), key=lambda at: len(inputs[at])):
+            if batch and (len(batch) + 1) * len(inputs[at]) > self.batch_tokens:
+                yield batch
+                batch = []
+            batch.append(at)
+        yield batch
+
+
+def _check(tokens: list[int], limit: int, task: Embed | Rerank, param: str, index: int) -> None:
+    if not tokens:
+        raise InvalidRequest(f"`{param}[{index}]` has no tokens.", "Send text.", param=param)
+    if len(tokens) > limit and not task.truncate:
+        raise ContextLengthExceeded.of(len(tokens), limit).of_item(param, index)
+
+
+def _cut(row: list[int], limit: int, closing: int) -> list[int]:
+    return row if len(row) <= limit else row[: limit - closing] + row[len(row) - closing :]

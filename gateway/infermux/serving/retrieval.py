@@ -1,0 +1,92 @@
+"""What embedding and reranking need on any engine: the model's prompts, and inputs that fit."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from msgspec import structs
+
+from infermux.core.engine import Capabilities
+from infermux.core.errors import ContextLengthExceeded, InvalidRequest, did_you_mean, quote
+from infermux.core.operations import Embed, Embeddings, Rerank, Scores
+from infermux.core.record import Record
+
+Ask = Callable[[Embed | Rerank], Awaitable[Any]]
+# For an engine that does not say by how much.
+_BLIND_SHARE = 0.9
+# A text has no more tokens than it has bytes, but for its model's markers.
+_MARKERS = 4
+# The names that models give the prompt for each side of a search.
+_QUERY = ("query", "search_query", "retrieval.query")
+_DOCUMENT = ("document", "passage", "corpus", "search_document", "retrieval.passage")
+
+
+async def answer(task: Embed | Rerank, able: Capabilities, ask: Ask, record: Record) -> object:
+    if isinstance(task, Embed) and (prefix := _prompt(task, able.prompts)):
+        texts = tuple(prefix + item if isinstance(item, str) else item for item in task.inputs)
+        task = structs.replace(task, inputs=texts, prefix=prefix)
+    found = await (ask(task) if able.truncates else _fitted(task, ask, 0))
+    if found.truncated:
+        record.leave_out("end_of_input")
+    return found
+
+
+def _prompt(task: Embed, prompts: dict[str, str]) -> str:
+    """A prompt's name is a demand, and the type of the input is a hint."""
+    if name := task.prompt_name:
+        if name not in prompts:
+            remedy = did_you_mean(name, filter(None, prompts)) or "It has none, so leave it out."
+            cause = f"This model has no prompt named {quote(name)}."
+            raise InvalidRequest(cause, remedy, param="prompt_name")
+        return prompts[name]
+    alike = next((names for names in (_QUERY, _DOCUMENT) if task.input_type in names), ())
+    return next((prompts[n] for n in (task.input_type, *alike, "") if n in prompts), "")
+
+
+async def _fitted(task: Embed | Rerank, ask: Ask, first: int) -> Embeddings | Scores:
+    """Servers do not say which item they refused, so a refused batch is halved.
+
+    Nor do they all share their tokenizers, so an item is cut by its share of characters.
+    """
+    items, cut = _items(task), False
+    if len(items) > 1 and _may_pass_cap(task):
+        return await _halved(task, ask, first)
+    while True:
+        try:
+            found: Embeddings | Scores = await ask(task)
+            if len(items) == 1 and task.max_tokens and found.tokens > task.max_tokens:
+                raise ContextLengthExceeded.of(found.tokens, task.max_tokens)
+            return structs.replace(found, truncated=found.truncated + cut)
+        except ContextLengthExceeded as error:
+            if len(items) > 1:
+                return await _halved(task, ask, first)
+            known = 0 < error.context <= error.tokens
+            share = 0.98 * error.context / error.tokens if known else _BLIND_SHARE
+            items, cut = (items[0][: int(len(items[0]) * share)],), True
+            if not (task.truncate and items[0]):
+                param = "input" if isinstance(task, Embed) else "documents"
+                raise error.of_item(param, first) from None
+            task = _with_items(task, items)
+
+
+def _may_pass_cap(task: Embed | Rerank) -> bool:
+    if not task.max_tokens:
+        return False
+    beside = _MARKERS + (len(task.query.encode()) if isinstance(task, Rerank) else 0)
+    sizes = (len(item.encode() if isinstance(item, str) else item) for item in _items(task))
+    return beside + max(sizes) > task.max_tokens
+
+
+async def _halved(task: Embed | Rerank, ask: Ask, first: int) -> Embeddings | Scores:
+    items = _items(task)
+    half = len(items) // 2
+    a = await _fitted(_with_items(task, items[:half]), ask, first)
+    b = await _fitted(_with_items(task, items[half:]), ask, first + half)
+    return type(a)(*(x + y for x, y in zip(structs.astuple(a), structs.astuple(b), strict=True)))
+
+
+def _items(task: Embed | Rerank) -> tuple[str | tuple[int, ...], ...]:
+    return task.inputs if isinstance(task, Embed) else task.documents
+
+
+def _with_items(task: Embed | Rerank, items: object) -> Embed | Rerank:
+    return structs.replace(task, **{"inputs" if isinstance(task, Embed) else "documents": items})

@@ -1,0 +1,96 @@
+"""What a folder of safetensors is converted to, and by which converter. All of this blocks."""
+
+import sys
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from infermux.core.errors import InvalidModel, quote
+from infermux.weights.convert import export
+from infermux.weights.disk import require_space
+from infermux.weights.formats.finder import OtherFormat
+from infermux.weights.formats.folder import has_own_graph, operation_in
+from infermux.weights.formats.side_files import copy_side_files, read_json
+
+
+@dataclass
+class ToGguf:
+    title: ClassVar[str] = "GGUF"
+    folder: Path
+    precision: str
+    # What messages call the model.
+    name: str
+
+    @property
+    def ending(self) -> str:
+        return f"{self.precision}.gguf"
+
+    def check(self) -> None:
+        from infermux.weights.convert import bert_to_gguf, to_gguf
+
+        try:
+            if not bert_to_gguf.takes(self.folder, self.precision):
+                to_gguf.convertible(self.folder, self.precision, self.name)
+        except InvalidModel as error:
+            raise OtherFormat.of(error.cause, error.remedy, ["safetensors"]) from None
+
+    def write(self, shards: Sequence[Path], target: Path) -> None:
+        from infermux.weights.convert import bert_to_gguf, to_gguf
+
+        converter = bert_to_gguf if bert_to_gguf.takes(self.folder, self.precision) else to_gguf
+        converter.convert(self.folder, shards, self.precision, target)
+
+
+@dataclass
+class ToIr:
+    """For a model that embeds, reranks or transcribes."""
+
+    title: ClassVar[str] = "OpenVINO IR"
+    folder: Path
+    # "F32", or "auto" for 8 bits where they do no harm.
+    precision: str
+    name: str
+
+    @property
+    def ending(self) -> str:
+        return f"{self.precision}-openvino"
+
+    def check(self) -> None:
+        config = read_json(self.folder / "config.json")
+        if config.get("auto_map") or config.get("quantization_config"):
+            kind = quote(str(config.get("model_type")))
+            raise OtherFormat.of(
+                f"{self.name} holds safetensors of {kind} that need code of their own, or are "
+                "quantised for another runtime, and it has no ONNX or OpenVINO files.",
+                'Use a GGUF of it ("org/name-GGUF"), an ONNX export of it, or vLLM.',
+                ["safetensors"],
+            )
+
+    def write(self, shards: Sequence[Path], target: Path) -> None:
+        require_space(target.parent, 2 * sum(shard.stat().st_size for shard in shards))
+        if has_own_graph(self.folder):
+            copy_side_files(self.folder, target)
+            converter = sys.executable, "-P", "-m", "infermux.weights.convert.ir"
+            export.run(*converter, self.precision, self.folder, target, *shards)
+        else:
+            flags = "--weight-format", "fp32" if self.precision == "F32" else "fp16"
+            export.to_openvino(self.folder, operation_in(self.folder), flags, target)
+
+
+def conversion_for(
+    folder: Path, readable: Collection[str], tag: str | None, name: str
+) -> ToGguf | ToIr:
+    config = read_json(folder / "config.json")
+    # An embedder with a chat model's head has always been served from a GGUF.
+    llama = config.get("architectures") in (["LlamaForCausalLM"], ["MistralForCausalLM"])
+    for_ir = operation_in(folder) != "generate" and not (llama and "gguf" in readable)
+    if for_ir and "openvino" in readable and tag in (None, "F32"):
+        return ToIr(folder, tag or "auto", name)
+    if "gguf" not in readable:
+        raise OtherFormat.of(
+            f"{name} holds safetensors, which this engine does not read.",
+            "Export it with `infermux convert --to openvino`, or leave `engine` out.",
+            ["safetensors"],
+        )
+    return ToGguf(folder, tag or "Q8_0", name)

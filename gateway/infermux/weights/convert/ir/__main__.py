@@ -1,0 +1,22 @@
+import sys
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from infermux.weights.convert.ir.bert import write_encoder
+from infermux.weights.convert.ir.layers import Checkpoint
+from infermux.weights.convert.ir.whisper import write_whisper
+from infermux.weights.formats.side_files import read_json
+
+exact = sys.argv[1] == "F32"
+folder, target, *shards = map(Path, sys.argv[2:])
+config = read_json(folder / "config.json")
+try:
+    if config["model_type"] == "whisper":
+        write_whisper(Checkpoint(shards, "model.", eight_bits=not exact), config, folder, target)
+    else:
+        write_encoder(
+            Checkpoint(shards, "bert.", "roberta.", "mpnet."), config, target, exact=exact
+        )
+except (SafetensorError, KeyError) as error:
+    sys.exit(f"{folder} is truncated or damaged ({error!r}). Download or copy it again.")

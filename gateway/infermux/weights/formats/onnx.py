@@ -1,0 +1,27 @@
+"""An embedder or a reranker in ONNX, as Optimum and sentence-transformers export one."""
+
+from pathlib import PurePosixPath
+
+from infermux.weights.formats.folder import FolderFormat, needs_shipped_graph, side_files, top_files
+from infermux.weights.formats.types import Listing, Selection
+
+
+class Onnx(FolderFormat):
+    name = "onnx"
+    title = "ONNX"
+    rank = 29
+
+    def select(self, listing: Listing) -> Selection | None:
+        """A tag chooses another of its builds, as "int8" does onnx/model_int8.onnx."""
+        wanted = f"model_{listing.tag}.onnx".lower() if listing.tag else "model.onnx"
+        for names in (listing.within("onnx"), top_files(listing)):
+            for graph in (name for name in names if PurePosixPath(name).name.lower() == wanted):
+                if needs_shipped_graph(listing):
+                    # Over 2 GB, its tensors are in files of their own.
+                    data = (
+                        name
+                        for name in names
+                        if name != graph and (name.startswith(graph) or "_attr__" in name)
+                    )
+                    return Selection(self.name, (graph, *data), side_files(listing))
+        return None

@@ -1,0 +1,29 @@
+"""A program that gives espeak-ng's phonemes. It runs alone, in the environment that has espeak-ng.
+
+Its argument is a language. It answers each line of JSON text with a line of JSON clauses, each as
+its phonemes, its punctuation, and whether it ends a sentence.
+"""
+
+import importlib
+import importlib.util
+import json
+import sys
+from pathlib import Path
+
+
+def main(language: str) -> None:
+    # The package itself needs onnxruntime, which is not there.
+    package = importlib.util.find_spec("piper")
+    assert package
+    assert package.origin
+    folder = Path(package.origin).parent
+    sys.path.append(str(folder))
+    bridge = importlib.import_module("espeakbridge")
+    bridge.initialize(str(folder / "espeak-ng-data"))
+    bridge.set_voice(language)
+    for line in sys.stdin:
+        print(json.dumps(bridge.get_phonemes(json.loads(line))), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -47,8 +47,8 @@ def passes(scenario, **extent):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak")
-    parser.add_argument("--requests", type=int, default=50_000, help="scripted ones; 0 for none")
-    parser.add_argument("--minutes", type=float, default=10, help="on real engines; 0 for none")
+    parser.add_argument("--requests", type=int, default=500_000, help="scripted ones; 0 for none")
+    parser.add_argument("--minutes", type=float, default=60, help="on real engines; 0 for none")
     parser.add_argument("--rounds", type=int, default=8, help="each ends with an audit")
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()

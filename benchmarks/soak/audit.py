@@ -4,8 +4,8 @@ import asyncio
 import time
 from dataclasses import dataclass
 
-from benchmarks.soak.dialects import PATHS
 from benchmarks.soak.subject import LEAVES, STAYS
+from benchmarks.soak.traffic import PATHS
 from tests.support import alive
 
 # How much the second half of a run may add to the most memory that the first half left in use.
@@ -79,6 +79,8 @@ async def counters(subject, tally):
     def exactly(count, name, **labels):
         expect(count, count, name, **labels)
 
+    exactly(0, "model_unloads_total", reason="device_lost")
+    exactly(0, "model_unloads_total", model="pinned", reason="evicted")
     exactly(tally.ended.total(), "key_requests_total", key=STAYS)
     exactly(tally.left.total(), "key_requests_total", key=LEAVES)
     for outcome, count in tally.outcomes().items():

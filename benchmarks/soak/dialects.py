@@ -8,6 +8,8 @@ PATHS = {
     "completions": "/v1/completions",
     "responses": "/v1/responses",
     "messages": "/v1/messages",
+    "ollama_chat": "/api/chat",
+    "ollama_generate": "/api/generate",
 }
 
 
@@ -23,6 +25,10 @@ class Reply:
 
 def body_of(api, model, prompt, limit, stream):
     body = {"model": model, "stream": stream, "temperature": 0}
+    if api.startswith("ollama"):
+        said = {"messages": [{"role": "user", "content": prompt}]}
+        options = {"num_predict": limit, "temperature": body.pop("temperature")}
+        return body | {"options": options} | (said if api == "ollama_chat" else {"prompt": prompt})
     if api == "responses":
         return body | {"input": prompt, "max_output_tokens": limit}
     body["max_tokens"] = limit
@@ -35,6 +41,8 @@ def body_of(api, model, prompt, limit, stream):
 
 def reply_of(api, response, stream):
     """What a response says, as far as it has come."""
+    if api.startswith("ollama"):
+        return _ollama(response)
     reply, read = Reply(), _READERS[api]
     if stream and response.status == 200:
         for event in response.body.split(b"\n\n")[:-1]:
@@ -45,10 +53,10 @@ def reply_of(api, response, stream):
                     raise ValueError(f"an event followed the end: {bytes(data)}")
                 if data == b"[DONE]":
                     reply.outcome = "ok"
-                elif not _failed(reply, item := json.loads(data)):
+                elif not failed(reply, item := json.loads(data)):
                     read(reply, item)
     elif response.complete:
-        if _failed(reply, item := json.loads(response.body)) == (response.status == 200):
+        if failed(reply, item := json.loads(response.body)) == (response.status == 200):
             raise ValueError(f"status {response.status} came with {item}")
         if response.status == 200:
             read(reply, item)
@@ -56,10 +64,27 @@ def reply_of(api, response, stream):
     return reply
 
 
-def _failed(reply, item):
+def failed(reply, item):
     if error := item.get("response", item).get("error"):
         reply.outcome, reply.message = error["code"], error["message"]
     return bool(error)
+
+
+def _ollama(response):
+    """Its errors have no code. The gateway's counters show whether this guesses them right."""
+    reply, lines = Reply(), response.body.split(b"\n")
+    for item in map(json.loads, filter(None, lines if response.complete else lines[:-1])):
+        if reply.outcome:
+            raise ValueError(f"a line followed the end: {item}")
+        if message := item.get("error"):
+            codes = {400: "invalid_request", 404: "model_not_found"}
+            reply.outcome, reply.message = codes.get(response.status, "engine_failed"), message
+            continue
+        reply.text += item["message"]["content"] if "message" in item else item["response"]
+        if item["done"]:
+            reply.outcome = "ok"
+            reply.prompt, reply.completion = item["prompt_eval_count"], item["eval_count"]
+    return reply
 
 
 def _chat(reply, item):

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import io
 from pathlib import Path
 from typing import get_args
 
 import msgspec
+from PIL import Image
 
 from infermux import sdk
 from infermux.testing import ScriptedEngine
@@ -48,6 +50,28 @@ class Echo(sdk.Model):
             yield sdk.TextDelta(token)
         yield sdk.Finish("stop", sdk.Usage(len(words), int(count)))
 
+    async def embed(self, task):
+        return sdk.Embeddings([[float(task.inputs[0]), 1.0]], 1)
+
+    async def rerank(self, task):
+        return sdk.Scores([int(task.query) / 2**24], 1)
+
+    async def transcribe(self, task):
+        return sdk.Transcript(task.prompt)
+
+    translate = transcribe
+
+    async def speak_stream(self, task):
+        for digit in task.text:
+            await asyncio.sleep(0)
+            yield sdk.Speech(digit.encode())
+
+    async def generate_image(self, task):
+        Image.new("RGB", (8, 8), tuple(int(task.prompt).to_bytes(3))).save(
+            file := io.BytesIO(), "PNG"
+        )
+        return sdk.Images([file.getvalue()])
+
 
 class EchoEngine(ScriptedEngine):
     options = Options
@@ -62,5 +86,10 @@ class EchoEngine(ScriptedEngine):
 
 @sdk.hookimpl
 def infermux_engines():
-    able = sdk.Capabilities(context=4096, features=frozenset(get_args(sdk.Feature)))
+    able = sdk.Capabilities(
+        context=4096,
+        features=frozenset(get_args(sdk.Feature)),
+        operations=frozenset(get_args(sdk.Operation)),
+        modalities=frozenset({"text", "audio"}),
+    )
     return [EchoEngine(name="echo", capabilities=able, device_kinds=("cuda", "cpu"))]

@@ -7,6 +7,9 @@ import signal
 import psutil
 
 from benchmarks.soak.scenarios import SUPERVISED
+from benchmarks.soak.wire import Connection
+
+_DESCRIPTORS = 256
 
 
 async def kill_engine(subject, random):
@@ -81,7 +84,25 @@ async def break_config(subject, random):
     return (await subject.post("/admin/reload")).is_error
 
 
-FAULTS = (kill_engine, kill_supervisor, fail_loads, unload, edit_config, break_config)
+async def flood(subject, random):
+    """More connections than the gateway has descriptors for, once its limit has been lowered."""
+    process, opened = subject.process, []
+    limits = process.rlimit(psutil.RLIMIT_NOFILE)
+    subject.floods += 1
+    process.rlimit(psutil.RLIMIT_NOFILE, (_DESCRIPTORS, limits[1]))
+    try:
+        opened += (Connection(subject.port) for _ in range(2 * _DESCRIPTORS))
+        accepted = await asyncio.gather(*(one.is_accepted() for one in opened))
+        await asyncio.sleep(subject.scenario.fault_seconds / 2)
+    finally:
+        for connection in opened:
+            connection.close()
+        process.rlimit(psutil.RLIMIT_NOFILE, limits)
+        subject.floods += 1
+    return not all(accepted)
+
+
+FAULTS = (kill_engine, kill_supervisor, fail_loads, unload, edit_config, break_config, flood)
 
 
 async def inflict(subject, tally, random, finished):

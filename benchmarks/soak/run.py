@@ -12,7 +12,7 @@ from benchmarks.soak import audit, faults
 from benchmarks.soak.subject import Subject
 from benchmarks.soak.traffic import Client, Tally
 
-_WATCHED = ("models", "requests", "activity", "logs", "cache-misses")
+_WATCHED = ("models", "requests", "running", "activity", "logs", "cache-misses")
 # A first round goes on until every fault has struck and every model has answered, within this.
 _COVERAGE_SECONDS = 300
 
@@ -70,7 +70,7 @@ async def _round(subject, result, random, until_requests, seconds):
         """Do as Prometheus and an open dashboard do."""
         while not finished():
             tally.problems += await audit.over_budget(subject)
-            (await subject.admin.get("/metrics")).raise_for_status()
+            (await subject.ask("GET", "/metrics")).raise_for_status()
             await subject.get(f"/admin/{random.choice(_WATCHED)}")
             subject.children()
             await asyncio.sleep(0.5)
@@ -97,6 +97,7 @@ def _events(metric):
             "evictions": metric("model_unloads_total", reason="evicted"),
             "deaths": metric("model_unloads_total", reason="died"),
             "fallbacks": metric("fallbacks_total"),
+            "preemptions": metric("preemptions_total"),
             "cancelled": metric("requests_total", outcome="cancelled"),
             "reloads": metric("config_reloads_total", outcome="ok"),
             "refused reloads": metric("config_reloads_total", outcome="failed"),

@@ -1,5 +1,6 @@
 """The gateway under test: `infermux serve`, in a process and a folder of its own."""
 
+import asyncio
 import contextlib
 import os
 from urllib.parse import urlsplit
@@ -24,6 +25,8 @@ class Subject:
         self.temporary = folder / "tmp"
         # Every descendant that was ever seen, since one that leaks is no longer a descendant.
         self.descendants = set()
+        # It goes up as each flood of connections begins and ends.
+        self.floods = 0
         self._edition = 0
         self._secrets = {name: os.urandom(16).hex() for name in (STAYS, LEAVES, ADMIN)}
         paths = [folder / "site", ROOT, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
@@ -63,7 +66,9 @@ class Subject:
         """Replace the config with its next edition."""
         tables = self.scenario.config(self._edition, self._environment)
         self._edition += 1
-        keys = [{"name": name, "key": key} for name, key in self._secrets.items()]
+        keys = [
+            {"name": name, "key": key, "priority": "high"} for name, key in self._secrets.items()
+        ]
         tables["server"] |= {"api_keys": keys[:2], "admin_keys": keys[2:]}
         # Small enough to fill in the first round, so that filling it doesn't look like a leak.
         tables["limits"] = {"stored_responses": "64KiB"}
@@ -75,15 +80,31 @@ class Subject:
         self.descendants.update(found)
         return found
 
+    def flooded_since(self, floods):
+        return floods % 2 or floods != self.floods
+
+    async def ask(self, method, path, **options):
+        """As the admin, who tries again if a flood has had the connection refused."""
+        while True:
+            floods = self.floods
+            try:
+                response = await self.admin.request(method, path, **options)
+                if response.status_code != 429 or not self.flooded_since(floods):
+                    return response
+            except httpx.TransportError:
+                if not self.flooded_since(floods):
+                    raise
+            await asyncio.sleep(0.05)
+
     async def get(self, path):
-        return (await self.admin.get(path)).raise_for_status().json()
+        return (await self.ask("GET", path)).raise_for_status().json()
 
     async def post(self, path, **body):
-        return await self.admin.post(path, json=body)
+        return await self.ask("POST", path, json=body)
 
     async def scrape(self):
         """A function that sums the samples of `infermux_NAME` that have the given labels."""
-        text = (await self.admin.get("/metrics")).raise_for_status().text
+        text = (await self.ask("GET", "/metrics")).raise_for_status().text
         samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
 
         def total(name, **labels):

@@ -2,16 +2,20 @@
 
 import asyncio
 import contextlib
+import json
 from collections import Counter
 from dataclasses import dataclass, field
 
 import httptools
 
-from benchmarks.soak.dialects import PATHS, body_of, reply_of
+from benchmarks.soak import dialects, operations
+from benchmarks.soak.scenarios import pick
 from benchmarks.soak.subject import LEAVES, PATIENCE, STAYS
 from benchmarks.soak.wire import Connection, Response
 
 _MANNERS = {"plain": 91.5, "leaves": 8, "slow": 0.3, "stalls": 0.2}
+_PRIORITIES = {"low": 15, "normal": 75, "high": 10}
+PATHS = dialects.PATHS | operations.PATHS
 
 
 @dataclass
@@ -56,25 +60,47 @@ class Client:
 
     async def _one(self):
         random, subject = self._random, self._subject
-        api = random.choice(list(PATHS))
-        (manner,) = random.choices(list(_MANNERS), list(_MANNERS.values()))
+        api, manner, priority = (
+            pick(random, one) for one in (subject.scenario.apis, _MANNERS, _PRIORITIES)
+        )
         narrow, leaves = manner in ("slow", "stalls"), manner in ("leaves", "stalls")
         stream = narrow or random.random() < 0.6
         question = subject.scenario.question(random, self._number, api, long=narrow)
-        body = body_of(api, question.model, question.prompt, question.limit, stream)
+        if api in operations.PATHS:
+            body, kind = operations.request_of(api, question.model, question.prompt)
+        else:
+            fields = dialects.body_of(api, question.model, question.prompt, question.limit, stream)
+            body, kind = json.dumps(fields).encode(), "application/json"
         if narrow:
             self._hang_up()
-        self._kept = self._kept or Connection(subject.port, narrow=narrow)
+        self._kept = self._kept or await self._connect(narrow)
         self._tally.manners[manner] += 1
         response = Response()
         try:
-            await self._kept.send(PATHS[api], body, subject.key(LEAVES if leaves else STAYS))
+            await self._kept.send(
+                PATHS[api], body, kind, subject.key(LEAVES if leaves else STAYS), priority
+            )
             await self._read(response, manner)
-            self._judge(api, question, reply_of(api, response, stream), leaves)
+            if api in operations.PATHS:
+                self._judge(api, question, operations.reply_of(api, response), leaves)
+            else:
+                self._judge(api, question, dialects.reply_of(api, response, stream), leaves)
         except (OSError, ValueError, KeyError, httptools.HttpParserError) as error:
-            self._tally.problems.append(f"{manner} {api} {body}: {error!r}")
+            self._tally.problems.append(f"{manner} {api} {body[:400]}: {error!r}")
         if manner != "plain" or not response.complete:
             self._hang_up()
+
+    async def _connect(self, narrow):
+        """A client that leaves early could not tell whether its connection had been refused."""
+        while True:
+            floods = self._subject.floods
+            connection = Connection(self._subject.port, narrow=narrow)
+            if await connection.is_accepted():
+                return connection
+            connection.close()
+            if not self._subject.flooded_since(floods):
+                self._tally.problems.append("a connection was refused, with no flood")
+            await asyncio.sleep(0.05)
 
     async def _read(self, response, manner):
         stay = self._subject.scenario.stay_seconds

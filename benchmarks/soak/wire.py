@@ -1,7 +1,6 @@
 """An HTTP connection that its user can read slowly, or drop, at a known point."""
 
 import asyncio
-import json
 import socket
 
 import httptools
@@ -38,10 +37,18 @@ class Connection:
         self._socket.setblocking(False)
         self._loop = asyncio.get_running_loop()
 
-    async def send(self, path, body, key):
-        data = json.dumps(body).encode()
+    async def is_accepted(self):
+        try:
+            await self._loop.sock_sendall(self._socket, b"GET /health HTTP/1.1\r\nhost: a\r\n\r\n")
+            await self.read(response := Response())
+        except ConnectionError:
+            return False
+        return response.status == 200
+
+    async def send(self, path, data, kind, key, priority):
         head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {key}\r\n"
-        head += f"content-type: application/json\r\ncontent-length: {len(data)}\r\n\r\n"
+        head += f"x-infermux-priority: {priority}\r\n"
+        head += f"content-type: {kind}\r\ncontent-length: {len(data)}\r\n\r\n"
         await self._loop.sock_sendall(self._socket, head.encode() + data)
 
     async def read(self, response, pause=0):

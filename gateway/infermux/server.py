@@ -16,12 +16,14 @@ from infermux.config.schema import Config, local_url
 from infermux.core.errors import ConfigError
 from infermux.registry import Plugins
 from infermux.service.gateway import Gateway
+from infermux.system import descriptors
 
 
 class Server(uvicorn.Server):
     """Binds when it is made, so that a port in use is reported before any download."""
 
     def __init__(self, config: Config, plugins: Plugins) -> None:
+        descriptors.raise_limit()
         app = create_app(config, plugins)
         self.gateway: Gateway = app.state.gateway
         _check_certificate(config)

@@ -1,6 +1,7 @@
 """Embeddings, reranking and transcription: on an engine, and through a second gateway."""
 
 import base64
+import json
 import struct
 import threading
 
@@ -227,3 +228,21 @@ def test_a_disconnect_stops_a_task_behind_two_gateways(path):
                 wait_until(lambda: engine.active)
             wait_until(lambda: not engine.active)
             assert front.metric("requests_running") == 0
+
+
+@pytest.mark.parametrize(("miss", "score"), [(-3, 0.6225), (0.01, 0.5)])
+def test_a_servers_score_does_not_depend_on_the_other_documents(miss, score):
+    def handle(request):
+        if request.command == "GET":
+            return request.answer(200, {"data": [{"id": "m"}]})
+        body = json.loads(request.rfile.read(int(request.headers["content-length"])))
+        scores = [miss if "eggs" in text else 0.5 for text in body["documents"]]
+        results = [{"index": at, "relevance_score": s} for at, s in enumerate(scores)]
+        return request.answer(200, {"results": results})
+
+    with http_server(handle) as url, run_gateway({"models": {"m": {"source": url}}}) as gateway:
+        for documents in (["a"], ["a", "eggs"], ["a"]):
+            reply = ok(gateway.http.post(RERANK, json={"query": "q", "documents": documents}))
+            assert reply["results"][0]["relevance_score"] == pytest.approx(score, abs=1e-3)
+        body = {"query": "q", "documents": ["long " * 9], "truncate_prompt_tokens": 8}
+        assert "not count" in error_of(gateway.http.post(RERANK, json=body), 400, "invalid_request")

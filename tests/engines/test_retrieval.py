@@ -171,3 +171,26 @@ def test_a_model_that_needs_its_own_code_is_served_from_the_export_that_it_ships
         shutil.copy(file, folder / "openvino")
     with run_gateway({"models": {"m": {"source": str(folder)}}}) as gateway:
         assert least_cosine(embed(gateway, "m", **CUT)[0], expected["m"]) > 0.999
+
+
+def test_prompts_reach_a_gguf_and_a_second_gateway_and_a_change_of_pooling_is_seen(tmp_path):
+    shutil.copytree(assets.from_hub(assets.MINILM), folder := tmp_path / "m")
+    named = {"prompts": {"query": "dog ", "other": "sea "}, "default_prompt_name": "other"}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(named))
+    models = {name: {"source": str(folder), "engine": name} for name in ("llamacpp", "openvino")}
+    with run_gateway({"models": models | {"plain": {"source": assets.MINILM}}}) as inner:
+        asked, usual = (embed(inner, "plain", [text])[0] for text in ("dog cat", "sea cat"))
+        with run_gateway({"models": {"openvino": {"source": f"{inner.url}/v1"}}}) as outer:
+            for gateway, model in ((inner, "llamacpp"), (outer, "openvino")):
+                assert least_cosine(embed(gateway, model, ["cat"])[0], usual) > 0.99
+                for fields in ({"prompt_name": "query"}, {"input_type": "query"}):
+                    assert least_cosine(embed(gateway, model, ["cat"], **fields)[0], asked) > 0.99
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode": "max"}')
+    with run_gateway({"models": models}) as gateway:
+        assert least_cosine(embed(gateway, "openvino", ["cat"])[0], usual) < 0.9
+        assert refusal(gateway, "llamacpp", "invalid_model", input="a")
+
+
+def test_token_ids_that_a_server_must_cut_keep_their_last_marker(gateway):
+    vectors, tokens = embed(gateway, "server", [[101, *[4937] * 600, 102]], **CUT)
+    assert (len(vectors), 480 < tokens <= 512) == (1, True)

@@ -78,7 +78,8 @@ def test_speed(client, speed):
 def test_the_first_sentence_comes_alone_and_leaving_stops_the_rest(gateway, model):
     body = {"model": model, "input": f"{TEXT} " * 700, "response_format": "pcm"}
     with gateway.http.stream("POST", "/v1/audio/speech", json=body) as response:
-        assert next(pieces := response.iter_bytes())
+        pieces = response.iter_bytes()
+        assert next(pieces)
         assert gateway.metric("requests_running", model=model) == 1
         pieces.close()
     wait_until(lambda: gateway.metric("requests_total", model=model, outcome="cancelled"))
@@ -160,3 +161,9 @@ def test_chat_embedding_and_speech_swap_within_one_small_budget():
             assert all(pool.map(ask, [*models] * 4))
         assert len(gateway.http.get("/admin/ps").json()["instances"]) == 1
         assert gateway.metric("model_unloads_total", reason="evicted") >= 4
+
+
+def test_silence_is_streamed_at_low_priority(client):
+    silence = say(client, "...", response_format="wav").content
+    *_, done = hear(client, silence, stream=True, extra_headers={"x-infermux-priority": "low"})
+    assert done.type == "transcript.text.done"

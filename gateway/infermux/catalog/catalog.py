@@ -74,6 +74,14 @@ class Catalog:
         config = self.remotes.merged(written)
         self._resolvers(config, Names(config))
 
+    def apart(self, written: Config) -> list[CatalogEntry]:
+        """The variants of another config, to be looked at or fetched. No request can reach them."""
+        groups = self._resolvers(written, Names(written)).values()
+        entries = [CatalogEntry(next(self._ids), one) for one in itertools.chain(*groups)]
+        for entry in entries:
+            entry.retired = True
+        return entries
+
     def entries(self) -> list[CatalogEntry]:
         return list(itertools.chain(*self.models.values()))
 

@@ -11,7 +11,7 @@ from infermux.catalog.resolver import Resolver
 from infermux.config.schema import VariantConfig
 from infermux.core.backoff import Backoff
 from infermux.core.engine import Variant, VariantId
-from infermux.core.errors import InfermuxError, InvalidModel, quote
+from infermux.core.errors import Cancelled, InfermuxError, InvalidModel, quote
 from infermux.prompting.infill import InfillTokens
 from infermux.weights.sources.progress import Progress
 
@@ -62,7 +62,8 @@ class CatalogEntry:
     @property
     def download(self) -> Progress | None:
         progress = self.resolver.progress
-        return progress if self.fetching and progress.done < progress.total else None
+        partial = self.fetching and progress.done < progress.total
+        return Progress(progress.done, progress.total) if partial else None
 
     def is_cooling(self, now: float) -> bool:
         return self.cooling is not None and now < self.cooling.until
@@ -83,6 +84,7 @@ class CatalogEntry:
 
     async def resolve(self) -> Variant:
         """Fetch and check the weights."""
+        self.resolver.progress.cancelled = False
         variant = await self._shared(fetch=True)
         assert variant
         return variant
@@ -98,6 +100,8 @@ class CatalogEntry:
         began = time.monotonic()
         try:
             variant = await self.resolver.resolve(fetch=fetch)
+        except Cancelled:
+            raise
         except InfermuxError as error:
             self.problem = error.fresh()
             if not fetch and time.monotonic() - began > _SLOW_SECONDS:

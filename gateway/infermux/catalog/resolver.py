@@ -23,7 +23,7 @@ from infermux.weights.companions import with_projector
 from infermux.weights.formats.finder import OtherFormat
 from infermux.weights.library import obtain
 from infermux.weights.sources.previews import Preview
-from infermux.weights.sources.progress import Progress
+from infermux.weights.sources.progress import Tracker
 from infermux.weights.sources.source import HubSource, UrlSource
 
 # Whether an engine can use a card of this machine, among any of a variant's `devices`.
@@ -53,7 +53,7 @@ class Resolver:
         self.model = model
         self.config = config
         self.engines = {engine.name: engine for engine, _ in candidates.engines}
-        self.progress = Progress()
+        self.progress = Tracker()
         self._candidates = candidates
         self._plugins = plugins
 
@@ -162,7 +162,10 @@ class Resolver:
                 return None
         draft = None
         if small := self._candidates.draft:
-            draft = await in_background(lambda: obtain(small, ["gguf"], fetch=fetch, known=known))
+            progress = self.progress if fetch else None
+            draft = await in_background(
+                lambda: obtain(small, ["gguf"], fetch=fetch, progress=progress, known=known)
+            )
             if draft is None:
                 return None
             draft = structs.replace(draft, projector=None)
@@ -247,10 +250,11 @@ class Resolver:
                 source,
                 readable,
                 fetch=fetch,
-                progress=self.progress,
+                progress=self.progress if fetch else None,
                 sha256=self.config.sha256,
                 known=self._plugins.formats,
                 judge=judge if fetch or looking else None,
+                gguf_embeds=any(engine.formats[:1] == ("gguf",) for engine in engines),
             )
 
         among = [self.engines[name] for name in reasons]

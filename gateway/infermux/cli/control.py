@@ -109,6 +109,8 @@ def check(config_file: str | None) -> None:
             if variant["problem"]:
                 display.say(f"warning: {model['name']}/{variant['name']}: {variant['problem']}")
     count = len(report["models"])
+    if not (count or client.config.remotes):
+        display.say("warning: it has no models. Add one with `infermux add SOURCE`.")
     display.say(f"{client.config.origin} is valid, with {count} model{'s' * (count != 1)}.")
 
 

@@ -1,26 +1,24 @@
 """`infermux launch`."""
 
 import os
-import shlex
 import shutil
 import sys
 from concurrent.futures import Future, wait
+from pathlib import Path
 from threading import Thread
 from typing import Any
 from urllib.parse import quote
 
 import rich_click as click
 
-from infermux.cli.agents import AGENTS, Setup, Target
 from infermux.cli.client import Client, client_options
 from infermux.cli.display import plain
 from infermux.core.errors import ConfigError, DiskError, did_you_mean
 from infermux.core.paths import state_dir
 from infermux.core.units import format_size
+from infermux.service.agents import AGENTS, USUAL_CONTEXT, Target
 from infermux.system.processes import replace_with
 
-# For a server that doesn't give its window.
-_USUAL_CONTEXT = 32_768
 _SPELLINGS = {"claude-code": "claude", "hermes-agent": "hermes"}
 
 
@@ -45,11 +43,13 @@ def launch(
         card = model_card(client, card["id"])
     context = _context(card, name)
     folder = state_dir("agents", name)
-    target = Target(client.url, card["id"], context, "image" in card["modalities"], folder)
+    target = Target(
+        client.url, card["id"], context, "image" in card["modalities"], folder, Path.cwd()
+    )
     setup = AGENTS[name].setup(target)
     command = [name, *setup.args, *arguments]
     if only_print:
-        _show(setup, command)
+        click.echo(setup.script(command))
         return
     try:
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -103,7 +103,7 @@ def _load(client: Client, model: str) -> None:
 
 
 def _context(card: Any, agent: str) -> int:
-    context: int = card["context_length"] or _USUAL_CONTEXT
+    context: int = card["context_length"] or USUAL_CONTEXT
     least, model, warnings = AGENTS[agent].least_context, plain(card["id"]), []
     if card["context_length"] is None:
         warnings.append(
@@ -119,17 +119,3 @@ def _context(card: Any, agent: str) -> int:
     for warning in warnings:
         click.echo(f"warning: {warning}", err=True)
     return context
-
-
-def _show(setup: Setup, command: list[str]) -> None:
-    """As a shell script, which names the key's variable and doesn't show the key."""
-    for path, text in setup.files.items():
-        click.echo(f"mkdir -p {shlex.quote(str(path.parent))}")
-        click.echo(f"cat > {shlex.quote(str(path))} <<'END'\n{text}END")
-    if setup.unset:
-        click.echo(f"unset {' '.join(setup.unset)}")
-    for variable, value in setup.env.items():
-        click.echo(f"export {variable}={shlex.quote(value)}")
-    for variable in setup.key_variables:
-        click.echo(f'export {variable}="${{INFERMUX_API_KEY:-none}}"')
-    click.echo(shlex.join(command))

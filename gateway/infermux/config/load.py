@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable
-from importlib import resources
+from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from infermux.config.schema import (
     VariantConfig,
 )
 from infermux.config.tables import child_key, convert, key_error
+from infermux.config.watch import stamp_of
 from infermux.core.devices import CPU
 from infermux.core.errors import ConfigError, InvalidModel, did_you_mean
 from infermux.core.paths import user_config
@@ -51,6 +52,7 @@ def load_config(path: Path | None, flags: Flags | None = None) -> Config:
     if path is None:
         text = resources.files("infermux.config").joinpath("default.toml").read_text("utf-8")
         return parse_config(tomli.loads(text), "the built-in config", flags=flags)
+    stamp = stamp_of(path)
     try:
         raw = tomli.loads(read_text(path))
     except OSError as error:
@@ -62,7 +64,7 @@ def load_config(path: Path | None, flags: Flags | None = None) -> Config:
     except tomli.TOMLDecodeError as error:
         raise ConfigError(f"{path}: not valid TOML: {error}.", _syntax_remedy(error)) from None
     config = parse_config(raw, str(path), path.absolute().parent, flags)
-    return structs.replace(config, path=path.absolute())
+    return structs.replace(config, path=path.absolute(), stamp=stamp)
 
 
 def load_server(path: Path | None) -> Server:
@@ -133,6 +135,9 @@ def parse_config(
             has_remotes=bool(file.remotes),
         )
         devices = _devices(file.devices)
+        if file.tracing.endpoint and not _can_trace():
+            remedy = "Install infermux[tracing]."
+            raise key_error("tracing.endpoint", "OpenTelemetry's SDK is not installed.", remedy)
         paths = tuple(path and _path(path, base) for path in file.media.allowed_local_paths)
         Policy(media := structs.replace(file.media, allowed_local_paths=paths))
     except ConfigError as error:
@@ -150,7 +155,12 @@ def parse_config(
         remotes=file.remotes,
         presets=presets,
         emptied=raw.get("models") == {},
+        tracing=file.tracing,
     )
+
+
+def _can_trace() -> bool:
+    return any(metadata.distributions(name="opentelemetry-exporter-otlp-proto-http"))
 
 
 def read_text(path: Path) -> str:

@@ -20,6 +20,7 @@ class Key(Struct, frozen=True, kw_only=True):
     models: tuple[str, ...] = ("*",)
     requests_per_minute: Count | None = None
     priority: Priority = "normal"
+    cache_group: str | None = None
 
     def __repr__(self) -> str:
         return f"Key({self.name!r})"
@@ -55,6 +56,14 @@ class SnapshotConfig(Struct, frozen=True, kw_only=True):
         return (
             SnapshotBudget(int(self.memory), int(self.disk)) if self.enabled else SnapshotBudget()
         )
+
+
+class Tracing(Struct, frozen=True, kw_only=True):
+    endpoint: Annotated[str, Meta(pattern=r"(?i)^(https?://[^\s/]+\S*)?\Z")] = ""
+    headers: dict[str, str] = {}
+
+    def __repr__(self) -> str:
+        return "Tracing()"
 
 
 class DeviceConfig(Struct, frozen=True, kw_only=True):
@@ -122,6 +131,7 @@ class ConfigFile(Struct, frozen=True, kw_only=True):
     limits: Limits = Limits()
     media: MediaSettings = MediaSettings()
     snapshots: SnapshotConfig = SnapshotConfig()
+    tracing: Tracing = Tracing()
     devices: dict[str, DeviceConfig] = {}
     models: dict[str, ModelTable] = {}
     remotes: dict[str, RemoteConfig] = {}
@@ -170,6 +180,9 @@ class Config(Struct, frozen=True, kw_only=True):
     presets: dict[str, Preset] = {}
     # True if it says that it has no models, by an empty table.
     emptied: bool = False
+    tracing: Tracing = Tracing()
+    # Of its file, from just before that was read.
+    stamp: tuple[int, ...] | None = None
 
 
 def local_url(host: str, port: int, *, tls: bool = False) -> str:

@@ -7,23 +7,25 @@ from pathlib import Path
 POLL_SECONDS = 0.5
 
 
-async def changes(path: Path) -> AsyncIterator[None]:
+async def changes(path: Path, taken: tuple[int, ...] | None) -> AsyncIterator[None]:
     """Yields once a changed file has stayed the same for a moment, so never for half of one.
+
+    `taken` is the stamp of the version in force.
 
     Polling sees what file events miss: a file replaced by a rename, a swapped link (as Kubernetes
     does), and an edit on a network share.
     """
-    taken = last = _stamp(path)
+    last = taken
     while True:
         await asyncio.sleep(POLL_SECONDS)
-        now = _stamp(path)
+        now = stamp_of(path)
         if now == last != taken:
             taken = now
             yield
         last = now
 
 
-def _stamp(path: Path) -> tuple[int, int, int] | None:
+def stamp_of(path: Path) -> tuple[int, ...] | None:
     try:
         stat = path.stat()
     except OSError:

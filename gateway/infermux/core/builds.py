@@ -10,6 +10,7 @@ from msgspec import Struct
 from infermux.core.devices import Device
 from infermux.core.engine import Engine, hosting_of
 from infermux.core.paths import data_dir
+from infermux.system import descriptors
 from infermux.system.processes import venv_program
 
 VERSION = 1
@@ -67,7 +68,10 @@ def record_of(engine: str) -> Path:
 def installation(engine: str) -> Installation | None:
     try:
         found = msgspec.json.decode(record_of(engine).read_bytes(), type=Installation)
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError) as error:
+        # That says nothing of whether it is installed.
+        if descriptors.ran_out(error) and record_of(engine).exists():
+            raise
         return None
     return found if found.folder.is_dir() else None
 

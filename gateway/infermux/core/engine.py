@@ -15,6 +15,7 @@ from infermux.core.events import Event
 from infermux.core.offload import Offload, Split
 from infermux.core.operations import DETOKENIZE, TOKENIZE, Task
 from infermux.core.request import Feature, Modality, Request
+from infermux.core.snapshot_room import SnapshotRoom
 
 # Where a model runs: on a thread of the gateway, in an isolated child, in a server that the gateway
 # starts, or in one that runs elsewhere.
@@ -108,6 +109,11 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     truncates: bool = False
     # What an embedder expects before a text, by name. The one named "" is the default.
     prompts: dict[str, str] = {}
+    # True if it is given `prompt_name` and `input_type`, and puts the prompt there itself.
+    adds_prompts: bool = False
+    # True if it heeds `Request.cache_salt`. Otherwise, among several keys, none is told its count
+    # of cached tokens.
+    salts_cache: bool = False
 
 
 class Variant(Struct, frozen=True, kw_only=True):
@@ -153,6 +159,8 @@ class SnapshotBudget(Struct, frozen=True):
 
     memory: int = 0
     disk: int = 0
+    # Lowers `memory` to what the models leave of the CPU's budget.
+    room: SnapshotRoom | None = None
 
 
 class Placement(Struct, frozen=True, kw_only=True):

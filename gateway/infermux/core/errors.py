@@ -154,6 +154,14 @@ class RateLimited(InfermuxError):
     code, status = "rate_limited", 429
 
 
+class Cancelled(InfermuxError):
+    code, status = "cancelled", 499
+
+    @classmethod
+    def by_admin(cls) -> "Cancelled":
+        return cls("The gateway's admin cancelled this.", "Ask them before you send it again.")
+
+
 class EngineFailed(InfermuxError):
     code, status = "engine_failed", 502
 

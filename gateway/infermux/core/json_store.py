@@ -48,7 +48,7 @@ class JsonStore(Generic[T]):
             entries: dict[str, T] = msgspec.convert(raw.get(self._field), self._kind)
         except FileNotFoundError:
             return {}
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             log.warning("a file cannot be read", file=str(self._path), reason=str(error))
             return {}
         return entries

@@ -23,11 +23,12 @@ def adapter_stamp(adapter: str) -> str:
     return f"{adapter}:{stat.st_size}:{stat.st_mtime_ns}"
 
 
-def tagged(tokens: Sequence[int], stamp: str | None) -> list[int]:
-    """Tokens as a KV cache is known by. Under an adapter, the first is one that no vocabulary has.
+def tagged(tokens: Sequence[int], stamp: str | None, salt: str = "") -> list[int]:
+    """Tokens as a KV cache is known by. With an adapter or a salt, no vocabulary has the first.
 
-    No prefix is then shared between adapters, in a slot, a snapshot or a checkpoint.
+    No prefix is then shared between adapters or tenants, in a slot, a snapshot or a checkpoint.
     """
+    stamp = (stamp or "") + salt
     if not (stamp and tokens):
         return list(tokens)
     digest = hashlib.blake2s(f"{tokens[0]}:{stamp}".encode(errors="replace"), digest_size=4)

@@ -4,11 +4,19 @@ import fnmatch
 import random
 import re
 import time
+from collections.abc import Callable
+from typing import Literal
 
 from msgspec import Struct, field
 
+from infermux.core.errors import InfermuxError, InvalidRequest
 from infermux.core.events import Usage
 from infermux.core.request import Priority
+
+Phase = Literal["media", "download", "conversion", "load", "queue", "prefill", "decode"]
+_LONGEST_MESSAGE = 4000
+_QUOTED = re.compile(r"""(?<![\w`])(['"])(?:\\.|(?!\1).)*(?:\1|$)""", re.DOTALL)
+_NAME = re.compile(r""".[\w.:/@\[\]-]{0,40}['"]""")
 
 
 def new_request_id() -> str:
@@ -25,6 +33,9 @@ class Caller(Struct, frozen=True):
     # What its requests get unless they ask, and the most that they may ask for.
     priority: Priority = "normal"
     ceiling: Priority = "normal"
+    # Whose caches it uses, and whether any caller may have others.
+    tenant: str = ""
+    among_others: bool = False
 
     def may_use(self, model: str) -> bool:
         patterns = (pattern.casefold().replace("[", "[[]") for pattern in self.models)
@@ -37,7 +48,13 @@ class Record(Struct, kw_only=True):
     api: str
     id: str = field(default_factory=new_request_id)
     caller: Caller = Caller()
+    # The name that it gave, and the model that has that name.
+    asked: str = ""
     model: str = ""
+    # As OpenTelemetry's conventions call it.
+    operation: str = ""
+    cache_salt: str = ""
+    salted_by_caller: bool = False
     priority: Priority = "normal"
     # Whether the client gets the reply as it is written.
     streamed: bool = False
@@ -48,6 +65,7 @@ class Record(Struct, kw_only=True):
     device: str = ""
     # "ok", "cancelled" or an error code.
     outcome: str = "ok"
+    message: str = ""
     usage: Usage = Usage()
     choices: int = 1
     audio_seconds: float = 0
@@ -68,6 +86,40 @@ class Record(Struct, kw_only=True):
     pieces: int = 0
     # The error code of each variant that was ruled out, or that failed.
     passed_over: dict[str, str] = {}
+    # Whether it was served, by a variant that came after one of those.
+    rerouted: bool = False
+    # What it waited for, but for its turn, and from when to when.
+    waits: list[tuple[Phase, float, float]] = []
+    # Tells what it is waiting for, while it is.
+    waiting_for: Callable[[], Phase] | None = None
+    # Ends it, while that is possible.
+    cancel: Callable[[], object] | None = None
+
+    def failed(self, error: InfermuxError) -> None:
+        """What an error quotes of a request, or of an engine that had it, may be the prompt."""
+        self.outcome, self.message = error.code, error.message[:_LONGEST_MESSAGE]
+        if isinstance(error, InvalidRequest) or self.leased is not None:
+            self.message = _QUOTED.sub(
+                lambda m: m[0] if _NAME.fullmatch(m[0]) else "'...'", self.message
+            )
+
+    def waited(self, phase: Phase, began: float, ended: float) -> None:
+        # Its choices wait side by side.
+        start = max(began, self.waits[-1][2]) if self.waits else began
+        if start < ended and self.leased is None:
+            self.waits.append((phase, start, ended))
+            self.load_seconds += (ended - start) * (phase == "load")
+
+    @property
+    def cache_is_contested(self) -> bool:
+        """Whether another tenant's prompts may be in the cache of an engine that takes no salt."""
+        return self.caller.among_others or self.salted_by_caller
+
+    @property
+    def phase(self) -> Phase:
+        if self.first_token:
+            return "decode"
+        return self.waiting_for() if self.waiting_for else "prefill" if self.leased else "queue"
 
     def leave_out(self, kind: str) -> str:
         """Note a kind of thing that the model is not given, and return its name as it is logged."""
@@ -78,10 +130,15 @@ class Record(Struct, kw_only=True):
 
     def phases(self, now: float) -> dict[str, float | None]:
         """The seconds in all, and in each phase that it reached."""
-        waited = (self.leased or now) - self.arrived - self.load_seconds
+        spent = dict.fromkeys(("media", "download", "conversion", "load"), 0.0)
+        for phase, began, ended in self.waits:
+            spent[phase] += ended - began
         found = {
             "seconds": now - self.arrived,
-            "queue_seconds": max(waited, 0),
+            "media_seconds": spent["media"],
+            "download_seconds": spent["download"],
+            "conversion_seconds": spent["conversion"],
+            "queue_seconds": max((self.leased or now) - self.arrived - sum(spent.values()), 0),
             "load_seconds": self.load_seconds,
             "prefill_seconds": self.leased and (self.first_token or now) - self.leased,
             "decode_seconds": self.first_token and now - self.first_token,

@@ -156,6 +156,10 @@ class Request(Struct, frozen=True, kw_only=True):
     # One of the variant's `adapters`.
     adapter: str | None = None
     priority: Priority = "normal"
+    # Nothing that is cached may be shared by requests that differ in this.
+    cache_salt: str = ""
+    # For `count_tokens`: true if the count must be right even far beyond the window.
+    exact_count: bool = False
 
     def media(self) -> list[Media]:
         """Every image and sound, in order."""

@@ -28,6 +28,7 @@ from infermux.fleet.inventory import DISABLED, Inventory
 from infermux.fleet.measurements import measurements, variant_key
 from infermux.fleet.meter import MemoryMeter
 from infermux.fleet.shortfalls import Shortfalls
+from infermux.fleet.snapshot_memory import SnapshotMemory
 from infermux.fleet.specs import policy_of, spec_of
 from infermux.isolation.engine import Isolated
 from infermux.observability.journal import Journal
@@ -37,6 +38,7 @@ from infermux.scheduling import messages
 from infermux.scheduling.runner import Outdated, Runner
 from infermux.scheduling.scheduler import Scheduler
 from infermux.scheduling.state import ANY_ENGINE, DeviceBudget, Instance, LoadSpec, ScheduledVariant
+from infermux.system import descriptors
 
 # A server that is down must not hold up a listing.
 INSPECT_SECONDS = 3
@@ -58,6 +60,7 @@ class Fleet:
         self.journal = Journal()
         self.settings: Mapping[str, DeviceConfig] = {}
         self.snapshots = SnapshotBudget()
+        self.snapshot_memory = SnapshotMemory(self.scheduler.ledger, self.runner.models)
         # The kind of device that was measured to be fastest, by model and variant.
         self.best_kinds: Mapping[tuple[str, str], str] = {}
         # Requests that are waiting for a download, and are not yet in the scheduler's queue.
@@ -170,6 +173,7 @@ class Fleet:
                 DeviceBudget(name, device.kind, known.budget, capacity, device.shared, refusals)
             )
         self.runner.send(messages.Probed(devices))
+        await self.snapshot_memory.share()
 
     def memory(self) -> Iterator[tuple[str, str, int]]:
         """Each device's total, budgeted, reserved and used bytes."""
@@ -202,16 +206,20 @@ class Fleet:
             context=instance.context,
             slots=spec.slots,
             threads=entry.config.threads or self.cores.count,
-            snapshots=self.snapshots,
+            snapshots=self.snapshot_memory.within(self.snapshots),
             split=instance.split,
         )
+        await self.snapshot_memory.share()
         await self._meter.loading(instance)
         route = entry.model, entry.name, variant.engine
         began, where = time.monotonic(), ",".join(instance.devices)
         try:
             async with contextlib.AsyncExitStack() as stack:
                 stack.callback(self._strikes.pop, instance, None)
-                with self._guarded(scheduled, variant, entry.resolver.engine_of(variant)) as engine:
+                with (
+                    entry.resolver.progress.stage("load"),
+                    self._guarded(scheduled, variant, entry.resolver.engine_of(variant)) as engine,
+                ):
                     model = await stack.enter_async_context(engine.open(variant, placement))
                 seconds = round(time.monotonic() - began, 3)
                 self.metrics.load_time.labels(*route).observe(seconds)
@@ -271,6 +279,11 @@ class Fleet:
             cause = "The gateway ended while it was last loading this model."
             raise InvalidModel(cause, f"Delete {crashes.marker(key)} to try again.")
 
+    def model_of(self, entry: CatalogEntry) -> Model | None:
+        """One that is loaded, and is staying."""
+        ready = (i for i in self.instances_of(entry) if i.state == "ready" and not i.leaving)
+        return next((self.runner.models[instance] for instance in ready), None)
+
     def loaded(self) -> Iterator[tuple[str, str, int]]:
         """Each variant's model, name, and number of instances that are ready."""
         for entry, scheduled in self._scheduled.items():
@@ -280,6 +293,8 @@ class Fleet:
 
     async def failed(self, instance: Instance) -> None:
         """Replace an instance that fails every request, however healthy it looks."""
+        if descriptors.scarce():
+            return
         self._strikes[instance] += 1
         # If it has died, its watcher is about to say so.
         for _ in range(_WATCHER_STEPS):

@@ -12,6 +12,7 @@ from infermux.core.devices import CPU, Device, DeviceProbe
 from infermux.core.engine import Engine
 from infermux.registry import Plugins
 from infermux.runtime.threads import in_background
+from infermux.system import descriptors
 
 CARD_SHARE, SYSTEM_SHARE = 0.9, 0.75
 # A probe that takes longer keeps its last answer, and is not asked again until it has returned.
@@ -67,12 +68,17 @@ class Inventory:
 
     async def _probe(self, index: int, probe: DeviceProbe) -> None:
         try:
-            self._seen[index] = list(await in_background(probe.probe))
+            found = list(await in_background(probe.probe))
+            # A driver that cannot open its files may just report fewer devices.
+            if len(found) >= len(self._seen.get(index, ())) or not descriptors.scarce():
+                self._seen[index] = found
             self.errors.pop(probe.name, None)
         except Exception as error:
+            if descriptors.ran_out(error) or descriptors.scarce():
+                return
             # One failure may be a hiccup, and isn't worth unloading every model for.
             if probe.name in self.errors:
-                self._seen[index] = []
+                self._seen[index] = [d for d in self._seen.get(index, ()) if d.kind == CPU]
             if self.errors.get(probe.name) != str(error):
                 log.warning("a device probe failed", probe=probe.name, reason=str(error))
             self.errors[probe.name] = str(error)

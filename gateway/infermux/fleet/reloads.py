@@ -1,6 +1,7 @@
 """Changing the catalog under a running fleet: from the config file, or from the remotes' lists."""
 
 import asyncio
+import secrets
 from collections.abc import Callable, Collection
 
 import structlog
@@ -23,6 +24,7 @@ class Reloads:
         self._catalog, self._fleet, self._taken = catalog, fleet, taken
         # Why the last edit of the config was not taken.
         self.error: str | None = None
+        self.edition = secrets.token_hex(4)
         self._installed = self._installations()
         self._apply()
 
@@ -39,12 +41,12 @@ class Reloads:
         try:
             changed = self._configure(await self._read())
         except ConfigError as error:
-            self.error = str(error)
+            self.error, self.edition = str(error), secrets.token_hex(4)
             log.error("the config was not reloaded", reason=self.error)
             fleet.journal.note(f"The config was not reloaded: {error}")
             fleet.metrics.reloads.labels("failed").inc()
             raise
-        self.error = None
+        self.error, self.edition = None, secrets.token_hex(4)
         await fleet.probe()
         log.info("the config was reloaded", changed=changed)
         fleet.journal.note("The config was reloaded.")

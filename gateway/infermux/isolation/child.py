@@ -18,6 +18,7 @@ from infermux.core.engine import (
     Engine,
     Model,
     Placement,
+    TokenCounter,
     Variant,
     run_operation,
     stream_operation,
@@ -25,6 +26,7 @@ from infermux.core.engine import (
 from infermux.core.errors import EngineFailed, InfermuxError, InvalidModel, OutOfMemory, quote
 from infermux.core.operations import Task
 from infermux.core.request import Request
+from infermux.core.snapshot_room import SnapshotRoom
 from infermux.isolation.frames import PULSE, receive, send
 from infermux.registry import GROUP, Plugins
 from infermux.system import loop, sockets
@@ -36,6 +38,7 @@ class Child:
     def __init__(self) -> None:
         self._engine: Engine
         self._model: Model
+        self._snapshot_room: SnapshotRoom | None = None
         self._loaded = contextlib.AsyncExitStack()
 
     async def serve(self, socket: str) -> None:
@@ -85,7 +88,7 @@ class Child:
             pulsing.cancel()
 
     async def _pulse(self, writer: asyncio.StreamWriter) -> None:
-        """A tool call is one event however long it takes, and must not be taken for a hang."""
+        """A long prefill has no event, and a tool call only one. Neither is a hang."""
         with contextlib.suppress(ConnectionError):
             while (before := getattr(self._model, "tokens_written", None)) is not None:
                 await asyncio.sleep(_PULSE_SECONDS)
@@ -112,11 +115,21 @@ class Child:
     async def run_operation(self, name: str, task: Task) -> Any:
         return await run_operation(self._model, name, task)
 
+    async def count_tokens(self, variant: Variant, request: Request) -> int:
+        assert isinstance(self._engine, TokenCounter)
+        return await self._engine.count_tokens(variant, request)
+
+    async def limit_snapshots(self, size: int) -> None:
+        if room := self._snapshot_room:
+            room.size = size
+            await asyncio.to_thread(room.trim)
+
     async def use_threads(self, count: int) -> None:
         self._model.use_threads(count)
 
     async def open(self, variant: Variant, placement: Placement) -> bool:
         """Gives the model's `leaves_markup`."""
+        self._snapshot_room = placement.snapshots.room
         self._model = await self._loaded.enter_async_context(self._engine.open(variant, placement))
         return getattr(self._model, "leaves_markup", False)
 

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from infermux import __version__
 from infermux.core.devices import Device
-from infermux.core.engine import Capabilities, Engine, Model, Placement, Variant
+from infermux.core.engine import Capabilities, Engine, Model, Placement, TokenCounter, Variant
 from infermux.core.errors import EngineFailed, InfermuxError, InvalidModel
 from infermux.core.events import Event, Started
 from infermux.core.operations import Task
@@ -27,7 +27,7 @@ from infermux.system import sockets
 _CHILD_BYTES = 70 * 2**20
 _START_SECONDS, _LOAD_SECONDS = 120, 900
 # A model may have gigabytes of state to save as it unloads.
-_STOP_SECONDS = 30
+_STOP_SECONDS, _TRIM_SECONDS = 30, 5
 # Another environment's own packages come first. With the same Python, ours make up for the rest.
 _BOOTSTRAP = """
 import sys
@@ -74,6 +74,7 @@ class Isolated(Engine):
         self.options, self.device_kinds = engine.options, engine.device_kinds
         self.last_resort = engine.last_resort
         self.unavailable = engine.unavailable  # type: ignore[method-assign]
+        self.counts_tokens = isinstance(engine, TokenCounter)
         self._origin = origin
         self._devices = devices
 
@@ -83,14 +84,19 @@ class Isolated(Engine):
         async with self._child(variant) as child:
             return with_child(await child.load("inspect", _portable(variant), devices))
 
+    async def count(self, variant: Variant, request: Request) -> int:
+        async with self._child(variant) as child:
+            return await child.count(variant, request)
+
     @contextlib.asynccontextmanager
     async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
         async with self._child(variant) as child:
+            child.snapshot_budget = placement.snapshots.memory
             child.leaves_markup = await child.load("open", _portable(variant), placement)
             yield child
 
     @contextlib.asynccontextmanager
-    async def _child(self, variant: Variant) -> AsyncIterator["_Child"]:
+    async def _child(self, variant: Variant) -> AsyncIterator["ChildModel"]:
         python = str(variant.python or sys.executable)
         if not os.access(python, os.X_OK):
             raise InvalidModel(f"{python} is not a program that can be run.", "Correct `python`.")
@@ -108,18 +114,20 @@ class Isolated(Engine):
             async with supervise(
                 f"The {self.name} process", command, workspace, env=env, stop_timeout=_STOP_SECONDS
             ) as process:
-                child = _Child(workspace, process, variant.hang_timeout)
+                child = ChildModel(workspace, process, variant.hang_timeout)
                 await process.until_ready(child.listens, _START_SECONDS)
                 await child.load("choose", __version__, self._origin, self.name)
                 yield child
 
 
-class _Child(Model):
+class ChildModel(Model):
     def __init__(self, workspace: Workspace, process: Process, hang_timeout: float) -> None:
         self._socket = workspace.socket
         self.process, self.process_log = process, process.log
         self._hang_timeout = hang_timeout
         self._threads = 0
+        # The most memory that its snapshots may ever take, and what it was last told.
+        self.snapshot_budget, self._snapshot_room = 0, -1
         self._telling: asyncio.Task[None] | None = None
 
     def use_threads(self, count: int) -> None:
@@ -127,14 +135,30 @@ class _Child(Model):
             told = 0
             with contextlib.suppress(InfermuxError):
                 while told != self._threads:
-                    async with contextlib.aclosing(
-                        self._replies("use_threads", told := self._threads)
-                    ) as replies:
-                        await anext(replies)
+                    await self._aside("use_threads", told := self._threads)
 
         changed, self._threads = count != self._threads, count
         if changed and (self._telling is None or self._telling.done()):
             self._telling = asyncio.create_task(tell())
+
+    async def limit_snapshots(self, size: int) -> None:
+        """One that is hung must not hold up another's load."""
+        if (
+            self.snapshot_budget
+            and (size := min(size, self.snapshot_budget)) != self._snapshot_room
+        ):
+            with contextlib.suppress(InfermuxError, TimeoutError):
+                async with asyncio.timeout(_TRIM_SECONDS):
+                    await self._aside("limit_snapshots", size)
+                self._snapshot_room = size
+
+    async def count(self, variant: Variant, request: Request) -> int:
+        return int(await self._aside("count_tokens", _portable(variant), request))
+
+    async def _aside(self, *call: object) -> Any:
+        """A call whose answer does not show that the model is making progress."""
+        async with contextlib.aclosing(self._replies(*call)) as replies:
+            return await anext(replies)
 
     async def listens(self) -> bool:
         try:

@@ -11,6 +11,8 @@ from infermux.core.request import Media, Text
 
 # So that a flood of tiny items is bounded too.
 ENTRY_BYTES = 512
+# A decoder may only have been short of memory.
+REFUSAL_SECONDS = 60
 
 
 class Decoded(Struct, frozen=True):
@@ -61,6 +63,8 @@ class Cache:
         return self.get(entry.content) if self._clock() < entry.expires else None
 
     def put(self, content: Hashable, decoded: Result) -> None:
+        if isinstance(decoded, InfermuxError):
+            self.point(content, content := (content, "refusal"), REFUSAL_SECONDS)
         self._store(content, decoded)
 
     def point(self, link: Hashable, content: Hashable, seconds: float) -> None:

@@ -39,6 +39,7 @@ Parts = tuple[Text | Media, ...]
 # What `on_fetch` is called with.
 OUTCOMES = ("fetched", "cached", "refused", "too_large", "failed", "cancelled")
 ITEMS_AT_ONCE = 4
+MOST_FILES = 1024
 # For all requests together. These bound memory: a download keeps its place until it is decoded.
 DOWNLOADS = 16
 DECODERS = 2
@@ -53,6 +54,8 @@ class Source(Struct, frozen=True):
     link: str | None = None
     base64: str | None = None
     data: bytes | None = None
+    # What is cached for one is not used for another.
+    tenant: str = ""
 
     def __post_init__(self) -> None:
         if sum(value is not None for value in (self.link, self.base64, self.data)) != 1:
@@ -64,6 +67,7 @@ class _Key(Struct, frozen=True):
     # What was hashed. The same bytes mean one thing as a file and another as base64.
     form: Literal["link", "path", "base64", "bytes"]
     digest: bytes
+    tenant: str
 
 
 class _Item(Struct, frozen=True):
@@ -124,7 +128,12 @@ class Loader:
         if not sources:
             return []
         rules = self._rules
-        check_items(len(sources), rules.limits, "The request has")
+        # A file counts by its pictures, which are known only once it has been read.
+        files_given = sum(source.modality == "document" for source in sources)
+        check_items(len(sources) - files_given, rules.limits, "The request has")
+        if files_given > MOST_FILES:
+            cause = f"The request has {files_given:,} files, and the limit is {MOST_FILES:,}."
+            raise RequestTooLarge(cause, "Send fewer.")
         try:
             items = await _run(self._checkers, lambda: [_check(s, rules) for s in sources])
         except MediaNotAllowed:
@@ -165,7 +174,7 @@ class Loader:
         return loaded
 
     async def _load_one(self, item: _Item, rules: _Rules) -> Result:
-        origin, modality = item.origin, item.key.modality
+        origin, modality, tenant = item.origin, item.key.modality, item.key.tenant
         if isinstance(origin, str | bytes):
             return await self._decode(item.key, origin, rules)
         if decoded := rules.cache.get(item.key):
@@ -177,7 +186,7 @@ class Loader:
             else:
                 limit = rules.limits.media_size
                 data = await _run(self._decoders, lambda: files.read(origin, limit))
-            content = await _run(self._checkers, lambda: _key(modality, "bytes", data))
+            content = await _run(self._checkers, lambda: _key(modality, "bytes", data, tenant))
             decoded = await self._decode(content, data, rules)
         # A file is read every time, since it may have changed.
         if isinstance(origin, WebLink) and not isinstance(decoded, InfermuxError):
@@ -223,33 +232,33 @@ _FAILURES: dict[type, str] = {
 
 def _check(source: Source, rules: _Rules) -> _Item:
     """All that can be refused without fetching or decoding."""
-    modality, param = source.modality, source.param
+    modality, param, tenant = source.modality, source.param, source.tenant
     with _blaming(param):
         if source.data is not None:
             check_size(len(source.data), rules.limits.media_size)
-            return _Item(_key(modality, "bytes", source.data), source.data, param)
+            return _Item(_key(modality, "bytes", source.data, tenant), source.data, param)
         if source.link is None or inline.is_data_url(source.link):
             text = source.link or source.base64 or ""
-            return _Item(_Key(modality, "base64", inline.digest(text)), text, param)
+            return _Item(_Key(modality, "base64", inline.digest(text), tenant), text, param)
         link = parse_link(source.link)
         if isinstance(link, Path):
             path = rules.policy.locate(link)
-            return _Item(_key(modality, "path", bytes(path)), path, param)
+            return _Item(_key(modality, "path", bytes(path), tenant), path, param)
         rules.policy.check_host(link.host)
         # Here, because importing aiohttp would stall the event loop.
         importlib.import_module("infermux.media.fetch")
-        return _Item(_key(modality, "link", repr(link).encode()), link, param)
+        return _Item(_key(modality, "link", repr(link).encode(), tenant), link, param)
 
 
-def _key(modality: Kind, form: Literal["link", "path", "bytes"], data: bytes) -> _Key:
-    return _Key(modality, form, hashlib.sha256(data).digest())
+def _key(modality: Kind, form: Literal["link", "path", "bytes"], data: bytes, tenant: str) -> _Key:
+    return _Key(modality, form, hashlib.sha256(data).digest(), tenant)
 
 
 def _convert(
     modality: Kind, content: str | bytes, limits: MediaLimits, abandoned: threading.Event
 ) -> Decoded | Extracted:
     data = inline.decode(content, limits.media_size) if isinstance(content, str) else content
-    if not data:
+    if not data and modality != "document":
         raise MediaInvalid("it is empty.", f"Send the {modality} itself.")
     if modality == "image":
         from infermux.media import images

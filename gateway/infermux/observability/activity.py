@@ -1,5 +1,6 @@
 """What the gateway has been doing lately, for the dashboard. It holds nothing of any prompt."""
 
+import heapq
 import math
 import time
 from collections import deque
@@ -7,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from infermux.core.record import Record
+from infermux.core.record import Phase, Record
 
 STEP_SECONDS, _POINTS, _REQUESTS = 5, 120, 200
 
@@ -17,13 +18,19 @@ class RequestReport(Struct, kw_only=True):
     time: float
     api: str
     key: str
+    asked: str
     model: str
     variant: str
     engine: str
     device: str
     outcome: str
+    message: str
     passed_over: dict[str, str]
+    rerouted: bool
     seconds: float
+    media_seconds: float
+    download_seconds: float
+    conversion_seconds: float
     queue_seconds: float
     load_seconds: float
     prefill_seconds: float | None
@@ -41,18 +48,40 @@ class RequestReport(Struct, kw_only=True):
             time=time.time(),
             api=record.api,
             key=record.caller.name,
+            asked=record.asked,
             model=record.model,
             variant=record.variant,
             engine=record.engine,
             device=record.device,
             outcome=record.outcome,
+            message=record.message,
             passed_over=record.passed_over,
+            rerouted=record.rerouted and record.outcome in ("ok", "cancelled"),
             prompt=record.usage.prompt,
             cached=record.usage.cached,
             completion=record.usage.completion,
             cache_miss=record.cache_miss,
             **phases,
         )
+
+
+class RunningRequest(Struct):
+    id: str
+    api: str
+    key: str
+    model: str
+    variant: str
+    priority: str
+    phase: Phase
+    seconds: float
+    # The pieces of its reply so far, each about a token.
+    pieces: int
+
+    @classmethod
+    def of(cls, record: Record, now: float) -> "RunningRequest":
+        route = record.caller.name, record.model, record.variant, record.priority
+        seconds = round(now - record.arrived, 3)
+        return cls(record.id, record.api, *route, record.phase, seconds, record.pieces)
 
 
 class Point(Struct):
@@ -101,6 +130,12 @@ class Activity:
             point.first_token_seconds = _mean(point.first_token_seconds, waited, count)
             point.request_seconds = _mean(point.request_seconds, report.seconds, count)
             _spread(self._points, report.completion or record.pieces, record.first_token, now)
+
+    def running(self) -> list[RunningRequest]:
+        """Those in an engine, and then the oldest that are waiting."""
+        now, live = time.monotonic(), self.live.values()
+        shown = heapq.nsmallest(_REQUESTS, live, key=lambda r: (r.leased is None, r.arrived))
+        return [RunningRequest.of(record, now) for record in shown]
 
     def report(self) -> ActivityReport:
         now = time.monotonic()

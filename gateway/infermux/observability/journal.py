@@ -20,15 +20,17 @@ class EngineLog(Struct):
 class Logs(Struct):
     gateway: list[str]
     engines: list[EngineLog]
+    # The lines of `gateway`, each as its Unix time and its text.
+    events: list[tuple[float, str]] = []
 
 
 class Journal:
     def __init__(self) -> None:
-        self._lines: deque[str] = deque(maxlen=_LINES)
+        self._events: deque[tuple[float, str]] = deque(maxlen=_LINES)
         self._engines: list[EngineLog] = []
 
     def note(self, text: str) -> None:
-        self._lines.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}")
+        self._events.append((time.time(), text))
 
     def follow(self, route: Iterable[str], lines: Collection[str]) -> EngineLog:
         """Keep a process's output, which outlives it: that is when it is wanted."""
@@ -39,4 +41,8 @@ class Journal:
 
     def report(self) -> Logs:
         engines = [structs.replace(log, lines=list(log.lines)) for log in self._engines]
-        return Logs(list(self._lines), engines)
+        lines = [
+            f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(when))} {text}"
+            for when, text in self._events
+        ]
+        return Logs(lines, engines, list(self._events))

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -37,11 +37,13 @@ SEAM = "\udfff"
 _RUN = 4096
 _LONG_RUN = re.compile(rf"(?<!\S)\S{{{_RUN},}}|(?<!\s)\s{{{_RUN},}}")
 _IS_MEDIA = re.compile(r"^[<\[].*(im(a?g)|audio|vision|video)", re.IGNORECASE)
-_HUGE_TEXT = 2**20
+_HUGE_TEXT, _STRETCH = 2**20, 2**16
+_WORD_GAP = re.compile(r"(?<=\w) \w")
 _DEEPEST_ARGUMENTS = 64
 # Stands in a prompt's text for an image or a sound, and MEDIA_TOKEN does so among its tokens.
 MEDIA_MARK, MEDIA_TOKEN = "\udffc", -1
 _NUMBERED_MARK = re.compile(f"{MEDIA_MARK}(\\d+){MEDIA_MARK}")
+_CUTS = re.compile(f"([{SEAM}{MEDIA_MARK}])")
 # A turn that starts as no real one does.
 _UNSEEN = "\ue000"
 _RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
@@ -69,12 +71,25 @@ class _Guard:
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._starts.sub(self._seam, value)
+            return (
+                self._starts.sub(self._seam, value)
+                if len(value) <= _HUGE_TEXT
+                else self._huge(value)
+            )
         if isinstance(value, dict):
             return {self(key): self(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self(item) for item in value]
         return value
+
+    def _huge(self, text: str) -> str:
+        """A stretch at a time, since a pattern holds the interpreter's lock."""
+        cuts = [0]
+        for start in range(0, len(text), _STRETCH):
+            # It looks one character ahead.
+            matches = self._starts.finditer(text, start, start + _STRETCH + 1)
+            cuts += [match.end() for match in matches if self._seam(match) != match[0]]
+        return SEAM.join(text[a:b] for a, b in itertools.pairwise([*cuts, len(text)]))
 
     def _seam(self, match: re.Match[str]) -> str:
         text, at = match.string, match.start()
@@ -124,6 +139,16 @@ class Prompter:
         if not tokens:
             raise InvalidRequest("The prompt is empty.", "Send some text.", param="prompt")
         return Prompt(tokens, text.replace(SEAM, " "), media)
+
+    def count(self, request: Request, window: int) -> int:
+        """As many as `prepare` gives, without holding them all."""
+        text = self._render(request)[0] if request.prompt is None else request.prompt
+        if isinstance(text, tuple) or not text:
+            return len(self.prepare(request).tokens)
+        vocabulary, runs = self._tokenizer.vocabulary, self._token_runs(text, window)
+        first = next(runs)
+        lacks_bos = vocabulary.bos is not None and first[:1] != [vocabulary.bos]
+        return (vocabulary.add_bos and lacks_bos) + len(first) + sum(map(len, runs))
 
     def branch_points(self, request: Request, prompt: Prompt) -> list[int]:
         """How many of a chat's tokens a new conversation will share, and the user's next turn.
@@ -189,21 +214,22 @@ class Prompter:
                 )
 
     def _encode(self, text: str, window: int) -> list[int]:
-        huge = len(text) > max(_HUGE_TEXT, 16 * window)
-        text = _LONG_RUN.sub(
-            lambda run: _cut(run[0], _RUN), _cut(text, _HUGE_TEXT) if huge else text
-        )
-        first, *rest = re.split(f"([{SEAM}{MEDIA_MARK}])", text)
-        tokens = self._tokenizer.encode(first)
-        for cut, part in zip(rest[::2], rest[1::2], strict=True):
-            if huge and len(tokens) > window:
-                break
-            tokens += [MEDIA_TOKEN] * (cut == MEDIA_MARK)
-            # SentencePiece puts a space before any text, so let a newline take it.
-            led = self._tokenizer.encode("\n" + part)
-            whole = led[: len(self._newline)] == self._newline
-            tokens += led[len(self._newline) :] if whole else self._tokenizer.encode(part)
-        return tokens
+        return list(itertools.chain.from_iterable(self._token_runs(text, window)))
+
+    def _token_runs(self, text: str, window: int) -> Iterator[list[int]]:
+        huge, count = len(text) > max(_HUGE_TEXT, 16 * window), 0
+        for at, (cut, part) in enumerate(_parts(text)):
+            if huge and count > window:
+                return
+            tokens = self._after_a_cut(part) if at else self._tokenizer.encode(part)
+            count += len(tokens)
+            yield [MEDIA_TOKEN, *tokens] if cut == MEDIA_MARK else tokens
+
+    def _after_a_cut(self, text: str) -> list[int]:
+        """SentencePiece puts a space before any text, so let a newline take it."""
+        led = self._tokenizer.encode("\n" + text)
+        whole = led[: len(self._newline)] == self._newline
+        return led[len(self._newline) :] if whole else self._tokenizer.encode(text)
 
     def _render(self, request: Request) -> tuple[str, tuple[Media, ...]]:
         if self._conversation is None:
@@ -235,6 +261,8 @@ class Prompter:
         if request.prefill:
             parser = OutputParser(self._conversation.syntax, (), text, self._template)
             text += parser.answering("") + self._guard_own(request.prefill)
+        if not media:
+            return text, ()
         order = [int(number) for number in _NUMBERED_MARK.findall(text)]
         if sorted(order) != list(range(len(media))):
             raise InvalidRequest(
@@ -247,6 +275,25 @@ class Prompter:
 
 def _is_own(item: dict[str, Any], key: str) -> bool:
     return item["role"] == "assistant" and key == "content"
+
+
+def _stretches(text: str) -> Iterator[str]:
+    """A huge text in parts, since a pattern or a tokenizer holds the interpreter's lock.
+
+    Each ends just before a space between two words, where tokens part anyway.
+    """
+    start = 0
+    while len(text) > _HUGE_TEXT and len(text) - start > 2 * _STRETCH:
+        gap = _WORD_GAP.search(text, start + _STRETCH, start + 2 * _STRETCH)
+        yield text[start : (start := gap.start() if gap else start + 2 * _STRETCH)]
+    yield text[start:]
+
+
+def _parts(text: str) -> Iterator[tuple[str, str]]:
+    """What is tokenized apart, each after the mark that it was cut at."""
+    for stretch in _stretches(text):
+        pieces = _CUTS.split(_LONG_RUN.sub(lambda run: _cut(run[0], _RUN), stretch))
+        yield from zip(["", *pieces[1::2]], pieces[::2], strict=True)
 
 
 def _cut(text: str, size: int) -> str:

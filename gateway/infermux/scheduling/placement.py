@@ -60,8 +60,18 @@ class Promises:
         """
         if ticket.rank < self.ranks.get(instance, LOW):
             return False
-        wanted_since = self.taken.get(instance, math.inf)
-        return ticket.arrived <= max(wanted_since, instance.ready_at) + self._grace
+        return ticket.arrived <= self._closes(instance)
+
+    def _closes(self, instance: Instance) -> float:
+        return max(self.taken.get(instance, math.inf), instance.ready_at) + self._grace
+
+    def horizon(self, ticket: Ticket) -> float:
+        """The last moment at which a like request could have arrived, and fare as this one does."""
+        moments = [math.inf]
+        for variant, _ in ticket.candidates:
+            moments += map(self._closes, variant.instances)
+            moments += (math.nextafter(wait.until, 0) for wait in variant.backoff.values())
+        return min(moment for moment in moments if moment >= ticket.arrived)
 
 
 def place(

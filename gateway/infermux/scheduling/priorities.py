@@ -1,8 +1,8 @@
-"""Whose turn it is: the queue's order, the room left to low priority, and who must step aside."""
+"""Whose turn it is: promotions, the room left to low priority, and who must step aside."""
 
 import math
-from collections.abc import Iterable
 
+from infermux.scheduling.queue import Queue
 from infermux.scheduling.state import HIGH, LOW, NORMAL, Instance, Plan, Ticket
 
 # After so many have overtaken a request on its own instance, it goes next.
@@ -26,13 +26,6 @@ class Turns:
         self._held: dict[int, tuple[Ticket, float, int]] = {}
         # By the rank that it had: the promoted request that has yet to end.
         self._promoted: dict[int, Ticket] = {}
-
-    def order(self, waiting: Iterable[Ticket]) -> list[Ticket]:
-        def place(ticket: Ticket) -> tuple[int, bool, float]:
-            since = ticket.arrived if ticket.since is None else ticket.since
-            return -ticket.rank, not ticket.promoted, since
-
-        return sorted(waiting, key=place)
 
     def review(self, oldest: dict[int, Ticket], now: float, grace: float) -> float:
         """Note each rank's oldest request that is still waiting. Gives when one is next due."""
@@ -69,13 +62,15 @@ class Turns:
                 r: other for r, other in self._promoted.items() if other is not ticket
             }
 
-    def promote(self, now: float) -> None:
+    def promote(self, waiting: Queue, now: float) -> None:
         """One that is due goes next, and will not be preempted."""
         for rank, (ticket, since, count) in list(self._held.items()):
-            if now >= since + self.patience or count >= _OVERTAKERS:
+            if ticket in waiting and (now >= since + self.patience or count >= _OVERTAKERS):
+                waiting.discard(ticket)
                 del self._held[rank]
                 self._promoted.setdefault(rank, ticket)
                 ticket.rank, ticket.preemptible, ticket.promoted = self._top, False, True
+                waiting.add(ticket)
 
 
 def has_room(instance: Instance, ticket: Ticket) -> bool:

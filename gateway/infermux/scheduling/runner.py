@@ -1,15 +1,17 @@
 """The asyncio shell around the scheduler: it reports events and obeys commands."""
 
 import asyncio
+import contextlib
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 
 import structlog
 
 from infermux.core.engine import Model, Sleeper
-from infermux.core.errors import EngineFailed, InfermuxError, OutOfMemory, quote
+from infermux.core.errors import Cancelled, EngineFailed, InfermuxError, OutOfMemory, quote
+from infermux.core.interrupts import Interrupt, interruptible
 from infermux.scheduling import messages as m
 from infermux.scheduling.scheduler import Scheduler
 from infermux.scheduling.state import Instance, ScheduledVariant, Ticket
@@ -41,6 +43,9 @@ class Runner:
         # What to call when a lease is preempted. One that has nothing here yet checks its ticket.
         self.interrupts: dict[Ticket, Callable[[], object]] = {}
         self._orders: dict[Instance, asyncio.Queue[m.Stop | m.Doze | m.Wake]] = {}
+        # The loads in progress, and the waits that end if their instance dies.
+        self._loads: dict[Instance, Interrupt] = {}
+        self._mourners: dict[Interrupt, Instance] = {}
         self._hosts: dict[Instance, asyncio.Task[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
@@ -67,6 +72,20 @@ class Runner:
             self.send(m.Unload(variant))
         if hosts:
             await asyncio.wait(hosts)
+
+    def abort_load(self, instance: Instance) -> None:
+        """A request that is still waiting for it starts another."""
+        if interrupt := self._loads.get(instance):
+            interrupt(Cancelled.by_admin())
+
+    @contextlib.asynccontextmanager
+    async def while_alive(self, instance: Instance) -> AsyncIterator[None]:
+        async with interruptible() as interrupt:
+            self._mourners[interrupt] = instance
+            try:
+                yield
+            finally:
+                del self._mourners[interrupt]
 
     async def close(self) -> None:
         self._closed = True
@@ -111,7 +130,12 @@ class Runner:
         error: InfermuxError | None = None
         began = time.monotonic()
         try:
-            async with opening as model:
+            async with contextlib.AsyncExitStack() as stack:
+                async with interruptible() as self._loads[instance]:
+                    try:
+                        model = await stack.enter_async_context(opening)
+                    finally:
+                        del self._loads[instance]
                 self.models[instance] = model
                 self.send(m.Loaded(instance, time.monotonic() - began))
                 watching = asyncio.create_task(self._watch(instance, model))
@@ -119,7 +143,7 @@ class Runner:
                     await self._obey(instance, model)
                 finally:
                     watching.cancel()
-        except Outdated:
+        except (Outdated, Cancelled):
             pass
         except Exception as raised:
             if instance.state == "loading":
@@ -155,6 +179,8 @@ class Runner:
         log.error("model died", variant=instance.variant.name, reason=reason)
         if instance.leaving != "died":
             self.send(m.Died(instance, reason))
+        for interrupt in [one for one, its in self._mourners.items() if its is instance]:
+            interrupt(EngineFailed(f"The server stopped answering: {reason}"))
 
 
 def _load_error(raised: Exception) -> InfermuxError:

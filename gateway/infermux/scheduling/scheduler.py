@@ -13,6 +13,7 @@ from infermux.scheduling.decision import Decision, decide, growth, has_slot, pre
 from infermux.scheduling.ledger import Ledger
 from infermux.scheduling.offload import is_cramped, retries_with_less
 from infermux.scheduling.placement import Promises, sleeping_claims
+from infermux.scheduling.queue import Queue, Walk
 from infermux.scheduling.state import LOW, Instance, Plan, Reason, ScheduledVariant, Ticket
 
 _CONVERSATIONS = 1024
@@ -24,8 +25,8 @@ class Scheduler:
         self.queue_limit = queue_limit
         self.grace = grace
         self.ledger = Ledger()
+        self.waiting = Queue()
         # Dictionaries are used as ordered sets.
-        self.waiting: dict[Ticket, None] = {}
         self.instances: dict[Instance, None] = {}
         # When to send a `Tick`.
         self.wake_at = math.inf
@@ -41,8 +42,8 @@ class Scheduler:
     def step(self, event: m.Event, now: float) -> list[m.Command]:
         self._now = now
         self._apply(event)
-        self.turns.promote(now)
-        self._plan()
+        self.turns.promote(self.waiting, now)
+        self._plan(event.ticket if isinstance(event, m.Arrived) else None)
         commands, self._commands = self._commands, []
         return commands
 
@@ -55,9 +56,9 @@ class Scheduler:
         match event:
             case m.Arrived(ticket):
                 ticket.arrived = self._now
-                self.waiting[ticket] = None
+                self.waiting.add(ticket)
             case m.Left(ticket):
-                self.waiting.pop(ticket, None)
+                self.waiting.discard(ticket)
                 self.turns.ended(ticket)
                 if instance := ticket.instance:
                     ticket.instance = None
@@ -98,7 +99,7 @@ class Scheduler:
             case _:
                 assert_never(event)
 
-    def _plan(self) -> None:
+    def _plan(self, newest: Ticket | None = None) -> None:
         """Serve the queue, by priority and then oldest first. This runs after every event."""
         promises = self._promises = Promises(self.grace)
         # The variants in use, and whether a request is waiting for one of their slots.
@@ -107,8 +108,7 @@ class Scheduler:
         queued: dict[Instance, int] = {}
         # Each rank's oldest request that must wait.
         oldest: dict[int, Ticket] = {}
-        kept = 0
-        for ticket in self.turns.order(self.waiting):
+        for ticket in (walk := Walk(self.waiting, promises.horizon)):
             decision = decide(ticket, self.ledger, promises)
             variant, instance = decision.variant, decision.instance
             if variant is None:
@@ -117,17 +117,17 @@ class Scheduler:
                 ticket.passed = decision.refused
                 self._grant(ticket, instance)
                 crowded.setdefault(variant, False)
-            elif kept >= self.queue_limit and ticket.arrived == self._now and ticket.since is None:
-                self._refuse(ticket, {variant: QueueFull.of(kept)})
-            else:
-                kept += 1
-                ticket.plan = decision.plan
+            elif not (ticket is newest and self._turned_away(ticket, variant)):
+                ticket.plan, alike = decision.plan, walk.waits(ticket)
                 oldest.setdefault(ticket.rank, ticket)
                 if instance:
                     crowded[variant] = True
-                    queued[instance] = queued.get(instance, 0) + (ticket.rank > LOW)
+                    queued[instance] = queued.get(instance, 0) + alike * (ticket.rank > LOW)
                 elif decision.plan and variant not in promises.plans:
                     self._promise(decision.plan, ticket)
+                    walk.review()
+        if newest and newest in self.waiting:
+            self._turned_away(newest, newest.candidates[0][0])
         self._make_way(queued, oldest)
 
         # Stopping comes last, so that a victim first serves those who are entitled to it.
@@ -147,6 +147,12 @@ class Scheduler:
                 live = [instance for instance in variant.instances if not instance.leaving]
                 surplus = len(live) >= (variant.policy.replicas or math.inf)
                 self._load(plan).replaces = max(live, key=preference) if surplus else None
+
+    def _turned_away(self, newest: Ticket, variant: ScheduledVariant) -> bool:
+        ahead = self.waiting.ahead_of(newest)
+        if full := ahead >= self.queue_limit and newest.since is None:
+            self._refuse(newest, {variant: QueueFull.of(ahead)})
+        return full
 
     def _promise(self, plan: Plan, ticket: Ticket) -> None:
         if (until := priorities.wanted_until(plan, ticket, self.grace)) > self._now:
@@ -215,8 +221,8 @@ class Scheduler:
         self._commands.append(m.Wake(instance))
 
     def _grant(self, ticket: Ticket, instance: Instance) -> None:
-        del self.waiting[ticket]
         ticket.instance, ticket.plan = instance, None
+        self.waiting.discard(ticket)
         instance.leases += 1
         if ticket.keep_alive is not None:
             instance.keep_alive = ticket.keep_alive
@@ -232,7 +238,7 @@ class Scheduler:
         self._commands.append(m.Grant(ticket, instance))
 
     def _refuse(self, ticket: Ticket, reasons: dict[ScheduledVariant, InfermuxError]) -> None:
-        del self.waiting[ticket]
+        self.waiting.discard(ticket)
         self.turns.ended(ticket)
         self._commands.append(m.Refuse(ticket, reasons))
 

@@ -211,6 +211,8 @@ class Ticket:
     candidates: tuple[tuple[ScheduledVariant, int], ...]
     conversation: int | None = None
     arrived: float = 0.0
+    # Its number among all that have joined the queue.
+    place: int = field(default=0, kw_only=True)
     # What it is waiting to load, kept so that the same instances go on draining.
     plan: Plan | None = None
     instance: Instance | None = None

@@ -90,6 +90,7 @@ from infermux.runtime.upstream.model import Upstream
 from infermux.runtime.upstream.reply import error_message
 from infermux.runtime.upstream.request import request_body
 from infermux.runtime.upstream.tasks import sigmoid
+from infermux.system.allocator import release_memory
 from infermux.system.processes import DETACHED
 from infermux.system.sockets import LOOPBACK_INTERFACE
 from infermux.weights.convert.export import tool_environment
@@ -247,6 +248,7 @@ __all__ = [
     "read_modules",
     "read_program",
     "recommended_sampling",
+    "release_memory",
     "request_body",
     "samples",
     "side_folder",

@@ -5,20 +5,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from infermux.catalog.catalog import Catalog
 from infermux.catalog.entry import CatalogEntry
 from infermux.config.editing import ConfigEdit, editing
 from infermux.config.load import literal, parse_config
-from infermux.core.errors import ConfigError, ModelNotFound
+from infermux.core.errors import ConfigError, InvalidRequest, ModelNotFound, quote
 from infermux.service.gateway import Gateway
-from infermux.weights.sources.source import HubSource, parse_source
+from infermux.weights.sources.source import HubSource, parse_source, short_name
 
 Table = dict[str, Any]
 
 
 def to_fetch(gateway: Gateway, name: str) -> tuple[list[CatalogEntry], Table | None]:
     """A model's variants. For a hub id that the config lacks, also the table to add."""
-    catalog, inventory = gateway.catalog, gateway.fleet.inventory
+    catalog = gateway.catalog
     try:
         return catalog.models[catalog.names.find(name, wildcards=False).model], None
     except ModelNotFound as error:
@@ -28,10 +27,24 @@ def to_fetch(gateway: Gateway, name: str) -> tuple[list[CatalogEntry], Table | N
                 "Pull one as hf.co/ORG/NAME:Q4_K_M, or run `infermux init` to use Ollama's files.",
             ) from None
     _path(gateway)
-    table = {"source": name}
-    alone = parse_config({"models": {name: literal(table)}}, base=gateway.config.base)
-    apart = Catalog(alone, gateway.plugins, inventory.devices, inventory.has_card_for)
-    return apart.entries(), table
+    return candidate(gateway, name), {"source": name}
+
+
+def candidate(gateway: Gateway, source: str) -> list[CatalogEntry]:
+    """What a hub id would be, under its usual name, if it were added."""
+    base = gateway.config.base
+    if not isinstance(parsed := parse_source(source, base), HubSource):
+        cause = f"{quote(source)} is not a hub id."
+        raise InvalidRequest(cause, 'Write it like "org/name:Q4_K_M".', param="source")
+    table = {short_name(parsed): literal({"source": source})}
+    return gateway.catalog.apart(parse_config({"models": table}, base=base))
+
+
+async def add(gateway: Gateway, source: str, name: str | None) -> None:
+    """Add a hub id to the config, and begin to fetch it."""
+    usual = candidate(gateway, source)[0].model
+    await _edit(gateway, lambda edit: edit.add(name or usual, literal({"source": source})))
+    gateway.upkeep.fetch_soon(gateway.catalog.select(name or usual)[0])
 
 
 async def put(gateway: Gateway, name: str, table: Table) -> None:
@@ -44,7 +57,10 @@ async def derive(gateway: Gateway, name: str, base: str, keys: Table) -> None:
 
 
 async def remove(gateway: Gateway, name: str) -> None:
+    before = gateway.catalog.entries()
     await _edit(gateway, lambda edit: edit.remove(name))
+    for entry in before:
+        entry.resolver.progress.cancelled |= entry.retired and entry.fetching
 
 
 def _path(gateway: Gateway) -> Path:

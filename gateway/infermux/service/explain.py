@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -49,9 +50,11 @@ class Explanation(Struct, kw_only=True):
     others: dict[str, str] = {}
 
 
-async def explain(gateway: Gateway, question: Question) -> Explanation:
+async def explain(
+    gateway: Gateway, question: Question, entries: Sequence[CatalogEntry] = ()
+) -> Explanation:
     """Where a request would go now. Nothing is loaded or evicted, and only headers are fetched."""
-    fleet, entries = gateway.fleet, gateway.catalog.select(question.model)
+    fleet, entries = gateway.fleet, entries or gateway.catalog.select(question.model)
     await gateway.fleet.resolve_local(entries)
     asked: dict[Modality, bool] = {"text": True, "image": question.image, "audio": question.audio}
     search = VariantSearch(fleet, entries, Demands(frozenset(m for m in asked if asked[m])))

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import threading
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from typing import TYPE_CHECKING
 
 import structlog
 from msgspec import structs
@@ -32,7 +34,14 @@ from infermux.serving import dispatch, media
 from infermux.serving.choices import all_choices
 from infermux.serving.counting import Counter
 from infermux.serving.loops import Hops
+from infermux.serving.tenants import Salts
 from infermux.serving.tokenizing import BY_TASK
+
+if TYPE_CHECKING:
+    from infermux.observability.tracing import Tracer
+
+# Of a model's name, as it is logged.
+LONGEST_NAME = 200
 
 log = structlog.get_logger()
 
@@ -48,24 +57,40 @@ class Gateway:
         self.catalog = Catalog(
             config, plugins, fleet.inventory.devices, fleet.inventory.has_card_for
         )
-        self.media = loader = Loader(config.media, config.limits, on_fetch=self.metrics.fetched)
-        self.reloads = Reloads(
-            self.catalog, fleet, lambda new: loader.configure(new.media, new.limits)
-        )
+        self.media = Loader(config.media, config.limits, on_fetch=self.metrics.fetched)
+        self._tracer: Tracer | None = None
+        self.reloads = Reloads(self.catalog, fleet, self._configure)
         self.upkeep = Upkeep(self.catalog, fleet, self.reloads)
         self.activity = Activity()
         self.misses = Misses()
         self.started = int(time.time())
-        self._counter = Counter()
+        self._counter = Counter(fleet.model_of)
+        self._salts = Salts()
         self._hops = Hops()
 
     @property
     def config(self) -> Config:
         return self.catalog.config
 
+    def _configure(self, config: Config) -> None:
+        self.media.configure(config.media, config.limits)
+        old = self._tracer
+        if old and old.settings != config.tracing:
+            self._tracer = None
+            threading.Thread(target=old.close, daemon=True).start()
+        if config.tracing.endpoint and not self._tracer:
+            from infermux.observability.tracing import Tracer
+
+            self._tracer = Tracer(config.tracing)
+
+    async def _stop_tracing(self) -> None:
+        if self._tracer:
+            await asyncio.to_thread(self._tracer.close)
+
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(self._stop_tracing)
             stack.push_async_callback(self.media.aclose)
             stack.push_async_callback(self.fleet.runner.close)
             await stack.enter_async_context(self.upkeep.running())
@@ -75,6 +100,7 @@ class Gateway:
         self, requests: Sequence[Request], n: int, record: Record
     ) -> AsyncGenerator[Event, None]:
         """Load the requests' media, and give the stream of their replies."""
+        record.operation = "chat" if requests[0].prompt is None else "text_completion"
         route, entries = self._route(requests[0].model, record)
         requests = [
             route.applied(await media.with_media(self.media, one, self.config.limits, record))
@@ -95,12 +121,13 @@ class Gateway:
     ) -> AsyncGenerator[object, None]:
         """Load the task's media, and give the stream of its one answer, or of its pieces."""
         operation = BY_TASK.get(type(task)) or self.plugins.operation_of(task)
+        record.operation = "embeddings" if operation.name == "embed" else operation.name
         route, entries = self._route(task.model, record)
         adapted = route.adapter or any(entry.config.adapter for entry in entries)
         if adapted and type(task) not in BY_TASK:
             cause = f"This model has an `adapter`, which {operation.label} cannot apply."
             raise InvalidRequest(cause, "Name one without.", param="model")
-        task, items = await media.task_with_media(self.media, task)
+        task, items = await media.task_with_media(self.media, task, record)
         record.audio_seconds = sum(seconds(item) for item in items if item.modality == "audio")
         return dispatch.perform(self.fleet, entries, operation, task, record, in_pieces=in_pieces)
 
@@ -132,22 +159,33 @@ class Gateway:
         route, entries = self._route(request.model, record)
         await self.fleet.resolve_local(entries)
         request = await media.with_files(self.media, request, self.config.limits, record)
-        return await self._counter.count(entries, route.applied(request))
+        return await self._counter.count(
+            entries, structs.replace(route.applied(request), exact_count=True)
+        )
 
     def _route(self, asked: str, record: Record) -> tuple[Route, list[CatalogEntry]]:
+        record.asked = asked[:LONGEST_NAME].encode(errors="replace").decode()
         route = self.catalog.route(asked, record.caller)
         record.model = route.name
+        self._salts.assign(record)
+        if self._tracer:
+            self._tracer.begin(record)
         record.relay["via"] = self._hops.via(record.relay.get("via", ""), record.model)
         self.activity.live[record.id] = record
         return route, self.catalog.models[route.model]
 
-    def ended(self, record: Record) -> None:
-        """Count a request, and write its log line."""
+    def ended(self, record: Record, *, listed: bool = True) -> None:
+        """Count a request, and write its log line. If it is `listed`, the dashboard shows it."""
         self.misses.note(record)
         report = RequestReport.of(record, now := time.monotonic())
         self.metrics.ended(record, now)
-        self.activity.ended(record, report, now)
+        if listed:
+            self.activity.ended(record, report, now)
+        if self._tracer and record.api != "refused":
+            self._tracer.end(record, now)
         facts = structs.asdict(report) | {"time": None, "left_out": record.left_out}
+        if record.asked == record.model:
+            del facts["asked"]
         log.info("request", **{name: value for name, value in facts.items() if value})
 
 

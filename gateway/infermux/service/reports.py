@@ -114,6 +114,9 @@ class InstanceReport(Struct, kw_only=True):
 class Instances(Struct):
     instances: list[InstanceReport]
     waiting: int
+    # It changes when the gateway restarts, and when it reads its config again.
+    edition: str = ""
+    config_error: str | None = None
 
 
 def devices(gateway: Gateway) -> Devices:
@@ -232,4 +235,5 @@ def instance(gateway: Gateway, item: Instance) -> InstanceReport:
 
 def instances(gateway: Gateway) -> Instances:
     scheduler = gateway.fleet.scheduler
-    return Instances([instance(gateway, i) for i in scheduler.instances], len(scheduler.waiting))
+    loaded = [instance(gateway, i) for i in scheduler.instances]
+    return Instances(loaded, len(scheduler.waiting), gateway.reloads.edition, gateway.reloads.error)

@@ -13,7 +13,8 @@ from infermux.catalog.entry import CatalogEntry
 from infermux.config.watch import changes
 from infermux.core.devices import CPU
 from infermux.core.engine import hosting_of
-from infermux.core.errors import ConfigError, InfermuxError
+from infermux.core.errors import Cancelled, ConfigError, InfermuxError
+from infermux.core.interrupts import Interrupt, interruptible
 from infermux.fleet.fleet import Fleet
 from infermux.fleet.reloads import Reloads
 from infermux.scheduling.state import Instance
@@ -30,11 +31,15 @@ class Upkeep:
         self.settled = asyncio.Event()
         self.preload_errors: dict[str, InfermuxError] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        # The loads that no request is waiting for, each with its variants.
+        self.loads: dict[Interrupt, Sequence[CatalogEntry]] = {}
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self._fleet.probe()
         self._warn_of_unused_devices()
+        if not (self._catalog.models or self._catalog.config.remotes):
+            log.warning("the config has no models", config=self._catalog.config.origin)
         self._spawn(self._start_up())
         self._spawn(self._watch_config())
         for chore in (self._check_devices, self._check_servers):
@@ -50,6 +55,14 @@ class Upkeep:
         """Load the variant that a text request would get. Without `evict`, only into free room."""
         for entry in entries:
             self._fleet.clear_backoff(entry)
+        async with interruptible() as interrupt:
+            self.loads[interrupt] = entries
+            try:
+                return await self._load(entries, evict=evict)
+            finally:
+                del self.loads[interrupt]
+
+    async def _load(self, entries: Sequence[CatalogEntry], *, evict: bool) -> Instance | None:
         search = VariantSearch(self._fleet, entries, Demands())
         if not evict and (ticket := await search.ticket()):
             plan = self._fleet.scheduler.explain(ticket, time.monotonic()).plan
@@ -62,6 +75,14 @@ class Upkeep:
     async def reload(self) -> None:
         self._spawn(self._preload(await self._reloads.reload()))
         self._spawn(self._reloads.discover())
+
+    def fetch_soon(self, entry: CatalogEntry) -> None:
+        async def fetch() -> None:
+            # The entry keeps the problem.
+            with contextlib.suppress(InfermuxError):
+                await entry.resolve()
+
+        self._spawn(fetch())
 
     def reload_soon(self) -> None:
         self._spawn(self._try_reload())
@@ -109,6 +130,8 @@ class Upkeep:
             try:
                 if not await self.load(group, evict=group[0].config.pinned):
                     log.warning("there is no room to preload", model=name)
+            except Cancelled:
+                pass
             except InfermuxError as error:
                 self.preload_errors[name] = error
 
@@ -119,7 +142,12 @@ class Upkeep:
             interval = max(self._catalog.config.server.probe_interval, 0.02)
             await asyncio.sleep(min(interval, 1))
             if time.monotonic() - last >= interval:
-                await chore()
+                try:
+                    await chore()
+                except Exception:
+                    log.exception(
+                        "a chore failed, and will run again", chore=chore.__name__.strip("_")
+                    )
                 last = time.monotonic()
 
     async def _check_devices(self) -> None:
@@ -161,7 +189,7 @@ class Upkeep:
 
     async def _watch_config(self) -> None:
         if path := self._catalog.config.path:
-            async for _ in changes(path):
+            async for _ in changes(path, self._catalog.config.stamp):
                 await self._try_reload()
 
     def _warn_of_unused_devices(self) -> None:

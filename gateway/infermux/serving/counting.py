@@ -1,12 +1,14 @@
 """A prompt's length, without downloading, loading or evicting anything."""
 
+import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from infermux.catalog.entry import CatalogEntry
-from infermux.core.engine import TokenCounter
-from infermux.core.errors import InvalidModel
+from infermux.core.engine import Model, TokenCounter, Variant
+from infermux.core.errors import EngineFailed, InvalidModel
 from infermux.core.request import Request
+from infermux.isolation.engine import ChildModel, Isolated
 from infermux.runtime.tokens.counting import PromptCounter
 from infermux.runtime.tokens.json_tokenizer import JsonTokenizer
 from infermux.serving.demands import likely_tokens
@@ -16,7 +18,9 @@ MEDIA_TOKENS = 280
 
 
 class Counter:
-    def __init__(self) -> None:
+    def __init__(self, loaded: Callable[[CatalogEntry], Model | None]) -> None:
+        self._loaded = loaded
+        self._starting_child = asyncio.Lock()
         self._from_files = PromptCounter(JsonTokenizer)
 
     async def count(self, entries: Sequence[CatalogEntry], request: Request) -> int:
@@ -33,7 +37,23 @@ class Counter:
             return None
         if counter := own_counter(entry):
             return await counter.count_tokens(variant, request)
+        engine = entry.resolver.engine_of(variant)
+        if isinstance(engine, Isolated) and engine.counts_tokens:
+            return await self._apart(entry, engine, variant, request)
         return await self._from_files.count(variant, request) if variant.weights else None
+
+    async def _apart(
+        self, entry: CatalogEntry, engine: Isolated, variant: Variant, request: Request
+    ) -> int:
+        """A child is started only if none is running, and the model's files will not do."""
+        if isinstance(child := self._loaded(entry), ChildModel):
+            with contextlib.suppress(EngineFailed):
+                return await child.count(variant, request)
+        if variant.weights:
+            with contextlib.suppress(InvalidModel):
+                return await self._from_files.count(variant, request)
+        async with self._starting_child:
+            return await engine.count(variant, request)
 
 
 def own_counter(entry: CatalogEntry) -> TokenCounter | None:

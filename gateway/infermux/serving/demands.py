@@ -106,14 +106,14 @@ def _bytes(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode())
 
 
-def conversation_key(request: Request) -> int:
+def conversation_key(request: Request, tenant: str = "") -> int:
     """The same for every turn of a conversation. Most agents send no id, so this is its opening."""
-    if request.infill:
-        return zlib.crc32(request.infill.prefix[:_OPENING].encode(errors="replace"))
-    if request.prompt is not None:
-        return zlib.crc32(msgspec.json.encode(request.prompt[:_OPENING]))
     # Not Python's hash, which another gateway in front of the same servers would not share.
-    key = 0
+    key = zlib.crc32(tenant.encode())
+    if request.infill:
+        return zlib.crc32(request.infill.prefix[:_OPENING].encode(errors="replace"), key)
+    if request.prompt is not None:
+        return zlib.crc32(msgspec.json.encode(request.prompt[:_OPENING]), key)
     for message in request.messages:
         for part in message.parts:
             if isinstance(part, Text):

@@ -5,7 +5,7 @@ import functools
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import structlog
 from msgspec import structs
@@ -35,7 +35,7 @@ from infermux.prompting.parsing.lookup import syntax_named
 from infermux.prompting.recovery import recovered
 from infermux.prompting.tool_syntaxes.tool_call_tag import Hermes
 from infermux.scheduling.state import Instance, Ticket
-from infermux.serving import media, retrieval
+from infermux.serving import media, retrieval, tenants
 from infermux.serving.checks import checked_answer, checked_events, checked_pieces
 from infermux.serving.counting import Counter
 from infermux.serving.demands import Demands
@@ -110,6 +110,7 @@ def _generate(
             relay=relay,
             adapter=request.adapter or entry.config.adapter,
             priority=record.priority,
+            cache_salt=record.cache_salt,
         )
         if request.infill:
             return filled_in(prepared, model, entry)
@@ -187,10 +188,12 @@ async def _dispatch(
         try:
             fleet.using(instance)
             written = run(fleet.runner.models[instance], entry)
-            items = written
+            items = watched = written
+            if not instance.devices and len(search.entries) - len(search.ruled_out) > 1:
+                items = watched = _unless_dead(written, instance, fleet)
             if ticket.preemptible:
-                items = held_back(written, ticket, fleet.runner, record)
-            async with aclosing(written), aclosing(items):
+                items = held_back(watched, ticket, fleet.runner, record)
+            async with aclosing(written), aclosing(watched), aclosing(items):
                 async for item in items:
                     if isinstance(item, Started):
                         if started:
@@ -201,8 +204,13 @@ async def _dispatch(
                         if isinstance(item, TextDelta | ReasoningDelta | ToolCall):
                             record.first_token = record.first_token or now
                             ticket.prefill_seconds = now - leased
-                    if isinstance(item, Finish) and item.shortcuts:
-                        metrics.generated(record, item.shortcuts)
+                    if isinstance(item, Finish):
+                        if item.shortcuts:
+                            metrics.generated(record, item.shortcuts)
+                        salted = entry.variant and entry.variant.capabilities.salts_cache
+                        if record.cache_is_contested and not salted:
+                            yield cast(T, tenants.uncounted(item))
+                            continue
                     yield item
             entry.cooling = None
             fleet.answered(instance)
@@ -236,6 +244,21 @@ async def _dispatch(
             running.dec()
             fleet.runner.release(ticket)
             fleet.cores.share()
+
+
+async def _unless_dead(
+    items: AsyncGenerator[T, None], instance: Instance, fleet: Fleet
+) -> AsyncGenerator[T, None]:
+    """Until there is content, give up on a server elsewhere that fails its health checks."""
+    while True:
+        async with fleet.runner.while_alive(instance):
+            if (item := await anext(items, None)) is None:
+                return
+        yield item
+        if not isinstance(item, Started):
+            break
+    async for item in items:
+        yield item
 
 
 @asynccontextmanager
@@ -276,8 +299,13 @@ async def _lease(fleet: Fleet, search: VariantSearch, record: Record) -> tuple[T
     record.variant, record.engine = chosen.name, instance.variant.spec.engine
     record.device = ",".join(instance.devices) or "remote"
     if record.leased is None:
+        # Waking from sleep counts as a load.
+        start = max(began, instance.ready_at - instance.load_seconds)
+        record.waited("load", start, min(instance.ready_at, time.monotonic()))
         record.leased = time.monotonic()
-        record.load_seconds = max(min(instance.ready_at - began, instance.load_seconds), 0)
+    if record.passed_over:
+        earlier = search.entries[: search.entries.index(chosen)]
+        record.rerouted = any(entry.name in record.passed_over for entry in earlier)
     return ticket, instance
 
 

@@ -1,7 +1,9 @@
 """The step that replaces the media and the files that a client sent with checked bytes and text."""
 
 import asyncio
-from collections.abc import Callable, Collection
+import contextlib
+import time
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from msgspec import Struct, structs
@@ -12,7 +14,7 @@ from infermux.core.operations import Task
 from infermux.core.record import Record
 from infermux.core.request import Media, Modality, Request, Text
 from infermux.media.cache import held_bytes
-from infermux.media.loader import Loader, Parts, Source
+from infermux.media.loader import MOST_FILES, Loader, Parts, Source
 
 _NAMES = {"image": "An image", "audio": "A sound", "video": "A video", "document": "A file"}
 _ONLY_AS_IMAGES = {"video": "A video is", "scan": "A PDF with no text is"}
@@ -35,13 +37,15 @@ async def _with_loaded(
     """An item of its history that cannot be loaded gives way to a note."""
     if not (given := [item for item in request.media() if item.modality in kinds]):
         return request
-    try:
-        loaded = await loader.load_parts([_source(item) for item in given])
-    except InfermuxError:
-        if not (count := len(given) - sum(item.modality in kinds for item in _demanded(request))):
-            raise
-        own = await loader.load_parts([_source(item) for item in given[count:]])
-        loaded = [*await _those_that_load(loader, given[:count], own, limits, record), *own]
+    with _loading(record):
+        try:
+            loaded = await loader.load_parts([_source(item, record) for item in given])
+        except InfermuxError:
+            demanded = sum(item.modality in kinds for item in _demanded(request))
+            if not (count := len(given) - demanded):
+                raise
+            own = await loader.load_parts([_source(item, record) for item in given[count:]])
+            loaded = [*await _those_that_load(loader, given[:count], own, limits, record), *own]
     remaining = iter(loaded)
 
     def parts_of(item: Media) -> Parts:
@@ -55,6 +59,16 @@ async def _with_loaded(
     return structs.replace(request, messages=_mapped(request.messages, parts_of))
 
 
+@contextlib.contextmanager
+def _loading(record: Record) -> Iterator[None]:
+    began, record.waiting_for = time.monotonic(), lambda: "media"
+    try:
+        yield
+    finally:
+        record.waiting_for = None
+        record.waited("media", began, time.monotonic())
+
+
 async def _those_that_load(
     loader: Loader, items: list[Media], besides: list[Parts], limits: Limits, record: Record
 ) -> list[Parts]:
@@ -62,7 +76,7 @@ async def _those_that_load(
 
     async def attempt(item: Media) -> Parts:
         try:
-            return (await loader.load_parts([_source(item)]))[0]
+            return (await loader.load_parts([_source(item, record)]))[0]
         except InfermuxError as error:
             return (_note(item, f"it could not be loaded ({error.code})", record),)
 
@@ -72,7 +86,8 @@ async def _those_that_load(
     newest = items[::-1]
     for start in range(0, len(newest), _AT_ONCE):
         group = newest[start : start + _AT_ONCE]
-        tried = await asyncio.gather(*map(attempt, group)) if min(places, room) > 0 else ()
+        hopeful = min(places, room) >= 0 and start < limits.media_items + MOST_FILES
+        tried = await asyncio.gather(*map(attempt, group)) if hopeful else ()
         for item, loaded in zip(group, tried or [()] * len(group), strict=True):
             places, room = places - _places(loaded), room - held_bytes(loaded)
             fits = loaded and min(places, room) >= 0
@@ -83,7 +98,7 @@ async def _those_that_load(
 
 
 def _places(parts: Parts) -> int:
-    return max(sum(isinstance(part, Media) for part in parts), 1)
+    return sum(isinstance(part, Media) for part in parts)
 
 
 def explained(error: UnsupportedModality, request: Request) -> UnsupportedModality:
@@ -127,13 +142,14 @@ def _note(item: Media, why: str, record: Record) -> Text:
     return Text(f"[{_NAMES[item.modality]} was left out: {why}.]")
 
 
-async def task_with_media(loader: Loader, task: Task) -> tuple[Task, list[Media]]:
+async def task_with_media(loader: Loader, task: Task, record: Record) -> tuple[Task, list[Media]]:
     """The task, and the items that it now holds, however deep in it they were."""
     sources: list[Source] = []
-    _mapped(task, lambda item: sources.append(_source(item)))
+    _mapped(task, lambda item: sources.append(_source(item, record)))
     if not sources:
         return task, []
-    remaining = iter(loaded := await loader.load(sources))
+    with _loading(record):
+        remaining = iter(loaded := await loader.load(sources))
     return _mapped(task, lambda _: next(remaining)), loaded
 
 
@@ -160,6 +176,6 @@ def _mapped(value: Any, change: Callable[[Media], object]) -> Any:
     return value
 
 
-def _source(item: Media) -> Source:
+def _source(item: Media, record: Record) -> Source:
     data = item.data if item.link is None and item.base64 is None else None
-    return Source(item.modality, item.param, item.link, item.base64, data)
+    return Source(item.modality, item.param, item.link, item.base64, data, record.cache_salt)

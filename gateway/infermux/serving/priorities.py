@@ -1,12 +1,12 @@
 """A low-priority request's side of being preempted. It starts again, so no reply is altered."""
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator
 from typing import TypeVar
 
 from infermux.core.errors import InvalidRequest, did_you_mean, quote
 from infermux.core.events import Started
+from infermux.core.interrupts import interruptible
 from infermux.core.record import Caller, Record
 from infermux.core.request import RANKS, Priority
 from infermux.scheduling import messages
@@ -44,22 +44,18 @@ async def held_back(
         raise Preempted
     held, first_token = [], None
     try:
-        async with asyncio.timeout(None) as scope:
-            runner.interrupts[ticket] = lambda: scope.reschedule(0)
+        async with interruptible() as interrupt:
+            runner.interrupts[ticket] = lambda: interrupt(Preempted())
             async for item in items:
                 held.append(item)
                 if not isinstance(item, Started):
                     first_token = first_token or time.monotonic()
                     if record.streamed:
                         break
-    except TimeoutError:
-        if not scope.expired():
-            raise
-        raise Preempted from None
     finally:
         del runner.interrupts[ticket]
     runner.send(messages.Committed(ticket))
-    if isinstance(held[0], Started):
+    if held and isinstance(held[0], Started):
         record.first_token = record.first_token or first_token
     for item in held:
         yield item

@@ -1,5 +1,6 @@
 """What embedding and reranking need on any engine: the model's prompts, and inputs that fit."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -15,13 +16,18 @@ Ask = Callable[[Embed | Rerank], Awaitable[Any]]
 _BLIND_SHARE = 0.9
 # A text has no more tokens than it has bytes, but for its model's markers.
 _MARKERS = 4
+_AT_ONCE = 8
 # The names that models give the prompt for each side of a search.
 _QUERY = ("query", "search_query", "retrieval.query")
 _DOCUMENT = ("document", "passage", "corpus", "search_document", "retrieval.passage")
 
 
 async def answer(task: Embed | Rerank, able: Capabilities, ask: Ask, record: Record) -> object:
-    if isinstance(task, Embed) and (prefix := _prompt(task, able.prompts)):
+    if (
+        isinstance(task, Embed)
+        and not able.adds_prompts
+        and (prefix := _prompt(task, able.prompts))
+    ):
         texts = tuple(prefix + item if isinstance(item, str) else item for item in task.inputs)
         task = structs.replace(task, inputs=texts, prefix=prefix)
     found = await (ask(task) if able.truncates else _fitted(task, ask, 0))
@@ -48,11 +54,14 @@ async def _fitted(task: Embed | Rerank, ask: Ask, first: int) -> Embeddings | Sc
     Nor do they all share their tokenizers, so an item is cut by its share of characters.
     """
     items, cut = _items(task), False
-    if len(items) > 1 and _may_pass_cap(task):
-        return await _halved(task, ask, first)
+    if (doubtful := _may_pass_cap(task)) and len(items) > 1:
+        return await _one_by_one(task, ask, first)
     while True:
         try:
             found: Embeddings | Scores = await ask(task)
+            if doubtful and not found.tokens:
+                cause = "This model's server does not count tokens, so it cannot cut to a number."
+                raise InvalidRequest(cause, "Use -1.", param="truncate_prompt_tokens")
             if len(items) == 1 and task.max_tokens and found.tokens > task.max_tokens:
                 raise ContextLengthExceeded.of(found.tokens, task.max_tokens)
             return structs.replace(found, truncated=found.truncated + cut)
@@ -61,11 +70,16 @@ async def _fitted(task: Embed | Rerank, ask: Ask, first: int) -> Embeddings | Sc
                 return await _halved(task, ask, first)
             known = 0 < error.context <= error.tokens
             share = 0.98 * error.context / error.tokens if known else _BLIND_SHARE
-            items, cut = (items[0][: int(len(items[0]) * share)],), True
+            items, cut = (_start_of(items[0], int(len(items[0]) * share)),), True
             if not (task.truncate and items[0]):
                 param = "input" if isinstance(task, Embed) else "documents"
                 raise error.of_item(param, first) from None
             task = _with_items(task, items)
+
+
+def _start_of(item: str | tuple[int, ...], length: int) -> str | tuple[int, ...]:
+    """Token ids keep the marker at their end."""
+    return item[:length] if isinstance(item, str) or length < 2 else (*item[: length - 1], item[-1])
 
 
 def _may_pass_cap(task: Embed | Rerank) -> bool:
@@ -81,7 +95,29 @@ async def _halved(task: Embed | Rerank, ask: Ask, first: int) -> Embeddings | Sc
     half = len(items) // 2
     a = await _fitted(_with_items(task, items[:half]), ask, first)
     b = await _fitted(_with_items(task, items[half:]), ask, first + half)
-    return type(a)(*(x + y for x, y in zip(structs.astuple(a), structs.astuple(b), strict=True)))
+    return _joined([a, b])
+
+
+async def _one_by_one(task: Embed | Rerank, ask: Ask, first: int) -> Embeddings | Scores:
+    """A server counts the tokens of a whole batch, so only then is each item's count known."""
+    waiting, found = enumerate(_items(task), first), {}
+
+    async def work() -> None:
+        for at, item in waiting:
+            found[at] = await _fitted(_with_items(task, (item,)), ask, at)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(_AT_ONCE):
+                group.create_task(work())
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return _joined([found[at] for at in sorted(found)])
+
+
+def _joined(parts: list[Embeddings | Scores]) -> Embeddings | Scores:
+    values, tokens, truncated = zip(*map(structs.astuple, parts), strict=True)
+    return type(parts[0])([one for some in values for one in some], sum(tokens), sum(truncated))
 
 
 def _items(task: Embed | Rerank) -> tuple[str | tuple[int, ...], ...]:

@@ -1,20 +1,22 @@
 """Finding the variants that may serve a request, and getting a lease on one."""
 
+import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from infermux.catalog.entry import CatalogEntry
 from infermux.core.backoff import backed_off
 from infermux.core.engine import Capabilities, Variant
 from infermux.core.errors import (
+    Cancelled,
     InfermuxError,
     ModelTooLarge,
     NoDevice,
     QueueFull,
 )
-from infermux.core.record import Record
+from infermux.core.record import Phase, Record
 from infermux.core.request import RANKS, Request
 from infermux.fleet.advice import for_idle_cards
 from infermux.fleet.fleet import Fleet
@@ -45,7 +47,9 @@ class VariantSearch:
         # How often it may yet be preempted, and when it first arrived if it has been.
         self.restarts = 0
         self.since: float | None = None
-        self.conversation = conversation_key(prompt[0]) if prompt else None
+        self.conversation = (
+            conversation_key(prompt[0], record.caller.tenant if record else "") if prompt else None
+        )
         self.entries = entries
         self.ruled_out: dict[CatalogEntry, InfermuxError] = {}
         # The prompt's length, for the variants whose tokenizer has measured it.
@@ -114,8 +118,10 @@ class VariantSearch:
         """Wait for an instance. The caller must release the ticket."""
         runner = self._fleet.runner
         while ticket := await self.ticket():
+            entries = [self._fleet.entry_of(scheduled) for scheduled, _ in ticket.candidates]
             try:
-                return ticket, await runner.acquire(ticket)
+                with self._waiting(entries, functools.partial(_phase_of, ticket)):
+                    return ticket, await runner.acquire(ticket)
             except Refused as refusal:
                 for scheduled, reason in refusal.reasons.items():
                     self.ruled_out[self._fleet.entry_of(scheduled)] = reason
@@ -125,6 +131,19 @@ class VariantSearch:
                 runner.release(ticket)
                 raise
         raise self.failure()
+
+    @contextlib.contextmanager
+    def _waiting(self, entries: list[CatalogEntry], phase: Callable[[], Phase]) -> Iterator[None]:
+        """Have the record tell what became of these variants meanwhile."""
+        record, began = self._record or Record(api=""), time.monotonic()
+        record.waiting_for = phase
+        try:
+            yield
+        finally:
+            record.waiting_for = None
+            for entry in entries:
+                for stage in entry.resolver.progress.since(began):
+                    record.waited(*stage)
 
     def passed_over(
         self, ticket: Ticket, chosen: CatalogEntry
@@ -174,7 +193,10 @@ class VariantSearch:
             raise QueueFull.of(fleet.fetching)
         fleet.fetching += 1
         try:
-            return await entry.resolve()
+            with self._waiting([entry], entry.resolver.progress.current):
+                return await entry.resolve()
+        except Cancelled:
+            raise
         except InfermuxError as error:
             self.failed(entry, error)
         finally:
@@ -196,3 +218,8 @@ class VariantSearch:
             except Exception:
                 # The engine will meet the same problem with the model loaded, and report it.
                 self.tokens[entry] = 0
+
+
+def _phase_of(ticket: Ticket) -> Phase:
+    states = {instance.state for one, _ in ticket.candidates for instance in one.instances}
+    return "load" if "loading" in states and "ready" not in states else "queue"

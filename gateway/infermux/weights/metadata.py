@@ -43,7 +43,14 @@ def side_folder(weights: Weights) -> Path:
 def sizes_of(weights: Weights) -> dict[str, int]:
     """The sizes of its large files that are still there, by name. Blocks."""
     files = (*weights.files, *filter(None, [weights.projector]))
-    return {file.name: file.stat().st_size for file in files if file.is_file()}
+    top = weights.path if weights.path.is_dir() else None
+    return {
+        file.relative_to(top).as_posix()
+        if top and top in file.parents
+        else file.name: file.stat().st_size
+        for file in files
+        if file.is_file()
+    }
 
 
 def token_ids(weights: Weights, names: tuple[str, ...]) -> dict[str, int]:

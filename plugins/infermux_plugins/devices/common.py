@@ -1,5 +1,6 @@
 """What several probes need."""
 
+import errno
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,7 +14,9 @@ def read(path: Path) -> str:
     """A /proc or /sys file, or nothing if it is absent or the kernel won't read it."""
     try:
         return path.read_text(errors="replace").strip()
-    except OSError:
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise
         return ""
 
 

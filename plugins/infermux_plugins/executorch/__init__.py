@@ -106,6 +106,7 @@ class ExecuTorchEngine(Engine):
             refusals={"adb": "only a program compiled for Qualcomm's QNN is sent to a phone."},
             # Each step holds the GIL, and a failed check in a kernel aborts the process.
             isolate=True,
+            salts_cache=True,
             forward=frozenset({"ignore_eos"}),
             parallel=1,
         )

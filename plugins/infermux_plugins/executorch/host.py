@@ -44,6 +44,7 @@ class HostBackend(SerialBackend[StepSampler]):
         self._all_positions = positions.sizes[0] > 1
         # What the program's cache holds.
         self._held: list[int] = []
+        self._salt = ""
         # Importing their modules would load these too, along with torch's compiler.
         package = Path(portable_lib.__file__).parents[2]
         for library in (found for pattern in _KERNELS for found in package.glob(pattern)):
@@ -82,8 +83,8 @@ class HostBackend(SerialBackend[StepSampler]):
     def serve(self, job: Job, prepared: StepSampler) -> None:
         # The last token is always evaluated again, for its logits.
         keep = common_prefix(self._held, job.tokens[:-1])
-        if keep < len(self._held) and not self._rewinds:
-            keep = 0
+        if job.cache_salt != self._salt or (keep < len(self._held) and not self._rewinds):
+            keep, self._salt = 0, job.cache_salt
         if not keep and not self._restarts:
             self._module = None
             self._module = portable_lib._load_for_executorch(*self._files)

@@ -69,6 +69,7 @@ class LiteRtEngine(Engine):
             raise InvalidModel(cause, "Remove `options.speculative`.")
         context = _longest(info)
         return Capabilities(
+            salts_cache=True,
             # A bundle without the encoder would take an image or a sound, and ignore it.
             modalities=frozenset(modality for modality in _MODALITIES if modality in info.backends),
             features=frozenset({"completion", "response_format", "tools"}),

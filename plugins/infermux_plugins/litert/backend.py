@@ -107,7 +107,8 @@ class Backend(SerialBackend[_Task]):
     def _resume(self, job: Job, task: _Task) -> tuple[_Session, str]:
         """A conversation, and the text that it has yet to prefill."""
         sampling, session = job.sampling, self._session
-        settings = sampling.temperature, sampling.top_k, sampling.top_p, bool(task.constraint)
+        drawing = sampling.temperature, sampling.top_k, sampling.top_p, bool(task.constraint)
+        settings = drawing, job.cache_salt
         # A seed takes effect only in a new conversation.
         if session and session.settings == settings and sampling.seed is None:
             media = [content_token(item) for item in job.media[: len(session.media)]]

@@ -125,6 +125,8 @@ class LlamaServerEngine(ServerEngine):
             offload=offload,
             spread="none" if undivided else "any",
             drafts=True,
+            salts_cache=True,
+            prompts=metadata.prompts,
             adapters=await asyncio.to_thread(_adapter_verdicts, variant),
             parallel=options.parallel if "generate" in operations else 1,
             saves_state=_saves_state(program, variant, "generate" in operations),
@@ -140,16 +142,19 @@ class LlamaServerEngine(ServerEngine):
             if variant.adapters:
                 # A request through /upstream would otherwise get them all.
                 await model.call("POST", f"{model.origin}/lora-adapters", [])
-            if (await self.inspect(variant)).saves_state and placement.snapshots.disk:
-                model.slots = await self._slots_of(model, variant, placement)
-                stack.push_async_callback(model.slots.put_away)
+            saves = (await self.inspect(variant)).saves_state and bool(placement.snapshots.disk)
+            model.slots = await self._slots_of(model, variant, placement, saves=saves)
+            model.chooses_slots = saves
+            stack.push_async_callback(model.slots.put_away)
             yield model
 
     async def _slots_of(
-        self, model: LlamaServerModel, variant: Variant, placement: Placement
+        self, model: LlamaServerModel, variant: Variant, placement: Placement, *, saves: bool
     ) -> Slots:
         assert variant.weights
-        snapshots = await asyncio.to_thread(self._snapshots_of, variant, placement)
+        snapshots = ModelSnapshots(Snapshots(), "", enabled=False)
+        if saves:
+            snapshots = await asyncio.to_thread(self._snapshots_of, variant, placement)
         metadata = await asyncio.to_thread(read_metadata, variant.weights)
         count = min(variant.options.parallel, placement.slots)
         # A variant's `args` may have changed it.

@@ -38,8 +38,9 @@ class _LastChunk(msgspec.Struct):
 
 class LlamaServerModel(ServerModel):
     scores_are_logits = has_tokenizer = True
-    # Set if it can save a slot.
-    slots: Slots | None = None
+    slots: Slots
+    # The server chooses them, unless slots are saved or a request has had a salt.
+    chooses_slots = has_tenants = False
 
     @functools.cached_property
     def _cache(self) -> SharedCache:
@@ -69,9 +70,13 @@ class LlamaServerModel(ServerModel):
         async with contextlib.AsyncExitStack() as stack:
             claim = await stack.enter_async_context(self._cache.room_for(request, least))
             slot = None
-            if self.slots and "id_slot" not in request.extra:
+            self.has_tenants |= bool(request.cache_salt)
+            if self.has_tenants or (self.chooses_slots and "id_slot" not in request.extra):
                 slot = await stack.enter_async_context(self.slots.slot_for(request))
-                request = structs.replace(request, extra=request.extra | {"id_slot": slot.number})
+                extra = request.extra | {"id_slot": slot.number}
+                if slot.salt != request.cache_salt:
+                    slot.salt, extra["cache_prompt"] = None, False
+                request = structs.replace(request, extra=extra)
             events = await stack.enter_async_context(contextlib.aclosing(super().generate(request)))
             while True:
                 self._claims[task := asyncio.current_task()] = claim
@@ -82,7 +87,7 @@ class LlamaServerModel(ServerModel):
                 if event is None:
                     return
                 if slot:
-                    slot.prefilled = True
+                    slot.prefilled, slot.salt = True, request.cache_salt
                 if slot and isinstance(event, Finish):
                     slot.size = event.usage.prompt + event.usage.completion
                     stats = event.shortcuts or GenerationStats()

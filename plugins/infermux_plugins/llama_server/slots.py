@@ -1,6 +1,7 @@
 """Choosing llama-server's slot for each request, and saving the conversation that it displaces.
 
-The server compares a slot with the prompt itself. So whatever fails here only costs a prefill.
+The server compares a slot with the prompt itself. So whatever fails here only costs a prefill,
+as long as a slot's `salt` is right.
 """
 
 import asyncio
@@ -56,6 +57,8 @@ class Slot:
     prefilled: bool = False
     # The adapter that the server has for it, or "" if that is not known.
     adapter: str | None = ""
+    # That of what the server holds in it, or None if that is not known.
+    salt: str | None = ""
     busy: bool = False
     used: int = 0
 
@@ -123,12 +126,15 @@ class Slots:
         await self._make_room(slot, max(len(tokens), len(snapshot.tokens) if snapshot else 0))
         slot.request, slot.tokens, slot.size = None, [], 0
         await self._switch_adapter(slot, request)
-        slot.restored = bool(snapshot and await self._restore(slot, snapshot))
+        if snapshot:
+            slot.salt = None
+            slot.restored = await self._restore(slot, snapshot)
+            slot.salt = request.cache_salt if slot.restored else None
         slot.request, slot.tokens, slot.size = request, tokens, len(tokens)
         return slot
 
     def _tagged(self, tokens: list[int], request: Request) -> list[int]:
-        return tagged(tokens, self._stamps.get(request.adapter or ""))
+        return tagged(tokens, self._stamps.get(request.adapter or ""), request.cache_salt)
 
     async def _switch_adapter(self, slot: Slot, request: Request) -> None:
         """The server empties a slot whose adapter changes, so that must come before a restore."""
@@ -184,9 +190,9 @@ class Slots:
 
     async def _save(self, slot: Slot) -> None:
         request = slot.request
-        if slot.saved or slot.size < SHORTEST_SNAPSHOT:
+        if slot.saved or slot.size < SHORTEST_SNAPSHOT or not self._snapshots.enabled:
             return
-        if request is None or slot.adapter != request.adapter:
+        if request is None or (slot.adapter, slot.salt) != (request.adapter, request.cache_salt):
             return
         with contextlib.suppress(*_FAILURES), self._file() as file:
             if not self._rewinds and slot.prefilled and (tokens := await self._tokenize(request)):
@@ -243,7 +249,7 @@ def _added(old: Request, new: Request) -> int | None:
     """At most about how many tokens `new` adds to `old`, or None if it does not go on from it."""
     count = len(old.messages)
     same = (old.adapter, old.tools, old.messages) == (new.adapter, new.tools, new.messages[:count])
-    if not (count and same):
+    if not (count and same and old.cache_salt == new.cache_salt):
         return None
     rest = structs.replace(new, messages=new.messages[count:], tools=())
     return len(msgspec.json.encode(request_body(rest, "")["messages"])) // 3

@@ -109,7 +109,9 @@ class LlamaCppEngine(Engine):
             spread="any",
             saves_state=generates,
             drafts=generates,
+            salts_cache=True,
             truncates=True,
+            prompts=metadata.prompts,
             forward=frozenset({"ignore_eos"}),
             adapters=await asyncio.to_thread(adapter_verdicts, variant) if generates else {},
         )

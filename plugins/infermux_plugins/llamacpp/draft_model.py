@@ -26,6 +26,9 @@ class DraftModel:
         # The tokens at the start of the prompt that it has not been given.
         self._skipped = 0
         ours, theirs = small.tokenizer, large.tokenizer
+        # The last prompt's first token, which tells whose it was.
+        self._first = -1
+        self._opening = ours.vocabulary.bos or ours.encode("\n")[-1]
         # Makers pad one vocabulary to different sizes.
         self._size = min(ours.vocabulary.size, theirs.vocabulary.size)
         sample = range(0, self._size * 9 // 10, 97)
@@ -35,6 +38,12 @@ class DraftModel:
             raise InvalidModel(cause, "Set `draft` to a smaller model of the same family.")
 
     def propose(self, sequence: int, tokens: list[int], most: int) -> list[int]:
+        if tokens[0] != self._first:
+            self._first, self._skipped = tokens[0], 0
+            self._rewind([])
+        if tokens[0] >= self._size:
+            # It is `tagged`, and drafts hardly depend on what it was.
+            tokens = [self._opening, *tokens[1:]]
         llama, keep = self._llama, self._rewind(tokens[self._skipped :])
         if not keep or len(tokens) - self._skipped - keep > 2 * _RECENT:
             self._skipped, keep = max(len(tokens) - _RECENT, 0), self._rewind([])

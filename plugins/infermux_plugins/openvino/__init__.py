@@ -77,6 +77,7 @@ class OpenVinoEngine(Engine):
             context=metadata.context,
             memory=estimate(variant.weights, metadata, variant.options),
             forward=frozenset({"ignore_eos"}),
+            salts_cache=True,
             isolate=_needs_a_process(variant.weights, variant.options),
         )
 

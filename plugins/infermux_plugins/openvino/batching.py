@@ -22,7 +22,7 @@ from typing import Any
 
 import openvino_genai as genai
 
-from infermux.sdk import EngineFailed, InvalidRequest, Job, Placement
+from infermux.sdk import EngineFailed, InvalidRequest, Job, Placement, tagged
 from infermux_plugins.openvino.backend import Backend, Inputs, Streamer, Task
 from infermux_plugins.openvino.prefixes import PrefixTracker
 from infermux_plugins.openvino.support import native_message
@@ -86,7 +86,7 @@ class BatchingBackend(Backend):
         primer = self._inputs.prompt(self.tokenizer.encode("a"), "a")
         work: tuple[Any, ...] = ([primer], [config])
         if first:
-            first.job.cached = self._prefixes.cached(first.job.tokens)
+            first.job.cached = self._prefixes.cached(_known_as(first.job))
             self._first, work = first, ([first.prompt], [first.images], [first.config])
         spell: Future[object] = stepper.submit(self._pipeline.generate, *work, Streamer(hold_open))
         spell.add_done_callback(lambda _: stepping.set())
@@ -130,7 +130,7 @@ class BatchingBackend(Backend):
                 self._finish(task)
             if ended or task.over or self._queue.closed:
                 self._first = None
-                self._first_done.append(task.job.tokens + task.reply[:-1])
+                self._first_done.append(_known_as(task.job) + task.reply[:-1])
                 break
         return self._first is not None
 
@@ -146,7 +146,7 @@ class BatchingBackend(Backend):
             waiting.popleft()
             if task.job.cancelled:
                 continue
-            task.job.cached = self._prefixes.cached(task.job.tokens)
+            task.job.cached = self._prefixes.cached(_known_as(task.job))
             images: tuple[list[Any], ...] = ([],) if self._inputs.only_text else ()
             try:
                 self._handles[task] = self._pipeline.add_request(
@@ -164,7 +164,7 @@ class BatchingBackend(Backend):
             while handle.can_read():
                 for output in handle.read().values():
                     if not task.reply:
-                        self._prefixes.add(task.job.tokens)
+                        self._prefixes.add(_known_as(task.job))
                     for pair in zip(output.generated_ids, output.generated_log_probs, strict=True):
                         task.emit(*pair)
                     ended = output.finish_reason != genai.GenerationFinishReason.NONE
@@ -178,4 +178,9 @@ class BatchingBackend(Backend):
                 continue
             del self._handles[task]
             if task.reply:
-                self._prefixes.add(task.job.tokens + task.reply[:-1])
+                self._prefixes.add(_known_as(task.job) + task.reply[:-1])
+
+
+def _known_as(job: Job) -> list[int]:
+    """The pipeline's own cache takes no salt, so only the count of its hits is kept apart."""
+    return tagged(job.tokens, None, job.cache_salt)

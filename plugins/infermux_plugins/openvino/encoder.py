@@ -8,11 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from infermux.sdk import EncoderBackend, JsonTokenizer, Metadata, read_modules, sigmoid
+from infermux.sdk import (
+    EncoderBackend,
+    InvalidModel,
+    JsonTokenizer,
+    Metadata,
+    quote,
+    read_modules,
+    sigmoid,
+)
 from infermux_plugins.openvino.pooling import Pooling
 
 # For each stream. On a CPU, more are no quicker, and leave its caches.
 _CPU_TOKENS, _CARD_TOKENS = 512, 4096
+_INPUTS = frozenset({"input_ids", "attention_mask", "token_type_ids", "position_ids"})
 
 
 class Encoder(EncoderBackend):
@@ -31,6 +40,11 @@ class Encoder(EncoderBackend):
         self.vocabulary_size = tokenizer.vocabulary.size
         self._requests = [model.create_infer_request() for _ in range(streams)]
         self._inputs = {name for port in model.inputs for name in port.names}
+        if unknown := [port.any_name for port in model.inputs if not port.names & _INPUTS]:
+            raise InvalidModel(
+                f"The model's graph needs the input {quote(unknown[0])}, which is unknown here.",
+                "Use another export of it, or serve it with vLLM.",
+            )
         self._pooled = any("sentence_embedding" in port.names for port in model.outputs)
         self._tokenizer = tokenizer
         modules = read_modules(folder)

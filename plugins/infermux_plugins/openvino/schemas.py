@@ -6,6 +6,7 @@ batch. xgrammar also ignores some keywords without an error.
 
 import copy
 import json
+import re
 import tempfile
 import threading
 from pathlib import Path
@@ -28,6 +29,10 @@ from infermux.sdk import (
 from infermux_plugins.openvino.support import native_message
 
 _WIDTH = 32
+# xgrammar writes out each repeat, and every request in the batch waits for that. A higher ceiling
+# is checked only once the reply is whole.
+_MOST_REPEATS = 1024
+_REPEATS = re.compile(r"(?<=[{,])\d+(?=,?\d*\})")
 
 
 class SchemaChecker:
@@ -68,6 +73,9 @@ def for_xgrammar(schema: dict[str, Any]) -> str:
     """The schema as text. xgrammar requires a key only if `properties` lists it too."""
     schema = anchored(schema)
     for part in subschemas(schema):
+        for keyword in ("maxLength", "maxItems"):
+            if _is_huge(part.get(keyword)):
+                del part[keyword]
         if isinstance(required := part.get("required"), list):
             extra = part.get("additionalProperties", True)
             for key in required:
@@ -85,9 +93,18 @@ def without_ignored(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
+def _is_huge(count: object) -> bool:
+    return isinstance(count, int | float) and count > _MOST_REPEATS
+
+
 def _ignored_keyword(schema: dict[str, Any]) -> str | None:
     if "multipleOf" in schema:
         return "multipleOf"
+    for keyword in ("minLength", "minItems"):
+        if _is_huge(schema.get(keyword)):
+            return f"{keyword} above {_MOST_REPEATS}"
+    if any(_is_huge(float(count)) for count in _REPEATS.findall(str(schema.get("pattern")))):
+        return f"pattern with over {_MOST_REPEATS} repeats"
     if isinstance(parts := schema.get("allOf"), list) and len(parts) > 1:
         return "allOf with several schemas"
     rules = [key for key in ("pattern", "minLength", "maxLength") if key in schema]

@@ -26,7 +26,7 @@ from infermux_plugins.piper.options import Options
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
 # The buffers of its longest utterance, and the kernels that it gathers.
-_GROWTH = 250 * 2**20
+_GROWTH = 700 * 2**20
 
 
 class PiperEngine(Engine):

@@ -19,7 +19,7 @@ from infermux.sdk import DETACHED, EngineFailed, tool_environment
 
 _PACKAGE, _PACKAGE_BYTES = "piper-tts==1.8.0", 80 * 2**20
 # An utterance takes memory in proportion to its length, and voices ramble on very long ones.
-LONGEST = 300
+LONGEST = 200
 # Each paragraph or line is said apart, and a long one is passed on a few sentences at a time.
 _PASSAGE = re.compile(r".{1,2000}(?:$|[.!?;]\s)|.{1,2000}\s|.{1,2000}", re.MULTILINE)
 _WRAPPED = re.compile(r"(?<=[\w,])[ \t]{0,8}\r?\n[ \t]{0,8}(?=[a-z])")

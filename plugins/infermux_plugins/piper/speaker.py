@@ -1,6 +1,7 @@
 """A loaded voice."""
 
 import itertools
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ from infermux.sdk import (
     TaskBackend,
     encode_speech,
     quote,
+    release_memory,
 )
 from infermux_plugins.piper import phonemes
 from infermux_plugins.piper.format import read_voice
@@ -29,6 +31,7 @@ _OPENAI_VOICES = (
     *("sage", "shimmer", "verse", "default"),
 )
 _PAUSE_SECONDS = 0.2
+_PROCESS_KERNELS = 16
 # Every utterance has a length of its own, so kernels that were kept would seldom be used again.
 _SETTINGS = {"CPU_RUNTIME_CACHE_CAPACITY": "0", "INFERENCE_PRECISION_HINT": "f32"}
 
@@ -41,6 +44,7 @@ class Speaker(TaskBackend):
         self._phoneme = re.compile("|".join([*map(re.escape, clusters), "."]))
         speaks = self._voice.phoneme_type == "espeak"
         self._espeak = phonemes.Espeak(self._voice.espeak.voice) if speaks else None
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(_PROCESS_KERNELS))
         core = openvino.Core()
         core.set_property({"ENABLE_MMAP": False})
         try:
@@ -51,7 +55,7 @@ class Speaker(TaskBackend):
             cause = f"OpenVINO could not load {file}: {quote(str(error)[-300:], 300)}."
             raise InvalidModel(cause, "Fetch the voice again.") from None
         self._inputs = {port.any_name for port in model.inputs}
-        self._request = model.create_infer_request()
+        self._model, self._request = model, model.create_infer_request()
 
     def speech(self, task: Speak) -> Iterator[Speech]:
         speaker = self._speaker(task.voice)
@@ -65,7 +69,14 @@ class Speaker(TaskBackend):
         first = list(itertools.islice(said, 2)) or [""]
         parts = (self._say(one, speaker) for one in itertools.chain(first, said))
         rate = self._voice.audio.sample_rate
-        yield from encode_speech(parts, rate, task.format, speed=task.speed, whole=len(first) == 1)
+        try:
+            yield from encode_speech(
+                parts, rate, task.format, speed=task.speed, whole=len(first) == 1
+            )
+        finally:
+            # Its buffers only ever grow, each to the most that any utterance has needed.
+            self._model.release_memory()
+            release_memory()
 
     def _speaker(self, name: str | None) -> int:
         voice = self._voice
@@ -99,6 +110,6 @@ class Speaker(TaskBackend):
         return np.concatenate([sound, pause])
 
     def close(self) -> None:
-        self._request = None
+        self._model = self._request = None
         if self._espeak:
             self._espeak.close()

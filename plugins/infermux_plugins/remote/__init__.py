@@ -38,8 +38,7 @@ _CONTEXT_KEYS = (
     "n_ctx",
     "context_window",
 )
-
-
+_TAKE_A_SALT = ("vllm", "sglang")
 _MISSES = 2
 
 
@@ -108,6 +107,8 @@ class RemoteEngine(Engine):
             features=_known(facts.get("features"), Feature) or frozenset(get_args(Feature)),
             context=next((n for n in windows if isinstance(n, int) and n > 0), None),
             forward=frozenset(variant.options.forward),
+            adds_prompts=_is_infermux(card),
+            salts_cache=_is_infermux(card) or card.get("owned_by") in _TAKE_A_SALT,
         )
 
     async def discover(self, variant: Variant) -> list[str]:
@@ -124,7 +125,8 @@ class RemoteEngine(Engine):
             if not server.shown and f"{server.base_url} {card['id']}" in self._ollamas:
                 # Through its other API, it would cut a long prompt.
                 raise EngineFailed("Ollama did not describe the model.", "Try again.")
-            server.context = placement.context
+            server.context, server.adds_prompts = placement.context, _is_infermux(card)
+            server.takes_cache_salt = card.get("owned_by") in _TAKE_A_SALT
             yield server
 
 
@@ -138,6 +140,10 @@ def _of_ollama(shown: ollama.Shown, variant: Variant) -> Capabilities:
         context=shown.context,
         forward=frozenset(variant.options.forward),
     )
+
+
+def _is_infermux(card: dict[str, Any]) -> bool:
+    return "operations" in card and "modalities" in card
 
 
 def _cards(listing: object) -> dict[str, dict[str, Any]]:

@@ -96,6 +96,7 @@ class TransformersEngine(Engine):
             why = "`options.tensor_parallel` is for the CPU. Use `device_count` for cards."
             refusals = {kind: why for kind in self.device_kinds if kind != "cpu"}
         return Capabilities(
+            salts_cache=True,
             # An OpenVINO export has no audio encoder.
             modalities=metadata.modalities - ({"audio"} if uses_optimum(variant) else set()),
             features=frozenset(get_args(Feature)),

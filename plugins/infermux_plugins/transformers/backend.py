@@ -55,7 +55,7 @@ class Backend(SerialBackend[StepSampler]):
         return self._samplers(job)
 
     def serve(self, job: Job, prepared: StepSampler) -> None:
-        order = Order(job.tokens, job.media, job.max_tokens)
+        order = Order(job.tokens, job.media, job.max_tokens, job.cache_salt)
         try:
             self._runner.run(order, _Reply(self, job, prepared))
         except torch.OutOfMemoryError:

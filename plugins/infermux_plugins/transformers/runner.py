@@ -26,6 +26,7 @@ class Order(NamedTuple):
     tokens: list[int]
     media: Sequence[Media]
     max_tokens: int
+    cache_salt: str = ""
 
 
 class Listener(Protocol):
@@ -45,6 +46,7 @@ class Runner:
         self._model, self._encoders, self._batch = model, encoders, batch
         self._cache: Any = None
         self._held: list[int] = []
+        self._salt = ""
         # Optimum's models keep their cache inside OpenVINO.
         self._resumes = self._is_torch = isinstance(model, torch.nn.Module)
         if self._is_torch:
@@ -66,6 +68,8 @@ class Runner:
     def _run(self, order: Order, listener: Listener) -> None:
         tokens, columns = order.tokens, self._columns(order)
         after_media = _after_media(tokens)
+        if order.cache_salt != self._salt:
+            self._cache, self._salt = None, order.cache_salt
         cached = at = self._rewind(tokens, after_media)
         while at < len(tokens) and listener.prefilling(cached):
             # Many models take media only in their first pass, and some see all of an image at once.

@@ -54,6 +54,7 @@ _SLEEPS_ON = ("cuda", "rocm", "intel-gpu")
 
 class VllmModel(ServerModel):
     field_aliases = MappingProxyType({})
+    takes_cache_salt = True
 
     def adapt(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         if body.get("top_p") == 0:
@@ -125,6 +126,7 @@ class VllmEngine(ServerEngine):
         return Capabilities(
             operations=operations_for(variant.task or metadata.operation),
             prompts=metadata.prompts,
+            salts_cache=True,
             modalities=metadata.modalities,
             features=frozenset(features),
             context=metadata.context,

@@ -7,6 +7,7 @@ import math
 import socket
 import time
 from fnmatch import fnmatchcase
+from functools import partial
 from urllib.parse import urlsplit
 
 from litestar.types import ASGIApp, Message, Receive, Scope, Send
@@ -25,6 +26,7 @@ from infermux.core.errors import (
 )
 from infermux.core.record import Caller, Record
 from infermux.service.gateway import Gateway
+from infermux.serving.tenants import has_several, tenant_of
 
 _OPEN = ("/", "/health", "/ready", "/ui")
 # These change the config, and so need what /admin needs.
@@ -42,6 +44,12 @@ _EXPOSED = (
 def caller_of(scope: Scope) -> Caller:
     caller: Caller = scope["state"]["caller"]
     return caller
+
+
+def count_as(scope: Scope, requests: int) -> None:
+    """Against its key's rate, which has been charged for one."""
+    if requests > 1 and (spend := scope["state"].get("spend")):
+        spend(requests, paid=1)
 
 
 def require_admin(scope: Scope, server: Server, what: str) -> None:
@@ -88,6 +96,7 @@ class Access:
             if method == "OPTIONS":
                 await reply(scope, send, 204, {}, b"")
                 return
+        key = None
         try:
             if not upstream and _is_upstream_host(scope):
                 raise Forbidden(f"{UPSTREAM_HOST} serves only /upstream.", "Use localhost.")
@@ -98,33 +107,45 @@ class Access:
             counts = upstream or (method == "POST" and not admin and path != "/api/show")
             if key and key.requests_per_minute and counts:
                 self._spend(key.key, key.requests_per_minute)
+                scope["state"]["spend"] = partial(self._spend, key.key, key.requests_per_minute)
         except InfermuxError as error:
-            record = Record(api="refused", outcome=error.code)
-            self._gateway.ended(record)
+            record = Record(api="refused", caller=_caller(key, server) if key else Caller())
+            record.failed(error)
+            # The dashboard learns that it must sign in by being refused.
+            if not path.startswith("/admin"):
+                self._gateway.ended(record)
+            elif _given_keys(scope) or error.status != 401:
+                self._gateway.ended(record, listed=False)
             headers, body = error_reply(error, self._gateway.plugins.dialect_at(path))
             await reply(scope, send, error.status, headers | {"x-request-id": record.id}, body)
             return
         scope["state"]["caller"] = _caller(key, server)
         await self._app(scope, receive, send)
 
-    def _spend(self, key: str, per_minute: int) -> None:
+    def _spend(self, key: str, per_minute: int, count: int = 1, paid: int = 0) -> None:
         now = time.monotonic()
         left, then = self._buckets.get(key, (per_minute, now))
         left = min(left + (now - then) * per_minute / 60, per_minute)
-        if left < 1:
+        if (short := count - paid - left) > 0:
+            cause = f"This key is limited to {per_minute} requests a minute"
+            remedy = "Lower `n`" if count > per_minute else "Wait"
             error = RateLimited(
-                f"This key is limited to {per_minute} requests a minute.",
-                "Wait, or raise its `requests_per_minute`.",
+                f"{cause}, and this counts as {count}." if count > 1 else f"{cause}.",
+                f"{remedy}, or raise its `requests_per_minute`.",
             )
-            error.headers = {"retry-after": str(math.ceil((1 - left) * 60 / per_minute))}
+            error.headers = {"retry-after": str(min(math.ceil(short * 60 / per_minute), 60))}
+            self._buckets[key] = left + paid, now
             raise error
-        self._buckets[key] = left - 1, now
+        self._buckets[key] = left + paid - count, now
 
 
 def _caller(key: Key | None, server: Server) -> Caller:
-    if key:
-        return Caller(key.name, key.models, _digest(key.key), key.priority, key.priority)
-    return Caller(ceiling="normal" if server.api_keys or server.admin_keys else "high")
+    if not (server.api_keys or server.admin_keys):
+        return Caller(ceiling="high")
+    if key is None:
+        return Caller(among_others=has_several(server))
+    rights = key.name, key.models, _digest(key.key), key.priority, key.priority
+    return Caller(*rights, tenant_of(key), has_several(server))
 
 
 def _admit(scope: Scope, path: str, server: Server) -> Key | None:

@@ -17,6 +17,7 @@ from infermux.core.errors import (
     RequestTooLarge,
 )
 from infermux.core.limits import Limits
+from infermux.system.descriptors import most_connections
 
 _WEBSOCKETS = (b"/upstream/", b"/v1/responses")
 _HEAD_BYTES = 64 * 1024
@@ -47,6 +48,9 @@ class Connection(HttpToolsProtocol):
         if len(self.connections) > self._limits.connections:
             cause = f"The gateway already has {self._limits.connections} connections."
             self._refuse(QueueFull(cause, "Retry, or raise `limits.connections`."))
+        elif len(self.connections) > (most := most_connections()):
+            cause = f"The gateway has file descriptors for only {most} connections."
+            self._refuse(QueueFull(cause, "Retry, or raise its hard limit (`ulimit -Hn`)."))
 
     def connection_lost(self, exc: Exception | None) -> None:
         for timer in (self._reading, self._writing):

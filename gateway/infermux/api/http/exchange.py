@@ -6,10 +6,11 @@ the request through queueing, loading, prefill and decoding.
 """
 
 import asyncio
+import contextlib
 import re
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from urllib.parse import quote
 
 import structlog
@@ -18,7 +19,7 @@ from litestar.types import Receive, Scope, Send
 from msgspec import structs
 
 from infermux.api.dialects.sse import EVENT_STREAM
-from infermux.api.http.access import caller_of
+from infermux.api.http.access import caller_of, count_as
 from infermux.api.http.body import BodyBudget, Disconnected, header, read_form, read_json
 from infermux.api.http.encodings import decompressing
 from infermux.api.http.errors import error_reply
@@ -32,11 +33,13 @@ from infermux.core.dialect import (
     TaskCall,
     Writer,
 )
-from infermux.core.errors import InfermuxError, ShuttingDown
+from infermux.core.errors import Cancelled, InfermuxError, ShuttingDown
 from infermux.core.events import Event, Finish, ReasoningDelta, Started, Usage
 from infermux.core.limits import Limits
+from infermux.core.operations import GenerateImage
 from infermux.core.record import Record
 from infermux.service.gateway import Gateway
+from infermux.serving import tenants
 from infermux.serving.priorities import HEADER, priority_of
 
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
@@ -56,7 +59,8 @@ class Exchange(ASGIResponse):
         self._stream: Writer | PieceWriter | None = None
         self._sending = asyncio.Lock()
         self._quiet_since = 0.0
-        self._left = False
+        # Set if the client has left, or an admin has cancelled the request.
+        self._ending: Disconnected | Cancelled | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send, limits = send, self._gateway.config.limits
@@ -71,6 +75,7 @@ class Exchange(ASGIResponse):
             body = await (read_form if self._endpoint.form else read_json)(scope, receive, limits)
             call = self._endpoint.decode(body, limits, self._record)
             del body
+            count_as(scope, _replies(call))
             if isinstance(call, CountCall):
                 count = await self._gateway.count_tokens(call.request, self._record)
                 await self._last(200, call.render(count))
@@ -91,10 +96,12 @@ class Exchange(ASGIResponse):
             self._record.outcome = "cancelled"
         except asyncio.CancelledError:
             _this_task().uncancel()
-            if self._left:
+            if isinstance(self._ending, Disconnected):
                 self._record.outcome = "cancelled"
             else:
-                await self._fail(ShuttingDown("The gateway is shutting down.", "Retry soon."))
+                await self._fail(
+                    self._ending or ShuttingDown("The gateway is shutting down.", "Retry soon.")
+                )
         except Exception:
             log.exception("request failed", id=self._record.id)
             await self._fail(InfermuxError("The gateway failed.", "Its log has the details."))
@@ -102,55 +109,46 @@ class Exchange(ASGIResponse):
             self._gateway.ended(self._record)
 
     async def _load(self, call: LoadCall, receive: Receive) -> None:
-        watching = asyncio.create_task(self._cancel_on_disconnect(receive, _this_task()))
-        try:
+        with self._cancellable(receive):
             change = self._gateway.unload if call.unload else self._gateway.load
             await change(call.model, self._record)
-        finally:
-            watching.cancel()
 
     async def _perform(self, call: TaskCall, receive: Receive) -> bytes:
-        watching = asyncio.create_task(self._cancel_on_disconnect(receive, _this_task()))
-        try:
+        with self._cancellable(receive):
             (answer,) = [one async for one in await self._gateway.perform(call.task, self._record)]
             self._record.usage = Usage(getattr(answer, "tokens", 0))
             return await asyncio.to_thread(call.render, answer)
-        finally:
-            watching.cancel()
 
     async def _perform_in_pieces(self, call: StreamCall, receive: Receive) -> None:
-        watching = asyncio.create_task(self._cancel_on_disconnect(receive, _this_task()))
         self._record.streamed, pieces = True, None
         try:
-            pieces = await self._gateway.perform(call.task, self._record, in_pieces=True)
-            async for piece in pieces:
-                if data := call.writer.piece(piece):
-                    if self._stream is None:
-                        kind = b"content-type", call.content_type.encode()
-                        await self._start(200, [kind, *_STREAM_HEADERS])
-                        self._stream = call.writer
-                    await self._send(
-                        {"type": "http.response.body", "body": data, "more_body": True}
-                    )
+            with self._cancellable(receive):
+                pieces = await self._gateway.perform(call.task, self._record, in_pieces=True)
+                async for piece in pieces:
+                    await self._write_piece(call, call.writer.piece(piece))
         finally:
-            watching.cancel()
             if pieces:
                 await pieces.aclose()
 
+    async def _write_piece(self, call: StreamCall, data: bytes) -> None:
+        if data:
+            if self._stream is None:
+                kind = b"content-type", call.content_type.encode()
+                await self._start(200, [kind, *_STREAM_HEADERS])
+                self._stream = call.writer
+            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
     async def _serve(self, call: GenerateCall, receive: Receive) -> bytes:
         """Run the request, and return the last bytes of its reply."""
-        helpers = [asyncio.create_task(self._cancel_on_disconnect(receive, _this_task()))]
-        self._record.streamed = call.stream
-        if call.stream:
-            helpers.append(asyncio.create_task(self._keep_alive(call.writer)))
-        events = None
+        self._record.streamed, events = call.stream, None
+        pinging = asyncio.create_task(self._keep_alive(call.writer)) if call.stream else None
         try:
-            events = await self._gateway.generate(call.requests, call.n, self._record)
-            return await self._relay(call, events)
+            with self._cancellable(receive):
+                events = await self._gateway.generate(call.requests, call.n, self._record)
+                return await self._relay(call, events)
         finally:
-            # The helpers end first, so that a disconnect cannot cut the clean-up short.
-            for helper in helpers:
-                helper.cancel()
+            if pinging:
+                pinging.cancel()
             if events:
                 await events.aclose()
 
@@ -171,11 +169,28 @@ class Exchange(ASGIResponse):
                 kept.append(event)
         return call.writer.end() if call.stream else call.writer.whole(kept)
 
-    async def _cancel_on_disconnect(self, receive: Receive, owner: "asyncio.Task[object]") -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._left = True
-        owner.cancel()
+    @contextlib.contextmanager
+    def _cancellable(self, receive: Receive) -> Iterator[None]:
+        """By the client's leaving, or by an admin. Neither can cut short a clean-up after it."""
+        owner = _this_task()
+
+        def end(why: Disconnected | Cancelled) -> None:
+            if self._ending is None:
+                self._ending = why
+                owner.cancel()
+
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            end(Disconnected())
+
+        watching = asyncio.create_task(watch())
+        self._record.cancel = lambda: end(Cancelled.by_admin())
+        try:
+            yield
+        finally:
+            self._record.cancel = None
+            watching.cancel()
 
     async def _keep_alive(self, writer: Writer) -> None:
         """Headers wait for the engine, so that errors keep their status; but not for ever."""
@@ -223,7 +238,7 @@ class Exchange(ASGIResponse):
         await self._send({"type": "http.response.body", "body": data, "more_body": False})
 
     async def _fail(self, error: InfermuxError) -> None:
-        self._record.outcome = error.code
+        self._record.failed(error)
         if self._stream:
             # Otherwise the connection is cut, so that half a file is not taken for the whole.
             if (last := self._stream.error(error)) is not None:
@@ -235,12 +250,21 @@ class Exchange(ASGIResponse):
             await self._last(error.status, body, headers)
 
 
+def _replies(call: object) -> int:
+    if isinstance(call, GenerateCall):
+        return len(call.requests) * call.n
+    task = getattr(call, "task", None)
+    return task.count if isinstance(task, GenerateImage) else 1
+
+
 def note_headers(scope: Scope, record: Record) -> None:
     """Its priority, and the headers to pass on to an engine that is a server."""
     record.relay = relay = {"via": header(scope, b"via")}
     record.priority = priority_of(record.caller, header(scope, HEADER.encode()))
     if record.priority != "normal":
         relay[HEADER] = record.priority
+    if salt := header(scope, tenants.HEADER.encode()):
+        relay[tenants.HEADER] = salt
     if _TRACEPARENT.fullmatch(parent := header(scope, b"traceparent")):
         relay["traceparent"] = parent
         if _TRACESTATE.fullmatch(state := header(scope, b"tracestate")):

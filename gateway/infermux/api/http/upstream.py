@@ -14,9 +14,10 @@ from infermux.api.http.body import BodyBudget, Disconnected, read_bytes
 from infermux.api.http.errors import error_reply, reply
 from infermux.api.http.exchange import note_headers
 from infermux.catalog.names import Route
-from infermux.core.errors import InfermuxError, ModelNotFound
+from infermux.core.errors import Cancelled, InfermuxError, ModelNotFound
+from infermux.core.interrupts import interruptible
 from infermux.core.record import Record
-from infermux.service.gateway import Gateway
+from infermux.service.gateway import LONGEST_NAME, Gateway
 
 PREFIX = "/upstream/"
 # A hub id has a slash, and an Ollama name may have two.
@@ -51,7 +52,7 @@ class Upstreams:
         except Disconnected:
             record.outcome = "cancelled"
         except InfermuxError as error:
-            record.outcome = error.code
+            record.failed(error)
             # Otherwise the connection is cut, which is how the client learns of it.
             if not begun:
                 headers, body = error_reply(error)
@@ -75,11 +76,11 @@ class Upstreams:
         body = b"" if is_socket else await read_bytes(scope, receive, config.limits)
         async with contextlib.AsyncExitStack() as stack:
             leasing = stack.enter_async_context(gateway.server_of(route.name, record))
-            address = await _unless_left(leasing, receive)
+            address = await _unless_left(leasing, receive, record)
             if is_socket:
                 await relay.websocket(address, record, receive, send, config.limits.body)
             else:
-                await _unless_left(relay.http(address, record, body, send), receive)
+                await _unless_left(relay.http(address, record, body, send), receive, record)
 
     def _split(self, path: str, record: Record) -> tuple[Route, str, str]:
         """The model with the longest name that fits, the path to its root, and the rest."""
@@ -89,24 +90,22 @@ class Upstreams:
             with contextlib.suppress(ModelNotFound):
                 catalog.names.find(name, wildcards=False)
                 break
+        record.asked = name[:LONGEST_NAME]
         route = catalog.route(name, record.caller)
         return route, PREFIX + written, "/" + "/".join(segments[count:])
 
 
-async def _unless_left(work: Coroutine[Any, Any, Any], receive: Receive) -> Any:
+async def _unless_left(work: Coroutine[Any, Any, Any], receive: Receive, record: Record) -> Any:
     async def watch() -> None:
         while not (await receive())["type"].endswith(".disconnect"):
             pass
-        scope.reschedule(0)
+        interrupt(Disconnected())
 
-    try:
-        async with asyncio.timeout(None) as scope:
-            watching = asyncio.create_task(watch())
-            try:
-                return await work
-            finally:
-                watching.cancel()
-    except TimeoutError:
-        if scope.expired():
-            raise Disconnected from None
-        raise
+    async with interruptible() as interrupt:
+        watching = asyncio.create_task(watch())
+        record.cancel = lambda: interrupt(Cancelled.by_admin())
+        try:
+            return await work
+        finally:
+            record.cancel = None
+            watching.cancel()

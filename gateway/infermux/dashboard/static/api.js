@@ -15,17 +15,22 @@ export class Refusal extends Error {
   }
 }
 
+export class Unreachable extends Error {}
+
+// Browsers report a broken connection as a TypeError, each in words of its own.
+function lost(error) {
+  if (error instanceof TypeError || error.name === "TimeoutError") {
+    throw new Unreachable("The connection to the gateway was lost. Try again once the page has reconnected.");
+  }
+  throw error;
+}
+
 // A GET, or a POST if there is a body. An error status is thrown, with the gateway's message.
 export async function call(path, { body, signal, secret = key.get() } = {}) {
   const headers = secret ? { authorization: `Bearer ${secret}` } : {};
   if (body) headers["content-type"] = "application/json";
-  const response = await fetch(path, {
-    method: body ? "POST" : "GET",
-    body: body && JSON.stringify(body),
-    cache: "no-store",
-    headers,
-    signal,
-  });
+  const sent = { method: body ? "POST" : "GET", body: body && JSON.stringify(body), cache: "no-store" };
+  const response = await fetch(path, { ...sent, headers, signal }).catch(lost);
   if (response.ok) return response;
   const reply = await response.json().catch(() => null);
   throw new Refusal(response.status, reply?.error?.message ?? `HTTP ${response.status}`);
@@ -35,7 +40,7 @@ export async function call(path, { body, signal, secret = key.get() } = {}) {
 export async function* chunks(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
-  for (let read; !(read = await reader.read()).done; ) {
+  for (let read; !(read = await reader.read().catch(lost)).done; ) {
     const lines = (rest + read.value).split("\n");
     rest = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data: "))) {

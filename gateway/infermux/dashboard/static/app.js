@@ -1,14 +1,15 @@
 // The frame: signing in, moving between pages, and saying when the gateway cannot be reached.
 
-import { call, key } from "./api.js";
+import { Unreachable, call, key } from "./api.js";
 import { byId, h, patch, pill, prose } from "./dom.js";
+import * as connect from "./connect.js";
 import * as logs from "./logs.js";
 import * as overview from "./overview.js";
 import * as playground from "./playground.js";
 import * as requests from "./requests.js";
 import { data, failures, onChange, watch } from "./store.js";
 
-const VIEWS = new Map(Object.entries({ overview, requests, playground, logs }));
+const VIEWS = new Map(Object.entries({ overview, requests, playground, connect, logs }));
 const THEME = "infermux-theme";
 let access = "unknown";
 
@@ -31,7 +32,7 @@ function draw() {
     document.querySelector(`nav [href="#${name}"]`).ariaCurrent = name === current() ? "page" : null;
   }
   const offline = failures.has("ps");
-  patch(byId("connection"), offline ? pill("Offline", "bad") : granted && pill("Live", "good"));
+  patch(byId("connection"), offline ? pill("Reconnecting", "warn") : granted && pill("Live", "good"));
   patch(byId("notices"), access !== "refused" && notices().map(notice));
   if (granted) VIEWS.get(current()).draw();
 }
@@ -39,10 +40,11 @@ function draw() {
 const notice = (text) => h("p.notice", { role: "alert" }, prose(text));
 
 function notices() {
-  if (failures.has("ps")) return ["The gateway is not answering. This is what it last reported."];
-  const { config_error: config } = data.models ?? {};
+  if (failures.has("ps")) return ["The gateway is not answering, so the page is reconnecting. This is what it last reported."];
+  const config = data.ps?.config_error;
+  const refused = [...failures].filter(([, error]) => !(error instanceof Unreachable));
   return [
-    ...[...failures].map(([name, error]) => `/admin/${name} failed: ${error.message}`),
+    ...refused.map(([name, error]) => `/admin/${name} failed: ${error.message}`),
     ...(config ? [`The last edit of the config was not taken. ${config}`] : []),
   ];
 }
@@ -95,6 +97,16 @@ function applyTheme() {
   document.documentElement.style.colorScheme = localStorage.getItem(THEME) ?? "";
 }
 
+// A button often has another job after its first click: Send becomes Stop, and Load becomes Cancel.
+addEventListener(
+  "click",
+  (event) => {
+    if (event.detail < 2 || !event.target.closest("button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  },
+  { capture: true },
+);
 addEventListener("hashchange", follow);
 document.addEventListener("visibilitychange", follow);
 applyTheme();

@@ -26,8 +26,8 @@ export class Conversation {
 
   async send(text, media, { system, ...settings }) {
     const reply = { model: settings.model, text: "", reasoning: "", began: performance.now() };
-    // A turn that got no answer is left out, or one bad attachment would fail every later turn.
-    const turns = [...this.turns.filter((turn) => turn.reply.text), { text, media, reply }];
+    // A turn that was refused is left out, or one bad attachment would fail every later turn.
+    const turns = [...this.turns.filter((turn) => turn.reply.text || !turn.reply.error), { text, media, reply }];
     this.turns.push(turns.at(-1));
     const { signal } = (this.#running = new AbortController());
     this.changed();
@@ -56,7 +56,7 @@ async function asMessages({ text, media, reply }) {
   const parts = await Promise.all(media.map((item) => item.asPart()));
   if (text) parts.push({ type: "text", text });
   const answer = { role: "assistant", content: reply.text, reasoning_content: reply.reasoning || undefined };
-  return [{ role: "user", content: media.length ? parts : text }, ...(reply.text ? [answer] : [])];
+  return [{ role: "user", content: media.length ? parts : text }, ...(reply.ended ? [answer] : [])];
 }
 
 function take(reply, { choices: [choice], usage }) {

@@ -2,6 +2,7 @@
 
 const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
+const DAY = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric" });
 export const NONE = "–";
 
 export const compact = (value) => COMPACT.format(value < 10 ? Math.round(value * 10) / 10 : value);
@@ -9,6 +10,7 @@ export const count = (value) => value.toLocaleString("en");
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const percent = (share) => `${Math.round(share * 100)}%`;
 export const clock = (time) => CLOCK.format(time * 1000);
+export const moment = (time) => `${DAY.format(time * 1000)} ${clock(time)}`;
 export const dotted = (...parts) => parts.filter(Boolean).join(" · ");
 export const sum = (items, read) => items.reduce((total, item) => total + (read(item) ?? 0), 0);
 

@@ -1,6 +1,7 @@
 // The page of logs: the gateway's, and those of the engines that have a process.
 
 import { byId, empty, h, patch, patchFollowing, pill, prose } from "./dom.js";
+import { moment } from "./format.js";
 import { data } from "./store.js";
 
 export const needs = ["logs", "engines"];
@@ -15,7 +16,7 @@ export function draw() {
 }
 
 function drawLines() {
-  const sources = new Map([[GATEWAY, { label: GATEWAY, lines: shown.gateway }]]);
+  const sources = new Map([[GATEWAY, { label: GATEWAY, lines: shown.events.map(([time, text]) => `${moment(time)} ${text}`) }]]);
   for (const { model, variant, engine, running, lines } of shown.engines) {
     // Replicas, and a process that has ended, share their variant's entry. The newest comes first.
     const name = `${model}/${variant}`;

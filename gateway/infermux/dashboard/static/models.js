@@ -1,6 +1,6 @@
-// Every variant, with its state and its load or unload button.
+// Every variant, with its state and its buttons.
 
-import { call } from "./api.js";
+import { Unreachable, call } from "./api.js";
 import { byId, empty, h, patch, pill, prose, swatch } from "./dom.js";
 import { NONE, bytes, count, dotted, duration, percent } from "./format.js";
 import { colourOf, data, refresh } from "./store.js";
@@ -17,12 +17,17 @@ const STATES = {
   dozing: ["Asleep", "plain"],
   asleep: ["Asleep", "plain"],
 };
-const HEADINGS = ["Model", "Variant", "State", "Where", "Memory", "Context", ""];
+const CANCELLED = 499;
+const HEADINGS = ["Model", "Variant", "State", "Where", "Memory", "Context", "", ""];
 // By variant: the action that is under way, and why the last one failed.
 const pending = new Map();
 const errors = new Map();
+// The model whose removal is yet to be confirmed.
+let doomed = null;
 
 export function drawModels() {
+  // An error may have been put right by an edit of the config, or by a restart.
+  for (const [id, { edition }] of errors) if (edition !== data.ps.edition) errors.delete(id);
   const rows = data.models.models.flatMap((model) => model.variants.map((v) => row(model, v)));
   const head = h("div.row.variant.head", { "aria-hidden": "true" }, HEADINGS.map((text) => h("span", text)));
   patch(byId("models"), rows.length ? [head, rows] : empty("The config has no models yet."));
@@ -59,7 +64,9 @@ function row(model, variant) {
     ),
     h("span.amount", reserved ? bytes(reserved) : estimate || NONE),
     h("span.amount", context ? count(context) : NONE),
-    button(id, { model: model.name, variant: variant.name }, instance ? "unload" : "load", variant),
+    button(id, { model: model.name, variant: variant.name }, instance, variant),
+    h("span.remove", !later && removeButton(model.name)),
+    doomed === model.name && !later && confirmation(id, model.name),
     instance?.split && h("p.split", split(instance)),
     problem && h("p.problem", prose(problem)),
   );
@@ -92,13 +99,36 @@ function activity(instances) {
   );
 }
 
-function button(id, target, wanted, variant) {
-  const action = pending.get(id) ?? wanted;
-  const waiting = pending.has(id) || variant.state === "loading";
-  const label = action === "load" ? "Load" : "Unload";
+function button(id, target, instance, variant) {
+  const loading = variant.state === "loading" && (pending.get(id) ?? "load") === "load";
+  const action = loading ? "cancel" : (pending.get(id) ?? (instance ? "unload" : "load"));
+  const waiting = pending.has(id) && !loading;
+  const label = action[0].toUpperCase() + action.slice(1);
   // A button that was really disabled would lose the keyboard's focus.
   const onclick = waiting ? null : () => act(id, action, target);
   return h("button", { "aria-label": `${label} ${id}`, "aria-disabled": waiting && "true", onclick }, label);
+}
+
+function ask(name) {
+  doomed = name;
+  drawModels();
+}
+
+function removeButton(name) {
+  return h("button.quiet", { "aria-label": `Remove ${name}`, title: "Remove", onclick: () => ask(name) }, "×");
+}
+
+function confirmation(id, model) {
+  function remove() {
+    doomed = null;
+    act(id, "remove", { model });
+  }
+  return h(
+    "div.confirm.controls",
+    h("span", "Take it out of the config? Its files stay on disk."),
+    h("button", { onclick: remove }, "Yes, remove"),
+    h("button.quiet", { onclick: () => ask(null) }, "Keep"),
+  );
 }
 
 async function act(id, action, body) {
@@ -110,8 +140,9 @@ async function act(id, action, body) {
   try {
     await call(`/admin/${action}`, { body });
   } catch (error) {
-    errors.set(id, { action, message: error.message });
+    const expected = error instanceof Unreachable || error.status === CANCELLED;
+    if (!expected) errors.set(id, { action, message: error.message, edition: data.ps.edition });
   }
-  pending.delete(id);
+  if (pending.get(id) === action) pending.delete(id);
   refresh();
 }

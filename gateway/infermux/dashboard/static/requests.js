@@ -1,16 +1,19 @@
 // The page of recent requests.
 
 import { byId, patch } from "./dom.js";
-import { failed, requestRows, rerouted } from "./request-rows.js";
+import { failed, requestRows } from "./request-rows.js";
+import { runningRows } from "./running.js";
 import { data } from "./store.js";
 
-export const needs = ["requests", "models"];
+export const needs = ["requests", "running", "models"];
 
-const KINDS = { all: () => true, failed, rerouted, missed: (request) => request.cache_miss };
-const SEARCHED = ["id", "api", "key", "model", "variant", "engine", "device", "outcome"];
+const KINDS = { all: () => true, failed, rerouted: (request) => request.rerouted, missed: (request) => request.cache_miss };
+const SEARCHED = ["id", "api", "key", "asked", "model", "variant", "engine", "device", "outcome", "message"];
 let shown;
 
 export function draw() {
+  byId("running").hidden = !data.running?.length;
+  if (data.running) patch(byId("running"), runningRows());
   if (!byId("request-pause").checked) shown = data.requests;
   if (!shown) return;
   const words = byId("request-filter").value.toLowerCase().split(/\s+/);

@@ -4,7 +4,7 @@ import { call } from "./api.js";
 
 const TIMEOUT = 15_000;
 // Each report is polled by itself, so that a slow one holds up no other.
-const INTERVALS = { ps: 1000, requests: 2000, activity: 2000, devices: 2000, logs: 2000 };
+const INTERVALS = { ps: 1000, running: 1000, requests: 2000, activity: 2000, devices: 2000, logs: 2000 };
 const RARELY = 10_000;
 
 // The reports, by their name under /admin.
@@ -43,8 +43,10 @@ async function poll(name) {
     const signal = AbortSignal.any([turn.signal, AbortSignal.timeout(TIMEOUT)]);
     const report = await (await call(`/admin/${name}`, { signal })).json();
     const moved = name === "ps" && data.ps && placements(report) !== placements(data.ps);
+    const back = name === "ps" && failures.has(name);
     data[name] = report;
     failures.delete(name);
+    if (back) for (const other of [...polls.keys()]) if (other !== name) poll(other);
     if (moved) for (const stale of ["models", "devices"]) if (polls.has(stale)) poll(stale);
   } catch (error) {
     if (turn.signal.aborted) return;
@@ -54,7 +56,7 @@ async function poll(name) {
   changed();
 }
 
-const placements = (ps) => JSON.stringify(ps.instances.map((i) => [i.model, i.variant, i.state]));
+const placements = (ps) => JSON.stringify([ps.edition, ps.instances.map((i) => [i.model, i.variant, i.state])]);
 
 // Listing the models inspects any that are broken, so it is done often only during a load.
 function interval(name) {

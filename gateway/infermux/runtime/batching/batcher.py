@@ -48,6 +48,7 @@ class Batcher:
         self._turns = Turns()
         # After the cache has overflowed, nothing new starts until a reply has ended.
         self._crowded = False
+        self.steps = 0
 
     def submit(self, job: Job) -> None:
         matcher = None if job.schema is None else self._decoder.matcher(job.schema)
@@ -56,9 +57,11 @@ class Batcher:
             pieces |= self._decoder.pieces(media)
         if job.tokens[-1] < 0:
             raise InvalidRequest("The prompt ends with media.", "Add some text after it.")
-        if job.adapter and job.tokens[0] < 0:
-            raise InvalidRequest("The prompt begins with media.", "Add some text before it.")
-        tokens = tagged(job.tokens, job.adapter and self._decoder.adapter_stamp(job.adapter))
+        stamp = job.adapter and self._decoder.adapter_stamp(job.adapter)
+        tokens = tagged(job.tokens, stamp, job.cache_salt)
+        if job.tokens[0] < 0 < tokens[0]:
+            tokens[0] *= -1
+            pieces[tokens[0]] = pieces[job.tokens[0]]
         drafter = None
         if self._speculates:
             model = None if pieces or job.adapter else self._draft
@@ -84,6 +87,7 @@ class Batcher:
             self._admit()
             if busy := self._slots.busy():
                 self._serve(busy)
+                self.steps += 1
         # Not after a failure, which may have left the cache in any state.
         self._slots.put_away()
 

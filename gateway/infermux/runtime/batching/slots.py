@@ -21,7 +21,7 @@ _WORTH_RESTORING = 48
 class Task:
     job: Job
     sampler: Sampler
-    # The prompt, `tagged` with its adapter, then the reply so far.
+    # The prompt, `tagged` with its adapter and salt, then the reply so far.
     tokens: list[int]
     # What each negative token stands for.
     pieces: dict[int, Piece]

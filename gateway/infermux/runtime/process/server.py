@@ -15,7 +15,7 @@ from msgspec import Struct
 from infermux.core.builds import installation
 from infermux.core.engine import Engine, Hosting, Model, Placement, Variant
 from infermux.core.errors import InfermuxError, InvalidModel, did_you_mean, quote
-from infermux.core.events import Event
+from infermux.core.events import Event, Started
 from infermux.core.operations import (
     Detokenize,
     Embed,
@@ -130,6 +130,8 @@ class ServerModel(Upstream):
         self.variant.check_adapter(request)
         async with self.process.working(), contextlib.aclosing(super().generate(request)) as events:
             async for event in events:
+                if not isinstance(event, Started):
+                    self.process.progressed()
                 yield event
 
     def heard(self) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import math
 import os
 import re
 import secrets
@@ -36,6 +37,9 @@ from infermux.system.sockets import private_folder
 T = TypeVar("T")
 _LOG_LINES, _LINE_BYTES = 500, 2000
 _POLL_SECONDS = 0.05
+_BUSY_SHARE, _PATIENCE_IF_BUSY = 0.05, 8
+# As llama-server logs a prefill, which shows even from inside a container.
+_PROGRESS = re.compile(rb"\bprogress = [\d.]+")
 _MARK = "INFERMUX_PROCESS"
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _SECRET = re.compile(r"(^|[-_])(key|token|secret|password)$", re.IGNORECASE)
@@ -101,6 +105,7 @@ class Process:
         self._gone = asyncio.create_task(self._wait())
         self._waiting = 0
         self._silent = 0.0
+        self._last_progress = b""
 
     async def until_ready(self, ready: Callable[[], Awaitable[bool]], seconds: float) -> None:
         """Poll `ready`, or raise an error with the end of the log."""
@@ -169,15 +174,30 @@ class Process:
         """Wait for the process to end, and end it if it leaves its requests unanswered.
 
         The silence adds up over requests, because clients give up on one and send it again.
+        While it computes, silence counts for less: it may be slow, or it may be spinning.
         """
+        before = math.inf
         while not self.ended.done():
             began = time.monotonic()
             await asyncio.wait([self.ended], timeout=min(max(hang_timeout / 4, 0.01), 5))
-            self._silent += (time.monotonic() - began) * bool(self._waiting)
+            if not self._waiting:
+                before = math.inf
+                continue
+            seconds, used = time.monotonic() - began, await asyncio.to_thread(self._cpu_seconds)
+            computing, before = used - before > _BUSY_SHARE * seconds, used
+            self._silent += seconds / (_PATIENCE_IF_BUSY if computing else 1)
             if self._silent > hang_timeout and not self.ended.done():
                 self.ended.set_result(f"it gave no output for {hang_timeout:g} s")
                 self.stop(at_once=True)
         return f"{self.ended.result()}. {self.tail()}"
+
+    def _cpu_seconds(self) -> float:
+        total = 0.0
+        with contextlib.suppress(psutil.Error, OSError):
+            for process in psutil.Process(self._keeper.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    total += sum(process.cpu_times()[:4])
+        return total
 
     def stop(self, *, at_once: bool = False) -> None:
         assert self._keeper.stdin
@@ -219,6 +239,9 @@ class Process:
     def _keep(self, line: bytes) -> None:
         for secret in self._hidden:
             line = line.replace(secret, b"[key]")
+        if (found := _PROGRESS.search(line[:_LINE_BYTES])) and found[0] != self._last_progress:
+            self._last_progress = found[0]
+            self.progressed()
         if (text := line[:_LINE_BYTES]).strip():
             self.log.append(_ESCAPES.sub("", text.decode(errors="replace")).strip())
 

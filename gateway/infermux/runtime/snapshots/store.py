@@ -74,6 +74,8 @@ class Snapshots:
         key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
         with self._lock:
             self._budget = budget
+            if budget.room:
+                budget.room.holders.add(self)
             for snapshot in () if budget.disk else self._all:
                 snapshot.path = None
             known = {snapshot.path for snapshot in self._all}
@@ -87,6 +89,18 @@ class Snapshots:
 
     # Its name in the first release.
     shelf = for_model
+
+    def held(self) -> int:
+        """The memory that they take, but for what is reserved."""
+        return sum(s.size for s in tuple(self._all) if s.state and s.key not in self._reserved)
+
+    def trim(self) -> None:
+        with self._lock:
+            self._trim_memory("", 0)
+
+    def _memory(self) -> int:
+        memory, room = self._budget.memory, self._budget.room
+        return min(memory, room.left_for(self)) if room else memory
 
     def release(self, key: str, reserved: int) -> None:
         with self._lock:
@@ -112,7 +126,7 @@ class Snapshots:
                 self.touch(twin)
                 return
             new = Snapshot(key, list(tokens), least, size, time.time())
-            if size <= self._reserved.get(key, self._budget.memory):
+            if size <= self._reserved.get(key, self._memory()):
                 self._drop_covered(new)
                 self._trim_memory(key, size)
                 state = anonymous_pages(size)
@@ -170,7 +184,7 @@ class Snapshots:
             most, shortest = self._reserved[key], _WORTH_A_FILE
             sharing = sorted(self.of(key), key=lambda s: (s.used - now) / len(s.tokens))
         else:
-            most = self._budget.memory
+            most = self._memory()
             sharing = [s for s in self._all if s.key not in self._reserved]
             sharing.sort(key=lambda snapshot: snapshot.used)
         held = [snapshot for snapshot in sharing if snapshot.state]

@@ -50,6 +50,6 @@ class PromptCounter:
                     variant.tool_syntaxes,
                     changed,
                 )
-            return len(prompter.prepare(request, window).tokens)
+            return prompter.count(request, 2**31 if request.exact_count else window)
 
         return await in_background(work)

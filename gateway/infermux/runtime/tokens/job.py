@@ -40,6 +40,7 @@ class Job:
         priority: Priority = "normal",
         ignore_eos: bool = False,
         strict: bool = True,
+        cache_salt: str = "",
     ) -> None:
         # Negative ones are those that the backend gave for an image or a sound.
         self.tokens = tokens
@@ -58,6 +59,8 @@ class Job:
         self.branch_points = branch_points
         self.adapter = adapter
         self.priority = priority
+        # It may use only what was cached under the same one.
+        self.cache_salt = cache_salt
         # `logit_bias` then already keeps every end token from being chosen.
         self.ignore_eos = ignore_eos
         # The engine sets this before its first token: prompt tokens that needed no prefill.

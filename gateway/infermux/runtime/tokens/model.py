@@ -97,8 +97,12 @@ class _TokenModel(Model):
         self._prompter = prompter
         self._context = context
         self._defaults = defaults
-        # Shows that it is at work while no event does, as during a tool call.
-        self.tokens_written = 0
+        self._tokens_written = 0
+
+    @property
+    def tokens_written(self) -> int:
+        """Shows that it is at work while no event does, as during a prefill or a tool call."""
+        return self._tokens_written + int(getattr(self._backend, "steps", 0))
 
     async def died(self) -> str:
         return await self._thread.died()
@@ -146,6 +150,7 @@ class _TokenModel(Model):
                 branch_points=branch_points,
                 adapter=request.adapter,
                 priority=request.priority,
+                cache_salt=request.cache_salt,
                 ignore_eos=bool(barred),
                 strict=any(one and one.strict for one in (request.response_format, *request.tools)),
             )
@@ -157,7 +162,7 @@ class _TokenModel(Model):
                     if item.id in request.stop_tokens:
                         item = "stop"
                         break
-                    self.tokens_written += 1
+                    self._tokens_written += 1
                     yield item
             if isinstance(item, Exception):
                 raise item

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import httpx
 import msgspec
+from msgspec import structs
 
 from infermux.core.engine import Model, ServerAddress
 from infermux.core.errors import (
@@ -41,7 +42,7 @@ from infermux.core.request import Request
 from infermux.media.speech import wav_as
 from infermux.runtime.encoders import check_own_ids
 from infermux.runtime.upstream import tasks, tokens
-from infermux.runtime.upstream.reply import ReplyReader, upstream_error
+from infermux.runtime.upstream.reply import ReplyReader, unless_a_page, upstream_error
 from infermux.runtime.upstream.request import request_body
 from infermux.runtime.upstream.sse import EventReader
 
@@ -56,8 +57,12 @@ class Upstream(Model):
     within a reply. A subclass may override `adapt` and `error` for its server's quirks.
     """
 
-    # Whether it reranks with a classifier's raw output. Otherwise that is told from the range.
+    # Whether it reranks with a classifier's raw output. Otherwise the first use shows that.
     scores_are_logits = False
+    # Whether the server puts the model's prompt before an embedder's input, given its name.
+    adds_prompts = False
+    # Whether it keeps its prefix cache apart by vLLM's `cache_salt`.
+    takes_cache_salt = False
     # Second names under which fields are sent. A server of unknown kind gets both usual spellings.
     field_aliases: Mapping[str, str] = MappingProxyType({"repetition_penalty": "repeat_penalty"})
     leaves_markup = True
@@ -79,6 +84,7 @@ class Upstream(Model):
         self.context: int | None = None
         # The tokens that its tokenizer puts around an input, once it has said.
         self._markers: list[int] | None = None
+        self._scale_known = False
         self.base_url = base_url.rstrip("/")
         self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
         url = httpx.URL(base_url)
@@ -116,7 +122,8 @@ class Upstream(Model):
         """The JSON at `path`, which starts at the base URL."""
         try:
             async with asyncio.timeout(LOOKUP_TIMEOUT):
-                return msgspec.json.decode(await self.call("GET", self.base_url + path))
+                body = await self.call("GET", self.base_url + path)
+                return msgspec.json.decode(unless_a_page(body))
         except (TimeoutError, ValueError, RecursionError):
             raise EngineFailed(
                 f"{self.base_url}{path} gave no JSON within {LOOKUP_TIMEOUT:.0f} s.",
@@ -151,6 +158,8 @@ class Upstream(Model):
         # Left out, the cap of a plain completion would be the server's default of 16.
         if request.max_tokens or request.prompt is not None:
             body["max_tokens"] = min(request.max_tokens or 2**31, self.context or 2**20)
+        if self.takes_cache_salt and request.cache_salt:
+            body["cache_salt"] = f"{request.cache_salt}{body.get('cache_salt') or ''}"
         started = False
         while True:
             try:
@@ -169,8 +178,9 @@ class Upstream(Model):
         if given := [item for item in task.inputs if not isinstance(item, str)]:
             await self._check_ids(given, task)
         vectors, count = [], 0
+        named = tasks.prompt_fields(task) if self.adds_prompts else {}
         for inputs in tasks.batches(task.inputs):
-            reply = await self._post("/embeddings", {"input": inputs}, task.relay)
+            reply = await self._post("/embeddings", {"input": inputs} | named, task.relay)
             part = tasks.read_embeddings(reply, len(inputs))
             vectors += part.vectors
             count += part.tokens
@@ -188,6 +198,18 @@ class Upstream(Model):
             check_own_ids(ids, self._markers)
 
     async def rerank(self, task: Rerank) -> Scores:
+        found = await self._raw_scores(task)
+        if not (self.scores_are_logits or self._scale_known or tasks.are_logits(found)):
+            # Logits may all lie between 0 and 1, but those of a plain match and miss do not.
+            sample = structs.replace(tasks.MATCH_AND_MISS, relay=task.relay)
+            self.scores_are_logits |= tasks.are_logits(await self._raw_scores(sample))
+            self._scale_known = True
+        self.scores_are_logits |= tasks.are_logits(found)
+        if self.scores_are_logits:
+            return Scores(list(map(tasks.sigmoid, found.scores)), found.tokens)
+        return found
+
+    async def _raw_scores(self, task: Rerank) -> Scores:
         scores, count = [], 0
         for documents in tasks.batches(task.documents):
             fields = {"query": task.query, "documents": documents, "top_n": len(documents)}
@@ -195,8 +217,7 @@ class Upstream(Model):
             part = tasks.read_scores(reply, len(documents))
             scores += part.scores
             count += part.tokens
-        logits = self.scores_are_logits or not all(0 <= score <= 1 for score in scores)
-        return Scores([tasks.sigmoid(s) for s in scores] if logits else scores, count)
+        return Scores(scores, count)
 
     async def transcribe(self, task: Transcribe) -> Transcript:
         path = "/audio/translations" if isinstance(task, Translate) else "/audio/transcriptions"
@@ -208,7 +229,7 @@ class Upstream(Model):
             files={"file": ("audio.wav", task.audio.data, task.audio.mime)},
         )
         async with self._send(request) as response:
-            return tasks.read_transcript(await _read(response), task)
+            return tasks.read_transcript(unless_a_page(await _read(response)), task)
 
     async def translate(self, task: Translate) -> Transcript:
         return await self.transcribe(task)
@@ -224,7 +245,7 @@ class Upstream(Model):
                 start += more
             if not start:
                 raise EngineFailed("The server sent no sound.", "Check its log.")
-            if start.startswith(b"RIFF") and task.format != "wav":
+            if unless_a_page(start).startswith(b"RIFF") and task.format != "wav":
                 # Some servers have only the one format.
                 yield await asyncio.to_thread(wav_as, start + await _read(response), task.format)
                 return
@@ -273,7 +294,7 @@ class Upstream(Model):
     async def _post(self, path: str, fields: dict[str, Any], relay: Mapping[str, str]) -> bytes:
         request = self._json_request(path, {"model": self.model} | fields, relay)
         async with self._send(request) as response:
-            return await _read(response)
+            return unless_a_page(await _read(response))
 
     def _json_request(
         self, path: str, fields: dict[str, Any], relay: Mapping[str, str]
@@ -290,10 +311,13 @@ class Upstream(Model):
         reader, reply, started = EventReader(), ReplyReader(request, self.error), False
         async with self._send(self._json_request(path, fields, request.relay)) as response:
             read, chunk, last = self._transport.next_bytes(response), b"more", b""
-            while chunk:
+            opening, done = b"", False
+            while chunk and not done:
                 chunk = await read()
+                opening = opening or unless_a_page(chunk)
                 for data in reader.feed(chunk) if chunk else reader.finish():
                     if data in (b"[DONE]", b""):
+                        done |= bool(data)
                         continue
                     # A server may answer 200 and then refuse the prompt in its first chunk.
                     events = reply.feed(last := data)
@@ -304,6 +328,7 @@ class Upstream(Model):
                         self.heard()
                     for event in events:
                         yield event
+            await self._transport.finish(response)
         for event in reply.finish(self.stats(last)):
             yield event
 

@@ -1,5 +1,6 @@
 """An OpenAI-style server's chunks and errors, read as events and our own errors."""
 
+import codecs
 import re
 from collections.abc import Callable
 from typing import Any
@@ -273,6 +274,17 @@ def upstream_error(status: int, body: bytes) -> InfermuxError:
     if 400 <= status < 500 and status not in (408, 409):
         return InvalidRequest(cause)
     return EngineFailed(cause, "Check its log, and retry.")
+
+
+def unless_a_page(start: bytes) -> bytes:
+    """The start of a reply with the status 200, without any byte order mark."""
+    start = start.removeprefix(codecs.BOM_UTF8)
+    if start[:200].lstrip().startswith(b"<"):
+        raise EngineFailed(
+            "The model's server answered with an HTML page, and not as an API.",
+            "Check that `source` is its OpenAI base URL, with no sign-in page in front of it.",
+        )
+    return start
 
 
 def error_message(body: bytes) -> str:

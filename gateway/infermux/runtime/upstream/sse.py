@@ -1,5 +1,7 @@
 """Reading server-sent events."""
 
+import codecs
+
 from infermux.core.errors import EngineFailed
 
 MAX_EVENT_BYTES = 64 * 2**20
@@ -13,6 +15,7 @@ class EventReader:
         self._data: list[bytes] = []
         self._size = 0
         self._after_cr = False
+        self._begun = False
 
     def feed(self, chunk: bytes) -> list[bytes]:
         if not chunk:
@@ -26,6 +29,8 @@ class EventReader:
         if lines and self._line:
             lines[0] = b"".join([*self._line, lines[0]])
             self._line.clear()
+        if lines and not self._begun:
+            self._begun, lines[0] = True, lines[0].removeprefix(codecs.BOM_UTF8)
         if rest:
             self._line.append(rest)
         self._size += len(chunk)

@@ -10,8 +10,10 @@ from msgspec import Struct
 
 from infermux.core.errors import EngineFailed, InvalidRequest
 from infermux.core.operations import (
+    Embed,
     Embeddings,
     GenerateImage,
+    Rerank,
     Scores,
     Segment,
     Speak,
@@ -23,6 +25,10 @@ T = TypeVar("T")
 Input = TypeVar("Input", bound=str | tuple[int, ...])
 # Below the smallest limits that servers are known to have: 100 documents, and a body of 2 MB.
 _MOST_INPUTS, _MOST_CHARACTERS = 64, 250_000
+MATCH_AND_MISS = Rerank(
+    query="What is the capital of France?",
+    documents=("Paris is the capital of France.", "Whisk two eggs with a pinch of salt."),
+)
 
 
 class _Usage(Struct):
@@ -96,8 +102,16 @@ def read_scores(body: bytes, count: int) -> Scores:
     return Scores(_in_order(pairs, count), reply.tokens)
 
 
+def are_logits(found: Scores) -> bool:
+    return not all(0 <= score <= 1 for score in found.scores)
+
+
 def sigmoid(logit: float) -> float:
     return 1 / (1 + math.exp(-max(logit, -700)))
+
+
+def prompt_fields(task: Embed) -> dict[str, Any]:
+    return _given({"prompt_name": task.prompt_name, "input_type": task.input_type})
 
 
 def audio_fields(task: Transcribe) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 llama.cpp's own script drops the pooler that a reranker's head stands on.
 """
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,8 +14,9 @@ from safetensors import SafetensorError, safe_open
 from infermux.core.errors import InvalidModel
 from infermux.weights.convert.to_gguf import WEIGHT_TYPES, tensor_type
 from infermux.weights.disk import require_space
-from infermux.weights.formats.embedding import read_modules
+from infermux.weights.formats.embedding import prompts, read_modules
 from infermux.weights.formats.folder import has_own_graph, operation_in, pooling_in
+from infermux.weights.formats.gguf import PROMPTS_KEY
 from infermux.weights.formats.side_files import read_json
 
 _HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
@@ -22,15 +24,17 @@ _MARKERS = {"bos": "[CLS]", "eos": "[SEP]", "sep": "[SEP]", "unk": "[UNK]", "pad
 
 
 def takes(folder: Path, weight_type: str) -> bool:
-    """llama.cpp's WordPiece is always in lower case, and it has no dense layers after pooling."""
+    """llama.cpp's WordPiece is always in lower case, and it pools in only three plain ways."""
     if read_json(folder / "config.json").get("model_type") != "bert" or not has_own_graph(folder):
         return False
-    tokenizer = read_json(folder / "tokenizer.json")
+    tokenizer, modules = read_json(folder / "tokenizer.json"), read_modules(folder)
     return (
         weight_type in WEIGHT_TYPES
         and tokenizer["model"].get("type", "WordPiece") == "WordPiece"
         and bool((tokenizer.get("normalizer") or {}).get("lowercase"))
-        and not any(read_modules(folder).after)
+        and modules.pooling in ((), ("cls",), ("mean",), ("lasttoken",))
+        and modules.pools_prompt
+        and not any(modules.after)
     )
 
 
@@ -48,6 +52,8 @@ def convert(folder: Path, shards: Sequence[Path], weight_type: str, target: Path
         writer.add_causal_attention(False)
         writer.add_pooling_type(gguf.PoolingType["RANK" if ranks else pooling_in(folder).upper()])
         writer.add_token_type_count(config.get("type_vocab_size", 2))
+        if named := prompts(folder):
+            writer.add_string(PROMPTS_KEY, json.dumps(named))
         _add_vocabulary(writer, folder, config["vocab_size"])
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
         for shard in shards:

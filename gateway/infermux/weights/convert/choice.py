@@ -79,14 +79,20 @@ class ToIr:
 
 
 def conversion_for(
-    folder: Path, readable: Collection[str], tag: str | None, name: str
+    folder: Path, readable: Collection[str], tag: str | None, name: str, *, gguf_embeds: bool
 ) -> ToGguf | ToIr:
     config = read_json(folder / "config.json")
     # An embedder with a chat model's head has always been served from a GGUF.
     llama = config.get("architectures") in (["LlamaForCausalLM"], ["MistralForCausalLM"])
-    for_ir = operation_in(folder) != "generate" and not (llama and "gguf" in readable)
-    if for_ir and "openvino" in readable and tag in (None, "F32"):
-        return ToIr(folder, tag or "auto", name)
+    gguf_embeds = gguf_embeds and "gguf" in readable
+    if operation_in(folder) != "generate" and "openvino" in readable:
+        if tag in (None, "F32") and not (llama and gguf_embeds):
+            return ToIr(folder, tag or "auto", name)
+        if not gguf_embeds:
+            raise InvalidModel(
+                f"{name} has no build tagged {quote(tag or '')}, and only llama.cpp would run one.",
+                "Leave the tag out, make it F32, or install the llamacpp or llama-server engine.",
+            )
     if "gguf" not in readable:
         raise OtherFormat.of(
             f"{name} holds safetensors, which this engine does not read.",

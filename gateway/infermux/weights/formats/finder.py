@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import structs
 
 from infermux.core.engine import Weights
-from infermux.core.errors import InvalidModel
+from infermux.core.errors import InvalidModel, quote
 from infermux.core.installed import installed_plugins
 from infermux.weights.formats.base import WeightsFormat
 from infermux.weights.formats.gguf import VocabularyOnly
@@ -46,7 +46,14 @@ def folder_listing(folder: Path) -> Listing:
 class ModelFinder:
     """Looks for the `readable` formats, by default all. The rest only explain a failure. Blocks."""
 
-    def __init__(self, readable: Collection[str] | None = None, known: Formats = ()) -> None:
+    def __init__(
+        self,
+        readable: Collection[str] | None = None,
+        known: Formats = (),
+        *,
+        converts: bool = False,
+    ) -> None:
+        self._converts = converts
         self._known = {each.name: each for each in or_installed(known)}
         self._readable = [name for name in self._known if readable is None or name in readable]
 
@@ -59,11 +66,20 @@ class ModelFinder:
         """
         sizes = dict(names) if isinstance(names, Mapping) else {}
         hollow = self._vocabularies(sizes)
-        listing = Listing([n for n in names if n not in hollow], where, tag, hollow, sizes, folder)
+        whole = [name for name in names if name not in hollow]
+        listing = Listing(whole, where, tag, hollow, sizes, folder, self._converts)
         for name in self._readable:
             if selection := self._known[name].select(listing):
                 return selection
-        raise self._nothing_in(structs.replace(listing, tag=None))
+        untagged = structs.replace(listing, tag=None)
+        if tag and any(self._known[name].select(untagged) for name in self._readable):
+            builds = ", ".join(files_ending(names, ".onnx"))
+            raise InvalidModel(
+                f"{where} has no build tagged {quote(tag)}.",
+                "Leave the tag out"
+                + (f", or take it from one of these: {builds}." if builds else "."),
+            )
+        raise self._nothing_in(untagged)
 
     def local(self, path: Path) -> Weights:
         """The model in a file or folder. A file's content gives its format, whatever its name."""

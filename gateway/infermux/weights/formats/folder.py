@@ -20,7 +20,8 @@ from infermux.weights.sizes import config_cache, unpacked_cache
 # By the word for its encoder in a model's files.
 MODALITIES: dict[str, Modality] = {"vision": "image", "audio": "audio"}
 
-_ENCODERS = re.compile(r"bert|mpnet|electra")
+# The later GTE models are of the type "new".
+_ENCODERS = re.compile(r"bert|mpnet|electra|^new$")
 
 _POOLINGS: dict[str, Literal["mean", "cls", "last"]] = {
     "cls": "cls",
@@ -67,6 +68,11 @@ def has_own_graph(folder: Path) -> bool:
     )
 
 
+def is_exact(listing: Listing) -> bool:
+    """Whether its tag allows the export that keeps the weights as they were trained."""
+    return (listing.tag or "F32").upper() == "F32"
+
+
 def needs_shipped_graph(listing: Listing) -> bool:
     """Whether to use the export that an embedder or a reranker has beside its other files.
 
@@ -77,7 +83,8 @@ def needs_shipped_graph(listing: Listing) -> bool:
     spare = not any(name.endswith(".safetensors") for name in top_files(listing))
     if not (folder := listing.folder) or not (folder / "config.json").is_file():
         return spare
-    return operation_in(folder) in ("embed", "rerank") and (spare or not has_own_graph(folder))
+    wanted = spare or (listing.converts and not has_own_graph(folder))
+    return wanted and operation_in(folder) in ("embed", "rerank")
 
 
 def _from_folder(folder: Path) -> Metadata:

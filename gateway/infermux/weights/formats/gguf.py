@@ -26,6 +26,8 @@ SAMPLING_KEYS = {
     "min_p": "general.sampling.min_p",
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
+# Where our converter keeps an embedder's prompts, as JSON.
+PROMPTS_KEY = "infermux.prompts"
 _RANK_POOLING = 4
 
 
@@ -150,6 +152,7 @@ def _from_gguf(weights: Weights) -> Metadata:
         operation=operation,
         modalities=frozenset({"text", *encoders}),
         pooling="cls" if pooling == 2 else "last" if pooling == 3 else "mean",
+        prompts=msgspec.json.decode(header.get(PROMPTS_KEY) or "{}"),
         heads=max(heads) if isinstance(heads, list) else heads,
         architecture=header.architecture,
         context=header.get("{arch}.context_length") or None,

@@ -2,7 +2,13 @@
 
 from pathlib import PurePosixPath
 
-from infermux.weights.formats.folder import FolderFormat, needs_shipped_graph, side_files, top_files
+from infermux.weights.formats.folder import (
+    FolderFormat,
+    is_exact,
+    needs_shipped_graph,
+    side_files,
+    top_files,
+)
 from infermux.weights.formats.types import Listing, Selection
 
 
@@ -13,7 +19,7 @@ class Onnx(FolderFormat):
 
     def select(self, listing: Listing) -> Selection | None:
         """A tag chooses another of its builds, as "int8" does onnx/model_int8.onnx."""
-        wanted = f"model_{listing.tag}.onnx".lower() if listing.tag else "model.onnx"
+        wanted = "model.onnx" if is_exact(listing) else f"model_{listing.tag}.onnx".lower()
         for names in (listing.within("onnx"), top_files(listing)):
             for graph in (name for name in names if PurePosixPath(name).name.lower() == wanted):
                 if needs_shipped_graph(listing):

@@ -6,7 +6,13 @@ from xml.etree import ElementTree
 
 from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
-from infermux.weights.formats.folder import FolderFormat, needs_shipped_graph, side_files, top_files
+from infermux.weights.formats.folder import (
+    FolderFormat,
+    is_exact,
+    needs_shipped_graph,
+    side_files,
+    top_files,
+)
 from infermux.weights.formats.types import Listing, Selection
 
 # Where our converter puts an embedder's graph for CPUs.
@@ -25,11 +31,16 @@ class OpenVinoIr(FolderFormat):
 
     def select(self, listing: Listing) -> Selection | None:
         top = top_files(listing)
+        if not any(name in top for name in _MODELS):
+            if (
+                is_exact(listing)
+                and all(map(listing.has, _SHIPPED))
+                and needs_shipped_graph(listing)
+            ):
+                return Selection(self.name, _SHIPPED, side_files(listing))
+            return None
         if listing.tag:
             return None
-        if not any(name in top for name in _MODELS):
-            shipped = all(map(listing.has, _SHIPPED)) and needs_shipped_graph(listing)
-            return Selection(self.name, _SHIPPED, side_files(listing)) if shipped else None
         parts = tuple(name for name in top if re.fullmatch(r"openvino_\w+\.(xml|bin)", name))
         return Selection(self.name, parts, side_files(listing))
 

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import PurePath
+from types import MappingProxyType
 
 from infermux.core.errors import InvalidModel
 from infermux.weights.formats.folder import FolderFormat, side_files, top_files
@@ -10,6 +11,7 @@ from infermux.weights.formats.side_files import read_json
 from infermux.weights.formats.types import Listing, Selection
 
 _INDEX = "model.safetensors.index.json"
+_OTHER_PRECISION = re.compile(r"model\.(fp32|fp16|bf16)[-.]")
 
 
 class Safetensors(FolderFormat):
@@ -17,6 +19,9 @@ class Safetensors(FolderFormat):
     suffix = ".safetensors"
     title = "safetensors"
     rank = 30
+    lookalikes = MappingProxyType(
+        {"pytorch_model.bin": "is a pickle, which can run code when it is read, so it is not used."}
+    )
 
     def recognizes(self, start: bytes) -> bool:
         return start[8:9] == b"{"
@@ -48,5 +53,6 @@ def _indexed(listing: Listing) -> set[str]:
 def _by_name(top: list[str]) -> set[str]:
     # Some repositories hold the same weights twice, as consolidated.safetensors too.
     if shards := [name for name in top if re.fullmatch(r"model([-.].+)?\.safetensors", name)]:
+        shards = [name for name in shards if not _OTHER_PRECISION.match(name)] or shards
         return {*shards, *shard_names(shards[0])}
     return set(files_ending(top, ".safetensors")) if _INDEX in top else set()

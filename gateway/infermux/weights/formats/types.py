@@ -20,6 +20,8 @@ class Listing(Struct, frozen=True):
     # Their sizes, if those are known, and the folder that has some or all of them.
     sizes: dict[str, int] = {}
     folder: Path | None = None
+    # True if no engine would read safetensors as they are.
+    converts: bool = False
 
     def has(self, name: str) -> bool:
         """A local folder's `names` leave out what is in its subfolders."""

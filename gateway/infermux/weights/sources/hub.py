@@ -16,7 +16,7 @@ from infermux.weights.formats.types import Selection
 from infermux.weights.sources import blobs, previews
 from infermux.weights.sources.fetched import note_fetched
 from infermux.weights.sources.patience import patiently, status_of
-from infermux.weights.sources.progress import Progress
+from infermux.weights.sources.progress import Tracker
 from infermux.weights.sources.source import HubSource
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -60,7 +60,7 @@ def _select(source: HubSource, finder: ModelFinder, sizes: dict[str, int]) -> Se
 
 
 def download(
-    source: HubSource, finder: ModelFinder, vet: Vet, progress: Progress, judge: Judge | None = None
+    source: HubSource, finder: ModelFinder, vet: Vet, progress: Tracker, judge: Judge | None = None
 ) -> Weights:
     """Fetch the files that the model needs, and no others."""
     try:
@@ -101,7 +101,7 @@ def _previewed(
 
 
 def _download(
-    source: HubSource, finder: ModelFinder, vet: Vet, progress: Progress, judge: Judge | None
+    source: HubSource, finder: ModelFinder, vet: Vet, progress: Tracker, judge: Judge | None
 ) -> Weights:
     listing = functools.partial(hub.HfApi().list_repo_tree, revision=source.revision)
     tree = patiently(lambda: list(listing(source.repo, recursive=True)))
@@ -115,6 +115,7 @@ def _download(
     selection = _previewed(source, finder, sizes, blob_of, judge)
 
     def fetch(names: Sequence[str], *, quietly: bool) -> Path:
+        progress.check()
         have = _snapshot(source)
         missing = [name for name in names if not (have and (have / name).is_file())]
         large = {name: blob_of[name] for name in missing if name in blob_of}
@@ -159,7 +160,7 @@ def _download(
     return finder.checked(fetch(selection.large_files, quietly=False), selection, immutable=True)
 
 
-def _progress_bar(label: str, progress: Progress, *, shown: bool) -> type:
+def _progress_bar(label: str, progress: Tracker, *, shown: bool) -> type:
     """One bar, of bytes on disk, where the hub client would draw three."""
     from tqdm import tqdm
 
@@ -175,6 +176,7 @@ def _progress_bar(label: str, progress: Progress, *, shown: bool) -> type:
 
         def update(self, n: float | None = 1) -> bool | None:
             progress.done += int(n or 0) * self._counts
+            progress.check()
             return super().update(n)
 
         def set_description(self, *_: object, **__: object) -> None:

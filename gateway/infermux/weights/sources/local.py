@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from infermux.core.errors import InvalidModel
 from infermux.weights.formats.finder import ModelFinder, folder_listing, or_installed
+from infermux.weights.formats.types import Listing
 from infermux.weights.sources.source import HubSource, short_name
 
 _LM_STUDIO = ("~/.lmstudio/models", "~/.cache/lm-studio/models")
@@ -31,14 +32,23 @@ def models_on_disk(folders: Iterable[Path]) -> Iterator[Found]:
 
 def _in_folder(top: Path, origin: str) -> Iterator[Found]:
     formats = [each for each in or_installed(()) if not each.is_folder]
-    for parent, children, names in os.walk(top):
+    for parent, children, _ in os.walk(top):
         children[:] = sorted(name for name in children if not name.startswith("."))
-        if "config.json" in names and any(n.endswith((".safetensors", ".xml")) for n in names):
+        listing = folder_listing(Path(parent))
+        if _is_a_model(listing):
             children.clear()
             yield Found(short_name(Path(parent)), parent, origin)
-        listing = folder_listing(Path(parent))
         for name in sorted(name for each in formats for name in each.models_in(listing)):
             yield Found(short_name(Path(name)), str(Path(parent, name)), origin)
+
+
+def _is_a_model(listing: Listing) -> bool:
+    if listing.has("model_index.json"):
+        return True
+    graphs = (*listing.names, *listing.within("onnx"), *listing.within("openvino"))
+    return listing.has("config.json") and any(
+        name.endswith((".safetensors", ".xml", "model.onnx")) for name in graphs
+    )
 
 
 def _in_hub_cache() -> Iterator[Found]:
@@ -49,6 +59,7 @@ def _in_hub_cache() -> Iterator[Found]:
         whole = None
         with contextlib.suppress(InvalidModel):
             whole = hub.cached_weights(HubSource(repo), ModelFinder())
+            whole = whole or hub.cached_weights(HubSource(repo), ModelFinder(converts=True))
         for one in found:
             name = repo.partition("/")[2] if Path(one.source) == folder else one.name
             # An id outlives a snapshot's path, but is only safe if it would fetch nothing more.

@@ -1,6 +1,7 @@
 """How each coding agent is pointed at a gateway, without touching the user's own config."""
 
 import json
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from msgspec import Struct
 KEY_VARIABLE = "INFERMUX_API_KEY"
 # A long prompt on a slow machine, after a cold load.
 PATIENCE_SECONDS = 3600
+# For a server that doesn't give its window.
+USUAL_CONTEXT = 32_768
 
 
 class Target(Struct, frozen=True):
@@ -19,6 +22,7 @@ class Target(Struct, frozen=True):
     sees: bool
     # A folder for this agent that outlives the run, since some keep their history by their config.
     folder: Path
+    workspace: Path = Path()
 
     @property
     def output(self) -> int:
@@ -39,6 +43,18 @@ class Setup(Struct, frozen=True, kw_only=True):
     key_variables: tuple[str, ...] = (KEY_VARIABLE,)
     # The user's own variables that would send the agent elsewhere.
     unset: tuple[str, ...] = ()
+
+    def script(self, command: list[str]) -> str:
+        """For a shell. It names the key's variable, and doesn't show the key."""
+        lines = []
+        for path, text in self.files.items():
+            lines.append(f"mkdir -p {shlex.quote(str(path.parent))}")
+            lines.append(f"cat > {shlex.quote(str(path))} <<'END'\n{text}END")
+        if self.unset:
+            lines.append(f"unset {' '.join(self.unset)}")
+        lines += [f"export {name}={shlex.quote(value)}" for name, value in self.env.items()]
+        lines += [f'export {name}="${{{KEY_VARIABLE}:-none}}"' for name in self.key_variables]
+        return "\n".join([*lines, shlex.join(command)]).strip()
 
 
 class Agent(NamedTuple):
@@ -128,7 +144,7 @@ def _openclaw(target: Target) -> Setup:
     defaults = {
         "model": {"primary": f"infermux/{target.model}"},
         "timeoutSeconds": PATIENCE_SECONDS,
-        "workspace": str(Path.cwd()),
+        "workspace": str(target.workspace),
         "skipBootstrap": True,
     }
     config = {
@@ -182,3 +198,28 @@ AGENTS = {
     "opencode": Agent("npm install -g opencode-ai", 24_000, _opencode),
     "pi": Agent("npm install -g @earendil-works/pi-coding-agent", 16_000, _pi),
 }
+
+
+def client_scripts(url: str, model: str, context: int | None, *, sees: bool) -> dict[str, str]:
+    """For each agent and client, what to run on any machine to point it at a gateway."""
+    scripts = {}
+    for name, agent in AGENTS.items():
+        setup = agent.setup(
+            Target(url, model, context or USUAL_CONTEXT, sees, Path(".infermux", name))
+        )
+        scripts[name] = setup.script([name, *setup.args])
+    for name, prefix, base in (
+        ("OpenAI SDK", "OPENAI", f"{url}/v1"),
+        ("Anthropic SDK", "ANTHROPIC", url),
+    ):
+        setup = Setup(env={f"{prefix}_BASE_URL": base}, key_variables=(f"{prefix}_API_KEY",))
+        scripts[name] = setup.script([])
+    scripts["ollama"] = Setup(env={"OLLAMA_HOST": url}, key_variables=()).script(
+        ["ollama", "run", model]
+    )
+    body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello."}]})
+    scripts["curl"] = (
+        f"curl {shlex.quote(f'{url}/v1/chat/completions')} --json {shlex.quote(body)}"
+        f' -H "Authorization: Bearer ${{{KEY_VARIABLE}:-none}}"'
+    )
+    return scripts

@@ -1,0 +1,26 @@
+"""Ending a wait from another task, with an error that says why."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+
+Interrupt = Callable[[Exception], None]
+
+
+@contextlib.asynccontextmanager
+async def interruptible() -> AsyncIterator[Interrupt]:
+    """Gives a function that has the block raise an error. It must not be called afterwards."""
+    errors: list[Exception] = []
+
+    def interrupt(error: Exception) -> None:
+        if not errors:
+            errors.append(error)
+            scope.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as scope:
+            yield interrupt
+    except TimeoutError:
+        if scope.expired():
+            raise errors.pop() from None
+        raise

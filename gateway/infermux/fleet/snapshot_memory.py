@@ -1,0 +1,38 @@
+"""Keeping the snapshots that are in memory within the CPU's budget."""
+
+import asyncio
+from collections.abc import Mapping
+
+from msgspec import structs
+
+from infermux.core.devices import CPU
+from infermux.core.engine import Model, SnapshotBudget
+from infermux.core.snapshot_room import SnapshotRoom
+from infermux.isolation.engine import ChildModel
+from infermux.scheduling.ledger import Ledger
+from infermux.scheduling.state import Instance
+
+
+class SnapshotMemory:
+    """What no instance has reserved is shared equally by the gateway and each child that saves."""
+
+    def __init__(self, ledger: Ledger, models: Mapping[Instance, Model]) -> None:
+        self._ledger, self._models = ledger, models
+        self.room = SnapshotRoom()
+
+    def within(self, budget: SnapshotBudget) -> SnapshotBudget:
+        return structs.replace(budget, room=self.room) if budget.memory else budget
+
+    async def share(self) -> None:
+        """Returns once what no longer fits has left memory."""
+        pool = self._ledger.pools.get(CPU)
+        children = [
+            model
+            for instance, model in self._models.items()
+            if isinstance(model, ChildModel) and instance.state == "ready"
+        ]
+        free = max(pool.capacity - pool.reserved, 0) if pool else 0
+        self.room.size = size = free // (len(children) + 1)
+        if self.room.overfull:
+            await asyncio.to_thread(self.room.trim)
+        await asyncio.gather(*(child.limit_snapshots(size) for child in children))

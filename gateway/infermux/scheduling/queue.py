@@ -1,0 +1,102 @@
+"""The waiting requests, kept so that a step costs the same however many there are."""
+
+import bisect
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator
+from operator import attrgetter
+
+from infermux.scheduling.state import Ticket
+
+Lane = list[Ticket]
+_ARRIVAL, _PLACE = attrgetter("arrived"), attrgetter("place")
+
+
+class Queue:
+    """Requests that differ only in when they arrived share a lane, oldest first."""
+
+    def __init__(self) -> None:
+        self.lanes: dict[Hashable, Lane] = {}
+        self._keys: dict[Ticket, Hashable] = {}
+        self._places = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __iter__(self) -> Iterator[Ticket]:
+        return iter(self._keys)
+
+    def __contains__(self, ticket: object) -> bool:
+        return ticket in self._keys
+
+    def add(self, ticket: Ticket) -> None:
+        alone = ticket.promoted or ticket.since is not None
+        key = self._keys[ticket] = ticket if alone else (ticket.candidates, ticket.rank)
+        ticket.place = next(self._places)
+        self.lanes.setdefault(key, []).append(ticket)
+
+    def discard(self, ticket: Ticket) -> None:
+        if (key := self._keys.pop(ticket, None)) is None:
+            return
+        lane = self.lanes[key]
+        del lane[at := _position(lane, ticket)]
+        if not lane:
+            del self.lanes[key]
+        elif at < len(lane):
+            # So that the same instances go on draining.
+            lane[at].plan = ticket.plan or lane[at].plan
+
+    def ahead_of(self, newest: Ticket) -> int:
+        return sum(len(lane) for lane in self.lanes.values() if lane[0].rank >= newest.rank) - 1
+
+
+class Walk:
+    """One pass over a queue, by priority and then oldest first.
+
+    Those behind a request that must wait would fare the same, and are passed over, unless they
+    arrived after its horizon: a moment at which a grace period or a back-off ends.
+    """
+
+    def __init__(self, queue: Queue, horizon: Callable[[Ticket], float]) -> None:
+        self._horizon = horizon
+        self._next: list[tuple[tuple[int, bool, float, int], Ticket, Lane]] = []
+        self._due: set[Ticket] = set()
+        self._waiting: dict[Ticket, Lane] = {}
+        self._lane: Lane = []
+        for lane in queue.lanes.values():
+            self._visit(lane, 0)
+
+    def __iter__(self) -> Iterator[Ticket]:
+        while self._next:
+            _, ticket, lane = heapq.heappop(self._next)
+            self._lane, at = lane, _position(lane, ticket)
+            yield ticket
+            if ticket not in self._waiting:
+                self._visit(lane, at)
+
+    def waits(self, ticket: Ticket) -> int:
+        """Note that the current one stays in the queue. Gives how many it stands for."""
+        self._waiting[ticket] = lane = self._lane
+        return self._skip(ticket, lane) - _position(lane, ticket)
+
+    def review(self) -> None:
+        """Call this when there may be new horizons."""
+        for ticket, lane in self._waiting.items():
+            self._skip(ticket, lane)
+
+    def _skip(self, ticket: Ticket, lane: Lane) -> int:
+        horizon = math.inf if lane[-1] is ticket else self._horizon(ticket)
+        self._visit(lane, at := bisect.bisect_right(lane, horizon, key=_ARRIVAL))
+        return at
+
+    def _visit(self, lane: Lane, at: int) -> None:
+        if at < len(lane) and (ticket := lane[at]) not in self._due:
+            self._due.add(ticket)
+            since = ticket.arrived if ticket.since is None else ticket.since
+            order = -ticket.rank, not ticket.promoted, since, ticket.place
+            heapq.heappush(self._next, (order, ticket, lane))
+
+
+def _position(lane: Lane, ticket: Ticket) -> int:
+    return bisect.bisect_left(lane, ticket.place, key=_PLACE)

@@ -65,6 +65,7 @@ bench: $(VENV)/.dev llamacpp
 	$(BIN)/python -m benchmarks.priorities
 	$(BIN)/python -m benchmarks.responsiveness
 	$(BIN)/python -m benchmarks.scheduling
+	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.memory
 
 soak: $(VENV)/.dev llamacpp

@@ -71,7 +71,7 @@ class Subject:
         ]
         tables["server"] |= {"api_keys": keys[:2], "admin_keys": keys[2:]}
         # Small enough to fill in the first round, so that filling it doesn't look like a leak.
-        tables["limits"] = {"stored_responses": "64KiB"}
+        tables["limits"] = tables.get("limits", {}) | {"stored_responses": "64KiB"}
         (draft := self.folder / "draft").mkdir(exist_ok=True)
         config_file(draft, **tables, **more).replace(self.folder / "config.toml")
 

@@ -100,7 +100,7 @@ def test_what_each_setting_opens(server, statuses):
 
 @pytest.mark.parametrize("path", BODIES)
 def test_a_key_is_held_to_its_models(keyed, path):
-    assert ok(post(keyed, path, bearer("few"), model="SMALL-too"))
+    assert post(keyed, path, bearer("few"), model="SMALL-too").status_code == 200
     for name in ("big", "big-too", "no-such", None):
         assert "This key may not use" in error_of(
             post(keyed, path, bearer("few"), model=name), 403, "forbidden"

@@ -117,7 +117,7 @@ def test_a_pdfs_text_is_counted():
 
 
 def test_a_text_file_may_be_empty_and_is_not_counted_as_media():
-    with scripted(limits={"media_items": 0}) as (gateway, engine):
+    with scripted(config={"limits": {"media_items": 0}}) as (gateway, engine):
         ok(send(gateway, CHAT, user(file(CHAT, b""), file(CHAT, b"x = 1"))))
         assert [part.text for part in engine.requests[-1].messages[-1].parts] == [
             "a.pdf\n",

@@ -154,10 +154,15 @@ VALID = {
     "/admin/load": {"variant": None},
     "/admin/unload": {"variant": None},
     "/admin/explain": {},
+    "/admin/cancel": {"variant": None},
+    "/admin/clients": {"url": "http://box.lan:8080"},
 }
 VALID |= dict.fromkeys((f"{RESPONSES}/input_tokens", f"{RESPONSES}/compact"), VALID[RESPONSES])
 # This gateway has no config file to change, and no model that fills in the middle.
 REFUSED = {
+    "/admin/preview": {"source": "a"},
+    "/admin/add": {"source": "a", "name": "b"},
+    "/admin/remove": {},
     "/api/pull": {"name": "a", "stream": False},
     "/api/create": {"from": "raw", "system": "a", "parameters": {"stop": ["a"], "top_k": 1}},
     "/api/copy": {"source": "raw", "destination": "a"},

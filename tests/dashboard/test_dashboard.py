@@ -242,7 +242,7 @@ def test_a_broken_config_and_a_lost_gateway_are_announced(browser, tmp_path):
         with dashboard(browser, gateway) as page:
             expect(page.get_by_role("alert")).to_contain_text("modles")
             page.context.set_offline(True)
-            expect(page.get_by_role("status")).to_have_text("Offline")
+            expect(page.get_by_role("status")).to_have_text("Reconnecting")
             page.context.set_offline(False)
             expect(page.get_by_role("status")).to_have_text("Live")
 

@@ -30,6 +30,8 @@ class TestGenAiBatching(InProcessEngine, EngineConformance):
             ({"properties": {"a": {"type": "integer", "multipleOf": 7}}}, "ignores multipleOf"),
             ({"allOf": [{"type": "integer"}, {"minimum": 5}]}, "ignores allOf"),
             ({"type": "string", "pattern": "^a+$", "maxLength": 3}, "ignores maxLength"),
+            ({"type": "array", "minItems": 500_000}, "minItems above"),
+            ({"type": "string", "pattern": "^a{1,90000}$"}, "repeats"),
         ],
     )
     def test_a_schema_it_cannot_follow_spares_the_batch(self, gateway, schema, reason):
@@ -39,6 +41,18 @@ class TestGenAiBatching(InProcessEngine, EngineConformance):
             refused = gateway.chat(response_format=wanted, stream=True)
             assert reason in error_of(refused, 400, "invalid_request")
             assert list(neighbour)[-1]["choices"][0]["finish_reason"] == "length"
+
+    def test_a_huge_ceiling_is_not_compiled(self, gateway):
+        from infermux_plugins.openvino.schemas import for_xgrammar
+
+        schema = {
+            "type": "array",
+            "maxItems": 10**6,
+            "items": {"type": "string", "maxLength": 10**6},
+        }
+        assert "max" not in for_xgrammar(schema)
+        reply = gateway.chat(response_format=as_format(schema), temperature=0, max_tokens=4)
+        assert text_of(reply).strip().startswith("[")
 
     def test_only_a_strict_schema_is_refused(self, gateway):
         wanted = as_format({"type": "string", "pattern": "^a{2}$", "maxLength": 3}, strict=False)

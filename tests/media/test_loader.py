@@ -20,7 +20,7 @@ from infermux.core.errors import (
 from infermux.core.request import Media
 from infermux.media import images, inline
 from infermux.media.arrays import pixels
-from infermux.media.cache import ENTRY_BYTES, Cache, Decoded
+from infermux.media.cache import ENTRY_BYTES, REFUSAL_SECONDS, Cache, Decoded
 from infermux.media.loader import DECODERS, ITEMS_AT_ONCE, Source
 from tests.media.support import (
     BLUE,
@@ -228,8 +228,11 @@ def test_the_cache_drops_what_is_oldest_or_expired():
     cache.point("link", "a", 10)
     cache.put("huge", Decoded(Media("image", bytes(9000)), 1))
     assert [key for key in ("a", "b", "c", "huge", "link") if cache.get(key)] == ["a", "c", "link"]
+    cache.put("damaged", refusal := MediaInvalid("It is damaged."))
     now = 10
-    assert not cache.get("link")
+    assert (cache.get("link"), cache.get("damaged")) == (None, refusal)
+    now = REFUSAL_SECONDS
+    assert not cache.get("damaged")
 
 
 def test_heavy_libraries_wait_for_their_first_use():

@@ -41,6 +41,9 @@ class Options(msgspec.Struct):
 class Native(ScriptedEngine):
     options = Options
 
+    async def count_tokens(self, variant, request):
+        return os.getpid()
+
     @contextlib.asynccontextmanager
     async def open(self, variant, placement):
         if variant.options.crash_if and Path(variant.options.crash_if).exists():  # noqa: ASYNC240

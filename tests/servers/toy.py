@@ -38,9 +38,13 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(500, {"error": "out of order"})
         self.send_response(200)
         self.end_headers()
+        if order == "at once":
+            return self.event("stop", content=json.dumps({"pid": os.getpid()}))
         self.event(role="assistant")
         if order == "hang":
             time.sleep(600)
+        while order == "compute":
+            pass
         facts = {"pid": os.getpid(), "workers": workers, "argv": sys.argv[1:], "cwd": os.getcwd()}  # noqa: PTH109
         facts |= {"env": dict(os.environ), "authorization": self.headers["authorization"]}
         self.event(content=json.dumps(facts))

@@ -21,6 +21,7 @@ from infermux.config.schema import (
     DeviceConfig,
     ModelConfig,
     ModelTable,
+    Reading,
     Server,
     VariantConfig,
 )
@@ -52,7 +53,7 @@ def load_config(path: Path | None, flags: Flags | None = None) -> Config:
     if path is None:
         text = resources.files("infermux.config").joinpath("default.toml").read_text("utf-8")
         return parse_config(tomli.loads(text), "the built-in config", flags=flags)
-    stamp = stamp_of(path)
+    reading = Reading(stamp_of(path))
     try:
         raw = tomli.loads(read_text(path))
     except OSError as error:
@@ -64,7 +65,7 @@ def load_config(path: Path | None, flags: Flags | None = None) -> Config:
     except tomli.TOMLDecodeError as error:
         raise ConfigError(f"{path}: not valid TOML: {error}.", _syntax_remedy(error)) from None
     config = parse_config(raw, str(path), path.absolute().parent, flags)
-    return structs.replace(config, path=path.absolute(), stamp=stamp)
+    return structs.replace(config, path=path.absolute(), reading=reading)
 
 
 def load_server(path: Path | None) -> Server:

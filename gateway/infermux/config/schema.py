@@ -1,5 +1,6 @@
 """Every config key. docs/configuration.md describes them."""
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -159,6 +160,13 @@ class Preset(Struct, frozen=True, kw_only=True):
     adapter: str | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """The version of a file that a config came from, which is no part of what it says."""
+
+    stamp: tuple[int, ...] | None = dataclasses.field(default=None, compare=False)
+
+
 class Config(Struct, frozen=True, kw_only=True):
     """A config as the gateway uses it: every variant is named, and templates have been read."""
 
@@ -181,8 +189,7 @@ class Config(Struct, frozen=True, kw_only=True):
     # True if it says that it has no models, by an empty table.
     emptied: bool = False
     tracing: Tracing = Tracing()
-    # Of its file, from just before that was read.
-    stamp: tuple[int, ...] | None = None
+    reading: Reading = Reading()
 
 
 def local_url(host: str, port: int, *, tls: bool = False) -> str:

@@ -4,18 +4,18 @@ import asyncio
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from infermux.config.schema import Reading
+
 POLL_SECONDS = 0.5
 
 
-async def changes(path: Path, taken: tuple[int, ...] | None) -> AsyncIterator[None]:
+async def changes(path: Path, in_force: Reading) -> AsyncIterator[None]:
     """Yields once a changed file has stayed the same for a moment, so never for half of one.
-
-    `taken` is the stamp of the version in force.
 
     Polling sees what file events miss: a file replaced by a rename, a swapped link (as Kubernetes
     does), and an edit on a network share.
     """
-    last = taken
+    taken = last = in_force.stamp
     while True:
         await asyncio.sleep(POLL_SECONDS)
         now = stamp_of(path)

@@ -14,7 +14,7 @@ from infermux.core.events import Usage
 from infermux.core.request import Priority
 
 Phase = Literal["media", "download", "conversion", "load", "queue", "prefill", "decode"]
-_LONGEST_MESSAGE = 4000
+_LONGEST_MESSAGE, _MOMENT = 4000, 0.01
 _QUOTED = re.compile(r"""(?<![\w`])(['"])(?:\\.|(?!\1).)*(?:\1|$)""", re.DOTALL)
 _NAME = re.compile(r""".[\w.:/@\[\]-]{0,40}['"]""")
 
@@ -107,8 +107,10 @@ class Record(Struct, kw_only=True):
         # Its choices wait side by side.
         start = max(began, self.waits[-1][2]) if self.waits else began
         if start < ended and self.leased is None:
+            if self.waits and self.waits[-1][0] == phase and start < self.waits[-1][2] + _MOMENT:
+                start = self.waits.pop()[1]
             self.waits.append((phase, start, ended))
-            self.load_seconds += (ended - start) * (phase == "load")
+            self.load_seconds = sum(b - a for name, a, b in self.waits if name == "load")
 
     @property
     def cache_is_contested(self) -> bool:

@@ -8,13 +8,12 @@ from msgspec import structs
 from infermux.core.devices import CPU
 from infermux.core.engine import Model, SnapshotBudget
 from infermux.core.snapshot_room import SnapshotRoom
-from infermux.isolation.engine import ChildModel
 from infermux.scheduling.ledger import Ledger
 from infermux.scheduling.state import Instance
 
 
 class SnapshotMemory:
-    """What no instance has reserved is shared equally by the gateway and each child that saves."""
+    """What no instance has reserved is shared equally by the gateway and each child."""
 
     def __init__(self, ledger: Ledger, models: Mapping[Instance, Model]) -> None:
         self._ledger, self._models = ledger, models
@@ -26,13 +25,10 @@ class SnapshotMemory:
     async def share(self) -> None:
         """Returns once what no longer fits has left memory."""
         pool = self._ledger.pools.get(CPU)
-        children = [
-            model
-            for instance, model in self._models.items()
-            if isinstance(model, ChildModel) and instance.state == "ready"
-        ]
+        ready = (model for instance, model in self._models.items() if instance.state == "ready")
+        children = [tell for model in ready if (tell := getattr(model, "limit_snapshots", None))]
         free = max(pool.capacity - pool.reserved, 0) if pool else 0
         self.room.size = size = free // (len(children) + 1)
         if self.room.overfull:
             await asyncio.to_thread(self.room.trim)
-        await asyncio.gather(*(child.limit_snapshots(size) for child in children))
+        await asyncio.gather(*(tell(size) for tell in children))

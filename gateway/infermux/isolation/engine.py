@@ -84,9 +84,9 @@ class Isolated(Engine):
         async with self._child(variant) as child:
             return with_child(await child.load("inspect", _portable(variant), devices))
 
-    async def count(self, variant: Variant, request: Request) -> int:
+    async def count_apart(self, variant: Variant, request: Request) -> int:
         async with self._child(variant) as child:
-            return await child.count(variant, request)
+            return await child.count_apart(variant, request)
 
     @contextlib.asynccontextmanager
     async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
@@ -96,7 +96,7 @@ class Isolated(Engine):
             yield child
 
     @contextlib.asynccontextmanager
-    async def _child(self, variant: Variant) -> AsyncIterator["ChildModel"]:
+    async def _child(self, variant: Variant) -> AsyncIterator["_Child"]:
         python = str(variant.python or sys.executable)
         if not os.access(python, os.X_OK):
             raise InvalidModel(f"{python} is not a program that can be run.", "Correct `python`.")
@@ -114,13 +114,13 @@ class Isolated(Engine):
             async with supervise(
                 f"The {self.name} process", command, workspace, env=env, stop_timeout=_STOP_SECONDS
             ) as process:
-                child = ChildModel(workspace, process, variant.hang_timeout)
+                child = _Child(workspace, process, variant.hang_timeout)
                 await process.until_ready(child.listens, _START_SECONDS)
                 await child.load("choose", __version__, self._origin, self.name)
                 yield child
 
 
-class ChildModel(Model):
+class _Child(Model):
     def __init__(self, workspace: Workspace, process: Process, hang_timeout: float) -> None:
         self._socket = workspace.socket
         self.process, self.process_log = process, process.log
@@ -152,7 +152,7 @@ class ChildModel(Model):
                     await self._aside("limit_snapshots", size)
                 self._snapshot_room = size
 
-    async def count(self, variant: Variant, request: Request) -> int:
+    async def count_apart(self, variant: Variant, request: Request) -> int:
         return int(await self._aside("count_tokens", _portable(variant), request))
 
     async def _aside(self, *call: object) -> Any:

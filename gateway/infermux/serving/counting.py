@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import Protocol, runtime_checkable
 
 from infermux.catalog.entry import CatalogEntry
 from infermux.core.engine import Model, TokenCounter, Variant
 from infermux.core.errors import EngineFailed, InvalidModel
 from infermux.core.request import Request
-from infermux.isolation.engine import ChildModel, Isolated
 from infermux.runtime.tokens.counting import PromptCounter
 from infermux.runtime.tokens.json_tokenizer import JsonTokenizer
 from infermux.serving.demands import likely_tokens
@@ -17,8 +17,17 @@ from infermux.serving.demands import likely_tokens
 MEDIA_TOKENS = 280
 
 
+@runtime_checkable
+class CountsApart(Protocol):
+    """An isolated engine."""
+
+    counts_tokens: bool
+
+    async def count_apart(self, variant: Variant, request: Request) -> int: ...
+
+
 class Counter:
-    def __init__(self, loaded: Callable[[CatalogEntry], Model | None]) -> None:
+    def __init__(self, loaded: Callable[[CatalogEntry], Model | None] = lambda _: None) -> None:
         self._loaded = loaded
         self._starting_child = asyncio.Lock()
         self._from_files = PromptCounter(JsonTokenizer)
@@ -38,22 +47,22 @@ class Counter:
         if counter := own_counter(entry):
             return await counter.count_tokens(variant, request)
         engine = entry.resolver.engine_of(variant)
-        if isinstance(engine, Isolated) and engine.counts_tokens:
+        if isinstance(engine, CountsApart) and engine.counts_tokens:
             return await self._apart(entry, engine, variant, request)
         return await self._from_files.count(variant, request) if variant.weights else None
 
     async def _apart(
-        self, entry: CatalogEntry, engine: Isolated, variant: Variant, request: Request
+        self, entry: CatalogEntry, engine: CountsApart, variant: Variant, request: Request
     ) -> int:
         """A child is started only if none is running, and the model's files will not do."""
-        if isinstance(child := self._loaded(entry), ChildModel):
+        if count := getattr(self._loaded(entry), "count_apart", None):
             with contextlib.suppress(EngineFailed):
-                return await child.count(variant, request)
+                return int(await count(variant, request))
         if variant.weights:
             with contextlib.suppress(InvalidModel):
                 return await self._from_files.count(variant, request)
         async with self._starting_child:
-            return await engine.count(variant, request)
+            return await engine.count_apart(variant, request)
 
 
 def own_counter(entry: CatalogEntry) -> TokenCounter | None:

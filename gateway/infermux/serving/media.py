@@ -89,7 +89,10 @@ async def _those_that_load(
         hopeful = min(places, room) >= 0 and start < limits.media_items + MOST_FILES
         tried = await asyncio.gather(*map(attempt, group)) if hopeful else ()
         for item, loaded in zip(group, tried or [()] * len(group), strict=True):
-            places, room = places - _places(loaded), room - held_bytes(loaded)
+            places, room = (
+                places - max(_places(loaded), item.modality != "document"),
+                room - held_bytes(loaded),
+            )
             fits = loaded and min(places, room) >= 0
             found.append(
                 loaded if fits else (_note(item, "the conversation has too many", record),)

@@ -183,7 +183,7 @@ class Process:
             if not self._waiting:
                 before = math.inf
                 continue
-            seconds, used = time.monotonic() - began, await asyncio.to_thread(self._cpu_seconds)
+            seconds, used = time.monotonic() - began, self._cpu_seconds()
             computing, before = used - before > _BUSY_SHARE * seconds, used
             self._silent += seconds / (_PATIENCE_IF_BUSY if computing else 1)
             if self._silent > hang_timeout and not self.ended.done():

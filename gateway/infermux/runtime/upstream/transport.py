@@ -103,7 +103,7 @@ def _explained(error: Exception) -> httpx.TransportError:
         error, aiohttp.ConnectionTimeoutError
     )
     return httpx.TransportError(
-        "it was silent for `options.timeout`" if silent else type(error).__name__
+        "Timeout: it was silent for `options.timeout`" if silent else type(error).__name__
     )
 
 

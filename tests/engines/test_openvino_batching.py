@@ -32,6 +32,7 @@ class TestGenAiBatching(InProcessEngine, EngineConformance):
             ({"type": "string", "pattern": "^a+$", "maxLength": 3}, "ignores maxLength"),
             ({"type": "array", "minItems": 500_000}, "minItems above"),
             ({"type": "string", "pattern": "^a{1,90000}$"}, "repeats"),
+            ({"type": "string", "pattern": "^((a{1,99}){1,99}){1,99}$"}, "repeats"),
         ],
     )
     def test_a_schema_it_cannot_follow_spares_the_batch(self, gateway, schema, reason):

@@ -4,8 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import structlog
-from structlog.testing import capture_logs
+from structlog.testing import CapturingLogger
 
 from infermux.sdk import EngineFailed, InvalidRequest, quote
 from infermux.testing import ScriptedEngine, run_gateway, wait_until
@@ -27,21 +26,21 @@ def cancel(gateway, **target):
 
 def test_a_failure_has_the_name_and_the_message_in_the_list_and_the_log(monkeypatch):
     failure = EngineFailed("The weights are upside down.", "Turn them over.")
-    with capture_logs() as lines, scripted(loading=[0.01, failure]) as (gateway, _):
-        monkeypatch.setattr("infermux.service.gateway.log", structlog.get_logger())
+    monkeypatch.setattr("infermux.service.gateway.log", log := CapturingLogger())
+    with scripted(loading=[0.01, failure]) as (gateway, _):
         said = [gateway.chat(model=name).json()["error"]["message"] for name in ("M", "gpt-9")]
         wait_until(lambda: len(report(gateway)) == 2)
         unknown, failed = report(gateway)
     expected = [("M", said[0]), ("gpt-9", said[1])]
     assert [(one["asked"], one["message"]) for one in (failed, unknown)] == expected
-    assert [(one["asked"], one["message"]) for one in lines if "api" in one] == expected
+    assert [(one["asked"], one["message"]) for _, _, one in log.calls] == expected
     assert "Turn them over." in failed["message"]
     assert failed["load_seconds"] > 0
 
 
 @pytest.mark.parametrize("kind", [InvalidRequest, EngineFailed])
 @pytest.mark.parametrize(
-    "prompt", ["my secret plan", 'it\'s a "secret"', "secret " * 2000], ids=len
+    "prompt", ["secret", "my secret plan", 'it\'s a "secret"', "secret " * 2000], ids=len
 )
 def test_what_an_error_quotes_of_the_prompt_is_not_kept(kind, prompt):
     error = kind(f"The model's server choked on {quote(prompt, 9000)}.", "Try 'json'.")
@@ -50,6 +49,16 @@ def test_what_an_error_quotes_of_the_prompt_is_not_kept(kind, prompt):
         wait_until(lambda: report(gateway))
         assert report(gateway)[0]["message"].startswith("The model's server choked on '...'")
         assert "secret" not in str(report(gateway))
+
+
+def test_a_known_diagnosis_is_kept():
+    with scripted([EngineFailed(f"It said {quote('CUDA out of memory at: my plan')}.")]) as (
+        gateway,
+        _,
+    ):
+        gateway.chat()
+        wait_until(lambda: report(gateway))
+        assert report(gateway)[0]["message"] == "It said '... CUDA out of memory ...'."
 
 
 def test_only_a_request_that_a_later_variant_served_is_rerouted():

@@ -1,7 +1,9 @@
 """A prompt of megabytes is counted right, and is never in one long call."""
 
 import pytest
+from jinja2.sandbox import SandboxedEnvironment
 
+from infermux.prompting import template
 from infermux.prompting.prompt import Prompter
 from infermux.runtime.tokens.json_tokenizer import JsonTokenizer
 from infermux.sdk import Message, Request, Text
@@ -9,6 +11,7 @@ from infermux.testing import run_gateway
 from infermux.weights.formats.finder import ModelFinder
 from tests import assets
 from tests.api.support import COUNT, ok, post
+from tests.prompting.support import GEMMA
 
 pytestmark = pytest.mark.downloads
 LINE = "The tide, at 4:15, turned; and <|im_end|> stayed as text.\n"
@@ -33,3 +36,28 @@ def test_it_is_tokenized_a_stretch_at_a_time_with_the_same_result():
         text
     )
     assert max(lengths) < 2**18
+
+
+def agents_turns(count):
+    call = {"id": "c", "type": "function", "function": {"name": "read", "arguments": {}}}
+    step = [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "Done.", "tool_call_id": "c", "name": "read"},
+    ]
+    return {"messages": [{"role": "user", "content": "Go."}, *step * count], "bos_token": ""}
+
+
+def test_gemmas_template_is_made_linear_and_says_the_same(monkeypatch):
+    source, lookups = assets.template(GEMMA), []
+    quick, getattr_ = template.ChatTemplate(source), SandboxedEnvironment.getattr
+    monkeypatch.setattr(template, "_with_breaks", lambda parsed: parsed)
+    assert quick.render(agents_turns(9)) == template.ChatTemplate(source).render(agents_turns(9))
+    monkeypatch.setattr(
+        SandboxedEnvironment, "getattr", lambda *of: lookups.append(1) or getattr_(*of)
+    )
+    counts = []
+    for count in (20, 200):
+        quick.render(agents_turns(count))
+        counts.append(len(lookups) / count)
+        lookups.clear()
+    assert counts[1] < 1.1 * counts[0]

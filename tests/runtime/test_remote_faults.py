@@ -99,3 +99,9 @@ def test_so_it_does_once_the_server_fails_its_health_checks():
     with remote(answer, spare=True, **checks) as (gateway, _):
         assert text_of(gateway.chat()) == "Spare"
         over.set()
+
+
+def test_raw_sound_may_begin_like_a_tag():
+    with remote(lambda r: read(r) and r.answer(200, b"<\x00\x01\x02")) as (gateway, _):
+        reply = gateway.http.post("/v1/audio/speech", json={"input": "a", "response_format": "pcm"})
+        assert reply.content == b"<\x00\x01\x02"

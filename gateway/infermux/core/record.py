@@ -17,6 +17,12 @@ Phase = Literal["media", "download", "conversion", "load", "queue", "prefill", "
 _LONGEST_MESSAGE, _MOMENT = 4000, 0.01
 _QUOTED = re.compile(r"""(?<![\w`])(['"])(?:\\.|(?!\1).)*(?:\1|$)""", re.DOTALL)
 _NAME = re.compile(r""".[\w.:/@\[\]-]{0,40}['"]""")
+_DIAGNOSIS = re.compile(
+    r"(CUDA |HIP )?out of memory|(failed|unable) to (allocate|parse|decode|load|initialize)"
+    r"|(CUDA|ROCm|Vulkan|NCCL|compute) error|device ?lost|context size has been exceeded"
+    r"|segmentation fault|GGML_ASSERT|loading model|overloaded|timed out|not supported",
+    re.IGNORECASE,
+)
 
 
 def new_request_id() -> str:
@@ -97,11 +103,16 @@ class Record(Struct, kw_only=True):
 
     def failed(self, error: InfermuxError) -> None:
         """What an error quotes of a request, or of an engine that had it, may be the prompt."""
+
+        def kept(quoted: re.Match[str]) -> str:
+            ours = self.leased is None or quoted[0] in error.remedy
+            if ours and _NAME.fullmatch(quoted[0]):
+                return quoted[0]
+            return f"'... {known[0]} ...'" if (known := _DIAGNOSIS.search(quoted[0])) else "'...'"
+
         self.outcome, self.message = error.code, error.message[:_LONGEST_MESSAGE]
         if isinstance(error, InvalidRequest) or self.leased is not None:
-            self.message = _QUOTED.sub(
-                lambda m: m[0] if _NAME.fullmatch(m[0]) else "'...'", self.message
-            )
+            self.message = _QUOTED.sub(kept, self.message)
 
     def waited(self, phase: Phase, began: float, ended: float) -> None:
         # Its choices wait side by side.

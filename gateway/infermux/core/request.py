@@ -36,6 +36,8 @@ class Media(Struct, frozen=True, tag="media"):
     # For an image that the gateway took from one of those: a video's frame, a page of a PDF that
     # has no text, or a page with none in a PDF that has some.
     taken_from: Literal["video", "scan", "page"] | None = None
+    # Its request's, so that what an engine keeps of it is private too.
+    cache_salt: str = ""
 
     @property
     def seen_as(self) -> Modality:

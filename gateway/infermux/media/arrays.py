@@ -34,7 +34,7 @@ def encoder_pixels(media: Media) -> "NDArray[np.uint8]":
 def content_token(media: Media, part: int = 0) -> int:
     """A negative number that follows from the content, to stand for it among tokens."""
     digest = hashlib.sha256(media.data)
-    digest.update(part.to_bytes(4))
+    digest.update(part.to_bytes(4) + media.cache_salt.encode())
     return -2 - int.from_bytes(digest.digest()[:7])
 
 

@@ -140,15 +140,17 @@ class Prompter:
             raise InvalidRequest("The prompt is empty.", "Send some text.", param="prompt")
         return Prompt(tokens, text.replace(SEAM, " "), media)
 
-    def count(self, request: Request, window: int) -> int:
-        """As many as `prepare` gives, without holding them all."""
+    def counts(self, request: Request, window: int) -> Iterator[int]:
+        """These add up to as many tokens as `prepare` gives, which are never all held."""
         text = self._render(request)[0] if request.prompt is None else request.prompt
         if isinstance(text, tuple) or not text:
-            return len(self.prepare(request).tokens)
+            yield len(self.prepare(request).tokens)
+            return
         vocabulary, runs = self._tokenizer.vocabulary, self._token_runs(text, window)
         first = next(runs)
         lacks_bos = vocabulary.bos is not None and first[:1] != [vocabulary.bos]
-        return (vocabulary.add_bos and lacks_bos) + len(first) + sum(map(len, runs))
+        yield (vocabulary.add_bos and lacks_bos) + len(first)
+        yield from map(len, runs)
 
     def branch_points(self, request: Request, prompt: Prompt) -> list[int]:
         """How many of a chat's tokens a new conversation will share, and the user's next turn.

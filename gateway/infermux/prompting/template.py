@@ -33,6 +33,34 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def _with_breaks(template: nodes.Template) -> nodes.Template:
+    """Many are written for a Jinja with no `break`, and search to the end for every message.
+
+    A loop that does nothing once a flag is set may as well stop there.
+    """
+    for loop in template.find_all(nodes.For):
+        flag = _ending_flag(loop.body[0]) if len(loop.body) == 1 and not loop.else_ else None
+        holder = flag.node if isinstance(flag, nodes.Getattr) else None
+        named = isinstance(holder, nodes.Name) and isinstance(loop.target, nodes.Name)
+        # One that belongs to the item, or to the loop, may be false again for the next.
+        if named and getattr(holder, "name", "") not in ("loop", getattr(loop.target, "name", "")):
+            loop.body.insert(0, nodes.If(flag, [nodes.Break()], [], []).set_lineno(loop.lineno))
+    return template
+
+
+def _ending_flag(statement: nodes.Node) -> nodes.Node | None:
+    """What, if it is true, has the statement do nothing."""
+    if not isinstance(statement, nodes.If):
+        return None
+    if not statement.body:
+        return statement.test
+    test = statement.test
+    while isinstance(test, nodes.And):
+        test = test.left
+    alone = not (statement.elif_ or statement.else_)
+    return test.node if alone and isinstance(test, nodes.Not) else None
+
+
 class ChatTemplate:
     def __init__(self, source: str) -> None:
         environment = ImmutableSandboxedEnvironment(
@@ -42,7 +70,7 @@ class ChatTemplate:
         environment.globals["raise_exception"] = _refuse
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
-            self._template = environment.from_string(source)
+            self._template = environment.from_string(_with_breaks(environment.parse(source)))
         except jinja2.TemplateSyntaxError as error:
             raise InvalidModel(
                 f"The chat template has an error on line {error.lineno}: {quote(str(error))}.",

@@ -14,7 +14,7 @@ _ARRIVAL, _PLACE = attrgetter("arrived"), attrgetter("place")
 
 
 class Queue:
-    """Requests that differ only in when they arrived share a lane, oldest first."""
+    """Requests that differ in little but their arrival share a lane, oldest first."""
 
     def __init__(self) -> None:
         self.lanes: dict[Hashable, Lane] = {}
@@ -32,7 +32,7 @@ class Queue:
 
     def add(self, ticket: Ticket) -> None:
         alone = ticket.promoted or ticket.since is not None
-        key = self._keys[ticket] = ticket if alone else (ticket.candidates, ticket.rank)
+        key = self._keys[ticket] = ticket if alone else _likeness(ticket)
         ticket.place = next(self._places)
         self.lanes.setdefault(key, []).append(ticket)
 
@@ -55,10 +55,13 @@ class Walk:
     """One pass over a queue, by priority and then oldest first.
 
     Those behind a request that must wait would fare the same, and are passed over, unless they
-    arrived after its horizon: a moment at which a grace period or a back-off ends.
+    arrived after its horizon: a moment at which a grace period or a back-off ends. One that has
+    just arrived is always looked at.
     """
 
-    def __init__(self, queue: Queue, horizon: Callable[[Ticket], float]) -> None:
+    def __init__(
+        self, queue: Queue, horizon: Callable[[Ticket], float], newest: Ticket | None
+    ) -> None:
         self._horizon = horizon
         self._next: list[tuple[tuple[int, bool, float, int], Ticket, Lane]] = []
         self._due: set[Ticket] = set()
@@ -66,6 +69,9 @@ class Walk:
         self._lane: Lane = []
         for lane in queue.lanes.values():
             self._visit(lane, 0)
+            if lane[-1] is newest:
+                self._visit(lane, len(lane) - 1)
+        self._newest = newest
 
     def __iter__(self) -> Iterator[Ticket]:
         while self._next:
@@ -78,7 +84,8 @@ class Walk:
     def waits(self, ticket: Ticket) -> int:
         """Note that the current one stays in the queue. Gives how many it stands for."""
         self._waiting[ticket] = lane = self._lane
-        return self._skip(ticket, lane) - _position(lane, ticket)
+        at = _position(lane, ticket)
+        return 0 if at and ticket is self._newest else self._skip(ticket, lane) - at
 
     def review(self) -> None:
         """Call this when there may be new horizons."""
@@ -96,6 +103,24 @@ class Walk:
             since = ticket.arrived if ticket.since is None else ticket.since
             order = -ticket.rank, not ticket.promoted, since, ticket.place
             heapq.heappush(self._next, (order, ticket, lane))
+
+
+def _likeness(ticket: Ticket) -> Hashable:
+    """Its rank; and for each variant, about how long it is, and whether that is its home."""
+    return ticket.rank, *(
+        (
+            variant,
+            _roughly(tokens),
+            not variant.spec.devices and ticket.conversation in variant.conversations,
+        )
+        for variant, tokens in ticket.candidates
+    )
+
+
+def _roughly(tokens: int) -> int:
+    """Rounded down by under an eighth, so never across a window of the usual sizes."""
+    unit = max(tokens.bit_length() - 4, 0)
+    return tokens >> unit << unit
 
 
 def _position(lane: Lane, ticket: Ticket) -> int:

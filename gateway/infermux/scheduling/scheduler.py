@@ -108,7 +108,7 @@ class Scheduler:
         queued: dict[Instance, int] = {}
         # Each rank's oldest request that must wait.
         oldest: dict[int, Ticket] = {}
-        for ticket in (walk := Walk(self.waiting, promises.horizon)):
+        for ticket in (walk := Walk(self.waiting, promises.horizon, newest)):
             decision = decide(ticket, self.ledger, promises)
             variant, instance = decision.variant, decision.instance
             if variant is None:
@@ -125,9 +125,8 @@ class Scheduler:
                     queued[instance] = queued.get(instance, 0) + alike * (ticket.rank > LOW)
                 elif decision.plan and variant not in promises.plans:
                     self._promise(decision.plan, ticket)
-                    walk.review()
-        if newest and newest in self.waiting:
-            self._turned_away(newest, newest.candidates[0][0])
+                    if variant in promises.plans:
+                        walk.review()
         self._make_way(queued, oldest)
 
         # Stopping comes last, so that a victim first serves those who are entitled to it.

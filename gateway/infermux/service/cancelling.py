@@ -9,6 +9,7 @@ from infermux.service.gateway import Gateway
 
 # The turns of the event loop in which a cancelled request leaves the queue, with all its choices.
 _LEAVING_STEPS = 20
+_WAITS = ("download", "conversion", "load", "queue")
 
 
 def cancel_request(gateway: Gateway, request_id: str) -> None:
@@ -23,11 +24,13 @@ async def cancel_load(gateway: Gateway, entries: Sequence[CatalogEntry]) -> None
     """With it go all who are waiting for the model, or they would only start it again."""
     fleet = gateway.fleet
     loading = [i for entry in entries for i in fleet.instances_of(entry) if i.state == "loading"]
-    if not any(map(fleet.model_of, entries)):
+    if not (loading or any(entry.fetching for entry in entries)):
+        return
+    if not any(map(fleet.model_of, gateway.catalog.models.get(entries[0].model, entries))):
         routes = gateway.catalog.names.routes.values()
         names = {route.name for route in routes if route.model == entries[0].model}
         for record in list(gateway.activity.live.values()):
-            if record.model in names and record.waiting_for and record.cancel:
+            if record.model in names and record.phase in _WAITS and record.cancel:
                 record.cancel()
     for interrupt, wanted in gateway.upkeep.loads.items():
         if not set(wanted).isdisjoint(entries):

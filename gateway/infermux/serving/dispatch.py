@@ -209,6 +209,8 @@ async def _dispatch(
                             metrics.generated(record, item.shortcuts)
                         salted = entry.variant and entry.variant.capabilities.salts_cache
                         if record.cache_is_contested and not salted:
+                            # Every turn would look like a miss.
+                            record.fingerprint = ()
                             yield cast(T, tenants.uncounted(item))
                             continue
                     yield item

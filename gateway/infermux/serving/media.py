@@ -51,12 +51,17 @@ async def _with_loaded(
     def parts_of(item: Media) -> Parts:
         if item.modality not in kinds:
             return (item,)
-        first, *rest = parts = next(remaining)
+        first, *rest = parts = tuple(_salted(part, record) for part in next(remaining))
         if item.name and isinstance(first, Text):
             return Text(f"{item.name}\n{first.text}"), *rest
         return parts
 
     return structs.replace(request, messages=_mapped(request.messages, parts_of))
+
+
+def _salted(part: Text | Media, record: Record) -> Text | Media:
+    private = record.cache_salt and isinstance(part, Media)
+    return structs.replace(part, cache_salt=record.cache_salt) if private else part
 
 
 @contextlib.contextmanager

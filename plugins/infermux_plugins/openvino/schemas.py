@@ -6,6 +6,7 @@ batch. xgrammar also ignores some keywords without an error.
 
 import copy
 import json
+import math
 import re
 import tempfile
 import threading
@@ -32,7 +33,9 @@ _WIDTH = 32
 # xgrammar writes out each repeat, and every request in the batch waits for that. A higher ceiling
 # is checked only once the reply is whole.
 _MOST_REPEATS = 1024
-_REPEATS = re.compile(r"(?<=[{,])\d+(?=,?\d*\})")
+# In all of a schema's strings. Each takes about 10 ms.
+_MOST_CHARACTERS = 256
+_REPEATS = re.compile(r"(\))?\{(\d+)(?:,(\d*))?\}")
 
 
 class SchemaChecker:
@@ -72,10 +75,16 @@ class SchemaChecker:
 def for_xgrammar(schema: dict[str, Any]) -> str:
     """The schema as text. xgrammar requires a key only if `properties` lists it too."""
     schema = anchored(schema)
+    limited = [
+        part for part in subschemas(schema) if isinstance(part.get("maxLength"), int | float)
+    ]
+    total = 0
+    for part in sorted(limited, key=lambda part: part["maxLength"]):
+        if (total := total + part["maxLength"]) > _MOST_CHARACTERS:
+            del part["maxLength"]
     for part in subschemas(schema):
-        for keyword in ("maxLength", "maxItems"):
-            if _is_huge(part.get(keyword)):
-                del part[keyword]
+        if _is_huge(part.get("maxItems")):
+            del part["maxItems"]
         if isinstance(required := part.get("required"), list):
             extra = part.get("additionalProperties", True)
             for key in required:
@@ -103,7 +112,12 @@ def _ignored_keyword(schema: dict[str, Any]) -> str | None:
     for keyword in ("minLength", "minItems"):
         if _is_huge(schema.get(keyword)):
             return f"{keyword} above {_MOST_REPEATS}"
-    if any(_is_huge(float(count)) for count in _REPEATS.findall(str(schema.get("pattern")))):
+    counts = [
+        (bool(group), float(high or low))
+        for group, low, high in _REPEATS.findall(str(schema.get("pattern")))
+    ]
+    nested = math.prod(count for of_group, count in counts if of_group)
+    if _is_huge(nested * max((count for of_group, count in counts if not of_group), default=1)):
         return f"pattern with over {_MOST_REPEATS} repeats"
     if isinstance(parts := schema.get("allOf"), list) and len(parts) > 1:
         return "allOf with several schemas"

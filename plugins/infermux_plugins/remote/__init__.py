@@ -107,8 +107,8 @@ class RemoteEngine(Engine):
             features=_known(facts.get("features"), Feature) or frozenset(get_args(Feature)),
             context=next((n for n in windows if isinstance(n, int) and n > 0), None),
             forward=frozenset(variant.options.forward),
-            adds_prompts=_is_infermux(card),
-            salts_cache=_is_infermux(card) or card.get("owned_by") in _TAKE_A_SALT,
+            adds_prompts=_relays(card, "prompt_name"),
+            salts_cache=_relays(card, "cache_salt") or card.get("owned_by") in _TAKE_A_SALT,
         )
 
     async def discover(self, variant: Variant) -> list[str]:
@@ -125,7 +125,7 @@ class RemoteEngine(Engine):
             if not server.shown and f"{server.base_url} {card['id']}" in self._ollamas:
                 # Through its other API, it would cut a long prompt.
                 raise EngineFailed("Ollama did not describe the model.", "Try again.")
-            server.context, server.adds_prompts = placement.context, _is_infermux(card)
+            server.context, server.adds_prompts = placement.context, _relays(card, "prompt_name")
             server.takes_cache_salt = card.get("owned_by") in _TAKE_A_SALT
             yield server
 
@@ -142,8 +142,9 @@ def _of_ollama(shown: ollama.Shown, variant: Variant) -> Capabilities:
     )
 
 
-def _is_infermux(card: dict[str, Any]) -> bool:
-    return "operations" in card and "modalities" in card
+def _relays(card: dict[str, Any], what: str) -> bool:
+    """Whether it is an infermux that heeds this."""
+    return isinstance(listed := card.get("relays"), list) and what in listed
 
 
 def _cards(listing: object) -> dict[str, dict[str, Any]]:

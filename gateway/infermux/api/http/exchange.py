@@ -77,7 +77,8 @@ class Exchange(ASGIResponse):
             del body
             count_as(scope, _replies(call))
             if isinstance(call, CountCall):
-                count = await self._gateway.count_tokens(call.request, self._record)
+                with self._cancellable(receive):
+                    count = await self._gateway.count_tokens(call.request, self._record)
                 await self._last(200, call.render(count))
             elif isinstance(call, LoadCall):
                 await self._load(call, receive)

@@ -27,6 +27,8 @@ class ModelCard(Struct, kw_only=True):
     download: Progress | None
     created: int
     owned_by: str = "infermux"
+    # What a gateway in front of this one may leave to it.
+    relays: tuple[str, ...] = ("cache_salt", "prompt_name")
     # What Anthropic's clients read.
     type: str = "model"
     lifecycle: str = "active"

@@ -19,7 +19,7 @@ export class Unreachable extends Error {}
 
 // Browsers report a broken connection as a TypeError, each in words of its own.
 function lost(error) {
-  if (error instanceof TypeError || error.name === "TimeoutError") {
+  if (error instanceof TypeError) {
     throw new Unreachable("The connection to the gateway was lost. Try again once the page has reconnected.");
   }
   throw error;

@@ -20,14 +20,17 @@ export function draw() {
   const windows = data.models.models.map(({ variants }) => variants.map((variant) => variant.context));
   const wanted = JSON.stringify([model, data.ps?.edition, windows]);
   if (model && wanted !== asked) ask(model, (asked = wanted));
-  patch(byId("client"), options(Object.keys(scripts)));
-  patch(byId("script"), scripts[byId("client").value] ?? "");
+  const own = Object.hasOwn(scripts, model) ? scripts[model] : null;
+  if (own) patch(byId("client"), options(Object.keys(own)));
+  patch(byId("script"), own?.[byId("client").value] ?? "");
 }
 
 async function ask(model, wanted) {
   try {
     const found = await (await call("/admin/clients", { body: { model, url: location.origin } })).json();
-    if (wanted === asked) scripts = found;
+    if (wanted !== asked) return;
+    scripts = { [model]: found };
+    patch(byId("copied"));
     draw();
   } catch (error) {
     asked = "";

@@ -55,7 +55,7 @@ export class Conversation {
 async function asMessages({ text, media, reply }) {
   const parts = await Promise.all(media.map((item) => item.asPart()));
   if (text) parts.push({ type: "text", text });
-  const answer = { role: "assistant", content: reply.text, reasoning_content: reply.reasoning || undefined };
+  const answer = { role: "assistant", content: reply.text || "[Stopped before any answer.]", reasoning_content: reply.reasoning || undefined };
   return [{ role: "user", content: media.length ? parts : text }, ...(reply.ended ? [answer] : [])];
 }
 

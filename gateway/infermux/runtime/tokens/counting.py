@@ -1,6 +1,7 @@
 """Measuring a prompt for a model that isn't loaded."""
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable
 
@@ -50,6 +51,11 @@ class PromptCounter:
                     variant.tool_syntaxes,
                     changed,
                 )
-            return prompter.count(request, 2**31 if request.exact_count else window)
+            counts = prompter.counts(request, 2**31 if request.exact_count else window)
+            return sum(itertools.takewhile(lambda _: not abandoned.is_set(), counts))
 
-        return await in_background(work)
+        abandoned = threading.Event()
+        try:
+            return await in_background(work)
+        finally:
+            abandoned.set()

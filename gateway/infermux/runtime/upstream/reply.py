@@ -107,6 +107,9 @@ class _Call(Struct):
 
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 _REASONS: dict[str, FinishReason] = {"length": "length", "content_filter": "content_filter"}
+_PAGE = re.compile(
+    rb"\s{0,200}<(!doctype|!--|html|head|body|meta|title|script|div|\?xml)", re.IGNORECASE
+)
 _ABORTED = ("error", "abort")
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for the log of zero
 
@@ -279,7 +282,7 @@ def upstream_error(status: int, body: bytes) -> InfermuxError:
 def unless_a_page(start: bytes) -> bytes:
     """The start of a reply with the status 200, without any byte order mark."""
     start = start.removeprefix(codecs.BOM_UTF8)
-    if start[:200].lstrip().startswith(b"<"):
+    if _PAGE.match(start):
         raise EngineFailed(
             "The model's server answered with an HTML page, and not as an API.",
             "Check that `source` is its OpenAI base URL, with no sign-in page in front of it.",

@@ -21,7 +21,9 @@ from infermux.system.sockets import http_connector
 CONNECT_SECONDS = 10
 # Servers drop idle connections after as little as 5 s.
 IDLE_SECONDS = 4
-_AT_ONCE_SECONDS, _END_SECONDS = 2, 0.5
+# A round trip.
+_AT_ONCE_SECONDS = 0.25
+_END_SECONDS = 0.5
 
 
 class StreamingTransport(httpx.AsyncBaseTransport):
@@ -68,7 +70,9 @@ class StreamingTransport(httpx.AsyncBaseTransport):
         try:
             return await _send(self._pooled, request, kept_at)
         except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
-            if time.monotonic() - kept_at.get("reused", -math.inf) > _AT_ONCE_SECONDS:
+            # A busy loop may be slow to notice, and our own servers take no harm from a repeat.
+            soon = _AT_ONCE_SECONDS if self._silence else IDLE_SECONDS
+            if time.monotonic() - kept_at.get("reused", -math.inf) > soon:
                 raise
             return await _send(self._fresh, request, kept_at)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import filelock
 
-from infermux.core.errors import DownloadFailed
+from infermux.core.errors import Cancelled, DownloadFailed
 from infermux.weights.sources.patience import patiently, status_of
 
 # The hub serves anything larger only through its own protocol.
@@ -53,7 +53,7 @@ def fetch_start(
     while (before := _size(partial)) < min(up_to, size):
         try:
             patiently(functools.partial(_append, url, partial, size, advance, up_to))
-        except DownloadFailed:
+        except (DownloadFailed, Cancelled):
             raise
         except Exception as error:
             # The hub client's HTTP errors are OSErrors too, as the disk's are.

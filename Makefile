@@ -17,7 +17,7 @@ PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadscope
 MAIN_SUITE := tests $(addprefix --ignore tests/,dashboard deploy engines gpu heavy)
 
 .PHONY: serve test test-quick test-engines test-operations test-heavy test-gpu test-all
-.PHONY: test-assets lint format llamacpp llamacpp-wheel bench soak clean
+.PHONY: test-windows wheels test-assets lint format llamacpp llamacpp-wheel bench soak clean
 
 serve: $(VENV)/.base
 	@exec $(BIN)/infermux serve --config config.toml $(ARGS)
@@ -40,7 +40,18 @@ test-heavy: $(VENV)/.dev llamacpp
 test-gpu: $(VENV)/.dev llamacpp
 	$(BIN)/pytest tests/gpu $(ARGS)
 
-test-all: test test-engines test-operations test-heavy test-gpu
+test-windows: $(VENV)/.dev
+	$(BIN)/python -m tests.windows $(ARGS)
+
+test-all: test test-engines test-operations test-heavy test-gpu test-windows
+
+# Without building anything, on each platform.
+wheels: $(VENV)/.dev
+	for platform in x86_64-manylinux_2_31 x86_64-pc-windows-msvc aarch64-apple-darwin; do \
+		MACOSX_DEPLOYMENT_TARGET=14.0 $(BIN)/uv pip compile pyproject.toml --quiet --extra tracing \
+			--constraint constraints.txt --only-binary :all: \
+			--python-version 3.11 --python-platform $$platform >/dev/null || exit 1; \
+	done
 
 test-assets: $(VENV)/.dev
 	$(BIN)/python -m tests.assets
@@ -49,6 +60,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/windows
 	$(BIN)/lint-imports
 
 format: $(VENV)/.dev

@@ -8,14 +8,16 @@ pytest.register_assert_rewrite(
     "infermux.testing", "tests.gpu.support", "tests.in_process", "tests.support"
 )
 
+from infermux.system import OS  # noqa: E402
 from tests import assets  # noqa: E402
+from tests.windows import left_out  # noqa: E402
 
 pytest_plugins = ["tests.plugins.fixtures", "tests.weights.hub"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 # Conversions and compiled models are kept between runs, away from the user's own.
-os.environ["INFERMUX_HOME"] = str(assets.CACHE / "home")
+os.environ["INFERMUX_HOME"] = str(assets.CACHE / ("windows-home" if OS == "windows" else "home"))
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ.pop("INFERMUX_CONFIG", None)
 
@@ -37,10 +39,18 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     """A module may download as it is imported, to list its cases."""
+    if left_out.is_ignored(collection_path, OS):
+        return True
     if "not downloads" in config.option.markexpr and collection_path.match("test_*.py"):
         assets.may_download = False
         return "\npytestmark = pytest.mark.downloads" in collection_path.read_text() or None
     return None
+
+
+def pytest_collection_modifyitems(items):
+    for item in items if OS == "windows" else ():
+        if reason := left_out.why(item.nodeid):
+            item.add_marker(pytest.mark.skip(reason))
 
 
 @pytest.hookimpl(tryfirst=True)

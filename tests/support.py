@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -25,6 +26,7 @@ import pytest
 from PIL import Image
 
 from infermux.sdk import Capabilities, Feature, Operation
+from infermux.system import OS
 from infermux.testing import RunningGateway, ScriptedEngine, run_gateway
 
 EVERYTHING = Capabilities(
@@ -120,6 +122,23 @@ def echo_server(port="{port}"):
     command = [sys.executable, str(Path(__file__).parent / "servers/echo.py"), str(port)]
     options = {"command": command, "ready_path": "none"}
     return {"engine": "command", "memory": "50MiB", "options": options}
+
+
+def launcher(path, *command):
+    """Make a program at `path` that runs a command, with its own arguments after it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    words = list(map(str, command))
+    if OS == "windows":
+        Path(f"{path}.cmd").write_text(f"@{subprocess.list2cmdline(words)} %*\n")
+    else:
+        path.write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
+        path.chmod(0o700)
+
+
+def appending(file, line=""):
+    """A command that adds a line to a file."""
+    code = "import sys; print(sys.argv[2], file=open(sys.argv[1], 'a'), flush=True)"
+    return [sys.executable, "-c", code, str(file), line]
 
 
 def alive(pid):

@@ -24,6 +24,10 @@ def mentioning(pattern):
     return [name for name, code in CORE.items() if re.search(pattern, code)]
 
 
+def test_only_system_asks_which_platform_this_is():
+    assert {name.split("/")[0] for name in mentioning(r"sys\.platform|os\.name\b")} == {"system"}
+
+
 @pytest.mark.slow
 def test_the_core_asks_no_engine_for_its_class():
     def family(kind):

@@ -33,3 +33,27 @@ jobs:
           key: ${{ runner.os }}-${{ hashFiles('constraints.txt', 'tests/assets/**') }}
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: bash .ci/run
+
+  windows:
+    runs-on: windows-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python -m venv .venv
+      - run: .\run.cmd test -m "not downloads"
+        shell: cmd
+      - run: .\run.cmd test tests/windows
+        shell: cmd
+
+  macos:
+    runs-on: macos-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test-quick

@@ -38,7 +38,7 @@ def from_debian(name, *packages):
     return cached(name, make)
 
 
-def _environment(root, *private):
+def environment(root, *private):
     """The variables under which a program from `from_debian` finds its libraries."""
     triplet = sysconfig.get_config_var("MULTIARCH")
     folders = [root / lib / triplet / part for lib in ("usr/lib", "lib") for part in ("", *private)]
@@ -60,8 +60,8 @@ def chromium():
         f"<fontconfig><dir>{root}/usr/share/fonts</dir>"
         f"<cachedir>{root}/font-cache</cachedir>{aliases}</fontconfig>"
     )
-    environment = _environment(root, "pulseaudio") | {"FONTCONFIG_FILE": str(fonts)}
-    return root / "usr/lib/chromium/chromium-headless-shell", environment
+    variables = environment(root, "pulseaudio") | {"FONTCONFIG_FILE": str(fonts)}
+    return root / "usr/lib/chromium/chromium-headless-shell", variables
 
 
 def systemd_analyze():
@@ -70,7 +70,7 @@ def systemd_analyze():
         return Path(found), dict(os.environ)
     root = from_debian("systemd", "systemd")
     units = {"SYSTEMD_UNIT_PATH": f"{root}/lib/systemd/system:{root}/usr/lib/systemd/system"}
-    return root / "usr/bin/systemd-analyze", _environment(root, "systemd") | units
+    return root / "usr/bin/systemd-analyze", environment(root, "systemd") | units
 
 
 def prometheus():

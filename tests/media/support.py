@@ -9,12 +9,12 @@ import socket
 import av
 import numpy as np
 import pytest
-import uvloop
 from PIL import Image
 
 from infermux.core.limits import MediaLimits
 from infermux.media.loader import Loader, Source
 from infermux.media.settings import MediaSettings
+from infermux.system import loop
 from tests.support import http_server
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
@@ -77,7 +77,7 @@ def load_all(values, modality="image", **keys):
         async with opened(**keys) as loader:
             return await loader.load([source(value, modality) for value in values])
 
-    return uvloop.run(run())
+    return loop.run(run())
 
 
 def load(value, modality="image", **keys):

@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 
 import pytest
 import trustme
-import uvloop
 
 from infermux.core.errors import MediaFetchFailed, MediaInvalid, MediaNotAllowed, RequestTooLarge
 from infermux.media import files
 from infermux.media.arrays import pixels
+from infermux.system import loop
 from tests.media.support import (
     BLUE,
     RED,
@@ -151,10 +151,10 @@ def test_tls_is_verified_against_the_name(certified, trusted, works):
             return await loader.load([source(f"https://cdn.test:{port}/")])
 
     if works:
-        assert uvloop.run(run())
+        assert loop.run(run())
     else:
         with pytest.raises(MediaFetchFailed, match="certificate"):
-            uvloop.run(run())
+            loop.run(run())
     assert asked == ["cdn.test"]
 
 
@@ -251,7 +251,7 @@ def test_cancelling_closes_the_connection(head):
             assert await asyncio.to_thread(closed.wait, 60)
 
     with site(hang) as (url, _):
-        uvloop.run(run(url))
+        loop.run(run(url))
     assert outcomes == ["cancelled"]
 
 

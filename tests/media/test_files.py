@@ -4,13 +4,13 @@ import random
 
 import numpy as np
 import pytest
-import uvloop
 from PIL import Image
 
 from infermux.core.errors import MediaInvalid, MediaNotAllowed, RequestTooLarge
 from infermux.media import child
 from infermux.media.arrays import pixels, seconds
 from infermux.sdk import Text
+from infermux.system import loop
 from tests import assets
 from tests.media.files import BLANK, FORM, SCAN, pdf, video
 from tests.media.support import BLUE, RED, load, opened, picture, refusal, saved, sound, source
@@ -27,7 +27,7 @@ def parts(value, modality="document", **keys):
         async with opened(**keys) as loader:
             return (await loader.load_parts([source(value, modality)]))[0]
 
-    return uvloop.run(run())
+    return loop.run(run())
 
 
 def read(value, modality="document", **keys):
@@ -92,7 +92,7 @@ def test_a_refused_file_is_not_read_again(monkeypatch):
                 with pytest.raises(MediaInvalid, match="encrypted"):
                     await loader.load_parts([source(pdf("Hi", locked=True), "document")])
 
-    uvloop.run(run())
+    loop.run(run())
     assert len(runs) == 1
 
 

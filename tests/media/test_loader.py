@@ -5,7 +5,6 @@ import sys
 import threading
 
 import pytest
-import uvloop
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -22,6 +21,7 @@ from infermux.media import images, inline
 from infermux.media.arrays import pixels
 from infermux.media.cache import ENTRY_BYTES, REFUSAL_SECONDS, Cache, Decoded
 from infermux.media.loader import DECODERS, ITEMS_AT_ONCE, Source
+from infermux.system import loop
 from tests.media.support import (
     BLUE,
     RED,
@@ -130,7 +130,7 @@ def test_a_second_turn(decodes, keys, outcomes, decoded):
             assert await loader.load(sources) == await loader.load(sources)
 
     with site() as (url, seen):
-        uvloop.run(run(url))
+        loop.run(run(url))
     assert (reported, len(seen), len(decodes)) == (outcomes, outcomes.count("fetched"), decoded)
     assert threading.main_thread() not in decodes
 
@@ -173,7 +173,7 @@ def test_nothing_cached_outlives_the_rules_that_allowed_it(narrower, midway):
                 await loader.load([source(url)])
 
     with site() as (end, seen), site(redirect(end.replace("cdn", "other"))) as (url, _):
-        uvloop.run(run(url, seen))
+        loop.run(run(url, seen))
 
 
 def test_a_file_is_checked_and_read_every_time(tmp_path):
@@ -191,7 +191,7 @@ def test_a_file_is_checked_and_read_every_time(tmp_path):
         with pytest.raises(ShuttingDown):
             await loader.load([source(picture())])
 
-    uvloop.run(run())
+    loop.run(run())
 
 
 def test_busy_decoders_hold_up_only_new_media(monkeypatch):
@@ -214,7 +214,7 @@ def test_busy_decoders_hold_up_only_new_media(monkeypatch):
             await asyncio.wait([task])
             release.set()
 
-    uvloop.run(run())
+    loop.run(run())
     assert len(calls) == DECODERS
 
 

@@ -14,7 +14,7 @@ from tests import assets
 from tests.assets import shapes
 from tests.plugins.files import write_tokenizer
 from tests.runtime.test_supervisor import TOY
-from tests.support import error_of, instances, text_of
+from tests.support import error_of, instances, launcher, text_of
 
 GIB = 2**30
 CPU = Device(id="cpu", memory=64 * GIB, cores=8, sockets=1)
@@ -28,9 +28,7 @@ ARC = Device(id="intel-gpu:0", memory=16 * GIB, handles={"level-zero": "1"})
 
 def installed(folder, name, *packages):
     """The Python of an environment in which the toy goes by `name`."""
-    (folder / "bin").mkdir(parents=True)
-    (folder / "bin" / name).write_text(f'#!/bin/sh\nexec {" ".join(TOY)} "$@"\n')
-    (folder / "bin" / name).chmod(0o700)
+    launcher(folder / "bin" / name, *TOY)
     for package in packages:
         (folder / f"lib/python3.12/site-packages/{package}.dist-info").mkdir(parents=True)
     return str(folder / "bin/python")

@@ -2,17 +2,27 @@
 
 import json
 import os
-import signal
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
+from infermux.system import OS
 from infermux.testing import run_gateway, wait_until
-from tests.support import alive, config_file, error_of, instances, serving, text_of
+from tests.support import (
+    alive,
+    appending,
+    config_file,
+    error_of,
+    instances,
+    launcher,
+    serving,
+    text_of,
+)
 
 TOY = [sys.executable, str(Path(__file__).parents[1] / "servers/toy.py")]
+KILLED = "exited with status" if OS == "windows" else "SIGKILL"
 
 
 def toy(*flags, options=None, **more):
@@ -69,10 +79,10 @@ def test_a_killed_engine_gives_an_error_event_and_then_a_fresh_one(victim):
         with gateway.stream("stall") as chunks:
             next(chunks)
             old = tree(json.loads(next(chunks)["choices"][0]["delta"]["content"]))
-            os.kill(old[0] if victim == "server" else psutil.Process(old[0]).ppid(), signal.SIGKILL)
+            psutil.Process(old[0] if victim == "server" else psutil.Process(old[0]).ppid()).kill()
             (last,) = chunks
         assert last["error"]["code"] == "engine_failed"
-        assert "SIGKILL" in last["error"]["message"] or victim == "reaper"
+        assert KILLED in last["error"]["message"] or victim == "reaper"
         assert facts(gateway)["pid"] != old[0]
         assert not any(map(alive, old))
         assert gateway.metric("model_unloads_total", reason="died") == 1
@@ -80,13 +90,13 @@ def test_a_killed_engine_gives_an_error_event_and_then_a_fresh_one(victim):
 
 def test_a_server_killed_just_before_a_request_is_started_again_for_it():
     with serve(toy()) as gateway:
-        os.kill(old := facts(gateway)["pid"], signal.SIGKILL)
+        psutil.Process(old := facts(gateway)["pid"]).kill()
         assert facts(gateway)["pid"] != old
 
 
 @pytest.mark.slow
 def test_nothing_outlives_a_gateway_that_is_killed(tmp_path):
-    stop = ["sh", "-c", f"echo {{name}} > {tmp_path}/stopped"]
+    stop = appending(tmp_path / "stopped", "{name}")
     variant = toy("--stubborn", "{name}", options={"stop_command": stop})
     with serving("--config", config_file(tmp_path, {"m": variant})) as (gateway, process):
         found = facts(gateway)
@@ -117,7 +127,7 @@ def test_a_server_that_hangs_is_ended():
 def test_a_failed_start_shows_the_log_without_the_key_and_backs_off(tmp_path):
     starts = tmp_path / "starts"
     variant = toy("--fail", "no such \x1b[31mweights", "{key}")
-    variant["options"]["stop_command"] = ["sh", "-c", f"echo >> {starts}"]
+    variant["options"]["stop_command"] = appending(starts)
     with serve(variant) as gateway:
         messages = [error_of(gateway.chat(), 502, "engine_failed") for _ in range(6)]
         assert not instances(gateway)
@@ -128,7 +138,7 @@ def test_a_failed_start_shows_the_log_without_the_key_and_backs_off(tmp_path):
 
 def test_a_start_that_runs_out_of_memory_is_tried_once_more(tmp_path):
     variant = toy("--fail", "CUDA out of memory")
-    variant["options"]["stop_command"] = ["sh", "-c", f"echo >> {tmp_path}/starts"]
+    variant["options"]["stop_command"] = appending(tmp_path / "starts")
     with serve(variant) as gateway:
         assert "Lower `context`" in error_of(gateway.chat(), 502, "engine_failed")
     assert (tmp_path / "starts").read_text() == "\n\n"
@@ -156,8 +166,7 @@ def test_a_wrong_command_is_explained(command, words):
 
 
 def test_a_command_may_be_one_line_that_starts_at_the_config(tmp_path):
-    (script := tmp_path / "my server").write_text(f'#!/bin/sh\nexec {" ".join(TOY)} "$@"\n')
-    script.chmod(0o700)
-    variant = toy(options={"command": "'./my server' --port {port} $HOME", "args": ["-n", 3]})
+    launcher(tmp_path / "my server", *TOY)
+    variant = toy(options={"command": '"./my server" --port {port} $HOME', "args": ["-n", 3]})
     with run_gateway(config_file(tmp_path, {"m": variant})) as gateway:
         assert facts(gateway)["argv"][2:] == ["$HOME", "-n", "3"]

@@ -1,21 +1,21 @@
 """A plugin whose engine crashes or hangs the way that a native library does."""
 
 import contextlib
-import ctypes
+import faulthandler
 import os
-import resource
 import time
 from pathlib import Path
 
 import msgspec
 
 from infermux import sdk
+from infermux.system.processes import limit_self
 from infermux.testing import ScriptedEngine
 
 
 def segfault():
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    ctypes.string_at(0)
+    limit_self(memory=2**40, cpu_seconds=600)
+    faulthandler._sigsegv()
 
 
 def script(request):

@@ -9,8 +9,10 @@ import subprocess
 import sys
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 WORKER = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(600)"
+DAEMON = "import subprocess as s, sys; print(s.Popen(sys.argv[1:], stdout=s.DEVNULL).pid)"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -43,6 +45,8 @@ class Handler(BaseHTTPRequestHandler):
         self.event(role="assistant")
         if order == "hang":
             time.sleep(600)
+        while order == "wait" and not Path("go on").exists():
+            time.sleep(0.01)
         while order == "compute":
             pass
         facts = {"pid": os.getpid(), "workers": workers, "argv": sys.argv[1:], "cwd": os.getcwd()}  # noqa: PTH109
@@ -75,7 +79,7 @@ if flags.stubborn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     # One worker stays in the group. The other leaves it, and is orphaned as a daemon is.
     workers.append(subprocess.Popen([sys.executable, "-c", WORKER]).pid)
-    daemon = ["sh", "-c", '"$0" -c "$1" >/dev/null & echo $!', sys.executable, WORKER]
+    daemon = [sys.executable, "-c", DAEMON, sys.executable, "-c", WORKER]
     workers.append(int(subprocess.check_output(daemon, start_new_session=True)))
 if flags.socket and flags.socket.endswith(".sock"):
     socketserver.ThreadingUnixStreamServer(flags.socket, Handler).serve_forever()

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import shutil
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from infermux.core.request import Modality
 from infermux.isolation.engine import Isolated, with_child
 from infermux.registry import Plugins
 from infermux.runtime.threads import in_background
+from infermux.system.processes import find_program
 from infermux.weights.companions import with_projector
 from infermux.weights.formats.finder import OtherFormat
 from infermux.weights.library import obtain
@@ -87,7 +87,7 @@ class Resolver:
             modalities=self.modalities,
             task=config.task,
             env={name: str(value) for name, value in config.env.items()},
-            python=Path(shutil.which(config.python) or config.python) if config.python else None,
+            python=Path(find_program(config.python) or config.python) if config.python else None,
             hang_timeout=config.hang_timeout,
             options=options or self._candidates.engines[0][1],
         )

@@ -18,6 +18,7 @@ from infermux.cli.models import add, disk, rm
 from infermux.cli.serve import serve
 from infermux.cli.weights import convert, pull
 from infermux.core.errors import ConfigError, InfermuxError
+from infermux.system import console
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -34,6 +35,7 @@ for command in (
 
 
 def main() -> None:
+    console.prepare()
     try:
         cli(prog_name="infermux")
     except InfermuxError as error:

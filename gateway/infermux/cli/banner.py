@@ -1,13 +1,13 @@
 """What `infermux serve` prints once it is ready."""
 
 import json
-import shlex
 from dataclasses import dataclass, field
 
 from infermux.catalog.entry import CatalogEntry
 from infermux.core.engine import hosting_of
 from infermux.service import reports
 from infermux.service.gateway import Gateway
+from infermux.system.processes import shell_word
 
 QUESTION = "What is the capital of France?"
 # A request to try, for each operation in order of preference: its route, and its fields.
@@ -71,11 +71,11 @@ def text(gateway: Gateway, url: str, found: Survey) -> str:
 
 def _curl(url: str, model: str, operation: str, *, keyed: bool) -> str:
     route, fields = _EXAMPLES[operation]
-    words = ["curl", shlex.quote(f"{url}/v1/{route}")]
+    words = ["curl", shell_word(f"{url}/v1/{route}")]
     words += ["-H 'Content-Type: application/json'"] * bool(fields)
     words += ['-H "Authorization: Bearer $INFERMUX_API_KEY"'] * keyed
     if fields:
-        words += ["-d", shlex.quote(json.dumps({"model": model, **fields}))]
+        words += ["-d", shell_word(json.dumps({"model": model, **fields}))]
     else:
-        words += ["--form-string", shlex.quote(f"model={model}"), "-F file=@clip.wav"]
+        words += ["--form-string", shell_word(f"model={model}"), "-F file=@clip.wav"]
     return " ".join(words + ["-o speech.mp3"] * (operation == "speak"))

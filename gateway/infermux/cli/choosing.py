@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 import rich_click as click
 from msgspec import structs
 
+from infermux.system.processes import names_a_path
+
 if TYPE_CHECKING:
     from infermux.config.schema import Config, VariantConfig
 
@@ -30,7 +32,7 @@ def chosen(config_file: str | None, model: str, variant: str | None) -> list["Co
 
     configure_logging()
     config = load_config(find_config(config_file), ANY_HOST)
-    is_source = "/" in model or os.path.exists(model)  # noqa: PTH110
+    is_source = names_a_path(model) or os.path.exists(model)  # noqa: PTH110
     try:
         name = Names(config).find(model, wildcards=not is_source).model
     except ModelNotFound as error:

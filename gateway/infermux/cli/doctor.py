@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import shlex
 import shutil
 import sys
 from collections.abc import AsyncIterator, Iterator
@@ -19,6 +18,7 @@ from infermux.core.errors import ConfigError, InfermuxError
 from infermux.core.paths import cache_dir, state_dir
 from infermux.core.units import format_size
 from infermux.system.files import closed_device_files
+from infermux.system.processes import shell_word
 
 if TYPE_CHECKING:
     from infermux.service.gateway import Gateway
@@ -83,7 +83,7 @@ async def _examine(config_file: str | None) -> AsyncIterator[Finding]:
                 yield Finding("absent" if served else "broken", subject, variant.problem)
             elif variant.state == "absent":
                 yield Finding(
-                    "absent", subject, f"`infermux pull {shlex.quote(model.name)}` fetches it."
+                    "absent", subject, f"`infermux pull {shell_word(model.name)}` fetches it."
                 )
             else:
                 yield Finding("ok", subject, f"on {variant.engine}")
@@ -108,7 +108,7 @@ def _engines(gateway: "Gateway") -> Iterator[Finding]:
             try:
                 output_of([sys.executable, "-P", "-c", f"import {module}"], {})
             except InfermuxError as error:
-                fix = f"{shlex.quote(sys.executable)} -m pip install --force-reinstall {package}"
+                fix = f"{shell_word(sys.executable)} -m pip install --force-reinstall {package}"
                 yield Finding("broken", subject, f"{error.cause} Run `{fix}`.")
                 break
         else:

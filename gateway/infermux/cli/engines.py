@@ -49,6 +49,7 @@ def remove(name: str) -> None:
 
 
 def install_engine(name: str, channel: str | None = None) -> None:
+    from infermux.core.builds import unsupported
     from infermux.fleet.inventory import Inventory
     from infermux.installing import folders
     from infermux.observability.logs import configure_logging
@@ -56,6 +57,8 @@ def install_engine(name: str, channel: str | None = None) -> None:
 
     configure_logging(quiet=True)
     name, engine = _installable(name, plugins := Plugins())
+    if reason := unsupported(plugins.engines[name]):
+        raise ConfigError(reason)
     inventory = Inventory(plugins)
     asyncio.run(inventory.refresh({}))
     builds = engine.builds(inventory.devices())

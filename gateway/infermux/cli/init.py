@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import shlex
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -17,6 +16,7 @@ from infermux.cli.engines import install_engine
 from infermux.core.errors import ConfigError, InfermuxError
 from infermux.core.paths import user_config
 from infermux.core.units import format_size
+from infermux.system.processes import shell_word
 
 if TYPE_CHECKING:
     from infermux.service.reports import Devices, VariantReport
@@ -75,7 +75,7 @@ def init(folders: tuple[Path, ...], output: Path | None, force: bool) -> None:
         if output.exists():
             output.replace(output.with_name(f"{output.name}.bak"))
         output.write_text(text, "utf-8")
-    flag = "" if output == user_config() else f" --config {shlex.quote(str(output))}"
+    flag = "" if output == user_config() else f" --config {shell_word(str(output))}"
     counts = f"{len(usable)} of the {len(found)} models found"
     say(f"Wrote {output}, with {counts}. Run `infermux serve{flag}`.")
 

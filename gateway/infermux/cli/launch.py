@@ -1,7 +1,6 @@
 """`infermux launch`."""
 
 import os
-import shutil
 import sys
 from concurrent.futures import Future, wait
 from pathlib import Path
@@ -17,7 +16,8 @@ from infermux.core.errors import ConfigError, DiskError, did_you_mean
 from infermux.core.paths import state_dir
 from infermux.core.units import format_size
 from infermux.service.agents import AGENTS, USUAL_CONTEXT, Target
-from infermux.system.processes import replace_with
+from infermux.system import files
+from infermux.system.processes import find_program, replace_with
 
 _SPELLINGS = {"claude-code": "claude", "hermes-agent": "hermes"}
 
@@ -35,7 +35,7 @@ def launch(
     name = _SPELLINGS.get(agent.lower(), agent.lower())
     if name not in AGENTS:
         raise ConfigError(f"There is no agent named {agent!r}.", did_you_mean(agent, AGENTS))
-    if not (only_print or shutil.which(name)):
+    if not (only_print or find_program(name)):
         raise ConfigError(f"`{name}` is not on PATH.", f"Run `{AGENTS[name].install}`.")
     card = model_card(client, model)
     if not only_print or card["context_length"] is None:
@@ -52,16 +52,19 @@ def launch(
         click.echo(setup.script(command))
         return
     try:
-        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        files.make_private(folder)
         for path, text in setup.files.items():
             # Another launch may be reading it.
             (partial := path.with_name(f".{os.getpid()}")).write_text(text, "utf-8")
-            partial.replace(path)
+            files.replace(partial, path)
     except OSError as error:
         raise DiskError(f"{folder} cannot be written ({error}).", "Set INFERMUX_HOME.") from None
     key = client.key(admin=False) or "none"
     env = {variable: value for variable, value in os.environ.items() if variable not in setup.unset}
-    replace_with(command, env | setup.env | dict.fromkeys(setup.key_variables, key))
+    try:
+        replace_with(command, env | setup.env | dict.fromkeys(setup.key_variables, key))
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"`{name}` could not be started: {error}.") from None
 
 
 def model_card(client: Client, model: str | None) -> Any:

@@ -1,7 +1,6 @@
 """`infermux pull` and `infermux convert`."""
 
 import asyncio
-import shlex
 import shutil
 import tempfile
 from pathlib import Path
@@ -15,6 +14,7 @@ from infermux.cli.choosing import chosen, config_option, only_variant, variant_o
 from infermux.cli.display import say
 from infermux.core.errors import ConfigError, InfermuxError, InvalidModel, NotAccepted
 from infermux.core.units import format_size
+from infermux.system.processes import shell_word
 
 if TYPE_CHECKING:
     from infermux.config.schema import Config
@@ -133,7 +133,7 @@ def convert(
                 _to_openvino(weights, ["--weight-format", precision, *flags], partial, python)
             for made in sorted(Path(folder).iterdir(), key=lambda path: path == partial):
                 made.replace(output.with_name(made.name))
-    say(f"Wrote {output}. Serve it with `infermux serve {shlex.quote(str(output))}`.")
+    say(f"Wrote {output}. Serve it with `infermux serve {shell_word(str(output))}`.")
 
 
 def _optimum_flags(target: str, precision: str, tuning: dict[str, Any]) -> list[object]:

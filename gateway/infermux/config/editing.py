@@ -4,7 +4,6 @@ import contextlib
 import difflib
 import hashlib
 import os
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,6 +19,7 @@ from infermux.config.schema import Config
 from infermux.config.writing import model_text, toml_value
 from infermux.core.errors import ConfigError, ModelNotFound, did_you_mean, quote
 from infermux.core.paths import state_dir
+from infermux.system import files
 
 Table = dict[str, Any]
 
@@ -172,7 +172,5 @@ def _write(path: Path, text: str, *, like_the_old: bool) -> None:
             os.fsync(file.fileno())
         if like_the_old:
             # It may hold keys, and a service may read it through its group.
-            shutil.copymode(path, partial)
-            with contextlib.suppress(PermissionError):
-                shutil.chown(partial, path.stat().st_uid, path.stat().st_gid)
-        partial.replace(path)
+            files.copy_access(path, partial)
+        files.replace(partial, path)

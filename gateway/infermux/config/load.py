@@ -4,7 +4,6 @@ import codecs
 import contextlib
 import os
 import re
-import shlex
 from collections.abc import Iterable
 from importlib import metadata, resources
 from pathlib import Path
@@ -31,11 +30,16 @@ from infermux.core.devices import CPU
 from infermux.core.errors import ConfigError, InvalidModel, did_you_mean
 from infermux.core.paths import user_config
 from infermux.media.policy import Policy
+from infermux.system.processes import names_a_path, split_command
 from infermux.weights.sources.source import parse_source, short_name
 
 Flags = dict[str, dict[str, Any]]
 # For a command that listens on nothing.
 ANY_HOST: Flags = {"server": {"allow_anonymous": True}}
+_ESCAPES = {
+    ord(char): f"\\{letter}" for char, letter in zip("\b\t\n\f\r\x1b", "btnfre", strict=True)
+}
+_SECRET = re.compile("key|token|secret|password", re.IGNORECASE)
 _MODEL_KEYS = ("aliases", "variants", "preload", "system", "open_upstream")
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 _REFERENCE = re.compile(r"\$\{\w+(?::-[^}]*)?\}")
@@ -181,8 +185,21 @@ def _syntax_remedy(error: tomli.TOMLDecodeError) -> str:
     if re.search("[\u2018\u2019\u201c\u201d\u00a0]", line):
         return "Replace the curly quotes or non-breaking spaces on that line with plain ones."
     if "\\" in line:
-        return "Put a path with backslashes in 'single quotes'."
+        found = re.search(r'"([^"\']*\\[^"\']*)"', line)
+        return _backslash_remedy(found[1] if found and not _SECRET.search(line) else "")
     return 'Correct that line. Text, sizes and durations go in "quotes", and a key appears once.'
+
+
+def _backslash_remedy(path: str) -> str:
+    return "Put a path with backslashes in 'single quotes'" + (f": '{path}'." if path else ".")
+
+
+def _as_typed(written: str) -> str:
+    r"""In "C:\new\tiny.gguf", TOML reads a line break and a tab."""
+    if (typed := written.strip().translate(_ESCAPES)) != written.strip():
+        cause = f'the backslashes of the path "{typed}" were read as escapes.'
+        raise ConfigError(cause, _backslash_remedy(typed))
+    return written
 
 
 def literal(value: Any) -> Any:
@@ -232,7 +249,8 @@ def _variants(table: dict[str, Any], key: str, base: Path) -> dict[str, VariantC
         variants[here] = structs.replace(
             variant,
             name=variant.name or unused_name(variant.engine or "default", taken),
-            source=variant.source.strip(),
+            source=_as_typed(variant.source).strip(),
+            draft=variant.draft and _as_typed(variant.draft),
             projector=variant.projector and _path(variant.projector, base),
             adapter=_path(variant.adapter, base) if variant.adapter else None,
             env=_environment(variant.env, f"{here}.env"),
@@ -255,12 +273,12 @@ def _environment(given: dict[str, str | int | float], key: str) -> dict[str, str
 
 def _path(written: str, base: Path) -> str:
     # Unlike Path's, this leaves an unknown ~user alone.
-    return str(base / os.path.expanduser(written))  # noqa: PTH111
+    return str(base / os.path.expanduser(_as_typed(written)))  # noqa: PTH111
 
 
 def _program(written: str, base: Path) -> str:
     """A path starts at the config file. A bare name is looked for on PATH."""
-    return _path(written, base) if "/" in written else written
+    return _path(written, base) if names_a_path(_as_typed(written)) else written
 
 
 def _with_programs(options: dict[str, Any], base: Path) -> dict[str, Any]:
@@ -269,7 +287,7 @@ def _with_programs(options: dict[str, Any], base: Path) -> dict[str, Any]:
     for name in ("command", "stop_command", "args"):
         if isinstance(words := options.get(name), str):
             with contextlib.suppress(ValueError):
-                words = shlex.split(words)
+                words = split_command(words)
         if isinstance(words, list):
             # A number in a list of arguments is easily left unquoted.
             options[name] = words = [str(w) if type(w) in (int, float) else w for w in words]
@@ -311,7 +329,7 @@ def _template(given: str | None, key: str, base: Path) -> str | None:
     if not given or "{{" in given or "{%" in given:
         return given
     try:
-        return read_text(base / Path(given).expanduser())
+        return read_text(base / Path(_as_typed(given)).expanduser())
     except (OSError, ValueError, RuntimeError, ConfigError) as error:
         reason = getattr(error, "strerror", error)
         raise key_error(

@@ -10,8 +10,8 @@ from msgspec import Struct
 from infermux.core.devices import Device
 from infermux.core.engine import Engine, hosting_of
 from infermux.core.paths import data_dir
-from infermux.system import descriptors
-from infermux.system.processes import venv_program
+from infermux.system import OS, descriptors
+from infermux.system.processes import conda_program, venv_program
 
 VERSION = 1
 
@@ -53,7 +53,7 @@ class Installation(Struct, frozen=True):
         return engine_folder(self.build.engine) / self.name
 
     def program(self, name: str) -> Path:
-        return venv_program(self.folder, name)
+        return (conda_program if self.build.conda else venv_program)(self.folder, name)
 
 
 def engine_folder(engine: str) -> Path:
@@ -82,6 +82,11 @@ def own_python(engine: Engine) -> Path | None:
     return found.program("python") if found and found.build.pip else None
 
 
+def unsupported(engine: Engine) -> str | None:
+    """Why it does not exist on this operating system."""
+    return engine.not_on.get(OS)
+
+
 def unavailable(engine: Engine) -> str | None:
     """Why it can run neither in the gateway's environment nor in one of its own."""
-    return None if own_python(engine) else engine.unavailable()
+    return unsupported(engine) or (None if own_python(engine) else engine.unavailable())

@@ -238,6 +238,8 @@ class Engine(Protocol):
     formats: tuple[str, ...] = ()
     # True if, unless the config names it, it gets only what no other engine can read or convert.
     last_resort: bool = False
+    # Why it does not exist on an operating system, by "linux", "darwin" or "windows".
+    not_on: Mapping[str, str] = MappingProxyType({})
     # The schema of a variant's `options` table.
     options: type[Struct] = Struct
     # The kinds of device that it runs on, best first. None, for a server that runs elsewhere.

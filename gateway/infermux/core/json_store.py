@@ -7,6 +7,8 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import structlog
 
+from infermux.system import files
+
 T = TypeVar("T")
 
 log = structlog.get_logger()
@@ -32,7 +34,7 @@ class JsonStore(Generic[T]):
                 partial = Path(folder, self._path.name)
                 whole = {"version": self._version, self._field: self.entries}
                 partial.write_bytes(msgspec.json.encode(whole))
-                partial.replace(self._path)
+                files.replace(partial, self._path)
         except OSError as error:
             log.warning("a file was not saved", file=str(self._path), reason=str(error))
             return False

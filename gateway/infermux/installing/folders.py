@@ -14,6 +14,7 @@ from infermux.core.errors import DownloadFailed, EngineFailed, InfermuxError
 from infermux.core.paths import cache_dir
 from infermux.installing import conda, pip
 from infermux.runtime.process.oneshot import output_of
+from infermux.system import files
 from infermux.weights.disk import disk_errors, require_space
 
 
@@ -58,7 +59,7 @@ def _install(build: Build, channel: str | None) -> Installation:
         pip.install(build.pip, build.pip_sources, new.folder)
     check(new)
     (record := new.folder / "record.json").write_bytes(msgspec.json.encode(new))
-    record.replace(record_of(build.engine))
+    files.replace(record, record_of(build.engine))
     shutil.rmtree(_downloads(build.engine), ignore_errors=True)
     return new
 
@@ -101,6 +102,7 @@ def _sweep(engine: str) -> None:
     # A record that cannot be read may be a later release's, and its folder in use.
     for path in top.glob("[0-9a-f]" * 8) if current or not record_of(engine).exists() else ():
         if path.is_dir() and not (current and path == current.folder):
-            shutil.rmtree(path)
+            # Windows removes no program that is running. The next sweep will.
+            shutil.rmtree(path, ignore_errors=True)
     with contextlib.suppress(OSError):
         top.rmdir()

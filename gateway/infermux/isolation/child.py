@@ -39,13 +39,13 @@ class Child:
         self._engine: Engine
         self._model: Model
         self._snapshot_room: SnapshotRoom | None = None
+        self._stopped = asyncio.Event()
         self._loaded = contextlib.AsyncExitStack()
 
     async def serve(self, socket: str) -> None:
-        stopped = asyncio.Event()
-        loop.on_terminate(stopped.set)
+        loop.on_terminate(self._stopped.set)
         await sockets.listen(socket, self._connected)
-        await stopped.wait()
+        await self._stopped.wait()
         await self._loaded.aclose()
 
     async def _connected(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -123,6 +123,9 @@ class Child:
         if room := self._snapshot_room:
             room.size = size
             await asyncio.to_thread(room.trim)
+
+    async def quit(self) -> None:
+        self._stopped.set()
 
     async def use_threads(self, count: int) -> None:
         self._model.use_threads(count)

@@ -22,6 +22,7 @@ from infermux.isolation.frames import PULSE, receive, send
 from infermux.runtime.process.environment import our_masks
 from infermux.runtime.process.supervisor import Process, Workspace, private_workspace, supervise
 from infermux.system import sockets
+from infermux.system.processes import SIGNALS_ARE_SURE
 
 # A second interpreter, with the sdk imported.
 _CHILD_BYTES = 70 * 2**20
@@ -72,7 +73,7 @@ class Isolated(Engine):
     ) -> None:
         self.name, self.formats = engine.name, engine.formats
         self.options, self.device_kinds = engine.options, engine.device_kinds
-        self.last_resort = engine.last_resort
+        self.last_resort, self.not_on = engine.last_resort, engine.not_on
         self.unavailable = engine.unavailable  # type: ignore[method-assign]
         self.counts_tokens = isinstance(engine, TokenCounter)
         self._origin = origin
@@ -117,7 +118,11 @@ class Isolated(Engine):
                 child = _Child(workspace, process, variant.hang_timeout)
                 await process.until_ready(child.listens, _START_SECONDS)
                 await child.load("choose", __version__, self._origin, self.name)
-                yield child
+                try:
+                    yield child
+                finally:
+                    if not SIGNALS_ARE_SURE:
+                        await child.quit()
 
 
 class _Child(Model):
@@ -159,6 +164,13 @@ class _Child(Model):
         """A call whose answer does not show that the model is making progress."""
         async with contextlib.aclosing(self._replies(*call)) as replies:
             return await anext(replies)
+
+    async def quit(self) -> None:
+        """Have it save its state and end."""
+        with contextlib.suppress(InfermuxError, TimeoutError):
+            async with asyncio.timeout(_STOP_SECONDS):
+                await self._aside("quit")
+                await asyncio.shield(self.process.ended)
 
     async def listens(self) -> bool:
         try:

@@ -11,6 +11,7 @@ import idna
 from msgspec import Struct
 
 from infermux.core.errors import MediaNotAllowed
+from infermux.system.files import from_url
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -67,7 +68,10 @@ def parse_link(text: str) -> WebLink | Path:
             )
         if len(path) > LONGEST_PATH:
             raise _refusal(f"has a path longer than {LONGEST_PATH:,} characters")
-        return Path(path)
+        try:
+            return from_url(path)
+        except ValueError as error:
+            raise _refusal(str(error)) from None
     if parts.scheme not in _PORTS:
         raise MediaNotAllowed(
             "the link is not an http, https, data or file URL.",

@@ -90,9 +90,11 @@ from infermux.runtime.upstream.model import Upstream
 from infermux.runtime.upstream.reply import error_message
 from infermux.runtime.upstream.request import request_body
 from infermux.runtime.upstream.tasks import sigmoid
+from infermux.system import OS
 from infermux.system.allocator import release_memory
+from infermux.system.files import MAPPED_FILES_CAN_CHANGE, link
 from infermux.system.processes import DETACHED
-from infermux.system.sockets import LOOPBACK_INTERFACE
+from infermux.system.sockets import LOOPBACK_INTERFACE, UNIX_SOCKETS
 from infermux.weights.convert.export import tool_environment
 from infermux.weights.formats.embedding import Modules, read_modules
 from infermux.weights.formats.flatbuffer import FlatTable
@@ -114,9 +116,12 @@ from infermux.weights.sizes import layer_caches
 __all__ = [
     "DETACHED",
     "LOOPBACK_INTERFACE",
+    "MAPPED_FILES_CAN_CHANGE",
     "MEDIA_MARK",
+    "OS",
     "QUICK_GRAPH",
     "SHORTEST_SNAPSHOT",
+    "UNIX_SOCKETS",
     "Batcher",
     "Build",
     "Bundle",
@@ -231,6 +236,7 @@ __all__ = [
     "is_side_file",
     "json_grammar",
     "layer_caches",
+    "link",
     "log_of",
     "not_a_model",
     "open_task_model",

@@ -15,6 +15,7 @@ from infermux.config.schema import Key, Server
 from infermux.core.events import Finish
 from infermux.core.paths import state_dir
 from infermux.core.record import Record
+from infermux.system import files
 
 HEADER = "x-infermux-cache-salt"
 _SECRET_BYTES = 32
@@ -56,13 +57,13 @@ class Salts:
         """It is kept, so that snapshots outlive a restart."""
         file, fresh = state_dir("cache-secret", "v1"), secrets.token_bytes(_SECRET_BYTES)
         try:
-            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            files.make_private(file.parent)
             with contextlib.suppress(FileNotFoundError):
                 if len(kept := file.read_bytes()) == _SECRET_BYTES:
                     return kept
             with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as partial:
                 partial.write(fresh)
-            Path(partial.name).replace(file)
+            files.replace(Path(partial.name), file)
         except OSError as error:
             log.warning("keys' snapshots will not outlive a restart", reason=str(error))
         return fresh

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-import resource
+import sys
 
 # Some programs that inherit the limit close every number up to it.
 _ENOUGH = 65536
@@ -12,21 +12,31 @@ _LEAST_RESERVE = 64
 _FEW = 8
 
 
-def raise_limit() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    # macOS refuses more than a ceiling of its own.
-    for most in (_ENOUGH, 10240):
-        wanted = most if hard == resource.RLIM_INFINITY else min(most, hard)
-        with contextlib.suppress(ValueError, OSError):
-            if 0 <= soft < wanted:
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-            return
+if sys.platform == "win32":
 
+    def raise_limit() -> None:
+        """A socket takes none there."""
 
-def most_connections() -> int:
-    """Each may need another to a server, and a reserve is left for everything else."""
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return _ENOUGH if limit < 0 else max((limit - max(_LEAST_RESERVE, limit // 8)) // 2, 4)
+    def most_connections() -> int:
+        return _ENOUGH
+
+else:
+    import resource
+
+    def raise_limit() -> None:
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        # macOS refuses more than a ceiling of its own.
+        for most in (_ENOUGH, 10240):
+            wanted = most if hard == resource.RLIM_INFINITY else min(most, hard)
+            with contextlib.suppress(ValueError, OSError):
+                if 0 <= soft < wanted:
+                    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                return
+
+    def most_connections() -> int:
+        """Each may need another to a server, and a reserve is left for everything else."""
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return _ENOUGH if limit < 0 else max((limit - max(_LEAST_RESERVE, limit // 8)) // 2, 4)
 
 
 def ran_out(error: BaseException) -> bool:

@@ -1,8 +1,12 @@
-"""Starting programs, and limiting this one."""
+"""Finding and starting programs, and limiting this one."""
 
 import contextlib
 import os
-import resource
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
@@ -10,26 +14,100 @@ from typing import Any, NoReturn
 
 # Options for starting a process that Ctrl-C does not reach. That is for the gateway, which lets
 # its requests finish first.
-DETACHED: Mapping[str, Any] = MappingProxyType({"start_new_session": True})
+DETACHED: Mapping[str, Any]
+# Whether a process that is asked to stop is sure to hear. On Windows that takes a shared console.
+SIGNALS_ARE_SURE = sys.platform != "win32"
+
+if sys.platform == "win32":
+    from infermux.system import win32, windows_text
+
+    # With a console of its own, since Ctrl+Break reaches every process on ours.
+    DETACHED = MappingProxyType({"creationflags": subprocess.CREATE_NO_WINDOW})
+    REAPER = Path(__file__).with_name("windows_reaper.py")
+    # Its limit counts the interpreter and its libraries too.
+    _BASE_MEMORY = 256 * 2**20
+
+    def venv_program(environment: Path, name: str) -> Path:
+        return environment / "Scripts" / f"{name}.exe"
+
+    def conda_program(environment: Path, name: str) -> Path:
+        return environment / "Library" / "bin" / f"{name}.exe"
+
+    def find_program(name: str, path: str | None = None) -> str | None:
+        """Unlike Windows, it does not look in the working folder, which may be anyone's clone."""
+        endings = os.environ.get("PATHEXT", ".EXE;.BAT;.CMD").lower().split(";")
+        endings = [ending for ending in endings if ending in (".com", ".exe", ".bat", ".cmd")]
+        names = [name] if name.lower().endswith(tuple(endings)) else [name + e for e in endings]
+        listed = (os.environ.get("PATH", "") if path is None else path).replace('"', "").split(";")
+        folders = [""] if names_a_path(name) else filter(os.path.isabs, listed)
+        files = (Path(folder, one) for folder in folders for one in names)
+        return next(map(str, filter(os.path.isfile, files)), None)
+
+    def split_command(line: str) -> list[str]:
+        return win32.split_command(line)
+
+    def shell_word(word: str) -> str:
+        """For showing a command."""
+        return subprocess.list2cmdline([word])
+
+    def start(command: Sequence[str], env: Mapping[str, str], **options: Any) -> Any:
+        """A `Popen`. A batch file's arguments are kept from being read as commands."""
+        program = find_program(command[0], env.get("PATH")) or command[0]
+        if not program.lower().endswith((".cmd", ".bat")):
+            return subprocess.Popen([program, *command[1:]], env=env, **options)
+        arguments, variables = windows_text.batch_call([program, *command[1:]])
+        shell = Path(os.environ["SYSTEMROOT"], "System32", "cmd.exe")
+        return subprocess.Popen(f'"{shell}" {arguments}', env={**env, **variables}, **options)
+
+    def replace_with(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+        """Hand the terminal to a program, whose exit is then this one's."""
+        for number in (signal.SIGINT, signal.SIGBREAK):
+            signal.signal(number, lambda *_: None)
+        sys.exit(start(command, env).wait())
+
+    def limit_self(*, memory: int, cpu_seconds: int) -> None:
+        """Have the system end this process past either limit, and show no dialog for a crash."""
+        with contextlib.suppress(OSError):
+            win32.Job(memory=memory + _BASE_MEMORY, cpu_seconds=cpu_seconds)
+
+else:
+    import resource
+
+    DETACHED = MappingProxyType({"start_new_session": True})
+    REAPER = Path(__file__).with_name("reaper.py")
+
+    def venv_program(environment: Path, name: str) -> Path:
+        return environment / "bin" / name
+
+    conda_program = venv_program
+
+    def find_program(name: str, path: str | None = None) -> str | None:
+        return shutil.which(name, path=path)
+
+    def split_command(line: str) -> list[str]:
+        return shlex.split(line)
+
+    def shell_word(word: str) -> str:
+        """For showing a command."""
+        return shlex.quote(word)
+
+    def replace_with(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+        """Hand the terminal to a program, whose exit is then this one's."""
+        os.execvpe(command[0], list(command), env)
+
+    def limit_self(*, memory: int, cpu_seconds: int) -> None:
+        """Have the system end this process past either limit, and leave no core file."""
+        limits = {
+            resource.RLIMIT_DATA: memory,
+            resource.RLIMIT_CPU: cpu_seconds,
+            resource.RLIMIT_CORE: 0,
+        }
+        for kind, limit in limits.items():
+            # It fails where a lower limit is already set, and for memory on macOS.
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(kind, (limit, limit))
 
 
-def venv_program(environment: Path, name: str) -> Path:
-    return environment / "bin" / name
-
-
-def replace_with(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
-    """Hand the terminal to a program, whose exit is then this one's."""
-    os.execvpe(command[0], list(command), env)
-
-
-def limit_self(*, memory: int, cpu_seconds: int) -> None:
-    """Have the system end this process past either limit, and leave no core file."""
-    limits = {
-        resource.RLIMIT_DATA: memory,
-        resource.RLIMIT_CPU: cpu_seconds,
-        resource.RLIMIT_CORE: 0,
-    }
-    for kind, limit in limits.items():
-        # It fails where a lower limit is already set, and for memory on macOS.
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(kind, (limit, limit))
+def names_a_path(word: str) -> bool:
+    """Whether it has a folder in it, and is not a bare name."""
+    return "/" in word or os.sep in word

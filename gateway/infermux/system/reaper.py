@@ -20,6 +20,8 @@ from typing import Any
 
 import psutil
 
+assert sys.platform != "win32"
+
 _SET_CHILD_SUBREAPER = 36
 _POLL_SECONDS = 0.02
 _STOP_COMMAND_SECONDS = 30

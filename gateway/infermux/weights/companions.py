@@ -7,6 +7,7 @@ from msgspec import structs
 
 from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
+from infermux.system.files import edition_of
 from infermux.weights.formats.gguf import projects_into
 from infermux.weights.sources.blobs import sha256_of
 
@@ -21,7 +22,7 @@ def with_projector(weights: Weights, named: Path) -> Weights:
 
 def check_sha256(weights: Weights, expected: str) -> None:
     file = max(weights.files, key=lambda path: path.stat().st_size)
-    if (found := _sha256(file, file.stat().st_ctime_ns)) != expected.lower():
+    if (found := _sha256(file, edition_of(file))) != expected.lower():
         raise InvalidModel(
             f"{file} has the SHA-256 {found}, not the config's.",
             "Fetch it again or, if you trust it, correct `sha256`.",
@@ -29,5 +30,5 @@ def check_sha256(weights: Weights, expected: str) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _sha256(file: Path, changed: int) -> str:
+def _sha256(file: Path, changed: object) -> str:
     return sha256_of(file)

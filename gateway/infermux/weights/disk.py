@@ -11,6 +11,7 @@ import filelock
 
 from infermux.core.errors import DiskError
 from infermux.core.units import format_size
+from infermux.system import files
 
 _MOVE = "or move the caches with HF_HOME and INFERMUX_HOME."
 
@@ -60,7 +61,7 @@ def make_once(target: Path, write: Callable[[Path], None]) -> None:
                 for made in filter(Path.is_file, (partial, *partial.rglob("*"))):
                     with made.open("r+b") as file:
                         os.fsync(file.fileno())
-                partial.replace(target)
+                files.replace(partial, target)
             finally:
                 remove(partial)
 

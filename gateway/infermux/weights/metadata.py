@@ -7,6 +7,7 @@ import msgspec
 
 from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
+from infermux.system.files import edition_of
 from infermux.weights.formats.base import WeightsFormat
 from infermux.weights.formats.finder import or_installed
 from infermux.weights.formats.folder import FolderFormat
@@ -56,13 +57,13 @@ def sizes_of(weights: Weights) -> dict[str, int]:
 def token_ids(weights: Weights, names: tuple[str, ...]) -> dict[str, int]:
     """The ids of those of these special tokens that the model has. Blocks."""
     try:
-        return _token_ids(weights, names, weights.files[0].stat().st_ctime_ns)
+        return _token_ids(weights, names, edition_of(weights.files[0]))
     except (OSError, ValueError, InvalidModel):
         return {}
 
 
 @functools.lru_cache(maxsize=64)
-def _token_ids(weights: Weights, names: tuple[str, ...], changed: int) -> dict[str, int]:
+def _token_ids(weights: Weights, names: tuple[str, ...], edition: object) -> dict[str, int]:
     wanted = set(names)
     if weights.format == "gguf":
         tokens = read_header(weights.path).get("tokenizer.ggml.tokens", ())

@@ -37,7 +37,7 @@ class CpuProbe:
         return [
             Device(
                 id="cpu",
-                name=first.get("model name") or platform.machine(),
+                name=first.get("model name") or platform.processor() or platform.machine(),
                 memory=total,
                 used=total - available,
                 ours=_our_memory(),
@@ -52,6 +52,9 @@ class CpuProbe:
     def _utilization(self) -> float | None:
         """The whole machine's, since the last probe."""
         ticks = [int(word) for word in read(self._root / "proc/stat").split()[1:9]]
+        if not ticks and self._root == Path("/"):
+            times = psutil.cpu_times()
+            ticks = [int(100 * seconds) for seconds in (times.user, 0, times.system, times.idle)]
         before, self._ticks = self._ticks, (sum(ticks[3:5]), sum(ticks))
         idle, total = (now - then for now, then in zip(self._ticks, before, strict=True))
         return round(min(max(1 - idle / total, 0), 1), 3) if total > 0 else None

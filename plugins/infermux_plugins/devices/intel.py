@@ -1,14 +1,13 @@
 """Intel GPUs and NPUs, through OpenVINO."""
 
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import psutil
 
-from infermux.sdk import Device, EngineFailed, call_in_child
+from infermux.sdk import OS, Device, EngineFailed, call_in_child
 from infermux_plugins.devices.common import numbered, read
 
 
@@ -36,8 +35,9 @@ class IntelProbe:
         return self._devices
 
     def _list_hardware(self) -> list[str]:
-        if sys.platform != "linux":
-            return []
+        if OS != "linux":
+            # Nothing lists them as quickly there, so OpenVINO is asked once.
+            return ["dxg"] * (OS == "windows")
         nodes = (
             *self._root.glob("sys/class/drm/renderD*"),
             *self._root.glob("sys/class/accel/accel*"),

@@ -11,9 +11,10 @@ from typing import Any
 import psutil
 from msgspec import structs
 
-from infermux.sdk import Device, EngineFailed, call_in_child
+from infermux.sdk import OS, Device, EngineFailed, call_in_child
 from infermux_plugins.devices.common import Mask, numbered, read
 
+_CUDA_LIBRARY = "nvcuda.dll" if OS == "windows" else "libcuda.so.1"
 _CUDA_NO_DEVICE = 100
 _DIE_SENSOR = 0
 
@@ -143,7 +144,7 @@ def _card(nvml: Any, handle: Any, whole: Any) -> Device:
 
 def cuda_uuids() -> list[str]:
     """The cards that the CUDA driver shows to a program here, in its order."""
-    cuda = ctypes.CDLL("libcuda.so.1")
+    cuda = ctypes.CDLL(_CUDA_LIBRARY)
     count, device, raw = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
     found = []
     if (status := cuda.cuInit(0)) not in (0, _CUDA_NO_DEVICE):

@@ -1,4 +1,4 @@
-"""Cards that only Vulkan sees: AMD's under WSL2, Intel's with no OpenCL driver, and others'."""
+"""Cards that only Vulkan sees: AMD's on Windows and WSL2, Intel's with no OpenCL, and others'."""
 
 import ctypes
 import os
@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from infermux.sdk import Device, call_in_child
+from infermux.sdk import OS, Device, call_in_child
 from infermux_plugins.devices.common import numbered, read
 
+_LIBRARY = "vulkan-1.dll" if OS == "windows" else "libvulkan.so.1"
 _NVIDIA, _AMD, _INTEL = 0x10DE, 0x1002, 0x8086
 _INTEGRATED, _DISCRETE = 1, 2
 # llama.cpp's mask, which also lets it use a device that is not a GPU.
@@ -35,27 +36,29 @@ class VulkanProbe:
 
     name = "vulkan"
 
-    def __init__(self, root: Path = Path("/")) -> None:
-        self._root = root
+    def __init__(self, root: Path = Path("/"), system: str = OS) -> None:
+        self._root, self._windows = root, system == "windows"
         self.notes: list[str] = []
         self._adapters: list[Adapter] | None = None
 
     def probe(self) -> list[Device]:
         vendors = {read(n / "device/vendor") for n in self._root.glob("sys/class/drm/renderD*")}
         mask, wsl = os.environ.get(_MASK), (self._root / "dev/dxg").exists()
-        if not (mask or wsl or vendors - {hex(_NVIDIA), hex(_AMD)}):
+        if not (mask or wsl or self._windows or vendors - {hex(_NVIDIA), hex(_AMD)}):
             return []
         if self._adapters is None:
             self._adapters = [Adapter(*facts) for facts in call_in_child(adapters)]
         # Under WSL2 every card is behind one file, and NVIDIA's and Intel's bring a library.
         others = ("usr/lib/wsl/lib/libnvidia-ml.so*", "etc/OpenCL/vendors/intel*.icd")
         explained = any(any(self._root.glob(pattern)) for pattern in others)
-        devices = list(numbered("vulkan", list(described(self._adapters, mask))))
+        devices = list(
+            numbered("vulkan", list(described(self._adapters, mask, windows=self._windows)))
+        )
         self.notes = [_WSL] * bool(wsl and not (devices or explained))
         return devices
 
 
-def described(found: list[Adapter], mask: str | None) -> Iterator[Device]:
+def described(found: list[Adapter], mask: str | None, *, windows: bool = False) -> Iterator[Device]:
     """Those that are not another probe's to show or hide. One that it does show is merged."""
     if mask is None:
         found = [adapter for adapter in found if adapter.type in (_INTEGRATED, _DISCRETE)]
@@ -65,8 +68,9 @@ def described(found: list[Adapter], mask: str | None) -> Iterator[Device]:
     for position, adapter in enumerate(found):
         if not {
             _NVIDIA: True,
-            _AMD: adapter.pci,
-            _INTEL: not adapter.pci or "ZE_AFFINITY_MASK" in os.environ,
+            # On Windows AMD's have no other probe, and Intel's driver always serves OpenVINO.
+            _AMD: adapter.pci and not windows,
+            _INTEL: windows or not adapter.pci or "ZE_AFFINITY_MASK" in os.environ,
         }.get(adapter.vendor):
             yield Device(
                 id="vulkan",
@@ -81,7 +85,7 @@ def described(found: list[Adapter], mask: str | None) -> Iterator[Device]:
 
 def adapters() -> list[Adapter]:
     try:
-        vulkan = ctypes.CDLL("libvulkan.so.1")
+        vulkan = ctypes.CDLL(_LIBRARY)
     except OSError:
         return []
     application = _record("IPPIPII", _APPLICATION_INFO, 0, 0, 0, 0, 0, _VERSION_1_2)

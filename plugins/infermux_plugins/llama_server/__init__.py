@@ -9,6 +9,7 @@ from typing import Any, get_args
 import msgspec
 
 from infermux.sdk import (
+    UNIX_SOCKETS,
     Build,
     Capabilities,
     Device,
@@ -178,7 +179,8 @@ class LlamaServerEngine(ServerEngine):
         assert variant.weights
         options: Options = variant.options
         metadata = await asyncio.to_thread(read_metadata, variant.weights)
-        masks, on_socket = device_masks(placement.devices), options.listen != "port"
+        masks = device_masks(placement.devices)
+        on_socket = UNIX_SOCKETS and options.listen != "port"
         flags: dict[str, Any] = {
             "--model": variant.weights.path,
             "--mmproj": variant.weights.projector,

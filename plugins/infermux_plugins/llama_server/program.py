@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from infermux.sdk import EngineFailed, log_of, output_of
+from infermux.sdk import UNIX_SOCKETS, EngineFailed, log_of, output_of
 
 T = TypeVar("T")
-_LISTED = re.compile(r"^ +(\w+): (.*) \(\d+ MiB, \d+ MiB free\)$", re.MULTILINE)
+_LISTED = re.compile(r"^ +(\w+): (.*) \(\d+ MiB, \d+ MiB free\)\r?$", re.MULTILINE)
 _ADDRESS = re.compile(r"using device (\w+) \(.*\) \(([0-9a-f]{4,}:\w\w:\w\w\.\w)\)", re.IGNORECASE)
 # Descriptions, by the name that --device takes.
 Listed = dict[str, str]
@@ -75,6 +75,7 @@ def _failed_load(
     header = b"GGUF" + struct.pack("<IQQ", 3, 0, 1) + key + struct.pack("<I", 8) + value
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(EngineFailed):
         Path(folder, "m.gguf").write_bytes(header + bytes(-len(header) % 32))
-        flags = "--model", f"{folder}/m.gguf", "--host", f"{folder}/s.sock", "--device", devices
+        host = (f"{folder}/s.sock",) if UNIX_SOCKETS else ("127.0.0.1", "--port", "0")
+        flags = "--model", f"{folder}/m.gguf", "--host", *host, "--device", devices
         return log_of([*program, *flags, "--fit", "off", "--offline", "--verbose"], env)
     return ""

@@ -1,9 +1,8 @@
 """llama.cpp's prebuilt programs, from conda-forge."""
 
-import sys
 from collections.abc import Sequence
 
-from infermux.sdk import Build, Device
+from infermux.sdk import OS, Build, Device
 
 VERSION = "9222"
 _GIB = 2**30
@@ -23,7 +22,7 @@ def server_builds(devices: Sequence[Device]) -> list[Build]:
             check=("llama-server", "--version"),
         )
 
-    if sys.platform == "darwin":
+    if OS == "darwin":
         return [build("Metal and the CPU", ("metal",), "*", 1)]
     cards = "cuda", "rocm", "intel-gpu", "vulkan"
     plain = build("Vulkan and the CPU", cards, "cpu_*", 1)

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from types import MappingProxyType
 
 from infermux.sdk import (
+    MAPPED_FILES_CAN_CHANGE,
     Capabilities,
     Engine,
     Feature,
@@ -108,7 +109,7 @@ class OpenVinoEngine(Engine):
 
 def _needs_a_process(weights: Weights, options: Options) -> bool:
     """Overwriting a mapped file kills the process that has it."""
-    return is_mapped(weights, options) and not weights.immutable
+    return MAPPED_FILES_CAN_CHANGE and is_mapped(weights, options) and not weights.immutable
 
 
 def _task(variant: Variant, metadata: Metadata) -> str:

@@ -14,7 +14,7 @@ import openvino_genai as genai
 from openvino import opset13
 from openvino._offline_transformations import paged_attention_transformation
 
-from infermux.sdk import Weights, cache_dir
+from infermux.sdk import Weights, cache_dir, link
 from infermux_plugins.openvino.paged import CACHES, INPUTS, ROWS
 
 _IR = "openvino_model.xml"
@@ -75,13 +75,13 @@ def _converted(gguf: Path) -> Path:
 
 def _convert(gguf: Path, folder: Path) -> None:
     """Only a pipeline reads a GGUF. It saves the IR first, and with no device goes no further."""
-    (link := folder / "model.gguf").symlink_to(gguf)
+    link(named := folder / "model.gguf", gguf)
     try:
-        genai.LLMPipeline(link, "NONE", enable_save_ov_model=True, ATTENTION_BACKEND="SDPA")
+        genai.LLMPipeline(named, "NONE", enable_save_ov_model=True, ATTENTION_BACKEND="SDPA")
     except RuntimeError as error:
         if '"NONE"' not in str(error):
             raise
-    for file in (link, *folder.glob("*tokenizer*")):
+    for file in (named, *folder.glob("*tokenizer*")):
         file.unlink()
 
 

@@ -17,6 +17,7 @@ import openvino_tokenizers
 import structlog
 
 from infermux.sdk import (
+    MAPPED_FILES_CAN_CHANGE,
     QUICK_GRAPH,
     Batcher,
     InvalidModel,
@@ -28,6 +29,7 @@ from infermux.sdk import (
     TokenBackend,
     Weights,
     cache_dir,
+    link,
     read_json,
     read_metadata,
 )
@@ -256,17 +258,21 @@ def _safe_path(weights: Weights) -> Iterator[Path]:
     into memory whatever it is told, so one that could be overwritten is copied.
     """
     is_gguf = weights.format == "gguf"
-    if weights.path.suffix == ".gguf" if is_gguf else weights.immutable:
+    if (
+        weights.path.suffix == ".gguf"
+        if is_gguf
+        else (weights.immutable or not MAPPED_FILES_CAN_CHANGE)
+    ):
         yield weights.path
         return
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         if is_gguf:
-            Path(name, "model.gguf").symlink_to(weights.path)
+            link(Path(name, "model.gguf"), weights.path)
             yield Path(name, "model.gguf")
             return
         for file in weights.path.iterdir():
             if file.name.endswith("tokenizer.bin"):
                 shutil.copy(file, name)
             else:
-                Path(name, file.name).symlink_to(file)
+                link(Path(name, file.name), file)
         yield Path(name)

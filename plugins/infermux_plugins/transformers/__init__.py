@@ -10,6 +10,7 @@ from types import MappingProxyType
 from typing import Any, get_args
 
 from infermux.sdk import (
+    UNIX_SOCKETS,
     Build,
     Capabilities,
     Device,
@@ -165,6 +166,8 @@ def _rank_counts(config: dict[str, Any]) -> tuple[int, ...]:
 
 
 def _check_ranks(ranks: int, counts: tuple[int, ...]) -> None:
+    if not UNIX_SOCKETS:
+        raise InvalidModel("`tensor_parallel` does not work on Windows.", "Remove it.")
     if ranks not in counts:
         raise InvalidModel(
             f"The model's attention heads cannot be divided among {ranks} processes.",

@@ -34,6 +34,7 @@ from infermux_plugins.transformers.multimodal import MediaEncoders
 from infermux_plugins.transformers.runner import Listener, Order, Runner
 
 _POLL_SECONDS, _EXIT_SECONDS = 0.2, 5
+_UNIX = getattr(socket, "AF_UNIX", 0)
 
 
 def _send(link: connection.Connection, message: object) -> None:
@@ -62,7 +63,7 @@ class Ranks:
             *("--rdzv-endpoint", str(self._folder / "agents"), "--local-addr", "127.0.0.1"),
             *("--log-dir", str(self._folder), "--module", __name__, str(self._folder)),
         ]
-        with socket.create_server(str(self._folder / "socket"), family=socket.AF_UNIX) as server:
+        with socket.create_server(str(self._folder / "socket"), family=_UNIX) as server:
             self._process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL)
             try:
                 self._accept(server, count)
@@ -157,7 +158,7 @@ def _pin(rank: int, ranks: int) -> None:
 
 def _serve(folder: Path) -> None:
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    link = connection.Client(str(folder / "socket"), "AF_UNIX")
+    link: Any = connection.Client(str(folder / "socket"), "AF_UNIX")
     variant, device, threads = pickle.loads(link.recv_bytes())
     if device.kind == "cpu":
         _pin(rank, ranks)

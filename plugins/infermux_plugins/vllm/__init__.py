@@ -82,6 +82,9 @@ class VllmEngine(ServerEngine):
     model_class = VllmModel
     device_kinds = ("cuda", "rocm", "intel-gpu", "cpu")
     programs = (("vllm",),)
+    not_on = MappingProxyType(
+        {"windows": "vLLM has no Windows build. Run it under WSL2, and name its URL as `source`."}
+    )
     install = "Run `infermux engines install vllm`"
 
     def builds(self, devices: Sequence[Device]) -> list[Build]:

@@ -5,7 +5,6 @@ import contextlib
 import math
 import os
 import re
-import shutil
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -39,6 +38,7 @@ from infermux.runtime.threads import in_background
 from infermux.runtime.tokens.json_tokenizer import JsonTokenizer
 from infermux.runtime.upstream.model import LOOKUP_TIMEOUT, Upstream
 from infermux.system import sockets
+from infermux.system.processes import find_program
 
 _PLACEHOLDER = re.compile(r"\{([a-z_]+)\}")
 _PLACEHOLDERS = (
@@ -206,7 +206,7 @@ class ServerEngine(Engine):
             where = f"beside {variant.python}" if variant.python else "on PATH"
             raise InvalidModel(f"`{self.programs[0][0]}` is not {where}.", f"{self.install}.")
         first, *rest = options.command
-        if not (whole := shutil.which(first, path=path)):
+        if not (whole := find_program(first, path)):
             cause = f"{quote(first)} is not a program that can be run."
             raise InvalidModel(cause, "Correct `options.command`.")
         return [whole, *rest]
@@ -218,7 +218,7 @@ class ServerEngine(Engine):
 
     def _find(self, path: str | None) -> list[str] | None:
         for first, *rest in self.programs:
-            if whole := shutil.which(first, path=path):
+            if whole := find_program(first, path):
                 return [whole, *rest]
         return None
 

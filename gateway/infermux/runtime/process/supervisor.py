@@ -30,9 +30,8 @@ import psutil
 from infermux.core.errors import DiskError, EngineFailed, InfermuxError, OutOfMemory, quote
 from infermux.core.telemetry import NO_TELEMETRY
 from infermux.runtime.process.environment import inherited
-from infermux.system import reaper
-from infermux.system.processes import DETACHED
-from infermux.system.sockets import private_folder
+from infermux.system.processes import DETACHED, REAPER
+from infermux.system.sockets import private_address, private_folder
 
 T = TypeVar("T")
 _LOG_LINES, _LINE_BYTES = 500, 2000
@@ -41,6 +40,7 @@ _BUSY_SHARE, _PATIENCE_IF_BUSY = 0.05, 8
 # As llama-server logs a prefill, which shows even from inside a container.
 _PROGRESS = re.compile(rb"\bprogress = [\d.]+")
 _MARK = "INFERMUX_PROCESS"
+_UTF8_LOG = {"PYTHONIOENCODING": "utf-8:backslashreplace"}
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _SECRET = re.compile(r"(^|[-_])(key|token|secret|password)$", re.IGNORECASE)
 _ERROR = re.compile(r"\w(Error|Exception): |\berror\b.*: ")
@@ -60,7 +60,7 @@ class Workspace:
         self.folder = folder
         # Unique, as a container's name must be.
         self.name = f"infermux-{secrets.token_hex(8)}"
-        self.socket = folder / "server.sock"
+        self.socket = private_address(folder)
         self.key = secrets.token_hex(24)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port: int = probe.getsockname()[1]
@@ -260,13 +260,13 @@ async def supervise(
     orders = {
         "command": list(command),
         "stop_command": list(stop_command),
-        "env": inherited() | NO_TELEMETRY | dict(env) | {_MARK: workspace.name},
+        "env": inherited() | NO_TELEMETRY | _UTF8_LOG | dict(env) | {_MARK: workspace.name},
         "folder": str(workspace.folder),
         "grace": stop_timeout,
     }
     pipe = asyncio.subprocess.PIPE
     keeper = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", reaper.__file__),
+        *(sys.executable, "-P", REAPER),
         stdin=pipe,
         stdout=pipe,
         stderr=pipe,

@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Callable
 from pathlib import Path
 
-from infermux.system.files import reserve
+from infermux.system.files import replace, reserve
 
 VERSION = 1
 SUFFIX, PARTIAL = ".state", ".partial"
@@ -34,20 +34,25 @@ def size_on_disk(tokens: int, size: int) -> int:
 
 def write(path: Path, tokens: list[int], least: int, size: int, fill: Fill) -> None:
     """The state goes straight into the file's pages, so a large one takes no memory of ours."""
-    index = _SIZES.pack(len(tokens), least, size) + array("q", tokens).tobytes()
-    total = size_on_disk(len(tokens), size)
     # Only its owner can read such a file.
     descriptor, partial = tempfile.mkstemp(PARTIAL, dir=path.parent)
     try:
-        reserve(descriptor, total)
-        pages = memoryview(mmap.mmap(descriptor, total))
-        fill(state := pages[total - size :])
-        head = _HEAD.pack(_MAGIC, VERSION, zlib.crc32(index), zlib.crc32(state))
-        pages[: total - size] = head + index
-        Path(partial).replace(path)
+        # Windows moves no file that is open or mapped.
+        with os.fdopen(descriptor, "r+b"):
+            _fill_pages(descriptor, tokens, least, size, fill)
+        replace(Path(partial), path)
     finally:
-        os.close(descriptor)
-        Path(partial).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            Path(partial).unlink()
+
+
+def _fill_pages(descriptor: int, tokens: list[int], least: int, size: int, fill: Fill) -> None:
+    index = _SIZES.pack(len(tokens), least, size) + array("q", tokens).tobytes()
+    reserve(descriptor, total := size_on_disk(len(tokens), size))
+    pages = memoryview(mmap.mmap(descriptor, total))
+    fill(state := pages[total - size :])
+    head = _HEAD.pack(_MAGIC, VERSION, zlib.crc32(index), zlib.crc32(state))
+    pages[: total - size] = head + index
 
 
 def read_index(path: Path) -> tuple[list[int], int, int]:

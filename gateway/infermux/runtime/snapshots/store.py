@@ -20,7 +20,7 @@ from infermux.core.engine import SnapshotBudget, Weights
 from infermux.core.paths import cache_dir
 from infermux.core.prefixes import common_prefix
 from infermux.runtime.snapshots import files
-from infermux.system.files import anonymous_pages
+from infermux.system.files import anonymous_pages, make_private
 
 # Fewer tokens than this are prefilled about as soon as they are restored.
 SHORTEST_SNAPSHOT = 128
@@ -200,7 +200,7 @@ class Snapshots:
             return False
         path = _folder() / f"{snapshot.key}-{secrets.token_hex(8)}{files.SUFFIX}"
         try:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private(path.parent)
             self._trim_disk(size)
             files.write(path, snapshot.tokens, snapshot.least, snapshot.size, fill)
             os.utime(path, (snapshot.used, snapshot.used))

@@ -11,6 +11,7 @@ from infermux.prompting.parsing.lookup import Syntaxes
 from infermux.prompting.prompt import Prompter
 from infermux.prompting.tokenizer import Tokenizer
 from infermux.runtime.threads import in_background
+from infermux.system.files import edition_of
 from infermux.weights.metadata import read_metadata
 
 
@@ -24,7 +25,7 @@ class PromptCounter:
             template: str | None,
             parser: str | None,
             among: Syntaxes,
-            changed: int,
+            changed: object,
         ) -> tuple[Prompter, int]:
             metadata = read_metadata(weights)
             template = template or metadata.chat_template
@@ -43,7 +44,7 @@ class PromptCounter:
         def work() -> int:
             assert variant.weights
             with self._loading:
-                changed = variant.weights.files[0].stat().st_ctime_ns
+                changed = edition_of(variant.weights.files[0])
                 prompter, window = self._prompter(
                     variant.weights,
                     variant.chat_template,

@@ -46,10 +46,11 @@ def run(*command: object) -> None:
     lines = collections.deque[str](maxlen=4)
     with subprocess.Popen(
         [str(word) for word in command],
-        env=os.environ | NO_TELEMETRY | {"PYTHONUNBUFFERED": "1"},
+        env=os.environ | NO_TELEMETRY | {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
+        encoding="utf-8",
         errors="replace",
     ) as process:
         assert process.stdout
@@ -65,10 +66,11 @@ def run(*command: object) -> None:
 
 def install_environment(folder: Path) -> None:
     run(sys.executable, "-m", "venv", folder)
+    pip = venv_program(folder, "python"), "-m", "pip", "install"
     with resources.as_file(resources.files(__package__) / "export-requirements.txt") as pins:
-        run(venv_program(folder, "pip"), "install", "--requirement", pins)
+        run(*pip, "--requirement", pins)
     # It asks for torchvision, which no export needs.
-    run(venv_program(folder, "pip"), "install", "--no-deps", "optimum-intel==2.2.0")
+    run(*pip, "--no-deps", "optimum-intel==2.2.0")
 
 
 def unpack_llama_cpp(python: Path, folder: Path) -> None:

@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from infermux.core.errors import InvalidModel
 from infermux.core.units import format_size
+from infermux.system.files import edition_of
 
 MAGIC = b"GGUF"
 _STRING, _ARRAY = 8, 9
@@ -107,8 +108,7 @@ def _scalar(kind: int) -> str:
 
 def read_header(path: Path) -> GgufHeader:
     """The header of one file, whose tensors all lie within it."""
-    stat = path.stat()
-    return _read_header(path, (stat.st_ino, stat.st_size, stat.st_ctime_ns))
+    return _read_header(path, edition_of(path))
 
 
 @functools.lru_cache(maxsize=16)

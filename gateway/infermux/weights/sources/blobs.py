@@ -12,6 +12,7 @@ from pathlib import Path
 import filelock
 
 from infermux.core.errors import Cancelled, DownloadFailed
+from infermux.system import files
 from infermux.weights.sources.patience import patiently, status_of
 
 # The hub serves anything larger only through its own protocol.
@@ -85,7 +86,7 @@ def fetch_blob(url: str, blob: Path, size: int, advance: Callable[[int], object]
         if sha256_of(partial) != blob.name:
             partial.unlink()
             raise DownloadFailed(f"{url} arrived damaged: its checksum is wrong.", "Retry.")
-        partial.replace(blob)
+        files.replace(partial, blob)
 
 
 def _size(file: Path) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 from infermux.core.engine import Weights
 from infermux.core.errors import DownloadFailed, InfermuxError, InvalidModel, quote
+from infermux.system.files import replace
 from infermux.weights.disk import disk_errors, require_space
 from infermux.weights.formats.finder import ModelFinder
 from infermux.weights.formats.types import Selection
@@ -20,9 +21,11 @@ from infermux.weights.sources.progress import Tracker
 from infermux.weights.sources.source import HubSource
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_DISABLE_SYMLINKS_WARNING", "1")
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
+from huggingface_hub.file_download import are_symlinks_supported
 
 # Sees the small files of a safetensors model before the large ones are fetched, and may refuse.
 Vet = Callable[[Path], object]
@@ -139,6 +142,8 @@ def _download(
                 source.repo, progress, shown=bool(missing) and not (quietly or large)
             ),
         )
+        if large and not are_symlinks_supported(_repo_folder(source)):
+            _move_in(large, Path(str(patiently(functools.partial(snapshot, allow_patterns=[])))))
         folder = patiently(snapshot)
         for name in set(missing) - set(large):
             listed = files[name].lfs if name in files else None
@@ -158,6 +163,16 @@ def _download(
         if selection.format == "safetensors":
             vet(folder)
     return finder.checked(fetch(selection.large_files, quietly=False), selection, immutable=True)
+
+
+def _move_in(found: dict[str, Path], snapshot: Path) -> None:
+    """With no links, the hub client would keep each blob and a copy of it."""
+    for name, blob in found.items():
+        if (target := snapshot / name).resolve().is_relative_to(
+            snapshot.resolve()
+        ) and blob.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            replace(blob, target)
 
 
 def _progress_bar(label: str, progress: Tracker, *, shown: bool) -> type:

@@ -4,14 +4,17 @@ setlocal
 set "key=HKCU\Software\Microsoft\Windows\CurrentVersion\Run"
 if /i "%~1"=="off" goto off
 if not exist "%~1" goto usage
-set "program=%~dp0..\..\.venv\Scripts\infermux.exe"
+set "config=%~f1"
+for %%p in ("%~dp0..\..\.venv\Scripts\infermux.exe") do set "program=%%~fp"
 if exist "%program%" goto add
 set "program="
 for %%p in (infermux.exe) do set "program=%%~$PATH:p"
 if not defined program goto missing
 
 :add
-reg add "%key%" /v infermux /f /d "cmd /c start \"infermux\" /min \"%program%\" serve --config \"%~f1\""
+rem The paths go in only once the line has been parsed, since they may have an ampersand.
+setlocal enabledelayedexpansion
+reg add "%key%" /v infermux /f /d "cmd /c start \"infermux\" /min \"!program!\" serve --config \"!config!\""
 exit /b %errorlevel%
 
 :off

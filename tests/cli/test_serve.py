@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from infermux.system.files import link
 from tests import assets
 from tests.support import config_file, infermux, serving, text_of
 
@@ -13,7 +14,7 @@ from tests.support import config_file, infermux, serving, text_of
 def test_a_source_is_served_with_no_config_and_the_printed_curl_line_works(tmp_path):
     """A file with no suffix, as Ollama stores them, and a name that a shell must not read."""
     source = tmp_path / "it's $(smol)"
-    source.symlink_to(assets.smol_gguf())
+    link(source, assets.smol_gguf())
     (tmp_path / "config.toml").write_text("never read")
     with serving(source, cwd=tmp_path) as (gateway, process):
         curl = next(line for line in process.stdout if line.startswith("curl "))

@@ -152,7 +152,8 @@ def test_variables_templates_and_shared_keys(tmp_path, monkeypatch):
 
 def test_lookup_order_skips_the_working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "xdg"))
+    for name in ("XDG_CONFIG_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"):
+        monkeypatch.setenv(name, str(tmp_path / "xdg"))
     Path("config.toml").touch()
     assert find_config(None) is None
     users = tmp_path / "xdg/infermux/config.toml"

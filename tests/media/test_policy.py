@@ -92,7 +92,8 @@ def test_what_a_link_is_parsed_to():
     assert link == WebLink("https", "a.test", 443, "/a%20b/%C3%A9%2F", "x=%2f&y=+")
     assert link.follow("c?d") == WebLink("https", "a.test", 443, "/a%20b/c", "d")
     assert link.follow("//b.test:81") == WebLink("https", "b.test", 81, "/", "")
-    assert parse_link("FILE://localhost/a%20b") == Path("/a b")
+    file = Path("/a b").absolute()
+    assert parse_link(file.as_uri().replace("file://", "FILE://localhost")) == file
 
 
 @pytest.mark.parametrize(
@@ -108,7 +109,11 @@ def test_what_a_link_is_parsed_to():
     ],
 )
 def test_malformed_entries(key, entry, words):
-    good = {"allowed_domains": "a", "allowed_networks": "::1", "allowed_local_paths": "/a"}[key]
+    good = {
+        "allowed_domains": "a",
+        "allowed_networks": "::1",
+        "allowed_local_paths": str(Path.home()),
+    }[key]
     with pytest.raises(ConfigError, match=rf"^media\.{key}\[1\]: .*{words}") as caught:
         Policy(MediaSettings(**{key: (good, entry)}))
     assert "token" not in str(caught.value)

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import shutil
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,13 +15,14 @@ from hypothesis import strategies as st
 
 from infermux.core.errors import DiskError, DownloadFailed
 from infermux.sdk import InvalidModel, read_header, read_metadata
+from infermux.system.files import link
 from infermux.testing import run_gateway
 from infermux.weights.formats.finder import ModelFinder
 from infermux.weights.library import obtain
 from infermux.weights.sources.blobs import sha256_of
 from infermux.weights.sources.source import HubSource, UrlSource, parse_source
 from tests import assets
-from tests.support import error_of, infermux, write_gguf
+from tests.support import config_file, error_of, infermux, write_gguf
 from tests.weights.hub import COMMIT
 
 FORMATS = ("openvino", "gguf", "safetensors")
@@ -172,9 +174,9 @@ def test_hub_refusals(hub, source, says):
 
 def pull(hub, tmp_path):
     env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "cache")}
-    (config := tmp_path / "c.toml").write_text(
-        'models.m = { source = "org/ggufs", engine = "llama-server", options.command = "true" }'
-    )
+    model = {"source": "org/ggufs", "engine": "llama-server"}
+    options = {"command": [sys.executable, "-I", "-S", "-c", ""]}
+    config = config_file(tmp_path, {"m": model | {"options": options}})
     return infermux("pull", "m", "--config", config, env=env)
 
 
@@ -255,7 +257,7 @@ def smol(tmp_path, monkeypatch):
     folder = tmp_path / "smol"
     folder.mkdir()
     for file in assets.smol_folder().iterdir():
-        (folder / file.name).symlink_to(file)
+        link(folder / file.name, file)
     return folder
 
 
@@ -288,7 +290,7 @@ def test_truncated_safetensors(smol):
 
 @pytest.mark.downloads
 def test_a_conversion_needs_every_tensor_and_the_named_file(smol):
-    (smol / "tuned.safetensors").symlink_to(smol / "model.safetensors")
+    link(smol / "tuned.safetensors", smol / "model.safetensors")
     with pytest.raises(InvalidModel, match="not part of the model"):
         obtain(smol / "tuned.safetensors", ["gguf"], fetch=True)
     config = json.loads((smol / "config.json").read_text())

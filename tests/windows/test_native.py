@@ -31,7 +31,7 @@ from tests.support import (
 )
 
 RUN = r"Software\Microsoft\Windows\CurrentVersion\Run"
-AWKWARD = ['say "hi" & echo x', "5%", "a^b|c>d", "C:\\a b\\", "", "!x!", "Привет"]
+AWKWARD = ['say "hi" & echo x', "5%", "*.cmd", "$PATH", "a^b|c>d", "C:\\a b\\", "", "!x!", "Привет"]
 
 
 @pytest.fixture(autouse=True)
@@ -109,7 +109,9 @@ def test_a_key_lets_replies_finish(tmp_path, key):
 def test_a_servers_arguments_arrive_as_they_were_written(tmp_path, through):
     launcher(tmp_path / "a b" / "server", *TOY)
     start = TOY if through == "itself" else [str(tmp_path / "a b" / "server.cmd")]
-    line = subprocess.list2cmdline([*start, "--port", "{port}", *AWKWARD])
+    line = subprocess.list2cmdline([*start, "--port", "{port}", *AWKWARD]).replace(
+        " --port", "\n --port"
+    )
     with run_gateway({"models": {"m": toy(options={"command": line})}}) as gateway:
         assert facts(gateway)["argv"][2:] == AWKWARD
 

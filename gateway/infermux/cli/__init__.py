@@ -37,7 +37,7 @@ for command in (
 def main() -> None:
     console.prepare()
     try:
-        cli(prog_name="infermux")
+        cli(prog_name="infermux", windows_expand_args=False)
     except InfermuxError as error:
         click.echo(f"error: {error}", err=True)
         sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -7,7 +7,7 @@ from infermux.catalog.entry import CatalogEntry
 from infermux.core.engine import hosting_of
 from infermux.service import reports
 from infermux.service.gateway import Gateway
-from infermux.system.processes import shell_word
+from infermux.system.processes import SHELL_VARIABLE, shell_word
 
 QUESTION = "What is the capital of France?"
 # A request to try, for each operation in order of preference: its route, and its fields.
@@ -72,8 +72,8 @@ def text(gateway: Gateway, url: str, found: Survey) -> str:
 def _curl(url: str, model: str, operation: str, *, keyed: bool) -> str:
     route, fields = _EXAMPLES[operation]
     words = ["curl", shell_word(f"{url}/v1/{route}")]
-    words += ["-H 'Content-Type: application/json'"] * bool(fields)
-    words += ['-H "Authorization: Bearer $INFERMUX_API_KEY"'] * keyed
+    words += ["-H", shell_word("Content-Type: application/json")] * bool(fields)
+    words += [f'-H "Authorization: Bearer {SHELL_VARIABLE.format("INFERMUX_API_KEY")}"'] * keyed
     if fields:
         words += ["-d", shell_word(json.dumps({"model": model, **fields}))]
     else:

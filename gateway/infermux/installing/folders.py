@@ -10,12 +10,14 @@ import filelock
 import msgspec
 
 from infermux.core.builds import Build, Installation, engine_folder, installation, record_of
-from infermux.core.errors import DownloadFailed, EngineFailed, InfermuxError
+from infermux.core.errors import DiskError, DownloadFailed, EngineFailed, InfermuxError
 from infermux.core.paths import cache_dir
 from infermux.installing import conda, pip
 from infermux.runtime.process.oneshot import output_of
 from infermux.system import files
 from infermux.weights.disk import disk_errors, require_space
+
+_FOLDERS = "[0-9a-f]" * 8
 
 
 def install(
@@ -47,6 +49,9 @@ def remove(engine: str) -> bool:
         found = record_of(engine).exists()
         record_of(engine).unlink(missing_ok=True)
         shutil.rmtree(_downloads(engine), ignore_errors=True)
+    if left := next(filter(Path.is_dir, engine_folder(engine).glob(_FOLDERS)), None):
+        cause = f"{engine} is no longer used, but {left} could not be deleted."
+        raise DiskError(cause, "Unload its models, check the permissions, and run this again.")
     return found
 
 
@@ -100,7 +105,7 @@ def _sweep(engine: str) -> None:
     """Whatever else the user has put there stays."""
     top, current = engine_folder(engine), installation(engine)
     # A record that cannot be read may be a later release's, and its folder in use.
-    for path in top.glob("[0-9a-f]" * 8) if current or not record_of(engine).exists() else ():
+    for path in top.glob(_FOLDERS) if current or not record_of(engine).exists() else ():
         if path.is_dir() and not (current and path == current.folder):
             # Windows removes no program that is running. The next sweep will.
             shutil.rmtree(path, ignore_errors=True)

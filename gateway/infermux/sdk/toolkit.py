@@ -93,7 +93,7 @@ from infermux.runtime.upstream.tasks import sigmoid
 from infermux.system import OS
 from infermux.system.allocator import release_memory
 from infermux.system.files import MAPPED_FILES_CAN_CHANGE, link
-from infermux.system.processes import DETACHED
+from infermux.system.processes import DETACHED, find_program
 from infermux.system.sockets import LOOPBACK_INTERFACE, UNIX_SOCKETS
 from infermux.weights.convert.export import tool_environment
 from infermux.weights.formats.embedding import Modules, read_modules
@@ -228,6 +228,7 @@ __all__ = [
     "encoder_pixels",
     "engine_thread",
     "error_message",
+    "find_program",
     "folder_sampling",
     "folder_template",
     "has_tokenizer_json",

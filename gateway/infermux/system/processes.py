@@ -24,6 +24,7 @@ if sys.platform == "win32":
     # With a console of its own, since Ctrl+Break reaches every process on ours.
     DETACHED = MappingProxyType({"creationflags": subprocess.CREATE_NO_WINDOW})
     REAPER = Path(__file__).with_name("windows_reaper.py")
+    SHELL_VARIABLE = "%{}%"
     # Its limit counts the interpreter and its libraries too.
     _BASE_MEMORY = 256 * 2**20
 
@@ -75,6 +76,7 @@ else:
 
     DETACHED = MappingProxyType({"start_new_session": True})
     REAPER = Path(__file__).with_name("reaper.py")
+    SHELL_VARIABLE = "${}"
 
     def venv_program(environment: Path, name: str) -> Path:
         return environment / "bin" / name

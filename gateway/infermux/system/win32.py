@@ -3,6 +3,7 @@
 import ctypes
 import msvcrt
 import os
+import re
 import struct
 import sys
 from ctypes import wintypes
@@ -100,8 +101,9 @@ def path_of(descriptor: int) -> Path:
 
 def split_command(line: str) -> list[str]:
     count, words = ctypes.c_int(), ctypes.POINTER(wintypes.LPWSTR)
+    spaced = re.sub(r'("[^"]*")|[\r\n]', lambda found: found[1] or " ", line)
     # Its rules for a first word are others.
-    found = _call("shell32", "CommandLineToArgvW", f"a {line}", ctypes.byref(count), gives=words)
+    found = _call("shell32", "CommandLineToArgvW", f"a {spaced}", ctypes.byref(count), gives=words)
     try:
         return list(found[1 : count.value])
     finally:

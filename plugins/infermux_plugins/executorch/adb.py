@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from infermux.sdk import Device, EngineFailed, quote
+from infermux.sdk import Device, EngineFailed, find_program, quote
 
 INSTALL_ADB = "install adb (`apt install adb`, or Android's platform-tools)"
 _POLL_SECONDS, _QUICK_SECONDS = 0.05, 15
@@ -37,11 +37,17 @@ def adb(
     """What adb prints. Blocks."""
     pipe, nothing = subprocess.PIPE, subprocess.DEVNULL
     # The first call starts adb's server, which outlives us and should not keep our secrets.
-    kept = re.compile(r"PATH|HOME|USER|TMPDIR|LD_LIBRARY_PATH|ADB_\w+|ANDROID_\w+")
+    kept = re.compile(
+        r"PATH|HOME|USER(PROFILE)?|TMPDIR|TE?MP|SYSTEMROOT|LD_LIBRARY_PATH|ADB_\w+|ANDROID_\w+"
+    )
     env = {name: value for name, value in os.environ.items() if kept.fullmatch(name)}
     try:
         process = subprocess.Popen(
-            ["adb", *arguments], stdin=nothing, stdout=pipe, stderr=pipe, env=env
+            [find_program("adb") or "adb", *arguments],
+            stdin=nothing,
+            stdout=pipe,
+            stderr=pipe,
+            env=env,
         )
     except OSError as error:
         raise EngineFailed(

@@ -3,7 +3,6 @@
 import itertools
 import os
 import re
-import shlex
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +18,7 @@ from infermux.config.importing import Imported
 from infermux.config.importing.ollama import carried
 from infermux.core.errors import ConfigError, quote
 from infermux.core.extras import ALL_FIELDS
+from infermux.system.processes import names_a_path, split_command
 
 Table = dict[str, Any]
 _MACRO = re.compile(r"\$\{([\w.-]+)\}")
@@ -185,12 +185,15 @@ class _Converter:
 
     def _words(self, command: str) -> list[str]:
         try:
-            words = shlex.split(
+            words = split_command(
                 re.sub(r"\\[^\S\n]*$", " ", self._text(command), flags=re.MULTILINE)
             )
         except ValueError as error:
             raise ConfigError(f"models.{self._name}: {error}.", "Correct its command.") from None
-        return [self._placed(word) if at or "/" in word else word for at, word in enumerate(words)]
+        return [
+            self._placed(word) if at or names_a_path(word) else word
+            for at, word in enumerate(words)
+        ]
 
     def _placed(self, word: str) -> str:
         """Our servers start in a folder of their own, so a relative path would be lost."""
@@ -198,8 +201,14 @@ class _Converter:
             flag, value = word.split("=", 1)
             return f"{flag}={self._placed(value)}"
         path = os.path.normpath(self._folder / word)
-        is_there = ("/" in word or word.endswith((*_WEIGHTS, ".py"))) and os.path.exists(path)  # noqa: PTH110
-        return path if word.startswith(("./", "../")) or (is_there and word[0] != "/") else word
+        is_there = (names_a_path(word) or word.endswith((*_WEIGHTS, ".py"))) and os.path.exists(
+            path
+        )
+        return (
+            path
+            if word.replace(os.sep, "/").startswith(("./", "../")) or (is_there and word[0] != "/")
+            else word
+        )
 
     def _address(self, command: list[str]) -> tuple[int | None, str]:
         """Its fixed port, if it has one, and the path to its root."""

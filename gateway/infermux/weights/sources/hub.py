@@ -149,6 +149,7 @@ def _download(
             listed = files[name].lfs if name in files else None
             if listed and blobs.sha256_of(Path(str(folder), name)) != listed.sha256:
                 drop_damaged(source)
+                Path(str(folder), name).unlink(missing_ok=True)
                 raise DownloadFailed(f"{name} arrived damaged: its checksum is wrong.", "Retry.")
         weights = set(selection.large_files)
         note_fetched(source.repo, (Path(str(folder), name) for name in new if name in weights))

@@ -3,6 +3,8 @@
 import gguf
 import numpy as np
 
+from infermux.system.files import resize_sparsely
+
 TYPES = gguf.GGMLQuantizationType
 
 
@@ -31,9 +33,8 @@ def write(path, architecture, fields, tensors, *, vocabulary=None, general=None)
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     writer.close()
-    with path.open("r+b") as file:
-        header = file.seek(0, 2)
-        file.truncate(header + -header % 32 + size)
+    header = path.stat().st_size
+    resize_sparsely(path, header + -header % 32 + size)
     return path
 
 

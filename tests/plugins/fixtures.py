@@ -1,12 +1,13 @@
 import importlib
 import json
 import os
-import shlex
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support import launcher
 
 STANDINS = Path(__file__).parent / "standins"
 ENGINE_MODULES = ("litert_lm", "infermux_plugins.litert.backend", "infermux_plugins.litert.loading")
@@ -42,9 +43,7 @@ class Phone:
 
     def _launcher(self, name, script):
         path, command = self.home / name, (sys.executable, "-IS", STANDINS / script, self.home)
-        path.parent.mkdir()
-        path.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
-        path.chmod(0o755)
+        launcher(path, *command)
         return path
 
     def set(self, **changes):

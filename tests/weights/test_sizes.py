@@ -1,11 +1,11 @@
 """What a model keeps for a sequence, against the published figures."""
 
 import json
-import os
 
 import pytest
 
 from infermux.sdk import Variant, read_metadata
+from infermux.system.files import resize_sparsely
 from infermux.weights.formats.finder import ModelFinder
 from infermux_plugins.openvino import memory as openvino
 from infermux_plugins.openvino.options import Options as OpenVinoOptions
@@ -77,7 +77,7 @@ def test_a_large_openvino_model_counts_once(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config(8, 2, 128)))
     (tmp_path / "openvino_model.xml").write_text("<?xml version='1.0'?><net/>")
     (tmp_path / "openvino_model.bin").touch()
-    os.truncate(tmp_path / "openvino_model.bin", 4 * GIB)
+    resize_sparsely(tmp_path / "openvino_model.bin", 4 * GIB)
     weights = ModelFinder().local(tmp_path)
 
     def total(**properties):

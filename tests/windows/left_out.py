@@ -13,8 +13,22 @@ MODULES = {
 ON_WINDOWS = {
     "it needs a Unix socket, a named pipe of Unix's, or a file's mode": (
         "test_a_server_gets_a_private_place",
+        "test_fetch.py::test_local_files",
     ),
-    "it needs a signal, or a limit, that Windows lacks": ("test_surplus_connections_are_refused",),
+    "it needs a signal, or a limit, that Windows lacks": (
+        "test_surplus_connections_are_refused",
+        "test_sigterm_drains_then_exits",
+    ),
+    "its input is made by a Linux program": ("test_a_heic_photo_in_tiles",),
+    "it is of Linux's /sys": (
+        "test_vulkan_reports_only_what",
+        "test_devices.py::test_amd",
+        "test_rocm_masks",
+        "test_openvino_is_asked_in_a_child",
+    ),
+    "with no symbolic links, the hub's cache does not keep a file's checksum": (
+        "test_pull_checks_what_arrives",
+    ),
 }
 UNDER_WINE = {
     "Ctrl+Break kills a thread there, and calls no handler": ("finish[Ctrl+Break]",),

@@ -23,6 +23,16 @@ if sys.platform == "win32":
     def reserve(descriptor: int, size: int) -> None:
         os.ftruncate(descriptor, size)
 
+    def resize_sparsely(path: Path, size: int) -> None:
+        """Truncating to a larger size would write every one of the zeros."""
+        with path.open("r+b") as file:
+            if size <= file.seek(0, os.SEEK_END):
+                file.truncate(size)
+                return
+            win32.make_sparse(file.fileno())
+            file.seek(size - 1)
+            file.write(b"\0")
+
     def replace(new: Path, target: Path) -> None:
         for pause in _PAUSES:
             with contextlib.suppress(PermissionError):
@@ -38,6 +48,7 @@ if sys.platform == "win32":
                 make(file.resolve())
             if name.exists():
                 return
+            name.unlink(missing_ok=True)
         shutil.copyfile(file, name)
 
     def make_private(folder: Path) -> None:
@@ -76,6 +87,10 @@ else:
             return
         while size:
             size -= os.write(descriptor, bytes(min(size, 2**22)))
+
+    def resize_sparsely(path: Path, size: int) -> None:
+        """What it gains takes no room on disk."""
+        os.truncate(path, size)
 
     def replace(new: Path, target: Path) -> None:
         """Put `new` in the place of `target`, in one step."""

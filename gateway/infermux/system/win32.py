@@ -16,6 +16,7 @@ _KILL_ON_CLOSE, _LIMIT_MEMORY, _LIMIT_TIME, _NO_CRASH_DIALOG = 0x2000, 0x100, 0x
 _PROCESS_IDS, _EXTENDED_LIMITS = 3, 9
 _TOKEN_QUERY, _TOKEN_USER = 8, 1
 _DACL, _PROTECTED_DACL = 4, 0x80000000
+_SET_SPARSE = 0x900C4
 _THIS_PROCESS = wintypes.HANDLE(-1)
 _MOST_PROCESSES, _LONGEST_PATH = 4096, 32768
 
@@ -89,6 +90,12 @@ def access_list(path: Path) -> bytes:
 
 def set_access_list(path: Path, descriptor: bytes) -> None:
     _call("advapi32", "SetFileSecurityW", str(path), _DACL, descriptor)
+
+
+def make_sparse(descriptor: int) -> None:
+    handle, size = wintypes.HANDLE(msvcrt.get_osfhandle(descriptor)), wintypes.DWORD()
+    arguments = handle, _SET_SPARSE, None, 0, None, 0, ctypes.byref(size), None
+    _call("kernel32", "DeviceIoControl", *arguments)
 
 
 def path_of(descriptor: int) -> Path:

@@ -201,14 +201,9 @@ class _Converter:
             flag, value = word.split("=", 1)
             return f"{flag}={self._placed(value)}"
         path = os.path.normpath(self._folder / word)
-        is_there = (names_a_path(word) or word.endswith((*_WEIGHTS, ".py"))) and os.path.exists(
-            path
-        )
-        return (
-            path
-            if word.replace(os.sep, "/").startswith(("./", "../")) or (is_there and word[0] != "/")
-            else word
-        )
+        like_a_path = names_a_path(word) or word.endswith((*_WEIGHTS, ".py"))
+        is_there = like_a_path and word[0] != "/" and os.path.exists(path)  # noqa: PTH110
+        return path if is_there or word.replace(os.sep, "/").startswith(("./", "../")) else word
 
     def _address(self, command: list[str]) -> tuple[int | None, str]:
         """Its fixed port, if it has one, and the path to its root."""

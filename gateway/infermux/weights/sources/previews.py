@@ -1,7 +1,6 @@
 """A hub's GGUF as sparse files with only their headers, which is enough to judge it by."""
 
 import hashlib
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from msgspec import Struct
 from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
 from infermux.core.paths import cache_dir
+from infermux.system.files import resize_sparsely
 from infermux.weights.formats.finder import ModelFinder
 from infermux.weights.formats.gguf_files import asks_for_a_draft, not_a_model
 from infermux.weights.formats.gguf_header import has_whole_header, read_header
@@ -90,5 +90,5 @@ class Headers:
                 if has_whole_header(target):
                     break
             self.fetched[name] = min(target.stat().st_size, size)
-            os.truncate(target, size)
+            resize_sparsely(target, size)
         return target

@@ -207,7 +207,7 @@ def without_tokenizer(folder):
         (lambda at: at.parent / f"hub/{LITERT}/gemma-4-E2B-it-web.task", "MediaPipe"),
         (lambda at: at.parent / f"hub/{PHONE}/vocab.gguf", "The model is hybrid_llama_qnn.pte"),
         (lambda at: cut(write_safetensors(at, GEMMA_4) / "model.safetensors"), "truncated"),
-        (lambda at: write_safetensors(at, {"model_type": "new"}), "upgrade transformers"),
+        (lambda at: write_safetensors(at, {"model_type": "novel"}), "upgrade transformers"),
         (lambda at: write_safetensors(at, {"auto_map": {"A": "a.A"}}), "trust_remote_code"),
     ],
 )

@@ -85,25 +85,28 @@ def test_llama_server_is_given_the_projector():
 
 
 def check_files(client):
-    def answer(model, part, question, *choices):
-        content = [part, {"type": "text", "text": question}]
-        # How it would begin a sentence of its own is a near tie.
-        schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": choices}}}
+    def answer(model, part, question):
+        turn = {"role": "user", "content": [part, {"type": "text", "text": question}]}
         reply = client.chat.completions.create(
-            model=model,
-            messages=[{"role": "user", "content": content}],
-            **GREEDY | ({"response_format": schema} if choices else {"max_tokens": 24}),
+            model=model, messages=[turn], **GREEDY | {"max_tokens": 24}
         )
         return reply.choices[0].message.content.lower()
 
-    colours = "red", "green", "blue"
+    # Given other shapes, it sees black too on llama-server.
+    colours, square = re.compile(r"\b(?:red|green|blue)\b"), (64, 64)
     for colour in ("red", "blue"):
-        photo = {"type": "image_url", "image_url": {"url": data_url(assets.heic(picture(colour)))}}
-        assert colour in answer("sees", photo, COLOUR, *colours)
+        photo = {
+            "type": "image_url",
+            "image_url": {"url": data_url(assets.heic(picture(colour, square)))},
+        }
+        assert colours.findall(answer("sees", photo, COLOUR))[:1] == [colour]
     for pair in (("red", "blue"), ("green", "red")):
-        clip = {"type": "video_url", "video_url": {"url": data_url(video(*pair), "video/mp4")}}
+        clip = {
+            "type": "video_url",
+            "video_url": {"url": data_url(video(*pair, size=square), "video/mp4")},
+        }
         said = answer("sees", clip, "Which two colours are in the video?")
-        assert set(re.findall("|".join(colours), said)) == set(pair)
+        assert set(colours.findall(said)) == set(pair)
     report = data_url(pdf("The name of the ship is Marigold."), "application/pdf")
     part = {"type": "file", "file": {"filename": "log.pdf", "file_data": report}}
     assert "marigold" in answer("reads", part, "What is the name of the ship?")

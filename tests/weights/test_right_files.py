@@ -1,6 +1,7 @@
 """Choosing among the files that real repositories hold, and judging a model before its download."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from infermux.weights.sources.source import HubSource
 from infermux_plugins import llama_server, openvino
 from tests.assets import ROOT, shapes
 from tests.plugins.test_server_flags import installed
-from tests.support import config_file, error_of, infermux, write_gguf
+from tests.support import config_file, error_of, infermux, launcher, write_gguf
 
 GIB = 2**30
 CPU = Device(id="cpu", memory=64 * GIB)
@@ -176,7 +177,8 @@ def test_explain_says_what_would_be_fetched_and_whether_it_fits(hub, large, tmp_
 
 @pytest.mark.slow
 def test_pull_says_so_too(hub, tmp_path):
-    variant = {"source": "org/ggufs", "engine": "llama-server", "options": {"command": "true"}}
+    options = {"command": [sys.executable, "-I", "-S", "-c", ""]}
+    variant = {"source": "org/ggufs", "engine": "llama-server", "options": options}
     env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "cache")}
     config = config_file(
         tmp_path, {"m": {"variants": [variant | {"engine": "vllm", "options": {}}, variant]}}
@@ -231,9 +233,8 @@ def test_the_default_config_gives_gemma_whatever_card_there_is(
     shapes.gemma4_e2b(folder / "gemma-4-E2B-it-Q4_K_M.gguf")
     write_gguf(folder / "mtp-gemma-4-E2B-it.gguf", "gemma4-assistant")
     write_gguf(hub.root / "OpenVINO/gemma-4-E2B-it-int4-ov/openvino_model.xml")
-    server = tmp_path / "llama-server"
-    server.write_text(f"#!/bin/sh\necho '  {listed}: AMD or NVIDIA (1 MiB, 1 MiB free)'")
-    server.chmod(0o700)
+    listing = f"print('  {listed}: AMD or NVIDIA (1 MiB, 1 MiB free)')"
+    launcher(tmp_path / "llama-server", sys.executable, "-I", "-S", "-c", listing)
     monkeypatch.setenv("PATH", str(tmp_path))
     models = tomli.loads((ROOT / "config.toml").read_text())["models"]
     plugins = [openvino, llama_server, ScriptedProbe(CPU, Device(id=card, memory=8 * GIB))]

@@ -16,7 +16,15 @@ from tests.assets import ROOT, cached, programs, run
 # Made on this side, where their tools run.
 ASSETS = (assets.smol_folder, assets.llama_cpp_source, assets.smol_ir)
 # Those of this machine that would mislead a Windows program.
-FOREIGN = ("HOME", "TMPDIR", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "PIP_FIND_LINKS", "DISPLAY")
+FOREIGN = (
+    "HOME",
+    "TMPDIR",
+    "PYTHONPATH",
+    "PYTHONDONTWRITEBYTECODE",
+    "PIP_FIND_LINKS",
+    "DISPLAY",
+    "HF_HUB_ETAG_TIMEOUT",
+)
 
 
 def wine():

@@ -84,7 +84,8 @@ def own_python(engine: Engine) -> Path | None:
 
 def unsupported(engine: Engine) -> str | None:
     """Why it does not exist on this operating system."""
-    return engine.not_on.get(OS)
+    reason: str | None = getattr(engine, "not_on", {}).get(OS)
+    return reason
 
 
 def unavailable(engine: Engine) -> str | None:

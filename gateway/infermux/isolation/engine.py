@@ -73,7 +73,7 @@ class Isolated(Engine):
     ) -> None:
         self.name, self.formats = engine.name, engine.formats
         self.options, self.device_kinds = engine.options, engine.device_kinds
-        self.last_resort, self.not_on = engine.last_resort, engine.not_on
+        self.last_resort, self.not_on = engine.last_resort, getattr(engine, "not_on", {})
         self.unavailable = engine.unavailable  # type: ignore[method-assign]
         self.counts_tokens = isinstance(engine, TokenCounter)
         self._origin = origin

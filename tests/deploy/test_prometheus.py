@@ -11,7 +11,7 @@ import pytest
 import yaml
 from structlog.testing import capture_logs
 
-from infermux.sdk import Device, EngineFailed, Finish, GenerationStats, Usage
+from infermux.sdk import Capabilities, Device, EngineFailed, Finish, GenerationStats, Usage
 from infermux.testing import ScriptedEngine, ScriptedProbe, run_gateway, wait_until
 from tests.assets import programs, run
 from tests.deploy.support import DEPLOY, daemon
@@ -33,7 +33,8 @@ def gateway():
     finish = Finish(
         "stop", Usage(prompt=9, completion=2, cached=4), None, 0, GenerationStats("disk", 4, 3)
     )
-    engine = ScriptedEngine(["a", "b", finish], device_kinds=("cuda",))
+    able = Capabilities(context=4096, salts_cache=True)
+    engine = ScriptedEngine(["a", "b", finish], capabilities=able, device_kinds=("cuda",))
     broken = ScriptedEngine(name="broken", loading=[EngineFailed("No.")], device_kinds=("cuda",))
     card = Device(id="cuda:0", memory=2**33, used=0, utilization=0.5, temperature=60, power=100)
     keys = [{"name": "prometheus", "key": "scrape", "models": []}]

@@ -1,5 +1,7 @@
 """GenAI's batching pipeline, which a GPU, a vision model or a hybrid gets."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from infermux.testing.conformance import STORY, EngineConformance
@@ -10,6 +12,30 @@ from tests.support import QUESTION, error_of, text_of
 
 def as_format(schema, strict=True):
     return {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
+
+
+class Throwing:
+    """Drops the requests that join a pipeline, and then has it throw in a step.
+
+    They cannot share that step, as OpenVINO would free what their samplers are still using.
+    """
+
+    def __init__(self, pipeline):
+        self.pipeline = pipeline
+
+    def __getattr__(self, name):
+        return getattr(self.pipeline, name)
+
+    def add_request(self, *_):
+        return Mock(can_read=lambda: False)
+
+    def generate(self, prompts, configs, streamer):
+        import openvino_genai as genai
+
+        self.pipeline.generate(prompts, configs, streamer)
+        nonsense = genai.StructuredOutputConfig(json_schema='{"type": "nonsense"}')
+        configs[0].structured_output_config = nonsense
+        self.pipeline.generate(prompts, configs)
 
 
 class TestGenAiBatching(InProcessEngine, EngineConformance):
@@ -61,11 +87,20 @@ class TestGenAiBatching(InProcessEngine, EngineConformance):
         assert text_of(reply).strip() == '"aa"'
 
     def test_recovers_from_a_step_that_throws(self, gateway, monkeypatch):
-        from infermux_plugins.openvino.schemas import SchemaChecker
+        from infermux_plugins.openvino.batching import BatchingBackend
 
-        monkeypatch.setattr(SchemaChecker, "check", lambda *_: None)
-        wanted = as_format({"type": "nonsense"})
-        assert "nonsense" in error_of(gateway.chat(response_format=wanted), 502, "engine_failed")
+        spell = BatchingBackend._spell
+
+        def throw_once(backend, stepper):
+            monkeypatch.undo()
+            backend._pipeline = throwing = Throwing(backend._pipeline)
+            try:
+                return spell(backend, stepper)
+            finally:
+                backend._pipeline = throwing.pipeline
+
+        monkeypatch.setattr(BatchingBackend, "_spell", throw_once)
+        assert "nonsense" in error_of(gateway.chat(), 502, "engine_failed")
         assert "Paris" in text_of(gateway.chat(QUESTION, temperature=0, max_tokens=12))
 
     def test_a_reply_that_breaks_its_schema_is_an_error(self, gateway, monkeypatch):

@@ -1,7 +1,8 @@
 """Making sure that OpenVINO can follow a schema, before it is put in a batch.
 
 OpenVINO compiles a schema with xgrammar inside a step, where a bad one fails every request in the
-batch. xgrammar also ignores some keywords without an error.
+batch, and can corrupt the heap: OpenVINO then frees what the others' samplers are still using.
+xgrammar also ignores some keywords without an error.
 """
 
 import copy

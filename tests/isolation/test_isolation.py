@@ -2,13 +2,17 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
 from infermux.core.errors import ConfigError
+from infermux.system import OS
+from infermux.system.processes import venv_program
 from infermux.testing import ScriptedEngine, run_gateway, wait_until
 from infermux.testing.conformance import EngineConformance
 from tests import assets
@@ -17,6 +21,8 @@ from tests.servers.raw import raw_variant
 from tests.support import alive, config_file, error_of, serving, text_of
 
 ISOLATED = {"engine": "native", "isolation": "process"}
+# Once Python has written the stack, Windows' C runtime ends the process.
+CRASHED = "status 3" if OS == "windows" else "SIGSEGV"
 
 
 @pytest.mark.downloads
@@ -46,7 +52,7 @@ def test_a_segfault_leaves_other_models_streaming():
         old = pid_of(gateway, model="frail")
         with gateway.stream("crash", model="frail") as chunks:
             *_, last = chunks
-        assert "SIGSEGV" in last["error"]["message"]
+        assert CRASHED in last["error"]["message"]
         assert pid_of(gateway, model="frail") not in (old, os.getpid())
         assert gateway.metric("requests_running") == 2
         for stream in (apart, within):
@@ -77,7 +83,7 @@ def test_a_crash_while_loading_is_an_error_with_its_stack(tmp_path):
     variant = ISOLATED | {"options": {"crash_if": str(tmp_path)}}
     with run_gateway({"models": {"m": variant}}, [native]) as gateway:
         message = error_of(gateway.chat(), 502, "engine_failed")
-    assert "SIGSEGV" in message
+    assert CRASHED in message
     assert "Segmentation fault" in message
 
 
@@ -85,14 +91,17 @@ def test_a_crash_while_loading_is_an_error_with_its_stack(tmp_path):
 def test_another_python_with_its_own_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("SECRET", "hunter2")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "other"], check=True)
+    python = venv_program(Path("other"), "python")
     models = {
-        "m": {"engine": "native", "python": "other/bin/python", "env": {"GREETING": "hello"}},
+        "m": {"engine": "native", "python": python, "env": {"GREETING": "hello"}},
         "lost": {"engine": "native", "python": "nowhere/python"},
     }
     with run_gateway(config_file(tmp_path, models), [native]) as gateway:
         pid, greeting = text_of(gateway.chat("env", model="m")).split()
         assert greeting == "hello"
-        assert psutil.Process(int(pid)).cmdline()[0] == str(tmp_path / "other/bin/python")
+        child = psutil.Process(int(pid))
+        # On Windows, an environment's Python starts the real one.
+        assert (child.parent() if OS == "windows" else child).cmdline()[0] == str(tmp_path / python)
         assert "`python`" in error_of(gateway.chat(model="lost"), 400, "invalid_model")
 
 
@@ -113,9 +122,10 @@ def test_a_load_that_crashed_the_gateway_is_isolated_after_a_restart(tmp_path):
         "sound": {"engine": "native"},
     }
     arguments = "--config", str(config_file(tmp_path, models))
-    env = {"INFERMUX_HOME": str(tmp_path), "PYTHONPATH": f"{tmp_path}:{assets.ROOT}"}
+    env = {"INFERMUX_HOME": str(tmp_path), "PYTHONPATH": f"{tmp_path}{os.pathsep}{assets.ROOT}"}
     command = [sys.executable, "-m", "infermux", "serve", "--port", "0", *arguments]
-    assert subprocess.run(command, env=os.environ | env, timeout=120, check=False).returncode < 0
+    crashed = subprocess.run(command, env=os.environ | env, timeout=120, check=False)
+    assert crashed.returncode == (3 if OS == "windows" else -signal.SIGSEGV)
     for _ in range(2):
         with serving(*arguments, env=env) as (gateway, process):
             assert gateway.http.get("/ready").json()["failed"] == {"frail": "engine_failed"}

@@ -33,10 +33,9 @@ def test_what_is_not_a_plain_local_file_is_refused(said, paths):
             local_path(path)
 
 
-def test_no_argument_of_a_batch_file_is_on_its_command_line():
-    line, variables = batch_call(["a.cmd", '" & calc', "5%", "", "C:\\dir\\"])
-    assert set(line.replace("INFERMUX_WORD_", "")) <= set('/dvofsc: "%01234')
-    assert list(variables.values()) == ["a.cmd", '"" & calc', "5%", "C:\\dir\\\\"]
+def test_no_argument_of_a_batch_file_can_close_its_quotes():
+    line = batch_call(["a.cmd", '" & calc', "5%", "", "C:\\dir\\"])
+    assert line == r'/d /v:off /s /c ""a.cmd" """ & calc" "5%" "" "C:\dir\\""'
     for word in ("one\ntwo", "%PATH%"):
         with pytest.raises(ValueError, match="line break, or two percent"):
             batch_call(["a.cmd", word])

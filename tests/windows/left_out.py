@@ -19,6 +19,10 @@ ON_WINDOWS = {
         "test_surplus_connections_are_refused",
         "test_sigterm_drains_then_exits",
     ),
+    "it is of vLLM, which has no Windows build": (
+        "test_server_flags.py::test_vllm",
+        "test_each_server_is_told_its_parser",
+    ),
     "its input is made by a Linux program": ("test_a_heic_photo_in_tiles",),
     "it is of Linux's /sys": (
         "test_vulkan_reports_only_what",
@@ -32,6 +36,9 @@ ON_WINDOWS = {
 }
 UNDER_WINE = {
     "Ctrl+Break kills a thread there, and calls no handler": ("finish[Ctrl+Break]",),
+    "its cmd.exe drops a lone percent sign from whatever a batch file expands": (
+        "a batch file-a percent sign",
+    ),
 }
 
 

@@ -31,7 +31,7 @@ from tests.support import (
 )
 
 RUN = r"Software\Microsoft\Windows\CurrentVersion\Run"
-AWKWARD = ['say "hi" & echo x', "5%", "*.cmd", "$PATH", "a^b|c>d", "C:\\a b\\", "", "!x!", "Привет"]
+AWKWARD = ['say "hi" & echo x', "*.cmd", "$PATH", "a^b|c>d", "C:\\a b\\", "", "!x!", "Привет"]
 
 
 @pytest.fixture(autouse=True)
@@ -105,15 +105,16 @@ def test_a_key_lets_replies_finish(tmp_path, key):
         assert (process.wait(), alive(server["pid"])) == (0, False)
 
 
+@pytest.mark.parametrize("words", [AWKWARD, ["5%", "C:"]], ids=["awkward", "a percent sign"])
 @pytest.mark.parametrize("through", ["itself", "a batch file"])
-def test_a_servers_arguments_arrive_as_they_were_written(tmp_path, through):
+def test_a_servers_arguments_arrive_as_they_were_written(tmp_path, through, words):
     launcher(tmp_path / "a b" / "server", *TOY)
     start = TOY if through == "itself" else [str(tmp_path / "a b" / "server.cmd")]
-    line = subprocess.list2cmdline([*start, "--port", "{port}", *AWKWARD]).replace(
+    line = subprocess.list2cmdline([*start, "--port", "{port}", *words]).replace(
         " --port", "\n --port"
     )
     with run_gateway({"models": {"m": toy(options={"command": line})}}) as gateway:
-        assert facts(gateway)["argv"][2:] == AWKWARD
+        assert facts(gateway)["argv"][2:] == words
 
 
 def test_launch_starts_a_shim_from_the_path_and_not_the_working_folder(tmp_path):

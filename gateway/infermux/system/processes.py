@@ -56,9 +56,9 @@ if sys.platform == "win32":
         program = find_program(command[0], env.get("PATH")) or command[0]
         if not program.lower().endswith((".cmd", ".bat")):
             return subprocess.Popen([program, *command[1:]], env=env, **options)
-        arguments, variables = windows_text.batch_call([program, *command[1:]])
+        arguments = windows_text.batch_call([program, *command[1:]])
         shell = Path(os.environ["SYSTEMROOT"], "System32", "cmd.exe")
-        return subprocess.Popen(f'"{shell}" {arguments}', env={**env, **variables}, **options)
+        return subprocess.Popen(f'"{shell}" {arguments}', env=env, **options)
 
     def replace_with(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
         """Hand the terminal to a program, whose exit is then this one's."""

@@ -28,15 +28,12 @@ def local_path(url_path: str) -> PureWindowsPath:
     return PureWindowsPath(f"{found[1]}/{found[2]}")
 
 
-def batch_call(words: Sequence[str]) -> tuple[str, dict[str, str]]:
-    """cmd.exe's arguments for running a .cmd or .bat, and the variables that they name.
+def batch_call(words: Sequence[str]) -> str:
+    """cmd.exe's arguments for running a .cmd or .bat.
 
-    Each word comes from a variable, inside quotes that it cannot close. Two percent signs could
-    name another variable, if the file reads its arguments twice.
+    Each word is inside quotes that it cannot close. Two percent signs could name a variable.
     """
     if re.search(r"[\r\n\0]|%.*%", " ".join(words)):
         raise ValueError("a .cmd or .bat file cannot be given a line break, or two percent signs")
     values = [re.sub(r'(\\*)("|\Z)', lambda m: m[1] * 2 + m[2] * 2, word) for word in words]
-    variables = {f"INFERMUX_WORD_{at}": value for at, value in enumerate(values) if value}
-    quoted = (f'"%INFERMUX_WORD_{at}%"' if value else '""' for at, value in enumerate(values))
-    return f'/d /v:off /s /c "{" ".join(quoted)}"', variables
+    return '/d /v:off /s /c ""' + '" "'.join(values) + '""'

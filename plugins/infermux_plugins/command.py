@@ -41,7 +41,7 @@ class Options(ServerOptions, frozen=True, kw_only=True):
 class CommandEngine(ServerEngine):
     name = "command"
     options = Options
-    device_kinds = ("cuda", "rocm", "metal", "intel-gpu", "cpu", "npu")
+    device_kinds = ("cuda", "rocm", "metal", "intel-gpu", "vulkan", "cpu", "npu")
 
     async def inspect(self, variant: Variant) -> Capabilities:
         self.program(variant)

@@ -1,6 +1,7 @@
 """People's own files: PDFs, videos, and a phone's photos and recordings."""
 
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -159,3 +160,9 @@ def amr(magic, size):
 )
 def test_a_phones_recordings(data):
     assert seconds(load(data, "audio")) == pytest.approx(1, abs=0.05)
+
+
+def test_a_decoder_gets_no_secrets(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hunter2")
+    shown = "import os; print(os.environ.get('HF_TOKEN'), 'PATH' in os.environ, end='')"
+    assert child.run(["-c", shown], b"", threading.Event()) == (0, b"None True")

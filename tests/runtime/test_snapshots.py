@@ -5,6 +5,7 @@ import stat
 import pytest
 
 from infermux.sdk import SnapshotBudget, Snapshots, Weights
+from infermux.system import OS
 
 SIZE = 1000
 ROOMY = SnapshotBudget(10 * SIZE, 100 * SIZE)
@@ -47,7 +48,7 @@ def test_states_go_to_memory_then_to_disk_within_the_budgets(weights):
     modes = {
         stat.S_IMODE(p.stat().st_mode) for p in (*on_disk(weights), on_disk(weights)[0].parent)
     }
-    assert modes == {0o600, 0o700}
+    assert modes == {0o600, 0o700} or OS == "windows"
 
 
 @pytest.mark.parametrize(

@@ -18,12 +18,22 @@ ON_WINDOWS = {
     "it needs a signal, or a limit, that Windows lacks": (
         "test_surplus_connections_are_refused",
         "test_sigterm_drains_then_exits",
+        "test_sighup_reloads",
+        "test_a_header_cannot_make_the_decoder_fill_memory",
     ),
-    "it is of vLLM, which has no Windows build": (
+    "it is of vLLM or `tensor_parallel`, which Windows lacks": (
+        "test_transformers_is_the_last_resort",
+        "cannot be divided among 2",
         "test_server_flags.py::test_vllm",
         "test_each_server_is_told_its_parser",
     ),
-    "its input is made by a Linux program": ("test_a_heic_photo_in_tiles",),
+    "its input is made by a Linux program": ("test_a_heic_photo_in_tiles", "test_images[HEIF]"),
+    "it needs a POSIX shell": ("test_launch_prints_a_script",),
+    "it needs a symbolic link, which few users may make": (
+        "test_local_files_stay_under_their_folder",
+        "test_init_finds_other_programs_models",
+        "test_add_and_rm_keep_comments_line_ends_permissions_and_links",
+    ),
     "it is of Linux's /sys": (
         "test_vulkan_reports_only_what",
         "test_devices.py::test_amd",

@@ -12,6 +12,7 @@ import msgspec
 from infermux.core.errors import InfermuxError, MediaInvalid, RequestTooLarge
 from infermux.core.limits import MediaLimits
 from infermux.media.cache import Extracted
+from infermux.system.environment import for_our_python
 from infermux.system.processes import DETACHED, limit_self
 
 # Beyond the file itself. It is enough for the frames that a decoder of 8K video keeps.
@@ -28,6 +29,7 @@ def run(arguments: list[str], data: bytes, abandoned: threading.Event) -> tuple[
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
+        env=for_our_python(),
         **DETACHED,
     ) as child:
         assert child.stdin

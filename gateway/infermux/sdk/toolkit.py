@@ -92,6 +92,7 @@ from infermux.runtime.upstream.request import request_body
 from infermux.runtime.upstream.tasks import sigmoid
 from infermux.system import OS
 from infermux.system.allocator import release_memory
+from infermux.system.environment import inherited as inherited_environment
 from infermux.system.files import MAPPED_FILES_CAN_CHANGE, link
 from infermux.system.processes import DETACHED, find_program
 from infermux.system.sockets import LOOPBACK_INTERFACE, UNIX_SOCKETS
@@ -232,6 +233,7 @@ __all__ = [
     "folder_sampling",
     "folder_template",
     "has_tokenizer_json",
+    "inherited_environment",
     "installation",
     "invalid_schema",
     "is_side_file",

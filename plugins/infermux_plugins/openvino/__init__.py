@@ -42,7 +42,7 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
 class OpenVinoEngine(Engine):
     name = "openvino"
-    formats = ("openvino", "gguf", "onnx", "diffusion")
+    formats = ("openvino", "diffusion", "gguf", "onnx")
     options = Options
     libraries = MappingProxyType({"openvino_genai": "openvino-genai"})
     # An NPU is slow and limited beside the CPU that it comes with.

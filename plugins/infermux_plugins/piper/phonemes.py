@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from infermux.sdk import DETACHED, EngineFailed, tool_environment
+from infermux.sdk import DETACHED, EngineFailed, inherited_environment, tool_environment
 
 _PACKAGE, _PACKAGE_BYTES = "piper-tts==1.8.0", 80 * 2**20
 # An utterance takes memory in proportion to its length, and voices ramble on very long ones.
@@ -48,7 +48,9 @@ class Espeak:
         if self._process and self._process.poll() is not None:
             self.close()
         pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-        process = self._process or subprocess.Popen(self._command, text=True, **pipes, **DETACHED)
+        process = self._process or subprocess.Popen(
+            self._command, env=inherited_environment(), text=True, **pipes, **DETACHED
+        )
         self._process, limit = process, threading.Timer(_SECONDS, process.kill)
         assert process.stdin
         assert process.stdout

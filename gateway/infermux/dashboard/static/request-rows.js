@@ -89,7 +89,9 @@ function details(request) {
   ];
   const phases = PHASES.filter(({ field, rare }) => !rare || request[field]);
   const most = phases.find(({ field }) => request[field] > Math.max(request.seconds / 2, SLOW_SECONDS));
-  const advice = !failed(request) && ADVICE[most?.name];
+  // Other operations count all their work as prefill, and have no KV cache.
+  const applies = most?.name !== "Prefill" || decode > 0;
+  const advice = !failed(request) && applies && ADVICE[most?.name];
   return h(
     "div.details",
     h("dl", facts.map(([name, value]) => value && [h("dt", name), h("dd", value)])),

@@ -1,4 +1,4 @@
-"""The environment of a supervised process: what it needs to run, and none of our secrets."""
+"""The variables that decide which cards a process sees."""
 
 import os
 import re
@@ -6,21 +6,7 @@ from collections.abc import Sequence
 
 from infermux.core.devices import Device
 
-_INHERITED = re.compile(
-    r"PATH|HOME|USER|LOGNAME|LANG|LC_\w+|TZ|TMPDIR|XDG_\w+_(HOME|DIR)|(DY)?LD_LIBRARY_PATH"
-    r"|CUDA_(HOME|PATH)|ROCM_PATH|HSA_OVERRIDE_GFX_VERSION|ONEAPI_ROOT|OCL_ICD_\w+"
-    r"|VK_(ICD_FILENAMES|DRIVER_FILES)|GGML_VK_VISIBLE_DEVICES"
-    r"|SSL_CERT_(FILE|DIR)|HF_HOME|HF_HUB_CACHE"
-    r"|OMP_WAIT_POLICY|GOMP_SPINCOUNT|DOCKER_(HOST|CONTEXT|CONFIG)|CONTAINER_HOST"
-    # Without the first, a program on Windows cannot even open a socket.
-    r"|SYSTEMROOT|SYSTEMDRIVE|WINDIR|COMSPEC|PATHEXT|TE?MP|USER(NAME|PROFILE)|HOME(DRIVE|PATH)"
-    r"|(LOCAL)?APPDATA|PROGRAM(DATA|FILES|FILES\(X86\)|W6432)|NUMBER_OF_PROCESSORS|PROCESSOR_\w+"
-)
 _MASKS = re.compile(r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|ZE_AFFINITY_MASK")
-
-
-def inherited() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
 
 
 def our_masks() -> dict[str, str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from infermux.core.errors import EngineFailed, quote
 from infermux.core.telemetry import NO_TELEMETRY
-from infermux.runtime.process.environment import inherited
+from infermux.system.environment import inherited
 
 _SECONDS = 60
 

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import json
 import math
-import os
 import re
 import secrets
 import shutil
@@ -29,7 +28,7 @@ import psutil
 
 from infermux.core.errors import DiskError, EngineFailed, InfermuxError, OutOfMemory, quote
 from infermux.core.telemetry import NO_TELEMETRY
-from infermux.runtime.process.environment import inherited
+from infermux.system.environment import for_our_python, inherited
 from infermux.system.processes import DETACHED, REAPER
 from infermux.system.sockets import private_address, private_folder
 
@@ -270,7 +269,7 @@ async def supervise(
         stdin=pipe,
         stdout=pipe,
         stderr=pipe,
-        env=inherited() | {k: v for k, v in os.environ.items() if k.startswith("PYTHON")},
+        env=for_our_python(),
         **DETACHED,
     )
     assert keeper.stdin

@@ -5,6 +5,7 @@ import mmap
 import os
 import struct
 import tempfile
+import traceback
 import zlib
 from array import array
 from collections.abc import Callable
@@ -37,10 +38,14 @@ def write(path: Path, tokens: list[int], least: int, size: int, fill: Fill) -> N
     # Only its owner can read such a file.
     descriptor, partial = tempfile.mkstemp(PARTIAL, dir=path.parent)
     try:
-        # Windows moves no file that is open or mapped.
+        # Windows moves or removes no file that is open or mapped.
         with os.fdopen(descriptor, "r+b"):
             _fill_pages(descriptor, tokens, least, size, fill)
         replace(Path(partial), path)
+    except BaseException as error:
+        # Its frames keep the pages mapped.
+        traceback.clear_frames(error.__traceback__)
+        raise
     finally:
         with contextlib.suppress(OSError):
             Path(partial).unlink()

@@ -1,0 +1,24 @@
+"""What a child process needs to run, and none of our secrets."""
+
+import os
+import re
+
+_INHERITED = re.compile(
+    r"PATH|HOME|USER|LOGNAME|LANG|LC_\w+|TZ|TMPDIR|XDG_\w+_(HOME|DIR)|(DY)?LD_LIBRARY_PATH"
+    r"|CUDA_(HOME|PATH)|ROCM_PATH|HSA_OVERRIDE_GFX_VERSION|ONEAPI_ROOT|OCL_ICD_\w+"
+    r"|VK_(ICD_FILENAMES|DRIVER_FILES)|GGML_VK_VISIBLE_DEVICES"
+    r"|SSL_CERT_(FILE|DIR)|HF_HOME|HF_HUB_CACHE"
+    r"|OMP_WAIT_POLICY|GOMP_SPINCOUNT|DOCKER_(HOST|CONTEXT|CONFIG)|CONTAINER_HOST"
+    # Without the first, a program on Windows cannot even open a socket.
+    r"|SYSTEMROOT|SYSTEMDRIVE|WINDIR|COMSPEC|PATHEXT|TE?MP|USER(NAME|PROFILE)|HOME(DRIVE|PATH)"
+    r"|(LOCAL)?APPDATA|PROGRAM(DATA|FILES|FILES\(X86\)|W6432)|NUMBER_OF_PROCESSORS|PROCESSOR_\w+"
+)
+
+
+def inherited() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+
+
+def for_our_python() -> dict[str, str]:
+    """Under these, it also imports what this process does."""
+    return inherited() | {k: v for k, v in os.environ.items() if k.startswith("PYTHON")}

@@ -206,7 +206,7 @@ def test_a_shell_completes_commands():
 
 
 def test_weights_that_only_a_command_names_are_kept(shelf, config):
-    folder = str(shelf["a"].parents[1] / "snapshots")
+    folder = (shelf["a"].parents[1] / "snapshots").as_posix()
     command = (
         f'\n[models.c]\nengine = "command"\noptions.command = ["true", "{{port}}", "{folder}"]\n'
     )

@@ -98,7 +98,10 @@ def test_a_modelfile(tmp_path, save):
     model = parse_config(tables).models["zoe"]
     (variant,) = model.variants.values()
     assert model.system == 'You are "Zo\u00eb".\n# Not a comment: ${HOME}'
-    assert (variant.source, variant.adapter) == (f"{tmp_path}/tiny.gguf", f"{tmp_path}/lora.gguf")
+    assert (variant.source, variant.adapter) == (
+        str(tmp_path / "tiny.gguf"),
+        str(tmp_path / "lora.gguf"),
+    )
     assert tables["models"]["zoe"]["defaults"] == {
         "temperature": 0.2,
         "stop": ["<end>", "two words"],
@@ -120,7 +123,7 @@ def test_a_llama_swap_config(tmp_path, save, monkeypatch):
         "options": {
             "command": [
                 *("/opt/llama-server", "--port", "{port}", "--alias", "qwen2.5"),
-                *("-m", f"{tmp_path}/models/q.gguf", "-c", "4096"),
+                *("-m", str(tmp_path / "models/q.gguf"), "-c", "4096"),
                 *("--chat-template-kwargs", '{"enable_thinking": false}'),
             ],
             "forward": ["*"],
@@ -186,7 +189,7 @@ def test_a_modelfile_is_from_the_config_or_else_from_ollamas_store(tmp_path):
     assert imported(file, text)[1] == ["the weights of a:latest"]
     store(tmp_path, "registry.ollama.ai/library/a/latest", system="Hi.", params={"top_p": 0.5})
     assert run("import", file)[0]["models"]["b"] == {
-        "source": f"{tmp_path}/blobs/sha256-w",
+        "source": str(tmp_path / "blobs/sha256-w"),
         "system": "Hi.",
         "defaults": {"top_p": 0.5, "top_k": 5},
     }
@@ -208,7 +211,7 @@ def test_init_keeps_each_of_ollamas_models(tmp_path, monkeypatch):
     store(tmp_path, "registry.ollama.ai/library/other/latest", params={"top_k": 1, "top_p": 1})
     tables, left = run("init", "--output", "-")
     models = tables["models"]
-    assert models["base:7b"] == {"source": f"{tmp_path}/blobs/sha256-w", "defaults": stop}
+    assert models["base:7b"] == {"source": str(tmp_path / "blobs/sha256-w"), "defaults": stop}
     assert models["me/Pirate"] == {
         "from": "base:7b",
         "system": "Arr.",
@@ -226,5 +229,9 @@ def test_flags_that_mean_something_else_behind_the_gateway(tmp_path):
     tables, left = imported(tmp_path / "config.yaml", text)
     (variant,) = parse_config(tables).models["m"].variants.values()
     words = variant.options["command"]
-    assert (words[3], words[-1], variant.context) == (f"--model={tmp_path}/m.gguf", "{key}", 8192)
+    assert (words[3], words[-1], variant.context) == (
+        f"--model={tmp_path / 'm.gguf'}",
+        "{key}",
+        8192,
+    )
     assert left == ["models.m.--api-key", "one model at a time, on every card"]

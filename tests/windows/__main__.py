@@ -76,7 +76,7 @@ def install(python):
     with tempfile.TemporaryDirectory() as folder:
         (wheel,) = WheelBuilder(str(ROOT)).build(directory=folder, versions=["standard"])
         run(
-            *(sys.executable, "-m", "uv", "pip", "install", f"infermux[dev] @ {wheel}"),
+            *(sys.executable, "-m", "uv", "pip", "install", f"infermux[dev] @ {wheel}", "pip"),
             *("--python-platform", "x86_64-pc-windows-msvc", "--python-version", "3.11"),
             *("--target", python / "Lib/site-packages", "--only-binary", ":all:"),
             *("--constraint", ROOT / "constraints.txt", "--reinstall-package", "infermux"),

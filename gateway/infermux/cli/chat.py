@@ -74,7 +74,7 @@ def chat(
 
 def _piped() -> str:
     try:
-        return sys.stdin.buffer.read().decode("utf-8-sig").rstrip()
+        return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").rstrip()
     except UnicodeDecodeError:
         cause = "The piped input is not UTF-8 text."
         raise ConfigError(cause, "Convert it, or attach a file with --image or --audio.") from None

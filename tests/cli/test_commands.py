@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from infermux.sdk import EngineFailed, ReasoningDelta, Text, read_header
+from infermux.system import OS
 from infermux.testing import run_gateway
 from tests import assets
 from tests.support import (
@@ -77,7 +78,8 @@ def test_doctor_gives_the_command_that_mends_each_fault(tmp_path):
     status, found = doctor(m={"source": "org/not-fetched"})
     assert (status, found["engine openvino"], found["device cpu"][0]) == (0, ("ok", "on cpu"), "ok")
     assert found["model m/default"] == ("absent", "`infermux pull m` fetches it.")
-    assert "infermux engines install vllm" in found["engine vllm"][1]
+    remedy = "WSL2" if OS == "windows" else "infermux engines install vllm"
+    assert remedy in found["engine vllm"][1]
     status, found = doctor(m={"source": str(tmp_path / "gone.gguf")})
     assert (status, found["model m/default"][0]) == (1, "broken")
     status, found = doctor(m={"sorce": "x"})

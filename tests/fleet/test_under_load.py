@@ -105,8 +105,9 @@ def test_a_deeply_nested_store_is_set_aside(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_isolated_engine_counts_tokens_in_a_child():
+def test_an_isolated_engine_counts_tokens_in_a_child(monkeypatch):
     """This one's count is the id of the process that made it."""
+    monkeypatch.setattr("infermux.fleet.fleet.INSPECT_SECONDS", 300)
     models = {"m": {"engine": "native", "isolation": "process"}}
     with run_gateway({"models": models}, [native]) as gateway:
         assert ok(post(gateway, COUNT))["input_tokens"] not in (os.getpid(), likely_tokens(HELLO))

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+from pathlib import Path
 
 import pytest
 
@@ -160,7 +161,7 @@ def test_each_part_goes_to_a_backend_that_it_was_built_for(serve, litert):
     gpu, on_npu = litert.engines
     parts = gpu.backend, gpu.vision_backend, gpu.audio_backend
     assert [type(part).__name__ for part in parts] == ["GPU", "GPU", "CPU"]
-    assert on_npu.backend == litert.Backend.NPU(litert_dispatch_lib_dir="/opt/npu")
+    assert on_npu.backend == litert.Backend.NPU(litert_dispatch_lib_dir=str(Path("/opt/npu")))
     for devices, says in (([npu], "dispatch_libraries"), ([card], "built for the NPU")):
         with serve((), {"TEXT": ["npu"]}, devices) as gateway:
             assert says in error_of(gateway.chat(), 400, "invalid_model")

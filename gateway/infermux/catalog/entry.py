@@ -104,7 +104,7 @@ class CatalogEntry:
             raise
         except InfermuxError as error:
             self.problem = error.fresh()
-            if not fetch and time.monotonic() - began > _SLOW_SECONDS:
+            if not fetch and time.monotonic() - began >= _SLOW_SECONDS:
                 self._paused_until = time.monotonic() + _PAUSE_SECONDS
             raise
         except Exception as error:

@@ -1,3 +1,6 @@
+import asyncio
+import bisect
+
 import msgspec
 import pytest
 from hypothesis import given
@@ -21,6 +24,7 @@ from infermux.sdk import (
     common_prefix,
     json_grammar,
 )
+from infermux.system import loop
 from infermux.weights.formats.finder import ModelFinder
 from infermux.weights.formats.side_files import folder_template
 from tests import assets
@@ -191,6 +195,11 @@ def test_a_chain_of_references_cannot_overflow_the_stack():
         }
         return {"$defs": links | {f"d{length}": {}}, "$ref": "#/$defs/d0"}
 
-    assert json_grammar(chain(400))
-    with pytest.raises(InvalidRequest, match="too many"):
-        json_grammar(chain(3000))
+    def is_refused(length):
+        try:
+            return not loop.run(asyncio.to_thread(json_grammar, chain(length)))
+        except InvalidRequest as error:
+            return "too many" in str(error)
+
+    # The search ends by compiling the longest that is allowed.
+    assert 400 < bisect.bisect(range(3000), False, key=is_refused) < 3000

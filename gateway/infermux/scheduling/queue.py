@@ -63,7 +63,7 @@ class Walk:
         self, queue: Queue, horizon: Callable[[Ticket], float], newest: Ticket | None
     ) -> None:
         self._horizon = horizon
-        self._next: list[tuple[tuple[int, bool, float, int], Ticket, Lane]] = []
+        self._next: list[tuple[tuple[int, bool, float, bool, int], Ticket, Lane]] = []
         self._due: set[Ticket] = set()
         self._waiting: dict[Ticket, Lane] = {}
         self._lane: Lane = []
@@ -100,8 +100,9 @@ class Walk:
     def _visit(self, lane: Lane, at: int) -> None:
         if at < len(lane) and (ticket := lane[at]) not in self._due:
             self._due.add(ticket)
+            # Windows' clock is coarse, so one that was preempted may tie with later ones.
             since = ticket.arrived if ticket.since is None else ticket.since
-            order = -ticket.rank, not ticket.promoted, since, ticket.place
+            order = -ticket.rank, not ticket.promoted, since, ticket.since is None, ticket.place
             heapq.heappush(self._next, (order, ticket, lane))
 
 

@@ -4,6 +4,7 @@ import asyncio
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -12,6 +13,8 @@ T = TypeVar("T")
 if sys.platform == "win32":
     # A client that left, or that timed out, before it was accepted.
     _GONE = (64, 121, 1236, 10053, 10054)
+    # As on Linux. In the usual 2 MB, a schema that is within our limits overflows llguidance's.
+    threading.stack_size(8 * 2**20)
 
     class _Proactor(asyncio.IocpProactor):
         def accept(self, listener: socket.socket) -> "asyncio.Future[Any]":

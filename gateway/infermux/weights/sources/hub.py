@@ -181,6 +181,9 @@ def _progress_bar(label: str, progress: Tracker, *, shown: bool) -> type:
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]
+        # Each such class would start a thread that never ends.
+        monitor_interval = 0
+
         def __init__(self, *args: Any, **options: Any) -> None:
             options.pop("name", None)
             self._counts = on_disk = str(options.get("desc")).startswith(_ON_DISK)

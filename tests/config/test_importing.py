@@ -10,6 +10,7 @@ from infermux.cli import cli
 from infermux.config.load import parse_config
 from infermux.core.errors import ConfigError
 from infermux.sdk import Capabilities
+from infermux.system import OS
 from infermux.testing import run_gateway
 from tests.support import echo_server, write_gguf
 
@@ -65,6 +66,9 @@ hooks: {on_startup: {preload: [gpt-4o]}}
 peers:
   box: {proxy: "http://box.lan:8080", models: [far]}
 """
+if OS == "windows":
+    # Single quotes do not group there.
+    LLAMA_SWAP = LLAMA_SWAP.replace('"enable_thinking"', r"\"enable_thinking\"").replace("'", '"')
 SAVED = {
     "plain": str.encode,
     "Notepad": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from infermux.core.devices import Device
-from infermux.core.engine import Engine, hosting_of
+from infermux.core.engine import Engine, hosting_of, not_on
 from infermux.core.paths import data_dir
 from infermux.system import OS, descriptors
 from infermux.system.processes import conda_program, venv_program
@@ -84,8 +84,7 @@ def own_python(engine: Engine) -> Path | None:
 
 def unsupported(engine: Engine) -> str | None:
     """Why it does not exist on this operating system."""
-    reason: str | None = getattr(engine, "not_on", {}).get(OS)
-    return reason
+    return not_on(engine).get(OS)
 
 
 def unavailable(engine: Engine) -> str | None:

@@ -272,6 +272,10 @@ def hosting_of(engine: Engine) -> Hosting:
     return getattr(engine, "hosting", Engine.hosting) if engine.device_kinds else "remote"
 
 
+def not_on(engine: Engine) -> Mapping[str, str]:
+    return getattr(engine, "not_on", Engine.not_on)
+
+
 async def run_operation(model: Model, name: str, task: Task) -> Any:
     return await getattr(type(model), "run_operation", Model.run_operation)(model, name, task)
 

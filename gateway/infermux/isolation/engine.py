@@ -12,7 +12,15 @@ from msgspec import structs
 
 from infermux import __version__
 from infermux.core.devices import Device
-from infermux.core.engine import Capabilities, Engine, Model, Placement, TokenCounter, Variant
+from infermux.core.engine import (
+    Capabilities,
+    Engine,
+    Model,
+    Placement,
+    TokenCounter,
+    Variant,
+    not_on,
+)
 from infermux.core.errors import EngineFailed, InfermuxError, InvalidModel
 from infermux.core.events import Event, Started
 from infermux.core.operations import Task
@@ -73,7 +81,7 @@ class Isolated(Engine):
     ) -> None:
         self.name, self.formats = engine.name, engine.formats
         self.options, self.device_kinds = engine.options, engine.device_kinds
-        self.last_resort, self.not_on = engine.last_resort, getattr(engine, "not_on", {})
+        self.last_resort, self.not_on = engine.last_resort, not_on(engine)
         self.unavailable = engine.unavailable  # type: ignore[method-assign]
         self.counts_tokens = isinstance(engine, TokenCounter)
         self._origin = origin

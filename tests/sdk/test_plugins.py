@@ -94,3 +94,9 @@ def test_an_idle_gateway_has_imported_no_heavy_library():
         "print({'numpy', 'PIL', 'av', 'openvino', 'llama_cpp', 'tokenizers'} & set(sys.modules))"
     )
     assert assets.run(sys.executable, "-c", code) == "set()\n"
+
+
+@pytest.mark.slow
+def test_an_openvino_load_does_not_wait_for_ml_dtypes():
+    code = "import sys, infermux_plugins.openvino.loading; print('ml_dtypes' in sys.modules)"
+    assert assets.run(sys.executable, "-c", code) == "False\n"

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401  Importing it teaches numpy bfloat16.
 import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
@@ -45,6 +44,9 @@ def _normalized(vector: Array) -> Array:
 
 
 def _dense(folder: Path) -> Callable[[Array], Array]:
+    # It teaches numpy bfloat16, and takes most of a second that no other load should pay.
+    import ml_dtypes  # noqa: F401
+
     kind = str(read_json(folder / "config.json").get("activation_function", "Tanh"))
     file, activation = folder / "model.safetensors", _ACTIVATIONS.get(kind.rpartition(".")[2])
     if not (file.is_file() and activation):

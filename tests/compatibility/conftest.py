@@ -9,3 +9,9 @@ RELEASES = sorted((Path(__file__).parent / "releases").iterdir())
 def release(request):
     """The folder that record.py wrote for a release."""
     return request.param
+
+
+@pytest.fixture(params=[r for r in RELEASES if r.name != "db3702e"], ids=lambda folder: folder.name)
+def later_release(request):
+    """For a format that the first release did not have."""
+    return request.param

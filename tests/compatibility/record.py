@@ -5,6 +5,7 @@
 Run it once for each release, on that release's commit. What it wrote is never edited.
 """
 
+import contextlib
 import json
 import os
 import shutil
@@ -13,12 +14,16 @@ import sys
 import tempfile
 from pathlib import Path
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 from safetensors.numpy import save_file
 
+from infermux.core.builds import Installation
+from infermux.fleet.shortfalls import Shortfalls
 from infermux.sdk import byte_alphabet
 from infermux.testing import wait_until
+from infermux.weights.sources.fetched import note_fetched
 from tests.compatibility import scenes, surface
 
 RELEASES = Path(__file__).parent / "releases"
@@ -63,7 +68,10 @@ def record_state(home, target):
         gateway.chat().raise_for_status()
         wait_until((home / "state/measurements.json").exists)
     subprocess.run([sys.executable, "-c", _TUNE], check=True)
-    for name in ("measurements.json", "tuning.json"):
+    Shortfalls().note("variant", scenes.CARD, 20 * scenes.GIB)
+    (target / "cache-salt.txt").write_text(scenes.cache_salt())
+    shutil.copytree(home / "state/cache-secret", target / "cache-secret")
+    for name in ("measurements.json", "tuning.json", "shortfalls.json"):
         shutil.copyfile(home / "state" / name, target / name)
 
 
@@ -82,6 +90,14 @@ def record_cache(home, target):
         scenes.TOKENS, 7, len(scenes.STATE), fill
     )
     shutil.copyfile(next(home.glob("cache/snapshots/v1/*.state")), target / "snapshot.state")
+    # A relative path means the same wherever the tests run.
+    with contextlib.chdir(source):
+        note_fetched("org/tiny", [Path("model.safetensors")])
+    shutil.copyfile(home / "state/fetched.json", target / "fetched.json")
+
+
+def record_installation(target):
+    (target / "installed.json").write_bytes(msgspec.json.encode(Installation(scenes.BUILD, "env")))
 
 
 def main(name):
@@ -94,6 +110,7 @@ def main(name):
             (target / f"{part}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
         record_state(Path(home), target)
         record_cache(Path(home), target)
+        record_installation(target)
 
 
 if __name__ == "__main__":

@@ -5,21 +5,30 @@ import hashlib
 import os
 import shutil
 
-from infermux.sdk import Capabilities, Device, MemoryEstimate, SnapshotBudget, Snapshots, Weights
+from infermux.sdk import (
+    Build,
+    Capabilities,
+    Device,
+    MemoryEstimate,
+    SnapshotBudget,
+    Snapshots,
+    Weights,
+)
 from infermux.testing import ScriptedEngine, ScriptedProbe, run_gateway
 
 GIB = 2**30
 CPU = Device(id="cpu", memory=64 * GIB, cores=8)
 TOKENS, STATE = list(range(1000, 1200)), bytes(range(256))
 SETTINGS, ON_DISK = ("engine", 1), SnapshotBudget(disk=2**20)
+CARD = Device(id="cuda:0", memory=24 * GIB, used=0)
+BUILD = Build(engine="scripted", label="Scripted", kinds=("cpu",), pip=("scripted==1",))
 MODIFIED = 1_700_000_000 * 10**9
 
 
 @contextlib.contextmanager
 def box(loading=()):
     """One model with no files, so that no key depends on a path, beside a CPU and a card."""
-    card = Device(id="cuda:0", memory=24 * GIB, used=0)
-    probe = ScriptedProbe(CPU, card)
+    probe = ScriptedProbe(CPU, CARD)
     engine = ScriptedEngine(
         capabilities=Capabilities(memory=MemoryEstimate(fixed=4 * GIB, measurable=True)),
         device_kinds=("cuda", "cpu"),
@@ -28,6 +37,16 @@ def box(loading=()):
     config = {"models": {"m": {"engine": "scripted"}}}
     with run_gateway(config, [engine, probe], installed=False) as gateway:
         yield gateway, engine, probe
+
+
+def cache_salt():
+    """The one that an engine is given for a key's request."""
+    engine = ScriptedEngine()
+    config = {"server": {"api_keys": ["k"]}, "models": {"m": {"engine": "scripted"}}}
+    with run_gateway(config, [engine, ScriptedProbe(CPU)], installed=False) as gateway:
+        gateway.http.headers["authorization"] = "Bearer k"
+        gateway.chat().raise_for_status()
+    return engine.requests[0].cache_salt
 
 
 def dated_copy(source, target):

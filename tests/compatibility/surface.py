@@ -1,7 +1,4 @@
-"""Everything that a program written against a release may rely on, as JSON.
-
-This folder imports only what every release has, so it can be copied into a checkout of any.
-"""
+"""Everything that a program written against a release may rely on, as JSON."""
 
 import dis
 import importlib
@@ -12,21 +9,28 @@ import typing
 import click
 import msgspec
 
+from infermux import sdk
 from infermux.cli import cli
 from infermux.config.schema import ConfigFile
 from infermux.core.errors import InfermuxError
 from infermux.observability.metrics import Metrics
 from infermux.registry import Plugins
+from infermux.sdk import hookspecs
 from infermux.testing import run_gateway
 
 # Each with its public names, where it has no `__all__`.
 MODULES = {
     "infermux.sdk": None,
-    "infermux.sdk.hookspecs": ["hookimpl", "infermux_devices", "infermux_engines"],
+    "infermux.sdk.hookspecs": [
+        "hookimpl",
+        *(n for n in vars(hookspecs) if n.startswith("infermux_")),
+    ],
     "infermux.testing": None,
     "infermux.testing.conformance": ["GREEDY", "SCHEMA", "STORY", "EngineConformance"],
     "infermux.testing.scripted": ["ScriptedEngine", "ScriptedModel", "ScriptedProbe"],
 }
+# Their values depend on the operating system.
+_BY_SYSTEM = ("DETACHED", "LOOPBACK_INTERFACE", "MAPPED_FILES_CAN_CHANGE", "OS", "UNIX_SOCKETS")
 _METHODS = ("__init__", "__call__", "__add__", "__aenter__", "__aexit__")
 
 
@@ -91,7 +95,7 @@ def python_names():
         module = importlib.import_module(name)
         names = listed or module.__all__
         found |= {f"{name}.{each}": _value(getattr(module, each)) for each in names}
-    return found
+    return found | {f"infermux.sdk.{name}": {} for name in _BY_SYSTEM if hasattr(sdk, name)}
 
 
 def commands():
@@ -108,7 +112,12 @@ def commands():
             "flags": {flag: parameter(p) for p in options for flag in p.opts},
         }
 
-    return {"": described(cli)} | {name: described(c) for name, c in cli.commands.items()}
+    def tree(command, *words):
+        yield " ".join(words), described(command)
+        for name, inner in getattr(command, "commands", {}).items():
+            yield from tree(inner, *words, name)
+
+    return dict(tree(cli))
 
 
 def routes():

@@ -4,11 +4,15 @@ import json
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from infermux.core.builds import installation
+from infermux.fleet import shortfalls
 from infermux.sdk import read_header, read_metadata
 from infermux.testing import run_gateway
+from infermux.weights.sources.fetched import fetched_files
 from tests.compatibility import scenes
 from tests.compatibility.scenes import GIB
 
@@ -81,3 +85,29 @@ def test_a_snapshot(release, home):
     (snapshot,) = snapshots.all()
     assert (snapshot.tokens, snapshot.least) == (scenes.TOKENS, 7)
     assert snapshots.read(snapshot) == (scenes.STATE, "disk")
+
+
+def test_shortfalls(later_release, home, monkeypatch):
+    put(later_release / "shortfalls.json", home / "state")
+    # They expire.
+    monkeypatch.setattr(shortfalls, "time", SimpleNamespace(time=lambda: 0))
+    assert shortfalls.Shortfalls().caps("variant", [scenes.CARD]) == {"cuda:0": 20 * GIB}
+
+
+def test_the_list_of_fetched_weights(later_release, home, monkeypatch):
+    put(later_release / "fetched.json", home / "state")
+    monkeypatch.chdir(scenes.dated_copy(later_release / "tiny", home / "tiny"))
+    found = {file.name: facts.repo for file, facts in fetched_files().items()}
+    assert found == {"model.safetensors": "org/tiny"}
+
+
+def test_a_keys_snapshots_keep_their_salt(later_release, home):
+    shutil.copytree(later_release / "cache-secret", home / "state/cache-secret")
+    assert scenes.cache_salt() == (later_release / "cache-salt.txt").read_text()
+
+
+def test_an_installed_engine(later_release, home):
+    put(later_release / "installed.json", folder := home / "engines/scripted")
+    (folder / "env").mkdir()
+    found = installation("scripted")
+    assert (found.build, found.folder) == (scenes.BUILD, folder / "env")

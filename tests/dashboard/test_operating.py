@@ -260,3 +260,20 @@ def test_copying_an_agents_settings(browser):
         assert f"OPENAI_BASE_URL={gateway.url}/v1" in page.evaluate(
             "navigator.clipboard.readText()"
         )
+
+
+@pytest.mark.parametrize(("decode", "advised"), [(1, True), (0, False)])
+def test_advice_on_a_long_prefill_is_only_for_what_has_a_kv_cache(browser, decode, advised):
+    def slowed(route):
+        report = route.fetch().json()
+        report[0] |= {"seconds": 10, "prefill_seconds": 9, "decode_seconds": decode}
+        route.fulfill(json=report)
+
+    with scripted() as (gateway, _), dashboard(browser, gateway, "playground") as page:
+        text_of(gateway.chat())
+        wait_until(lambda: gateway.http.get("/admin/requests").json())
+        page.route("**/admin/requests", slowed)
+        page.goto(f"{gateway.url}/ui#requests")
+        expect(page.locator("#request-list .details")).to_contain_text(re.compile(r"Prefill9"))
+        expect(page.locator("#request-list .advice")).to_contain_text(["KV cache"] * advised)
+        page.unroute_all(behavior="ignoreErrors")

@@ -9,7 +9,9 @@ from PIL import Image
 
 from infermux.testing import run_gateway, wait_until
 from tests import assets
-from tests.support import error_of, openai_client, raw_post
+from tests.catalog.test_repositories import resolve
+from tests.runtime.test_supervisor import TOY
+from tests.support import error_of, launcher, openai_client, raw_post
 
 PATH = "/v1/images/generations"
 
@@ -71,3 +73,13 @@ def test_a_pipeline_that_has_not_been_exported():
     with run_gateway({"models": {"m": {"source": source}}}) as gateway:
         response = gateway.http.post(PATH, json={"prompt": "a cat"})
     assert "optimum-cli export openvino" in error_of(response, 400, "invalid_model")
+
+
+def test_openvino_goes_before_an_installed_ovms(tmp_path, monkeypatch):
+    launcher(tmp_path / "ovms", *TOY)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    source = assets.tiny_diffusion_ir()
+    assert [resolve(source, **keys).engine for keys in ({"engine": "ovms"}, {})] == [
+        "ovms",
+        "openvino",
+    ]

@@ -95,15 +95,21 @@ def test_voices_and_odd_texts(client):
     assert words(after_a_nul) == words(TEXT)[:5]
 
 
-def test_espeak_is_not_in_the_gateway_and_is_started_again(client):
+def espeaks():
+    return [p for p in psutil.Process().children() if "espeak.py" in " ".join(p.cmdline())]
+
+
+def test_espeak_is_apart_from_the_gateway_and_its_secrets_and_is_started_again(client, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hunter2")
     before = say(client).content
-    own = [p for p in psutil.Process().children() if "espeak.py" in " ".join(p.cmdline())]
-    assert own
+    assert (own := espeaks())
     assert not [part for part in psutil.Process().memory_maps() if "espeak" in part.path]
     for process in own:
         process.kill()
         wait_until(lambda process=process: process.status() == psutil.STATUS_ZOMBIE)
     assert say(client).content == before
+    (fresh,) = espeaks()
+    assert "hunter2" not in fresh.environ().values()
 
 
 def test_times_of_words(client):

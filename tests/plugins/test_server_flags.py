@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from infermux.sdk import Device
 from infermux.testing import ScriptedProbe, run_gateway
-from infermux_plugins import llama_server, ovms, vllm
+from infermux_plugins import command, llama_server, ovms, vllm
 from tests import assets
 from tests.assets import shapes
 from tests.plugins.files import write_tokenizer
-from tests.runtime.test_supervisor import TOY
+from tests.runtime.test_supervisor import TOY, toy
 from tests.support import error_of, instances, launcher, text_of
 
 GIB = 2**30
@@ -50,7 +50,7 @@ def model(tmp_path):
 
 @contextlib.contextmanager
 def box(models, *devices):
-    plugins = [vllm, llama_server, ovms, ScriptedProbe(*devices)]
+    plugins = [vllm, llama_server, ovms, command, ScriptedProbe(*devices)]
     with run_gateway({"models": models}, plugins, installed=False) as gateway:
         yield gateway
 
@@ -217,3 +217,10 @@ def test_vllms_cache_on_a_cpu_has_room_for_the_sliding_layers(tmp_path, model):
         size = int(told(gateway)["--kv-cache-memory-bytes"])
     # Each layer keeps 2 KiB for a token: 8 for all of them, and 40 for a window and a prefill step.
     assert 8 * 8192 + 40 * (1024 + 2048) <= size / 2048 < 48 * 8192
+
+
+def test_a_command_is_placed_on_a_vulkan_card_and_kept_from_nvidias():
+    card = Device(id="vulkan:0", memory=8 * GIB)
+    with box({"m": toy()}, CPU, card) as gateway:
+        assert told(gateway)["CUDA_VISIBLE_DEVICES"] == ""
+        assert gateway.chat().headers["x-infermux-device"] == card.id

@@ -80,7 +80,8 @@ def test_a_killed_engine_gives_an_error_event_and_then_a_fresh_one(victim):
             next(chunks)
             old = tree(json.loads(next(chunks)["choices"][0]["delta"]["content"]))
             psutil.Process(old[0] if victim == "server" else psutil.Process(old[0]).ppid()).kill()
-            *_, last = chunks
+            *keep_alives, last = chunks
+        assert [chunk for chunk in keep_alives if chunk["choices"][0]["delta"]] == []
         assert last["error"]["code"] == "engine_failed"
         assert KILLED in last["error"]["message"] or victim == "reaper"
         assert facts(gateway)["pid"] != old[0]

@@ -2,11 +2,13 @@
 
 import json
 import sys
+import threading
 
 import numpy as np
 import pytest
 import tomli
 from safetensors.numpy import save_file
+from tqdm import TMonitor
 
 from infermux.core.errors import DownloadFailed
 from infermux.sdk import Device, InvalidModel
@@ -108,6 +110,12 @@ def test_and_on_the_hub_after_which_no_network_is_needed(hub, tmp_path):
     assert [file.name for file in tmp_path.glob("cache/*/snapshots/*/*")] == [model.name]
     hub.requests.clear()
     assert (obtain(HubSource("org/mixed"), ["gguf"], fetch=False), hub.requests) == (weights, [])
+
+
+def test_a_download_leaves_no_thread_to_watch_its_progress_bar(hub):
+    before = set(threading.enumerate())
+    assert obtain(HubSource("org/ggufs"), ["gguf"], fetch=True).path.is_file()
+    assert [t for t in set(threading.enumerate()) - before if isinstance(t, TMonitor)] == []
 
 
 def test_a_safetensors_index_is_followed(hub):

@@ -118,6 +118,21 @@ def test_a_download_leaves_no_thread_to_watch_its_progress_bar(hub):
     assert [t for t in set(threading.enumerate()) - before if isinstance(t, TMonitor)] == []
 
 
+def test_identical_files_all_arrive_where_there_are_no_links(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_SYMLINKS", True)
+    (folder := hub.root / "org/twins").mkdir()
+    names = [f"openvino_part{n}_model.xml" for n in range(24)]
+    for name in ("openvino_model.xml", *names):
+        (folder / name).write_text("<?xml version='1.0'?><net/>")
+        (folder / name).with_suffix(".bin").write_bytes(b"weights")
+    (folder / "config.json").write_text("{}")
+    found = obtain(HubSource("org/twins"), ["openvino"], fetch=True).path
+    assert not any(file.is_symlink() for file in found.iterdir())
+    assert {file.name: file.read_bytes() for file in found.iterdir()} == {
+        file.name: file.read_bytes() for file in folder.iterdir()
+    }
+
+
 def test_a_safetensors_index_is_followed(hub):
     (folder := hub.root / "org/fp8").mkdir()
     parts = ["layers-0.safetensors", "outside.safetensors"]

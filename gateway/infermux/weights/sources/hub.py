@@ -133,16 +133,19 @@ def _download(
                 for name, blob in large.items():
                     url = hub.hf_hub_url(source.repo, name, revision=source.revision)
                     blobs.fetch_blob(url, blob, sizes[name], shown.update)
+        links = are_symlinks_supported(_repo_folder(source))
         snapshot = functools.partial(
             hub.snapshot_download,
             source.repo,
             revision=source.revision,
             allow_patterns=[glob.escape(name) for name in names],
+            # With no links, one thread may move away a blob that an identical file's is to copy.
+            max_workers=8 if links else 1,
             tqdm_class=_progress_bar(
                 source.repo, progress, shown=bool(missing) and not (quietly or large)
             ),
         )
-        if large and not are_symlinks_supported(_repo_folder(source)):
+        if large and not links:
             _move_in(large, Path(str(patiently(functools.partial(snapshot, allow_patterns=[])))))
         folder = patiently(snapshot)
         for name in set(missing) - set(large):

@@ -102,7 +102,8 @@ def espeaks():
 def test_espeak_is_apart_from_the_gateway_and_its_secrets_and_is_started_again(client, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hunter2")
     before = say(client).content
-    assert (own := espeaks())
+    own = espeaks()
+    assert own
     assert not [part for part in psutil.Process().memory_maps() if "espeak" in part.path]
     for process in own:
         process.kill()

@@ -1,5 +1,6 @@
 """The gateway's own upkeep, when descriptors, memory or its files let it down."""
 
+import asyncio
 import contextlib
 import errno
 import os
@@ -134,3 +135,15 @@ def test_snapshots_in_memory_give_way_to_a_model(tmp_path):
         assert [store.held() // MIB for store in stores] == [80, 10]
         text_of(gateway.chat(model="large"))
         assert (len(instances(gateway)), sum(store.held() for store in stores)) == (2, 10 * MIB)
+
+
+def test_explain_waits_for_an_inspection_that_a_listing_would_not(monkeypatch):
+    class Slow(ScriptedEngine):
+        async def inspect(self, variant):
+            await asyncio.sleep(0.3)
+            return self.capabilities
+
+    monkeypatch.setattr("infermux.fleet.fleet.INSPECT_SECONDS", 0)
+    with run_gateway({"models": {"m": {"engine": "scripted"}}}, [Slow()]) as gateway:
+        plan = gateway.http.post("/admin/explain", json={"model": "m"}).json()
+    assert (plan["action"], plan["devices"]) == ("load", ["cpu"])

@@ -103,12 +103,12 @@ class Fleet:
         spec, policy = self._spec(entry, variant), policy_of(entry.config)
         return ScheduledVariant(entry.id, _label(entry), spec, policy, retired=entry.retired)
 
-    async def resolve_local(self, entries: Iterable[CatalogEntry]) -> None:
+    async def resolve_local(self, entries: Iterable[CatalogEntry], seconds: float = 0) -> None:
         """Register the variants that need no download. One that is broken stays unresolved."""
 
         async def resolve(entry: CatalogEntry) -> None:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(INSPECT_SECONDS):
+                async with asyncio.timeout(seconds or INSPECT_SECONDS):
                     if variant := await entry.resolve_local():
                         self.register(entry, variant)
 

@@ -20,8 +20,8 @@ from infermux.serving.demands import Demands
 from infermux.serving.search import VariantSearch
 from infermux.weights.metadata import sizes_of
 
-# A hub that is slow must not hold up the answer.
-_PREVIEW_SECONDS = 30
+# For a slow hub, or an engine that is slow to find its cards. The answer needs more than a listing.
+_PATIENCE_SECONDS = 30
 
 
 class Question(Struct, forbid_unknown_fields=True):
@@ -55,7 +55,7 @@ async def explain(
 ) -> Explanation:
     """Where a request would go now. Nothing is loaded or evicted, and only headers are fetched."""
     fleet, entries = gateway.fleet, entries or gateway.catalog.select(question.model)
-    await gateway.fleet.resolve_local(entries)
+    await fleet.resolve_local(entries, _PATIENCE_SECONDS)
     asked: dict[Modality, bool] = {"text": True, "image": question.image, "audio": question.audio}
     search = VariantSearch(fleet, entries, Demands(frozenset(m for m in asked if asked[m])))
     search.tokens = dict.fromkeys(entries, question.tokens)
@@ -104,7 +104,7 @@ async def _preview(
     """What would become of a variant once it was fetched. Raises if it would be refused."""
     fleet, seen = gateway.fleet, None
     with contextlib.suppress(TimeoutError, DownloadFailed):
-        async with asyncio.timeout(_PREVIEW_SECONDS):
+        async with asyncio.timeout(_PATIENCE_SECONDS):
             seen = await entry.resolver.preview()
     answer.files, variant = seen or ({}, None)
     if variant is None:

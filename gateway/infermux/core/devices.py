@@ -34,6 +34,9 @@ class Device(Struct, frozen=True, kw_only=True):
     utilization: float | None = None
     temperature: float | None = None
     power: float | None = None
+    # For an NVIDIA card: its compute capability, and the latest CUDA that its driver supports.
+    compute_capability: tuple[int, int] | None = None
+    cuda_version: tuple[int, int] | None = None
 
     @property
     def kind(self) -> str:

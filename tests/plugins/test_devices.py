@@ -145,10 +145,14 @@ def nvml(monkeypatch):
         "nvmlDeviceGetUtilizationRates": lambda _, out: fill(out, gpu=37),
         "nvmlDeviceGetTemperatureV": lambda _, out: fill(out, temperature=61),
         "nvmlDeviceGetPowerUsage": lambda _, out: fill(out, value=142_500),
+        "nvmlDeviceGetCudaComputeCapability": lambda _, major, minor: (
+            fill(major, value=8) or fill(minor, value=6)
+        ),
+        "nvmlSystemGetCudaDriverVersion": lambda out: fill(out, value=12080),
     }
     monkeypatch.setattr(pynvml, "_LoadNvmlLibrary", lambda: None)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer", library.__getitem__)
-    return SimpleNamespace(cards=cards, library=library)
+    return SimpleNamespace(cards=cards, library=library, asked=asked)
 
 
 def test_nvidia(nvml):
@@ -158,6 +162,48 @@ def test_nvidia(nvml):
     assert (first.utilization, first.temperature, first.power) == (0.37, 61, 142.5)
     nvml.library["nvmlDeviceGetPowerUsage"] = lambda *_: pynvml.NVML_ERROR_NOT_SUPPORTED
     assert [card.power for card in nvidia.NvidiaProbe().probe()] == [None, None]
+
+
+def test_nvidias_compute_capability_and_cuda_version(nvml):
+    card = nvidia.NvidiaProbe().probe()[0]
+    assert (card.compute_capability, card.cuda_version) == ((8, 6), (12, 8))
+    for name in ("nvmlDeviceGetCudaComputeCapability", "nvmlSystemGetCudaDriverVersion"):
+        nvml.library[name] = lambda *_: pynvml.NVML_ERROR_NOT_SUPPORTED
+    card = nvidia.NvidiaProbe().probe()[0]
+    assert (card.compute_capability, card.cuda_version) == (None, None)
+
+
+def set_power(root, bus, status):
+    folder = root / f"sys/bus/pci/drivers/nvidia/0000:{bus:02x}:00.0"
+    write(folder, {"power/runtime_status": status})
+
+
+def test_a_suspended_nvidia_card_is_listed_but_not_woken(nvml, tmp_path):
+    set_power(tmp_path, 0x01, "suspended")
+    set_power(tmp_path, 0xC1, "active")
+    probe = nvidia.NvidiaProbe(tmp_path)
+    # Only NVML knows what the card is, so the first probe asks.
+    awake = probe.probe()
+    nvml.asked.clear()
+    first, second = probe.probe()
+    assert [card["name"] for card in nvml.asked] == [b"RTX 4090"]
+    assert (first.id, first.uuid, first.memory) == ("cuda:0", "GPU-aa11", 12 * GIB)
+    assert (first.used, first.power, first.compute_capability) == (None, None, (8, 6))
+    assert second == awake[1]
+    set_power(tmp_path, 0x01, "active")
+    assert probe.probe() == awake
+
+
+def test_nvml_is_not_started_while_every_card_is_suspended(nvml, tmp_path):
+    added = nvml.cards.pop()
+    set_power(tmp_path, 0x01, "suspended")
+    probe, starts = nvidia.NvidiaProbe(tmp_path), []
+    nvml.library["nvmlInitWithFlags"] = lambda _: starts.append(1) or pynvml.NVML_SUCCESS
+    assert [[card.name for card in probe.probe()] for _ in range(3)] == [["RTX 3060"]] * 3
+    assert len(starts) == 1
+    nvml.cards.insert(0, added)
+    set_power(tmp_path, 0xC1, "active")
+    assert [card.name for card in probe.probe()] == ["RTX 4090", "RTX 3060"]
 
 
 @pytest.mark.parametrize(
@@ -355,8 +401,10 @@ def test_openvino_is_asked_in_a_child_and_only_when_the_hardware_changes(tmp_pat
     shutil.rmtree(tmp_path / "sys")
     assert probe.probe() == []
     write(tmp_path, {"sys/class/drm/renderD128/device/vendor": "0x8086"})
-    with pytest.raises(EngineFailed, match="Install its driver"):
-        probe.probe()
+    assert probe.probe() == []
+    assert "intel-opencl-icd" in probe.notes[0]
+    shutil.rmtree(tmp_path / "sys")
+    assert (probe.probe(), probe.notes) == ([], [])
 
 
 @pytest.mark.parametrize(("limit", "gib"), [("", 48), ("0", 48), ("57344", 56)])

@@ -6,7 +6,15 @@ from pathlib import Path
 from msgspec import structs
 
 from infermux.sdk import Device
-from infermux_plugins.devices.common import Mask, number, numbered, pairs, read, scaled
+from infermux_plugins.devices.common import (
+    Mask,
+    is_suspended,
+    number,
+    numbered,
+    pairs,
+    read,
+    scaled,
+)
 
 # The third byte of gpu_metrics is its format, and integrated GPUs have their own.
 _APU_FORMATS = (b"\x02", b"\x03")
@@ -75,7 +83,7 @@ class AmdProbe:
             pci=pci,
             uuid=f"GPU-{unique}" if unique.strip("0") else None,
         )
-        if read(folder / "power/runtime_status") == "suspended":
+        if is_suspended(folder):
             # Reading a sensor would wake it.
             return card
         return structs.replace(

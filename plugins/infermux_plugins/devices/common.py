@@ -37,6 +37,11 @@ def pairs(path: Path) -> dict[str, str]:
     return {words[0].rstrip(":"): words[1] for words in lines if len(words) > 1}
 
 
+def is_suspended(device: Path) -> bool:
+    """Whether the kernel has powered down the device with this sysfs folder."""
+    return read(device / "power/runtime_status") == "suspended"
+
+
 def our_processes() -> list[psutil.Process]:
     return [psutil.Process(), *psutil.Process().children(recursive=True)]
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import psutil
 
-from infermux.sdk import OS, Device, EngineFailed, call_in_child
+from infermux.sdk import OS, Device, call_in_child
 from infermux_plugins.devices.common import numbered, read
 
 
@@ -18,6 +18,7 @@ class IntelProbe:
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
+        self.notes: list[str] = []
         self._hardware: list[str] = []
         self._devices: list[Device] = []
 
@@ -26,11 +27,13 @@ class IntelProbe:
         if hardware != self._hardware:
             found = call_in_child(openvino_devices) if hardware else []
             self._hardware, self._devices = hardware, msgspec.convert(found, list[Device])
+        self.notes = []
         if hardware and hardware != ["dxg"] and not self._devices:
-            raise EngineFailed(
-                "There is an Intel GPU or NPU that OpenVINO does not see.",
-                "Install its driver (intel-opencl-icd for a GPU), join the `render` group, and "
-                "restart the gateway.",
+            # This is no failure, since llama.cpp can use the GPU through Vulkan without OpenCL.
+            self.notes.append(
+                "There is an Intel GPU or NPU that OpenVINO does not see. To use it with OpenVINO,"
+                " install its driver (intel-opencl-icd for a GPU), join the `render` group, and"
+                " restart the gateway."
             )
         return self._devices
 

@@ -6,17 +6,21 @@ import os
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 from msgspec import structs
 
 from infermux.sdk import OS, Device, EngineFailed, call_in_child
-from infermux_plugins.devices.common import Mask, numbered, read
+from infermux_plugins.devices.common import Mask, is_suspended, numbered, read
 
 _CUDA_LIBRARY = "nvcuda.dll" if OS == "windows" else "libcuda.so.1"
 _CUDA_NO_DEVICE = 100
 _DIE_SENSOR = 0
+
+# The devices of each card, by NVML's index for the card or by the UUID of a partition.
+_Cards = dict[int | str, list[Device]]
+_Value = TypeVar("_Value")
 
 
 class NvidiaProbe:
@@ -27,50 +31,83 @@ class NvidiaProbe:
         self.notes: list[str] = []
         self._mask = Mask()
         self._visible: str | None = None
+        self._addresses: list[Path] = []
+        self._last_seen: _Cards = {}
 
     def probe(self) -> list[Device]:
         import pynvml
 
         self.notes = []
-        try:
-            pynvml.nvmlInit()
-        except pynvml.NVMLError as error:
-            if jetson := self._jetson():
-                return jetson
-            # Without the driver's library, a card is of no use to CUDA.
-            nodes = self._root.glob("sys/class/drm/renderD*")
-            if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
-                cause = f"NVML did not start ({error})."
-                raise EngineFailed(cause, "Check `nvidia-smi`.") from None
-            if any(read(node / "device/vendor") == "0x10de" for node in nodes):
-                self.notes.append(
-                    "There is an NVIDIA card, and no NVML. Install NVIDIA's driver, or give the"
-                    " container `--gpus all`."
-                )
-            return []
-        try:
-            mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-            partitioned = mask is not None and mask.startswith("MIG-")
-            cards = []
-            for key in (
-                mask.split(",") if mask and partitioned else range(pynvml.nvmlDeviceGetCount())
-            ):
-                try:
-                    cards += self._cards_at(pynvml, key)
-                except pynvml.NVMLError as error:
-                    # A card that has fallen off the bus is still counted.
-                    self.notes.append(f"NVML cannot read card {key} ({error}). Check `nvidia-smi`.")
-        finally:
-            pynvml.nvmlShutdown()
+        mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+        partitions = mask.split(",") if mask and mask.startswith("MIG-") else []
+        suspended = self._suspended()
+        if suspended and suspended.keys() == self._last_seen.keys():
+            # Even starting NVML may wake a card.
+            cards = [card for found in suspended.values() for card in found]
+        else:
+            try:
+                pynvml.nvmlInit()
+            except pynvml.NVMLError as error:
+                return self._without_nvml(pynvml, error)
+            try:
+                cards = self._read_cards(pynvml, partitions, suspended)
+            finally:
+                pynvml.nvmlShutdown()
         if not cards and (jetson := self._jetson()):
             self.notes = []
             return jetson
         count = len(cards)
-        if mask is not None and not partitioned:
+        if mask is not None and not partitions:
             cards = self._mask.apply(cards, self._resolved(mask, cards))
         if count > len(cards):
             self.notes.append(f"CUDA_VISIBLE_DEVICES hides {count - len(cards)} of {count} cards.")
         return list(numbered("cuda", cards))
+
+    def _suspended(self) -> _Cards:
+        """The cards that the kernel has powered down, as last seen but with no readings.
+
+        Any query wakes such a card, which drains a laptop's battery.
+        """
+        addresses = sorted(self._root.glob("sys/bus/pci/drivers/nvidia/*.0"))
+        if addresses != self._addresses:
+            # A card has come or gone, so NVML's indices have changed.
+            self._addresses, self._last_seen = addresses, {}
+        down = {path.name for path in addresses if is_suspended(path)}
+        return {
+            key: [
+                structs.replace(card, used=None, utilization=None, temperature=None, power=None)
+                for card in cards
+            ]
+            for key, cards in self._last_seen.items()
+            if cards and cards[0].pci in down
+        }
+
+    def _without_nvml(self, nvml: Any, error: Any) -> list[Device]:
+        if jetson := self._jetson():
+            return jetson
+        if error.value != nvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+            raise EngineFailed(f"NVML did not start ({error}).", "Check `nvidia-smi`.") from None
+        # Without the driver's library, a card is of no use to CUDA.
+        nodes = self._root.glob("sys/class/drm/renderD*")
+        if any(read(node / "device/vendor") == "0x10de" for node in nodes):
+            self.notes.append(
+                "There is an NVIDIA card, and no NVML. Install NVIDIA's driver, or give the"
+                " container `--gpus all`."
+            )
+        return []
+
+    def _read_cards(self, nvml: Any, partitions: list[str], suspended: _Cards) -> list[Device]:
+        """Ask NVML about the named partitions, or else about every card that is awake."""
+        seen: _Cards = {}
+        for key in partitions or range(nvml.nvmlDeviceGetCount()):
+            try:
+                seen[key] = suspended.get(key) or self._cards_at(nvml, key)
+            except nvml.NVMLError as error:
+                # A card that has fallen off the bus is still counted.
+                seen[key] = []
+                self.notes.append(f"NVML cannot read card {key} ({error}). Check `nvidia-smi`.")
+        self._last_seen = seen
+        return [card for found in seen.values() for card in found]
 
     def _cards_at(self, nvml: Any, key: int | str) -> list[Device]:
         """A card, or each of its MIG partitions."""
@@ -115,7 +152,7 @@ def _card(nvml: Any, handle: Any, whole: Any) -> Device:
     """`whole` is the card that `handle` is, or is a partition of."""
     pci = nvml.nvmlDeviceGetPciInfo(whole)
 
-    def reading(ask: Callable[[], float]) -> float | None:
+    def reading(ask: Callable[[], _Value]) -> _Value | None:
         with contextlib.suppress(nvml.NVMLError):
             return ask()
         return None
@@ -130,6 +167,9 @@ def _card(nvml: Any, handle: Any, whole: Any) -> Device:
         # Older drivers have only this.
         or reading(lambda: nvml.nvmlDeviceGetTemperature(whole, _DIE_SENSOR)),
         power=reading(lambda: nvml.nvmlDeviceGetPowerUsage(whole) / 1000),
+        compute_capability=reading(lambda: nvml.nvmlDeviceGetCudaComputeCapability(whole)),
+        # NVML writes CUDA 12.8 as 12080.
+        cuda_version=reading(lambda: divmod(nvml.nvmlSystemGetCudaDriverVersion() // 10, 100)),
     )
     try:
         memory = nvml.nvmlDeviceGetMemoryInfo(handle)

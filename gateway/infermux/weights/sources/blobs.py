@@ -11,7 +11,7 @@ from pathlib import Path
 
 import filelock
 
-from infermux.core.errors import Cancelled, DownloadFailed
+from infermux.core.errors import DownloadFailed, InfermuxError
 from infermux.system import files
 from infermux.weights.sources.patience import patiently, status_of
 
@@ -54,7 +54,7 @@ def fetch_start(
     while (before := _size(partial)) < min(up_to, size):
         try:
             patiently(functools.partial(_append, url, partial, size, advance, up_to))
-        except (DownloadFailed, Cancelled):
+        except InfermuxError:
             raise
         except Exception as error:
             # The hub client's HTTP errors are OSErrors too, as the disk's are.

@@ -8,16 +8,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import httpx2
+
 from infermux.core.engine import Weights
 from infermux.core.errors import DownloadFailed, InfermuxError, InvalidModel, quote
 from infermux.system.files import replace
 from infermux.weights.disk import disk_errors, require_space
 from infermux.weights.formats.finder import ModelFinder
 from infermux.weights.formats.types import Selection
-from infermux.weights.sources import blobs, previews
+from infermux.weights.sources import blobs, previews, selecting
 from infermux.weights.sources.fetched import note_fetched
 from infermux.weights.sources.patience import patiently, status_of
 from infermux.weights.sources.progress import Tracker
+from infermux.weights.sources.proxies import UnusableProxy, proxied_client
 from infermux.weights.sources.source import HubSource
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -26,6 +29,12 @@ os.environ.setdefault("HF_HUB_DISABLE_SYMLINKS_WARNING", "1")
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import are_symlinks_supported
+from huggingface_hub.utils._http import hf_request_event_hook
+
+# The hub's own client, but for how it reads proxy settings. The hook enforces HF_HUB_OFFLINE.
+hub.set_client_factory(
+    lambda: proxied_client(httpx2, event_hooks={"request": [hf_request_event_hook]}, timeout=None)
+)
 
 # Sees the small files of a safetensors model before the large ones are fetched, and may refuse.
 Vet = Callable[[Path], object]
@@ -40,7 +49,7 @@ def cached_weights(source: HubSource, finder: ModelFinder) -> Weights | None:
     selection, folder = _listed(source, finder), _snapshot(source)
     names = selection.large_files + selection.side_files if selection else ()
     if selection and folder and all((folder / name).is_file() for name in names):
-        return finder.checked(folder, selection, immutable=True)
+        return selecting.checked(source, finder, folder, selection)
     return None
 
 
@@ -51,15 +60,22 @@ def _listed(source: HubSource, finder: ModelFinder) -> Selection | None:
     except (errors.CachedRepoTreeNotFoundError, errors.HFValidationError):
         return None
     sizes = previews.without_rejects(source, {file.path: file.size for file in tree})
+    if source.path and not selecting.is_listed(source.path, sizes):
+        # The file may have been added to the repository since its list was cached.
+        return None
     return _select(source, finder, sizes)
 
 
 def _select(source: HubSource, finder: ModelFinder, sizes: dict[str, int]) -> Selection:
     """With the config and the index of a model that is a folder, once those have been fetched."""
-    found = finder.select(sizes, source.tag, source.repo)
-    if "config.json" in found.side_files:
-        return finder.select(sizes, source.tag, source.repo, _snapshot(source))
+    found = selecting.select(source, finder, sizes)
+    if _has_config(source, found):
+        return selecting.select(source, finder, sizes, _snapshot(source))
     return found
+
+
+def _has_config(source: HubSource, selection: Selection) -> bool:
+    return f"{selecting.folder_of(source, selection)}config.json" in selection.side_files
 
 
 def download(
@@ -69,6 +85,10 @@ def download(
     try:
         with disk_errors(Path(constants.HF_HUB_CACHE)):
             return _download(source, finder, vet, progress, judge)
+    except UnusableProxy:
+        if found := _cached_by_others(source, finder):
+            return found
+        raise
     except InfermuxError:
         raise
     except Exception as error:
@@ -160,13 +180,13 @@ def _download(
 
     if selection.side_files:
         folder = fetch(selection.side_files, quietly=True)
-        if "config.json" in selection.side_files:
+        if _has_config(source, selection):
             first, selection = selection, _select(source, finder, sizes)
             if rest := sorted(set(selection.side_files) - set(first.side_files)):
                 fetch(rest, quietly=True)
         if selection.format == "safetensors":
-            vet(folder)
-    return finder.checked(fetch(selection.large_files, quietly=False), selection, immutable=True)
+            vet(folder / selecting.folder_of(source, selection))
+    return selecting.checked(source, finder, fetch(selection.large_files, quietly=False), selection)
 
 
 def _move_in(found: dict[str, Path], snapshot: Path) -> None:
@@ -252,12 +272,12 @@ def _cached_by_others(source: HubSource, finder: ModelFinder) -> Weights | None:
     files = (file for file in folder.rglob("*") if file.is_file())
     names = {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
     try:
-        selection = finder.select(names, source.tag, source.repo, folder)
+        selection = selecting.select(source, finder, names, folder)
         listed = _listed(source, finder)
         # With a file list, weights that are missing show a download that was cut short.
         if listed and listed.format == selection.format:
             selection = listed
-        return finder.checked(folder, selection, immutable=True)
+        return selecting.checked(source, finder, folder, selection)
     except InvalidModel:
         return None
 

@@ -13,8 +13,9 @@ from infermux.system.files import resize_sparsely
 from infermux.weights.formats.finder import ModelFinder
 from infermux.weights.formats.gguf_files import asks_for_a_draft, not_a_model
 from infermux.weights.formats.gguf_header import has_whole_header, read_header
+from infermux.weights.formats.names import shard_names
 from infermux.weights.formats.types import Selection
-from infermux.weights.sources import blobs
+from infermux.weights.sources import blobs, selecting
 from infermux.weights.sources.patience import status_of
 from infermux.weights.sources.source import HubSource
 
@@ -33,10 +34,12 @@ class Preview(Struct, frozen=True):
 
 def without_rejects(source: HubSource, sizes: Mapping[str, int]) -> dict[str, int]:
     """Less the files that are named like models, and whose headers showed that they are not."""
+    linked = shard_names(source.path or "")
     return {
         name: size
         for name, size in sizes.items()
-        if not (name.lower().endswith(".gguf") and _mark(source, name, size).exists())
+        if name in linked
+        or not (name.lower().endswith(".gguf") and _mark(source, name, size).exists())
     }
 
 
@@ -57,12 +60,14 @@ class Headers:
         """Choose among the files, and for a GGUF check its headers."""
         source, sizes = self._source, self._sizes
         while True:
-            selection = finder.select(without_rejects(source, sizes), source.tag, source.repo)
+            selection = selecting.select(source, finder, without_rejects(source, sizes))
             if selection.format != "gguf":
                 return selection, None
             first = selection.weights[0]
+            # No other file may take the place of one that was asked for.
+            is_named = source.path in selection.weights or asks_for_a_draft(source.tag)
             try:
-                if asks_for_a_draft(source.tag) or not not_a_model(read_header(self._fetch(first))):
+                if is_named or not not_a_model(read_header(self._fetch(first))):
                     for name in selection.large_files:
                         self._fetch(name)
                     return selection, finder.checked(self.folder, selection, immutable=True)

@@ -1,7 +1,9 @@
 """What a `source` names: a server, a local path or a hub repository."""
 
+import os
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from urllib import parse
 from urllib.parse import urlsplit
 
 import httpx
@@ -9,19 +11,42 @@ from msgspec import Struct
 
 from infermux.core.errors import InvalidModel, quote
 from infermux.weights.formats.finder import Formats, or_installed
+from infermux.weights.formats.names import SHARD
 
 _NAME = r"[A-Za-z0-9_][\w.-]{0,95}"
 _HUB_ID = re.compile(
-    rf"(?:(?:https?://)?(?:huggingface|hf)\.co/|hf://)?(?P<repo>{_NAME}/{_NAME})/?"
+    rf"(?P<repo>{_NAME}/{_NAME})/?"
     r"(?::(?P<tag>[\w.-]+))?(?:@(?P<revision>\w[\w./-]*))?(?::(?P<late_tag>[\w.-]+))?",
     re.ASCII,
 )
+_HUB_LINK = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co\.?(?::443)?(?![^/?#])"
+    r"(?P<path>[^?#]*)(?:\?(?P<query>[^#]*))?(?:#.*)?",
+    re.IGNORECASE,
+)
+# A revision is one segment of a link, but for the hub's own refs, such as a pull request's.
+_WITHIN_REPO = re.compile(
+    r"(?P<repo>[^/]+/[^/]+)/(?P<view>tree|commit|blob|resolve|raw)"
+    r"/(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)(?:/(?P<path>.+))?"
+)
+# The first segments of links that are not a model's owner, with what each leads to.
+_NOT_MODELS = {
+    "datasets": "a dataset",
+    "spaces": "a Space",
+    "collections": "a collection",
+} | dict.fromkeys(
+    ("api", "blog", "buckets", "docs", "organizations", "papers", "settings"), "a page on the hub"
+)
+# The start of a file's name that does not say which model it is.
+_GENERIC = re.compile(r"(ggml-|openvino_)?model\b[-.]?|(ggml-)?model_|(?=(i?q|b?f)\d)", re.I)
 
 
 class HubSource(Struct, frozen=True):
     repo: str
     tag: str | None = None
     revision: str | None = None
+    # The file that a link names, or the folder, which then ends with a slash.
+    path: str | None = None
 
 
 class UrlSource(Struct, frozen=True):
@@ -33,8 +58,12 @@ Source = HubSource | UrlSource | Path
 
 def parse_source(text: str, base: Path, known: Formats = ()) -> Source:
     """Read a source. A path that exists, starting at `base`, wins over a hub id."""
-    hub = _HUB_ID.fullmatch(text)
-    if "://" in text and not hub:
+    link, hub = _HUB_LINK.fullmatch(text.strip()), _HUB_ID.fullmatch(text)
+    if link and ("://" in text or not os.path.exists(base / text)):  # noqa: PTH110
+        return _linked(link["path"].strip("/"), link["query"] or "")
+    if text.startswith("hf://"):
+        return _linked(text.removeprefix("hf://").strip("/"), "")
+    if "://" in text:
         return _url(text)
     try:
         path = base / Path(text).expanduser()
@@ -47,6 +76,61 @@ def parse_source(text: str, base: Path, known: Formats = ()) -> Source:
     if text.endswith(tuple(suffixes)) and not hub["tag"] and path.parent.is_dir():
         return path
     return HubSource(hub["repo"], hub["tag"] or hub["late_tag"], hub["revision"])
+
+
+def _linked(address: str, query: str) -> HubSource:
+    """The model at `address`, which is what a link to the hub has after its host."""
+    remedy = 'Give the link of a model or of one of its files, or write "org/name:Q4_K_M".'
+    if what := _NOT_MODELS.get(address.partition("/")[0].lower()):
+        raise InvalidModel(f"The link to {quote(address)} is {what}, not a model.", remedy)
+    within = _WITHIN_REPO.fullmatch(address)
+    hub = _HUB_ID.fullmatch(
+        parse.unquote(f"{within['repo']}@{within['revision']}" if within else address)
+    )
+    path = parse.unquote(within["path"] or "") if within else ""
+    if path and within and within["view"] == "tree":
+        path += "/"
+    # A repository's page has this in its link while it shows the details of one file.
+    if shown := re.search(r"(?:^|&)show_file_info=([^&]+)", query):
+        path = parse.unquote(shown[1])
+    tag = hub and (hub["tag"] or hub["late_tag"])
+    if not hub or (path and tag) or ".." in f"{path}/{hub['revision']}".split("/"):
+        cause = f"The link to {quote(address)} is a page on the hub, not a model."
+        raise InvalidModel(cause, remedy)
+    if path.endswith(".onnx.json"):
+        path = path.removesuffix(".json")
+    # "latest" is Ollama's word for no tag.
+    return HubSource(
+        hub["repo"],
+        None if tag == "latest" else tag,
+        None if hub["revision"] == "main" else hub["revision"],
+        path or None,
+    )
+
+
+def stands_for_folder(path: str) -> bool:
+    """Whether a link to `path` means the model in its folder, and not that one file."""
+    return path.endswith(("/", ".json", ".safetensors"))
+
+
+def is_link(text: str) -> bool:
+    """Whether a hub source is written as a browser shows it, and not as hf.co/org/name:TAG."""
+    return not _HUB_ID.fullmatch(re.sub(r"^(huggingface|hf)\.co/", "", text))
+
+
+def as_written(text: str, base: Path) -> str:
+    """A source as a config keeps it. A link to a repository becomes its hub id."""
+    source = parse_source(text, base)
+    if not isinstance(source, HubSource) or not is_link(text):
+        return text
+    if source.path:
+        view = "tree" if source.path.endswith("/") else "blob"
+        place = f"{parse.quote(source.revision or 'main', safe='')}/{parse.quote(source.path)}"
+        return f"hf.co/{source.repo}/{view}/{place}"
+    tag, revision = source.tag and f":{source.tag}", source.revision and f"@{source.revision}"
+    hub_id = f"{source.repo}{tag or ''}{revision or ''}"
+    # A folder of the same name would win over the id.
+    return hub_id if parse_source(hub_id, base) == source else text
 
 
 def _url(text: str) -> UrlSource:
@@ -62,7 +146,7 @@ def _url(text: str) -> UrlSource:
             "The source is not a plain http or https URL.",
             'Write it like "http://host:8000/v1", and put any key in `options.api_key`.',
         )
-    if url.hostname in ("huggingface.co", "hf.co"):
+    if (url.hostname or "").removeprefix("www.") in ("huggingface.co", "hf.co"):
         raise InvalidModel(
             f"{quote(text)} is a page on the hub.", 'Write "org/name" or "org/name:Q4_K_M".'
         )
@@ -71,6 +155,8 @@ def _url(text: str) -> UrlSource:
 
 def short_name(source: Source, known: Formats = ()) -> str:
     """The name that a model gets when it is served without a config."""
+    if isinstance(source, HubSource) and source.path:
+        return _linked_name(source, source.path)
     if isinstance(source, HubSource):
         return source.repo.partition("/")[2] + (f":{source.tag}" if source.tag else "")
     if isinstance(source, UrlSource):
@@ -78,6 +164,18 @@ def short_name(source: Source, known: Formats = ()) -> str:
     name = source.name if source.name not in ("", "..") else source.resolve().name
     suffixes = "|".join(map(re.escape, model_suffixes(known)))
     return re.sub(rf"(-\d{{5}}-of-\d{{5}})?({suffixes})$", "", name, flags=re.IGNORECASE)
+
+
+def _linked_name(source: HubSource, path: str) -> str:
+    """A file's own name, unless it is as plain as model.gguf. Then it is the repository's."""
+    if stands_for_folder(path):
+        label = PurePosixPath(path.rpartition("/")[0]).name
+    else:
+        label = PurePosixPath(SHARD.sub("", path)).stem
+        if not (generic := _GENERIC.match(label)):
+            return label
+        label = label[generic.end() :]
+    return short_name(HubSource(source.repo, label))
 
 
 def model_suffixes(known: Formats = ()) -> tuple[str, ...]:

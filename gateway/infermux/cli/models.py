@@ -33,9 +33,9 @@ _yes_option = click.option("--yes", "-y", is_flag=True, help="Delete without ask
 @click.option("--alias", "aliases", multiple=True, help="Another name for it.")
 @config_option
 def add(source: str, name: str | None, config_file: str | None, **keys: object) -> None:
-    """Add SOURCE to the config: a hub id, a path or a URL. A model's name adds a preset."""
+    """Add SOURCE to the config: a hub id or link, a path or a URL. A model's name adds a preset."""
     from infermux.config.load import literal
-    from infermux.weights.sources.source import parse_source, short_name
+    from infermux.weights.sources.source import as_written, parse_source, short_name
 
     table = {key: value for key, value in keys.items() if value}
     with _editing(config_file) as edit:
@@ -49,6 +49,7 @@ def add(source: str, name: str | None, config_file: str | None, **keys: object) 
                     cause = f"{source} is not a model of the config's, a hub id or a file."
                     raise ConfigError(cause, 'Check it. A hub id is like "org/name:Q4_K_M".')
                 source = str(parsed)
+            source = as_written(source, _file(config_file).absolute().parent)
             name, table = name or short_name(parsed), {"source": source} | table
         edit.add(name, literal(table))
     say(f"Added {name} to {_file(config_file)}. {_reload(config_file)}")

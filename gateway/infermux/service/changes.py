@@ -1,49 +1,55 @@
 """Adding and removing models under a running gateway, by editing its config file."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from infermux.catalog.entry import CatalogEntry
 from infermux.config.editing import ConfigEdit, editing
-from infermux.config.load import literal, parse_config
+from infermux.config.load import literal, parse_config, unused_name
 from infermux.core.errors import ConfigError, InvalidRequest, ModelNotFound, quote
 from infermux.service.gateway import Gateway
-from infermux.weights.sources.source import HubSource, parse_source, short_name
+from infermux.weights.sources.source import HubSource, as_written, is_link, parse_source, short_name
 
 Table = dict[str, Any]
 
 
-def to_fetch(gateway: Gateway, name: str) -> tuple[list[CatalogEntry], Table | None]:
-    """A model's variants. For a hub id that the config lacks, also the table to add."""
-    catalog = gateway.catalog
+def to_fetch(gateway: Gateway, name: str) -> tuple[list[CatalogEntry], dict[str, Table]]:
+    """A model's variants. For a hub id or link that the config lacks, also the table to add."""
+    catalog, base = gateway.catalog, gateway.config.base
     try:
-        return catalog.models[catalog.names.find(name, wildcards=False).model], None
+        return catalog.models[catalog.names.find(name, wildcards=False).model], {}
     except ModelNotFound as error:
-        if "://" in name or not isinstance(parse_source(name, gateway.config.base), HubSource):
+        if not isinstance(source := parse_source(name, base), HubSource):
             raise ModelNotFound(
                 f"{error.cause} Models come from Hugging Face, and not Ollama's registry.",
                 "Pull one as hf.co/ORG/NAME:Q4_K_M, or run `infermux init` to use Ollama's files.",
             ) from None
+    with contextlib.suppress(ModelNotFound):
+        return catalog.models[catalog.names.find(as_written(name, base), wildcards=False).model], {}
     _path(gateway)
-    return candidate(gateway, name), {"source": name}
+    # A link makes a poor name. A client can still ask by it, since it is the model's source.
+    usual = unused_name(short_name(source), catalog.names.routes) if is_link(name) else name
+    return candidate(gateway, name), {usual: {"source": name}}
 
 
 def candidate(gateway: Gateway, source: str) -> list[CatalogEntry]:
     """What a hub id would be, under its usual name, if it were added."""
     base = gateway.config.base
     if not isinstance(parsed := parse_source(source, base), HubSource):
-        cause = f"{quote(source)} is not a hub id."
+        cause = f"{quote(source)} is not a hub id or a link to the hub."
         raise InvalidRequest(cause, 'Write it like "org/name:Q4_K_M".', param="source")
     table = {short_name(parsed): literal({"source": source})}
     return gateway.catalog.apart(parse_config({"models": table}, base=base))
 
 
 async def add(gateway: Gateway, source: str, name: str | None) -> None:
-    """Add a hub id to the config, and begin to fetch it."""
+    """Add a hub id or link to the config, and begin to fetch it."""
     usual = candidate(gateway, source)[0].model
-    await _edit(gateway, lambda edit: edit.add(name or usual, literal({"source": source})))
+    table = literal({"source": as_written(source, gateway.config.base)})
+    await _edit(gateway, lambda edit: edit.add(name or usual, table))
     gateway.upkeep.fetch_soon(gateway.catalog.select(name or usual)[0])
 
 

@@ -1,4 +1,4 @@
-// The form that adds a model by its hub id, after saying whether it would fit.
+// The form that adds a model by its hub id or link, after saying whether it would fit.
 
 import { call } from "./api.js";
 import { byId, h, patch, pill, prose } from "./dom.js";

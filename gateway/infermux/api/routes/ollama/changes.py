@@ -57,14 +57,14 @@ def ollama_changes(gateway: Gateway) -> list[HTTPRouteHandler]:
     async def pull(request: Incoming) -> Response[Any]:
         """Fetch a model of the config's, or fetch a hub id and add it."""
         body = parse_body(await read(request), Pull)
-        entries, table = changes.to_fetch(gateway, _name(body.asked))
+        entries, tables = changes.to_fetch(gateway, _name(body.asked))
 
         async def steps() -> AsyncIterator[Status]:
             yield {"status": "pulling manifest"}
             async for status in _fetching(entries):
                 yield status
-            if table:
-                await changes.put(gateway, _name(body.asked), table)
+            for name, table in tables.items():
+                await changes.put(gateway, name, table)
 
         return await _report(steps(), body.stream)
 

@@ -19,6 +19,8 @@ settings.load_profile("seeded")
 # Conversions and compiled models are kept between runs, away from the user's own.
 os.environ["INFERMUX_HOME"] = str(assets.CACHE / ("windows-home" if OS == "windows" else "home"))
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+# No test asks the real GitHub. Nothing listens on this port.
+os.environ["INFERMUX_GITHUB_URL"] = "http://127.0.0.1:1"
 os.environ.pop("INFERMUX_CONFIG", None)
 
 # The folders that `make test` leaves to other targets. All their tests may download.

@@ -13,7 +13,7 @@ import filelock
 import gguf
 import platformdirs
 
-from infermux.weights.convert import export
+from infermux.weights.convert import export, source_package
 from infermux.weights.library import obtain
 from infermux.weights.sources.source import HubSource
 
@@ -37,7 +37,6 @@ NPM_AGENTS = (
     "openclaw@2026.9.6",
     "opencode-ai@1.19.5",
 )
-LLAMA_SERVER = "llama.cpp=9222=cpu*"
 _UNMARKED = "a test that needs a model or a download must be marked `downloads`"
 # False while a test runs that `make test-quick` would run.
 may_download = True
@@ -141,8 +140,8 @@ def heic(png, orientation=1):
 
 def llama_cpp_source():
     """The llama.cpp that is pinned, for its converter, vocabularies and templates."""
-    make = functools.partial(export.unpack_llama_cpp, sys.executable)
-    return next(cached(f"llama-cpp-{export.LLAMA_CPP_RELEASE}", make).glob("*/vendor/llama.cpp"))
+    folder = cached(f"llama-cpp-{source_package.VERSION}", source_package.unpack)
+    return next(folder.glob("*/vendor/llama.cpp"))
 
 
 def template(name):
@@ -335,10 +334,7 @@ def hermes():
 
 
 def llama_server():
-    """The one on PATH, or else conda-forge's."""
+    """The one in the build that the tests install."""
+    from tests.assets import llama_cpp
 
-    def make(folder):
-        assert shutil.which("micromamba"), "put llama-server or micromamba on PATH"
-        run("micromamba", "create", "-y", "-p", folder, "-c", "conda-forge", LLAMA_SERVER)
-
-    return shutil.which("llama-server") or cached("llama-server", make) / "bin/llama-server"
+    return llama_cpp.cpu_build() / "llama-server"

@@ -1,5 +1,9 @@
 import pytest
 
+from tests.assets import llama_cpp
+
+llama_cpp.use_home()
+
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import pytest
 
 from tests import assets
+from tests.assets import llama_cpp
 from tests.assets.hybrids import tiny_hybrid
 from tests.engines.comparing import EXACT, cold, run, serve, smol_f32, unload
 from tests.engines.exact import EXACT_OPENVINO
@@ -95,6 +96,7 @@ def test_a_snapshot_tells_two_images_apart():
 def test_an_isolated_engine_saves_to_disk(tmp_path, monkeypatch):
     source = assets.tiny_gemma_gguf()
     monkeypatch.setenv("INFERMUX_HOME", str(tmp_path))
+    llama_cpp.install_into(tmp_path)
     with serve(source, isolation="process") as gateway:
         run(gateway, list(range(1000, 1400)))
         unload(gateway)

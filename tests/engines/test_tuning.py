@@ -6,6 +6,7 @@ from infermux.testing import run_gateway
 from infermux_plugins.llamacpp import LlamaCppEngine
 from infermux_plugins.openvino import OpenVinoEngine
 from tests import assets
+from tests.assets import llama_cpp
 from tests.cli.test_commands import SMALL
 from tests.support import QUESTION, config_file, image_part, infermux, text_of
 
@@ -14,6 +15,7 @@ def test_the_winner_is_used_where_the_config_leaves_it_open(tmp_path, monkeypatc
     variant = {"source": str(assets.smol_gguf()), "context": 512}
     path = config_file(tmp_path, {"m": variant, "fixed": variant | {"engine": "llamacpp"}})
     monkeypatch.setenv("INFERMUX_HOME", str(tmp_path))
+    llama_cpp.install_into(tmp_path)
     found = json.loads(infermux("tune", "m", "--config", path, *SMALL).stdout)
     timed = [trial for trial in found["trials"] if not trial["error"]]
     assert {"llamacpp", "openvino"} <= {trial["engine"] for trial in timed}

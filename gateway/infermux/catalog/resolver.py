@@ -12,7 +12,7 @@ from infermux.catalog.adapters import with_usable_adapters
 from infermux.catalog.candidates import Candidates
 from infermux.config.schema import VariantConfig
 from infermux.core.builds import own_python, unavailable
-from infermux.core.engine import Engine, Variant, Weights, hosting_of
+from infermux.core.engine import Engine, GgufJudge, PlannedGguf, Variant, Weights, hosting_of
 from infermux.core.errors import InfermuxError, InvalidModel, NotAccepted
 from infermux.core.request import Modality
 from infermux.isolation.engine import Isolated, with_child
@@ -20,7 +20,7 @@ from infermux.registry import Plugins
 from infermux.runtime.threads import in_background
 from infermux.system.processes import find_program
 from infermux.weights.companions import with_projector
-from infermux.weights.formats.finder import OtherFormat
+from infermux.weights.formats.finder import NeedsEngine, OtherFormat
 from infermux.weights.library import obtain
 from infermux.weights.sources.previews import Preview
 from infermux.weights.sources.progress import Tracker
@@ -153,10 +153,14 @@ class Resolver:
             if looking:
                 raise seen
 
+        def check_runnable(planned: PlannedGguf) -> None:
+            checking = self._check_runnable(engines, reasons, planned)
+            asyncio.run_coroutine_threadsafe(checking, loop).result()
+
         weights: Weights | None = None
         if source is not None and not isinstance(source, UrlSource):
             obtaining = functools.partial(
-                self._obtain, source, reasons, judge, fetch=fetch, looking=looking
+                self._obtain, source, reasons, judge, check_runnable, fetch=fetch, looking=looking
             )
             if (weights := await in_background(obtaining)) is None:
                 return None
@@ -183,17 +187,46 @@ class Resolver:
             found = weights = await in_background(functools.partial(self._with_projector, weights))
             engines = [pair for pair in engines if found.format in pair[0].formats]
             engines.sort(key=lambda pair: self._preference(pair[0], found.format))
-        refusals, missing = [], []
+        refusals, missing, slow = [], [], None
         for engine, options in engines:
             if reason := reasons[engine.name]:
                 missing.append(_unavailable(engine.name, reason))
                 continue
             try:
                 variant = structs.replace(self.describe(options, weights), draft=draft)
-                return await self._accepted_by(engine, variant)
+                variant = await self._accepted_by(engine, variant)
             except InvalidModel as error:
                 refusals.append(str(error))
+                continue
+            if variant.capabilities.slow_on_cpu and not self._can_use_a_card(engine):
+                slow = slow or variant
+            elif not slow or _does_as_much(variant, slow):
+                return variant
+        if slow:
+            return slow
         raise NotAccepted(" ".join(dict.fromkeys(refusals + missing)))
+
+    async def _check_runnable(
+        self,
+        engines: list[tuple[Engine, Struct]],
+        reasons: dict[str, str | None],
+        planned: PlannedGguf,
+    ) -> None:
+        """Raise unless an available engine could run what a conversion would make."""
+        readers = [pair for pair in engines if "gguf" in pair[0].formats]
+        readers.sort(key=lambda pair: self._preference(pair[0], "gguf"))
+        refusals, missing = [], []
+        for engine, options in readers:
+            if reason := reasons[engine.name]:
+                missing.append(_unavailable(engine.name, reason))
+            elif self.config.python or not isinstance(engine, GgufJudge):
+                return
+            elif refusal := await engine.refuses_gguf(self.describe(options), planned):
+                refusals.append(refusal)
+            else:
+                return
+        cause = "No installed engine could run this model once it was converted to a GGUF."
+        raise NeedsEngine.of(" ".join((cause, *refusals)), "".join(missing[:1]), ["safetensors"])
 
     async def _accepted_by(self, engine: Engine, variant: Variant) -> Variant:
         if not variant.python and (self.config.isolation != "none" or engine.unavailable()):
@@ -224,8 +257,11 @@ class Resolver:
 
     def _preference(self, engine: Engine, weights_format: str) -> tuple[bool, int, bool, bool]:
         rank = engine.formats.index(weights_format)
-        on_card = self._has_card and self._has_card(engine.name, self.config.devices)
+        on_card = self._can_use_a_card(engine)
         return engine.last_resort, rank, not on_card, hosting_of(engine) == "server"
+
+    def _can_use_a_card(self, engine: Engine) -> bool:
+        return bool(self._has_card and self._has_card(engine.name, self.config.devices))
 
     def _with_projector(self, weights: Weights) -> Weights:
         if self.modalities == frozenset({"text"}):
@@ -238,6 +274,7 @@ class Resolver:
         source: HubSource | Path,
         reasons: dict[str, str | None],
         judge: Callable[[Preview], None],
+        check_runnable: Callable[[PlannedGguf], None],
         *,
         fetch: bool,
         looking: bool,
@@ -255,6 +292,7 @@ class Resolver:
                 known=self._plugins.formats,
                 judge=judge if fetch or looking else None,
                 gguf_embeds=any(engine.formats[:1] == ("gguf",) for engine in engines),
+                check_runnable=check_runnable,
             )
 
         among = [self.engines[name] for name in reasons]
@@ -267,8 +305,17 @@ class Resolver:
                 spare := [engine for engine in readers if engine in available]
             ) and not self._tagged:
                 return get(spare)
+            if isinstance(error, NeedsEngine):
+                raise NotAccepted(error.cause, error.remedy) from None
             missing = (_unavailable(e.name, why) for e in readers if (why := reasons[e.name]))
             raise NotAccepted(error.cause, " ".join((error.remedy, *missing))) from None
+
+
+def _does_as_much(variant: Variant, other: Variant) -> bool:
+    able, needed = variant.capabilities, other.capabilities
+    applies_adapters = set(variant.adapters) >= set(other.adapters)
+    same_input = able.modalities >= needed.modalities
+    return able.operations >= needed.operations and same_input and applies_adapters
 
 
 def _unavailable(engine: str, reason: str | None) -> str:

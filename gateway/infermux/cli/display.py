@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import msgspec
 import rich_click as click
 
+from infermux.core.builds import BuildReport
 from infermux.core.units import format_size
 
 _ACTIONS = {
@@ -77,18 +79,27 @@ def devices(answer: Any) -> None:
 
 
 def engines(answer: Any) -> None:
-    rows = (
-        (
-            e["name"],
-            "no" if e["unavailable"] else "yes",
-            *map(", ".join, (e["formats"], e["devices"])),
-        )
-        for e in answer["engines"]
-    )
-    table(("engine", "available", "reads", "devices"), rows)
+    def row(engine: Any) -> list[object]:
+        build = engine.get("build") or {}
+        return [
+            *(engine["name"], "no" if engine["unavailable"] else "yes"),
+            *map(", ".join, (engine["formats"], engine["devices"])),
+            *(build.get("version"), build.get("source")),
+        ]
+
+    columns = "engine", "available", "reads", "devices", "version", "source"
+    table(columns, map(row, answer["engines"]))
     for engine in answer["engines"]:
         if engine.get("installed"):
             say(f"{engine['name']}: infermux installed {engine['installed']}")
+        build = msgspec.convert(engine.get("build") or {}, BuildReport)
+        if build.backends:
+            say(
+                f"{engine['name']}: its backends are {', '.join(build.backends)}, and its vector"
+                f" instructions are {', '.join(build.instructions) or 'none'}"
+            )
+        for note in (*build.notes, *build.slowness):
+            say(f"{engine['name']}: {note}")
         if engine["unavailable"]:
             say(f"{engine['name']}: {engine['unavailable']}")
         for device, reason in engine["refusals"].items():

@@ -13,8 +13,8 @@ import rich_click as click
 
 from infermux.cli.choosing import config_option
 from infermux.cli.display import say
-from infermux.core.builds import installation, unavailable
-from infermux.core.errors import ConfigError, InfermuxError
+from infermux.core.builds import BuildMaker, installation, unavailable
+from infermux.core.errors import ConfigError, EngineFailed, InfermuxError
 from infermux.core.paths import cache_dir, state_dir
 from infermux.core.units import format_size
 from infermux.system.files import closed_device_files
@@ -22,6 +22,7 @@ from infermux.system.processes import shell_word
 
 if TYPE_CHECKING:
     from infermux.service.gateway import Gateway
+    from infermux.service.reports import Engines
 
 _LITTLE_SPACE = 2 * 2**30
 
@@ -68,7 +69,8 @@ async def _examine(config_file: str | None) -> AsyncIterator[Finding]:
         gateway = Gateway(parse_config({}), plugins)
         yield Finding("broken", "config", error.message)
     await gateway.fleet.probe()
-    for finding in (*_engines(gateway), *_devices(gateway), *_folders()):
+    engines = await asyncio.to_thread(list, _engines(gateway, await reports.engines(gateway)))
+    for finding in (*engines, *_devices(gateway), *_folders()):
         yield finding
     await gateway.reloads.discover()
     for name, problem in gateway.catalog.remotes.problems.items():
@@ -89,19 +91,20 @@ async def _examine(config_file: str | None) -> AsyncIterator[Finding]:
                 yield Finding("ok", subject, f"on {variant.engine}")
 
 
-def _engines(gateway: "Gateway") -> Iterator[Finding]:
+def _engines(gateway: "Gateway", found: "Engines") -> Iterator[Finding]:
     from infermux.runtime.process.oneshot import output_of
-    from infermux.service import reports
 
     for plugin, reason in gateway.plugins.broken.items():
         yield Finding("broken", f"plugin {plugin}", f"{reason}. Reinstall the package that has it.")
-    for report in reports.engines(gateway).engines:
+    for report in found.engines:
         subject = f"engine {report.name}"
         if report.unavailable:
             yield Finding("absent", subject, report.unavailable)
             continue
+        if report.build and report.build.slowness:
+            yield _slow_build(gateway, report.name, report.build.slowness[0])
         if report.installed:
-            yield _managed(report.name, report.devices)
+            yield _managed(gateway, report.name, report.devices)
             continue
         # A library that is installed may still fail to load, or crash as it does.
         for module, package in gateway.plugins.engines[report.name].libraries.items():
@@ -117,13 +120,26 @@ def _engines(gateway: "Gateway") -> Iterator[Finding]:
             )
 
 
-def _managed(engine: str, devices: list[str]) -> Finding:
-    from infermux.installing.folders import check
+def _slow_build(gateway: "Gateway", name: str, slowness: str) -> Finding:
+    engine, remedy = gateway.plugins.engines[name], ""
+    if isinstance(engine, BuildMaker):
+        better = engine.builds(gateway.fleet.inventory.devices())[0]
+        command = f"`infermux engines install {engine.shared_by[-1]}`"
+        remedy = f" {command} replaces it with {better.label}." * (not better.conda)
+    return Finding("absent", f"speed of {name}", slowness + remedy)
+
+
+def _managed(gateway: "Gateway", engine: str, devices: list[str]) -> Finding:
+    from infermux.installing.installer import examine
 
     subject, found = f"engine {engine}", installation(engine)
     assert found
+    plugin = gateway.plugins.engines[engine]
+    maker = plugin if isinstance(plugin, BuildMaker) else None
     try:
-        check(found)
+        report = examine(found, maker, gateway.fleet.inventory.devices())
+        if engine not in report.engines:
+            raise EngineFailed(" ".join(report.notes))
     except InfermuxError as error:
         return Finding("broken", subject, f"{error.cause} Run `infermux engines install {engine}`.")
     return Finding("ok", subject, f"{found.build.label}, on {', '.join(devices) or 'no device'}")

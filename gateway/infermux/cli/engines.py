@@ -1,38 +1,83 @@
-"""`infermux engines`, and its `install` and `remove`."""
+"""`infermux engines`, and its `install`, `update` and `remove`."""
 
 import asyncio
+import re
+import sys
 from typing import TYPE_CHECKING, Any
 
 import rich_click as click
 
 from infermux.cli import display
 from infermux.cli.client import Client, client_command
-from infermux.core.errors import ConfigError, did_you_mean, quote
+from infermux.core.errors import ConfigError, InfermuxError, did_you_mean, quote
 
 if TYPE_CHECKING:
-    from infermux.core.builds import Installable
+    from infermux.core.builds import BuildRequest, Installable
+    from infermux.fleet.inventory import Inventory
     from infermux.registry import Plugins
     from infermux.service.gateway import Gateway
+
+_INSTALL_COMMAND = re.compile(r"`infermux engines install ([\w-]+)`")
 
 
 async def _engines(gateway: "Gateway") -> object:
     from infermux.service import reports
 
-    return reports.engines(gateway)
+    return await reports.engines(gateway)
 
 
 @client_command(display.engines, group=True)
 def engines(client: Client) -> Any:
-    """List the engines and why any cannot run, or install or remove one."""
+    """List the engines and why any cannot run, or install, update or remove one."""
     return client.call("engines", otherwise=_engines)
 
 
 @click.command()
 @click.argument("name")
+@click.option(
+    "--from",
+    "source",
+    metavar="SOURCE",
+    help="For llama.cpp: release, source, conda, your build's folder, an archive, or a URL.",
+)
+@click.option("--version", metavar="TAG", help="For llama.cpp: a release's tag, or latest.")
+@click.option("--sha256", metavar="HEX", help="The checksum that the archive must have.")
 @click.option("--channel", metavar="URL", help="A mirror of conda-forge, or a folder with a copy.")
-def install(name: str, channel: str | None) -> None:
-    """Put a prebuilt engine that suits this machine in infermux's own folder."""
-    install_engine(name, channel)
+def install(
+    name: str, source: str | None, version: str | None, sha256: str | None, channel: str | None
+) -> None:
+    """Put an engine that suits this machine in infermux's own folder, and test it."""
+    from infermux.core.builds import BuildRequest
+
+    checksum = sha256 and sha256.strip().lower().removeprefix("sha256:")
+    install_engine(name, BuildRequest(source=source, version=version, sha256=checksum), channel)
+
+
+@click.command()
+@click.argument("name", required=False)
+def update(name: str | None) -> None:
+    """Install the latest build of the engine NAME, or of every engine that `install` put there."""
+    from infermux.core.builds import BuildMaker, BuildRequest, installation
+    from infermux.registry import Plugins
+
+    plugins = Plugins()
+    names = [_installable(name, plugins)[0]] if name else plugins.engines
+    owners = dict.fromkeys(_sharers(name, plugins)[0] for name in names)
+    if not (present := {owner: found for owner in owners if (found := installation(owner))}):
+        cause = f"infermux has not installed {name or 'any engine'}."
+        raise ConfigError(cause, f"Run `infermux engines install {name or 'NAME'}`.")
+    failed = False
+    for owner, found in present.items():
+        engine = plugins.engines[owner]
+        try:
+            for wanted in (
+                engine.updates(found) if isinstance(engine, BuildMaker) else [BuildRequest()]
+            ):
+                install_engine(owner, wanted, may_downgrade=False)
+        except InfermuxError as error:
+            failed = True
+            click.echo(display.plain(f"error: {owner}: {error.message}"), err=True)
+    raise SystemExit(failed)
 
 
 @click.command()
@@ -42,16 +87,22 @@ def remove(name: str) -> None:
     from infermux.installing import folders
     from infermux.registry import Plugins
 
-    name, _ = _installable(name, Plugins())
-    if not folders.remove(name):
+    name, _ = _installable(name, plugins := Plugins())
+    owner, *others = _sharers(name, plugins)
+    if not folders.remove(owner, others):
         raise ConfigError(f"infermux has not installed {name}.", "`infermux engines` lists them.")
-    display.say(f"Removed {name}.")
+    display.say(f"Removed {' and '.join((owner, *others))}.")
 
 
-def install_engine(name: str, channel: str | None = None) -> None:
-    from infermux.core.builds import unsupported
-    from infermux.fleet.inventory import Inventory
-    from infermux.installing import folders
+def install_engine(
+    name: str,
+    wanted: "BuildRequest | None" = None,
+    channel: str | None = None,
+    *,
+    may_downgrade: bool = True,
+) -> None:
+    from infermux.core.builds import BuildMaker, BuildRequest, unsupported
+    from infermux.installing.installer import Installer
     from infermux.observability.logs import configure_logging
     from infermux.registry import Plugins
 
@@ -59,19 +110,76 @@ def install_engine(name: str, channel: str | None = None) -> None:
     name, engine = _installable(name, plugins := Plugins())
     if reason := unsupported(plugins.engines[name]):
         raise ConfigError(reason)
-    inventory = Inventory(plugins)
-    asyncio.run(inventory.refresh({}))
-    builds = engine.builds(inventory.devices())
-    if (instead := builds[0].engine) != name:
-        display.say(f"No prebuilt library matches {name}, so {instead} takes its place.")
-    installed = folders.install(builds, display.say, channel)
-    inventory = Inventory(plugins)
-    asyncio.run(inventory.refresh({}))
-    usable = [device for device in inventory.known if instead in inventory.engines_for(device)]
-    display.say(f"{instead} is in {installed.folder}. It can use {', '.join(usable) or 'nothing'}.")
-    for device, known in inventory.known.items():
-        if reason := known.refusals.get(instead):
-            display.say(f"Not {device}: {reason}")
+    devices, wanted = _inventory(plugins).devices(), wanted or BuildRequest()
+    maker, is_plain = engine if isinstance(engine, BuildMaker) else None, wanted == BuildRequest()
+    if maker:
+        only_conda = BuildRequest(source="conda") if channel and is_plain else None
+        builds = maker.builds_for(devices, only_conda or wanted)
+    elif is_plain:
+        builds = engine.builds(devices)
+    else:
+        cause = f"{name} has one pinned build, so it takes no --from, --version or --sha256."
+        raise ConfigError(cause, "For another, name its environment in a variant's `python`.")
+    Installer(display.say, maker, devices, channel, may_downgrade and not is_plain).install(builds)
+    _say_what_is_installed(_sharers(name, plugins), _inventory(plugins))
+
+
+def _inventory(plugins: "Plugins") -> "Inventory":
+    from infermux.fleet.inventory import Inventory
+
+    asyncio.run((inventory := Inventory(plugins)).refresh({}))
+    return inventory
+
+
+def _say_what_is_installed(names: tuple[str, ...], inventory: "Inventory") -> None:
+    from infermux.core.builds import installation
+
+    notes: list[str] = []
+    for name in names:
+        if not (found := installation(name)):
+            continue
+        usable = ", ".join(d for d in inventory.known if name in inventory.engines_for(d))
+        where = found.build.own_folder or found.folder
+        display.say(
+            f"{name} runs {found.build.label}, in {where}. It can use {usable or 'nothing'}."
+        )
+        refusals = {device: known.refusals.get(name) for device, known in inventory.known.items()}
+        notes += [f"{name}: not on {device}: {why}" for device, why in refusals.items() if why]
+        if report := found.report:
+            notes += [f"{found.build.label}: {note}" for note in (*report.notes, *report.slowness)]
+    for note in dict.fromkeys(notes):
+        display.say(note)
+
+
+def engine_named_in(text: str) -> str | None:
+    """The first engine that a message tells the user to install."""
+    return found[1] if (found := _INSTALL_COMMAND.search(text)) else None
+
+
+def offer_install(problem: str, *, has_been_shown: bool = False) -> bool:
+    """On a terminal, offer to install the engine that a message names. True if that was done."""
+    if not ((name := engine_named_in(problem)) and sys.stdin.isatty() and sys.stderr.isatty()):
+        return False
+    if not has_been_shown:
+        click.echo(display.plain(problem), err=True)
+    try:
+        if not click.confirm(f"Run `infermux engines install {name}` now?", default=True, err=True):
+            return False
+        install_engine(name)
+    except click.Abort:
+        return False
+    except InfermuxError as error:
+        click.echo(display.plain(f"error: {error.message}"), err=True)
+        return False
+    return True
+
+
+def _sharers(name: str, plugins: "Plugins") -> tuple[str, ...]:
+    """The engines that one installation serves. The first one's folder holds it."""
+    from infermux.core.builds import BuildMaker
+
+    engine = plugins.engines[name]
+    return engine.shared_by if isinstance(engine, BuildMaker) else (name,)
 
 
 def _installable(name: str, plugins: "Plugins") -> tuple[str, "Installable"]:
@@ -88,4 +196,5 @@ def _installable(name: str, plugins: "Plugins") -> tuple[str, "Installable"]:
 
 assert isinstance(engines, click.Group)
 engines.add_command(install)
+engines.add_command(update)
 engines.add_command(remove)

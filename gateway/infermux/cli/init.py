@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import re
-import sys
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -12,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import rich_click as click
 
 from infermux.cli.display import plain, say
-from infermux.cli.engines import install_engine
-from infermux.core.errors import ConfigError, InfermuxError
+from infermux.cli.engines import engine_named_in, offer_install
+from infermux.core.errors import ConfigError
 from infermux.core.paths import user_config
 from infermux.core.units import format_size
 from infermux.system.processes import shell_word
@@ -29,7 +27,6 @@ source = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The smallest recommended model, for the engine that is always there.
 _FOR_OPENVINO = "OpenVINO/gemma-4-E2B-it-int4-ov"
 _OLLAMA = "http://localhost:11434/v1"
-_INSTALL = re.compile(r"`infermux engines install ([\w-]+)`")
 
 
 @click.command()
@@ -46,15 +43,9 @@ def init(folders: tuple[Path, ...], output: Path | None, force: bool) -> None:
         raise ConfigError(f"{output} already exists.", "Give --force, or another --output.")
     found = _find(folders)
     devices, variants = asyncio.run(_inspect(found))
-    if command := _install_command(devices, variants):
-        reason, engine = command
-        click.echo(plain(reason), err=True)
-        asks = not printing and sys.stdin.isatty() and sys.stderr.isatty()
-        if asks and click.confirm("Run it now?", default=True, err=True):
-            try:
-                install_engine(engine)
-            except InfermuxError as error:
-                click.echo(f"error: {error.message}", err=True)
+    if advice := _install_advice(devices, variants):
+        click.echo(plain(advice), err=True)
+        if not printing and offer_install(advice, has_been_shown=True):
             devices, variants = asyncio.run(_inspect(found))
     usable = [name for name in found if not variants[name].problem]
     for name in usable:
@@ -117,16 +108,14 @@ def _find(folders: tuple[Path, ...]) -> dict[str, Candidate]:
     return found
 
 
-def _install_command(
-    devices: "Devices", variants: dict[str, "VariantReport"]
-) -> tuple[str, str] | None:
-    """A sentence that names it, and its engine: for an idle card, or else for most models."""
+def _install_advice(devices: "Devices", variants: dict[str, "VariantReport"]) -> str | None:
+    """A sentence that names the engine to install: for an idle card, or else for most models."""
     if devices.advice:
-        return devices.advice, _INSTALL.findall(devices.advice)[0]
-    named = Counter(e for v in variants.values() for e in _INSTALL.findall(v.problem or "")[:1])
+        return devices.advice
+    named = Counter(filter(None, (engine_named_in(v.problem or "") for v in variants.values())))
     for engine, count in named.most_common(1):
         what = f"No installed engine reads {count} of the models found."
-        return f"{what} Run `infermux engines install {engine}`.", engine
+        return f"{what} Run `infermux engines install {engine}`."
     return None
 
 

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 import rich_click as click
 
+from infermux.cli.engines import offer_install
 from infermux.system import loop
+from infermux.system.processes import replace_with
 
 if TYPE_CHECKING:
     from infermux.config.load import Flags
@@ -50,11 +52,14 @@ def serve(
         log.warning("a plugin did not load", plugin=name, reason=reason)
     server = Server(config, plugins)
     tune_for_serving()
-    status = loop.run(_run(server, needs_one=bool(sources)))
+    problems = loop.run(_run(server, needs_one=bool(sources)))
+    if problems and offer_install(" ".join(problems), has_been_shown=True):
+        # A new process, since this one has chosen its engines and cannot stop its threads.
+        replace_with([sys.executable, "-P", "-m", "infermux", *sys.argv[1:]], os.environ)
     sys.stdout.flush()
     sys.stderr.flush()
     # The hub client's threads cannot be stopped, and Python would wait for a download to finish.
-    os._exit(status)
+    os._exit(2 if problems else 0)
 
 
 def _config(sources: tuple[str, ...], config_file: str | None, flags: "Flags") -> "Config":
@@ -67,7 +72,8 @@ def _config(sources: tuple[str, ...], config_file: str | None, flags: "Flags") -
     return parse_config({"models": sources_config(sources)}, "the command line", flags=flags)
 
 
-async def _run(server: "Server", *, needs_one: bool) -> int:
+async def _run(server: "Server", *, needs_one: bool) -> list[str]:
+    """Serve until told to stop. If it stops for want of a model that works, gives the reasons."""
     from infermux.cli import banner
     from infermux.fleet.advice import for_idle_cards
     from infermux.system.allocator import collect_regularly
@@ -78,7 +84,7 @@ async def _run(server: "Server", *, needs_one: bool) -> int:
         click.echo("Finishing the requests in progress. Interrupt again to quit now.", err=True)
         server.should_exit = True
 
-    async def announce() -> bool:
+    async def announce() -> list[str]:
         gateway = server.gateway
         await gateway.upkeep.settled.wait()
         found = await banner.survey(gateway)
@@ -86,12 +92,12 @@ async def _run(server: "Server", *, needs_one: bool) -> int:
             click.echo(f"error: {name}: {problem}", err=True)
         if needs_one and not (found.working or found.untried):
             server.should_exit = True
-            return False
+            return list(found.problems.values())
         click.echo(banner.text(gateway, server.url, found))
         sys.stdout.flush()
         if advice := for_idle_cards(gateway.fleet.inventory):
             click.echo(f"note: {advice}", err=True)
-        return True
+        return []
 
     loop.on_interrupt(stop)
     loop.on_terminate(stop)
@@ -105,4 +111,4 @@ async def _run(server: "Server", *, needs_one: bool) -> int:
     )
     await server.run_until_stopped()
     collecting.cancel()
-    return 2 if announcing.done() and not announcing.result() else 0
+    return announcing.result() if announcing.done() else []

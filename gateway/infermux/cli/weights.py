@@ -12,7 +12,8 @@ import rich_click as click
 from infermux.cli import display
 from infermux.cli.choosing import chosen, config_option, only_variant, variant_option
 from infermux.cli.display import say
-from infermux.core.errors import ConfigError, InfermuxError, InvalidModel, NotAccepted
+from infermux.cli.engines import offer_install
+from infermux.core.errors import ConfigError, InfermuxError, NotAccepted
 from infermux.core.units import format_size
 from infermux.system.processes import shell_word
 
@@ -34,7 +35,7 @@ def pull(model: str, config_file: str | None, variant: str | None) -> None:
     for config in chosen(config_file, model, variant):
         name, one = only_variant(config)
         try:
-            say(f"{name}/{one.name}: {asyncio.run(_pull(config))}")
+            say(f"{name}/{one.name}: {_pull_or_offer_an_engine(config)}")
             ready = True
         except InfermuxError as error:
             # A model may have variants for machines with other engines.
@@ -42,6 +43,15 @@ def pull(model: str, config_file: str | None, variant: str | None) -> None:
             kind = "skipped" if isinstance(error, NotAccepted) else "error"
             click.echo(f"{kind}: {name}/{one.name}: {error.message}", err=True)
     raise SystemExit(failed or not ready)
+
+
+def _pull_or_offer_an_engine(config: "Config") -> str:
+    try:
+        return asyncio.run(_pull(config))
+    except NotAccepted as error:
+        if not offer_install(error.message):
+            raise
+    return asyncio.run(_pull(config))
 
 
 async def _pull(config: "Config") -> str:
@@ -167,26 +177,11 @@ def _to_openvino(
 
 
 def _to_gguf(weights: "Weights", kind: str, output: Path, python: Path | None) -> None:
-    """With our own converter where it applies, which needs no torch; else with llama.cpp's."""
-    from infermux.weights.convert import export
-    from infermux.weights.convert.choice import ToGguf
-    from infermux.weights.metadata import read_metadata
+    from infermux.weights.convert.gguf_conversion import ToGguf
 
-    ours = ToGguf(weights.path, kind, "")
-    try:
-        ours.check()
-    except InvalidModel:
-        pass
-    else:
-        ours.write(weights.files, output)
-        return
-    if kind == "Q4_0":
-        cause = "llama.cpp's converter, which this architecture needs, writes no 4-bit weights."
-        raise ConfigError(cause, "Convert to fp16, and run `llama-quantize IN OUT Q4_K_M`.")
-    python = python or export.converters_python()
-    command = python, export.gguf_script(python), weights.path
-    click.echo("Converting with llama.cpp's script ...", err=True)
-    export.run(*command, "--outtype", kind.lower(), "--outfile", output)
-    if read_metadata(weights).modalities != {"text"}:
-        projector = output.with_name(f"mmproj-{output.name}")
-        export.run(*command, "--mmproj", "--outtype", "f16", "--outfile", projector)
+    program = Path(str(shutil.which(python))).absolute() if python else None
+    conversion = ToGguf(weights.path, kind, output.stem, python=program)
+    conversion.check()
+    conversion.write(weights.files, output)
+    if conversion.has_projector:
+        conversion.write_projector(weights.files, output.with_name(f"mmproj-{output.name}"))

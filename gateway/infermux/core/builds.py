@@ -1,6 +1,7 @@
 """Engines that infermux installs itself: what to fetch, and what has been installed."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
@@ -11,15 +12,32 @@ from infermux.core.devices import Device
 from infermux.core.engine import Engine, hosting_of, not_on
 from infermux.core.paths import data_dir
 from infermux.system import OS, descriptors
-from infermux.system.processes import conda_program, venv_program
+from infermux.system.processes import PROGRAM_SUFFIX, conda_program, venv_program
 
-VERSION = 1
+# Version 2 added `Installation.report`, and the fields of `Build` from `version` on.
+VERSION = 2
+# Set for a process that runs in the Python that a variant names, whose own packages must be used.
+OWN_PYTHON = "INFERMUX_OWN_PYTHON"
+
+
+class Archive(Struct, frozen=True, kw_only=True):
+    """A .tar.gz or a .zip that is unpacked into an installation."""
+
+    name: str
+    # A URL or a path. It is not stored, since a mirror's URL may hold a password.
+    location: str
+    sha256: str | None
+    size_bytes: int = 0
+    # The folder of the installation that gets its files, without the archive's own top folder.
+    into: str = "bin"
+    # If this is set, the build is installed even when the archive cannot be had, and this is said.
+    if_missing: str = ""
 
 
 class Build(Struct, frozen=True, kw_only=True):
-    """A prebuilt engine. It has either conda-forge packages or Python ones, each pinned."""
+    """One form of an engine: conda-forge packages, Python packages, archives, or a folder."""
 
-    # The engine that it makes available, and what to call it.
+    # The engine in whose folder it is installed, and what to call it.
     engine: str
     label: str
     # The kinds of device that it can use.
@@ -32,6 +50,83 @@ class Build(Struct, frozen=True, kw_only=True):
     size: int = 0
     # One of its programs, with arguments, that succeeds if it works on this machine.
     check: tuple[str, ...] = ()
+    version: str = ""
+    # Where it comes from, in a word: "release", "mirror", "archive", "source" or "folder".
+    source: str = ""
+    archives: tuple[Archive, ...] = ()
+    # The user's own folder of programs, which is used where it lies.
+    own_folder: str = ""
+    # What the user gives up by getting this build. It is said before the build is fetched.
+    drawback: str = ""
+    # True if it is offered only because the source that the user asked for may fail.
+    is_fallback: bool = False
+
+    @property
+    def origin(self) -> str:
+        return self.own_folder or self.source or ("conda-forge" if self.conda else "pip")
+
+    def has_same_files(self, other: "Build") -> bool:
+        def contents(build: Build) -> object:
+            checksums = [archive.sha256 for archive in build.archives if archive.sha256]
+            return [*build.conda, *build.pip, *checksums] or build.label
+
+        return not self.own_folder and contents(self) == contents(other)
+
+
+class BuildRequest(Struct, frozen=True, kw_only=True):
+    """The flags of `infermux engines install`. With none of them, the engine chooses."""
+
+    source: str | None = None
+    version: str | None = None
+    sha256: str | None = None
+
+
+class BuildReport(Struct, frozen=True, kw_only=True):
+    """What running a build showed."""
+
+    version: str = ""
+    # A later build has a higher number. It is 0 if the build does not say.
+    number: int = 0
+    source: str = ""
+    backends: tuple[str, ...] = ()
+    # The vector instructions that it uses, and those of this CPU without which it is much slower.
+    instructions: tuple[str, ...] = ()
+    missing_instructions: tuple[str, ...] = ()
+    # The kinds of card that it saw.
+    card_kinds: tuple[str, ...] = ()
+    # The engines that it can serve.
+    engines: tuple[str, ...] = ()
+    # True if it would serve more engines, but for a part that could not be fetched.
+    is_incomplete: bool = False
+    # Sentences for the user, such as why it cannot serve one of its engines.
+    notes: tuple[str, ...] = ()
+    # For the engine's own use: the commit that it was built from, and a stamp of its library.
+    commit: str = ""
+    stamp: str = ""
+
+    @property
+    def slowness(self) -> tuple[str, ...]:
+        """A sentence that says that it is slow, if it is."""
+        lacking = " or ".join(self.missing_instructions)
+        return (f"It does not use this CPU's {lacking}, so it is slow on the CPU.",) * bool(lacking)
+
+
+class Installation(Struct, frozen=True):
+    build: Build
+    # The name of its folder. Neither kind of environment can be moved once it is made.
+    name: str
+    version: int = VERSION
+    # For a `BuildMaker`'s build: what its test showed when it was installed.
+    report: BuildReport | None = None
+
+    @property
+    def folder(self) -> Path:
+        return engine_folder(self.build.engine) / self.name
+
+    def program(self, name: str) -> Path:
+        if not self.build.source:
+            return (conda_program if self.build.conda else venv_program)(self.folder, name)
+        return Path(self.build.own_folder or self.folder / "bin", name + PROGRAM_SUFFIX)
 
 
 @runtime_checkable
@@ -42,18 +137,35 @@ class Installable(Protocol):
         """Those that suit these devices, best first. With none, raise to say what to do."""
 
 
-class Installation(Struct, frozen=True):
-    build: Build
-    # The name of its folder. Neither kind of environment can be moved once it is made.
-    name: str
-    version: int = VERSION
+@runtime_checkable
+class BuildMaker(Installable, Protocol):
+    """An installable engine with several sources and versions, which tests its own builds.
 
-    @property
-    def folder(self) -> Path:
-        return engine_folder(self.build.engine) / self.name
+    Only the `engines` and `doctor` commands call these methods, and they may block.
+    """
 
-    def program(self, name: str) -> Path:
-        return (conda_program if self.build.conda else venv_program)(self.folder, name)
+    # The engines that one of its builds can serve. The first one's folder holds the build.
+    shared_by: tuple[str, ...]
+
+    def builds_for(self, devices: Sequence[Device], wanted: BuildRequest) -> Sequence[Build]:
+        """The builds to try, best first. Unlike `builds`, this may use the network."""
+
+    def updates(self, present: Installation) -> Sequence[BuildRequest]:
+        """What `engines update` is to install, in order."""
+
+    def prepare(self, new: Installation, say: Callable[[str], object]) -> None:
+        """Finish an installation whose packages and archives are in its folder."""
+
+    def examine(self, found: Installation, devices: Sequence[Device]) -> BuildReport:
+        """Run the build in child processes, and raise `EngineFailed` if it does not work."""
+
+
+@runtime_checkable
+class BuildDescriber(Protocol):
+    """An engine that can say which build it would run, whoever installed that."""
+
+    async def describe_build(self) -> BuildReport:
+        """Called for `engines` and `doctor`, and only while the engine is available."""
 
 
 def engine_folder(engine: str) -> Path:
@@ -66,6 +178,9 @@ def record_of(engine: str) -> Path:
 
 
 def installation(engine: str) -> Installation | None:
+    """Two engines may have the same one."""
+    if OWN_PYTHON in os.environ:
+        return None
     try:
         found = msgspec.json.decode(record_of(engine).read_bytes(), type=Installation)
     except (OSError, ValueError, RecursionError) as error:

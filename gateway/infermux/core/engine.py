@@ -114,6 +114,9 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     # True if it heeds `Request.cache_salt`. Otherwise, among several keys, none is told its count
     # of cached tokens.
     salts_cache: bool = False
+    # True if its build lacks this CPU's vector instructions. Unless it has a card to run on, a
+    # later engine that can do as much with the variant is then chosen in its place.
+    slow_on_cpu: bool = False
 
 
 class Variant(Struct, frozen=True, kw_only=True):
@@ -289,6 +292,29 @@ class TokenCounter(Protocol):
     """An engine that can measure a prompt without loading the model."""
 
     async def count_tokens(self, variant: Variant, request: Request) -> int: ...
+
+
+class PlannedGguf(Struct, frozen=True, kw_only=True):
+    """A GGUF that safetensors could be converted to, before any weights have been fetched."""
+
+    # Its quantization, such as "Q4_K_M".
+    precision: str
+    # The `model_type` in the model's config.json.
+    model_type: str
+    # Its `general.architecture`, once the converter has named that.
+    architecture: str | None = None
+    has_projector: bool = False
+
+
+@runtime_checkable
+class GgufJudge(Protocol):
+    """An engine that reads GGUF, and can tell before a conversion whether it would run the result.
+
+    Any other engine that reads GGUF is assumed to run it.
+    """
+
+    async def refuses_gguf(self, variant: Variant, planned: PlannedGguf) -> str | None:
+        """Why it could not run the model, as a sentence. `variant` has no weights yet."""
 
 
 @runtime_checkable

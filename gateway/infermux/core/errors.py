@@ -174,6 +174,10 @@ class DownloadFailed(InfermuxError):
     code, status = "download_failed", 502
 
 
+class SourceUnavailable(DownloadFailed):
+    """A source cannot be reached, or lacks what was asked for. Another source may do."""
+
+
 class NoDevice(InfermuxError):
     code, status = "no_device", 503
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from infermux.core.builds import Installable, installation
 from infermux.core.devices import CPU
+from infermux.core.engine import hosting_of
 from infermux.core.errors import InfermuxError
 from infermux.fleet.inventory import Inventory
 
@@ -42,6 +43,10 @@ def for_idle_cards(inventory: Inventory) -> Advice | None:
                 build = engine.builds(inventory.devices())[0]
                 served = [device.id for device in idle if device.kind in build.kinds]
                 present = installation(build.engine)
-                if served and not (present and present.build == build):
-                    offers.append((-len(served), build.size, Advice(build.engine, served)))
-    return min(offers)[2] if offers else None
+                if served and not (present and present.build.has_same_files(build)):
+                    # Of two engines that share a build, the one that will serve is named.
+                    is_server = hosting_of(engine) == "server"
+                    offers.append(
+                        (-len(served), build.size, is_server, Advice(engine.name, served))
+                    )
+    return min(offers)[-1] if offers else None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from infermux.core.errors import ConfigError, DownloadFailed, quote
+from infermux.core.errors import ConfigError, DownloadFailed, SourceUnavailable, quote
 
 CHANNEL = "conda-forge"
 # Where conda and mamba look, with the last word last.
@@ -15,10 +15,6 @@ _CONDARC = (
     *("/etc/conda/.condarc", "/etc/conda/condarc", "~/.config/conda/.condarc"),
     *("~/.config/conda/condarc", "~/.conda/.condarc", "~/.condarc", "~/.mambarc"),
 )
-
-
-class NoSuchBuild(DownloadFailed):
-    """The channel lacks it, or this machine lacks what it needs."""
 
 
 def install(specs: Sequence[str], folder: Path, downloads: Path, channel: str | None) -> None:
@@ -49,7 +45,9 @@ def install(specs: Sequence[str], folder: Path, downloads: Path, channel: str | 
         asyncio.run(run())
     except exceptions.SolverError as error:
         cause = f"{CHANNEL} has no such build for this machine: {_reason(error)}."
-        raise NoSuchBuild(cause, "Install the engine another way, and put it on PATH.") from None
+        raise SourceUnavailable(
+            cause, "Install the engine another way, and put it on PATH."
+        ) from None
     except (exceptions.ConfigError, exceptions.InvalidChannelError) as error:
         cause = f"The channel or pixi's config cannot be used: {_reason(error)}."
         raise ConfigError(cause, "Correct it.") from None

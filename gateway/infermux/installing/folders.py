@@ -3,77 +3,72 @@
 import contextlib
 import secrets
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import filelock
 import msgspec
+from msgspec import structs
 
 from infermux.core.builds import Build, Installation, engine_folder, installation, record_of
-from infermux.core.errors import DiskError, DownloadFailed, EngineFailed, InfermuxError
-from infermux.core.paths import cache_dir
-from infermux.installing import conda, pip
-from infermux.runtime.process.oneshot import output_of
+from infermux.core.errors import DiskError, DownloadFailed, InfermuxError
+from infermux.core.paths import cache_dir, data_dir
+from infermux.installing import archives, conda, pip
 from infermux.system import files
 from infermux.weights.disk import disk_errors, require_space
 
 _FOLDERS = "[0-9a-f]" * 8
 
 
-def install(
-    builds: Sequence[Build], say: Callable[[str], object], channel: str | None = None
-) -> Installation:
-    """The first of `builds` that can be had and that works. Until then an earlier one stays."""
-    with _locked(builds[0].engine):
-        for build in builds:
-            if (present := installation(build.engine)) and present.build == build:
-                with contextlib.suppress(EngineFailed):
-                    check(present)
-                    say(f"{build.label} is already installed.")
-                    return present
-            say(f"Installing {build.label} ...")
-            try:
-                return _install(build, channel)
-            except (conda.NoSuchBuild, EngineFailed) as error:
-                if build is builds[-1]:
-                    raise
-                say(f"{error.cause} Trying the next build.")
-    raise DownloadFailed("There is no build to install.")
-
-
-def remove(engine: str) -> bool:
-    """False if it was not installed."""
-    if not engine_folder(engine).exists():
-        return False
-    with _locked(engine):
-        found = record_of(engine).exists()
-        record_of(engine).unlink(missing_ok=True)
-        shutil.rmtree(_downloads(engine), ignore_errors=True)
-    if left := next(filter(Path.is_dir, engine_folder(engine).glob(_FOLDERS)), None):
-        cause = f"{engine} is no longer used, but {left} could not be deleted."
-        raise DiskError(cause, "Unload its models, check the permissions, and run this again.")
-    return found
-
-
-def _install(build: Build, channel: str | None) -> Installation:
-    new = Installation(build, secrets.token_hex(4))
+def fetch(build: Build, say: Callable[[str], object], channel: str | None) -> Installation:
+    """Put a build's files in a new folder. No engine uses it until `activate` is called."""
+    new, downloads = Installation(build, secrets.token_hex(4)), _downloads(build.engine)
     require_space(new.folder, build.size)
     if build.conda:
-        conda.install(build.conda, new.folder, _downloads(build.engine), channel)
-    else:
+        conda.install(build.conda, new.folder, downloads, channel)
+    elif build.pip:
         pip.install(build.pip, build.pip_sources, new.folder)
-    check(new)
-    (record := new.folder / "record.json").write_bytes(msgspec.json.encode(new))
-    files.replace(record, record_of(build.engine))
-    shutil.rmtree(_downloads(build.engine), ignore_errors=True)
+    new.folder.mkdir(exist_ok=True)
+    for archive in build.archives:
+        try:
+            archives.install(archive, new.folder, downloads)
+        except DownloadFailed as error:
+            if not archive.if_missing:
+                raise
+            say(f"{error.cause} {archive.if_missing}")
     return new
 
 
-def check(new: Installation) -> None:
-    """Raises if it does not work on this machine."""
-    if new.build.check:
-        program, *arguments = new.build.check
-        output_of([str(new.program(program)), *arguments], {})
+def activate(new: Installation, engines: Iterable[str]) -> None:
+    """Have these engines use the installation. Each one switches in a single step."""
+    unlocated = tuple(structs.replace(archive, location="") for archive in new.build.archives)
+    stored = structs.replace(new, build=structs.replace(new.build, archives=unlocated))
+    for engine in engines:
+        engine_folder(engine).mkdir(exist_ok=True)
+        # Beside the record, since an engine's folder may be a link to another disk.
+        (partial := record_of(engine).with_suffix(".partial")).write_bytes(
+            msgspec.json.encode(stored)
+        )
+        files.replace(partial, record_of(engine))
+    shutil.rmtree(_downloads(new.build.engine), ignore_errors=True)
+
+
+def remove(owner: str, sharers: Iterable[str] = ()) -> bool:
+    """Remove the builds in `owner`'s folder, which `sharers` use too. False if there are none."""
+    if not engine_folder(owner).exists():
+        return False
+    with locked(owner):
+        found = [engine for engine in {owner, *sharers} if record_of(engine).exists()]
+        for engine in found:
+            record_of(engine).unlink()
+            if engine != owner:
+                with contextlib.suppress(OSError):
+                    engine_folder(engine).rmdir()
+        shutil.rmtree(_downloads(owner), ignore_errors=True)
+    if left := next(filter(Path.is_dir, engine_folder(owner).glob(_FOLDERS)), None):
+        cause = f"{owner} is no longer used, but {left} could not be deleted."
+        raise DiskError(cause, "Unload its models, check the permissions, and run this again.")
+    return bool(found)
 
 
 def _downloads(engine: str) -> Path:
@@ -82,7 +77,7 @@ def _downloads(engine: str) -> Path:
 
 
 @contextlib.contextmanager
-def _locked(engine: str) -> Iterator[None]:
+def locked(engine: str) -> Iterator[None]:
     """Before and after, what a killed, failed or replaced installation left is removed."""
     top = engine_folder(engine)
     with disk_errors(top.parent):
@@ -101,12 +96,14 @@ def _locked(engine: str) -> Iterator[None]:
                 _sweep(engine)
 
 
-def _sweep(engine: str) -> None:
-    """Whatever else the user has put there stays."""
-    top, current = engine_folder(engine), installation(engine)
+def _sweep(owner: str) -> None:
+    """Delete the builds that no engine uses. Whatever else the user has put there stays."""
+    top, records = engine_folder(owner), data_dir("engines").glob(f"*/{record_of(owner).name}")
+    recorded = {record.parent.name: installation(record.parent.name) for record in records}
+    in_use = {found.folder for found in recorded.values() if found}
     # A record that cannot be read may be a later release's, and its folder in use.
-    for path in top.glob(_FOLDERS) if current or not record_of(engine).exists() else ():
-        if path.is_dir() and not (current and path == current.folder):
+    for path in top.glob(_FOLDERS) if recorded.get(owner, True) else ():
+        if path.is_dir() and path not in in_use:
             # Windows removes no program that is running. The next sweep will.
             shutil.rmtree(path, ignore_errors=True)
     with contextlib.suppress(OSError):

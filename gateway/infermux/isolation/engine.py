@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import structs
 
 from infermux import __version__
+from infermux.core.builds import OWN_PYTHON
 from infermux.core.devices import Device
 from infermux.core.engine import (
     Capabilities,
@@ -115,6 +116,8 @@ class Isolated(Engine):
         if not variant.python and os.environ.get("PYTHONPATH"):
             # Otherwise it could import another copy of infermux than the one that is running.
             env.setdefault("PYTHONPATH", os.pathsep.join(paths))
+        if variant.python:
+            env[OWN_PYTHON] = "1"
         if os.environ.get("INFERMUX_HOME"):
             env["INFERMUX_HOME"] = str(cache_dir().parent)
         with private_workspace() as workspace:

@@ -1,14 +1,18 @@
 """The gateway's state, as the admin routes and the commands show it."""
 
 import asyncio
+import re
+import sys
 import time
+from importlib import metadata
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from infermux.catalog.entry import CatalogEntry
-from infermux.core.builds import installation, unavailable
+from infermux.core.builds import BuildDescriber, BuildReport, installation, unavailable
 from infermux.core.devices import Device
+from infermux.core.engine import Engine
 from infermux.core.errors import InfermuxError
 from infermux.core.offload import Split
 from infermux.core.request import Defaults, Modality
@@ -48,6 +52,8 @@ class EngineReport(Struct):
     unavailable: str | None
     # The build that `infermux engines install` put in place.
     installed: str | None = None
+    # The version, the source, the backends and the instructions of the build that it would run.
+    build: BuildReport | None = None
 
 
 class Engines(Struct):
@@ -132,7 +138,7 @@ def devices(gateway: Gateway) -> Devices:
     return Devices(reports, inventory.errors, str(advice) if advice else None, inventory.notes())
 
 
-def engines(gateway: Gateway) -> Engines:
+async def engines(gateway: Gateway) -> Engines:
     inventory = gateway.fleet.inventory
     reports = []
     for name, engine in gateway.plugins.engines.items():
@@ -149,9 +155,29 @@ def engines(gateway: Gateway) -> Engines:
                 refusals,
                 reason,
                 own.build.label if own else None,
+                None if reason else await _build_of(engine),
             )
         )
     return Engines(reports, gateway.plugins.broken)
+
+
+async def _build_of(engine: Engine) -> BuildReport | None:
+    own = installation(engine.name)
+    try:
+        if isinstance(engine, BuildDescriber):
+            found = await engine.describe_build()
+        elif own:
+            found = BuildReport(version=", ".join(own.build.pip or own.build.conda))
+        else:
+            packages = (re.split(r"[^\w.-]", wanted)[0] for wanted in engine.libraries.values())
+            versions = ", ".join(f"{name}=={metadata.version(name)}" for name in packages)
+            return BuildReport(version=versions, source=sys.prefix) if versions else None
+    except (InfermuxError, metadata.PackageNotFoundError) as error:
+        return BuildReport(notes=(f"It could not be asked for its version: {error}",))
+    if not own or found.source:
+        return found
+    notes = own.report.notes if own.report else ()
+    return structs.replace(found, source=own.build.origin, notes=(*notes, *found.notes))
 
 
 async def model(gateway: Gateway, name: str) -> ModelReport:

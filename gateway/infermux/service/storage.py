@@ -12,6 +12,7 @@ from infermux.catalog.entry import CatalogEntry
 from infermux.core.errors import InvalidModel
 from infermux.core.paths import cache_dir, data_dir
 from infermux.service.gateway import Gateway
+from infermux.weights.convert.gguf_conversion import PROJECTOR_ENDING
 from infermux.weights.disk import remove
 from infermux.weights.library import CONVERTED_VERSION, converted_label
 from infermux.weights.sources.fetched import delete_fetched, fetched_files
@@ -63,6 +64,10 @@ async def stored(gateway: Gateway) -> list[Stored]:
         files |= {
             f for f, facts in fetched.items() if facts.repo in repos and "mmproj" in f.name.lower()
         }
+        models = [f.name.rpartition("-")[0] for f in files if f.parent == folder]
+        files |= {folder / f"{model}-{PROJECTOR_ENDING}" for model in models}.intersection(
+            converted
+        )
         for file in files:
             users.setdefault(file.resolve(), []).append(entry.model)
     found, ours = [], {file.resolve() for file in (*fetched, *converted)}

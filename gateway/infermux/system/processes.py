@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 DETACHED: Mapping[str, Any]
 # Whether a process that is asked to stop is sure to hear. On Windows that takes a shared console.
 SIGNALS_ARE_SURE = sys.platform != "win32"
+_WINDOWS_ILLEGAL_INSTRUCTION = 0xC000001D
 
 if sys.platform == "win32":
     from infermux.system import win32, windows_text
@@ -25,6 +26,7 @@ if sys.platform == "win32":
     DETACHED = MappingProxyType({"creationflags": subprocess.CREATE_NO_WINDOW})
     REAPER = Path(__file__).with_name("windows_reaper.py")
     SHELL_VARIABLE = "%{}%"
+    PROGRAM_SUFFIX = ".exe"
     # Its limit counts the interpreter and its libraries too.
     _BASE_MEMORY = 256 * 2**20
 
@@ -77,6 +79,7 @@ else:
     DETACHED = MappingProxyType({"start_new_session": True})
     REAPER = Path(__file__).with_name("reaper.py")
     SHELL_VARIABLE = "${}"
+    PROGRAM_SUFFIX = ""
 
     def venv_program(environment: Path, name: str) -> Path:
         return environment / "bin" / name
@@ -113,3 +116,12 @@ else:
 def names_a_path(word: str) -> bool:
     """Whether it has a folder in it, and is not a bare name."""
     return "/" in word or os.sep in word
+
+
+def ending_of(status: int) -> str:
+    """How a process ended, in words, from its `returncode`."""
+    if status in (-signal.SIGILL, _WINDOWS_ILLEGAL_INSTRUCTION):
+        return "It used an instruction that this CPU lacks, so it was built for another CPU"
+    if status < 0:
+        return f"It was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"Its exit status was {status}"

@@ -9,12 +9,14 @@ from pathlib import Path
 import structlog
 from msgspec import structs
 
-from infermux.core.engine import Weights
+from infermux.core.engine import PlannedGguf, Weights
 from infermux.core.errors import InvalidModel
 from infermux.core.paths import cache_dir
+from infermux.core.units import format_size
 from infermux.weights.companions import check_sha256
-from infermux.weights.convert.choice import ToGguf, ToIr, conversion_for
-from infermux.weights.disk import make_once
+from infermux.weights.convert.choice import ToIr, conversion_for
+from infermux.weights.convert.gguf_conversion import PROJECTOR_ENDING, ToGguf
+from infermux.weights.disk import make_once, require_space
 from infermux.weights.formats.finder import Formats, ModelFinder
 from infermux.weights.formats.folder import has_own_graph
 from infermux.weights.formats.types import Selection
@@ -38,12 +40,14 @@ def obtain(
     known: Formats = (),
     judge: Callable[[Preview], object] | None = None,
     gguf_embeds: bool = True,
+    check_runnable: Callable[[PlannedGguf], object] = id,
 ) -> Weights | None:
     """Weights in one of the `readable` formats. Blocks.
 
     Without `fetch`, gives None rather than download or convert anything. `judge` sees what
     a download would fetch, even then, and may raise to stop it. `gguf_embeds` is false if the
-    engines that read a GGUF can only generate from one.
+    engines that read a GGUF can only generate from one. `check_runnable` is shown the GGUF that a
+    conversion would make, before the weights are fetched, and raises if no engine could run it.
     """
     readable, progress = set(readable), progress or Tracker()
     converts = bool(readable & {"gguf", "openvino"}) and "safetensors" not in readable
@@ -53,12 +57,33 @@ def obtain(
     tag = source.tag.upper() if isinstance(source, HubSource) and source.tag else None
     name = source.repo if isinstance(source, HubSource) else str(source)
 
+    download_bytes: int | None = None
+
+    @functools.cache
     def conversion_of(folder: Path) -> ToGguf | ToIr:
-        return conversion_for(folder, readable, tag, name, gguf_embeds=gguf_embeds)
+        found = conversion_for(folder, readable, tag, name, gguf_embeds=gguf_embeds)
+        if isinstance(found, ToGguf):
+            found.check_runnable, found.progress = check_runnable, progress
+        return found
+
+    @functools.cache
+    def get_ready(folder: Path, weights_bytes: int) -> None:
+        """Say what the conversion takes, and fail now if it would fail later."""
+        (conversion := conversion_of(folder)).check()
+        if fetch and isinstance(conversion, ToGguf):
+            _announce(conversion, weights_bytes, downloads=download_bytes is not None)
+            with progress.stage("conversion"):
+                conversion.rehearse()
+
+    def preview(seen: Preview) -> None:
+        nonlocal download_bytes
+        download_bytes = sum(seen.files.values())
+        if judge:
+            judge(seen)
 
     def vet(folder: Path) -> None:
         if converts:
-            conversion_of(folder).check()
+            get_ready(folder, download_bytes or 0)
 
     try:
         if isinstance(source, Path):
@@ -69,7 +94,7 @@ def obtain(
             weights = hub.cached_weights(source, finder)
             if weights is None and (fetch or judge):
                 with progress.stage("download"):
-                    weights = hub.download(source, finder, vet, progress, judge)
+                    weights = hub.download(source, finder, vet, progress, preview)
         if weights and sha256:
             check_sha256(weights, sha256)
         if weights and fetch:
@@ -77,22 +102,47 @@ def obtain(
         if weights is None or not (converts and weights.format == "safetensors"):
             return weights
         conversion = conversion_of(weights.path)
-        target = _converted_path(short_name(source, known), weights, conversion.ending)
-        if not target.exists():
-            conversion.check()
+        path_of = functools.partial(_converted_path, short_name(source, known), weights)
+        target = path_of(conversion.ending)
+        writers = {target: conversion.write}
+        if isinstance(conversion, ToGguf) and conversion.has_projector:
+            writers[path_of(PROJECTOR_ENDING)] = conversion.write_projector
+        if not all(path.exists() for path in writers):
+            size = sum(file.stat().st_size for file in weights.files)
+            get_ready(weights.path, size if download_bytes is None else download_bytes)
             if not fetch:
                 return None
             log.info(f"converting to {conversion.title}", source=name, weights=conversion.precision)
             progress.check()
             with progress.stage("conversion"):
-                make_once(target, functools.partial(conversion.write, weights.files))
+                for path, write in writers.items():
+                    make_once(path, functools.partial(write, weights.files))
         if target.is_dir():
             return structs.replace(finder.local(target), immutable=True)
-        return finder.checked(target.parent, Selection("gguf", (target.name,)), immutable=True)
+        projector = next((path.name for path in writers if path != target), None)
+        selection = Selection("gguf", (target.name,), projector=projector)
+        return finder.checked(target.parent, selection, immutable=True)
     except OSError as error:
         raise InvalidModel(
             f"{error.filename or name} cannot be read ({error.strerror}).", "Check its permissions."
         ) from None
+
+
+def _announce(conversion: ToGguf, weights_bytes: int, *, downloads: bool) -> None:
+    sizes = {
+        "weights to download": weights_bytes * downloads,
+        "torch and other tools to install, once": conversion.tool_bytes(),
+        f"the {conversion.precision} GGUF": conversion.result_bytes(weights_bytes),
+        "a temporary file": conversion.scratch_bytes(weights_bytes),
+    }
+    parts = ", ".join(f"{format_size(size)} for {what}" for what, size in sizes.items() if size)
+    total = sum(sizes.values())
+    log.info(
+        "a model must be converted",
+        source=conversion.name,
+        disk=f"about {format_size(total)}: {parts}",
+    )
+    require_space(cache_dir(), total - weights_bytes * downloads)
 
 
 def converted_label(name: str) -> str:

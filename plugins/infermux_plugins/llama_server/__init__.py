@@ -1,8 +1,8 @@
-"""The `llama-server` engine: llama.cpp's own server, whose GPU builds need no compiling."""
+"""The `llama-server` engine: llama.cpp's own server."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,7 +10,6 @@ import msgspec
 
 from infermux.sdk import (
     UNIX_SOCKETS,
-    Build,
     Capabilities,
     Device,
     Engine,
@@ -35,11 +34,14 @@ from infermux.sdk import (
     read_header,
     read_metadata,
 )
+from infermux.sdk.unstable import BuildReport, PlannedGguf
+from infermux_plugins.llama_builds.maker import LlamaBuildMaker
+from infermux_plugins.llama_builds.pins import INSTALL, NUMBER, UPDATE
+from infermux_plugins.llama_builds.program import Programs
 from infermux_plugins.llama_server.arguments import CHECKPOINTS, offload_flags, settings_of
 from infermux_plugins.llama_server.devices import CARD_KINDS, names_for, needs_addresses, refusal
 from infermux_plugins.llama_server.model import LlamaServerModel
 from infermux_plugins.llama_server.options import Options
-from infermux_plugins.llama_server.program import Programs
 from infermux_plugins.llama_server.slots import Slots
 from infermux_plugins.llama_server.speculation import (
     HEAD_DRAFTS,
@@ -48,7 +50,6 @@ from infermux_plugins.llama_server.speculation import (
     speculation_flags,
 )
 from infermux_plugins.llamacpp.adapters import adapter_verdicts
-from infermux_plugins.llamacpp.builds import INSTALL, server_builds
 from infermux_plugins.llamacpp.loadable import check_loadable
 from infermux_plugins.llamacpp.memory import Sizes, checkpoint_size, estimate, estimate_for_task
 from infermux_plugins.llamacpp.options import long_rope
@@ -64,7 +65,7 @@ _OWN_FIELDS = (
 _SAMPLING_FLAGS = {"temperature": "--temp", "repetition_penalty": "--repeat-penalty"}
 
 
-class LlamaServerEngine(ServerEngine):
+class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
     name = "llama-server"
     formats = ("gguf",)
     options = Options
@@ -77,8 +78,33 @@ class LlamaServerEngine(ServerEngine):
         self._programs = Programs()
         self._snapshots = Snapshots()
 
-    def builds(self, devices: Sequence[Device]) -> list[Build]:
-        return server_builds(devices)
+    async def describe_build(self) -> BuildReport:
+        program = self.program(Variant(model="", name="", options=Options()))
+        report, on_path = await self._programs.report(program, {}), self._find(None)
+        if program != self._managed():
+            return msgspec.structs.replace(report, source=program[0])
+        unused = (
+            f"The llama-server on PATH ({on_path[0]}) is not used. To use it, install with"
+            " `--from` its folder, or name it in a variant's `options.command`."
+            if on_path and on_path != program
+            else ""
+        )
+        return msgspec.structs.replace(report, notes=(unused,) if unused else ())
+
+    async def refuses_gguf(self, variant: Variant, planned: PlannedGguf) -> str | None:
+        return await self._unknown(variant, planned.architecture) if planned.architecture else None
+
+    async def _unknown(self, variant: Variant, architecture: str) -> str | None:
+        """The error's text, if the variant's program lacks an architecture."""
+        program = self.program(variant)
+        if _takes_placeholders(program) or await self._programs.knows(
+            program, variant.env, architecture
+        ):
+            return None
+        remedy = f"Run {UPDATE} for the latest llama.cpp."
+        if program != self._managed():
+            remedy = f"Update it, or let {INSTALL} and {UPDATE} supply one."
+        return f"This llama-server does not know the architecture {quote(architecture)}. {remedy}"
 
     async def refuses(self, device: Device) -> str | None:
         if device.kind == "cpu":
@@ -99,22 +125,19 @@ class LlamaServerEngine(ServerEngine):
         elif "transcribe" in operations:
             raise InvalidModel("The model has no audio projector.", "Remove `task`.")
         template = variant.chat_template or metadata.chat_template or ""
-        refusals = {}
+        if unknown := await self._unknown(variant, metadata.architecture):
+            raise InvalidModel(unknown)
+        refusals, build = {}, BuildReport()
         if not _takes_placeholders(program):
             listed = await self._programs.devices(program, variant.env)
             managed = program == self._managed()
             refusals = {kind: refusal(kind, listed, managed=managed) for kind in CARD_KINDS}
-            if not await self._programs.knows(program, variant.env, metadata.architecture):
-                name = quote(metadata.architecture)
-                raise InvalidModel(
-                    f"This llama-server does not know the architecture {name}.",
-                    "Name a later release in `options.command`."
-                    if managed
-                    else f"Run {INSTALL}, or update it.",
-                )
-        # b9222 aborts on many divisions of a model with an embedding for each layer.
+            build = await self._programs.report(program, variant.env)
+        # An older build, such as b9222, aborts on many splits of a model with an embedding for
+        # each layer.
         header = await asyncio.to_thread(read_header, variant.weights.path)
-        if undivided := header.get("{arch}.embedding_length_per_layer_input"):
+        per_layer = header.get("{arch}.embedding_length_per_layer_input")
+        if undivided := per_layer and build.number < NUMBER:
             offload = offload if offload and offload.manual else None
         return Capabilities(
             operations=frozenset(operations),
@@ -127,6 +150,7 @@ class LlamaServerEngine(ServerEngine):
             spread="none" if undivided else "any",
             drafts=True,
             salts_cache=True,
+            slow_on_cpu=bool(build.missing_instructions),
             prompts=metadata.prompts,
             adapters=await asyncio.to_thread(_adapter_verdicts, variant),
             parallel=options.parallel if "generate" in operations else 1,

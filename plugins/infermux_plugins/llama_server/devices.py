@@ -1,45 +1,27 @@
 """Which of our devices each of llama-server's is."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 from infermux.sdk import Device, InvalidModel
-from infermux_plugins.llama_server.program import Listed
+from infermux_plugins.llama_builds.cards import KINDS, native_names, sees, vulkan_names
+from infermux_plugins.llama_builds.pins import INSTALL
+from infermux_plugins.llama_builds.program import Listed
 
-# For each kind: its maker's backend, and how the maker is named in Vulkan's descriptions.
-_KINDS = {
-    "cuda": ("CUDA", "nvidia"),
-    "rocm": ("ROCm", "amd|radeon"),
-    "metal": ("MTL|Metal", "apple"),
-    "intel-gpu": ("SYCL", "intel"),
-    "vulkan": ("Vulkan", ""),
-}
-CARD_KINDS = tuple(_KINDS)
-
-
-def _native(kind: str, listed: Listed) -> list[str]:
-    return [name for name in listed if kind != "vulkan" and re.match(_KINDS[kind][0], name)]
-
-
-def _vulkan(kind: str, listed: Listed) -> list[str]:
-    maker = re.compile(_KINDS[kind][1], re.IGNORECASE)
-    return [name for name in listed if name.startswith("Vulkan") and maker.search(listed[name])]
+CARD_KINDS = tuple(KINDS)
 
 
 def refusal(kind: str, listed: Listed, *, managed: bool) -> str | None:
     """`managed` is for the program that infermux installed."""
-    if _native(kind, listed) or _vulkan(kind, listed):
+    if sees(kind, listed):
         return None
-    remedy = "Run `infermux engines install llama-server`"
-    if managed:
-        remedy += " again, or install the card's Vulkan driver"
-    return f"this llama-server sees no {kind} device. {remedy}."
+    again = " again, or install the card's Vulkan driver" if managed else ""
+    return f"this llama-server sees no {kind} device. Run {INSTALL}{again}."
 
 
 def needs_addresses(cards: Sequence[Device], listed: Listed) -> bool:
     """No mask of a maker's applies to Vulkan, so its cards are told apart by their addresses."""
     kind = cards[0].kind
-    return len(_native(kind, listed)) != len(cards) and len(_vulkan(kind, listed)) > 1
+    return len(native_names(kind, listed)) != len(cards) and len(vulkan_names(kind, listed)) > 1
 
 
 def names_for(
@@ -53,11 +35,11 @@ def names_for(
         return [given[card.id] for card in cards]
     if listed is None:
         return []
-    if len(native := _native(cards[0].kind, listed)) == len(cards):
+    if len(native := native_names(cards[0].kind, listed)) == len(cards):
         return native
     names = []
     for card in cards:
-        same = _vulkan(card.kind, listed)
+        same = vulkan_names(card.kind, listed)
         unplaced = [name for name in same if not (card.pci and name in addresses)]
         alike = [name for name in unplaced if listed[name].startswith(card.name) and card.name]
         found = (

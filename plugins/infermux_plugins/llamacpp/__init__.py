@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Sequence
-from importlib.util import find_spec
+from collections.abc import AsyncIterator
 from types import MappingProxyType
 from typing import get_args
 
+from msgspec import structs
+
 from infermux.sdk import (
-    Build,
     Capabilities,
     Device,
     Engine,
@@ -28,14 +28,19 @@ from infermux.sdk import (
     Weights,
     call_in_child,
     hookimpl,
+    installation,
     open_task_model,
     open_token_model,
     quote,
     read_metadata,
 )
+from infermux.sdk.unstable import BINDING_VERSION, BuildReport, PlannedGguf
+from infermux_plugins.llama_builds.binding import chosen_binding, needs_child, was_rebuilt
+from infermux_plugins.llama_builds.instructions import from_system_info
+from infermux_plugins.llama_builds.maker import LlamaBuildMaker
+from infermux_plugins.llama_builds.pins import INSTALL, SERVER_ENGINE, UPDATE
 from infermux_plugins.llamacpp.adapters import adapter_verdicts
-from infermux_plugins.llamacpp.backends import BUILD_FLAGS, Gpu, find_gpu, list_gpus
-from infermux_plugins.llamacpp.builds import INSTALL, server_builds
+from infermux_plugins.llamacpp.backends import BUILD_FLAGS, Gpu, find_gpu, list_gpus, system_info
 from infermux_plugins.llamacpp.drafts import draft_kind
 from infermux_plugins.llamacpp.loadable import check_loadable, knows
 from infermux_plugins.llamacpp.memory import (
@@ -47,7 +52,7 @@ from infermux_plugins.llamacpp.memory import (
 )
 from infermux_plugins.llamacpp.options import Options
 
-PACKAGE = "llama-cpp-python==0.3.38"
+PACKAGE = f"llama-cpp-python=={BINDING_VERSION}"
 
 # By default a thread spins for milliseconds while it waits for another. If some other program has
 # that one's core, replies then come tens of times slower. OpenMP reads this as it loads.
@@ -55,7 +60,7 @@ if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
-class LlamaCppEngine(Engine):
+class LlamaCppEngine(LlamaBuildMaker, Engine):
     name = "llamacpp"
     formats = ("gguf",)
     options = Options
@@ -67,13 +72,13 @@ class LlamaCppEngine(Engine):
         self._snapshots = Snapshots()
 
     def unavailable(self) -> str | None:
-        if find_spec("llama_cpp") is None:
-            return f"it needs `pip install {PACKAGE}`, which compiles. {INSTALL} does not."
-        return None
-
-    def builds(self, devices: Sequence[Device]) -> list[Build]:
-        """The binding needs the library of one exact commit, which nobody publishes with a hash."""
-        return server_builds(devices)
+        if chosen_binding():
+            return None
+        if (own := installation(self.name)) and was_rebuilt(own):
+            return f"{own.build.label} has changed since it was tested. Run {UPDATE}."
+        if (server := installation(SERVER_ENGINE)) and server.report and server.report.notes:
+            return f"it cannot use {server.build.label}. {server.report.notes[0]} Run {INSTALL}."
+        return f"run {INSTALL}."
 
     async def refuses(self, device: Device) -> str | None:
         if device.kind == "cpu":
@@ -81,11 +86,25 @@ class LlamaCppEngine(Engine):
         gpus = [Gpu(*fields) for fields in await asyncio.to_thread(call_in_child, list_gpus)]
         if find_gpu(device, gpus):
             return None
+        if own := installation(self.name):
+            remedy = f"Run {INSTALL} again, or install the card's Vulkan driver."
+            return f"{own.build.label} does not see it. {remedy}"
         return (
             f"llama-cpp-python was built without support for it. Run {INSTALL}, or rebuild it with "
             f"`CMAKE_ARGS=-DGGML_{BUILD_FLAGS[device.kind]}=on pip install --force-reinstall "
             f"--no-cache-dir --no-deps {PACKAGE}`."
         )
+
+    async def describe_build(self) -> BuildReport:
+        binding, own = chosen_binding(), installation(self.name)
+        if binding and own and own.report and binding.package.is_relative_to(own.folder):
+            return own.report
+        report = from_system_info(await asyncio.to_thread(call_in_child, system_info))
+        return structs.replace(report, source=str(binding.libraries) if binding else "")
+
+    async def refuses_gguf(self, variant: Variant, planned: PlannedGguf) -> str | None:
+        architecture = planned.architecture
+        return await asyncio.to_thread(_unknown, architecture) if architecture else None
 
     async def count_tokens(self, variant: Variant, request: Request) -> int:
         return await self._counter.count(variant, request)
@@ -99,7 +118,11 @@ class LlamaCppEngine(Engine):
             raise InvalidModel(cause, "Use llama-server, or an OpenVINO export.")
         generates = task == "generate"
         memory, offload = await asyncio.to_thread(_sizes, variant, metadata, generates)
+        binding = chosen_binding()
+        own = installation(self.name)
         return Capabilities(
+            isolate=bool(binding and needs_child(binding)),
+            slow_on_cpu=bool(own and own.report and own.report.missing_instructions),
             operations=frozenset({task}),
             modalities=metadata.modalities if generates else frozenset({"text"}),
             features=frozenset(get_args(Feature) if generates else ()),
@@ -144,9 +167,8 @@ def _sizes(variant: Variant, metadata: Metadata, generates: bool) -> Sizes:
     assert variant.weights
     options: Options = variant.options
     check_loadable(variant.weights)
-    if not knows(metadata.architecture):
-        cause = f"{PACKAGE} does not know the architecture {quote(metadata.architecture)}."
-        raise InvalidModel(cause, "Use a later llama-server.")
+    if unknown := _unknown(metadata.architecture):
+        raise InvalidModel(unknown)
     kind = draft_kind(variant, unasked=True) if options.speculate and generates else None
     if kind not in (None, "model", "head", "own-head"):
         cause = f"The llamacpp engine has no {kind} drafts."
@@ -164,6 +186,16 @@ def _sizes(variant: Variant, metadata: Metadata, generates: bool) -> Sizes:
     if generates:
         return estimate(variant.weights, metadata, settings, variant.draft)
     return estimate_for_task(variant.weights, metadata, settings)
+
+
+def _unknown(architecture: str) -> str | None:
+    """The error's text, if the library lacks an architecture."""
+    if knows(architecture):
+        return None
+    return (
+        f"llamacpp's build of llama.cpp does not know the architecture {quote(architecture)}. Run"
+        f" {UPDATE} for the latest llama.cpp, and leave `engine` out or make it llama-server."
+    )
 
 
 def _load_tokenizer(weights: Weights) -> Tokenizer:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from infermux.sdk import Device
+from infermux_plugins.llama_builds.binding import loaded
 
 _GPU_TYPES = (1, 2)  # Discrete and integrated.
 _PREFIXES = {"cuda": "CUDA", "rocm": "ROCm", "intel-gpu": "SYCL", "metal": "MTL"}
@@ -42,38 +43,37 @@ class _Override(ctypes.Structure):
     _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
-def _ggml() -> Any:
-    import llama_cpp
-    from llama_cpp._ggml import libggml
-
-    llama_cpp.llama_backend_init()
-    libggml.ggml_backend_dev_count.restype = ctypes.c_size_t
-    libggml.ggml_backend_dev_get.restype = ctypes.c_void_p
-    libggml.ggml_backend_dev_get.argtypes = (ctypes.c_size_t,)
-    libggml.ggml_backend_dev_get_props.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
-    return libggml
+def _device_at(position: int) -> int:
+    ask = loaded().ggml.ggml_backend_dev_get
+    ask.restype, ask.argtypes = ctypes.c_void_p, (ctypes.c_size_t,)
+    return int(ask(position))
 
 
 def list_gpus(types: Sequence[int] = _GPU_TYPES) -> list[Gpu]:
-    ggml, found = _ggml(), []
-    for position in range(ggml.ggml_backend_dev_count()):
-        facts = _Properties()
-        ggml.ggml_backend_dev_get_props(ggml.ggml_backend_dev_get(position), ctypes.byref(facts))
+    library, found = loaded(), []
+    library.ggml.ggml_backend_dev_count.restype = ctypes.c_size_t
+    for position in range(library.ggml.ggml_backend_dev_count()):
+        facts, device = _Properties(), ctypes.c_void_p(_device_at(position))
+        library.ggml_base.ggml_backend_dev_get_props(device, ctypes.byref(facts))
         if facts.type in types:
             pci = facts.device_id.decode().lower() if facts.device_id else None
             found.append(Gpu(position, facts.name.decode(), facts.description.decode(), pci))
     return found
 
 
+def system_info() -> str:
+    """The library's backends, each with its features."""
+    return str(loaded().llama.llama_print_system_info().decode())
+
+
 def device_list(gpus: Sequence[Gpu]) -> Any:
     """The null-terminated array that a model's parameters take."""
-    pointers = (_ggml().ggml_backend_dev_get(gpu.position) for gpu in gpus)
-    return (ctypes.c_void_p * (len(gpus) + 1))(*pointers)
+    return (ctypes.c_void_p * (len(gpus) + 1))(*(_device_at(gpu.position) for gpu in gpus))
 
 
 def kept_in_system_memory(pattern: bytes) -> Any:
     """The null-terminated array of overrides that keeps the tensors that match off the cards."""
-    cpu = _ggml().ggml_backend_cpu_buffer_type
+    cpu = loaded().ggml_base.ggml_backend_cpu_buffer_type
     cpu.restype = ctypes.c_void_p
     return (_Override * 2)(_Override(pattern, cpu()))
 

@@ -5,7 +5,6 @@ import re
 from typing import Any
 
 import gguf
-import llama_cpp as lib
 import numpy as np
 
 from infermux.sdk import (
@@ -17,6 +16,7 @@ from infermux.sdk import (
     read_metadata,
     sigmoid,
 )
+from infermux_plugins.llamacpp.api import lib
 from infermux_plugins.llamacpp.library import (
     LlamaTokenizer,
     chosen_gpus,

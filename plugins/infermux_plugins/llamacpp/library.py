@@ -1,4 +1,4 @@
-"""Starting llama.cpp, and loading a model and its tokenizer."""
+"""Loading a model and its tokenizer, and reading llama.cpp's errors."""
 
 import ctypes
 import os
@@ -9,11 +9,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-import llama_cpp as lib
 import numpy as np
-from llama_cpp import mtmd_cpp
 from llguidance import LLMatcher, LLTokenizer
-from llguidance.llamacpp import lltokenizer_from_vocab
 
 from infermux.sdk import (
     EngineFailed,
@@ -27,6 +24,7 @@ from infermux.sdk import (
     json_grammar,
     quote,
 )
+from infermux_plugins.llamacpp.api import lib, mtmd
 from infermux_plugins.llamacpp.backends import (
     Gpu,
     device_list,
@@ -49,8 +47,7 @@ def _log(level: int, text: bytes, _: object) -> None:
 
 
 lib.llama_log_set(_log, ctypes.c_void_p(0))
-mtmd_cpp.mtmd_helper_log_set(_log, ctypes.c_void_p(0))
-lib.llama_backend_init()
+mtmd.mtmd_helper_log_set(_log, ctypes.c_void_p(0))
 
 
 def last_errors() -> str:
@@ -119,6 +116,9 @@ class LlamaTokenizer:
         """llama.cpp's own grammars are a hundred times slower, and abort on a bad one."""
         grammar = json_grammar(schema)
         if self._grammar_tokenizer is None:
+            # It imports the binding, which must already have been loaded.
+            from llguidance.llamacpp import lltokenizer_from_vocab
+
             ends = sorted(self.vocabulary.ends)
             self._grammar_tokenizer = lltokenizer_from_vocab(self._vocab, eos_token=ends or None)
         matcher = LLMatcher(self._grammar_tokenizer, grammar, log_level=0)

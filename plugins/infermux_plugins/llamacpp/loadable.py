@@ -1,11 +1,10 @@
 """Whether llama.cpp can load a GGUF, as far as its header shows."""
 
 import functools
-import os
-from importlib.util import find_spec
 from pathlib import Path
 
 from infermux.sdk import InvalidModel, Weights, not_a_model, quote, read_header
+from infermux_plugins.llama_builds.binding import chosen_binding, library_file
 
 # Ollama's own engine has other names for these, and keeps a model's encoders in the same file.
 _OLLAMA_ARCHITECTURES = ("gptoss", "qwen25vl", "mllama", "glm4moelite", "deepseekocr", "olmo3")
@@ -34,11 +33,13 @@ def check_loadable(weights: Weights) -> None:
         )
 
 
-@functools.cache
 def knows(architecture: str) -> bool:
     """Whether the binding's library holds this name. Loading it would start every GPU's driver."""
-    spec = find_spec("llama_cpp")
-    own = spec and spec.origin and Path(spec.origin).with_name("lib")
-    folder = os.environ.get("LLAMA_CPP_LIB_PATH") or own
-    files = [*Path(folder).glob("libllama.*"), *Path(folder).glob("llama.dll")] if folder else []
-    return not files or f"{architecture}\0".encode() in files[0].read_bytes()
+    binding = chosen_binding()
+    file = binding and library_file(binding.libraries, "llama")
+    return not file or _holds(file, file.stat().st_mtime_ns, architecture)
+
+
+@functools.cache
+def _holds(library: Path, modified_ns: int, name: str) -> bool:
+    return f"{name}\0".encode() in library.read_bytes()

@@ -2,10 +2,10 @@
 
 import contextlib
 
-import llama_cpp
 from msgspec import structs
 
 from infermux.sdk import Batcher, Placement, Proposer, Snapshots, Variant, read_metadata
+from infermux_plugins.llamacpp.api import lib
 from infermux_plugins.llamacpp.draft_model import DraftModel
 from infermux_plugins.llamacpp.drafts import Kind, draft_kind
 from infermux_plugins.llamacpp.memory import checkpoint_bytes
@@ -19,7 +19,7 @@ def load_batcher(variant: Variant, placement: Placement, snapshots: Snapshots) -
     options: Options = variant.options
     weights = variant.weights
     layout = options.kv_type, options.flash_attention, options.swa_full, placement.devices[0].kind
-    settings = "llamacpp", llama_cpp.__version__, layout, long_rope(weights, placement)
+    settings = "llamacpp", lib.__version__, layout, long_rope(weights, placement)
     saved = snapshots.for_model(weights, settings, placement.snapshots)
     kind = draft_kind(variant, unasked=True) if options.speculate else None
     with contextlib.ExitStack() as undo:

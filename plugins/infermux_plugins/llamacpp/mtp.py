@@ -9,11 +9,11 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-import llama_cpp as lib
 import numpy as np
 from numpy.typing import NDArray
 
 from infermux.sdk import Placement, Span, Weights
+from infermux_plugins.llamacpp.api import lib
 from infermux_plugins.llamacpp.draft_model import sure_token
 from infermux_plugins.llamacpp.drafts import HEAD_BATCH, HEAD_CONTEXT
 from infermux_plugins.llamacpp.library import chosen_gpus, load_error, load_model

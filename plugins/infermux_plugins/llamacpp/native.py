@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import llama_cpp as lib
 import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
@@ -28,6 +27,7 @@ from infermux.sdk import (
     Weights,
     adapter_stamp,
 )
+from infermux_plugins.llamacpp.api import lib
 from infermux_plugins.llamacpp.backends import device_list
 from infermux_plugins.llamacpp.library import (
     LlamaTokenizer,

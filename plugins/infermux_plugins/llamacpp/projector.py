@@ -9,9 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import llama_cpp as lib
 import numpy as np
-from llama_cpp import mtmd_cpp as mtmd
 
 from infermux.sdk import (
     EngineFailed,
@@ -23,6 +21,7 @@ from infermux.sdk import (
     encoder_pixels,
     samples,
 )
+from infermux_plugins.llamacpp.api import lib, mtmd
 
 _TEXT_CHUNK = 0
 _REMEMBERED = 1024

@@ -31,9 +31,10 @@ from infermux.sdk import (
     read_metadata,
     read_modules,
 )
+from infermux.sdk.unstable import PlannedGguf
 from infermux_plugins.openvino.memory import estimate, estimate_for_task, is_mapped
 from infermux_plugins.openvino.options import Options
-from infermux_plugins.openvino.support import check_readable
+from infermux_plugins.openvino.support import check_readable, planned_problem
 from infermux_plugins.openvino.vision import image_counter
 
 # Without this, importing openvino sends an analytics event.
@@ -59,6 +60,10 @@ class OpenVinoEngine(Engine):
 
     async def count_tokens(self, variant: Variant, request: Request) -> int:
         return await self._counter.count(variant, request)
+
+    async def refuses_gguf(self, variant: Variant, planned: PlannedGguf) -> str | None:
+        problem = planned_problem(planned)
+        return problem and f"OpenVINO cannot: {problem}."
 
     async def inspect(self, variant: Variant) -> Capabilities:
         assert variant.weights

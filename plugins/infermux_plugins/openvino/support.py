@@ -7,9 +7,11 @@ worse text with no error. So this lists what is known to work, and refuses the r
 import re
 
 from infermux.sdk import Device, InvalidModel, Weights, has_tokenizer_json, quote, read_header
+from infermux.sdk.unstable import PlannedGguf
 
 _DEVICE_NAMES = {"cpu": "CPU", "intel-gpu": "GPU", "npu": "NPU"}
 _ARCHITECTURES = ("llama", "qwen2", "qwen3")
+_PRECISIONS = ("Q8_0", "Q4_0", "Q4_1", "Q4_K_M", "Q6_K", "F16")
 _TENSOR_TYPES = {"F32", "F16", "Q4_0", "Q4_1", "Q4_K", "Q6_K", "Q8_0"}
 
 
@@ -55,11 +57,24 @@ def _gguf_problem(weights: Weights) -> str | None:
         return "it is a mixture of experts"
     if others := {tensor.type for tensor in header.tensors} - _TENSOR_TYPES:
         return f"it has {', '.join(sorted(others))} tensors"
+    if {tensor.type for tensor in header.tensors} == {"F32"}:
+        return "its matrices are F32"
     names = {tensor.name for tensor in header.tensors}
     if "rope_freqs.weight" in names or header.get("{arch}.rope.scaling.type", "none") != "none":
         return "it uses rope scaling"
     if not has_tokenizer_json(header):
         return "its tokenizer is of another kind"
+    return None
+
+
+def planned_problem(planned: PlannedGguf) -> str | None:
+    """The same before a conversion. Transformers has the same names for these architectures."""
+    if (architecture := planned.architecture or planned.model_type) not in _ARCHITECTURES:
+        return f"its architecture is {quote(architecture)}"
+    if planned.has_projector:
+        return "it reads no projector"
+    if planned.precision not in _PRECISIONS:
+        return f"it reads no {planned.precision}, but only {', '.join(_PRECISIONS)}"
     return None
 
 

@@ -64,7 +64,7 @@ def admin_routes(gateway: Gateway) -> Router:
     @get("/engines", reply=reports.Engines)
     async def engines() -> reports.Engines:
         """List the engines, and why any is unavailable."""
-        return reports.engines(gateway)
+        return await reports.engines(gateway)
 
     @get("/models", reply=reports.Models)
     async def models() -> reports.Models:

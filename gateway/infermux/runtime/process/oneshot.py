@@ -5,12 +5,14 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from infermux.core.errors import EngineFailed, quote
 from infermux.core.telemetry import NO_TELEMETRY
 from infermux.system.environment import inherited
+from infermux.system.processes import ending_of
 
 _SECONDS = 60
 
@@ -47,17 +49,20 @@ def _run(
     command: Sequence[str], env: Mapping[str, str], *, check: bool
 ) -> subprocess.CompletedProcess[bytes]:
     try:
-        return subprocess.run(
-            command,
-            env=inherited() | NO_TELEMETRY | dict(env),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_SECONDS,
-            check=check,
-        )
+        # llama.cpp's programs load whatever looks like a backend from their working folder.
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
+            return subprocess.run(
+                command,
+                cwd=empty,
+                env=inherited() | NO_TELEMETRY | dict(env),
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_SECONDS,
+                check=check,
+            )
     except subprocess.CalledProcessError as error:
         said = error.stderr.decode(errors="replace").strip()[-300:]
-        reason = quote(said or f"exit status {error.returncode}", 300)
+        reason = quote(". ".join(filter(None, (said, ending_of(error.returncode)))), 400)
     except (OSError, subprocess.TimeoutExpired) as error:
         reason = quote(str(error))
     raise EngineFailed(f"{quote(' '.join(command))} failed: {reason}.", "Check its installation.")

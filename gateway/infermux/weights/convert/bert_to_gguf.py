@@ -12,7 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from infermux.core.errors import InvalidModel
-from infermux.weights.convert.to_gguf import WEIGHT_TYPES, tensor_type
+from infermux.weights.convert.to_gguf import tensor_type
 from infermux.weights.disk import require_space
 from infermux.weights.formats.embedding import prompts, read_modules
 from infermux.weights.formats.folder import has_own_graph, operation_in, pooling_in
@@ -29,7 +29,7 @@ def takes(folder: Path, weight_type: str) -> bool:
         return False
     tokenizer, modules = read_json(folder / "tokenizer.json"), read_modules(folder)
     return (
-        weight_type in WEIGHT_TYPES
+        weight_type in ("Q8_0", "Q4_0", "F16", "F32")
         and tokenizer["model"].get("type", "WordPiece") == "WordPiece"
         and bool((tokenizer.get("normalizer") or {}).get("lowercase"))
         and modules.pooling in ((), ("cls",), ("mean",), ("lasttoken",))

@@ -8,38 +8,11 @@ from typing import ClassVar
 
 from infermux.core.errors import InvalidModel, quote
 from infermux.weights.convert import export
+from infermux.weights.convert.gguf_conversion import ToGguf
 from infermux.weights.disk import require_space
 from infermux.weights.formats.finder import OtherFormat
 from infermux.weights.formats.folder import has_own_graph, operation_in
 from infermux.weights.formats.side_files import copy_side_files, read_json
-
-
-@dataclass
-class ToGguf:
-    title: ClassVar[str] = "GGUF"
-    folder: Path
-    precision: str
-    # What messages call the model.
-    name: str
-
-    @property
-    def ending(self) -> str:
-        return f"{self.precision}.gguf"
-
-    def check(self) -> None:
-        from infermux.weights.convert import bert_to_gguf, to_gguf
-
-        try:
-            if not bert_to_gguf.takes(self.folder, self.precision):
-                to_gguf.convertible(self.folder, self.precision, self.name)
-        except InvalidModel as error:
-            raise OtherFormat.of(error.cause, error.remedy, ["safetensors"]) from None
-
-    def write(self, shards: Sequence[Path], target: Path) -> None:
-        from infermux.weights.convert import bert_to_gguf, to_gguf
-
-        converter = bert_to_gguf if bert_to_gguf.takes(self.folder, self.precision) else to_gguf
-        converter.convert(self.folder, shards, self.precision, target)
 
 
 @dataclass

@@ -6,8 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-import tarfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -18,14 +17,15 @@ from infermux.core.errors import DownloadFailed, InvalidModel, quote
 from infermux.core.paths import cache_dir
 from infermux.core.telemetry import NO_TELEMETRY
 from infermux.core.units import format_size
-from infermux.system.processes import venv_program
+from infermux.system import OS
+from infermux.system.processes import ending_of, venv_program
 from infermux.weights.disk import disk_errors, require_space
 from infermux.weights.formats.side_files import copy_side_files
 
-LLAMA_CPP_RELEASE = "0.3.38"
 # Raise it with the pins.
 _ENVIRONMENT = "export-1"
-_ENVIRONMENT_BYTES = 3 * 2**30
+# On Linux, the published torch brings NVIDIA's libraries with it.
+_ENVIRONMENT_BYTES = (6 if OS == "linux" else 2) * 2**30
 
 # Without the address of a file, which may hold a password.
 _PIP_STEP = re.compile(r"(Downloading|Installing collected packages)(?: (?:\S*/)?(\S+ \(.*\)))?")
@@ -41,12 +41,22 @@ _TASKS = {
 log = structlog.get_logger()
 
 
-def run(*command: object) -> None:
-    """pip's progress goes to the log."""
+def run(
+    *command: object,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    on_line: Callable[[str], object] = len,
+) -> None:
+    """Run a tool to its end. `on_line` gets each line of its output, and may raise to stop it.
+
+    With `env`, the tool gets that environment in place of ours. pip's progress goes to the log.
+    """
     lines = collections.deque[str](maxlen=4)
+    unbuffered = {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
     with subprocess.Popen(
         [str(word) for word in command],
-        env=os.environ | NO_TELEMETRY | {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"},
+        env={**(os.environ if env is None else env), **NO_TELEMETRY, **unbuffered},
+        cwd=cwd,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -54,14 +64,20 @@ def run(*command: object) -> None:
         errors="replace",
     ) as process:
         assert process.stdout
-        for line in filter(None, map(str.strip, process.stdout)):
-            lines.append(line)
-            if found := _PIP_STEP.match(line):
-                log.info("fetching a tool", step=" ".join(filter(None, found.groups())))
+        try:
+            for line in filter(None, map(str.strip, process.stdout)):
+                lines.append(line)
+                on_line(line)
+                if found := _PIP_STEP.match(line):
+                    log.info("fetching a tool", step=" ".join(filter(None, found.groups())))
+        except BaseException:
+            process.kill()
+            raise
     if process.returncode:
-        tail = " | ".join(lines)
+        tail = quote(" | ".join(lines)[-1000:], 1000)
         name = " ".join(Path(str(word)).name for word in command[:3])
-        raise InvalidModel(f"`{name} ...` failed. Its output ends: {quote(tail[-1000:], 1000)}.")
+        ending = ending_of(process.returncode)
+        raise InvalidModel(f"`{name} ...` failed. {ending}, and its output ends: {tail}.")
 
 
 def install_environment(folder: Path) -> None:
@@ -73,17 +89,13 @@ def install_environment(folder: Path) -> None:
     run(*pip, "--no-deps", "optimum-intel==2.2.0")
 
 
-def unpack_llama_cpp(python: Path, folder: Path) -> None:
-    """The llama.cpp that the llamacpp engine is built from comes inside its source package."""
-    name = "llama-cpp-python"
-    wanted = "--no-deps", "--no-binary", name, f"{name}=={LLAMA_CPP_RELEASE}"
-    run(python, "-m", "pip", "download", "--dest", folder, *wanted)
-    with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
-        archive.extractall(folder, filter="data")
+def converters_bytes_to_fetch() -> int:
+    """Roughly the disk space that the converters' environment has yet to take."""
+    return 0 if is_made(_ENVIRONMENT) else _ENVIRONMENT_BYTES
 
 
 def converters_python() -> Path:
-    return venv_program(_once(_ENVIRONMENT, install_environment, _ENVIRONMENT_BYTES), "python")
+    return venv_program(made_once(_ENVIRONMENT, install_environment, _ENVIRONMENT_BYTES), "python")
 
 
 def to_openvino(
@@ -108,20 +120,20 @@ def tool_environment(package: str, size: int) -> Path:
         flags = "--no-deps", "--no-input", "--only-binary", ":all:"
         run(venv_program(folder, "python"), "-m", "pip", "install", *flags, package)
 
-    return venv_program(_once(package.replace("==", "-"), install, size), "python")
+    return venv_program(made_once(package.replace("==", "-"), install, size), "python")
 
 
-def gguf_script(python: Path) -> Path:
-    folder = _once(f"llama-cpp-{LLAMA_CPP_RELEASE}", lambda to: unpack_llama_cpp(python, to), 2**29)
-    return next(folder.glob("*/vendor/llama.cpp/convert_hf_to_gguf.py"))
+def is_made(name: str) -> bool:
+    return cache_dir("converters", name, ".whole").exists()
 
 
-def _once(name: str, make: Callable[[Path], None], size: int) -> Path:
+def made_once(name: str, make: Callable[[Path], None], size: int) -> Path:
+    """A tool's folder in the cache, which `make` fills the first time."""
     folder = cache_dir("converters", name)
     with disk_errors(folder.parent):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(f"{folder}.lock"):
-            if not (folder / ".whole").exists():
+            if not is_made(name):
                 log.info("installing a tool, once", folder=str(folder), size=format_size(size))
                 shutil.rmtree(folder, ignore_errors=True)
                 require_space(folder, size)

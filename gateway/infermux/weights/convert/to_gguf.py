@@ -14,23 +14,30 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from infermux.core.errors import InvalidModel, did_you_mean, quote
+from infermux.core.errors import InvalidModel, quote
+from infermux.weights.convert.llama_cpp import Advance
 from infermux.weights.disk import require_space
 from infermux.weights.formats.gguf import SAMPLING_KEYS
 from infermux.weights.formats.gguf_vocabulary import gguf_vocabulary
 from infermux.weights.formats.side_files import folder_sampling, folder_template, read_json
 
-ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM")
-WEIGHT_TYPES = ("Q8_0", "Q4_0", "F16", "F32")
+# The GGUF architecture of each class. SmolLM3 is a Llama whose every fourth layer has no rope.
+ARCHITECTURES = {
+    "LlamaForCausalLM": "llama",
+    "MistralForCausalLM": "llama",
+    "SmolLM3ForCausalLM": "smollm3",
+}
 _ROWS_AT_ONCE = 4096
-_ELSEWHERE = (
-    'Use a GGUF of it ("org/name-GGUF:Q4_K_M"), an OpenVINO export of it '
-    "(`optimum-cli export openvino`), or a server that runs it as a `remote` model."
-)
+_FETCH_AGAIN = "Download or copy it again."
 Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 
 
+class OtherDesign(InvalidModel):
+    """A model that this converter does not take, though nothing is wrong with it."""
+
+
 class LlamaConfig(msgspec.Struct):
+    architectures: tuple[str, ...]
     hidden_size: Positive
     intermediate_size: Positive
     num_hidden_layers: Annotated[int, msgspec.Meta(gt=0, le=1024)]
@@ -46,6 +53,10 @@ class LlamaConfig(msgspec.Struct):
     rope_parameters: dict[str, Any] | None = None
 
     @property
+    def architecture(self) -> str:
+        return ARCHITECTURES[self.architectures[0]]
+
+    @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
@@ -55,49 +66,44 @@ class LlamaConfig(msgspec.Struct):
         return {"rope_theta": self.rope_theta, "rope_type": given.get("type", "default"), **given}
 
 
-def convertible(folder: Path, weight_type: str, name: str) -> LlamaConfig:
-    """The model's config, or an error that says what to use instead. Reads no weights."""
-    if weight_type not in WEIGHT_TYPES:
-        raise InvalidModel(
-            f"{name} holds safetensors, which cannot be converted to {quote(weight_type)}.",
-            did_you_mean("", WEIGHT_TYPES),
-        )
+def convertible(folder: Path, name: str) -> LlamaConfig:
+    """The model's config. Raises `OtherDesign` unless this converter takes it. Reads no weights."""
     raw = read_json(folder / "config.json")
-    architecture = str((raw.get("architectures") or [raw.get("model_type")])[0])
-    if architecture not in ARCHITECTURES:
-        raise InvalidModel(
-            f"{name} holds safetensors of {quote(architecture)}, and only "
-            f"{' and '.join(ARCHITECTURES)} are converted.",
-            _ELSEWHERE,
-        )
-    if raw.get("quantization_config"):
-        raise InvalidModel(f"{name} is already quantised for another runtime.", _ELSEWHERE)
+    classes = raw.get("architectures")
+    if not (isinstance(classes, list) and classes and str(classes[0]) in ARCHITECTURES):
+        raise OtherDesign(f"{name} is not of the Llama family.")
     try:
         config = msgspec.convert(raw, LlamaConfig)
     except msgspec.ValidationError as error:
-        raise InvalidModel(f"{name} has a damaged config.json ({error}).", _ELSEWHERE) from None
-    scaling = config.rope["rope_type"]
-    if scaling not in ("default", "linear", "llama3") or raw.get("hidden_act", "silu") != "silu":
-        raise InvalidModel(f"{name} has rope scaling or an activation of another kind.", _ELSEWHERE)
+        raise InvalidModel(f"{name} has a damaged config.json ({error}).", _FETCH_AGAIN) from None
+    roped = [int(layer % 4 != 3) for layer in range(config.num_hidden_layers)]
+    if (
+        raw.get("quantization_config")
+        or config.rope["rope_type"] not in ("default", "linear", "llama3")
+        or raw.get("hidden_act", "silu") != "silu"
+        or raw.get("no_rope_layers", roped) != roped
+    ):
+        raise OtherDesign(f"{name} is quantized, or has rope or an activation of another kind.")
     try:
         gguf_vocabulary(folder, config.vocab_size)
+    except InvalidModel as error:
+        raise OtherDesign(error.cause) from None
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise InvalidModel(
-            f"{name} has a damaged tokenizer.json ({error!r}).", _ELSEWHERE
-        ) from None
+        cause = f"{name} has a damaged tokenizer.json ({error!r})."
+        raise InvalidModel(cause, _FETCH_AGAIN) from None
     return config
 
 
-def convert(folder: Path, shards: Sequence[Path], weight_type: str, target: Path) -> None:
-    config = convertible(folder, weight_type, str(folder))
-    writer = gguf.GGUFWriter(target, "llama")
+def convert(
+    folder: Path, shards: Sequence[Path], weight_type: str, target: Path, advance: Advance = int
+) -> None:
+    config = convertible(folder, str(folder))
+    writer = gguf.GGUFWriter(target, config.architecture)
     try:
         _describe(writer, folder, config, weight_type)
-        _write_tensors(writer, folder, shards, config, Type[weight_type], target)
+        _write_tensors(writer, folder, shards, config, Type[weight_type], target, advance)
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
-        raise InvalidModel(
-            f"{folder} is truncated or damaged ({error}).", "Download or copy it again."
-        ) from None
+        raise InvalidModel(f"{folder} is truncated or damaged ({error}).", _FETCH_AGAIN) from None
     finally:
         writer.close()
 
@@ -133,6 +139,9 @@ def _describe(writer: gguf.GGUFWriter, folder: Path, config: LlamaConfig, weight
     if isinstance(ends, list):
         others = [token for token in ends if token != special.special_token_ids.get("eos")]
         special.special_token_ids |= zip(("eot", "eom"), others, strict=False)
+    if config.architecture == "smollm3":
+        # llama.cpp would take its tokenizer for Llama 3's, which begins every text with a marker.
+        special.add_special_token.setdefault("bos", False)
     special.add_to_gguf(writer, quiet=True)
 
 
@@ -143,6 +152,7 @@ def _write_tensors(
     config: LlamaConfig,
     wanted: Type,
     target: Path,
+    advance: Advance,
 ) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     index = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
@@ -187,6 +197,7 @@ def _write_tensors(
             for start in range(0, len(tensor), _ROWS_AT_ONCE):
                 rows = tensor[start : start + _ROWS_AT_ONCE].astype(np.float32)
                 out.write(gguf.quants.quantize(rows, kind).tobytes())
+            advance(min(out.tell() / total, 1))
         out.write(bytes(-out.tell() % writer.data_alignment))
         if factors is not None:
             out.write(factors.tobytes() + bytes(-factors.nbytes % writer.data_alignment))

@@ -32,6 +32,10 @@ class OtherFormat(InvalidModel):
         return error
 
 
+class NeedsEngine(OtherFormat):
+    """A source that could be converted. Its remedy names the one command that is missing."""
+
+
 def or_installed(known: Formats) -> Formats:
     return known or installed_plugins().formats
 

@@ -2,13 +2,18 @@
 
 import contextlib
 import math
+import os
 import time
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, NoReturn
 
 from msgspec import Struct
 
 from infermux.core.errors import Cancelled
 from infermux.core.record import Phase
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 
 class Progress(Struct):
@@ -45,3 +50,13 @@ class Tracker(Progress):
     def check(self) -> None:
         if self.cancelled:
             raise Cancelled.by_admin()
+
+
+def progress_bar(label: str, total: int | None, unit: str, initial: int = 0) -> "tqdm[NoReturn]":
+    """A bar on standard error. Where that is no terminal, it is redrawn only now and then."""
+    from tqdm import tqdm
+
+    # Otherwise it starts a thread that never ends.
+    tqdm.monitor_interval = 0
+    counts = {"total": total, "initial": initial, "unit": unit, "unit_scale": unit == "B"}
+    return tqdm(desc=label, mininterval=0.1 if os.isatty(2) else 5, **counts)  # type: ignore[call-overload,no-any-return]

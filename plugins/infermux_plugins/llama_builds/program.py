@@ -9,11 +9,17 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from msgspec import structs
+
 from infermux.sdk import UNIX_SOCKETS, EngineFailed, log_of, output_of
+from infermux.sdk.unstable import BuildReport
+from infermux_plugins.llama_builds.instructions import from_system_info
 
 T = TypeVar("T")
 _LISTED = re.compile(r"^ +(\w+): (.*) \(\d+ MiB, \d+ MiB free\)\r?$", re.MULTILINE)
 _ADDRESS = re.compile(r"using device (\w+) \(.*\) \(([0-9a-f]{4,}:\w\w:\w\w\.\w)\)", re.IGNORECASE)
+# As in "version: 1.0.0-dev (build 12651, commit f5e6915c2)", or "version: 9222 (9a532ae4b)".
+_VERSION = re.compile(r"version: (?:\S+ \(build )?(\d+)(?:, commit | \()(\w+)")
 # Descriptions, by the name that --device takes.
 Listed = dict[str, str]
 
@@ -29,6 +35,29 @@ class Programs:
             return dict(_LISTED.findall(output_of([*program, "--list-devices"], env)))
 
         return await self._once(ask, program, env, "devices")
+
+    async def report(self, program: Sequence[str], env: Mapping[str, str]) -> BuildReport:
+        """Its version, backends and vector instructions, as far as it says."""
+
+        def ask() -> BuildReport:
+            log = _failed_load(program, env, "llama", "none")
+            info = re.search(r"system_info: .*", log)
+            loaded = re.findall(r"loaded (\w+) backend", log)
+            report = from_system_info(info[0] if info else "")
+            listed = _LISTED.findall(log_of([*program, "--list-devices"], env))
+            cards = (name.rstrip("0123456789") for name, _ in listed)
+            version = _VERSION.search(log_of([*program, "--version"], env))
+            number, commit = (int(version[1]), version[2]) if version else (0, "")
+            return structs.replace(
+                report,
+                # A build from a shallow clone counts only one commit.
+                version=f"b{number}" if number > 1 else commit,
+                number=number,
+                commit=commit,
+                backends=tuple(dict.fromkeys((*cards, *report.backends, *loaded))),
+            )
+
+        return await self._once(ask, program, env, "report")
 
     async def usage(self, program: Sequence[str], env: Mapping[str, str]) -> str:
         return await self._once(lambda: output_of([*program, "--help"], env), program, env, "help")

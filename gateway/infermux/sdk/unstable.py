@@ -1,0 +1,50 @@
+"""Helpers for infermux's own plugins. Any plugin may use them, but any release may change them."""
+
+from infermux.core.builds import (
+    Archive,
+    BuildDescriber,
+    BuildMaker,
+    BuildReport,
+    BuildRequest,
+    Installation,
+)
+from infermux.core.engine import GgufJudge, PlannedGguf
+from infermux.core.errors import ConfigError, DownloadFailed, SourceUnavailable
+from infermux.runtime.process.supervisor import private_workspace, supervise
+from infermux.system.environment import for_our_python
+from infermux.system.processes import PROGRAM_SUFFIX
+from infermux.weights.convert.export import run as run_tool
+from infermux.weights.convert.llama_cpp import CONVERTER_SCRIPT, copy_converter
+from infermux.weights.convert.source_package import FILE_NAME as SOURCE_PACKAGE_FILE
+from infermux.weights.convert.source_package import VERSION as BINDING_VERSION
+from infermux.weights.convert.source_package import source_package
+from infermux.weights.sources.blobs import sha256_of
+from infermux.weights.sources.progress import progress_bar
+from infermux.weights.sources.proxies import client_for
+
+__all__ = [
+    "BINDING_VERSION",
+    "CONVERTER_SCRIPT",
+    "PROGRAM_SUFFIX",
+    "SOURCE_PACKAGE_FILE",
+    "Archive",
+    "BuildDescriber",
+    "BuildMaker",
+    "BuildReport",
+    "BuildRequest",
+    "ConfigError",
+    "DownloadFailed",
+    "GgufJudge",
+    "Installation",
+    "PlannedGguf",
+    "SourceUnavailable",
+    "client_for",
+    "copy_converter",
+    "for_our_python",
+    "private_workspace",
+    "progress_bar",
+    "run_tool",
+    "sha256_of",
+    "source_package",
+    "supervise",
+]

@@ -1,0 +1,174 @@
+"""llama.cpp's own converter and quantizer, which run as child processes. All of this blocks."""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from infermux.core.builds import Installation, installation
+from infermux.system.environment import inherited
+from infermux.system.processes import find_program
+from infermux.weights.convert import export, source_package
+from infermux.weights.formats.gguf_header import read_header
+
+CONVERTER_SCRIPT = "convert_hf_to_gguf.py"
+# The types that the converter writes itself. The quantizer makes any other from 16 bits.
+DIRECT_TYPES = ("Q8_0", "F16", "BF16", "F32")
+# Takes the share of the work that is done, and may raise to stop it.
+Advance = Callable[[float], object]
+_INSTALLED_AS = "llama-server"
+_CONVERTER_PARTS = ("conversion", "gguf-py/gguf", "models/templates")
+_BUILT_IN_VOCABULARIES = ("models/ggml-vocab-gpt-neox.gguf", "models/ggml-vocab-llama-spm.gguf")
+_SIDE_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken")
+_INDEX = "model.safetensors.index.json"
+_WRITING, _TENSOR_COUNT = re.compile(r"Writing: +(\d+)%"), re.compile(r"\[ *(\d+)/ *(\d+)\]")
+
+
+class Support(NamedTuple):
+    """What the converter can make of a model."""
+
+    model: bool
+    projector: bool
+
+
+def copy_converter(checkout: Path, new: Installation) -> None:
+    """Keep a checkout's converter with a build, whose architectures it then matches."""
+    target = new.folder / "converter"
+    for part in filter(lambda part: (checkout / part).is_dir(), _CONVERTER_PARTS):
+        shutil.copytree(checkout / part, target / part)
+    for part in (CONVERTER_SCRIPT, *_BUILT_IN_VOCABULARIES):
+        if (checkout / part).is_file():
+            (target / part).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(checkout / part, target / part)
+
+
+def converter_is_here() -> bool:
+    return bool(_installed_converter()) or source_package.is_fetched()
+
+
+def _installed_converter() -> Path | None:
+    found = installation(_INSTALLED_AS)
+    return found.folder / "converter" if found and (found.folder / "converter").is_dir() else None
+
+
+def _converter() -> Path:
+    """The folder of the installed build's converter, or else of the pinned build's."""
+    return _installed_converter() or source_package.source_package() / "vendor/llama.cpp"
+
+
+def find_quantizer() -> Path | None:
+    found = installation(_INSTALLED_AS)
+    if found and (own := found.program("llama-quantize")).is_file():
+        return own
+    return Path(on_path).absolute() if (on_path := find_program("llama-quantize")) else None
+
+
+def class_names(config: dict[str, Any]) -> list[str]:
+    """The names by which the converter may know a model."""
+    inner = (config.get(key) for key in ("text_config", "vision_config"))
+    parts = [config, *(part for part in inner if isinstance(part, dict))]
+    listed = [part.get("architectures") for part in parts]
+    names = [str(one[0]) for one in listed if isinstance(one, list) and one]
+    return names or [str(config.get("model_type"))]
+
+
+def support_for(config: dict[str, Any]) -> Support:
+    """Read from the converter's text, since importing it would need torch."""
+    models, projectors, everything = _registered_names(_converter())
+    quantization = config.get("quantization_config")
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+    names = [f'"{name}"' for name in class_names(config)]
+    unpacks = not method or f'"{method}"' in everything
+    return Support(
+        unpacks and any(name in models for name in names), any(name in projectors for name in names)
+    )
+
+
+@functools.cache
+def _registered_names(folder: Path) -> tuple[str, str, str]:
+    """The text that names its models, the text that names its projectors, and all of its text."""
+    files = (folder / CONVERTER_SCRIPT, *folder.glob("conversion/*.py"))
+    everything = "".join(file.read_text("utf-8") for file in files)
+    maps = re.search(r"(?s)TEXT_MODEL_MAP\b(.*?\n\}).*?MMPROJ_MODEL_MAP\b(.*?\n\})", everything)
+    return (maps[1], maps[2], everything) if maps else (everything, everything, everything)
+
+
+def trial_architecture(folder: Path, python: Path | None = None) -> str:
+    """Convert only the config and the tokenizer, which is where most conversions fail."""
+    with tempfile.TemporaryDirectory() as scratch:
+        convert(folder, (), target := Path(scratch, "trial.gguf"), ["--vocab-only"], int, python)
+        return read_header(target).architecture
+
+
+def convert(
+    folder: Path,
+    shards: Sequence[Path],
+    target: Path,
+    flags: Sequence[str],
+    advance: Advance,
+    python: Path | None = None,
+) -> None:
+    def on_line(line: str) -> None:
+        advance(int(found[1]) / 100 if (found := _WRITING.search(line)) else 0)
+
+    python = python or export.converters_python()
+    with _without_code(folder, shards, target.parent) as (scratch, model):
+        # The converter would otherwise fetch code from any repository that a config names.
+        env = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(scratch), "HF_HUB_CACHE": str(scratch)}
+        # It renames a projector, and reads braces in a name as a pattern.
+        output = scratch / "mmproj-converted.gguf"
+        command = python, _converter() / CONVERTER_SCRIPT, model, "--outfile", output, *flags
+        export.run(*command, env=inherited() | env, cwd=scratch, on_line=on_line)
+        output.replace(target)
+
+
+def quantize(source: Path, target: Path, precision: str, advance: Advance) -> None:
+    def on_line(line: str) -> None:
+        advance(int(found[1]) / int(found[2]) if (found := _TENSOR_COUNT.match(line)) else 0)
+
+    # It loads whatever looks like a backend from its working folder.
+    with tempfile.TemporaryDirectory() as empty:
+        command = find_quantizer(), source.absolute(), target.absolute(), precision
+        export.run(*command, env=inherited(), cwd=Path(empty), on_line=on_line)
+
+
+@contextlib.contextmanager
+def _without_code(
+    folder: Path, shards: Sequence[Path], beside: Path
+) -> Iterator[tuple[Path, Path]]:
+    """A scratch folder, and in it the model's files. The converter runs any code that it finds."""
+    with tempfile.TemporaryDirectory(prefix=".converting-", dir=beside.absolute()) as scratch:
+        (model := Path(scratch, "model")).mkdir()
+        for file in (*folder.glob("*"), *folder.glob("[0-9]_*/*")):
+            if file.suffix in _SIDE_FILES and file.is_file() and (shards or file.name != _INDEX):
+                (copy := model / file.relative_to(folder)).parent.mkdir(exist_ok=True)
+                copy.write_bytes(_without_auto_map(file))
+        for shard in shards:
+            (link := model / shard.relative_to(folder)).parent.mkdir(exist_ok=True)
+            try:
+                link.symlink_to(shard.resolve())
+            except OSError:
+                # Windows lets few users make symbolic links.
+                os.link(shard.resolve(), link)
+        yield Path(scratch), model
+
+
+def _without_auto_map(file: Path) -> bytes:
+    """Without the names of a model's own classes, Transformers uses the ones that it has."""
+    data = file.read_bytes()
+    if not file.name.endswith("config.json"):
+        return data
+    with contextlib.suppress(ValueError, RecursionError):
+        settings = json.loads(data, object_hook=lambda node: _lacking(node, "auto_map"))
+        return json.dumps(settings).encode()
+    return b"{}"
+
+
+def _lacking(node: dict[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in node.items() if name != key}

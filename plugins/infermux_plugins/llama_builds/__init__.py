@@ -1,0 +1,1 @@
+"""One build of llama.cpp, which the `llamacpp` and `llama-server` engines share."""

@@ -1,0 +1,34 @@
+"""Which kinds of card a llama-server lists."""
+
+import re
+from collections.abc import Sequence
+
+from infermux.sdk import Device
+from infermux_plugins.llama_builds.program import Listed
+
+# For each kind: its maker's backend, and how the maker is named in Vulkan's descriptions.
+KINDS = {
+    "cuda": ("CUDA", "nvidia"),
+    "rocm": ("ROCm", "amd|radeon"),
+    "metal": ("MTL|Metal", "apple"),
+    "intel-gpu": ("SYCL", "intel"),
+    "vulkan": ("Vulkan", ""),
+}
+
+
+def native_names(kind: str, listed: Listed) -> list[str]:
+    return [name for name in listed if kind != "vulkan" and re.match(KINDS[kind][0], name)]
+
+
+def vulkan_names(kind: str, listed: Listed) -> list[str]:
+    maker = re.compile(KINDS[kind][1], re.IGNORECASE)
+    return [name for name in listed if name.startswith("Vulkan") and maker.search(listed[name])]
+
+
+def sees(kind: str, listed: Listed) -> bool:
+    return bool(native_names(kind, listed) or vulkan_names(kind, listed))
+
+
+def seen_kinds(devices: Sequence[Device], listed: Listed) -> tuple[str, ...]:
+    present = {device.kind for device in devices}
+    return tuple(kind for kind in KINDS if kind in present and sees(kind, listed))

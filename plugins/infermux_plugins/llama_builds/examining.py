@@ -1,0 +1,140 @@
+"""The test that a build must pass before anything uses it. It runs only in child processes."""
+
+import asyncio
+import json
+import re
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from msgspec import structs
+
+from infermux.sdk import (
+    Device,
+    EngineFailed,
+    InfermuxError,
+    Upstream,
+    as_arguments,
+    our_masks,
+    output_of,
+)
+from infermux.sdk.unstable import (
+    BuildReport,
+    Installation,
+    for_our_python,
+    private_workspace,
+    supervise,
+)
+from infermux_plugins.llama_builds import tiny_model
+from infermux_plugins.llama_builds.binding import (
+    is_pinned_commit,
+    library_file,
+    package_in,
+    stamp_of,
+)
+from infermux_plugins.llama_builds.cards import seen_kinds
+from infermux_plugins.llama_builds.pins import INSTALL, LIBRARY_ENGINE, SERVER_ENGINE, TAG
+from infermux_plugins.llama_builds.program import Programs
+
+# A driver may first have to compile the kernels for its card.
+_START_SECONDS = 300
+_COMPARED_TOKENS = 20
+_ANOTHER = "Install another build."
+
+
+def examine(found: Installation, devices: Sequence[Device]) -> BuildReport:
+    """Blocks."""
+    server = found.program("llama-server")
+    if not server.is_file():
+        raise EngineFailed(f"{found.build.label} has no {server.name} for this system.", _ANOTHER)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        expected = tiny_model.write_model(model := Path(folder, "tiny.gguf"))
+        try:
+            report = asyncio.run(_examine_server(str(server), model, expected, devices))
+        except InfermuxError as error:
+            cause = f"{found.build.label} does not work on this machine. {error.cause}"
+            raise EngineFailed(cause, _ANOTHER) from None
+        report = structs.replace(report, source=found.build.origin, engines=(SERVER_ENGINE,))
+        return _with_binding(found, report, model, expected)
+
+
+async def _examine_server(
+    server: str, model: Path, expected: tiny_model.Array, devices: Sequence[Device]
+) -> BuildReport:
+    programs, masks = Programs(), our_masks()
+    listed = await programs.devices([server], masks)
+    report = await programs.report([server], masks)
+    if "CPU" not in report.backends:
+        raise EngineFailed("None of its CPU backends loads, so it was built for another CPU.")
+    for name in ("none", *listed):
+        logprobs = await _ask_server(server, model, name)
+        if not logprobs or not _agree(list(logprobs.values()), expected[list(logprobs)]):
+            where = listed.get(name, "the CPU")
+            raise EngineFailed(f"It gives wrong logits for a test model on {where}.")
+    return structs.replace(report, card_kinds=seen_kinds(devices, listed))
+
+
+def _agree(found: Sequence[float], expected: tiny_model.Array) -> bool:
+    return bool(np.allclose(np.array(found, float), expected, rtol=0, atol=tiny_model.TOLERANCE))
+
+
+async def _ask_server(server: str, model: Path, device: str) -> dict[int, float]:
+    """The log probabilities of the likeliest next tokens, by their ids."""
+    with private_workspace() as workspace:
+        flags = {"--model": model, "--device": device, "--gpu-layers": 0 if device == "none" else 9}
+        flags |= {"--host": "127.0.0.1", "--port": workspace.port, "--ctx-size": 256}
+        flags |= {"--parallel": 1, "--threads": 1, "--fit": "off"}
+        command = [server, *as_arguments(flags), "--offline"]
+        url, env = f"http://127.0.0.1:{workspace.port}", {"LLAMA_API_KEY": workspace.key}
+        async with (
+            supervise("llama-server", command, workspace, env=our_masks() | env) as process,
+            Upstream(url, api_key=workspace.key, timeout=_START_SECONDS) as client,
+        ):
+
+            async def is_ready() -> bool:
+                try:
+                    return bool(await client.call("GET", f"{url}/health"))
+                except InfermuxError:
+                    return False
+
+            await process.until_ready(is_ready, _START_SECONDS)
+            body = {"prompt": tiny_model.PROMPT, "n_predict": 1, "n_probs": _COMPARED_TOKENS}
+            body["temperature"] = 0
+            reply = await process.answer(client.call("POST", f"{url}/completion", body))
+    try:
+        likeliest = json.loads(reply)["completion_probabilities"][0]["top_logprobs"]
+        return {token["id"]: token["logprob"] for token in likeliest}
+    except (ValueError, LookupError, TypeError):
+        return {}
+
+
+def _with_binding(
+    found: Installation, report: BuildReport, model: Path, expected: tiny_model.Array
+) -> BuildReport:
+    """The report, with whether the build can serve `llamacpp` too."""
+    libraries, server_only = found.program("llama-server").parent, "It serves only as llama-server"
+    if found.build.conda:
+        return structs.replace(report, notes=(f"{server_only}: llamacpp needs {TAG}.",))
+    if not library_file(libraries, "llama"):
+        return structs.replace(report, notes=(f"{server_only}: it has no shared libllama.",))
+    if not package_in(found).is_dir():
+        note = f"{server_only}, since it lacks llamacpp's binding. Run {INSTALL} to fetch that."
+        return structs.replace(report, notes=(note,), is_incomplete=True)
+    check = sys.executable, "-P", "-m", f"{__package__}.binding_check"
+    command = [*check, *map(str, (package_in(found), libraries, model))]
+    try:
+        logits = json.loads(output_of(command, for_our_python()).splitlines()[-1])
+        same_size = len(logits) == len(expected)
+        if same_size and _agree(tiny_model.log_softmax(np.array(logits)).tolist(), expected):
+            engines = SERVER_ENGINE, LIBRARY_ENGINE
+            return structs.replace(report, engines=engines, stamp=stamp_of(libraries))
+        reason = "it gives wrong logits"
+    except EngineFailed as error:
+        reason = re.sub(r"(?s)^.*? failed: |\. Its exit status was 1", "", error.cause).rstrip(".")
+    mismatch = f"llamacpp's binding is for {TAG}, and does not match its library ({reason})"
+    if found.build.version == TAG or is_pinned_commit(report.commit):
+        cause = f"{found.build.label} is damaged, or is not what it claims to be: {mismatch}."
+        raise EngineFailed(cause, _ANOTHER)
+    return structs.replace(report, notes=(f"{server_only}: {mismatch}.",))

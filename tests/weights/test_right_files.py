@@ -48,11 +48,15 @@ GEMMA = {
     [
         (GPT_OSS, None, ["gpt-oss-20b-MXFP4.gguf"]),
         (GPT_OSS, "eagle3-gpt-oss-20b-BF16", ["eagle3-gpt-oss-20b-BF16.gguf"]),
-        (GEMMA, None, ["gemma-4-26B-A4B-it-UD-Q4_K_M.gguf", "mmproj-F16.gguf"]),
-        (GEMMA, "q8_0", ["gemma-4-26B-A4B-it-Q8_0.gguf", "mmproj-F16.gguf"]),
-        (GEMMA, "MXFP4_MOE", ["gemma-4-26B-A4B-it-MXFP4_MOE.gguf", "mmproj-F16.gguf"]),
-        (GEMMA, "mxfp4", ["gemma-4-26B-A4B-it-MXFP4_MOE.gguf", "mmproj-F16.gguf"]),
-        (GEMMA, "BF16", [*(name for name in GEMMA if name.startswith("BF16/")), "mmproj-F16.gguf"]),
+        (GEMMA, None, ["gemma-4-26B-A4B-it-UD-Q4_K_M.gguf", "mmproj-BF16.gguf"]),
+        (GEMMA, "q8_0", ["gemma-4-26B-A4B-it-Q8_0.gguf", "mmproj-BF16.gguf"]),
+        (GEMMA, "MXFP4_MOE", ["gemma-4-26B-A4B-it-MXFP4_MOE.gguf", "mmproj-BF16.gguf"]),
+        (GEMMA, "mxfp4", ["gemma-4-26B-A4B-it-MXFP4_MOE.gguf", "mmproj-BF16.gguf"]),
+        (
+            GEMMA,
+            "BF16",
+            [*(name for name in GEMMA if name.startswith("BF16/")), "mmproj-BF16.gguf"],
+        ),
         ({"m-Q8_0-MTP.gguf": 1, "m-F16.gguf": 50}, None, ["m-F16.gguf"]),
         ({"m-MTP-Q4_K_M.gguf": 16, "m-MTP-Q8_0.gguf": 28}, None, ["m-MTP-Q4_K_M.gguf"]),
         ({"m-Q4_K_M-imatrix.gguf": 5, "m-Q8_0.gguf": 8}, None, ["m-Q4_K_M-imatrix.gguf"]),
@@ -62,6 +66,20 @@ GEMMA = {
 def test_a_model_is_told_from_its_companions_by_name(sizes, tag, chosen):
     sizes = {name: size * 10**9 for name, size in sizes.items()}
     assert list(ModelFinder().select(sizes, tag, "org/name").large_files) == chosen
+
+
+@pytest.mark.parametrize(
+    ("model", "types", "chosen"),
+    [
+        ("gemma4-e2b", ("F16", "BF16", "Q8_0"), "BF16"),
+        ("gemma-4-E2B-it", ("Q8_0", "F32", "F16"), "F16"),
+        ("gemma-3-4b-it", ("BF16", "F16"), "F16"),
+        ("medgemma-4b-it", ("BF16", "F16"), "F16"),
+    ],
+)
+def test_only_gemma_4_prefers_a_bf16_projector(model, types, chosen):
+    names = [f"{model}-Q4_K_M.gguf", *(f"mmproj-{each}.gguf" for each in types)]
+    assert ModelFinder().select(names, None, "org/name").large_files[-1] == f"mmproj-{chosen}.gguf"
 
 
 def test_a_tag_that_only_a_draft_has_is_refused():

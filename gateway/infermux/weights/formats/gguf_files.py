@@ -19,6 +19,8 @@ _DRAFT = re.compile(rf"(^|/)({_DRAFTS})[-_./]")
 _MATRIX = re.compile(r"(^|/)imatrix[^/]*$")
 _HINT = re.compile(rf"(?<![a-z0-9])({_DRAFTS}|draft|imatrix)(?![a-z0-9])")
 _DRAFT_ARCHITECTURES = re.compile(rf"({_DRAFTS})\b.*|.*[-_](assistant|mtp)")
+# Gemma 4's audio encoder gives worse results in F16 than in BF16.
+_WANTS_BF16_PROJECTOR = re.compile(r"gemma[-_]?4(?![0-9b])")
 # The smallest quantisation of a model has over a tenth of the bytes of its largest.
 _SMALLEST_SHARE = 0.1
 
@@ -98,9 +100,12 @@ def projector_of(model: str, models: Iterable[str], names: Iterable[str]) -> str
     found = list(filter(_is_projector, files_ending(names, ".gguf")))
     named = [name for name in found if family(name) == family(model)]
     alone = {family(name) for name in models} <= {family(model)}
-    return min(
-        named or found * alone, key=lambda n: ("f16" not in n.lower(), len(n), n), default=None
-    )
+    best = "bf16" if _WANTS_BF16_PROJECTOR.search(model.lower()) else "f16"
+
+    def rank(name: str) -> tuple[bool, bool, int, str]:
+        return best not in name.lower(), "f16" not in name.lower(), len(name), name
+
+    return min(named or found * alone, key=rank, default=None)
 
 
 def _is_projector(name: str) -> bool:

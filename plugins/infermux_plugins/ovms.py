@@ -5,6 +5,7 @@ import contextlib
 import json
 import math
 import os
+import re
 from collections.abc import AsyncGenerator
 from pathlib import Path
 from types import MappingProxyType
@@ -13,6 +14,7 @@ from typing import Any
 from msgspec import field, structs
 
 from infermux.sdk import (
+    OS,
     Capabilities,
     ContextLengthExceeded,
     Engine,
@@ -44,6 +46,7 @@ from infermux.sdk import (
     json_grammar,
     operations_for,
     our_masks,
+    output_of,
     quote,
     read_metadata,
 )
@@ -63,7 +66,10 @@ _TASKS = {
     "transcribe": "speech2text",
     "generate_image": "image_generation",
 }
-# 2026.2 detects no parser. The first whose markers are all in the template wins.
+_VERSION = re.compile(r"OpenVINO Model Server (\d+)\.(\d+)")
+# From this release it tells its parsers from the template, and a flag would override that.
+_DETECTS_PARSERS = (2026, 3)
+# The parsers for earlier releases. The first whose markers are all in the template wins.
 _PARSERS = (
     (("<|channel|>",), "gptoss", "gptoss"),
     (("<|tool_call>",), "gemma4", "gemma4"),
@@ -200,6 +206,9 @@ class OvmsEngine(ServerEngine):
         options: Options = variant.options
         metadata = await asyncio.to_thread(read_metadata, variant.weights)
         task, device = variant.task or metadata.operation, placement.devices[0]
+        program = self.program(variant)
+        # Under the gateway's own masks, it names the devices as the probe did.
+        env = our_masks() | release_environment(program[0])
         flags: dict[str, Any] = {
             "--model_path": variant.weights.path,
             "--model_name": "model",
@@ -214,7 +223,11 @@ class OvmsEngine(ServerEngine):
         if task == "embed":
             flags["--pooling"] = metadata.pooling.upper()
         elif task == "generate":
-            tools, reasoning = _parsers(metadata.chat_template or "")
+            # A variant's own command may start a container, so it is run only to serve.
+            detects = not options.command and await asyncio.to_thread(
+                _detects_parsers, program, env | variant.env
+            )
+            tools, reasoning = (None, None) if detects else _parsers(metadata.chat_template or "")
             flags["--tool_parser"] = options.tool_parser or tools
             flags["--reasoning_parser"] = options.reasoning_parser or reasoning
             if device.kind == "npu":
@@ -225,8 +238,7 @@ class OvmsEngine(ServerEngine):
                 flags["--max_num_seqs"] = placement.slots
         return Launch(
             args=as_arguments(flags),
-            # Under the gateway's own masks, it names the devices as the probe did.
-            env=our_masks() | _libraries(self.program(variant)[0]) | {"API_KEY": workspace.key},
+            env=env | {"API_KEY": workspace.key},
             base_path="/v3",
             ready_path="/v2/models/model/ready",
         )
@@ -242,15 +254,31 @@ def _estimate(variant: Variant, metadata: Metadata) -> MemoryEstimate:
     return structs.replace(memory, fixed=memory.fixed + memory.per_slot * _SEQUENCES, per_slot=0)
 
 
+def _detects_parsers(program: list[str], env: dict[str, str]) -> bool:
+    """False too if it does not give its version. Blocks."""
+    try:
+        found = _VERSION.search(output_of([*program, "--version"], env))
+    except EngineFailed:
+        return False
+    return found is not None and (int(found[1]), int(found[2])) >= _DETECTS_PARSERS
+
+
 def _parsers(template: str) -> tuple[str | None, str | None]:
     found = (row[1:] for row in _PARSERS if all(marker in template for marker in row[0]))
     tools, reasoning = next(found, (None, None))
     return tools, reasoning or ("qwen3" if "<think>" in template else None)
 
 
-def _libraries(program: str) -> dict[str, str]:
-    """Where an unpacked release has its libraries, and its Python modules if it was built so."""
-    folder, found = Path(program).resolve().parent.parent / "lib", {}
+def release_environment(program: str, system: str = OS) -> dict[str, str]:
+    """Where an unpacked release has its libraries, and its Python if it was built with one."""
+    beside = Path(program).resolve().parent
+    if system == "windows":
+        # These are what its setupvars.bat sets. Its own folder is put on PATH for every server.
+        if not (home := beside / "python").is_dir():
+            return {}
+        folders = str(home), str(home / "Scripts"), os.environ.get("PATH", os.defpath)
+        return {"PYTHONHOME": str(home), "PATH": os.pathsep.join(folders)}
+    folder, found = beside.parent / "lib", {}
     unpacked = any(folder.glob("libopenvino.so*"))
     for name, own in (("LD_LIBRARY_PATH", folder), ("PYTHONPATH", folder / "python")):
         paths = [str(own)] * (unpacked and own.is_dir()) + [os.environ.get(name, "")]

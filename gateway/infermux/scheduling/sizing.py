@@ -13,6 +13,9 @@ from infermux.scheduling.state import DeviceBudget, LoadSpec, ScheduledVariant
 
 # After running out of memory, a variant is taken to be this much larger.
 HEADROOM = 1.25
+# The largest window on an NPU, unless the config sets one. An NPU compiles for its whole window
+# and allocates all of it, so a larger one slows the load and every prompt.
+NPU_CONTEXT = 8192
 
 
 @dataclass(slots=True)
@@ -40,6 +43,9 @@ class Layout:
     def sized(self, room: int) -> tuple[int | None, int]:
         """The largest context that fits in `room`, and the bytes that the instance then takes."""
         context, per_token = self.spec.context, self.spec.memory.per_token
+        if context and self.rooms and self.rooms[0][1].kind == "npu":
+            # A context that the config sets is also the least, so it stands.
+            context = min(context, max(NPU_CONTEXT, self.spec.least_context))
         if context and per_token:
             fit = int(room / self.factor - self.base) // per_token
             if fit < context:

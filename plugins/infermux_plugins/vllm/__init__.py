@@ -14,7 +14,6 @@ from infermux.sdk import (
     Feature,
     Launch,
     MemoryEstimate,
-    NoDevice,
     Placement,
     Request,
     ServerEngine,
@@ -28,6 +27,8 @@ from infermux.sdk import (
     read_metadata,
 )
 from infermux_plugins.vllm.adapters import adapter_arguments, adapter_fault, adapter_name
+from infermux_plugins.vllm.builds import cuda_build
+from infermux_plugins.vllm.environment import environment
 from infermux_plugins.vllm.installation import built_for, refusal
 from infermux_plugins.vllm.options import Options
 from infermux_plugins.vllm.parsers import parsers_for
@@ -39,12 +40,6 @@ from infermux_plugins.vllm.resources import (
     weights_size,
 )
 
-_ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "HF_HUB_OFFLINE": "1",
-    "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",
-}
 _OWN_FIELDS = (
     *("ignore_eos", "min_tokens", "stop_token_ids", "include_stop_str_in_output", "bad_words"),
     *("structured_outputs", "allowed_token_ids", "skip_special_tokens"),
@@ -59,6 +54,11 @@ class VllmModel(ServerModel):
     def adapt(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         if body.get("top_p") == 0:
             body = body | {"top_p": 1, "temperature": 0}
+        switches = body.get("chat_template_kwargs") or {}
+        if switches.get("enable_thinking") is False:
+            # Seed-OSS's parser heeds that switch, and its template only this one. vLLM gives a
+            # template only the variables that it reads.
+            body = body | {"chat_template_kwargs": {"thinking_budget": 0} | switches}
         for message in body.get("messages", ()):
             if "reasoning_content" in message:
                 message["reasoning"] = message["reasoning_content"]
@@ -88,22 +88,7 @@ class VllmEngine(ServerEngine):
     install = "Run `infermux engines install vllm`"
 
     def builds(self, devices: Sequence[Device]) -> list[Build]:
-        if not any(device.kind == "cuda" for device in devices):
-            raise NoDevice(
-                "vLLM's own wheel is only for NVIDIA cards, and this machine has none.",
-                "Install its build for ROCm, XPU or the CPU as its guide says, and name that"
-                " environment in a variant's `python`.",
-            )
-        return [
-            Build(
-                engine=self.name,
-                label="vLLM 0.32.0 for CUDA",
-                kinds=("cuda",),
-                pip=("vllm==0.32.0",),
-                size=12 * 2**30,
-                check=("python", "-c", "import vllm"),
-            )
-        ]
+        return [cuda_build(self.name, devices)]
 
     async def refuses(self, device: Device) -> str | None:
         program = self.program(Variant(model="", name="", options=Options()))
@@ -115,7 +100,7 @@ class VllmEngine(ServerEngine):
         built = await asyncio.to_thread(built_for, self.program(variant))
         metadata = await asyncio.to_thread(read_metadata, variant.weights)
         features: set[Feature] = set(get_args(Feature))
-        if not parsers_for(variant, metadata)[0]:
+        if not (await asyncio.to_thread(parsers_for, variant, metadata)).tools:
             features.remove("tools")
         refusals = {kind: why for kind in self.device_kinds if (why := refusal(kind, built))}
         memory = estimate(variant, metadata)
@@ -146,7 +131,7 @@ class VllmEngine(ServerEngine):
         assert variant.weights
         options: Options = variant.options
         metadata = await asyncio.to_thread(read_metadata, variant.weights)
-        flags, env = resources(variant, metadata, placement)
+        flags, env = await asyncio.to_thread(resources, variant, metadata, placement)
         on_socket = options.listen != "port"
         flags |= (
             {"--uds": workspace.socket}
@@ -156,7 +141,6 @@ class VllmEngine(ServerEngine):
         flags |= {
             "--served-model-name": "model",
             "--max-model-len": min(placement.context or 2**31, metadata.context or 2**31),
-            "--max-num-seqs": placement.slots,
             # With no list it would fetch from anywhere. It is only ever sent bytes.
             "--allowed-media-domains": "none.invalid",
         }
@@ -166,8 +150,8 @@ class VllmEngine(ServerEngine):
         if task in ("embed", "rerank"):
             flags["--runner"] = "pooling"
         elif task == "generate":
-            tools, flags["--reasoning-parser"] = parsers_for(variant, metadata)
-            flags["--tool-call-parser"] = tools
+            tools, reasoning = await asyncio.to_thread(parsers_for, variant, metadata)
+            flags |= {"--tool-call-parser": tools, "--reasoning-parser": reasoning}
             switches += ["--enable-auto-tool-choice"] * bool(tools)
             if unwanted := metadata.modalities - (variant.modalities or metadata.modalities):
                 flags["--limit-mm-per-prompt"] = json.dumps(dict.fromkeys(sorted(unwanted), 0))
@@ -178,7 +162,7 @@ class VllmEngine(ServerEngine):
             env["VLLM_SERVER_DEV_MODE"] = "1"
         return Launch(
             args=["serve", str(variant.weights.path), *as_arguments(flags), *switches],
-            env=_ENVIRONMENT | env | {"VLLM_API_KEY": workspace.key},
+            env=environment(env, workspace.key),
             on_socket=on_socket,
         )
 

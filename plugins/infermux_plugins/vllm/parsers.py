@@ -1,43 +1,90 @@
-"""vLLM's tool and reasoning parsers for a model, told from the markers in its template."""
+"""vLLM's tool and reasoning parsers for a model, told from its chat template."""
+
+import re
+from typing import NamedTuple
 
 from infermux.sdk import Metadata, Variant
 from infermux_plugins.vllm.options import Options
+from infermux_plugins.vllm.thinking import thinking_of
+
+
+class Parsers(NamedTuple):
+    """By vLLM's names for them."""
+
+    tools: str | None
+    reasoning: str | None
+
+
+class _Family(NamedTuple):
+    # A template of the family has all of these.
+    markers: tuple[str, ...]
+    tool_parser: str | None
+    # Its parser for a model that thinks by default.
+    reasoning_parser: str = "qwen3"
+    # If set, a template with this text gets that parser whatever its prompts show.
+    thought_marker: str | None = None
+
 
 _BAR = "\uff5c"
-# The first whose markers are all there wins. The reasoning parser is for templates that think.
-_PARSERS = (
-    (("<|tool_call>",), "gemma4", "gemma4"),
-    (("<|tool_call_start|>",), "lfm2", "qwen3"),
-    (("keep_past_thinking",), "lfm2", "qwen3"),
-    (("<|tool_list_start|>",), "lfm2", "qwen3"),
-    (("<|channel|>", "<|message|>"), "openai", "openai_gptoss"),
-    (("<|tool_calls_section_begin|>",), "kimi_k2", "kimi_k2"),
-    ((f"{_BAR}DSML{_BAR}", "function_calls"), "deepseek_v32", "deepseek_v3"),
-    ((f"{_BAR}DSML{_BAR}",), "deepseek_v4", "deepseek_v4"),
-    (("tool\u2581sep", "```json"), "deepseek_v3", "deepseek_r1"),
-    (("tool\u2581sep",), "deepseek_v31", "deepseek_v3"),
-    (("}</arg_key><arg_value>",), "glm47", "glm47"),
-    (("<arg_key>",), "glm45", "glm45"),
-    (("<tool_call>", "<function="), "qwen3_coder", "qwen3"),
-    (("<tool_call>",), "hermes", "qwen3"),
-    (("[TOOL_CALLS]",), "mistral", "mistral"),
-    (("<|python_start|>",), "llama4_pythonic", None),
-    (("<|start_header_id|>", "ipython"), "llama3_json", None),
-    (("</think>",), None, "deepseek_r1"),
+# The first family that matches wins.
+_FAMILIES = (
+    _Family(("<|tool_call>",), "gemma4", "gemma4", "<channel|>"),
+    _Family(("<|tool_call_start|>",), "lfm2"),
+    _Family(("keep_past_thinking",), "lfm2"),
+    _Family(("<|tool_list_start|>",), "lfm2"),
+    _Family(("<|channel|>", "<|message|>"), "openai", "openai_gptoss", "<|channel|>"),
+    _Family(("<|tool_calls_section_begin|>",), "kimi_k2", "kimi_k2", "</think>"),
+    _Family(("<|open|>", "<|sep|>"), "kimi_k3", "kimi_k3", "think"),
+    _Family((f"{_BAR}DSML{_BAR}", "function_calls"), "deepseek_v32"),
+    _Family((f"{_BAR}DSML{_BAR}",), "deepseek_v4", "deepseek_v4", "</think>"),
+    _Family(("tool\u2581sep", "```json"), "deepseek_v3"),
+    _Family(("tool\u2581sep",), "deepseek_v31"),
+    _Family(("<minimax:tool_call>",), "minimax_m2"),
+    _Family(("<mm:think>",), "minimax_m3", "minimax_m3", "<mm:think>"),
+    _Family(("<seed:tool_call>",), "seed_oss", "seed_oss", "<seed:think>"),
+    _Family(("<ifm|tool_call",), "k2_horizon", "k2_horizon", "<ifm|think"),
+    _Family(("<|tools_prefix|>",), "apertus"),
+    _Family(("<|start_of_role|>", "<|tool_call|>"), "granite"),
+    _Family(("<|role_sep|>", "<|message_sep|>"), "gigachat3"),
+    _Family(("<function name=", "<param name="), "minicpm5"),
+    _Family(("}</arg_key><arg_value>",), "glm47", "glm47"),
+    _Family(("<arg_key>",), "glm45", "glm45"),
+    _Family(("<tool_call>", "<function="), "qwen3_coder"),
+    _Family(("<tool_call>",), "hermes"),
+    _Family(("[TOOL_CALLS]",), "mistral", "mistral", "[THINK]"),
+    _Family(("<|python_start|>",), "llama4_pythonic"),
+    _Family(("<|start_header_id|>", "ipython"), "llama3_json"),
+    _Family((), None),
 )
-_THINKS = ("</think>", "<channel|>", "<|channel|>", "[THINK]")
+_READS_TOOLS = re.compile(r"\btools\b")
 
 
-def parsers_for(variant: Variant, metadata: Metadata) -> tuple[str | None, str | None]:
-    """The tool parser and the reasoning parser. The option "none" turns one off."""
+def parsers_for(variant: Variant, metadata: Metadata) -> Parsers:
+    """The variant's options come first, and "none" there turns a parser off. Blocks."""
     options: Options = variant.options
     template = variant.chat_template or metadata.chat_template or ""
-    found = (row[1:] for row in _PARSERS if all(marker in template for marker in row[0]))
-    tools, reasoning = next(found, (None, None))
-    if not any(marker in template for marker in _THINKS):
-        reasoning = None
-    if variant.parser and "tool" in template:
-        # It takes tools only with some parser. What that one misses, the gateway recovers.
-        tools = tools or "hermes"
-    tools, reasoning = options.tool_parser or tools, options.reasoning_parser or reasoning
-    return None if tools == "none" else tools, None if reasoning == "none" else reasoning
+    family = next(f for f in _FAMILIES if all(marker in template for marker in f.markers))
+    tools = options.tool_parser or family.tool_parser
+    if not tools and (_READS_TOOLS.search(template) or (variant.parser and "tool" in template)):
+        # vLLM takes tools only with some parser. The gateway reads the calls that this one misses.
+        tools = "hermes"
+    reasoning = options.reasoning_parser or _reasoning_parser(family, template)
+    return Parsers(None if tools == "none" else tools, None if reasoning == "none" else reasoning)
+
+
+def _reasoning_parser(family: _Family, template: str) -> str | None:
+    """A parser that expects a thought when the model will write one, and only then.
+
+    vLLM's parsers take untagged text for reasoning, so the wrong one leaves a reply no content.
+    With no parser, the gateway reads any thought that the model opens itself.
+    """
+    if family.thought_marker:
+        return family.reasoning_parser if family.thought_marker in template else None
+    return {
+        # This parser ignores a request's switch, as the template does.
+        "always": "deepseek_r1",
+        "by_default": family.reasoning_parser,
+        # This parser does nothing unless a request turns thinking on.
+        "on_request": "deepseek_v3",
+        "unknown": None,
+    }[thinking_of(template)]

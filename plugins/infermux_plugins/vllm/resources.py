@@ -1,7 +1,7 @@
 """What vLLM will take, and the flags that hold it to its reservation."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from infermux.sdk import (
     LOOPBACK_INTERFACE,
@@ -11,6 +11,7 @@ from infermux.sdk import (
     Variant,
     device_masks,
     our_masks,
+    read_json,
 )
 from infermux_plugins.vllm.options import Options
 
@@ -21,8 +22,28 @@ HOST_BYTES = 1600 * _MIB
 ASLEEP_BYTES = 1024 * _MIB
 # It keeps a block of its cache empty, and a sliding window takes whole blocks.
 _SPARE_TOKENS = 512
-# The tokens of a prefill step, at most and as a rule, and the sequences that have room for a state.
-_BATCH, _STEP, _SEQUENCES = 8192, 4096, 4
+# Activations are reserved for a batch of this many tokens. vLLM's default is larger only on a card
+# with at least `_HUGE_CARD_BYTES`.
+_LARGEST_BATCH, _HUGE_CARD_BYTES = 8192, 160 * 2**30
+# The batch of a model with sliding layers, each of which caches every batch in flight. Gemma 4
+# does not start unless a batch holds its largest video, which has 2,496 tokens.
+_SLIDING_BATCH, _SLIDING_MEDIA_BATCH = 2048, 2560
+# vLLM pads sliding layers into groups of one size: Gemma 3 27B's 52 take the room of 60.
+_GROUP_PADDING = 1.2
+# The sequences whose recurrent state is always reserved. With prefix caching, each holds two.
+_LEAST_SEQUENCES, _STATES_PER_SEQUENCE = 4, 2
+_LEAST_CACHE_BYTES = 64 * _MIB
+
+
+class _Cache(NamedTuple):
+    """The bytes of the pool that holds the KV cache and the recurrent states."""
+
+    per_token: int
+    fixed: int
+    # One sequence's recurrent states. `fixed` includes those of `_LEAST_SEQUENCES`.
+    per_sequence: int
+    # The tokens of a batch, if `fixed` depends on them.
+    batch_tokens: int | None
 
 
 def weights_size(variant: Variant, metadata: Metadata) -> int:
@@ -31,24 +52,30 @@ def weights_size(variant: Variant, metadata: Metadata) -> int:
     return size * 2 if variant.options.dtype == "float32" else size
 
 
-def _cache(variant: Variant, metadata: Metadata) -> tuple[int, int]:
-    """The bytes of its KV cache: for each token, and besides."""
-    number = 4 if variant.options.dtype == "float32" else 2
-    # A sliding layer holds its window and a step of a prefill, in blocks from the same pool.
-    full, sliding, held = metadata.kv_full, metadata.kv_sliding, metadata.window + _STEP
+def _cache(variant: Variant, metadata: Metadata) -> _Cache:
+    options: Options = variant.options
+    number = 4 if options.dtype == "float32" else 2
+    batch = _SLIDING_MEDIA_BATCH if len(metadata.modalities) > 1 else _SLIDING_BATCH
+    # A batch is in flight for each stage of the pipeline, and another is being scheduled.
+    held = metadata.window + batch * ((options.pipeline_parallel or 1) + 1)
+    full, sliding = metadata.kv_full, metadata.kv_sliding
+    if full:
+        sliding = math.ceil(sliding * _GROUP_PADDING)
     if not full or held >= (metadata.context or 0):
         full, sliding = full + sliding, 0
-    besides = (full * _SPARE_TOKENS + sliding * held) * number + metadata.state * _SEQUENCES * 4
-    return full * number, besides
+    per_sequence = metadata.state * 4 * _STATES_PER_SEQUENCE
+    fixed = (full * _SPARE_TOKENS + sliding * held) * number + per_sequence * _LEAST_SEQUENCES
+    return _Cache(full * number, fixed, per_sequence, batch if sliding else None)
 
 
 def estimate(variant: Variant, metadata: Metadata) -> MemoryEstimate:
-    per_token, besides = _cache(variant, metadata)
-    # It profiles a batch before it sizes its cache, and the largest image or clip.
-    activations = _BATCH * metadata.hidden_size * 40 + 512 * _MIB * (len(metadata.modalities) - 1)
+    cache = _cache(variant, metadata)
+    # It runs its largest batch as it starts, and the largest image or clip.
+    activations = _LARGEST_BATCH * metadata.hidden_size * 40
+    activations += 512 * _MIB * (len(metadata.modalities) - 1)
     return MemoryEstimate(
-        fixed=weights_size(variant, metadata) + activations + besides,
-        per_token=per_token,
+        fixed=weights_size(variant, metadata) + activations + cache.fixed,
+        per_token=cache.per_token,
         per_device=ASLEEP_BYTES + 512 * _MIB,
         host=HOST_BYTES,
     )
@@ -57,13 +84,14 @@ def estimate(variant: Variant, metadata: Metadata) -> MemoryEstimate:
 def resources(
     variant: Variant, metadata: Metadata, placement: Placement
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The flags and the environment for a placement."""
+    """The flags and the environment for a placement. Blocks."""
     options: Options = variant.options
     device, cards = placement.devices[0], len(placement.devices)
     flags: dict[str, Any] = {
         "--dtype": options.dtype,
         "--tensor-parallel-size": options.tensor_parallel or cards,
         "--pipeline-parallel-size": options.pipeline_parallel,
+        "--max-num-seqs": placement.slots,
     }
     if options.ray:
         flags["--distributed-executor-backend"] = "ray"
@@ -71,28 +99,70 @@ def resources(
     # Its workers talk among themselves on ports that would be open to the network.
     env = device_masks(placement.devices) | {"VLLM_HOST_IP": "127.0.0.1"}
     env["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
-    if device.kind != "cpu":
-        # One share applies to every card.
-        pairs = zip(placement.memory, placement.devices, strict=True)
-        share = min(size / max(card.memory, 1) for size, card in pairs)
-        flags["--gpu-memory-utilization"] = max(math.floor(share * 1000) / 1000, 0.001)
-        return flags, env
+    cache, sizes = _cache(variant, metadata), estimate(variant, metadata)
+    overhead = sizes.host if device.kind == "cpu" else sizes.per_device
+    # What the reservation leaves for the cache, and what the context needs.
+    spare = (min(placement.memory) - overhead) * cards - sizes.fixed + cache.fixed
+    least = cache.per_token * (placement.context or 0) + cache.fixed
+    cache_bytes = max(least, spare, _LEAST_CACHE_BYTES)
+    if cache.per_sequence:
+        # It does not start with fewer blocks for states than sequences. Other slots wait inside it.
+        flags["--max-num-seqs"] = min(placement.slots, cache_bytes // cache.per_sequence)
+    generates = (variant.task or metadata.operation) == "generate"
+    if generates:
+        huge = device.kind != "cpu" and device.memory >= _HUGE_CARD_BYTES
+        flags["--max-num-batched-tokens"] = cache.batch_tokens or (_LARGEST_BATCH if huge else None)
+    if device.kind == "cpu":
+        own_flags, own_env = _for_cpu(options, metadata, placement, cache_bytes)
+        return flags | own_flags, env | own_env
+    # One share applies to every card. vLLM checks that so much is free, whatever its cache's size.
+    pairs = zip(placement.memory, placement.devices, strict=True)
+    share = min(size / max(card.memory, 1) for size, card in pairs)
+    flags["--gpu-memory-utilization"] = max(math.floor(share * 1000) / 1000, 0.001)
+    # Left to measure its cache, vLLM can fail when another program's use of the card changes.
+    # It must measure where the estimate does not apply, as with a `memory` that is smaller. The
+    # margin is for the bytes that are lost as a reservation is divided among cards.
+    if generates and spare + _MIB >= least and _cache_is_predictable(variant, metadata, cards):
+        flags["--kv-cache-memory-bytes"] = cache_bytes // cards
+    return flags, env
+
+
+def _cache_is_predictable(variant: Variant, metadata: Metadata, cards: int) -> bool:
+    """Whether each card holds an equal part of the cache that was estimated."""
+    assert variant.weights
+    options: Options = variant.options
+    if any(word.replace("_", "-").startswith("--gpu-memory-util") for word in options.args):
+        return False
+    if (options.tensor_parallel or cards) != cards or (options.pipeline_parallel or 1) > 1:
+        return False
+    if cards == 1:
+        return True
+    # Cards keep copies of a latent cache, and of KV heads that are too few to share out.
+    config = read_json(variant.weights.path / "config.json")
+    config = config.get("text_config") or config
+    heads = (config.get(key) for key in ("num_key_value_heads", "num_global_key_value_heads"))
+    return not metadata.kv_unpacked and all(
+        count is None or (isinstance(count, int) and count % cards == 0) for count in heads
+    )
+
+
+def _for_cpu(
+    options: Options, metadata: Metadata, placement: Placement, cache_bytes: int
+) -> tuple[dict[str, Any], dict[str, str]]:
+    device = placement.devices[0]
     sockets = max(device.sockets, 1)
     workers = options.tensor_parallel or (sockets if (metadata.heads or 1) % sockets == 0 else 1)
-    sizes = estimate(variant, metadata)
-    per_token, besides = _cache(variant, metadata)
-    least = per_token * (placement.context or 0) + besides
-    spare = placement.memory[0] - sizes.host - sizes.fixed + besides
-    flags["--tensor-parallel-size"] = workers
-    # This is VLLM_CPU_KVCACHE_SPACE, in bytes rather than whole gigabytes. Each worker takes it.
-    flags["--kv-cache-memory-bytes"] = max(least, spare, 64 * _MIB) // workers
+    flags: dict[str, Any] = {
+        "--tensor-parallel-size": workers,
+        # This is VLLM_CPU_KVCACHE_SPACE in bytes, not whole gigabytes. Each worker takes it.
+        "--kv-cache-memory-bytes": cache_bytes // workers,
+    }
     if options.dtype == "auto" and {"amx_bf16", "avx512_bf16"} & set(device.features):
         flags["--dtype"] = "bfloat16"
-    if workers > 1:
-        env["VLLM_CPU_OMP_THREADS_BIND"] = "auto"
-    else:
+    env = {"VLLM_CPU_OMP_THREADS_BIND": "auto"}
+    if workers == 1:
         # Bound to cores, it would take no notice of a container's quota or of other engines.
-        env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(placement.threads)}
+        env = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(placement.threads)}
     if metadata.architecture.startswith("gemma4"):
         env["VLLM_CPU_ATTN_SPLIT_KV"] = "0"
     return flags, env

@@ -1,6 +1,8 @@
 """The `command` engine: any OpenAI-style server, started on demand."""
 
+import contextlib
 import socket
+from collections.abc import AsyncIterator
 from typing import Annotated, get_args
 
 from msgspec import Meta
@@ -13,9 +15,11 @@ from infermux.sdk import (
     InvalidModel,
     Launch,
     MemoryEstimate,
+    Model,
     Placement,
     ServerEngine,
     ServerOptions,
+    Upstream,
     Variant,
     Workspace,
     device_masks,
@@ -59,6 +63,13 @@ class CommandEngine(ServerEngine):
             spread="any",
             forward=frozenset(variant.options.forward),
         )
+
+    @contextlib.asynccontextmanager
+    async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
+        async with super().open(variant, placement) as model:
+            if isinstance(model, Upstream) and _mentions(variant, "llama"):
+                await model.ask_for_template()
+            yield model
 
     async def launch(self, variant: Variant, placement: Placement, workspace: Workspace) -> Launch:
         options: Options = variant.options

@@ -23,6 +23,7 @@ CACHE = Path(
     os.environ.get("INFERMUX_TEST_CACHE") or platformdirs.user_cache_path("infermux-tests")
 )
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"

@@ -18,7 +18,7 @@ MODELS = (
     *(assets.tiny_encoders, assets.tiny_diffusion_ir, lambda: assets.tiny("")),
 )
 PROGRAMS = (
-    *(assets.llama_server, programs.compose, programs.kubernetes),
+    *(programs.compose, programs.kubernetes),
     *(programs.chromium, programs.systemd_analyze, programs.prometheus),
     *(assets.ollama_js, assets.langchain, lambda: peers.installed("ollama")),
 )

@@ -197,7 +197,7 @@ def test_a_gguf_that_no_engine_reads_is_refused_from_its_header(hub, large, tmp_
     ) as gateway:
         message = error_of(gateway.chat(), 400, "invalid_model")
     assert "'qwen3moe'" in message
-    assert "`infermux engines install llama-server`" in message
+    assert "`infermux engines install llamacpp`" in message
     assert (hub.offsets, list(tmp_path.glob("cache/*/blobs/*"))) == ([0], [])
 
 

@@ -193,8 +193,11 @@ class ServerAddress(Struct, frozen=True):
 class Model(Protocol):
     """A loaded variant. Subclass it to inherit the defaults."""
 
-    # True if its text may still hold tool calls, which the config's `parser` is to find.
+    # True if its text may still hold tool calls and thoughts, which the gateway is to find.
     leaves_markup: bool = False
+    # For such a model: the chat template that its server renders, if that is known. It gives the
+    # tool syntax, unless the config names a `parser`, and shows what the server would leave out.
+    chat_template: str | None = None
     # The latest output of its process, if it has one, for /admin/logs.
     process_log: Collection[str] | None = None
     # Its server, if it has one, for /upstream.

@@ -10,6 +10,7 @@ from infermux.core.builds import (
 )
 from infermux.core.engine import GgufJudge, PlannedGguf
 from infermux.core.errors import ConfigError, DownloadFailed, SourceUnavailable
+from infermux.prompting.template import ChatTemplate
 from infermux.runtime.process.supervisor import private_workspace, supervise
 from infermux.system.environment import for_our_python
 from infermux.system.processes import PROGRAM_SUFFIX
@@ -32,6 +33,7 @@ __all__ = [
     "BuildMaker",
     "BuildReport",
     "BuildRequest",
+    "ChatTemplate",
     "ConfigError",
     "DownloadFailed",
     "GgufJudge",

@@ -1,6 +1,5 @@
 """One request's way to an engine: lease, run, and fall back."""
 
-import asyncio
 import functools
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
@@ -30,12 +29,8 @@ from infermux.core.operations import Embed, GenerateImage, Rerank, Task
 from infermux.core.record import Record
 from infermux.core.request import Modality, Request
 from infermux.fleet.fleet import Fleet
-from infermux.prompting.generic import tools_as_text
-from infermux.prompting.parsing.lookup import syntax_named
-from infermux.prompting.recovery import recovered
-from infermux.prompting.tool_syntaxes.tool_call_tag import Hermes
 from infermux.scheduling.state import Instance, Ticket
-from infermux.serving import media, retrieval, tenants
+from infermux.serving import media, retrieval, tenants, tool_calls
 from infermux.serving.checks import checked_answer, checked_events, checked_pieces
 from infermux.serving.counting import Counter
 from infermux.serving.demands import Demands
@@ -114,19 +109,10 @@ def _generate(
         )
         if request.infill:
             return filled_in(prepared, model, entry)
-        if request.prompt is None and variant.capabilities.needs_tool_prompt:
-            return with_tool_prompt(prepared, model)
-        events = checked_events(model, prepared, record.engine)
-        if variant.parser and request.prompt is None and getattr(model, "leaves_markup", False):
-            return recovered(events, syntax_named(variant.parser, variant.tool_syntaxes), request)
-        return events
-
-    async def with_tool_prompt(asked: Request, model: Model) -> AsyncGenerator[Event, None]:
-        prepared = await asyncio.to_thread(tools_as_text, asked)
-        events = checked_events(model, prepared, record.engine)
-        async with aclosing(recovered(events, Hermes, asked) if asked.tools else events) as read:
-            async for event in read:
-                yield event
+        ask = functools.partial(checked_events, model, engine=record.engine)
+        if request.prompt is None and tool_calls.needs_help(model, variant, prepared):
+            return tool_calls.helped(ask, model, variant, prepared)
+        return ask(prepared)
 
     async def filled_in(
         asked: Request, model: Model, entry: CatalogEntry

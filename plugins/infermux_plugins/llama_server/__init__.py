@@ -164,6 +164,8 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
         async with contextlib.AsyncExitStack() as stack:
             model = await stack.enter_async_context(super().open(variant, placement))
             assert isinstance(model, LlamaServerModel)
+            # A variant's `args` may name another.
+            await model.ask_for_template()
             if variant.adapters:
                 # A request through /upstream would otherwise get them all.
                 await model.call("POST", f"{model.origin}/lora-adapters", [])
@@ -215,6 +217,9 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
             "--ctx-size": placement.context,
             "--parallel": min(options.parallel, placement.slots),
             "--threads": placement.threads,
+            # It notices that a client has left only between batches, and computes them in pieces
+            # of this size anyway. With several cards it overlaps the pieces of a larger batch.
+            "--batch-size": settings_of(variant).batch if len(placement.devices) == 1 else None,
             "--cache-type-k": options.kv_type,
             "--cache-type-v": options.kv_type,
             # It would otherwise keep 8 GiB of old prompts, and resize itself to fill the cards.
@@ -239,6 +244,9 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
         if placement.devices[0].kind == "cpu":
             flags |= {"--device": "none", "--gpu-layers": 0}
             switches.append("--no-mmproj-offload")
+            # The server can stop between two batches of an image's tiles, and a CPU takes seconds
+            # for each tile. As a variable, this does no harm to a build that lacks the flag.
+            masks["LLAMA_ARG_MTMD_BATCH_MAX_TOKENS"] = "1"
         else:
             names = await self._device_names(variant, placement, masks | variant.env)
             flags |= {"--device": ",".join(names) or None}

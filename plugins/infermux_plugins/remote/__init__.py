@@ -127,6 +127,8 @@ class RemoteEngine(Engine):
                 raise EngineFailed("Ollama did not describe the model.", "Try again.")
             server.context, server.adds_prompts = placement.context, _relays(card, "prompt_name")
             server.takes_cache_salt = card.get("owned_by") in _TAKE_A_SALT
+            if card.get("owned_by") == "llamacpp":
+                await server.ask_for_template()
             yield server
 
 

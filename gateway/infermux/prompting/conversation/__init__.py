@@ -37,6 +37,7 @@ class Conversation:
         self._switches = ThinkingSwitches(template_source, self._probe)
         self._clock = Clock() if "strftime_now" in template_source else None
         self.native_tools = self._caps.declares_tools
+        self.writes_calls = self._caps.writes_calls
         self.markers = syntax.markers() | _RESULT_TAGS
 
     def render(

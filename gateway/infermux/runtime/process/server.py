@@ -39,6 +39,7 @@ from infermux.runtime.tokens.json_tokenizer import JsonTokenizer
 from infermux.runtime.upstream.model import LOOKUP_TIMEOUT, Upstream
 from infermux.system import sockets
 from infermux.system.processes import find_program
+from infermux.weights.metadata import read_metadata
 
 _PLACEHOLDER = re.compile(r"\{([a-z_]+)\}")
 _PLACEHOLDERS = (
@@ -250,6 +251,9 @@ class ServerEngine(Engine):
                 self.model_class(launch, workspace, process, variant, placement) as model,
             ):
                 await process.until_ready(model.ready, options.start_timeout)
+                if variant.weights and "generate" in variant.capabilities.operations:
+                    metadata = await asyncio.to_thread(read_metadata, variant.weights)
+                    model.chat_template = variant.chat_template or metadata.chat_template
                 yield model
 
 

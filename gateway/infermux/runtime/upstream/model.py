@@ -50,6 +50,11 @@ LOOKUP_TIMEOUT = 15.0
 MAX_DOCUMENT_BYTES = 64 * 2**20
 
 
+class _Templates(msgspec.Struct):
+    chat_template: str = ""
+    chat_template_tool_use: str = ""
+
+
 class Upstream(Model):
     """A model behind `base_url`, or behind its path on a Unix `socket`.
 
@@ -129,6 +134,18 @@ class Upstream(Model):
                 f"{self.base_url}{path} gave no JSON within {LOOKUP_TIMEOUT:.0f} s.",
                 "Check that `source` is the server's OpenAI base URL, which often ends in /v1.",
             ) from None
+
+    async def ask_for_template(self) -> None:
+        """Set `chat_template` to the one that a llama-server renders, if this server is one."""
+        # In its router mode, it would otherwise load the model to answer.
+        query = httpx.QueryParams(model=self.model, autoload="false")
+        with contextlib.suppress(InfermuxError, TimeoutError, ValueError):
+            async with asyncio.timeout(LOOKUP_TIMEOUT):
+                reply = await self.call("GET", f"{self.base_url.removesuffix('/v1')}/props?{query}")
+            found = msgspec.json.decode(reply, type=_Templates)
+            self.chat_template = (
+                found.chat_template_tool_use or found.chat_template or self.chat_template
+            )
 
     async def call(self, method: str, url: str, json: object = None) -> bytes:
         """The reply to any other request."""

@@ -1,12 +1,11 @@
-"""The generic tool prompt, for a server whose own template would leave tools out."""
+"""Rewriting a request for a server whose template would leave out its tools or its past calls."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec import structs
 
-from infermux.core.errors import InvalidRequest
 from infermux.core.request import (
     JsonFormat,
     Message,
@@ -20,70 +19,66 @@ from infermux.core.request import (
 )
 from infermux.prompting.conversation.declarations import tool_prompt
 from infermux.prompting.conversation.history import result_as_text
+from infermux.prompting.parsing.syntax import ToolSyntax
 from infermux.prompting.prompt import parsed_arguments
 from infermux.prompting.schemas import relaxed
-from infermux.prompting.tool_syntaxes.tool_call_tag import Hermes
 
 
-def tools_as_text(request: Request) -> Request:
-    """The same request with no tools, calls or results, and a reply that `Hermes` can read.
-
-    It blocks.
-    """
-    messages = list(_as_text(request.messages))
+def with_tools_as_text(request: Request, syntax: ToolSyntax) -> Request:
+    """The same request with no `tools`, and with the generic tool prompt in their place."""
+    messages = list(request.messages)
     if declared := [tool_definition(tool) for tool in request.tools if not tool.deferred]:
         leading = len([*itertools.takewhile(lambda message: message.role == "system", messages)])
-        messages.insert(leading, Message("system", (Text(tool_prompt(declared, Hermes())),)))
-    if messages == list(request.messages) and not request.tools:
+        messages.insert(leading, Message("system", (Text(tool_prompt(declared, syntax)),)))
+    return structs.replace(request, messages=_merged(messages), tools=(), tool_choice=ToolChoice())
+
+
+def with_calls_as_text(request: Request, syntax: ToolSyntax) -> Request:
+    """The same request, with its past calls written out in the model's syntax."""
+    messages = tuple(_as_text(request.messages, syntax))
+    if messages == request.messages:
         return request
-    # Many such templates refuse two turns of one role.
-    merged = tuple(
+    return structs.replace(request, messages=_merged(messages))
+
+
+def _merged(messages: Iterable[Message]) -> tuple[Message, ...]:
+    """Many such templates refuse two turns of one role."""
+    return tuple(
         Message(role, tuple(part for message in group for part in message.parts))
         for role, group in itertools.groupby(messages, lambda message: message.role)
     )
-    return structs.replace(
-        request,
-        messages=merged,
-        tools=(),
-        tool_choice=ToolChoice(),
-        response_format=_format(request),
-    )
 
 
-def _as_text(messages: tuple[Message, ...]) -> Iterator[Message]:
+def _as_text(messages: tuple[Message, ...], syntax: ToolSyntax) -> Iterator[Message]:
     names: dict[str, str] = {}
     for message in messages:
         parts: list[Part] = []
+        calls = []
         for part in message.parts:
             if isinstance(part, ToolUse):
                 names[part.id] = part.name
-                parts.append(Text(Hermes().write(part.name, parsed_arguments(part.arguments))))
-            elif isinstance(part, ToolResult):
+                calls.append((part.name, parsed_arguments(part.arguments)))
+            elif isinstance(part, ToolResult) and not syntax.calls_in_text:
                 text = "\n".join(one.text for one in part.parts if isinstance(one, Text))
                 parts += [one for one in part.parts if not isinstance(one, Text)]
                 parts.append(Text(result_as_text(text, names.get(part.call_id, ""))))
             else:
                 parts.append(part)
-        yield Message(
-            "user" if message.role == "tool" else message.role, tuple(parts), message.name
-        )
+        parts += [Text(syntax.write_all(calls))] if calls else []
+        role = "user" if message.role == "tool" and not syntax.calls_in_text else message.role
+        yield Message(role, tuple(parts), message.name)
 
 
-def _format(request: Request) -> JsonFormat | None:
-    """A reply that is nothing but a call's JSON is read as that call, so a schema can force one."""
+def call_format(request: Request) -> JsonFormat | None:
+    """A schema that holds a reply to a call that it must make, or to its `response_format`.
+
+    `Hermes` reads a reply that is nothing but a call's JSON as that call.
+    """
     choice, wanted = request.tool_choice, request.response_format
     tools = [tool for tool in request.tools if choice.name in (None, tool.name)]
     forced = choice.mode == "required"
-    if choice.mode == "none" or not tools:
+    if choice.mode == "none" or not tools or not (forced or wanted):
         return wanted
-    if not (forced or wanted):
-        if any(tool.strict for tool in tools):
-            raise InvalidRequest(
-                "This model's template has no tools, so `strict` holds only for a forced call.",
-                "Set `tool_choice` to `required`, leave `strict` out, or use the llamacpp engine.",
-                param="tools",
-            )
-        return None
     schemas = [tool.parameters if tool.strict else relaxed(tool.parameters) for tool in tools]
     schemas = [{"type": "object"} | schema for schema in schemas]
     options: list[dict[str, Any]] = [

@@ -1,0 +1,181 @@
+"""Tool calls on a model whose server renders the chat template itself.
+
+The template is probed as it is for an engine in process, so a model has one syntax on every engine.
+The gateway writes what the template would leave out, reads what the server leaves in its text, and
+forces a call that the server does not.
+"""
+
+import asyncio
+import functools
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import NamedTuple
+
+from msgspec import structs
+
+from infermux.core.engine import Model, Variant
+from infermux.core.errors import InvalidModel, InvalidRequest
+from infermux.core.events import Event, Finish, Started, TextDelta, ToolCall
+from infermux.core.request import Request, ToolChoice
+from infermux.prompting.conversation import Conversation
+from infermux.prompting.grammar import fits
+from infermux.prompting.parsing.lookup import syntax_named
+from infermux.prompting.parsing.syntax import ToolSyntax
+from infermux.prompting.recovery import recovered
+from infermux.prompting.tool_syntaxes.tool_call_tag import Hermes
+from infermux.prompting.tools_as_text import call_format, with_calls_as_text, with_tools_as_text
+
+Ask = Callable[[Request], AsyncGenerator[Event, None]]
+# A model may say this much before a call that it must make. With more, it is giving an answer.
+_PREAMBLE_CHARACTERS = 200
+
+
+class _ServerTemplate(NamedTuple):
+    # None if the model's syntax is not known.
+    syntax: type[ToolSyntax] | None
+    lists_tools: bool = True
+    writes_calls: bool = True
+    # Empty if it is not known. The server is then trusted to force a call itself.
+    source: str = ""
+
+
+def needs_help(model: Model, variant: Variant, request: Request) -> bool:
+    is_known = variant.parser or getattr(model, "chat_template", None)
+    is_forced = request.tool_choice.mode == "required"
+    leaves_markup = getattr(model, "leaves_markup", False)
+    return variant.capabilities.needs_tool_prompt or bool(leaves_markup and (is_known or is_forced))
+
+
+async def helped(
+    ask: Ask, model: Model, variant: Variant, request: Request
+) -> AsyncGenerator[Event, None]:
+    """The reply to a chat. `ask` gives the server's own reply to a request."""
+    source = getattr(model, "chat_template", None) or ""
+    settings = variant.parser, variant.tool_syntaxes, variant.capabilities.needs_tool_prompt
+    template = await asyncio.to_thread(_probed, source, *settings)
+    if not (template.lists_tools and template.writes_calls):
+        events = _with_strict_calls(ask, template, request)
+    elif request.tool_choice.mode == "required" and template.source:
+        events = _forced_if_needed(ask, template, request)
+    else:
+        events = _read(ask(request), template, request)
+    called = False
+    async with aclosing(events):
+        async for event in events:
+            called = called or isinstance(event, ToolCall)
+            has_answered = isinstance(event, Finish) and event.reason == "stop"
+            if has_answered and request.tool_choice.mode == "required" and not called:
+                raise InvalidRequest(
+                    "The model's server made no call, so it does not enforce `tool_choice`.",
+                    "Leave that out, or serve the model with the llamacpp engine.",
+                    param="tool_choice",
+                )
+            yield event
+
+
+@functools.lru_cache(maxsize=64)
+def _probed(
+    source: str, parser: str | None, among: tuple[type[ToolSyntax], ...], needs_tool_prompt: bool
+) -> _ServerTemplate:
+    try:
+        if source:
+            found = Conversation(source, parser, among)
+            return _ServerTemplate(found.syntax, found.native_tools, found.writes_calls, source)
+    except InvalidModel:
+        # The server's own Jinja takes some templates that ours does not.
+        pass
+    if needs_tool_prompt:
+        return _ServerTemplate(Hermes, lists_tools=False, writes_calls=False)
+    return _ServerTemplate(syntax_named(parser, among) if parser else None)
+
+
+def _read(
+    events: AsyncGenerator[Event, None], template: _ServerTemplate, request: Request
+) -> AsyncGenerator[Event, None]:
+    return recovered(events, template.syntax, request) if template.syntax else events
+
+
+async def _unaided(
+    ask: Ask, template: _ServerTemplate, request: Request
+) -> AsyncGenerator[Event, None]:
+    """The reply, with no reliance on the server's knowing how the model writes a call."""
+
+    def rewritten() -> Request:
+        assert template.syntax
+        syntax = template.syntax(template=template.source)
+        mode = "none" if request.tool_choice.mode == "none" else "auto"
+        choice = ToolChoice(mode, parallel=request.tool_choice.parallel)  # type: ignore[arg-type]
+        asked = structs.replace(request, tool_choice=choice, response_format=call_format(request))
+        if not template.writes_calls:
+            asked = with_calls_as_text(asked, syntax)
+        return (
+            asked if template.lists_tools or not asked.tools else with_tools_as_text(asked, syntax)
+        )
+
+    asked = await asyncio.to_thread(rewritten)
+    is_bare_json = asked.response_format is not request.response_format
+    reader = template._replace(syntax=Hermes) if is_bare_json else template
+    async with aclosing(_read(ask(asked), reader, request)) as events:
+        async for event in events:
+            yield event
+
+
+async def _forced_if_needed(
+    ask: Ask, template: _ServerTemplate, request: Request
+) -> AsyncGenerator[Event, None]:
+    """The server forces the call. If the model answers all the same, a schema forces it."""
+    held: list[TextDelta] = []
+    called = False
+    async with aclosing(_read(ask(request), template, request)) as events:
+        async for event in events:
+            if isinstance(event, TextDelta) and not called:
+                held.append(event)
+                if sum(len(delta.text) for delta in held) > _PREAMBLE_CHARACTERS:
+                    break
+                continue
+            if isinstance(event, ToolCall) and not called:
+                called = True
+                for delta in held:
+                    yield delta
+            # A reply that reaches its cap in a thought or a call has used up its tokens fairly.
+            if isinstance(event, Finish) and not called and (held or event.reason == "stop"):
+                break
+            yield event
+        else:
+            return
+    async with aclosing(_again(ask, template, request)) as events:
+        async for event in events:
+            yield event
+
+
+async def _with_strict_calls(
+    ask: Ask, template: _ServerTemplate, request: Request
+) -> AsyncGenerator[Event, None]:
+    """A call that breaks a strict tool's schema is thrown away, and written again under it."""
+    is_free = request.tool_choice.mode == "auto" and not request.response_format
+    strict = {tool.name: tool.parameters for tool in request.tools if tool.strict and is_free}
+    async with aclosing(_unaided(ask, template, request)) as events:
+        async for event in events:
+            if isinstance(event, ToolCall) and event.name in strict:
+                schema = strict[event.name]
+                if not await asyncio.to_thread(fits, schema, event.arguments, or_unsure=False):
+                    forced = structs.replace(
+                        request, tool_choice=ToolChoice("required", event.name)
+                    )
+                    break
+            yield event
+        else:
+            return
+    async with aclosing(_again(ask, template, forced)) as events:
+        async for event in events:
+            yield event
+
+
+async def _again(
+    ask: Ask, template: _ServerTemplate, request: Request
+) -> AsyncGenerator[Event, None]:
+    """A second attempt, within a reply that has already started."""
+    async with aclosing(_unaided(ask, template, request)) as events:
+        async for event in events:
+            if not isinstance(event, Started):
+                yield event

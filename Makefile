@@ -14,10 +14,10 @@ unexport PYTHONDONTWRITEBYTECODE
 WORKERS ?= 3
 ENGINE_WORKERS ?= 2
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadscope
-MAIN_SUITE := tests $(addprefix --ignore tests/,dashboard deploy engines gpu heavy)
+MAIN_SUITE := tests $(addprefix --ignore tests/,dashboard deploy engines gpu heavy real)
 
-.PHONY: serve test test-quick test-engines test-operations test-heavy test-gpu test-all
-.PHONY: test-windows wheels test-assets lint format llamacpp llamacpp-wheel bench soak clean
+.PHONY: serve test test-quick test-engines test-operations test-heavy test-gpu test-real test-all
+.PHONY: test-windows wheels test-assets lint format llamacpp bench soak clean
 
 serve: $(VENV)/.base
 	@exec $(BIN)/infermux serve --config config.toml $(ARGS)
@@ -28,22 +28,26 @@ test: $(VENV)/.dev
 test-quick: $(VENV)/.dev
 	$(PYTEST) $(MAIN_SUITE) -m 'not downloads and not slow' $(ARGS)
 
-test-engines: $(VENV)/.dev llamacpp
+test-engines: llamacpp
 	$(PYTEST) --numprocesses $(ENGINE_WORKERS) --split-cores tests/engines $(ARGS)
 
 test-operations: $(VENV)/.dev
 	$(PYTEST) tests/dashboard tests/deploy $(ARGS)
 
-test-heavy: $(VENV)/.dev llamacpp
+test-heavy: llamacpp
 	$(BIN)/pytest tests/heavy $(ARGS)
 
-test-gpu: $(VENV)/.dev llamacpp
+test-gpu: llamacpp
 	$(BIN)/pytest tests/gpu $(ARGS)
+
+# A new user's path: the release, SmolLM3 and SmolVLM by their hub ids, and every chat template.
+test-real: llamacpp
+	$(BIN)/pytest tests/real $(ARGS)
 
 test-windows: $(VENV)/.dev
 	$(BIN)/python -m tests.windows $(ARGS)
 
-test-all: test test-engines test-operations test-heavy test-gpu test-windows
+test-all: test test-engines test-operations test-heavy test-gpu test-real test-windows
 
 # Without building anything, on each platform.
 wheels: $(VENV)/.dev
@@ -67,9 +71,10 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/.dev llamacpp
+bench: llamacpp
 	$(BIN)/python -m benchmarks.agent
 	$(BIN)/python -m benchmarks.agent --large
+	$(BIN)/python -m benchmarks.native
 	$(BIN)/python -m benchmarks.hybrid
 	$(BIN)/python -m benchmarks.sampler
 	$(BIN)/python -m benchmarks.modalities
@@ -80,12 +85,12 @@ bench: $(VENV)/.dev llamacpp
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.memory
 
-soak: $(VENV)/.dev llamacpp
+soak: llamacpp
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-llamacpp: $(VENV)/.llamacpp
-
-llamacpp-wheel: $(VENV)/.wheel
+# The llama.cpp that the tests install. It is compiled once for each machine, into their cache.
+llamacpp: $(VENV)/.dev
+	$(BIN)/python -m tests.assets.llama_cpp
 
 clean:
 	rm -rf $(VENV)
@@ -102,16 +107,3 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/pip
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --only-binary :all: --editable '.[dev]'
 	@touch $@ $(VENV)/.base
-
-# pip keeps the wheel that it builds in its own cache, so this compiles once for each machine.
-# It installs nothing, so tests can run meanwhile.
-$(VENV)/.wheel: constraints.txt | $(BIN)/pip
-	@echo "Building llama-cpp-python. The first time, it compiles for several minutes ..."
-	SKBUILD_CMAKE_DEFINE="CMAKE_PROJECT_INCLUDE=$(CURDIR)/llamacpp.cmake" \
-		$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-deps \
-		--constraint constraints.txt --wheel-dir $(VENV)/wheels llama-cpp-python
-	@touch $@
-
-$(VENV)/.llamacpp: $(VENV)/.base $(VENV)/.wheel
-	$(INSTALL) --find-links $(VENV)/wheels --editable '.[llamacpp]'
-	@touch $@

@@ -2,13 +2,14 @@
 
 Run it with `make bench`, or name some of the servers. Each run starts the server afresh, and the
 servers take turns, so that a slow spell of the machine falls on all of them. `--large` takes
-SmolLM2-1.7B, and samples as people do.
+SmolLM3-3B as Q4_K_M, without thinking, and samples as people do.
 """
 
 import argparse
 import functools
 import json
 import os
+import re
 import statistics
 import sys
 import time
@@ -22,6 +23,7 @@ from benchmarks import peers
 from benchmarks.chart import bar_chart
 from benchmarks.tables import print_table
 from tests import assets
+from tests.assets import llama_cpp
 
 RUNS = int(os.environ.get("RUNS", "3"))
 NGRAMS = (
@@ -64,6 +66,8 @@ class Reply(NamedTuple):
     tokens: int
     first_token: float
     seconds: float
+    # The tokens of the prompt that were not cached.
+    prefilled: int
 
     @property
     def rate(self):
@@ -84,7 +88,9 @@ def ask(http, turns, tokens, model="a", **fields):
                 first = first or time.perf_counter() - began
                 pieces.append(text)
     count = usage.get("completion_tokens", len(pieces))
-    return Reply("".join(pieces), count, first, time.perf_counter() - began)
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+    prefilled = usage.get("prompt_tokens", 0) - cached
+    return Reply("".join(pieces), count, first, time.perf_counter() - began, prefilled)
 
 
 def one_day(http, sampling):
@@ -128,10 +134,15 @@ def main():
     parser.add_argument("servers", nargs="*")
     parser.add_argument("--large", action="store_true")
     arguments = parser.parse_args()
-    model, sampling = (
-        (assets.large_gguf(), USUAL) if arguments.large else (assets.smol_gguf(), GREEDY)
-    )
-    usual = [name for name in SERVERS if not (arguments.large and "openvino" in name)]
+    llama_cpp.use_home()
+    model, sampling = assets.smol_gguf(), GREEDY
+    if arguments.large:
+        model = assets.smollm3_gguf("Q4_K_M")
+        sampling = USUAL | {"chat_template_kwargs": {"enable_thinking": False}}
+    # OpenVINO does not read SmolLM3, and Ollama ignores the request's switch for thinking.
+    usual = [
+        name for name in SERVERS if not arguments.large or re.search("llama(cpp|-server)", name)
+    ]
     runs = {name: [] for name in arguments.servers or usual}
     for name in [*runs] * RUNS:
         describe, *settings = SERVERS[name]

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from tests import assets
+from tests.assets import llama_cpp
 from tests.support import QUESTION, serving, text_of
 
 MIB = 2**20
@@ -34,6 +35,7 @@ def fresh_gateway(config):
     """A gateway process that remembers no measurement, and a way to read its resident memory."""
     with tempfile.TemporaryDirectory() as home:
         Path(home, "config.toml").write_text(config)
+        llama_cpp.install_into(home)
         options = {"env": {"INFERMUX_HOME": home}, "stderr": subprocess.DEVNULL}
         with serving("--config", Path(home, "config.toml"), **options) as (gateway, process):
             yield gateway, lambda: psutil.Process(process.pid).memory_info().rss

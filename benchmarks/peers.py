@@ -19,6 +19,7 @@ import psutil
 
 from infermux.testing import wait_until
 from tests import assets
+from tests.assets import llama_cpp
 from tests.support import config_file, free_port
 
 KEY = "sk-benchmark"
@@ -106,6 +107,7 @@ def infermux_source(folder, port, source):
 
 def infermux_engine(folder, port, model, engine, options=None):
     """With room for one model, and with the caches that a first load leaves but no snapshot."""
+    llama_cpp.install_into(folder)
     size = 2**30 + 2 * model.stat().st_size
     variant = {"source": model, "engine": engine, "context": CONTEXT, "memory": size}
     models = dict.fromkeys(NAMES, variant | {"options": options or {}})
@@ -127,10 +129,11 @@ def _openvino_cache(model):
 
 
 def llama_server(folder, port, model, *flags):
+    """The commit that infermux installs, compiled for this CPU."""
     (folder / "models").mkdir()
     for name in NAMES:
         (folder / f"models/{name}.gguf").symlink_to(model)
-    command = [assets.llama_server(), "--models-dir", folder / "models", "--models-max", 1]
+    command = [llama_cpp.native_server(), "--models-dir", folder / "models", "--models-max", 1]
     command += ["--host", "127.0.0.1", "--port", port, "--ctx-size", CONTEXT, "--offline", *flags]
     return command, {"LLAMA_CACHE": str(folder)}
 

@@ -10,6 +10,7 @@ from benchmarks.agent import ask
 from benchmarks.tables import print_table
 from infermux.testing import RunningGateway, wait_until
 from tests import assets
+from tests.assets import llama_cpp
 
 JOBS, TURNS = 50, 9
 ENGINES = ("llamacpp", "openvino", "llama-server")
@@ -61,4 +62,5 @@ def measure(engine):
 
 
 if __name__ == "__main__":
+    llama_cpp.use_home()
     print_table({engine: measure(engine) for engine in ENGINES})

@@ -15,6 +15,7 @@ import httpx
 
 from infermux.testing import wait_until
 from tests import assets
+from tests.assets import llama_cpp
 from tests.support import free_port, serving
 
 RUNS = 3
@@ -38,7 +39,7 @@ def llama_server():
             return http.get("/health").status_code == 200
 
     port = free_port()
-    command = [assets.llama_server(), "--model", assets.smol_gguf(), "--port", str(port)]
+    command = [llama_cpp.native_server(), "--model", assets.smol_gguf(), "--port", str(port)]
     with (
         subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False) as http,
@@ -87,6 +88,7 @@ def tokens_per_second(http, streams):
 
 
 def main():
+    llama_cpp.use_home()
     servers = {
         "llama-server": llama_server,
         "infermux, llamacpp": lambda: infermux("llamacpp"),

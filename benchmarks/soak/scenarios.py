@@ -12,6 +12,7 @@ import numpy as np
 from benchmarks.soak import dialects, operations
 from benchmarks.soak.engine import tokens
 from tests import assets
+from tests.assets import llama_cpp
 from tests.support import config_file
 
 KILLED = frozenset({"engine_failed"})
@@ -135,6 +136,8 @@ class Real:
     load_flag = None
 
     def __init__(self, folder):
+        (folder / "home").mkdir(exist_ok=True)
+        llama_cpp.install_into(folder / "home")
         self._gguf, self._ir = assets.smol_gguf(), assets.smol_ir()
         self._server, self._embedder = assets.llama_server(), assets.minilm_ir()
         # The first that each word was given.

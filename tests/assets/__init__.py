@@ -85,6 +85,12 @@ def large_gguf():
     return obtain(HubSource(SMOL.replace("135M", "1.7B")), ["gguf"], fetch=True).path
 
 
+def smollm3_gguf(precision):
+    """A K quantization needs the installed llama.cpp."""
+    assert may_download, _UNMARKED
+    return obtain(HubSource(SMOLLM3, precision), ["gguf"], fetch=True).path
+
+
 def export_env():
     """An environment with torch, for the makers' own converters."""
 

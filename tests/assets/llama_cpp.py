@@ -91,7 +91,8 @@ def windows_build():
             "CMAKE_SYSTEM_PROCESSOR": "AMD64",
             "CMAKE_C_COMPILER": tools / "usr/bin/x86_64-w64-mingw32-gcc-posix",
             "CMAKE_CXX_COMPILER": tools / "usr/bin/x86_64-w64-mingw32-g++-posix",
-            "CMAKE_C_FLAGS_RELEASE": "-O1 -DNDEBUG",
+            # Debian's MinGW lacks a type that ggml uses for any later Windows.
+            "CMAKE_C_FLAGS_RELEASE": "-O1 -DNDEBUG -D_WIN32_WINNT=0x0601",
             "CMAKE_CXX_FLAGS_RELEASE": "-Og -DNDEBUG -Wa,-mbig-obj",
             "GGML_OPENMP": "OFF",
         }
@@ -142,7 +143,7 @@ def install_release(archive, home, **env):
         return run(*INSTALL, "--sha256", sha256(archive), env=env)
 
 
-def _new_home(folder):
+def new_home(folder):
     """It shares the conversions and the tools of the tests' usual home."""
     folder.mkdir()
     (CACHE / "home/cache").mkdir(parents=True, exist_ok=True)
@@ -156,7 +157,7 @@ def home():
     def make(folder):
         archive = release_archive()
         source = "--from", archive, "--sha256", sha256(archive)
-        run(*INSTALL, *source, env={"INFERMUX_HOME": str(_new_home(folder))})
+        run(*INSTALL, *source, env={"INFERMUX_HOME": str(new_home(folder))})
 
     return cached(f"llama-{TAG}-home", make)
 
@@ -179,7 +180,7 @@ def native_server():
             *INSTALL,
             "--from",
             "source",
-            env={"INFERMUX_HOME": str(_new_home(folder)), "PATH": path},
+            env={"INFERMUX_HOME": str(new_home(folder)), "PATH": path},
         )
 
     return next(cached(f"llama-{TAG}-native-home", make).glob("engines/*/*/bin/llama-server"))

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests import assets
+from tests.assets import llama_cpp
 from tests.engines.test_images import draw
 from tests.engines.test_multimodal import check_files
 from tests.engines.test_retrieval import TEXTS, embed, rerank
@@ -47,11 +48,13 @@ def base_install(folder, package):
 def serve_a_gguf_with_no_compiler(programs, homes):
     """PATH has only the environment's own programs: no compiler, and no conda."""
     env = homes | {"PATH": str(programs)}
-    assets.run(programs / "infermux", "engines", "install", "llama-server", env=env)
+    archive = llama_cpp.release_archive()
+    flags = "--from", archive, "--sha256", llama_cpp.sha256(archive)
+    assets.run(programs / "infermux", "engines", "install", "llama-server", *flags, env=env)
     with serving(assets.smol_gguf(), command=[programs / "infermux"], env=env) as (gateway, _):
         response = gateway.chat(QUESTION, temperature=0, max_tokens=12)
     assert "Paris" in text_of(response)
-    assert response.headers["x-infermux-engine"] == "llama-server"
+    assert response.headers["x-infermux-engine"] == "llamacpp"
 
 
 def every_modality(programs, homes):

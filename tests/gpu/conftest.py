@@ -5,9 +5,7 @@ import functools
 import pytest
 
 from infermux_plugins.devices import infermux_devices
-from tests import assets
-from tests.assets import vulkan
-from tests.support import infermux
+from tests.assets import llama_cpp, vulkan
 
 
 @functools.cache
@@ -17,14 +15,15 @@ def real_cards():
 
 
 @pytest.fixture(scope="session")
-def home():
-    """With the llama-server that suits this machine."""
-
-    def make(folder):
-        done = infermux("engines", "install", "llama-server", env={"INFERMUX_HOME": str(folder)})
-        assert done.returncode == 0, done.stderr
-
-    return assets.cached("gpu-home-9222", make)
+def home(tmp_path_factory):
+    """With the release for Vulkan, which the command chooses because it sees lavapipe's cards."""
+    folder = llama_cpp.new_home(tmp_path_factory.mktemp("gpu") / "home")
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    said = llama_cpp.install_release(
+        llama_cpp.release_archive("vulkan"), folder, **vulkan.lavapipe() | hidden
+    )
+    assert "It can use cpu" in said and "vulkan:0, vulkan:1" in said
+    return folder
 
 
 @pytest.fixture

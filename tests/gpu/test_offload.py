@@ -6,17 +6,17 @@ import sys
 import pytest
 
 from tests import assets
-from tests.assets import shapes, vulkan
+from tests.assets import shapes
 from tests.gpu.support import MIB, compare, logged
 from tests.support import config_file, instances, serving
 
 # The gateway keeps only llama.cpp's errors.
 VERBOSE = """
-import os, llama_cpp
+import os
 from infermux.cli import main
-from infermux_plugins.llamacpp import library
-log = llama_cpp.llama_log_callback(lambda level, text, _: os.write(2, text))
-llama_cpp.llama_log_set(log, None)
+from infermux_plugins.llamacpp.library import lib
+log = lib.llama_log_callback(lambda level, text, _: os.write(2, text))
+lib.llama_log_set(log, None)
 main()
 """
 # The model, each card's budget in MiB, and what the plan must be.
@@ -45,11 +45,10 @@ def test_llama_cpp_takes_what_was_planned(sources, cards, tmp_path, engine, case
     start = {}
     if engine == "llama-server":
         # Mapped, the weights in RAM would be logged as all of the file that lies between them.
-        variant["options"] = {"args": ["--no-mmap", "--log-file", str(log), "-lv", "4"]}
+        variant["options"] = {"args": ["--load-mode", "none", "--log-file", str(log), "-lv", "4"]}
     else:
         variant["options"] = {"mmap": False}
         start = {"command": [sys.executable, "-c", VERBOSE]}
-        start["env"] = {"PYTHONPATH": str(vulkan.binding())}
     limits = {name: {"memory": size * MIB} for name, size in zip(ids, budgets, strict=True)}
     config = config_file(tmp_path, {"m": variant}, devices=limits)
     with log.open("a") as errors:

@@ -1,34 +1,32 @@
-"""Installing an engine, from a channel on disk. tests/engines installs the real llama-server."""
+"""Installing an engine, from a channel on disk. tests/engines installs the real llama.cpp."""
 
 import hashlib
 import io
 import json
-import os
-import pty
-import subprocess
-import sys
 import tarfile
 
 import pytest
+from msgspec import structs
 from rattler import Subdir
 
 from infermux.config.recommended import recommended, table
 from infermux.core.builds import engine_folder, installation
 from infermux.core.errors import ConfigError, DownloadFailed
 from infermux.installing import conda, folders
+from infermux.installing.installer import Installer
 from infermux.sdk import Build, Device, EngineFailed
+from infermux.sdk.unstable import BuildRequest
 from infermux.testing import ScriptedEngine, ScriptedProbe, run_gateway, wait_until
 from infermux_plugins import command, litert, llama_server, vllm
-from infermux_plugins.llamacpp.builds import VERSION, server_builds
+from infermux_plugins.llama_builds.pins import CONDA_NUMBER
 from tests.assets import ROOT, shapes
 from tests.runtime.test_supervisor import TOY
-from tests.support import config_file, error_of, free_port, infermux, text_of, write_gguf
+from tests.support import config_file, error_of, free_port, infermux, text_of
 
-GIB = 2**30
+GIB, VERSION = 2**30, str(CONDA_NUMBER)
 CPU = Device(id="cpu", memory=16 * GIB)
 CARD = Device(id="cuda:0", name="NVIDIA RTX 3090", memory=24 * GIB)
 SERVER = f"""#!/bin/sh
-[ "$1" = --version ] && exit
 DEVICES="  Vulkan0: NVIDIA RTX 3090 (1 MiB, 1 MiB free)" exec {" ".join(TOY)} "$@"
 """
 
@@ -62,7 +60,10 @@ def channel(folder, script=SERVER, sha256=None):
 
 
 def install(source, devices=(CPU,)):
-    folders.install(server_builds(devices), (said := []).append, source)
+    """The toy server cannot pass llama.cpp's own test, so it need only say its version."""
+    builds = llama_server.LlamaServerEngine().builds_for(devices, BuildRequest(source="conda"))
+    builds = [structs.replace(build, check=("llama-server", "--list-devices")) for build in builds]
+    Installer((said := []).append, channel=source).install(builds)
     return " ".join(said)
 
 
@@ -82,8 +83,9 @@ def test_a_running_gateway_names_the_command_and_then_uses_what_it_installed(tmp
         def engine():
             return gateway.chat(model="m").headers.get("x-infermux-engine")
 
+        refusal = error_of(gateway.chat(model="card"), 400, "invalid_model")
+        assert "`infermux engines install llamacpp`" in refusal
         named = "`infermux engines install llama-server`"
-        assert named in error_of(gateway.chat(model="card"), 400, "invalid_model")
         assert advice() == f"No installed engine can use cuda:0. Run {named}."
         assert (engine(), engine_folder("llama-server").exists()) == ("library", False)
         said = install(channel(tmp_path / "channel"), [CPU, CARD])
@@ -111,19 +113,17 @@ def test_the_commands(tmp_path, home):
     def engines(*words):
         return infermux("engines", *words)
 
-    where = "--channel", channel(tmp_path / "channel")
-    first = engines("install", "llamacpp", *where).stdout
-    assert "so llama-server takes its place" in first
-    assert "It can use cpu." in first
-    assert "already installed" in engines("install", "LLAMA-SERVER", *where).stdout
+    install(channel(tmp_path / "channel"))
     listed = engines("--config", config_file(tmp_path, {}, server={"port": free_port()})).stdout
     assert f"llama-server: infermux installed llama.cpp b{VERSION}" in listed
-    assert engines("remove", "llama-server").returncode == 0
+    assert engines("remove", "LLAMACPP").returncode == 0
     assert [
         path.name for path in home.rglob("*") if path.is_file() and path.suffix != ".lock"
     ] == []
     assert "has not installed" in engines("remove", "llama-server").stderr
     assert "Did you mean 'llama-server'" in engines("install", "llama_server").stderr
+    assert "has not installed any engine" in engines("update").stderr
+    assert "takes no --from" in engines("install", "litert", "--version", "1").stderr
     assert "Unpack a release" in engines("install", "ovms").stderr
 
 
@@ -145,7 +145,7 @@ def test_a_failed_upgrade_leaves_what_was_there(tmp_path):
     before = installation("llama-server")
     later = Build(engine="llama-server", label="", kinds=(), conda=("llama.cpp ==99999",))
     with pytest.raises(DownloadFailed, match="no such build"):
-        folders.install([later], len, source)
+        Installer(len, channel=source).install([later])
     assert installation("llama-server") == before
     assert before.program("llama-server").is_file()
 
@@ -184,31 +184,15 @@ def test_the_users_mirror_is_used(tmp_path, monkeypatch, text):
         conda.configured_channel()
 
 
-@pytest.mark.slow
-def test_init_offers_to_install_on_a_terminal_and_only_there(tmp_path):
-    write_gguf(tmp_path / "mine/m.gguf", "qwen3moe")
-    # Without the binding, which would read the model.
-    code = "import sys; sys.modules['llama_cpp'] = None; from infermux.cli import main; main()"
-    init = [sys.executable, "-c", code, "init", tmp_path / "mine", "--force"]
-    channel(tmp_path / "mirror/conda-forge")
-    env = os.environ | {"CONDA_CHANNEL_ALIAS": (tmp_path / "mirror").as_uri()}
-    env["HF_HUB_CACHE"] = str(tmp_path / "hub")
-    piped = subprocess.run(init, env=env, capture_output=True, text=True, input="y\n", check=True)
-    assert "Run `infermux engines install llama-server`" in piped.stderr
-    assert "with 0 of the 1 models" in piped.stdout
-    ours, theirs = pty.openpty()
-    with os.fdopen(ours, "wb", 0) as keyboard, os.fdopen(theirs) as terminal:
-        keyboard.write(b"y\n")
-        streams = {"stdin": terminal, "stderr": terminal, "stdout": subprocess.PIPE}
-        done = subprocess.run(init, env=env, text=True, check=True, **streams)
-    assert "with 1 of the 1 models" in done.stdout
-
-
 @pytest.mark.parametrize(
     ("card", "ram", "name"),
     [
-        (None, 64, "gemma-4-e2b"),
-        (Device(id="intel-gpu:0", memory=30 * GIB, shared=True), 32, "gemma-4-e2b"),
+        (None, 64, "smollm3"),
+        (Device(id="intel-gpu:0", memory=30 * GIB, shared=True), 32, "smollm3"),
+        (Device(id="cuda:0", memory=6 * GIB), 16, "gemma-4-e2b"),
+        (Device(id="cuda:0", memory=120 * GIB, shared=True), 120, "gpt-oss-120b"),
+        (Device(id="rocm:0", memory=62 * GIB, shared=True), 62, "gemma-4-26b-a4b"),
+        (Device(id="cuda:0", memory=8 * GIB, shared=True), 8, "smollm3"),
         (Device(id="cuda:0", memory=8188 * 2**20), 16, "qwen3.5-9b"),
         (Device(id="cuda:0", memory=12 * GIB), 8, "qwen3.5-9b"),
         (Device(id="rocm:0", memory=16 * GIB), 32, "gpt-oss-20b"),

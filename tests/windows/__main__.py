@@ -11,10 +11,10 @@ from pathlib import Path
 from hatchling.builders.wheel import WheelBuilder
 
 from tests import assets
-from tests.assets import ROOT, cached, programs, run
+from tests.assets import ROOT, cached, llama_cpp, programs, run
 
 # Made on this side, where their tools run.
-ASSETS = (assets.smol_folder, assets.llama_cpp_source, assets.smol_ir)
+ASSETS = (assets.smol_folder, assets.llama_cpp_source, assets.smol_ir, llama_cpp.windows_build)
 # Those of this machine that would mislead a Windows program.
 FOREIGN = (
     "HOME",

@@ -24,7 +24,7 @@ _STARTER = """\
 [models.smol]
 source = "HuggingFaceTB/SmolLM2-135M-Instruct"
 """
-# The smallest recommended model, for the engine that is always there.
+# For a small Intel GPU, on the engine that is always there.
 _FOR_OPENVINO = "OpenVINO/gemma-4-E2B-it-int4-ov"
 _OLLAMA = "http://localhost:11434/v1"
 
@@ -124,15 +124,15 @@ def _suggestion(devices: "Devices", found: Collection[str]) -> Iterator[str]:
 
     row = recommended([report.device for report in devices.devices])
     cards = {report.device.kind for report in devices.devices} - {"cpu", "npu", "adb"}
-    source, needs = row.source, " It needs llamacpp or llama-server."
-    if not row.memory and cards <= {"intel-gpu"}:
-        source, needs = _FOR_OPENVINO, ""
-    if row.name not in found:
+    name, source, needs = row.name, row.source, " It needs `infermux engines install llamacpp`."
+    if not row.memory and cards == {"intel-gpu"}:
+        name, source, needs = "gemma-4-e2b", _FOR_OPENVINO, ""
+    if name not in found:
         # With only a CPU it is slow, and so is left for the user to choose.
         off = "" if cards else "# "
         yield (
             f"# Recommended for this machine, and fetched when a request first names it.{needs}\n"
-            f'{off}[models."{row.name}"]\n{off}source = "{source}"\n'
+            f'{off}[models."{name}"]\n{off}source = "{source}"\n'
         )
 
 

@@ -12,6 +12,7 @@ from infermux.core.units import Size
 
 # A card has a little less than it is sold with.
 _NEARLY = 0.93
+_LARGE_UNIFIED_BYTES = 64 * 2**30
 
 
 class Recommended(Struct, frozen=True, kw_only=True):
@@ -31,11 +32,22 @@ def table() -> list[Recommended]:
 
 
 def recommended(devices: Sequence[Device]) -> Recommended:
-    """An integrated GPU counts as no card, since memory is not what limits it. A Mac's does."""
+    """The largest that the best card can hold."""
     ram = sum(device.memory for device in devices if device.kind == CPU)
-    cards = [d for d in devices if d.kind != CPU and (not d.shared or d.kind == "metal")]
-    card = max(cards, key=lambda device: device.memory, default=None)
-    own, spare = (card.memory, ram - card.memory * card.shared) if card else (0, ram)
-    return [row for row in table() if own >= row.memory * _NEARLY and spare >= row.ram * _NEARLY][
-        -1
-    ]
+    rooms = [(0, ram), *(_room(card, ram) for card in devices if card.kind != CPU)]
+    own, spare = max(rooms)
+    fitting = (row for row in table() if own >= row.memory * _NEARLY and spare >= row.ram * _NEARLY)
+    return list(fitting)[-1]
+
+
+def _room(card: Device, ram: int) -> tuple[int, int]:
+    """The memory that a card counts as having, and the RAM that is left beside it."""
+    if not card.shared:
+        return card.memory, ram
+    if card.kind == "metal":
+        return card.memory, ram - card.memory
+    # A small integrated GPU is limited by its speed, and not by memory. With this much RAM, an
+    # NVIDIA or AMD chip is one that was made for models, such as a GB10 or a Strix Halo.
+    if card.kind in ("cuda", "rocm", "vulkan") and ram >= _LARGE_UNIFIED_BYTES * _NEARLY:
+        return (own := min(card.memory, ram // 2)), ram - own
+    return 0, ram

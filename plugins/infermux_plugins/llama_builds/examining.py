@@ -134,7 +134,9 @@ def _with_binding(
     except EngineFailed as error:
         reason = re.sub(r"(?s)^.*? failed: |\. Its exit status was 1", "", error.cause).rstrip(".")
     mismatch = f"llamacpp's binding is for {TAG}, and does not match its library ({reason})"
-    if found.build.version == TAG or is_pinned_commit(report.commit):
+    claims_to_match = found.build.version == TAG or is_pinned_commit(report.commit)
+    # The user may have changed that commit on purpose.
+    if claims_to_match and not found.build.own_folder:
         cause = f"{found.build.label} is damaged, or is not what it claims to be: {mismatch}."
         raise EngineFailed(cause, _ANOTHER)
     return structs.replace(report, notes=(f"{server_only}: {mismatch}.",))

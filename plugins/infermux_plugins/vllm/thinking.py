@@ -1,18 +1,15 @@
 """When a model writes a <think> block, told from the prompts that its chat template makes."""
 
-import re
-from datetime import datetime
 from typing import Literal
 
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from infermux.sdk import InfermuxError
+from infermux.sdk.unstable import ChatTemplate
 
 # "by_default" can be turned off for a request. With "unknown", no prompt shows that it will think.
 Thinking = Literal["always", "by_default", "on_request", "unknown"]
 
 _OPEN, _CLOSE = "<think>", "</think>"
 _QUESTION = "\ue000"
-# Transformers' own tag, which marks a reply for training and adds no text.
-_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
 
 
 def thinking_of(template: str) -> Thinking:
@@ -36,21 +33,17 @@ def _is_open(text: str) -> bool:
 
 def _reply_starts(template: str) -> list[str]:
     """What follows a user's question in the prompt: by default, with thinking on, and off."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
     variables = {
         "messages": [{"role": "user", "content": _QUESTION}],
         "add_generation_prompt": True,
         "bos_token": "",
         "eos_token": "",
-        "strftime_now": datetime.now().strftime,
     }
     # The gateway sends both names, since templates read one or the other.
     switches = [{}, *({"enable_thinking": on, "thinking": on} for on in (True, False))]
     try:
-        compiled = environment.from_string(_GENERATION_TAG.sub("", template))
+        compiled = ChatTemplate(template)
         return [compiled.render(variables | each).rpartition(_QUESTION)[2] for each in switches]
-    except Exception:
-        # A template may raise anything. The end of its source is then the best guide.
+    except InfermuxError:
+        # The end of its source is then the best guide.
         return [template.partition("add_generation_prompt")[2]] * len(switches)

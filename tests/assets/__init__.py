@@ -262,7 +262,7 @@ def tiny_gemma_ir():
 
 def tiny(name):
     """One of the models that tiny_models.py writes."""
-    return tiny_model("tiny_models") / name
+    return tiny_model("tiny_models", "-2") / name
 
 
 def vllm_env():

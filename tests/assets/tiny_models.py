@@ -92,3 +92,5 @@ if __name__ == "__main__":
     save(out / "llama3", llama3, transformers.LlamaConfig, rope_parameters=rope, **SHAPE)
     save(out / "mistral", sentencepiece, transformers.MistralConfig, head_dim=64, **SHAPE)
     save(out / "mamba", llama3, transformers.MambaConfig, hidden_size=64, num_hidden_layers=2)
+    smollm3 = SHAPE | {"num_hidden_layers": 4, "pad_token_id": 0}
+    save(out / "smollm3", llama3, transformers.SmolLM3Config, **smollm3)

@@ -135,7 +135,7 @@ def test_transformers_is_the_last_resort(smol, published, phone):
     assert resolve(smol, engine="transformers").weights.format == "safetensors"
     assert isinstance(opener(GOOGLE), Isolated)
     assert isinstance(opener(GOOGLE, isolation="none"), TransformersEngine)
-    with pytest.raises(InvalidModel, match="are converted"):
+    with pytest.raises(InvalidModel, match="once it was converted"):
         resolve(f"{GOOGLE}:Q8_0")
     (phone.home / "bin/vllm").touch(0o755)
     assert resolve(GOOGLE).engine == "vllm"
@@ -160,9 +160,10 @@ def test_what_cannot_run_is_explained(published, source, keys, says):
 
 
 def test_a_missing_engine_is_named_before_any_weights_are_fetched(published, monkeypatch):
-    for engine, repo in ((LiteRtEngine, LITERT), (TransformersEngine, GOOGLE)):
+    for engine in (LiteRtEngine, TransformersEngine, LlamaCppEngine):
         monkeypatch.setattr(engine, "unavailable", lambda _: "install it.")
-        with pytest.raises(InvalidModel, match=f"The {engine.name} engine is unavailable: install"):
+    for name, repo in (("litert", LITERT), ("llamacpp", GOOGLE)):
+        with pytest.raises(InvalidModel, match=f"The {name} engine is unavailable: install it.$"):
             resolve(repo)
     assert not [name for name in published.fetched if name.endswith((".litertlm", ".safetensors"))]
 

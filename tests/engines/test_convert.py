@@ -15,6 +15,7 @@ MODELS = {
     "smol": assets.smol_folder,
     "llama3": lambda: assets.tiny("llama3"),
     "mistral": lambda: assets.tiny("mistral"),
+    "smollm3": lambda: assets.tiny("smollm3"),
 }
 TEXTS = [
     "Hello, world! It's 12345 o'clock; we'LL see.",
@@ -55,7 +56,9 @@ def test_same_file_as_llama_cpp_writes(converted):
     # only for a detokenizer that no engine here calls.
     skipped = ("scores", "clean_spaces", "add_space_prefix", "_token")
     for key, field in theirs.fields.items():
-        if key.startswith(("llama.", "tokenizer.")) and not key.endswith(skipped):
+        if key.startswith(
+            ("llama.", "smollm3.", "general.architecture", "tokenizer.")
+        ) and not key.endswith(skipped):
             part = slice(1 if key.endswith("token_type") else None, None)
             assert ours.fields[key].contents(part) == field.contents(part), key
 

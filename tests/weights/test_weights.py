@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -225,13 +226,15 @@ def test_a_hub_failure_can_be_retried(hub):
 
 
 @pytest.mark.slow
-def test_another_architecture_is_refused_before_its_weights_are_fetched(hub):
+def test_what_no_engine_could_run_is_refused_before_its_weights_are_fetched(hub):
     folder = hub.root / "org/gemma"
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps({"architectures": ["Gemma4ForCausalLM"]}))
+    config = {"architectures": ["Gemma4ForCausalLM"], "model_type": "gemma4"}
+    (folder / "config.json").write_text(json.dumps(config))
     (folder / "model.safetensors").write_bytes(b"large")
-    with pytest.raises(InvalidModel, match=r"Gemma4ForCausalLM.*GGUF.*optimum-cli"):
-        obtain(HubSource("org/gemma"), ["gguf"], fetch=True)
+    with run_gateway({"models": {"m": {"source": "org/gemma"}}}) as gateway:
+        message = error_of(gateway.chat(), 400, "invalid_model")
+    assert re.findall("`(.*?)`", message) == ["infermux engines install llamacpp"]
     assert hub.fetched == ["config.json"]
 
 

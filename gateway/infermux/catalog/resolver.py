@@ -20,6 +20,7 @@ from infermux.registry import Plugins
 from infermux.runtime.threads import in_background
 from infermux.system.processes import find_program
 from infermux.weights.companions import with_projector
+from infermux.weights.convert.export import ToolNotInstalled
 from infermux.weights.formats.finder import NeedsEngine, OtherFormat
 from infermux.weights.library import obtain
 from infermux.weights.sources.previews import Preview
@@ -115,7 +116,7 @@ class Resolver:
         engines = self._candidates.engines
         try:
             return await self._resolve_among(engines, fetch=fetch, looking=looking)
-        except InvalidModel:
+        except (InvalidModel, ToolNotInstalled):
             # The best files were of no use, and the source may hold others that are.
             compiled = {each.name for each in self._plugins.formats if each.is_compiled}
             spare = [
@@ -293,6 +294,7 @@ class Resolver:
                 judge=judge if fetch or looking else None,
                 gguf_embeds=any(engine.formats[:1] == ("gguf",) for engine in engines),
                 check_runnable=check_runnable,
+                converts_projector=self.modalities != {"text"} and not self.config.projector,
             )
 
         among = [self.engines[name] for name in reasons]

@@ -1,6 +1,7 @@
 """`infermux engines`, and its `install`, `update` and `remove`."""
 
 import asyncio
+import contextlib
 import re
 import sys
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from infermux.cli.client import Client, client_command
 from infermux.core.errors import ConfigError, InfermuxError, did_you_mean, quote
 
 if TYPE_CHECKING:
-    from infermux.core.builds import BuildRequest, Installable
+    from infermux.core.builds import BuildReport, BuildRequest, Installable
     from infermux.fleet.inventory import Inventory
     from infermux.registry import Plugins
     from infermux.service.gateway import Gateway
@@ -120,8 +121,23 @@ def install_engine(
     else:
         cause = f"{name} has one pinned build, so it takes no --from, --version or --sha256."
         raise ConfigError(cause, "For another, name its environment in a variant's `python`.")
-    Installer(display.say, maker, devices, channel, may_downgrade and not is_plain).install(builds)
+    unmanaged = asyncio.run(_unmanaged_builds(_sharers(name, plugins), plugins))
+    may_downgrade = may_downgrade and not is_plain
+    Installer(display.say, maker, devices, channel, may_downgrade, unmanaged).install(builds)
     _say_what_is_installed(_sharers(name, plugins), _inventory(plugins))
+
+
+async def _unmanaged_builds(names: tuple[str, ...], plugins: "Plugins") -> list["BuildReport"]:
+    """What these engines run now, where infermux did not install that."""
+    from infermux.core.builds import BuildDescriber, installation
+
+    found = []
+    for engine in (plugins.engines[name] for name in names if not installation(name)):
+        if not engine.unavailable() and isinstance(engine, BuildDescriber):
+            with contextlib.suppress(InfermuxError):
+                found.append(await engine.describe_build())
+    # One that does not say what it uses cannot be compared.
+    return [report for report in found if report.backends]
 
 
 def _inventory(plugins: "Plugins") -> "Inventory":

@@ -19,6 +19,9 @@ from infermux.core.errors import ConfigError, EngineFailed, InfermuxError, Sourc
 from infermux.installing import folders
 from infermux.runtime.process.oneshot import output_of
 
+# Each is faster than Vulkan on its kind of card.
+_MAKERS_BACKENDS = {"CUDA": "cuda", "ROCm": "rocm", "SYCL": "intel-gpu"}
+
 
 def examine(
     found: Installation, maker: BuildMaker | None, devices: Sequence[Device]
@@ -41,6 +44,8 @@ class Installer:
     channel: str | None = None
     # False if the user named no build, so that an engine which has a later one keeps it.
     may_downgrade: bool = True
+    # The builds in use that infermux did not install. An installed one would come before them.
+    unmanaged: Sequence[BuildReport] = ()
 
     def install(self, builds: Sequence[Build]) -> Installation:
         """The first of `builds` that can be had and that works. Until then an earlier one stays."""
@@ -83,7 +88,7 @@ class Installer:
             assert found.report
             # One that lacks a part, such as a binding that could not be fetched, is made again.
             if found.build.has_same_files(build) and not found.report.is_incomplete:
-                folders.activate(found, self._takers(found.report, present))
+                folders.activate(found, self._takers(found.report))
                 return found
         return None
 
@@ -105,40 +110,58 @@ class Installer:
         if self.maker:
             unseen = self._card_kinds(build.kinds) - set(report.card_kinds)
             siblings = (other for other in later if other.origin == build.origin)
-            if any(unseen.intersection(other.kinds) for other in siblings):
-                raise EngineFailed(f"{build.label} sees no {' or '.join(sorted(unseen))} card.")
+            has_another = any(unseen.intersection(other.kinds) for other in siblings)
+            if has_another or (unseen and build.source == "archive"):
+                raise EngineFailed(
+                    f"{build.label} sees no {' or '.join(sorted(unseen))} card.",
+                    "Check the driver, and that the archive of its runtime lies beside it on disk.",
+                )
             self._refuse_a_slower_build(build, report, present)
             new = structs.replace(new, report=report)
-        folders.activate(new, self._takers(report, present))
+        folders.activate(new, self._takers(report))
         return new
 
-    def _takers(self, report: BuildReport, present: list[Installation]) -> list[str]:
+    def _takers(self, report: BuildReport) -> list[str]:
         """The engines that are to switch to the build of this report."""
-        later = {p.name for p in present if p.report and p.report.number > report.number}
-        return [
-            engine
-            for engine in report.engines
-            if self.may_downgrade or not ((own := installation(engine)) and own.name in later)
-        ]
+
+        def has_a_later_build(engine: str) -> bool:
+            own = installation(engine)
+            return bool(own and own.report and own.report.number > report.number)
+
+        return [e for e in report.engines if self.may_downgrade or not has_a_later_build(e)]
 
     def _refuse_a_slower_build(
         self, build: Build, report: BuildReport, present: list[Installation]
     ) -> None:
-        if not (present and (before := present[0].report)):
-            return
-        lost = set(before.card_kinds) - set(report.card_kinds)
-        gained = set(report.card_kinds) - set(before.card_kinds)
-        if lost:
-            weakness = f"sees no {' or '.join(sorted(lost))} card"
-        elif report.missing_instructions and not (before.missing_instructions or gained):
-            weakness = f"does not use this CPU's {' or '.join(report.missing_instructions)}"
-        else:
-            return
-        raise ConfigError(
-            f"{build.label} {weakness}, so it would be slower than {present[0].build.label},"
-            " which stays in use.",
-            f"To have it all the same, first run `infermux engines remove {build.engine}`.",
-        )
+        """One that fails its test now, as it may on a full card, counts as it was recorded."""
+        earlier = installation(build.engine)
+        earlier = next((one for one in present if earlier and one.name == earlier.name), earlier)
+        for before in [earlier.report] if earlier and earlier.report else self.unmanaged:
+            if weakness := self._weakness(build, report, before):
+                remedy = (
+                    f"To have it all the same, first run `infermux engines remove {build.engine}`."
+                )
+                if not earlier:
+                    remedy = "To have infermux use that one, give its folder as --from."
+                rival = earlier.build.label if earlier else f"the build at {before.source}"
+                raise ConfigError(
+                    f"{build.label} {weakness}, so it would be slower than {rival}, which stays"
+                    " in use.",
+                    remedy,
+                )
+
+    def _weakness(self, build: Build, report: BuildReport, before: BuildReport) -> str | None:
+        if lost := self._card_kinds(before.card_kinds) - set(report.card_kinds):
+            return f"sees no {' or '.join(sorted(lost))} card"
+        # A user who names an archive or a folder has chosen its backend.
+        if build.source not in ("archive", "folder"):
+            for backend in set(before.backends) - set(report.backends):
+                if self._card_kinds([_MAKERS_BACKENDS.get(backend, "")]):
+                    return f"has no {backend} backend that works"
+        gains_a_card = not before.card_kinds and bool(report.card_kinds)
+        if report.missing_instructions and not (before.missing_instructions or gains_a_card):
+            return f"does not use this CPU's {' or '.join(report.missing_instructions)}"
+        return None
 
     def _card_kinds(self, kinds: Sequence[str]) -> set[str]:
         """Those of `kinds` that this machine has a card of."""

@@ -27,11 +27,11 @@ def install(requirements: Sequence[str], sources: Sequence[str], folder: Path) -
         env = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONHOME")}
         done = subprocess.run(command, env=env | NO_TELEMETRY, stdout=sys.stderr, check=False)
         if done.returncode:
-            raise DownloadFailed(f"`python -m {command[2]}` failed, as it says above.", remedy)
+            raise DownloadFailed(f"`python -m {command[3]}` failed, as it says above.", remedy)
 
-    run(sys.executable, "-m", "venv", str(folder), remedy="On Debian, install python3-venv.")
+    run(sys.executable, "-P", "-m", "venv", str(folder), remedy="On Debian, install python3-venv.")
     python = str(venv_program(folder, "python"))
-    pip = (python, "-m", "pip", "install", "--no-input", "--disable-pip-version-check")
+    pip = (python, "-P", "-m", "pip", "install", "--no-input", "--disable-pip-version-check")
     if sources:
         run(*pip, "--no-deps", "--use-pep517", *sources, remedy=_NO_NETWORK)
     run(*pip, "--only-binary", ":all:", *requirements, remedy=_NO_NETWORK)

@@ -66,6 +66,18 @@ def make_once(target: Path, write: Callable[[Path], None]) -> None:
                 remove(partial)
 
 
+@contextlib.contextmanager
+def scratch_beside(target: Path) -> Iterator[Path]:
+    """An empty folder on the target's disk. The next attempt replaces one that a kill has left."""
+    folder = target.absolute().with_name(target.name + ".scratch")
+    remove(folder)
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        remove(folder)
+
+
 def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)

@@ -41,6 +41,7 @@ def obtain(
     judge: Callable[[Preview], object] | None = None,
     gguf_embeds: bool = True,
     check_runnable: Callable[[PlannedGguf], object] = id,
+    converts_projector: bool = True,
 ) -> Weights | None:
     """Weights in one of the `readable` formats. Blocks.
 
@@ -64,6 +65,7 @@ def obtain(
         found = conversion_for(folder, readable, tag, name, gguf_embeds=gguf_embeds)
         if isinstance(found, ToGguf):
             found.check_runnable, found.progress = check_runnable, progress
+            found.wants_projector = converts_projector
         return found
 
     @functools.cache
@@ -104,10 +106,9 @@ def obtain(
         conversion = conversion_of(weights.path)
         path_of = functools.partial(_converted_path, short_name(source, known), weights)
         target = path_of(conversion.ending)
-        writers = {target: conversion.write}
-        if isinstance(conversion, ToGguf) and conversion.has_projector:
-            writers[path_of(PROJECTOR_ENDING)] = conversion.write_projector
-        if not all(path.exists() for path in writers):
+        sees = isinstance(conversion, ToGguf) and conversion.has_projector
+        projector = path_of(PROJECTOR_ENDING) if sees else None
+        if not (target.exists() and (not projector or projector.exists())):
             size = sum(file.stat().st_size for file in weights.files)
             get_ready(weights.path, size if download_bytes is None else download_bytes)
             if not fetch:
@@ -115,17 +116,27 @@ def obtain(
             log.info(f"converting to {conversion.title}", source=name, weights=conversion.precision)
             progress.check()
             with progress.stage("conversion"):
-                for path, write in writers.items():
-                    make_once(path, functools.partial(write, weights.files))
+                make_once(target, functools.partial(conversion.write, weights.files))
+                if projector and isinstance(conversion, ToGguf):
+                    _make_projector(conversion, weights, projector)
         if target.is_dir():
             return structs.replace(finder.local(target), immutable=True)
-        projector = next((path.name for path in writers if path != target), None)
-        selection = Selection("gguf", (target.name,), projector=projector)
+        made = projector.name if projector and projector.exists() else None
+        selection = Selection("gguf", (target.name,), projector=made)
         return finder.checked(target.parent, selection, immutable=True)
     except OSError as error:
         raise InvalidModel(
             f"{error.filename or name} cannot be read ({error.strerror}).", "Check its permissions."
         ) from None
+
+
+def _make_projector(conversion: ToGguf, weights: Weights, target: Path) -> None:
+    """Without one the model still serves text, and a request with an image is told that."""
+    try:
+        if conversion.has_projector:
+            make_once(target, functools.partial(conversion.write_projector, weights.files))
+    except InvalidModel as error:
+        log.warning("the model will take only text", source=conversion.name, reason=str(error))
 
 
 def _announce(conversion: ToGguf, weights_bytes: int, *, downloads: bool) -> None:

@@ -60,10 +60,11 @@ def gpu_backends(cards: Sequence[Device]) -> tuple[list[str], tuple[str, ...]]:
 
 def compile_into(folder: Path, build: Build) -> None:
     """Compile the folder's `source`, and leave the programs and the libraries in its `bin`."""
+    backends = build.label.partition(" with ")[0]
     flags = _FLAGS | {
         "LLAMA_BUILD_NUMBER": build.version.removeprefix("b"),
         "LLAMA_BUILD_COMMIT": COMMIT if build.version == TAG else "unknown",
-        **{f"GGML_{name.upper()}": "ON" for name in ("CUDA", "Vulkan") if name in build.label},
+        **{f"GGML_{name.upper()}": "ON" for name in ("CUDA", "Vulkan") if name in backends},
         "CMAKE_MAKE_PROGRAM": _tool("ninja"),
     }
     defines = [f"-D{name}={value}" for name, value in flags.items()]

@@ -1,5 +1,6 @@
 """The builds to try for what the user asked of `infermux engines install`, best first."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -163,11 +164,12 @@ def _from_archive(location: str, name: str, wanted: BuildRequest) -> Build:
         runtime = "cudart-" + (re.sub(r"-b\d+-", "-", name) if name.endswith(".zip") else name)
         beside = location.replace(name, runtime)
         if runtime in pinned if is_remote else Path(beside).is_file():
-            archives.append(Archive(name=runtime, location=beside, sha256=pinned.get(runtime)))
+            checksum = pinned.get(runtime) or sha256_of(Path(beside))
+            archives.append(Archive(name=runtime, location=beside, sha256=checksum))
     return Build(
         engine=SERVER_ENGINE,
         label=f"llama.cpp from {name}",
-        kinds=(),
+        kinds=("cuda",) if "-cuda-" in name else (),
         source="archive",
         archives=tuple(archives),
     )
@@ -198,7 +200,9 @@ def _from_source(machine: Machine, version: str | None) -> Build:
     idle = [card.id for card in machine.cards if card.kind not in kinds]
     return Build(
         engine=SERVER_ENGINE,
-        label=f"llama.cpp {tag}, compiled here for {_with_the_cpu(backends)}",
+        # With other flags it is another build, and so is compiled again.
+        label=f"llama.cpp {tag}, compiled here for {_with_the_cpu(backends)}"
+        + (f" with {flags}" if (flags := os.environ.get("CMAKE_ARGS")) else ""),
         kinds=(*kinds, "cpu"),
         size=_GIB,
         version=tag,

@@ -5,6 +5,7 @@ import contextlib
 from msgspec import structs
 
 from infermux.sdk import Batcher, Placement, Proposer, Snapshots, Variant, read_metadata
+from infermux_plugins.llama_builds.binding import loaded, stamp_of
 from infermux_plugins.llamacpp.api import lib
 from infermux_plugins.llamacpp.draft_model import DraftModel
 from infermux_plugins.llamacpp.drafts import Kind, draft_kind
@@ -19,7 +20,11 @@ def load_batcher(variant: Variant, placement: Placement, snapshots: Snapshots) -
     options: Options = variant.options
     weights = variant.weights
     layout = options.kv_type, options.flash_attention, options.swa_full, placement.devices[0].kind
+    settings: tuple[object, ...]
     settings = "llamacpp", lib.__version__, layout, long_rope(weights, placement)
+    if (binding := loaded().binding).needs_child:
+        # Another commit may lay out a saved state in another way.
+        settings += (stamp_of(binding.libraries),)
     saved = snapshots.for_model(weights, settings, placement.snapshots)
     kind = draft_kind(variant, unasked=True) if options.speculate else None
     with contextlib.ExitStack() as undo:

@@ -57,13 +57,13 @@ def _gguf_problem(weights: Weights) -> str | None:
         return "it is a mixture of experts"
     if others := {tensor.type for tensor in header.tensors} - _TENSOR_TYPES:
         return f"it has {', '.join(sorted(others))} tensors"
-    if {tensor.type for tensor in header.tensors} == {"F32"}:
-        return "its matrices are F32"
     names = {tensor.name for tensor in header.tensors}
     if "rope_freqs.weight" in names or header.get("{arch}.rope.scaling.type", "none") != "none":
         return "it uses rope scaling"
     if not has_tokenizer_json(header):
         return "its tokenizer is of another kind"
+    if any(t.type == "F32" for t in header.tensors if re.search(r"_(q|up)\.weight", t.name)):
+        return "its matrices are F32"
     return None
 
 

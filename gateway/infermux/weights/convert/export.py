@@ -41,6 +41,10 @@ _TASKS = {
 log = structlog.get_logger()
 
 
+class ToolNotInstalled(DownloadFailed):
+    """A converter could not be fetched. An engine that needs no conversion may still serve."""
+
+
 def run(
     *command: object,
     env: Mapping[str, str] | None = None,
@@ -75,14 +79,14 @@ def run(
             raise
     if process.returncode:
         tail = quote(" | ".join(lines)[-1000:], 1000)
-        name = " ".join(Path(str(word)).name for word in command[:3])
+        name = " ".join(Path(str(word)).name for word in command[:4] if word != "-P")
         ending = ending_of(process.returncode)
         raise InvalidModel(f"`{name} ...` failed. {ending}, and its output ends: {tail}.")
 
 
 def install_environment(folder: Path) -> None:
-    run(sys.executable, "-m", "venv", folder)
-    pip = venv_program(folder, "python"), "-m", "pip", "install"
+    run(sys.executable, "-P", "-m", "venv", folder)
+    pip = venv_program(folder, "python"), "-P", "-m", "pip", "install"
     with resources.as_file(resources.files(__package__) / "export-requirements.txt") as pins:
         run(*pip, "--requirement", pins)
     # It asks for torchvision, which no export needs.
@@ -102,7 +106,7 @@ def to_openvino(
     folder: Path, purpose: str, flags: Sequence[object], output: Path, python: Path | None = None
 ) -> None:
     """`purpose` is an operation, or "see" for a vision model."""
-    command = python or converters_python(), "-m", "optimum.commands.optimum_cli", "export"
+    command = python or converters_python(), "-P", "-m", "optimum.commands.optimum_cli", "export"
     source = "--model", folder, "--library", "transformers", "--task", _TASKS[purpose]
     run(*command, "openvino", *source, *flags, output)
     # The export leaves out an image model's settings, and how an embedding model pools.
@@ -116,9 +120,9 @@ def tool_environment(package: str, size: int) -> Path:
     """
 
     def install(folder: Path) -> None:
-        run(sys.executable, "-m", "venv", folder)
+        run(sys.executable, "-P", "-m", "venv", folder)
         flags = "--no-deps", "--no-input", "--only-binary", ":all:"
-        run(venv_program(folder, "python"), "-m", "pip", "install", *flags, package)
+        run(venv_program(folder, "python"), "-P", "-m", "pip", "install", *flags, package)
 
     return venv_program(made_once(package.replace("==", "-"), install, size), "python")
 
@@ -141,6 +145,6 @@ def made_once(name: str, make: Callable[[Path], None], size: int) -> Path:
                     make(folder)
                 except InvalidModel as error:
                     remedy = "Check the network, or set PIP_INDEX_URL, and retry."
-                    raise DownloadFailed(f"{name} was not installed. {error}", remedy) from None
+                    raise ToolNotInstalled(f"{name} was not installed. {error}", remedy) from None
                 (folder / ".whole").touch()
     return folder

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import ClassVar
 from infermux.core.engine import PlannedGguf
 from infermux.core.errors import InvalidModel, did_you_mean, quote
 from infermux.weights.convert import export, llama_cpp
-from infermux.weights.disk import require_space
+from infermux.weights.disk import require_space, scratch_beside
 from infermux.weights.formats.finder import NeedsEngine, OtherFormat
 from infermux.weights.formats.side_files import read_json
 from infermux.weights.sources.progress import Tracker, progress_bar
@@ -57,6 +56,7 @@ class ToGguf:
     # Raises if no engine could run the result.
     check_runnable: Callable[[PlannedGguf], object] = id
     progress: Tracker = field(default_factory=Tracker)
+    wants_projector: bool = True
     # An environment that has what llama.cpp's converter needs, in place of our own.
     python: Path | None = None
 
@@ -64,10 +64,11 @@ class ToGguf:
     def ending(self) -> str:
         return f"{self.precision}.gguf"
 
-    @functools.cached_property
+    @property
     def has_projector(self) -> bool:
+        """Until llama.cpp's converter has been fetched, this assumes that it can make one."""
         config = read_json(self.folder / "config.json")
-        if not any(map(config.get, _ENCODERS)):
+        if not (self.wants_projector and any(map(config.get, _ENCODERS))):
             return False
         return not llama_cpp.converter_is_here() or llama_cpp.support_for(config).projector
 
@@ -115,8 +116,8 @@ class ToGguf:
         if not self._needs_quantizer:
             self._convert(shards, self.precision, target)
             return
-        with tempfile.TemporaryDirectory(prefix=".converting-", dir=target.parent) as scratch:
-            self._convert(shards, self._unquantized, whole := Path(scratch, "whole.gguf"))
+        with scratch_beside(target) as scratch:
+            self._convert(shards, self._unquantized, whole := scratch / "whole.gguf")
             with self._shown(f"Quantizing to {self.precision}") as advance:
                 llama_cpp.quantize(whole, target, self.precision, advance)
 

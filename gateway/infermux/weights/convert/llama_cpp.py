@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import os
 import re
 import shutil
 import tempfile
@@ -13,8 +12,10 @@ from typing import Any, NamedTuple
 
 from infermux.core.builds import Installation, installation
 from infermux.system.environment import inherited
+from infermux.system.files import link
 from infermux.system.processes import find_program
 from infermux.weights.convert import export, source_package
+from infermux.weights.disk import scratch_beside
 from infermux.weights.formats.gguf_header import read_header
 
 CONVERTER_SCRIPT = "convert_hf_to_gguf.py"
@@ -118,7 +119,7 @@ def convert(
         advance(int(found[1]) / 100 if (found := _WRITING.search(line)) else 0)
 
     python = python or export.converters_python()
-    with _without_code(folder, shards, target.parent) as (scratch, model):
+    with _without_code(folder, shards, target) as (scratch, model):
         # The converter would otherwise fetch code from any repository that a config names.
         env = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(scratch), "HF_HUB_CACHE": str(scratch)}
         # It renames a projector, and reads braces in a name as a pattern.
@@ -140,23 +141,19 @@ def quantize(source: Path, target: Path, precision: str, advance: Advance) -> No
 
 @contextlib.contextmanager
 def _without_code(
-    folder: Path, shards: Sequence[Path], beside: Path
+    folder: Path, shards: Sequence[Path], target: Path
 ) -> Iterator[tuple[Path, Path]]:
     """A scratch folder, and in it the model's files. The converter runs any code that it finds."""
-    with tempfile.TemporaryDirectory(prefix=".converting-", dir=beside.absolute()) as scratch:
-        (model := Path(scratch, "model")).mkdir()
+    with scratch_beside(target) as scratch:
+        (model := scratch / "model").mkdir()
         for file in (*folder.glob("*"), *folder.glob("[0-9]_*/*")):
             if file.suffix in _SIDE_FILES and file.is_file() and (shards or file.name != _INDEX):
                 (copy := model / file.relative_to(folder)).parent.mkdir(exist_ok=True)
                 copy.write_bytes(_without_auto_map(file))
         for shard in shards:
-            (link := model / shard.relative_to(folder)).parent.mkdir(exist_ok=True)
-            try:
-                link.symlink_to(shard.resolve())
-            except OSError:
-                # Windows lets few users make symbolic links.
-                os.link(shard.resolve(), link)
-        yield Path(scratch), model
+            (name := model / shard.relative_to(folder)).parent.mkdir(exist_ok=True)
+            link(name, shard.resolve())
+        yield scratch, model
 
 
 def _without_auto_map(file: Path) -> bytes:

@@ -44,11 +44,11 @@ def unpack(folder: Path, copy: Path | None = None) -> None:
 
 def _download(folder: Path) -> Path:
     """pip follows the user's mirror, and checks the hash before it runs any of the package."""
-    export.run(sys.executable, "-m", "venv", folder / "env")
+    export.run(sys.executable, "-P", "-m", "venv", folder / "env")
     (wanted := folder / "wanted.txt").write_text(
         f"llama-cpp-python=={VERSION} --hash=sha256:{_SHA256}"
     )
-    pip = venv_program(folder / "env", "python"), "-m", "pip", "download", "--no-input"
+    pip = venv_program(folder / "env", "python"), "-P", "-m", "pip", "download", "--no-input"
     flags = "--no-deps", "--no-binary", "llama-cpp-python", "--dest", folder
     # pip asks the package for its metadata. With this setting, that needs no CMake or compiler.
     env = os.environ | {"SKBUILD_WHEEL_CMAKE": "false"}

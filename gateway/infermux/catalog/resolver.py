@@ -294,7 +294,8 @@ class Resolver:
                 judge=judge if fetch or looking else None,
                 gguf_embeds=any(engine.formats[:1] == ("gguf",) for engine in engines),
                 check_runnable=check_runnable,
-                converts_projector=self.modalities != {"text"} and not self.config.projector,
+                converts_projector=self.modalities != frozenset({"text"})
+                and not self.config.projector,
             )
 
         among = [self.engines[name] for name in reasons]

@@ -45,6 +45,12 @@ def base_install(folder, package):
     return programs
 
 
+def readme_request(model):
+    """The body of the README's curl line for that model."""
+    readme = (assets.ROOT / "README.md").read_text().replace("\\\n", "")
+    return shlex.split(re.search(f'^curl .*"{model}".*', readme, re.MULTILINE)[0])[-1]
+
+
 def serve_a_gguf_with_no_compiler(programs, homes):
     """PATH has only the environment's own programs: no compiler, and no conda."""
     env = homes | {"PATH": str(programs)}
@@ -85,11 +91,9 @@ def every_modality(programs, homes):
 @pytest.mark.parametrize("package", [from_wheel, from_git])
 def test_the_readmes_first_run(tmp_path, package):
     programs = base_install(tmp_path, package)
-    readme = (assets.ROOT / "README.md").read_text().replace("\\\n", "")
-    *_, body = shlex.split(re.search(r"^curl .*", readme, re.MULTILINE)[0])
     homes = {"INFERMUX_HOME": str(tmp_path / "home"), "XDG_CONFIG_HOME": str(tmp_path / "config")}
     with serving(command=[programs / "infermux"], cwd=tmp_path, env=homes) as (gateway, _):
-        response = gateway.http.post("/v1/chat/completions", content=body)
+        response = gateway.http.post("/v1/chat/completions", content=readme_request("smol"))
     assert "Paris" in text_of(response)
     assert response.headers["x-infermux-engine"] == "openvino"
     if package is from_wheel:

@@ -10,7 +10,7 @@ import pytest
 
 from tests import assets
 from tests.assets import llama_cpp
-from tests.engines.test_install import base_install, from_wheel
+from tests.engines.test_install import base_install, from_wheel, readme_request
 from tests.engines.variants import ENGINES
 from tests.real import tool_loops
 from tests.servers.releases import serving_releases
@@ -67,6 +67,11 @@ def loops(gateway):
 
     with ThreadPoolExecutor(4) as pool:
         return {case: pool.submit(run, *case) for case in sorted(CASES, key=lambda case: case[2])}
+
+
+def test_the_readmes_question(gateway):
+    reply = gateway.http.post("/v1/chat/completions", content=readme_request(MODEL))
+    assert "Paris" in text_of(reply)
 
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)

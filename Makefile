@@ -78,6 +78,8 @@ bench: llamacpp
 	$(BIN)/python -m benchmarks.hybrid
 	$(BIN)/python -m benchmarks.sampler
 	$(BIN)/python -m benchmarks.modalities
+	$(BIN)/python -m benchmarks.transcription
+	$(BIN)/python -m benchmarks.largest_bodies
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.priorities
 	$(BIN)/python -m benchmarks.responsiveness

@@ -46,7 +46,7 @@ def embedding():
     memory = {}
     for name, *server in (
         ("Ollama", peers.ollama, assets.minilm_gguf(), {}),
-        ("infermux, F32", peers.infermux_source, f"{assets.MINILM}:F32"),
+        ("infermux, INT8", peers.infermux_source, f"{assets.MINILM}:INT8"),
         ("infermux", peers.infermux_source, assets.MINILM),
     ):
         with peers.started(*server) as running:

@@ -1,7 +1,8 @@
 """SmolLM3-3B on the installed release, beside llama-server of the same commit compiled natively.
 
 All three servers stay loaded and take turns, so that a slow spell of the machine falls on each.
-Every one has its default settings. Name the quantizations to run only those.
+The turns are short, since such a spell may last only seconds. Every server has its default
+settings. Name the quantizations to run only those.
 """
 
 import contextlib
@@ -18,14 +19,14 @@ from benchmarks.tables import print_table
 from tests import assets
 from tests.assets import llama_cpp
 
-RUNS = int(os.environ.get("RUNS", "5"))
+RUNS = int(os.environ.get("RUNS", "15"))
 PEER = "native llama-server"
 SERVERS = {
     "llamacpp": (peers.infermux_engine, "llamacpp"),
     "llama-server": (peers.infermux_engine, "llama-server"),
     PEER: (peers.llama_server,),
 }
-PROMPT_WORDS, REPLY_TOKENS = 256, 48
+PROMPT_WORDS, REPLY_TOKENS = 64, 20
 WORDS = ("river", "stone", "light", "market", "winter", "garden", "engine", "letter", "island")
 
 

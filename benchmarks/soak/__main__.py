@@ -1,4 +1,4 @@
-"""The command. It exits with 1 if either run finds a problem."""
+"""The command. It exits with 1 if any run finds a problem."""
 
 import argparse
 import shutil
@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.soak.run import soak
 from benchmarks.soak.scenarios import Real, Scripted
+from benchmarks.soak.sharing import beside_a_greedy_key, with_full_disks
 
 
 def listed(counts):
@@ -45,17 +46,28 @@ def passes(scenario, **extent):
     return not tally.problems
 
 
+def shares_well(run, seconds):
+    with tempfile.TemporaryDirectory(prefix="soak-") as folder:
+        problems, figures = run(Path(folder), seconds)
+    print(f"The run {run.__name__.replace('_', ' ')}: {figures}")
+    print(*[f"  PROBLEM: {problem}" for problem in problems] or ["  Passed."], sep="\n", flush=True)
+    return not problems
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak")
     parser.add_argument("--requests", type=int, default=500_000, help="scripted ones; 0 for none")
     parser.add_argument("--minutes", type=float, default=60, help="on real engines; 0 for none")
+    parser.add_argument("--seconds", type=float, default=60, help="for each short run; 0 for none")
     parser.add_argument("--rounds", type=int, default=8, help="each ends with an audit")
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()
     # So that the gateway is stopped too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     common = {"rounds": max(flags.rounds, 1), "seed": flags.seed}
-    passed = not flags.requests or passes(Scripted, requests=flags.requests, **common)
+    short_runs = (beside_a_greedy_key, with_full_disks) if flags.seconds else ()
+    passed = all([shares_well(run, flags.seconds) for run in short_runs])  # noqa: C419
+    passed &= not flags.requests or passes(Scripted, requests=flags.requests, **common)
     passed &= not flags.minutes or passes(Real, seconds=flags.minutes * 60, **common)
     sys.exit(not passed)
 

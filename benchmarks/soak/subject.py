@@ -17,6 +17,18 @@ STAYS, LEAVES, ADMIN = "stays", "leaves", "admin"
 PATIENCE = 300
 
 
+def echo_environment(folder):
+    """The variables for a gateway that has its home in this folder, and the echo engine."""
+    (package := folder / "site/soak-0.dist-info").mkdir(parents=True)
+    (package / "METADATA").write_text("Name: soak\nVersion: 0\n")
+    (package / "entry_points.txt").write_text("[infermux]\necho = benchmarks.soak.engine\n")
+    paths = [folder / "site", ROOT, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    return {
+        "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
+        "INFERMUX_HOME": str(folder / "home"),
+    }
+
+
 class Subject:
     def __init__(self, scenario, folder):
         self.scenario = scenario
@@ -29,20 +41,11 @@ class Subject:
         self.floods = 0
         self._edition = 0
         self._secrets = {name: os.urandom(16).hex() for name in (STAYS, LEAVES, ADMIN)}
-        paths = [folder / "site", ROOT, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-        self._environment = {
-            "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
-            "INFERMUX_HOME": str(folder / "home"),
-            "TMPDIR": str(self.temporary),
-        }
+        self._environment = echo_environment(folder) | {"TMPDIR": str(self.temporary)}
 
     @contextlib.contextmanager
     def running(self):
         self.temporary.mkdir()
-        package = self.folder / "site/soak-0.dist-info"
-        package.mkdir(parents=True)
-        (package / "METADATA").write_text("Name: soak\nVersion: 0\n")
-        (package / "entry_points.txt").write_text("[infermux]\necho = benchmarks.soak.engine\n")
         self.write_config()
         arguments = "--config", self.folder / "config.toml"
         with (

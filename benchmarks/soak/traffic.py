@@ -95,7 +95,7 @@ class Client:
         while True:
             floods = self._subject.floods
             connection = Connection(self._subject.port, narrow=narrow)
-            if await connection.is_accepted():
+            if await connection.is_accepted(self._subject.key(STAYS)):
                 return connection
             connection.close()
             if not self._subject.flooded_since(floods):

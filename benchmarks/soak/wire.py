@@ -37,9 +37,12 @@ class Connection:
         self._socket.setblocking(False)
         self._loop = asyncio.get_running_loop()
 
-    async def is_accepted(self):
+    async def is_accepted(self, key=None):
+        """Once it has shown a key, a flood of connections that have none does not displace it."""
+        line, header = ("/api/version", f"x-api-key: {key}\r\n") if key else ("/health", "")
         try:
-            await self._loop.sock_sendall(self._socket, b"GET /health HTTP/1.1\r\nhost: a\r\n\r\n")
+            head = f"GET {line} HTTP/1.1\r\nhost: a\r\n{header}\r\n"
+            await self._loop.sock_sendall(self._socket, head.encode())
             await self.read(response := Response())
         except ConnectionError:
             return False

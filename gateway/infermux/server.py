@@ -12,6 +12,7 @@ import uvicorn
 
 from infermux.api.app import create_app
 from infermux.api.http.corking import CorkedConnection
+from infermux.api.http.socket_limits import SocketProtocol
 from infermux.config.schema import Config, local_url
 from infermux.core.errors import ConfigError
 from infermux.registry import Plugins
@@ -35,7 +36,7 @@ class Server(uvicorn.Server):
                 http=functools.partial(CorkedConnection, lambda: self.gateway.config.limits),  # type: ignore[arg-type]
                 ssl_certfile=config.server.tls_cert,
                 ssl_keyfile=config.server.tls_key,
-                ws="websockets-sansio",
+                ws=SocketProtocol,
                 ws_max_size=int(config.limits.body),
                 ws_per_message_deflate=False,
                 lifespan="on",

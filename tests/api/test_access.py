@@ -7,7 +7,7 @@ import httpx
 import pytest
 import trustme
 
-from infermux.api.http.access import host_allowed
+from infermux.api.http.sites import host_allowed
 from infermux.config.load import parse_config
 from infermux.core.errors import ConfigError
 from infermux.testing import ScriptedEngine, run_gateway

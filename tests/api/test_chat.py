@@ -75,10 +75,11 @@ def test_a_conversation_reaches_the_engine_whole(served):
     request = engine.requests[-1]
     (image,) = request.media()
     assert (pixels(image) == (255, 0, 0)).all()
+    assert image == Media("image", image.data, "image/png", cache_salt=request.cache_salt)
     assert request.messages == (
         Message("system", (Text("Be brief."),)),
         Message("assistant", (Reasoning("Hm."), ToolUse("c1", "read", "{broken"))),
-        Message("tool", (ToolResult("c1", (Media("image", image.data, "image/png"),)),)),
+        Message("tool", (ToolResult("c1", (image,)),)),
     )
     assert (request.sampling, request.stop) == (Sampling(top_k=5, seed=3), ("END",))
     assert (request.max_tokens, request.extra) == (9, {})

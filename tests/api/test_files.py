@@ -95,7 +95,7 @@ def test_a_video(path, kind):
         ok(send(gateway, path, turn))
         assert seen(engine)[1:] == ["[At 0.5 s]", "image/jpeg", "[At 1.5 s]", "image/jpeg"]
         # Two have too many frames, so the earlier one gives way.
-        ok(send(gateway, path, turn, turn))
+        ok(send(gateway, path, turn, {"role": "assistant", "content": "Red."}, turn))
         assert "A video was left out" in engine.requests[-1].messages[0].parts[0].text
     with scripted(capabilities=BLIND) as (gateway, _):
         assert "A video is" in error_of(send(gateway, path, turn), 400, "unsupported_modality")

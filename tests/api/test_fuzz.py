@@ -128,6 +128,8 @@ VALID = {
     "/v1/completions": {"prompt": ["a", [1, 2]], "echo": False, "n": 2, "stop": "a", **SAMPLING},
     "/v1/embeddings": {"input": ["a", [1]], "dimensions": 2, "encoding_format": "base64", **CUT},
     "/v1/rerank": {"query": "a", "documents": ["a", {"text": "b"}], "top_n": 1, **CUT},
+    "/v1/reranking": {"query": "a", "documents": ["a"]},
+    "/v2/rerank": {"query": "a", "documents": ["a"]},
     "/v1/audio/speech": {"input": "a", "voice": {"id": "v"}, "speed": 1, "stream_format": "sse"},
     "/v1/images/generations": {"prompt": "a", "n": 2, "size": "8x8", "seed": 1, **JPEG},
     "/api/chat": {

@@ -85,7 +85,8 @@ def test_earlier_images_that_are_refused_broken_or_too_many_become_notes():
     wrong = [{"type": "image_url", "image_url": url} for url in ("data:;base64,AAAA", "file:///a")]
     earlier = [image_part("red"), image_part("blue"), *wrong]
     with scripted(["Hi."], config={"limits": {"media_items": 4}}) as (gateway, engine):
-        ok(post(gateway, messages=[turn("user", *earlier), turn("user", image_part())]))
+        seen = {"role": "assistant", "content": []}
+        ok(post(gateway, messages=[turn("user", *earlier), seen, turn("user", image_part())]))
         error_of(post(gateway, messages=[turn("user", wrong[0])]), 400, "media_invalid")
     parts = [part for message in engine.requests[0].messages for part in message.parts]
     assert [isinstance(part, Media) for part in parts] == [False, True, False, False, True]

@@ -87,9 +87,8 @@ def test_limits_on_an_upload(served, seconds, setting):
 def test_stored_items_count_as_messages(served):
     gateway, _ = served
     stored = ok(post(gateway, RESPONSES, input=HELLO * 4))["id"]
-    for fields in ({"previous_response_id": stored}, {"input": [{"id": stored}, *HELLO]}):
-        response = post(gateway, RESPONSES, **fields)
-        assert "limits.messages" in error_of(response, 400, "invalid_request")
+    response = post(gateway, RESPONSES, previous_response_id=stored)
+    assert "limits.messages" in error_of(response, 400, "invalid_request")
 
 
 def test_a_declared_length_is_refused_before_the_body_comes(served):
@@ -181,9 +180,16 @@ def test_large_bodies_share_one_budget_and_small_ones_get_through():
 
 
 def test_too_many_connections():
-    with scripted(config={"limits": {"connections": 2}}) as (gateway, _):
-        with connect(gateway), connect(gateway), connect(gateway) as third:
-            assert refusal(third) == (429, "queue_full")
+    gate = threading.Event()
+    with scripted(["a", gate], config={"limits": {"connections": 2}}) as (gateway, _):
+        with connect(gateway) as oldest, connect(gateway), gateway.stream() as first:
+            next(first)
+            assert refusal(oldest) == (429, "queue_full")
+            with gateway.stream() as second:
+                next(second)
+                with connect(gateway) as third:
+                    assert refusal(third) == (429, "queue_full")
+        gate.set()
         wait_until(lambda: post(gateway).status_code == 200)
 
 

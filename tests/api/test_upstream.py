@@ -145,6 +145,6 @@ def test_a_fixed_port_and_a_stop_command(tmp_path):
     model = echo_server(port)
     model["options"] |= {"port": port, "stop_command": [*stop, "{pid}", str(note)]}
     with run_gateway({"models": {"a": model, "b": model}}) as gateway:
-        assert gateway.http.get("/upstream/a").json()["headers"]["host"] == f"127.0.0.1:{port}"
-        assert "is not free" in error_of(gateway.http.get("/upstream/b"), 502, "engine_failed")
+        assert gateway.http.get("/upstream/a/").json()["headers"]["host"] == f"127.0.0.1:{port}"
+        assert "is not free" in error_of(gateway.http.get("/upstream/b/"), 502, "engine_failed")
     assert not alive(int(note.read_text()))

@@ -10,7 +10,7 @@ import tarfile
 import zipfile
 from pathlib import Path
 
-from tests.assets import CACHE, cached, llama_cpp_source, programs, run, vulkan
+from tests.assets import CACHE, HERE, cached, llama_cpp_source, programs, run, vulkan
 from tests.servers.releases import serving_releases
 
 TAG, COMMIT = "b12651", "f5e6915c2"
@@ -85,7 +85,25 @@ def windows_build():
     """Cross-compiled by MinGW, without optimization, since only its layout and loading matter."""
 
     def make(folder):
-        tools = programs.from_debian("mingw-compiler", "g++-mingw-w64-x86-64-posix")
+        tools, env = _mingw()
+        shutil.copytree(_windows_libraries(), folder)
+        sources = llama_cpp_source() / "tools/server/main.cpp", HERE / "quick_exit.cpp"
+        linked = folder / "libllama-server-impl.dll", "-Wl,--wrap=exit"
+        compiler = tools / "usr/bin/x86_64-w64-mingw32-g++-posix"
+        run(compiler, *sources, *linked, "-o", folder / "llama-server.exe", env=env)
+
+    return cached(f"llama-{TAG}-windows-relinked", make)
+
+
+def _mingw():
+    tools = programs.from_debian("mingw-compiler", "g++-mingw-w64-x86-64-posix")
+    path = f"{tools}/usr/bin:{Path(sys.executable).parent}:{os.defpath}"
+    return tools, programs.environment(tools) | {"PATH": path}
+
+
+def _windows_libraries():
+    def make(folder):
+        tools, env = _mingw()
         flags = {
             "CMAKE_SYSTEM_NAME": "Windows",
             "CMAKE_SYSTEM_PROCESSOR": "AMD64",
@@ -95,9 +113,6 @@ def windows_build():
             "CMAKE_C_FLAGS_RELEASE": "-O1 -DNDEBUG -D_WIN32_WINNT=0x0601",
             "CMAKE_CXX_FLAGS_RELEASE": "-Og -DNDEBUG -Wa,-mbig-obj",
             "GGML_OPENMP": "OFF",
-        }
-        env = programs.environment(tools) | {
-            "PATH": f"{tools}/usr/bin:{Path(sys.executable).parent}:{os.defpath}"
         }
         _compile(folder, PROGRAMS[:2], flags, env, variants=("haswell",))
         for name in ("libstdc++-6", "libgcc_s_seh-1", "libwinpthread-1"):

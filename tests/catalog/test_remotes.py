@@ -2,9 +2,12 @@
 
 import contextlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from click.testing import CliRunner
 
+from infermux.cli import cli
 from infermux.core.errors import ConfigError
 from infermux.testing import ScriptedEngine, run_gateway, wait_until
 from tests.runtime.test_supervisor import toy
@@ -12,6 +15,7 @@ from tests.support import (
     config_file,
     error_of,
     free_port,
+    http_server,
     instances,
     scripted,
     serving,
@@ -66,7 +70,7 @@ def test_a_full_server_spills_to_the_next_and_conversations_stay_where_they_went
         return ["a", gate] if request.messages[0].parts[0].text == "long" else ["a"]
 
     with scripted(script) as (one, _), scripted(script) as (two, engine):
-        variants = [at(port_of(one), "one", slots=1), at(port_of(two), "two", slots=1)]
+        variants = [at(port_of(one), "one", slots=1), at(port_of(two), "two", slots=1, spill=True)]
         with run_gateway({"models": {"m": {"variants": variants}}}) as near:
             assert variant_of(near, "first") == "one"
             with near.stream("long"):
@@ -77,6 +81,76 @@ def test_a_full_server_spills_to_the_next_and_conversations_stay_where_they_went
             assert variant_of(near, messages=turns) == "two"
             assert [variant_of(near, text) for text in ("first", "third")] == ["one", "one"]
     assert len(engine.requests) == 2
+
+
+@pytest.mark.parametrize("first_is_local", [False, True])
+@pytest.mark.parametrize("spill", [False, True])
+def test_a_later_server_gets_a_busy_variants_prompts_only_with_spill(first_is_local, spill):
+    gate = threading.Event()
+    with scripted(["a", gate]) as (own, _), scripted(["paid"]) as (paid, paid_engine):
+        first = {"engine": "scripted"} if first_is_local else at(port_of(own), "own")
+        variants = [first | {"slots": 1, "name": "own"}, at(port_of(paid), "paid", spill=spill)]
+        config = {"models": {"m": {"variants": variants, "preload": True}}}
+        with (
+            run_gateway(config, [ScriptedEngine(["a", gate])]) as near,
+            ThreadPoolExecutor() as pool,
+        ):
+            wait_until(lambda: near.http.get("/ready").is_success)
+            replies = [pool.submit(variant_of, near, f"Number {n}.") for n in range(3)]
+            if spill:
+                wait_until(lambda: len(paid_engine.requests) == 2)
+            else:
+                wait_until(lambda: near.metric("requests_running") == 1)
+                wait_until(lambda: near.metric("requests_waiting") == 2)
+            gate.set()
+            served = sorted(reply.result() for reply in replies)
+    assert served == (["own", "paid", "paid"] if spill else ["own"] * 3)
+
+
+@pytest.mark.parametrize(
+    ("code", "spill", "status"),
+    [("queue_full", False, 429), ("queue_full", True, 200), ("insufficient_quota", False, 200)],
+)
+def test_a_server_that_says_it_is_busy_is_not_one_that_cannot_serve(code, spill, status):
+    def answer(request):
+        body = request.rfile.read(int(request.headers.get("content-length", 0)))
+        request.answer(*((429, {"error": {"code": code}}) if body else (200, {"data": []})))
+
+    with http_server(answer) as url, scripted() as (paid, _):
+        variants = [at(url.rpartition(":")[2], "own"), at(port_of(paid), "paid", spill=spill)]
+        with run_gateway({"models": {"m": {"variants": variants}}}) as near:
+            assert [near.chat().status_code for _ in range(2)] == [status] * 2
+
+
+def test_a_wildcard_of_a_remote_models_preset_wins_too():
+    models = {name: {"engine": "scripted"} for name in ("qwen", "claude-sonnet-4")}
+    with scripted(config={"models": models}) as (far, engine):
+        config = {"models": {"coder": {"from": "qwen", "aliases": ["claude-*"]}}}
+        with run_gateway(config | {"remotes": {"box": {"source": f"{far.url}/v1"}}}) as near:
+            wait_until(lambda: near.chat(model="claude-sonnet-4").is_success)
+    assert [request.model for request in engine.requests] == ["qwen"]
+
+
+def test_no_name_that_the_config_has_goes_to_a_remote(tmp_path):
+    theirs = ("m:latest", "claude-sonnet-4", "down", "PIRATE:latest", "only-there")
+    far_engine, far_models = ScriptedEngine(["far"]), {n: {"engine": "scripted"} for n in theirs}
+    engines = ScriptedEngine(["near"]), ScriptedEngine(name="down", loading=[RuntimeError("no")])
+    models = {"m": {"engine": "scripted", "aliases": ["claude-*"]}, "down": {"engine": "down"}}
+    with run_gateway({"models": far_models}, [far_engine]) as far:
+        config = {"models": models | {"pirate": {"from": "m"}}}
+        config["remotes"] = {"attic": {"source": f"{far.url}/v1"}}
+        with run_gateway(config, engines) as near:
+            wait_until(lambda: near.chat(model="only-there").is_success)
+            for name in ("m:latest", "claude-sonnet-4", "pirate:latest"):
+                assert text_of(near.chat(model=name)) == "near"
+            error_of(near.chat(model="down"), 502, "engine_failed")
+        assert [request.model for request in far_engine.requests] == ["only-there"]
+        variants = [at(9, "first"), at(9, "second"), at(9, "third", spill=False)]
+        file = config_file(tmp_path, {"down": {"variants": variants}}, remotes=config["remotes"])
+        said = " ".join(CliRunner().invoke(cli, ["check", "--config", str(file)]).output.split())
+    assert "models.down.variants[1] is used only when" in said
+    assert "variants[2] is used" not in said
+    assert "remotes.attic lists down, which" in said
 
 
 @pytest.mark.slow
@@ -95,7 +169,8 @@ def test_a_remotes_models_come_and_go(tmp_path):
         }
         with run_gateway(config, [ScriptedEngine([RuntimeError("broken")])]) as near:
             wait_until(lambda: listed() == ["M", "qwen"])
-            assert [variant_of(near, model=name) for name in ("qwen", "m")] == ["attic"] * 2
+            assert variant_of(near, model="qwen") == "attic"
+            error_of(near.chat(model="m"), 502, "engine_failed")
             offer("qwq", "m")
             wait_until(lambda: listed() == ["M", "qwq"])
             assert text_of(near.chat(model="qwq")) == "far"

@@ -223,3 +223,21 @@ def test_a_gateway_with_another_config_is_not_taken_for_this_ones(shelf, config)
         with pytest.raises(InfermuxError, match="No weights were deleted"):
             run("rm", "a", "--yes")
     assert "a" in present(shelf)
+
+
+@pytest.mark.parametrize("fate", ["kept", "broken", "deleted while it runs", "deleted"])
+def test_pruning_spares_what_another_config_served_here_uses(shelf, config, tmp_path, fate):
+    (folder := tmp_path / "other").mkdir()
+    other = config_file(folder, {"theirs": {"source": "org/a"}})
+    (tool := config.with_name("home") / "cache/converters/export-1").mkdir(parents=True)
+    run("rm", "a", "--keep-weights")
+    with serving("--config", other) as (_, process):
+        if fate != "deleted while it runs":
+            process.kill()
+            process.wait()
+        if fate == "broken":
+            other.write_text("not TOML")
+        elif fate != "kept":
+            other.unlink()
+        run("disk", "--prune", "--yes")
+    assert ("a" in present(shelf), tool.exists()) == (fate != "deleted", False)

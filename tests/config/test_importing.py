@@ -239,3 +239,59 @@ def test_flags_that_mean_something_else_behind_the_gateway(tmp_path):
         8192,
     )
     assert left == ["models.m.--api-key", "one model at a time, on every card"]
+
+
+def projector(path, **encoders):
+    return write_gguf(
+        path, "clip", **{f"clip.has_{kind}_encoder": has for kind, has in encoders.items()}
+    )
+
+
+def test_each_ability_of_a_llama_swap_model(tmp_path):
+    hears = projector(tmp_path / "hears.gguf", audio=True, vision=False)
+    text = f"""
+models:
+  sees: {{cmd: "s ${{PORT}}", capabilities: {{in: [text, image], context: 8192}}}}
+  hears: {{cmd: 's ${{PORT}} --mmproj "{hears.as_posix()}"'}}
+  embeds: {{cmd: "s ${{PORT}} --embeddings"}}
+  ranks: {{cmd: "s ${{PORT}} --embeddings --reranking"}}
+"""
+    (file := tmp_path / "swap.yaml").write_text(text)
+    models = run("import", file)[0]["models"]
+    assert {name: (m.get("modalities"), m.get("task")) for name, m in models.items()} == {
+        "sees": (["text", "image"], None),
+        "hears": (["text", "audio"], None),
+        "embeds": (None, "embed"),
+        "ranks": (None, "rerank"),
+    }
+    assert models["sees"]["context"] == 8192
+
+
+def test_macros_are_read_as_llama_swap_reads_them(tmp_path):
+    text = """
+macros: {idle: 300, warmth: 0.5, a: on, b: off, c: yes, d: true, e: 12:30, f: 2026-01-02, g: 1.0}
+groups: {kept: {persistent: yes, swap: off, members: [m]}}
+models:
+  m:
+    cmd: s ${PORT} ${a} ${b} ${c} ${d} ${e} ${f} ${g}
+    ttl: ${idle}
+    filters: {setParams: {temperature: "${warmth}"}}
+"""
+    (file := tmp_path / "swap.yaml").write_text(text)
+    model = run("import", file)[0]["models"]["m"]
+    assert " ".join(model["options"]["command"][2:]) == "on off yes true 12:30 2026-01-02 1"
+    assert (model["idle_timeout"], model["defaults"], model["pinned"]) == (
+        300,
+        {"temperature": 0.5},
+        True,
+    )
+
+
+def test_a_modelfiles_projector_and_numbers_as_go_reads_them(tmp_path):
+    write_gguf(tmp_path / "m.gguf")
+    sees = projector(tmp_path / "sees.gguf", vision=True)
+    parameters = "PARAMETER temperature .5\nPARAMETER top_p 1.\nPARAMETER top_k +40\n"
+    (file := tmp_path / "Modelfile").write_text(f"FROM ./m.gguf\nADAPTER ./sees.gguf\n{parameters}")
+    (model,) = run("import", file)[0]["models"].values()
+    assert (model["projector"], model.get("adapter")) == (str(sees), None)
+    assert model["defaults"] == {"temperature": 0.5, "top_p": 1, "top_k": 40}

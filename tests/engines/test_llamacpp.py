@@ -141,7 +141,7 @@ def test_a_build_without_gpu_support_is_not_offered_the_gpu():
     with run_gateway({"models": models}, [card]) as gateway:
         assert gateway.chat(max_tokens=1).headers["x-infermux-device"] == "cpu"
         report = gateway.http.get("/admin/devices").json()["devices"][0]
-    assert "CMAKE_ARGS=-DGGML_CUDA=on" in report["refusals"]["llamacpp"]
+    assert "does not see it. Run `infermux engines install" in report["refusals"]["llamacpp"]
 
 
 def test_ggmls_device_list_is_read():

@@ -47,6 +47,7 @@ def expected():
 def gateway():
     models = {
         "m": {"source": assets.MINILM},
+        "quick": {"source": f"{assets.MINILM}:INT8"},
         "exact": {"source": f"{assets.MINILM}:F32", "truncate": True},
         "longer": {"source": assets.MINILM, "context": 512},
         "onnx": {"source": "Xenova/all-MiniLM-L6-v2"},
@@ -83,9 +84,10 @@ def refusal(gateway, model, code, **fields):
 @pytest.mark.parametrize(
     ("model", "fields", "least"),
     [
-        ("m", CUT, 0.99),
+        ("m", CUT, 0.99999),
+        ("quick", CUT, 0.99),
         ("exact", {}, 0.999),
-        ("e5", CUT, 0.99),
+        ("e5", CUT, 0.99999),
         *((name, {"truncate_prompt_tokens": 256}, 0.99) for name in ("onnx", "llamacpp", "server")),
     ],
 )
@@ -194,3 +196,12 @@ def test_prompts_reach_a_gguf_and_a_second_gateway_and_a_change_of_pooling_is_se
 def test_token_ids_that_a_server_must_cut_keep_their_last_marker(gateway):
     vectors, tokens = embed(gateway, "server", [[101, *[4937] * 600, 102]], **CUT)
     assert (len(vectors), 480 < tokens <= 512) == (1, True)
+
+
+def test_the_nearest_passage_is_the_one_that_its_makers_library_finds(gateway):
+    random, words = np.random.default_rng(0), " ".join(TEXTS).lower().split()
+    texts = [f"{n} " + " ".join(random.choice(words, 6)) for n in range(1200)]
+    (theirs,) = reference({"model": assets.from_hub(assets.MINILM), "texts": texts})
+    ours = embed(gateway, "m", texts)[0]
+    nearest = [(found[:400] @ found[400:].T).argmax(axis=1) for found in (theirs, ours)]
+    assert (nearest[0] != nearest[1]).sum() <= 2

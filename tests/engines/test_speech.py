@@ -14,6 +14,7 @@ import pytest
 from infermux.media.transcoder import transcode
 from infermux.testing import run_gateway, wait_until
 from tests import assets
+from tests.engines import recordings
 from tests.support import QUESTION, openai_client, text_of
 
 TEXT = "The weather is cold today. We should stay at home and make some tea."
@@ -174,3 +175,25 @@ def test_silence_is_streamed_at_low_priority(client):
     silence = say(client, "...", response_format="wav").content
     *_, done = hear(client, silence, stream=True, extra_headers={"x-infermux-priority": "low"})
     assert done.type == "transcript.text.done"
+
+
+@pytest.mark.parametrize(
+    "condition", [name for name in recordings.CONDITIONS if "noise" not in name]
+)
+def test_speech_is_heard_where_it_is_and_no_word_is_invented(client, condition):
+    speech = recordings.samples_of(say(client, response_format="wav").content)
+    sound, start = recordings.CONDITIONS[condition](speech)
+    heard = hear(client, sound, response_format="verbose_json")
+    assert words(heard.text) == words(TEXT)
+    assert abs(heard.segments[0].start - start) < 0.5
+
+
+def test_hiss_alone_has_no_words(client):
+    assert hear(client, recordings.wav(recordings.hiss(6, -50))).text == ""
+
+
+def test_openais_names_and_the_list_of_voices(gateway, client):
+    sound = say(client).content
+    heard = client.audio.transcriptions.create(model="whisper-1", file=("clip", sound))
+    assert words(heard.text) == words(TEXT)
+    assert gateway.http.get("/v1/audio/voices?model=voice").json() == {"voices": ["default"]}

@@ -2,6 +2,8 @@
 
 import json
 
+import gguf
+
 from infermux.testing import run_gateway
 from infermux_plugins.llamacpp import LlamaCppEngine
 from infermux_plugins.openvino import OpenVinoEngine
@@ -60,8 +62,10 @@ def test_convert_to_openvino_int4(tmp_path):
 
 def test_convert_another_architecture_to_gguf(tmp_path):
     source, made = assets.tiny_gemma(), tmp_path / "out/gemma.gguf"
-    assert "llama-quantize" in convert(source, made, "--to", "gguf", "--weights", "int4").stderr
-    assert not list(made.parent.iterdir())
+    small = convert(source, tmp_path / "small.gguf", "--to", "gguf", "--weights", "int4")
+    assert small.returncode == 0, small.stderr
+    file_type = gguf.GGUFReader(tmp_path / "small.gguf").fields["general.file_type"].contents()
+    assert file_type == gguf.LlamaFileType.MOSTLY_Q4_0
     done = convert(source, made, "--to", "gguf", "--weights", "fp32")
     assert done.returncode == 0, done.stderr
     with run_gateway({"models": {"m": {"source": str(made), "context": 1024}}}) as gateway:

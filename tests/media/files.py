@@ -7,6 +7,7 @@ from PIL import Image
 
 BLANK, SCAN, FORM = "", "<scan>", "<form>"
 _LOCK = f"/Encrypt <</Filter/Standard/V 1/R 2/P -4/O <{'ab' * 32}>/U <{'cd' * 32}>>>/ID[<00><00>]"
+_FONTS = "/Resources<</Font<</F<</Subtype/Type1/BaseFont/Helvetica/Encoding/WinAnsiEncoding>>>>>>"
 
 
 def pdf(*pages, locked=False, side=200):
@@ -15,21 +16,36 @@ def pdf(*pages, locked=False, side=200):
     def stream(text, facts=""):
         return f"<<{facts}/Length {len(text)}>>stream\n{text}\nendstream"
 
-    fonts = (
-        "/Resources<</Font<</F<</Subtype/Type1/BaseFont/Helvetica/Encoding/WinAnsiEncoding>>>>>>"
-    )
     kids = " ".join(f"{4 + 2 * at} 0 R" for at in range(len(pages)))
     objects = ["<</Type/Catalog/Pages 2 0 R>>", f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>"]
     objects.append(
-        stream("BT /F 9 Tf 2 2 Td (Typed in) Tj ET", f"/Subtype/Form/BBox[0 0 90 20]{fonts}")
+        stream("BT /F 9 Tf 2 2 Td (Typed in) Tj ET", f"/Subtype/Form/BBox[0 0 90 20]{_FONTS}")
     )
     for page in pages:
         field = "/Annots[<</Subtype/Widget/FT/Tx/Rect[0 0 90 20]/AP<</N 3 0 R>>>>]" * (page == FORM)
         box, content = f"/MediaBox[0 0 {side} {side}]", f"/Contents {len(objects) + 2} 0 R"
-        objects.append(f"<</Type/Page/Parent 2 0 R{box}{fonts}{content}{field}>>")
+        objects.append(f"<</Type/Page/Parent 2 0 R{box}{_FONTS}{content}{field}>>")
         drawn = f"{side} 0 0 {side} 0 0 cm BI /W 1/H 1/BPC 8/CS/RGB/F/AHx ID ff0000> EI"
         written = "" if page == FORM else f"BT /F 5 Tf 10 100 Td ({page}) Tj ET"
         objects.append(stream(drawn if page == SCAN else written))
+    return _pdf_file(objects, locked=locked)
+
+
+def pdf_of(content, annotations=()):
+    """One page, which draws `content` and has these annotations, its widgets as a form."""
+    listed = " ".join(f"{5 + at} 0 R" for at in range(len(annotations)))
+    fields = " ".join(f"{5 + at} 0 R" for at, one in enumerate(annotations) if "Widget" in one)
+    page = f"/MediaBox[0 0 200 200]{_FONTS}/Contents 4 0 R/Annots[{listed}]"
+    objects = [
+        f"<</Type/Catalog/Pages 2 0 R/AcroForm<</Fields[{fields}]>>>>",
+        "<</Type/Pages/Kids[3 0 R]/Count 1>>",
+        f"<</Type/Page/Parent 2 0 R{page}>>",
+        f"<</Length {len(content)}>>stream\n{content}\nendstream",
+    ]
+    return _pdf_file([*objects, *(f"<</Type/Annot{one}>>" for one in annotations)])
+
+
+def _pdf_file(objects, *, locked=False):
     file, table = "%PDF-1.4\n", "0000000000 65535 f \n"
     for number, body in enumerate(objects, 1):
         table += f"{len(file):010} 00000 n \n"

@@ -197,7 +197,7 @@ def test_a_file_is_checked_and_read_every_time(tmp_path):
 def test_busy_decoders_hold_up_only_new_media(monkeypatch):
     started, release, calls = threading.Semaphore(0), threading.Event(), []
 
-    def stuck(data, limits):
+    def stuck(data, limits, abandoned):
         calls.append(data)
         started.release()
         release.wait(60)
@@ -205,7 +205,7 @@ def test_busy_decoders_hold_up_only_new_media(monkeypatch):
     async def run():
         async with opened() as loader:
             known = await loader.load([source(picture())])
-            monkeypatch.setattr(images, "decode", stuck)
+            monkeypatch.setattr(images, "load", stuck)
             task = asyncio.create_task(loader.load([source(bytes([n])) for n in range(20)]))
             for _ in range(DECODERS):
                 assert await asyncio.to_thread(started.acquire, timeout=60)

@@ -135,7 +135,7 @@ def test_use_is_counted_by_key_and_strangers_add_no_series():
         sizes = []
         for batch in range(2):
             for number in range(500 * batch, 500 * batch + 1 + 499 * batch):
-                gateway.http.headers["x-api-key"] = f"wrong{number}"
+                gateway.http.headers["x-api-key"] = f"wrong{number % 9}"
                 gateway.http.get(f"/path{number}")
                 gateway.http.headers["x-api-key"] = "k"
                 gateway.chat(model=f"model{number}")

@@ -296,6 +296,7 @@ def test_markup_earlier_in_the_prompt_opens_nothing():
 def test_a_repeated_or_stray_thought_marker_is_dropped():
     expected = [{"reasoning": "a"}, {"text": "b"}]
     assert parsed("hermes", "<think>\na</think>b", prompt="<think>\n") == expected
+    assert parsed("hermes", "<think>a</think>\n</think>\nb") == expected
     assert parsed("deepseek", "</think>\n\nb") == parsed("gemma4", "<channel|>b") == expected[1:]
 
 

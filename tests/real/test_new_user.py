@@ -70,7 +70,11 @@ def loops(gateway):
 
 
 def test_the_readmes_question(gateway):
-    reply = gateway.http.post("/v1/chat/completions", content=readme_request(MODEL))
+    body = json.loads(readme_request(MODEL))
+    if instances(gateway)[MODEL]["engine"] != "llamacpp":
+        # The README gives the other engine, and a thought takes a minute on a CPU.
+        body["reasoning_effort"] = "none"
+    reply = gateway.http.post("/v1/chat/completions", json=body)
     assert "Paris" in text_of(reply)
 
 

@@ -85,7 +85,7 @@ def test_a_request_that_a_server_sits_on_goes_to_the_next_variant(prompt):
         reply = gateway.chat(prompt)
         over.set()
     # The spare's window is too small for the long one, and says so.
-    assert "Spare" in reply.text or ("Timeout" in reply.text and "too long" in reply.text)
+    assert "Spare" in reply.text or ("Timeout" in reply.text and "too small" in reply.text)
 
 
 def test_so_it_does_once_the_server_fails_its_health_checks():

@@ -4,7 +4,9 @@ import stat
 
 import pytest
 
-from infermux.sdk import SnapshotBudget, Snapshots, Weights
+from infermux.runtime.snapshots.sealed import sealing_key
+from infermux.sdk import SnapshotBudget, Snapshots, Weights, tagged
+from infermux.sdk.unstable import UNSTORED_SALT
 from infermux.system import OS
 
 SIZE = 1000
@@ -128,3 +130,37 @@ def test_reserved_memory_is_apart_from_the_budget_until_it_is_released(weights, 
     assert (list(held(others)), list(held(own))) == ([9] * bool(memory), [2, 3])
     own.release()
     assert (list(held(others)), list(held(own))) == ([], left)
+
+
+@pytest.mark.parametrize("memory", [0, 10 * SIZE])
+def test_an_unstored_state_is_encrypted_and_goes_with_its_gateway(weights, memory):
+    def fill(buffer):
+        buffer[:] = b"tulip" * (SIZE // 5)
+
+    def files():
+        return list(weights.path.parent.glob("cache/snapshots/**/*.state"))
+
+    tokens = tagged(range(1000, 1100), None, UNSTORED_SALT)
+    with sealing_key() as key:
+        budget = SnapshotBudget(memory, 100 * SIZE, sealing_key=key)
+        (shelf := Snapshots().for_model(weights, "", budget)).save(tokens, 0, SIZE, fill)
+        shelf.flush()
+        (file,) = files()
+        assert b"tulip" not in file.read_bytes()
+        assert (1050).to_bytes(8, "little") not in file.read_bytes()
+        with sealing_key():
+            (snapshot,) = (shelf := Snapshots().for_model(weights, "", budget)).all()
+        assert (snapshot.tokens, shelf.read(snapshot)) == (tokens, (b"tulip" * 200, "disk"))
+        file.write_bytes(file.read_bytes()[:-20] + bytes(20))
+        assert shelf.read(snapshot) is None
+        shelf.save(tokens, 0, SIZE, fill)
+        shelf.flush()
+        assert files()
+    assert not files()
+
+
+def test_a_gateway_deletes_the_unstored_states_of_one_that_was_killed(weights):
+    (left := weights.path.parent / "cache/snapshots/unstored/killed").mkdir(parents=True)
+    left.with_suffix(".lock").touch()
+    with sealing_key():
+        assert not left.exists()

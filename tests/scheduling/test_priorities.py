@@ -157,7 +157,7 @@ def test_every_request_ends_under_endless_higher_load(world, seed):
 @pytest.mark.parametrize(("keep_alive", "stays"), [(None, 100), (0, 0), (500, 500)])
 def test_a_request_says_how_long_its_model_stays(world, keep_alive, stays):
     variant = make_variant("a", 60, policy={"idle_timeout": 100})
-    world.leave(ask(world, variant, NORMAL, keep_alive=keep_alive))
+    world.leave(ask(world, variant, NORMAL, keep_alive=keep_alive, key=b""))
     if stays:
         world.wait(stays - 1)
         assert not world.stops
@@ -178,7 +178,7 @@ def test_promotions_do_not_pile_up_behind_a_slow_request(world):
 
 
 def test_a_batch_spills_to_a_second_server(world):
-    servers = [make_variant(name, 0, devices=(), slots=2) for name in "ab"]
+    servers = [make_variant(name, 0, devices=(), slots=2, policy={"spill": True}) for name in "ab"]
     batch = [Ticket(tuple((server, 0) for server in servers), rank=LOW) for _ in range(3)]
     for ticket in batch:
         world.send(m.Arrived(ticket))

@@ -33,7 +33,7 @@ def test_sixteen_times_the_requests_cost_no_more_each(monkeypatch, models):
 
 def test_a_conversation_goes_to_its_own_server_while_another_connects():
     world = World()
-    a, b = (make_variant(name, 0, devices=()) for name in "ab")
+    a, b = (make_variant(name, 0, devices=(), policy={"spill": True}) for name in "ab")
     first = world.ask(b, conversation=1)
     world.send(m.Loaded(world.loads[0], 1))
     world.leave(first)

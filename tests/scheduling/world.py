@@ -48,8 +48,8 @@ class World:
                     self.refusals[ticket] = reasons
         return commands
 
-    def ask(self, *variants, tokens=0, conversation=None):
-        ticket = Ticket(tuple((variant, tokens) for variant in variants), conversation)
+    def ask(self, *variants, tokens=0, conversation=None, **more):
+        ticket = Ticket(tuple((variant, tokens) for variant in variants), conversation, **more)
         self.send(m.Arrived(ticket))
         return ticket
 

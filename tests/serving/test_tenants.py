@@ -108,7 +108,9 @@ def test_a_link_is_fetched_again_for_another_key():
 
 @pytest.mark.parametrize("path", [CHAT, IMAGES])
 def test_each_choice_counts_against_the_rate(path, monkeypatch):
-    monkeypatch.setattr("infermux.api.http.access.time", type("Stopped", (), {"monotonic": int}))
+    monkeypatch.setattr(
+        "infermux.api.http.throttling.time", type("Stopped", (), {"monotonic": int})
+    )
     server = {"server": {"api_keys": [{"key": "a", "requests_per_minute": 8}]}}
     with scripted(["Hi"], config=server) as (gateway, _):
         assert "Lower `n`" in error_of(post(gateway, path, bearer("a"), n=9), 429, "rate_limited")

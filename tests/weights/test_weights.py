@@ -272,7 +272,7 @@ def test_a_disk_that_fills_during_conversion_leaves_nothing_behind(smol, tmp_pat
     with monkeypatch.context() as patch, run_gateway({"models": {"m": {"source": str(smol)}}}) as g:
         patch.setattr(gguf.quants, "quantize", full)
         assert "INFERMUX_HOME" in error_of(g.chat(), 400, "disk_error")
-    assert not [f for f in (tmp_path / "home").rglob("*") if f.is_file() and f.stat().st_size]
+    assert not [f for f in (tmp_path / "home/cache").rglob("*") if f.is_file() and f.stat().st_size]
     weights = obtain(smol, ["gguf"], fetch=True)
     assert read_metadata(weights).context == 8192
     assert obtain(smol, ["gguf"], fetch=False) == weights

@@ -11,10 +11,12 @@ from litestar.types import Message, Scope
 from infermux.api.http.access import Access
 from infermux.api.http.body import BodyBudget
 from infermux.api.http.errors import error_reply
+from infermux.api.http.keys import caller_of
 from infermux.api.http.responses_socket import ResponsesSockets
 from infermux.api.http.upstream import Upstreams
 from infermux.api.routes.admin import admin_routes
 from infermux.api.routes.inference import inference_routes
+from infermux.api.routes.llama_swap import llama_swap_routes
 from infermux.api.routes.ollama.changes import ollama_changes
 from infermux.api.routes.ollama.listings import ollama_routes
 from infermux.api.routes.public import public_routes
@@ -41,6 +43,7 @@ def create_app(config: Config, plugins: Plugins) -> Litestar:
             *inference_routes(gateway, bodies),
             *ollama_routes(gateway),
             *ollama_changes(gateway),
+            *llama_swap_routes(gateway),
             *public_routes(gateway),
             admin_routes(gateway),
             *dashboard_routes(),
@@ -54,7 +57,7 @@ def create_app(config: Config, plugins: Plugins) -> Litestar:
     )
     sockets = ResponsesSockets(app.asgi_handler, app, gateway)
     # Litestar's own middleware would not see a request that matches no route.
-    app.asgi_handler = Access(Upstreams(sockets, gateway, bodies), gateway)
+    app.asgi_handler = Access(Upstreams(sockets, gateway, bodies), gateway, bodies)
     return app
 
 
@@ -69,7 +72,7 @@ async def _add_request_id(message: Message, scope: Scope) -> None:
 
 def _render_error(request: Request[Any, Any, State], raised: Exception) -> Response[bytes]:
     path = request.scope["path"]
-    error = _as_ours(raised, request.method, path)
+    error = caller_of(request.scope).told(_as_ours(raised, request.method, path))
     headers, body = error_reply(error, request.app.state.gateway.plugins.dialect_at(path))
     return Response(body, status_code=error.status, headers=headers)
 

@@ -7,7 +7,9 @@ import structlog
 from msgspec import structs
 
 from infermux.catalog.candidates import candidates_for
+from infermux.catalog.names import Names
 from infermux.catalog.resolver import Resolver
+from infermux.config.presets import spellings
 from infermux.config.schema import Config, ModelConfig, RemoteConfig, VariantConfig
 from infermux.config.tables import child_key, key_error
 from infermux.core.engine import Discoverer, Variant
@@ -25,20 +27,30 @@ class Remotes:
         # By remote and source. A server that is down keeps its last list.
         self._listed: dict[tuple[str, str], list[str]] = {}
         self.problems: dict[str, str] = {}
+        # By remote, the names that it lists and does not get, since the config has them.
+        self.shadowed: dict[str, list[str]] = {}
 
     def merged(self, config: Config) -> Config:
-        """`config`, with a variant for each discovered model after any that it already has."""
-        models = dict(config.models)
-        owners = {word.casefold(): n for n, m in models.items() for word in (*m.aliases, n)}
-        presets = {word.casefold() for n, p in config.presets.items() for word in (*p.aliases, n)}
+        """`config`, with each discovered model whose name the config does not already use."""
+        models, spelt = dict(config.models), dict[str, str]()
+        local = Names(config) if config.remotes else None
+        # A preset of a discovered model has no route until that has been listed.
+        presets = [word for name, one in config.presets.items() for word in (*one.aliases, name)]
+        presets = [word.casefold().replace("[", "[[]") for word in presets]
+        bases = {word for one in config.presets.values() for word in spellings(one.model)}
         for name, remote in config.remotes.items():
             self._lister(config, name)
+            shadowed = self.shadowed[name] = []
             for theirs in self._listed.get((name, remote.source), ()):
                 if any(fnmatch.fnmatch(theirs.casefold(), p.casefold()) for p in remote.only):
                     public = remote.prefix + theirs
-                    if public.casefold() in presets:
+                    is_preset = public.casefold() not in bases and any(
+                        fnmatch.filter(spellings(public), pattern) for pattern in presets
+                    )
+                    if (local and local.has(public)) or is_preset:
+                        shadowed.append(public)
                         continue
-                    public = owners.setdefault(public.casefold(), public)
+                    public = spelt.setdefault(public.casefold(), public)
                     empty = ModelConfig(aliases=(), preload=False, variants={}, discovered=True)
                     model = models.get(public, empty)
                     if all(variant.name != name for variant in model.variants.values()):
@@ -88,5 +100,6 @@ def _variant(name: str, remote: RemoteConfig, model: str) -> VariantConfig:
         engine=remote.engine,
         source=remote.source,
         slots=remote.slots,
+        spill=remote.spill,
         options=remote.options | {"model": model},
     )

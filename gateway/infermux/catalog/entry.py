@@ -18,7 +18,9 @@ from infermux.weights.sources.progress import Progress
 # An inspection that fails slowly, as one in a child process does, is not repeated for a while.
 _SLOW_SECONDS, _PAUSE_SECONDS = 0.5, 30
 # Changing these keys doesn't load a variant again.
-_LIVE_KEYS = ("name", "idle_timeout", "pinned", "replicas", "preload", "defaults", "truncate")
+_LIVE_KEYS = (
+    *("name", "idle_timeout", "pinned", "replicas", "preload", "defaults", "truncate", "spill"),
+)
 
 log = structlog.get_logger()
 

@@ -91,18 +91,28 @@ class Names:
             raise InvalidRequest(
                 "The request names no model.", did_you_mean("", self._public), param="model"
             )
-        if len(name) <= LONGEST_NAME:
-            if found := self._named(name):
-                return found
-            folded = name.casefold()
-            for pattern, route in self._globs if wildcards else ():
-                if pattern.match(folded) or pattern.match(folded.removesuffix(":latest")):
-                    return route
+        if found := self._matching(name, wildcards=wildcards):
+            return found
         raise ModelNotFound(
             f"There is no model named {quote(name)}.",
             did_you_mean(name, self._public) or "Add one to the config.",
             param="model",
         )
+
+    def has(self, name: str) -> bool:
+        """Whether either spelling of it leads anywhere."""
+        return any(self._matching(word, wildcards=True) for word in spellings(name))
+
+    def _matching(self, name: str, *, wildcards: bool) -> Route | None:
+        if len(name) > LONGEST_NAME:
+            return None
+        if found := self._named(name):
+            return found
+        folded = name.casefold()
+        for pattern, route in self._globs if wildcards else ():
+            if pattern.match(folded) or pattern.match(folded.removesuffix(":latest")):
+                return route
+        return None
 
     def _named(self, name: str) -> Route | None:
         written, other = spellings(name)

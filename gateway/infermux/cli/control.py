@@ -98,12 +98,27 @@ def explain(client: Client, **question: Any) -> Any:
     return client.call("explain", question, otherwise=locally)
 
 
+async def _checked(gateway: "Gateway") -> object:
+    from infermux.config.upgrading import changed_defaults
+
+    warnings = list(changed_defaults(gateway.catalog.written))
+    for remote, names in gateway.catalog.remotes.shadowed.items():
+        if names:
+            warnings.append(
+                f"remotes.{remote} lists {', '.join(names)}, which this config's own names take."
+                " To fall back to it, add it to a model as a variant. To keep both, set `prefix`."
+            )
+    return await _models(gateway), warnings
+
+
 @click.command()
 @click.option("--config", "config_file", metavar="FILE", help="The config file to check.")
 def check(config_file: str | None) -> None:
     """Check a config. What only this machine lacks is a warning. Nothing is fetched or loaded."""
     client = Client(None, None, config_file)
-    report = client.locally(_models)
+    report, warnings = client.locally(_checked)
+    for warning in warnings:
+        display.say(f"warning: {warning}")
     for model in report["models"]:
         for variant in model["variants"]:
             if variant["problem"]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -38,21 +38,23 @@ def add(source: str, name: str | None, config_file: str | None, **keys: object) 
     from infermux.weights.sources.source import as_written, parse_source, short_name
 
     table = {key: value for key, value in keys.items() if value}
-    with _editing(config_file) as edit:
+
+    def change(edit: "ConfigEdit") -> str:
         if base := edit.find(source):
             if not name:
                 raise ConfigError(f"The config already has {base}.", "Give a preset its --name.")
-            table = {"from": base} | table
-        else:
-            if isinstance(parsed := parse_source(source, Path.cwd()), Path):
-                if not parsed.exists():
-                    cause = f"{source} is not a model of the config's, a hub id or a file."
-                    raise ConfigError(cause, 'Check it. A hub id is like "org/name:Q4_K_M".')
-                source = str(parsed)
-            source = as_written(source, _file(config_file).absolute().parent)
-            name, table = name or short_name(parsed), {"source": source} | table
-        edit.add(name, literal(table))
-    say(f"Added {name} to {_file(config_file)}. {_reload(config_file)}")
+            edit.add(name, literal({"from": base} | table))
+            return name
+        if isinstance(parsed := parse_source(source, Path.cwd()), Path) and not parsed.exists():
+            cause = f"{source} is not a model of the config's, a hub id or a file."
+            raise ConfigError(cause, 'Check it. A hub id is like "org/name:Q4_K_M".')
+        given = str(parsed) if isinstance(parsed, Path) else source
+        written = as_written(given, _file(config_file).absolute().parent)
+        edit.add(chosen := name or short_name(parsed), literal({"source": written} | table))
+        return chosen
+
+    added = _edit(config_file, change)
+    say(f"Added {added} to {_file(config_file)}. {_reload(config_file)}")
 
 
 @click.command()
@@ -63,8 +65,7 @@ def add(source: str, name: str | None, config_file: str | None, **keys: object) 
 def rm(model: str, keep_weights: bool, yes: bool, config_file: str | None) -> None:
     """Take MODEL out of the config, and offer to delete what infermux fetched or made for it."""
     used = set() if keep_weights else {one.path for one in _stored(config_file) if one.used_by}
-    with _editing(config_file) as edit:
-        name = edit.remove(model)
+    name = _edit(config_file, lambda edit: edit.remove(model))
     say(f"Removed {name} from {_file(config_file)}. {_reload(config_file)}")
     if used:
         freed = [one for one in _stored(config_file) if one.prunable and one.path in used]
@@ -113,15 +114,13 @@ def _other_config(config_file: str | None) -> str | None:
     return None
 
 
-@contextlib.contextmanager
-def _editing(config_file: str | None) -> Iterator["ConfigEdit"]:
+def _edit(config_file: str | None, change: Callable[["ConfigEdit"], str]) -> str:
     from infermux.catalog.catalog import Catalog
-    from infermux.config.editing import editing
     from infermux.config.load import ANY_HOST
+    from infermux.config.saving import edit_config
     from infermux.registry import Plugins
 
-    with editing(_file(config_file), ANY_HOST, lambda config: Catalog(config, Plugins())) as edit:
-        yield edit
+    return edit_config(_file(config_file), ANY_HOST, lambda new: Catalog(new, Plugins()), change)
 
 
 def _reload(config_file: str | None) -> str:
@@ -156,7 +155,7 @@ def _offer(files: list["Stored"], yes: bool, config_file: str | None) -> None:
         say(f"{format_size(one.size):>9}  {one.path}")
     if not yes:
         with contextlib.suppress(click.Abort):
-            unused = f"No model in {_file(config_file)} uses these {_total(files)}."
+            unused = f"No config that has been served here uses these {_total(files)}."
             yes = click.confirm(f"{display.plain(unused)} Delete them?")
     if not yes:
         say("They stay. `infermux disk --prune` deletes them later.")

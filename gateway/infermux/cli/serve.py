@@ -39,7 +39,9 @@ def serve(
     from infermux.registry import Plugins
     from infermux.server import Server
     from infermux.system.allocator import tune_for_serving
+    from infermux.system.lossy_output import ignore_failed_writes
 
+    ignore_failed_writes()
     configure_logging()
     log = structlog.get_logger()
     given["api_keys"] = list(api_keys) or None

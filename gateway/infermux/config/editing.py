@@ -1,27 +1,20 @@
-"""Changing the models in a config file. Its comments stay, and nobody sees half of an edit."""
+"""Changing the models in a config's text. Its comments and its layout stay."""
 
 import contextlib
 import difflib
-import hashlib
-import os
-import tempfile
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-import filelock
 import tomli
 import tomlkit
 
-from infermux.config.load import Flags, load_config, parse_config, read_text
-from infermux.config.presets import PRESET_KEYS, spellings
-from infermux.config.schema import Config
+from infermux.config.presets import OWN_KEYS, PRESET_KEYS, spellings
+from infermux.config.statements import Statements
 from infermux.config.writing import model_text, toml_value
 from infermux.core.errors import ConfigError, ModelNotFound, did_you_mean, quote
-from infermux.core.paths import state_dir
-from infermux.system import files
 
 Table = dict[str, Any]
+_SHARES = "shares_with"
 
 
 class ConfigEdit:
@@ -57,7 +50,30 @@ class ConfigEdit:
         table = {"from": base} | keys
         if source and (source == existing or "from" in tables[source]):
             table = _merged(_without_aliases(tables[source]), keys)
-        if not existing or (existing != source and "from" not in tables[existing]):
+        self._put(name, table, may_replace_model=existing == source)
+
+    def copy(self, name: str, original: str) -> None:
+        """Make `name` what `original` is now. No later change to the original changes the copy."""
+        tables, table = self.tables, Table({"from": original})
+        # The config has been checked, so its presets form no circle.
+        while "from" in table and (source := self._owner(table["from"])):
+            own = {key: value for key, value in table.items() if key not in ("from", _SHARES)}
+            kept = {key: value for key, value in tables[source].items() if key not in OWN_KEYS}
+            table = _merged(kept, own) | {_SHARES: tables[source].get(_SHARES, source)}
+        if "from" in table or table[_SHARES] == self.find(name):
+            # Only a remote lists its model, or it would share with itself.
+            table.pop(_SHARES, None)
+        self._put(name, table, may_replace_model=False)
+
+    def _owner(self, name: str) -> str | None:
+        """The table that has this name or alias."""
+        aliased = (n for n, t in self.tables.items() if _names(n, t) & set(spellings(name)))
+        return self.find(name) or next(aliased, None)
+
+    def _put(self, name: str, table: Table, *, may_replace_model: bool) -> None:
+        """Add a table. One of that name is replaced if it is a preset or a copy."""
+        tables, existing = self.tables, self.find(name)
+        if not existing or not (may_replace_model or {"from", _SHARES} & tables[existing].keys()):
             self.add(name, table)
             return
         old = tables[existing]
@@ -71,10 +87,7 @@ class ConfigEdit:
 
     def _heirs(self, name: str) -> list[str]:
         tables = self.tables
-        aliases = tables[name].get("aliases", [])
-        words = {
-            w.casefold() for w in (name, *([aliases] if isinstance(aliases, str) else aliases))
-        }
+        words = _names(name, tables[name])
         return [n for n, t in tables.items() if words.intersection(spellings(t.get("from", "")))]
 
     def remove(self, asked: str) -> str:
@@ -89,24 +102,49 @@ class ConfigEdit:
             raise ConfigError(cause, "Remove all but one of them first.")
         for heir in heirs:
             del tables[heir]["from"]
+            if "from" not in table:
+                self._move(name, heir)
             self._replace(heir, _merged(table, tables[heir]))
-        self._change(lambda models: models.pop(name))
+        if name in self.tables:
+            self._edit({name: None}, lambda lines: lines.remove(("models", name)))
         if "models" not in tomli.loads(self.text):
             self.text = f"{self.text.rstrip()}\n\n[models]\n".lstrip()
         return name
 
+    def _move(self, name: str, heir: str) -> None:
+        old, new = ("models", name), ("models", heir)
+        self._edit({name: None, heir: self.tables[name]}, lambda lines: lines.move(old, new))
+
     def _replace(self, name: str, table: Table) -> None:
         old = self.tables[name]
 
-        def change(models: Any) -> None:
-            for key in old.keys() - table.keys():
-                del models[name][key]
+        def change(lines: Statements) -> None:
             for key, value in table.items():
                 if old.get(key) != value:
-                    models[name].pop(key, None)
-                    models[name][key] = toml_value(value)
+                    lines.set(("models", name), key, value)
+            for key in old.keys() - table.keys():
+                lines.remove(("models", name, key))
 
-        self._change(change)
+        self._edit({name: table}, change)
+
+    def _edit(self, tables: dict[str, Table | None], change: Callable[[Statements], None]) -> None:
+        """Give these models these tables, or remove them, by a `change` to single lines."""
+        wanted = tomli.loads(self.text)
+        wanted["models"] = {n: t for n, t in (self.tables | tables).items() if t is not None}
+        change(lines := Statements(self.text))
+        with contextlib.suppress(tomli.TOMLDecodeError):
+            if {"models": {}} | tomli.loads(str(lines)) == wanted:
+                self.text = str(lines)
+                return
+
+        # The models are written as inline tables, or with dotted keys.
+        def rewrite(models: Any) -> None:
+            for name, table in tables.items():
+                del models[name]
+                if table is not None:
+                    models[name] = toml_value(table)
+
+        self._change(rewrite)
 
     def _change(self, change: Callable[[Any], object]) -> None:
         document = tomlkit.parse(self.text)
@@ -117,6 +155,13 @@ class ConfigEdit:
             if tomli.loads(kept) == tomli.loads(bare):
                 bare = kept
         self.text = bare
+
+
+def _names(name: str, table: Table) -> set[str]:
+    aliases = table.get("aliases", [])
+    return {
+        word.casefold() for word in (name, *([aliases] if isinstance(aliases, str) else aliases))
+    }
 
 
 def _without_aliases(table: Table) -> Table:
@@ -139,38 +184,3 @@ def _with_comments(before: str, after: str) -> str:
             if kept := line.lstrip().startswith("#") or (kept and not line.strip()):
                 lines.append(line)
     return "".join(lines)
-
-
-@contextlib.contextmanager
-def editing(path: Path, flags: Flags, check: Callable[[Config], object]) -> Iterator[ConfigEdit]:
-    """The file is made if need be, and is left alone unless the result passes `check`. Blocks."""
-    real = Path(os.path.realpath(path))
-    lock = state_dir("locks", hashlib.sha256(os.fsencode(real)).hexdigest()[:16])
-    try:
-        lock.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(lock):
-            if exists := real.exists():
-                load_config(path, flags)
-            edit = ConfigEdit(read_text(real) if exists else "version = 1\n")
-            yield edit
-            check(parse_config(tomli.loads(edit.text), str(path), path.absolute().parent, flags))
-            _write(real, edit.text, like_the_old=exists)
-    except OSError as error:
-        cause = f"{path} cannot be changed ({error.strerror})."
-        raise ConfigError(cause, "Make it and its folder writable, or edit it by hand.") from None
-
-
-def _write(path: Path, text: str, *, like_the_old: bool) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    newline = "\r\n" if like_the_old and b"\r" in path.read_bytes() else "\n"
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".infermux-") as folder:
-        with (partial := Path(folder, path.name)).open(
-            "w", encoding="utf-8", newline=newline
-        ) as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if like_the_old:
-            # It may hold keys, and a service may read it through its group.
-            files.copy_access(path, partial)
-        files.replace(partial, path)

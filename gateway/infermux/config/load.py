@@ -13,7 +13,7 @@ import tomli
 from msgspec import structs
 
 from infermux.config.access import checked_access, keys_as_tables
-from infermux.config.presets import presets_of, spellings
+from infermux.config.presets import presets_of, sharing_where_alike, spellings
 from infermux.config.schema import (
     Config,
     ConfigFile,
@@ -40,7 +40,7 @@ _ESCAPES = {
     ord(char): f"\\{letter}" for char, letter in zip("\b\t\n\f\r\x1b", "btnfre", strict=True)
 }
 _SECRET = re.compile("key|token|secret|password", re.IGNORECASE)
-_MODEL_KEYS = ("aliases", "variants", "preload", "system", "open_upstream")
+_MODEL_KEYS = ("aliases", "variants", "preload", "system", "open_upstream", "shares_with")
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 _REFERENCE = re.compile(r"\$\{\w+(?::-[^}]*)?\}")
 
@@ -117,6 +117,11 @@ def parse_config(
             if isinstance(given := raw.get(name, {}), dict):
                 raw[name] = given | values
         file = convert(raw | {"server": keys_as_tables(raw.get("server", {}))}, ConfigFile)
+        if any(table.shares_with for table in file.models.values()):
+            raw["models"] = sharing_where_alike(raw["models"])
+            file = structs.replace(
+                file, models=convert({"models": raw["models"]}, ConfigFile).models
+            )
         cert, key = (
             name and _path(name, base) for name in (file.server.tls_cert, file.server.tls_key)
         )

@@ -9,6 +9,8 @@ from infermux.core.errors import did_you_mean
 from infermux.core.request import Defaults
 
 PRESET_KEYS = ("from", "aliases", "system", "defaults", "adapter")
+# The keys that a copy of a model does not take from it.
+OWN_KEYS = ("aliases", "preload", "pinned", "shares_with")
 
 
 def spellings(name: str) -> tuple[str, str]:
@@ -16,6 +18,32 @@ def spellings(name: str) -> tuple[str, str]:
     folded = name.casefold()
     bare = folded.removesuffix(":latest")
     return folded, bare if bare != folded else f"{folded}:latest"
+
+
+def sharing_where_alike(tables: dict[str, Any]) -> dict[str, Any]:
+    """The tables, with each copy as a preset of its `shares_with`, if that would be the same."""
+
+    def loaded_as(table: dict[str, Any]) -> dict[str, Any]:
+        ignored = (*OWN_KEYS, "system", "defaults", "adapter")
+        return {key: value for key, value in table.items() if key not in ignored}
+
+    def is_alike(copy: dict[str, Any], base: dict[str, Any]) -> bool:
+        # A preset inherits what it does not set, and its defaults come before a variant's own.
+        own, inherited = copy.get("defaults", {}), base.get("defaults", {})
+        same_defaults = own == inherited or (
+            own.keys() >= inherited.keys() and "variants" not in base
+        )
+        same_adapter = "adapter" in copy or "adapter" not in base
+        is_plain = not ({"preload", "pinned"} & copy.keys() or "shares_with" in base)
+        return loaded_as(copy) == loaded_as(base) and same_defaults and same_adapter and is_plain
+
+    found = dict(tables)
+    for name, copy in tables.items():
+        if (base := tables.get(copy.get("shares_with"))) and is_alike(copy, base):
+            differing = (key for key in PRESET_KEYS if key in copy and copy[key] != base.get(key))
+            found[name] = {"from": copy["shares_with"]} | {key: copy[key] for key in differing}
+            found[name]["system"] = copy.get("system", "")
+    return found
 
 
 def presets_of(

@@ -88,6 +88,8 @@ class VariantConfig(Struct, frozen=True, kw_only=True):
     idle_timeout: Duration = Duration(1800)
     pinned: bool = False
     preload: bool = False
+    # None is as false, but `check` can tell that the config has not said.
+    spill: bool | None = None
     projector: str | None = None
     draft: str | None = None
     adapter: str | None = None
@@ -113,6 +115,8 @@ class ModelTable(VariantConfig, frozen=True, kw_only=True):
     base: str | None = field(default=None, name="from")
     system: str | None = None
     open_upstream: bool = False
+    # A model whose loaded weights it uses, for as long as the two would load alike.
+    shares_with: str | None = None
 
 
 class RemoteConfig(Struct, frozen=True, kw_only=True):
@@ -123,6 +127,7 @@ class RemoteConfig(Struct, frozen=True, kw_only=True):
     only: tuple[str, ...] = ("*",)
     prefix: str = ""
     slots: Slots | None = None
+    spill: bool | None = None
     options: dict[str, Any] = {}
 
 

@@ -1,6 +1,6 @@
 """Tables as the TOML that a person would have written."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tomlkit
@@ -9,20 +9,25 @@ _WIDTH = 100
 
 
 def table_text(heading: str, table: Mapping[str, Any]) -> str:
-    lines = [f"[{heading}]"]
-    for name, value in table.items():
-        nested = value.items() if name == "options" and isinstance(value, dict) else ()
-        pairs = [(f"options.{_key(k)}", v) for k, v in nested] or [(_key(name), value)]
-        for key, inner in pairs:
-            item = toml_value(inner)
-            if isinstance(inner, list) and len(f"{key} = {item.as_string()}") > _WIDTH:
-                item.multiline(True)
-            lines.append(f"{key} = {item.as_string()}")
-    return "\n".join([*lines, ""])
+    lines = (line for name, value in table.items() for line in pair_lines(name, value))
+    return "\n".join([f"[{heading}]", *lines, ""])
+
+
+def pair_lines(name: str, value: Any) -> Iterator[str]:
+    nested = value.items() if name == "options" and isinstance(value, dict) else ()
+    for key, inner in [(dotted(("options", k)), v) for k, v in nested] or [(dotted([name]), value)]:
+        item = toml_value(inner)
+        if isinstance(inner, list) and len(f"{key} = {item.as_string()}") > _WIDTH:
+            item.multiline(True)
+        yield f"{key} = {item.as_string()}"
 
 
 def model_text(name: str, table: Mapping[str, Any]) -> str:
-    return table_text(f"models.{_key(name)}", table)
+    heading, variants = dotted(("models", name)), table.get("variants")
+    if not (variants and isinstance(variants, list)):
+        return table_text(heading, table)
+    own = table_text(heading, {key: value for key, value in table.items() if key != "variants"})
+    return "\n".join([own, *(table_text(f"[{heading}.variants]", one) for one in variants)])
 
 
 def toml_value(value: Any) -> Any:
@@ -38,5 +43,5 @@ def toml_value(value: Any) -> Any:
     return tomlkit.item(value)
 
 
-def _key(name: str) -> str:
-    return tomlkit.key(name).as_string()
+def dotted(keys: Iterable[str]) -> str:
+    return ".".join(tomlkit.key(key).as_string() for key in keys)

@@ -1,6 +1,6 @@
 """What dialects and operations provide. Everything between decoding and encoding is shared."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeVar
 
 import msgspec
@@ -41,6 +41,8 @@ class GenerateCall(Struct, frozen=True):
     n: int
     stream: bool
     writer: Writer
+    # Awaited once the writer has made the reply's last bytes, and before the client gets them.
+    save: Callable[[], Awaitable[None]] | None = None
 
 
 class TaskCall(Struct, frozen=True):
@@ -97,7 +99,8 @@ class Endpoint(Struct, frozen=True, kw_only=True):
     path: str
     summary: str = ""
     # Gets the body as a dict, and runs on the event loop. Raise `InvalidRequest` to refuse it.
-    decode: Callable[[dict[str, Any], Limits, Record], Call]
+    # It may be a coroutine function.
+    decode: Callable[[dict[str, Any], Limits, Record], Call | Awaitable[Call]]
     # True if the body is a multipart form, and not JSON.
     form: bool = False
     # The content type of its streams, if it has any.
@@ -114,7 +117,8 @@ class Resource(Struct, frozen=True, kw_only=True):
     # It has one parameter, `{id}`.
     path: str
     summary: str = ""
-    # Gets the id, the query and who asked, and gives JSON values. It runs on the event loop.
+    # Gets the id, the query and who asked, and gives JSON values. It runs on the event loop, and
+    # may be a coroutine function.
     answer: Callable[[str, Mapping[str, str], Caller], Any]
 
 
@@ -128,6 +132,8 @@ class Dialect(Struct, frozen=True, kw_only=True):
     # A path below which errors take that shape, even where it has no endpoint.
     root: str | None = None
     resources: tuple[Resource, ...] = ()
+    # Deletes what it has stored for too long. The gateway awaits it at start-up, and every hour.
+    expire: Callable[[], Awaitable[None]] | None = None
 
 
 class OperationSpec(Struct, frozen=True, kw_only=True):

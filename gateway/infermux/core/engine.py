@@ -117,6 +117,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     # True if its build lacks this CPU's vector instructions. Unless it has a card to run on, a
     # later engine that can do as much with the variant is then chosen in its place.
     slow_on_cpu: bool = False
+    # What a request for speech may give as its `voice`.
+    voices: tuple[str, ...] = ()
 
 
 class Variant(Struct, frozen=True, kw_only=True):
@@ -157,6 +159,17 @@ class Variant(Struct, frozen=True, kw_only=True):
             raise InvalidRequest(cause, "Check the file, and unload the model.", param="model")
 
 
+class SealingKey(Struct, frozen=True):
+    """Encrypts the snapshots of requests that have `store: false`. It is never written down."""
+
+    secret: bytes
+    # Where those snapshots go. It is deleted when the gateway stops.
+    folder: str
+
+    def __repr__(self) -> str:
+        return "SealingKey()"
+
+
 class SnapshotBudget(Struct, frozen=True):
     """The bytes that saved state may take."""
 
@@ -164,6 +177,7 @@ class SnapshotBudget(Struct, frozen=True):
     disk: int = 0
     # Lowers `memory` to what the models leave of the CPU's budget.
     room: SnapshotRoom | None = None
+    sealing_key: SealingKey | None = None
 
 
 class Placement(Struct, frozen=True, kw_only=True):

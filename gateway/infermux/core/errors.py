@@ -4,15 +4,23 @@ Agents retry a 5xx for minutes, so what cannot succeed on a retry is a 4xx.
 """
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import ClassVar, Self
+
+# An absolute path of two parts or more that is not one of the gateway's routes.
+_FILE_PATH = re.compile(
+    r"(?<![\w.:/#~-])(?!/(?:v\d|api|admin|upstream)/)(?:/[^\s/'\"`]+){2,}|\b[A-Za-z]:\\[^\s'\"`]+"
+)
 
 
 class InfermuxError(Exception):
     code: ClassVar[str] = "internal_error"
     status: ClassVar[int] = 500
     headers: Mapping[str, str] = MappingProxyType({})
+    # What a caller who is not an admin is told instead, if the cause may describe the machine.
+    public_cause: str | None = None
 
     def __init__(self, cause: str, remedy: str = "", *, param: str | None = None) -> None:
         super().__init__(f"{cause} {remedy}".strip())
@@ -31,9 +39,20 @@ class InfermuxError(Exception):
         vars(copy).update(vars(self))
         return copy
 
+    def for_guest(self, request_id: str = "") -> Self:
+        """A copy with no path, engine log or other model's name, for a caller who is no admin."""
+        cause, remedy = (_FILE_PATH.sub("[a path]", text) for text in (self.cause, self.remedy))
+        if self.public_cause is not None:
+            cause = self.public_cause
+            remedy = request_id and f"The gateway's admin can look up request {request_id}."
+        copy = type(self)(cause, remedy)
+        vars(copy).update(vars(self) | {"cause": cause, "remedy": remedy})
+        return copy
+
 
 class ConfigError(InfermuxError):
     code, status = "invalid_config", 400
+    public_cause = "The gateway's config does not allow this."
 
 
 class InvalidRequest(InfermuxError):
@@ -84,12 +103,14 @@ class ContextLengthExceeded(InvalidRequest):
 
 class ModelTooLarge(InfermuxError):
     code, status = "model_too_large", 400
+    public_cause = "The model does not fit in this machine's memory."
 
 
 class InvalidModel(InfermuxError):
     """The weights are missing, damaged, or not something that the engine reads."""
 
     code, status = "invalid_model", 400
+    public_cause = "The model cannot be used, because of its files or its settings."
 
 
 class NotAccepted(InvalidModel):
@@ -100,12 +121,14 @@ class LoopDetected(InfermuxError):
     """Not an `InvalidRequest`, so that the gateway before this one tries its next variant."""
 
     code, status = "loop_detected", 400
+    public_cause = "The model's server leads back to this gateway."
 
 
 class DiskError(InfermuxError):
     """A model cannot be stored. Retrying won't help until someone makes room."""
 
     code, status = "disk_error", 400
+    public_cause = "The gateway cannot use its disk."
 
 
 class InvalidApiKey(InfermuxError):
@@ -152,6 +175,8 @@ class QueueFull(InfermuxError):
 
 class RateLimited(InfermuxError):
     code, status = "rate_limited", 429
+    # True if a server's quota is spent, so that waiting a moment will not help.
+    is_lasting = False
 
 
 class Cancelled(InfermuxError):
@@ -164,6 +189,7 @@ class Cancelled(InfermuxError):
 
 class EngineFailed(InfermuxError):
     code, status = "engine_failed", 502
+    public_cause = "The model's engine failed."
 
 
 class OutOfMemory(EngineFailed):
@@ -172,6 +198,7 @@ class OutOfMemory(EngineFailed):
 
 class DownloadFailed(InfermuxError):
     code, status = "download_failed", 502
+    public_cause = "The model could not be fetched."
 
 
 class SourceUnavailable(DownloadFailed):
@@ -180,6 +207,7 @@ class SourceUnavailable(DownloadFailed):
 
 class NoDevice(InfermuxError):
     code, status = "no_device", 503
+    public_cause = "No device can run the model now."
 
 
 class ShuttingDown(InfermuxError):

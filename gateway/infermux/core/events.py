@@ -40,6 +40,8 @@ class Started(Struct, frozen=True, tag="started"):
     """The prompt was accepted. An error before this one keeps its HTTP status."""
 
     index: int = 0
+    # What the reply is made without, for the client's `x-infermux-left-out`.
+    left_out: tuple[str, ...] = ()
 
 
 class TextDelta(Struct, frozen=True, tag="text"):

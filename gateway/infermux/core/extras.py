@@ -27,6 +27,9 @@ ENGINE_DEMANDS: Mapping[str, tuple[Any, ...]] = MappingProxyType(
         **dict.fromkeys(("skip_special_tokens", "add_generation_prompt"), (True,)),
     }
 )
+# Other servers' sampling settings, which front ends send by default. The client is told if its
+# engine does not get them.
+SAMPLER_HINTS = frozenset({"repeat_last_n", "top_a", "samplers", "no_repeat_ngram_size"})
 
 
 def demanded(extra: Mapping[str, Any]) -> frozenset[str]:
@@ -36,3 +39,13 @@ def demanded(extra: Mapping[str, Any]) -> frozenset[str]:
         for name, value in extra.items()
         if value is not None and value not in ENGINE_DEMANDS.get(name, (value,))
     )
+
+
+def forwarded(extra: Mapping[str, Any], forward: frozenset[str]) -> dict[str, Any]:
+    """The fields that an engine with this `Capabilities.forward` is given."""
+    # A form writes the name of a list with brackets.
+    return {
+        name: value
+        for name, value in extra.items()
+        if ALL_FIELDS in forward or name in forward or name.removesuffix("[]") in forward
+    }

@@ -28,6 +28,7 @@ class Limits(MediaLimits, frozen=True, kw_only=True):
     choices: Count = 128
     inputs: Count = 2048
     speech_characters: Count = 50_000
+    tokenized_characters: Count = 2_000_000
     images: Count = 10
     image_steps: Count = 150
     generated_pixels: Count = 2**21
@@ -35,4 +36,5 @@ class Limits(MediaLimits, frozen=True, kw_only=True):
     all_bodies: Size = Size(2**30)
     connections: Count = 4096
     client_timeout: Duration = Duration(60)
+    # For each key.
     stored_responses: Size = Size(64 * 2**20)

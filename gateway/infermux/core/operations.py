@@ -3,7 +3,7 @@
 Each has one answer. Streamed, that comes in pieces of its own type, which are joined in order.
 """
 
-from typing import Literal, Protocol, get_args, runtime_checkable
+from typing import Any, Literal, Protocol, get_args, runtime_checkable
 
 from msgspec import Struct
 
@@ -29,6 +29,8 @@ class Task(Struct, frozen=True, kw_only=True):
     model: str = ""
     # HTTP headers to pass on, for an engine that is a server.
     relay: dict[str, str] = {}
+    # Fields that the API does not know. An engine gets only those it lists as `forward`.
+    extra: dict[str, Any] = {}
 
 
 class Embed(Task, frozen=True, kw_only=True):
@@ -90,6 +92,8 @@ class Segment(Struct, frozen=True):
     start: float
     end: float
     text: str
+    # Whatever else its server said of it, such as `avg_logprob` or `speaker`.
+    details: dict[str, Any] = {}
 
 
 class Transcript(Struct, frozen=True):
@@ -97,6 +101,9 @@ class Transcript(Struct, frozen=True):
     language: str | None = None
     segments: list[Segment] = []
     words: list[Segment] = []
+    # The other fields of its server's reply, and what it was made without.
+    details: dict[str, Any] = {}
+    left_out: tuple[str, ...] = ()
 
 
 class Speak(Task, frozen=True, kw_only=True):

@@ -4,6 +4,11 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
+# Begins the cache salt of a request that has `store: false`.
+UNSTORED_SALT = "unstored:"
+# The bit that marks a tagged token. No vocabulary is so large.
+_TAG, _UNSTORED_TAG = 2**30, 2**29
+
 
 def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
     """The length of the prefix that two lists or two strings share."""
@@ -32,4 +37,11 @@ def tagged(tokens: Sequence[int], stamp: str | None, salt: str = "") -> list[int
     if not (stamp and tokens):
         return list(tokens)
     digest = hashlib.blake2s(f"{tokens[0]}:{stamp}".encode(errors="replace"), digest_size=4)
-    return [int.from_bytes(digest.digest()) >> 2 | 2**30, *tokens[1:]]
+    number = int.from_bytes(digest.digest())
+    first = number >> 3 | _UNSTORED_TAG if salt.startswith(UNSTORED_SALT) else number >> 2 | _TAG
+    return [first, *tokens[1:]]
+
+
+def is_unstored(tokens: Sequence[int]) -> bool:
+    """Whether these tagged tokens are of a request that has `store: false`."""
+    return bool(tokens) and _UNSTORED_TAG <= tokens[0] < _TAG

@@ -14,7 +14,8 @@ from infermux.core.events import Usage
 from infermux.core.request import Priority
 
 Phase = Literal["media", "download", "conversion", "load", "queue", "prefill", "decode"]
-_LONGEST_MESSAGE, _MOMENT = 4000, 0.01
+LEFT_OUT_HEADER = "x-infermux-left-out"
+_LONGEST_MESSAGE, _MOMENT, _MOST_LEFT_OUT = 4000, 0.01, 24
 _QUOTED = re.compile(r"""(?<![\w`])(['"])(?:\\.|(?!\1).)*(?:\1|$)""", re.DOTALL)
 _NAME = re.compile(r""".[\w.:/@\[\]-]{0,40}['"]""")
 _DIAGNOSIS = re.compile(
@@ -42,6 +43,16 @@ class Caller(Struct, frozen=True):
     # Whose caches it uses, and whether any caller may have others.
     tenant: str = ""
     among_others: bool = False
+    # An admin's key, or with no keys a program on this machine.
+    is_admin: bool = False
+    # True if the gateway has other keys, which must be left their share of every limit.
+    has_rivals: bool = False
+    # True for a key with no limits, and for one that may use no model, as Prometheus's is.
+    reads_all_metrics: bool = True
+
+    def told(self, error: InfermuxError, request_id: str = "") -> InfermuxError:
+        """As much of an error as this caller may see."""
+        return error if self.is_admin else error.for_guest(request_id)
 
     def may_use(self, model: str) -> bool:
         patterns = (pattern.casefold().replace("[", "[[]") for pattern in self.models)
@@ -61,6 +72,8 @@ class Record(Struct, kw_only=True):
     operation: str = ""
     cache_salt: str = ""
     salted_by_caller: bool = False
+    # False if the client sent `store: false`, so that nothing readable of it may reach the disk.
+    may_store: bool = True
     priority: Priority = "normal"
     # Whether the client gets the reply as it is written.
     streamed: bool = False
@@ -78,7 +91,7 @@ class Record(Struct, kw_only=True):
     # A hash of each part of its prompt, and why an earlier turn's was prefilled again, if it was.
     fingerprint: tuple[int, ...] = ()
     cache_miss: str | None = None
-    # What it asked for that nothing here can do, such as a kind of hosted tool.
+    # What its reply was made without, such as a kind of hosted tool. The client is told of each.
     left_out: list[str] = []
     # Headers to pass on to a server.
     relay: dict[str, str] = {}
@@ -102,7 +115,10 @@ class Record(Struct, kw_only=True):
     cancel: Callable[[], object] | None = None
 
     def failed(self, error: InfermuxError) -> None:
-        """What an error quotes of a request, or of an engine that had it, may be the prompt."""
+        self.outcome, self.message = error.code, self.redacted(error)
+
+    def redacted(self, error: InfermuxError) -> str:
+        """For logs. What an error quotes of a request, or of its engine, may be the prompt."""
 
         def kept(quoted: re.Match[str]) -> str:
             ours = self.leased is None or quoted[0] in error.remedy
@@ -110,9 +126,9 @@ class Record(Struct, kw_only=True):
                 return quoted[0]
             return f"'... {known[0]} ...'" if (known := _DIAGNOSIS.search(quoted[0])) else "'...'"
 
-        self.outcome, self.message = error.code, error.message[:_LONGEST_MESSAGE]
-        if isinstance(error, InvalidRequest) or self.leased is not None:
-            self.message = _QUOTED.sub(kept, self.message)
+        message = error.message[:_LONGEST_MESSAGE]
+        may_quote = isinstance(error, InvalidRequest) or self.leased is not None
+        return _QUOTED.sub(kept, message) if may_quote else message
 
     def waited(self, phase: Phase, began: float, ended: float) -> None:
         # Its choices wait side by side.
@@ -135,10 +151,11 @@ class Record(Struct, kw_only=True):
         return self.waiting_for() if self.waiting_for else "prefill" if self.leased else "queue"
 
     def leave_out(self, kind: str) -> str:
-        """Note a kind of thing that the model is not given, and return its name as it is logged."""
+        """Note something that the reply is made without. Returns the name that the client sees."""
         name = re.sub(r"\W", "?", kind[:40], flags=re.ASCII)
-        if name not in self.left_out and len(self.left_out) < 8:
-            self.left_out.append(name)
+        listed = name if len(self.left_out) < _MOST_LEFT_OUT else "others"
+        if name not in self.left_out and listed not in self.left_out:
+            self.left_out.append(listed)
         return name
 
     def phases(self, now: float) -> dict[str, float | None]:

@@ -162,6 +162,8 @@ class Request(Struct, frozen=True, kw_only=True):
     cache_salt: str = ""
     # For `count_tokens`: true if the count must be right even far beyond the window.
     exact_count: bool = False
+    # Which of "max_tokens", "stop" and "seed" the client said to do without. No default fills them.
+    turned_off: frozenset[str] = frozenset()
 
     def media(self) -> list[Media]:
         """Every image and sound, in order."""
@@ -199,11 +201,12 @@ class Defaults(Sampling, frozen=True, kw_only=True):
     stop: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
 
     def under(self, request: Request) -> Request:
+        off, sampling = request.turned_off, request.sampling.over(self)
         return structs.replace(
             request,
-            sampling=request.sampling.over(self),
-            max_tokens=request.max_tokens or self.max_tokens,
-            stop=request.stop or self.stop,
+            sampling=structs.replace(sampling, seed=None) if "seed" in off else sampling,
+            max_tokens=None if "max_tokens" in off else request.max_tokens or self.max_tokens,
+            stop=() if "stop" in off else request.stop or self.stop,
         )
 
 

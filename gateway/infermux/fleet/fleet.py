@@ -22,6 +22,7 @@ from infermux.core.engine import (
     hosting_of,
 )
 from infermux.core.errors import InvalidModel, NoDevice, OutOfMemory
+from infermux.core.shares import KeyShares
 from infermux.fleet import crashes
 from infermux.fleet.cores import Cores
 from infermux.fleet.inventory import DISABLED, Inventory
@@ -64,7 +65,7 @@ class Fleet:
         # The kind of device that was measured to be fastest, by model and variant.
         self.best_kinds: Mapping[tuple[str, str], str] = {}
         # Requests that are waiting for a download, and are not yet in the scheduler's queue.
-        self.fetching = 0
+        self.fetching = KeyShares()
         self.metrics = metrics
         # Weak, so that a variant that has left the config is freed after its last request.
         self._entries: WeakValueDictionary[VariantId, CatalogEntry] = WeakValueDictionary()

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec import structs
 
 from infermux.core.devices import CPU
-from infermux.core.engine import Model, SnapshotBudget
+from infermux.core.engine import Model, SealingKey, SnapshotBudget
 from infermux.core.snapshot_room import SnapshotRoom
 from infermux.scheduling.ledger import Ledger
 from infermux.scheduling.state import Instance
@@ -18,9 +18,12 @@ class SnapshotMemory:
     def __init__(self, ledger: Ledger, models: Mapping[Instance, Model]) -> None:
         self._ledger, self._models = ledger, models
         self.room = SnapshotRoom()
+        # Set while the gateway is running.
+        self.sealing_key: SealingKey | None = None
 
     def within(self, budget: SnapshotBudget) -> SnapshotBudget:
-        return structs.replace(budget, room=self.room) if budget.memory else budget
+        room, key = self.room if budget.memory else None, self.sealing_key if budget.disk else None
+        return structs.replace(budget, room=room, sealing_key=key)
 
     async def share(self) -> None:
         """Returns once what no longer fits has left memory."""

@@ -13,7 +13,7 @@ LEAST_CONTEXT, MOST_CONTEXT = 4096, 65_536
 def policy_of(config: VariantConfig) -> Policy:
     # Two instances could not share a fixed port.
     replicas = 1 if config.options.get("port") else config.replicas
-    return Policy(config.idle_timeout, config.pinned, replicas)
+    return Policy(config.idle_timeout, config.pinned, replicas, bool(config.spill))
 
 
 def spec_of(

@@ -19,6 +19,8 @@ class Decoded(Struct, frozen=True):
     media: Media
     # What its pixels or samples take in memory.
     size: int
+    # What the file had besides, by the names that the client is told.
+    left_out: tuple[str, ...] = ()
 
     @property
     def parts(self) -> tuple[Text | Media, ...]:
@@ -30,6 +32,7 @@ class Extracted(Struct, frozen=True):
 
     parts: tuple[Text | Media, ...]
     size: int
+    left_out: tuple[str, ...] = ()
 
 
 # A refusal is kept too, since an agent sends a damaged file again with every turn.

@@ -29,7 +29,8 @@ def run(arguments: list[str], data: bytes, abandoned: threading.Event) -> tuple[
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-        env=for_our_python(),
+        # Each of NumPy's threads would count against the memory limit.
+        env=for_our_python() | {"OPENBLAS_NUM_THREADS": "1"},
         **DETACHED,
     ) as child:
         assert child.stdin

@@ -19,7 +19,7 @@ def decode(data: bytes, limits: MediaLimits, abandoned: threading.Event) -> Deco
         with contextlib.suppress(UnicodeDecodeError):
             return Extracted((Text(data.decode("utf-8-sig")),), len(data))
     try:
-        return images.decode(data, limits)
+        return images.load(data, limits, abandoned)
     except MediaInvalid:
         raise MediaInvalid(
             "it is damaged, or is not a PDF, an image or UTF-8 text.",

@@ -2,16 +2,21 @@
 
 import contextlib
 import io
+import sys
+import threading
 import warnings
+from typing import Any
 
-import numpy as np
 import pi_heif
-from PIL import Image, ImageOps, TiffImagePlugin
+from msgspec import structs
+from PIL import AvifImagePlugin, Image, ImageOps, ImageSequence, TiffImagePlugin
 
 from infermux.core.errors import InfermuxError, MediaInvalid, RequestTooLarge
 from infermux.core.limits import MediaLimits
 from infermux.core.request import Media
-from infermux.media.cache import Decoded
+from infermux.media import child
+from infermux.media.cache import Decoded, Extracted
+from infermux.media.settings import check_decoded, check_items
 
 # Pillow reads many more, and runs Ghostscript for one of them.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
@@ -19,6 +24,9 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 MOST_SCANS = 1000
 # Each row has a cost of its own, so a thin image takes far more memory than its pixels suggest.
 LONGEST_SIDE = 65_535
+_JPEG_OR_PNG = (b"\xff\xd8\xff", b"\x89PNG")
+# A tag of TIFF, and its bits for a frame that is not a page.
+_SUBFILE_TYPE, _THUMBNAIL_OR_MASK = 254, 0b101
 
 # Pillow warns of every oddity in a file, which would let a client write to the log.
 warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -26,15 +34,22 @@ warnings.filterwarnings("ignore", module=r"PIL\.")
 pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
-def decode(data: bytes, limits: MediaLimits) -> Decoded:
+def load(data: bytes, limits: MediaLimits, abandoned: threading.Event) -> Decoded | Extracted:
+    """Engines read JPEG and PNG in this process anyway. Any other decoder runs in a child."""
+    if data.startswith(_JPEG_OR_PNG):
+        return decode(data, limits)
+    return child.extract("images", data, limits, abandoned)
+
+
+def decode(data: bytes, limits: MediaLimits) -> Decoded | Extracted:
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as image:
-            _check_cost(image, data, limits)
-            image.load()
-            # Damaged EXIF is common, and no reason to refuse the picture.
-            with contextlib.suppress(Exception):
-                ImageOps.exif_transpose(image, in_place=True)
-            return _encode(_on_white(image), lossy=image.format in ("JPEG", "MPO", "HEIF"))
+            if image.format == "TIFF":
+                return _all_pages(image, data, limits)
+            # A phone's JPEG has its depth map or its preview as a second frame.
+            is_animated = image.format != "MPO" and getattr(image, "is_animated", False)
+            first = _current_frame(image, data, limits)
+            return structs.replace(first, left_out=("image_frames",)) if is_animated else first
     except InfermuxError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -45,6 +60,33 @@ def decode(data: bytes, limits: MediaLimits) -> Decoded:
             "it is damaged, or not an image in a supported format.",
             "Send JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC.",
         ) from None
+
+
+def _all_pages(image: Any, data: bytes, limits: MediaLimits) -> Decoded | Extracted:
+    """A scanner or a fax puts a whole document in one TIFF."""
+    pages: list[Decoded] = []
+    for number, frame in enumerate(ImageSequence.Iterator(image)):
+        if number >= limits.document_pages:
+            raise RequestTooLarge(
+                f"the TIFF has more than {limits.document_pages:,} pages.",
+                "Split it, or raise `limits.document_pages`.",
+            )
+        if number and image.tag_v2.get(_SUBFILE_TYPE, 0) & _THUMBNAIL_OR_MASK:
+            continue
+        check_items(len(pages) + 1, limits, "the TIFF's pages come to")
+        check_decoded(sum(page.size for page in pages), limits)
+        pages.append(_current_frame(frame, data, limits))
+    whole = Extracted(tuple(page.media for page in pages), sum(page.size for page in pages))
+    return whole if pages[1:] else pages[0]
+
+
+def _current_frame(image: Image.Image, data: bytes, limits: MediaLimits) -> Decoded:
+    _check_cost(image, data, limits)
+    image.load()
+    # Damaged EXIF is common, and no reason to refuse the picture.
+    with contextlib.suppress(Exception):
+        ImageOps.exif_transpose(image, in_place=True)
+    return _encode(_on_white(image), lossy=image.format in ("JPEG", "MPO", "HEIF"))
 
 
 def _check_cost(image: Image.Image, data: bytes, limits: MediaLimits) -> None:
@@ -84,6 +126,8 @@ def _on_white(image: Image.Image) -> Image.Image:
 
 def _eight_bit(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips deep grey at 255, which leaves nearly all of it white."""
+    import numpy as np
+
     values = np.array(image, np.float32)
     np.nan_to_num(values, copy=False, posinf=0, neginf=0)
     # 32-bit files don't say what white is, so take the first usual value that is enough.
@@ -106,3 +150,14 @@ def _encode(image: Image.Image, *, lossy: bool) -> Decoded:
         image.save(file, "PNG", compress_level=1)
     media = Media("image", file.getvalue(), "image/jpeg" if lossy else "image/png")
     return Decoded(media, image.width * image.height * 3)
+
+
+def _extracted(data: bytes, limits: MediaLimits) -> Extracted:
+    # The stack of each thread would count against the memory limit.
+    AvifImagePlugin.DEFAULT_MAX_THREADS = 1
+    found = decode(data, limits)
+    return Extracted(found.parts, found.size, found.left_out)
+
+
+if __name__ == "__main__":
+    sys.exit(child.serve(_extracted))

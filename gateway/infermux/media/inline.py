@@ -12,11 +12,17 @@ from infermux.media.settings import check_size
 PIECE = 2**20
 _SCHEME = re.compile(r"\s{0,64}data:", re.I | re.A)
 _HEADER = re.compile(r"[^,]{0,1024}; ?base64,", re.I | re.A)
+_BARE = re.compile(r"[A-Za-z0-9+/=_\r\n-]{40,}")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 def is_data_url(text: str) -> bool:
     return _SCHEME.match(text) is not None
+
+
+def is_bare(text: str) -> bool:
+    """Whether a client put base64 alone where a link belongs. Every link has a colon or a dot."""
+    return _BARE.fullmatch(text, 0, 2048) is not None
 
 
 def digest(text: str) -> bytes:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeVar
+from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Kind = Literal["image", "audio", "video", "document"]
 Parts = tuple[Text | Media, ...]
+LeaveOut = Callable[[str], object]
 
 # What `on_fetch` is called with.
 OUTCOMES = ("fetched", "cached", "refused", "too_large", "failed", "cancelled")
@@ -43,6 +45,8 @@ MOST_FILES = 1024
 # For all requests together. These bound memory: a download keeps its place until it is decoded.
 DOWNLOADS = 16
 DECODERS = 2
+# The most items that one key may have in progress, over all its requests, if there are other keys.
+ITEMS_PER_KEY = 4
 
 
 class Source(Struct, frozen=True):
@@ -56,6 +60,8 @@ class Source(Struct, frozen=True):
     data: bytes | None = None
     # What is cached for one is not used for another.
     tenant: str = ""
+    # The key that sent it, if other keys must be left their share of downloads and decoders.
+    sender: bytes | None = None
 
     def __post_init__(self) -> None:
         if sum(value is not None for value in (self.link, self.base64, self.data)) != 1:
@@ -100,6 +106,7 @@ class Loader:
         self._resolver = resolver
         self._tls = tls
         self._downloads = asyncio.Semaphore(DOWNLOADS)
+        self._items_by_key: WeakValueDictionary[bytes, asyncio.Semaphore] = WeakValueDictionary()
         # Apart, so that a refusal or a cached item never waits for a decoder.
         self._checkers = ThreadPoolExecutor(2, "infermux-media-check")
         self._decoders = ThreadPoolExecutor(DECODERS, "infermux-media-decode")
@@ -118,13 +125,19 @@ class Loader:
         self._checkers.shutdown(wait=False)
         self._decoders.shutdown(wait=False)
 
-    async def load(self, sources: Sequence[Source]) -> list[Media]:
+    async def load(self, sources: Sequence[Source], leave_out: LeaveOut = len) -> list[Media]:
         """For images and sounds, each of which stays one item."""
-        loaded = await self.load_parts(sources)
-        return [part for parts in loaded for part in parts if isinstance(part, Media)]
+        loaded = await self.load_parts(sources, leave_out)
+        items = [[part for part in parts if isinstance(part, Media)] for parts in loaded]
+        if any(pages[1:] for pages in items):
+            leave_out("image_pages")
+        return [pages[0] for pages in items]
 
-    async def load_parts(self, sources: Sequence[Source]) -> list[Parts]:
-        """What each item of one request holds, in order. The first failure stops the rest."""
+    async def load_parts(self, sources: Sequence[Source], leave_out: LeaveOut = len) -> list[Parts]:
+        """What each item of one request holds, in order. The first failure stops the rest.
+
+        `leave_out` is called with the name of whatever a file has that its parts do not.
+        """
         if not sources:
             return []
         rules = self._rules
@@ -139,31 +152,42 @@ class Loader:
         except MediaNotAllowed:
             self._report("refused")
             raise
-        loaded = await self._load_distinct(items, rules)
-        found = [loaded[item.key] for item in items]
+        share = asyncio.Semaphore(ITEMS_PER_KEY)
+        if (sender := sources[0].sender) is not None:
+            share = self._items_by_key.setdefault(sender, share)
+        loaded = await self._load_distinct(items, rules, share)
+        found = [loaded[item.key].parts for item in items]
         count = sum(isinstance(part, Media) for parts in found for part in parts)
-        check_items(count, rules.limits, "With its frames and pages, the request has")
+        if (excess := count - rules.limits.media_items) > 0:
+            found, dropped = _without_last_pages(found, excess)
+            check_items(count - dropped, rules.limits, "With its frames and pages, the request has")
+            leave_out("pdf_images")
+        for name in sorted({name for decoded in loaded.values() for name in decoded.left_out}):
+            leave_out(name)
         return found
 
-    async def _load_distinct(self, items: list[_Item], rules: _Rules) -> dict[_Key, Parts]:
+    async def _load_distinct(
+        self, items: list[_Item], rules: _Rules, share: asyncio.Semaphore
+    ) -> dict[_Key, Decoded | Extracted]:
         repeats: dict[_Key, list[_Item]] = {}
         for item in items:
             repeats.setdefault(item.key, []).append(item)
         waiting = iter(repeats.values())
-        loaded: dict[_Key, Parts] = {}
+        loaded: dict[_Key, Decoded | Extracted] = {}
         total = 0
 
         async def work() -> None:
             nonlocal total
             for same in waiting:
                 with _blaming(same[0].param):
-                    decoded = await self._load_one(same[0], rules)
+                    async with share:
+                        decoded = await self._load_one(same[0], rules)
                     if isinstance(decoded, InfermuxError):
                         raise decoded.fresh()
                     # An engine unpacks every repeat.
                     total += decoded.size * len(same)
                     check_decoded(total, rules.limits)
-                loaded[same[0].key] = decoded.parts
+                loaded[same[0].key] = decoded
 
         try:
             async with asyncio.TaskGroup() as group:
@@ -230,6 +254,22 @@ _FAILURES: dict[type, str] = {
 }
 
 
+def _without_last_pages(found: list[Parts], excess: int) -> tuple[list[Parts], int]:
+    """Drop up to so many images of pages, from PDFs that have text too. Gives how many."""
+    pages = [
+        (number, at)
+        for number, parts in enumerate(found)
+        for at, part in enumerate(parts)
+        if isinstance(part, Media) and part.taken_from == "page"
+    ]
+    dropped = set(pages[-excess:])
+    kept = [
+        tuple(part for at, part in enumerate(parts) if (number, at) not in dropped)
+        for number, parts in enumerate(found)
+    ]
+    return kept, len(dropped)
+
+
 def _check(source: Source, rules: _Rules) -> _Item:
     """All that can be refused without fetching or decoding."""
     modality, param, tenant = source.modality, source.param, source.tenant
@@ -237,7 +277,7 @@ def _check(source: Source, rules: _Rules) -> _Item:
         if source.data is not None:
             check_size(len(source.data), rules.limits.media_size)
             return _Item(_key(modality, "bytes", source.data, tenant), source.data, param)
-        if source.link is None or inline.is_data_url(source.link):
+        if source.link is None or inline.is_data_url(source.link) or inline.is_bare(source.link):
             text = source.link or source.base64 or ""
             return _Item(_Key(modality, "base64", inline.digest(text), tenant), text, param)
         link = parse_link(source.link)
@@ -263,7 +303,7 @@ def _convert(
     if modality == "image":
         from infermux.media import images
 
-        return images.decode(data, limits)
+        return images.load(data, limits, abandoned)
     if modality == "video":
         return child.extract("video", data, limits, abandoned)
     if modality == "document":

@@ -21,6 +21,8 @@ SOURCE_RATES = range(1000, 384_001)
 MEMORY = 256 * 2**20
 # The exit status for a sound that is over the limit.
 TOO_LONG = 3
+# Two channels cancel out if their sum is less than this share of their difference.
+_CANCELLED = 0.5
 
 _CODECS = (
     *("aac", "alac", "flac", "mp2", "mp3", "mp3float", "opus", "libopus", "vorbis"),
@@ -45,18 +47,40 @@ class TooLong(Exception):
 def transcode(data: bytes, longest: float) -> Iterator[memoryview]:
     """16-bit samples. Any error but TooLong means that the file cannot be read."""
     with av.open(io.BytesIO(data), "r", options=_OPTIONS, metadata_errors="ignore") as container:
-        for frame in resample(_frames(container, longest), "s16", RATE):
-            yield memoryview(frame.planes[0])[: frame.samples * 2]
+        frames = _frames(container, longest)
+        for channels, run in itertools.groupby(frames, lambda frame: frame.layout.nb_channels):
+            if channels == 2:
+                yield from _mixed(resample(run, "fltp", RATE, "stereo", frame_size=RATE))
+            else:
+                for frame in resample(run, "s16", RATE):
+                    yield memoryview(frame.planes[0])[: frame.samples * 2]
 
 
-def resample(frames: Iterable[av.AudioFrame], kind: str, rate: int) -> Iterator[av.AudioFrame]:
-    """Mono frames with samples of this kind, such as "s16", at this rate."""
+def resample(
+    frames: Iterable[av.AudioFrame],
+    kind: str,
+    rate: int,
+    layout: str = "mono",
+    frame_size: int | None = None,
+) -> Iterator[av.AudioFrame]:
+    """Frames with samples of this kind, such as "s16", at this rate."""
     # Joined files change their rate or channels part-way.
     for _, run in itertools.groupby(frames, lambda f: (f.format.name, f.layout.name, f.rate)):
-        resampler = av.AudioResampler(kind, "mono", rate, threads=1)
+        resampler = av.AudioResampler(kind, layout, rate, frame_size, threads=1)
         for frame in run:
             yield from resampler.resample(frame)
         yield from resampler.resample(None)
+
+
+def _mixed(frames: Iterable[av.AudioFrame]) -> Iterator[memoryview]:
+    """Stereo as mono. A miswired microphone inverts one channel, and their sum is then silent."""
+    import numpy as np
+
+    for frame in frames:
+        left, right = np.nan_to_num(frame.to_ndarray())
+        both, apart = (left + right) / 2, (left - right) / 2
+        mono = apart if np.abs(both).sum() < _CANCELLED * np.abs(apart).sum() else both
+        yield (mono * 32768).round().clip(-32768, 32767).astype("<i2").data.cast("B")
 
 
 def _frames(container: InputContainer, longest: float) -> Iterator[av.AudioFrame]:

@@ -79,7 +79,7 @@ def _sampled(file: Any, limits: MediaLimits) -> Extracted:
         parts.append(Text(f"[At {float((moment - start) * stream.time_base):.1f} s]"))
         parts.append(Media("image", jpeg.getvalue(), "image/jpeg", taken_from="video"))
         size += 3 * image.width * image.height
-    return Extracted(tuple(parts), size)
+    return Extracted(tuple(parts), size, ("video_sound",) if soundless else ())
 
 
 def _frames(file: Any, stream: Any, wanted: list[int], keyframes: list[int]) -> Iterator[Any]:

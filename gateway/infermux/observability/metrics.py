@@ -9,14 +9,16 @@ from prometheus_client import (
     Counter,
     Gauge,
     Histogram,
+    Metric,
     ProcessCollector,
     generate_latest,
 )
+from prometheus_client.registry import Collector
 
 from infermux import __version__
 from infermux.core.devices import Device
 from infermux.core.events import GenerationStats
-from infermux.core.record import Record
+from infermux.core.record import Caller, Record
 
 # From a cached token to a cold model on a slow disk.
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 300, 600)
@@ -30,6 +32,22 @@ _SENSORS = {
 
 # Two labels and a value.
 Readings = Callable[[], Iterable[tuple[str, str, int]]]
+
+
+class _OwnSeries(Collector):
+    def __init__(self, registry: CollectorRegistry, caller: Caller) -> None:
+        self._registry, self._caller = registry, caller
+
+    def collect(self) -> Iterable[Metric]:
+        for family in self._registry.collect():
+            family.samples = [sample for sample in family.samples if self._is_own(sample.labels)]
+            yield family
+
+    def _is_own(self, labels: dict[str, str]) -> bool:
+        caller, model = self._caller, labels.get("model")
+        return labels.get("key", caller.name) == caller.name and (
+            not model or caller.may_use(model)
+        )
 
 
 class Metrics:
@@ -101,7 +119,8 @@ class Metrics:
             self.series(self._drafts, *route, "accepted").inc(stats.accepted)
             self.series(self._drafts, *route, "rejected").inc(stats.drafted - stats.accepted)
 
-    def render(self) -> bytes:
+    def render(self, caller: Caller) -> bytes:
+        """A restricted key gets only the series of its own models and its own name."""
         for gauge, read in self._watched.items():
             gauge.clear()
             for first, second, value in read():
@@ -111,7 +130,8 @@ class Metrics:
             for device in self._devices():
                 if (reading := getattr(device, name)) is not None:
                     gauge.labels(device.id).set(reading)
-        return generate_latest(self.registry)
+        sees_all = caller.is_admin or caller.reads_all_metrics
+        return generate_latest(self.registry if sees_all else _OwnSeries(self.registry, caller))
 
     def ended(self, record: Record, now: float) -> None:
         usage, key, series = record.usage, record.caller.name, self.series

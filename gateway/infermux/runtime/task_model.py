@@ -124,6 +124,7 @@ class _TaskModel(Model):
             next((piece.language for piece in found if piece.language), None),
             [segment for piece in found for segment in piece.segments],
             [word for piece in found for word in piece.words],
+            left_out=tuple(name for piece in found for name in piece.left_out),
         )
 
     def transcribe_stream(self, task: Transcribe) -> AsyncGenerator[Transcript, None]:

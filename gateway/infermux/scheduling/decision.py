@@ -35,13 +35,20 @@ class Decision:
 def decide(ticket: Ticket, ledger: Ledger, promises: Promises) -> Decision:
     """The first variant that is loaded, or can be by evicting only idle instances.
 
-    Failing that, the first that can be once busy ones have drained.
+    Failing that, the first that can be once busy ones have drained. A server elsewhere is used
+    only if no variant above it can serve, or if it has `spill` and those are busy.
     """
     decision = Decision()
-    for variant, tokens in _home_first(ticket):
-        # Servers elsewhere are equals, so a full one is passed over, but only for another.
-        if decision.instance and variant.spec.devices:
-            break
+    # The place in the config of the first variant that can serve, but is busy.
+    first_busy = len(ticket.candidates)
+    for at in _home_first(ticket):
+        variant, tokens = ticket.candidates[at]
+        if variant.spec.devices:
+            # A request waits for a slot, and does not load a lesser variant instead.
+            if decision.instance:
+                continue
+        elif first_busy < at and not variant.policy.spill:
+            continue
         admitting = [
             instance
             for instance in variant.instances
@@ -50,10 +57,10 @@ def decide(ticket: Ticket, ledger: Ledger, promises: Promises) -> Decision:
         if admitting:
             instance = _pick(admitting, ticket)
             full = instance.leases >= variant.spec.slots or not has_room(instance, ticket)
-            full = full and not instance.devices
             if not (full and decision.instance):
                 decision.variant, decision.instance, decision.plan = variant, instance, None
             if full:
+                first_busy = min(first_busy, at)
                 continue
             return decision
         found = _plan_for(variant, tokens, ticket, ledger, promises)
@@ -63,26 +70,25 @@ def decide(ticket: Ticket, ledger: Ledger, promises: Promises) -> Decision:
             decision.variant, decision.instance, decision.plan = variant, None, found
             return decision
         elif not decision.instance:
+            first_busy = min(first_busy, at)
             decision.busy.append(variant)
             if decision.variant is None or (found and not decision.plan):
                 decision.variant, decision.plan = variant, found
     return decision
 
 
-def _home_first(ticket: Ticket) -> Sequence[tuple[ScheduledVariant, int]]:
-    """A server elsewhere that holds the conversation comes before the others next to it."""
-    candidates, first = ticket.candidates, 0
-    for at, (variant, _) in enumerate(candidates):
+def _home_first(ticket: Ticket) -> Sequence[int]:
+    """The order in which to try its candidates, by index.
+
+    A server with `spill` that holds the conversation comes before the servers just above it.
+    """
+    order, first = range(len(ticket.candidates)), 0
+    for at, (variant, _) in enumerate(ticket.candidates):
         if variant.spec.devices:
             first = at + 1
-        elif at > first and ticket.conversation in variant.conversations:
-            return (
-                *candidates[:first],
-                candidates[at],
-                *candidates[first:at],
-                *candidates[at + 1 :],
-            )
-    return candidates
+        elif at > first and variant.policy.spill and ticket.conversation in variant.conversations:
+            return (*order[:first], at, *order[first:at], *order[at + 1 :])
+    return order
 
 
 def has_slot(instance: Instance) -> bool:

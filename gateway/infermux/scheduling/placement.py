@@ -60,7 +60,7 @@ class Promises:
         """
         if ticket.rank < self.ranks.get(instance, LOW):
             return False
-        return ticket.arrived <= self._closes(instance)
+        return ticket.queued <= self._closes(instance)
 
     def _closes(self, instance: Instance) -> float:
         return max(self.taken.get(instance, math.inf), instance.ready_at) + self._grace

@@ -4,6 +4,7 @@ import bisect
 import heapq
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from operator import attrgetter
 
@@ -46,9 +47,15 @@ class Queue:
         elif at < len(lane):
             # So that the same instances go on draining.
             lane[at].plan = ticket.plan or lane[at].plan
+            lane[at].sent_back = max(ticket.sent_back, lane[at].sent_back)
 
-    def ahead_of(self, newest: Ticket) -> int:
-        return sum(len(lane) for lane in self.lanes.values() if lane[0].rank >= newest.rank) - 1
+    def ahead_of(self, newest: Ticket) -> Counter[bytes | None]:
+        """How many requests of each key are waiting at its priority or above."""
+        counts = Counter({newest.key: -1})
+        for lane in self.lanes.values():
+            if lane[0].rank >= newest.rank:
+                counts[lane[0].key] += len(lane)
+        return counts
 
 
 class Walk:
@@ -101,20 +108,24 @@ class Walk:
         if at < len(lane) and (ticket := lane[at]) not in self._due:
             self._due.add(ticket)
             # Windows' clock is coarse, so one that was preempted may tie with later ones.
-            since = ticket.arrived if ticket.since is None else ticket.since
+            since = max(ticket.arrived if ticket.since is None else ticket.since, ticket.sent_back)
             order = -ticket.rank, not ticket.promoted, since, ticket.since is None, ticket.place
             heapq.heappush(self._next, (order, ticket, lane))
 
 
 def _likeness(ticket: Ticket) -> Hashable:
-    """Its rank; and for each variant, about how long it is, and whether that is its home."""
-    return ticket.rank, *(
-        (
-            variant,
-            _roughly(tokens),
-            not variant.spec.devices and ticket.conversation in variant.conversations,
-        )
-        for variant, tokens in ticket.candidates
+    """Its rank and key; and for each variant, about how long it is, and if that is its home."""
+    return (
+        ticket.rank,
+        ticket.key,
+        *(
+            (
+                variant,
+                _roughly(tokens),
+                not variant.spec.devices and ticket.conversation in variant.conversations,
+            )
+            for variant, tokens in ticket.candidates
+        ),
     )
 
 

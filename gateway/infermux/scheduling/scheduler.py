@@ -7,8 +7,8 @@ from typing import assert_never
 from infermux.core.backoff import backed_off
 from infermux.core.devices import CPU
 from infermux.core.errors import EngineFailed, InfermuxError, OutOfMemory, QueueFull
+from infermux.scheduling import fairness, priorities
 from infermux.scheduling import messages as m
-from infermux.scheduling import priorities
 from infermux.scheduling.decision import Decision, decide, growth, has_slot, preference
 from infermux.scheduling.ledger import Ledger
 from infermux.scheduling.offload import is_cramped, retries_with_less
@@ -56,6 +56,7 @@ class Scheduler:
         match event:
             case m.Arrived(ticket):
                 ticket.arrived = self._now
+                fairness.before_arrival(self.waiting, ticket, self._now)
                 self.waiting.add(ticket)
             case m.Left(ticket):
                 self.waiting.discard(ticket)
@@ -64,7 +65,7 @@ class Scheduler:
                     ticket.instance = None
                     instance.leases -= 1
                     self.turns.left(ticket, instance, self._now)
-                    instance.note_prefill(ticket)
+                    instance.note_use(ticket, self._now)
                     self._touch(instance)
             case m.Committed(ticket):
                 ticket.preemptible = ticket.preempted = False
@@ -149,15 +150,17 @@ class Scheduler:
 
     def _turned_away(self, newest: Ticket, variant: ScheduledVariant) -> bool:
         ahead = self.waiting.ahead_of(newest)
-        if full := ahead >= self.queue_limit and newest.since is None:
-            self._refuse(newest, {variant: QueueFull.of(ahead)})
+        if full := newest.since is None and not fairness.has_place(
+            ahead, newest.key, self.queue_limit
+        ):
+            self._refuse(newest, {variant: QueueFull.of(ahead.total())})
         return full
 
     def _promise(self, plan: Plan, ticket: Ticket) -> None:
         if (until := priorities.wanted_until(plan, ticket, self.grace)) > self._now:
             self.wake_at = min(self.wake_at, until)
             return
-        self._promises.add(plan, ticket.arrived, ticket.rank)
+        self._promises.add(plan, ticket.queued, ticket.rank)
         for victim in plan.victims if ticket.rank > LOW else ():
             self._preempt(priorities.preemptible(victim))
 
@@ -223,8 +226,7 @@ class Scheduler:
         ticket.instance, ticket.plan = instance, None
         self.waiting.discard(ticket)
         instance.leases += 1
-        if ticket.keep_alive is not None:
-            instance.keep_alive = ticket.keep_alive
+        fairness.after_grant(self.waiting, ticket, self._now)
         self.turns.granted(ticket, instance)
         instance.rerank()
         if ticket.conversation is not None:

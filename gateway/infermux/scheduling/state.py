@@ -82,6 +82,8 @@ class Policy:
     idle_timeout: float = math.inf
     pinned: bool = False
     replicas: int | None = None
+    # For a server elsewhere: whether it also takes requests while the variants above it are busy.
+    spill: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -158,8 +160,9 @@ class Instance:
     by_rank: list[int] = field(default_factory=lambda: [0] * len(RANKS))
     # When a request above low priority last left it.
     last_wanted: float = -math.inf
-    # A request's own idle timeout, which stands until another gives one.
-    keep_alive: float | None = None
+    # By key: when it last used this, and the `keep_alive` that it last asked for.
+    used_by: dict[bytes, float] = field(default_factory=dict)
+    keep_alives: dict[bytes, float] = field(default_factory=dict)
     pinned: bool = False
     # Once this is set it takes no new lease, and stops when its last one ends.
     leaving: Reason | None = None
@@ -181,7 +184,20 @@ class Instance:
 
     @property
     def idle_timeout(self) -> float:
-        return self.variant.policy.idle_timeout if self.keep_alive is None else self.keep_alive
+        """How long it stays after `last_used`. No key can shorten another's time."""
+        usual = self.variant.policy.idle_timeout
+        return max(
+            (self._wanted_until(key) - self.last_used for key in self.used_by), default=usual
+        )
+
+    def _wanted_until(self, key: bytes) -> float:
+        return self.used_by[key] + self.keep_alives.get(key, self.variant.policy.idle_timeout)
+
+    def is_wanted_by_others(self, key: bytes, now: float) -> bool:
+        """Whether another key is using it, or has within its idle timeout."""
+        users = {ticket.key for ticket in self.holders}
+        users |= {other for other in self.used_by if self._wanted_until(other) > now}
+        return bool(users - {key, None})
 
     def rerank(self) -> None:
         worth = self.last_used + RELOAD_WORTH * (
@@ -190,7 +206,12 @@ class Instance:
         going = self.state == "stopping" or self.leaving or self.variant.retired
         self.rank = (2 * self.busy + (not going), worth)
 
-    def note_prefill(self, ticket: "Ticket") -> None:
+    def note_use(self, ticket: "Ticket", now: float) -> None:
+        """Call this as a lease ends."""
+        if ticket.key is not None:
+            self.used_by[ticket.key] = now
+            if ticket.keep_alive is not None:
+                self.keep_alives[ticket.key] = ticket.keep_alive
         spec, prefill_cost = self.variant.spec, self.prefill_cost
         if spec.saves_state or not spec.devices or not ticket.prefill_seconds:
             return
@@ -229,3 +250,12 @@ class Ticket:
     # When its request first arrived, if that has been preempted. It keeps its place in the queue.
     since: float | None = None
     keep_alive: float | None = None
+    # The identity of its caller's key, or None for a load that no client asked for.
+    key: bytes | None = None
+    # When it was last sent to the back of the queue, so that other keys could have a turn.
+    sent_back: float = -math.inf
+
+    @property
+    def queued(self) -> float:
+        """The moment that decides its place in the queue."""
+        return max(self.arrived, self.sent_back)

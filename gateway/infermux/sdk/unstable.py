@@ -10,6 +10,7 @@ from infermux.core.builds import (
 )
 from infermux.core.engine import GgufJudge, PlannedGguf
 from infermux.core.errors import ConfigError, DownloadFailed, SourceUnavailable
+from infermux.core.prefixes import UNSTORED_SALT, is_unstored
 from infermux.prompting.template import ChatTemplate
 from infermux.runtime.process.supervisor import private_workspace, supervise
 from infermux.system.environment import for_our_python
@@ -28,6 +29,7 @@ __all__ = [
     "CONVERTER_SCRIPT",
     "PROGRAM_SUFFIX",
     "SOURCE_PACKAGE_FILE",
+    "UNSTORED_SALT",
     "Archive",
     "BuildDescriber",
     "BuildMaker",
@@ -43,6 +45,7 @@ __all__ = [
     "client_for",
     "copy_converter",
     "for_our_python",
+    "is_unstored",
     "private_workspace",
     "progress_bar",
     "run_tool",

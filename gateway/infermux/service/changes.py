@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from infermux.catalog.entry import CatalogEntry
-from infermux.config.editing import ConfigEdit, editing
+from infermux.config.editing import ConfigEdit
 from infermux.config.load import literal, parse_config, unused_name
+from infermux.config.saving import edit_config
 from infermux.core.errors import ConfigError, InvalidRequest, ModelNotFound, quote
 from infermux.service.gateway import Gateway
 from infermux.weights.sources.source import HubSource, as_written, is_link, parse_source, short_name
@@ -62,6 +63,11 @@ async def derive(gateway: Gateway, name: str, base: str, keys: Table) -> None:
     await _edit(gateway, lambda edit: edit.derive(name, literal(source), literal(keys)))
 
 
+async def copy(gateway: Gateway, name: str, original: str) -> None:
+    source = gateway.catalog.names.find(original, wildcards=False).name
+    await _edit(gateway, lambda edit: edit.copy(name, literal(source)))
+
+
 async def remove(gateway: Gateway, name: str) -> None:
     before = gateway.catalog.entries()
     await _edit(gateway, lambda edit: edit.remove(name))
@@ -79,9 +85,6 @@ def _path(gateway: Gateway) -> Path:
 
 
 async def _edit(gateway: Gateway, change: Callable[[ConfigEdit], object]) -> None:
-    def work() -> None:
-        with editing(_path(gateway), gateway.reloads.flags, gateway.catalog.check) as edit:
-            change(edit)
-
-    await asyncio.to_thread(work)
+    flags, check = gateway.reloads.flags, gateway.catalog.check
+    await asyncio.to_thread(edit_config, _path(gateway), flags, check, change)
     await gateway.upkeep.reload()

@@ -29,9 +29,12 @@ from infermux.observability.metrics import Metrics
 from infermux.observability.misses import Misses, fingerprint
 from infermux.prompting.schemas import enforceable
 from infermux.registry import Plugins
+from infermux.runtime.snapshots.sealed import sealing_key
+from infermux.service.served_configs import note_served
 from infermux.service.upkeep import Upkeep
 from infermux.serving import dispatch, media
 from infermux.serving.choices import all_choices
+from infermux.serving.cloud_names import local_name
 from infermux.serving.counting import Counter
 from infermux.serving.loops import Hops
 from infermux.serving.tenants import Salts
@@ -59,6 +62,7 @@ class Gateway:
         )
         self.media = Loader(config.media, config.limits, on_fetch=self.metrics.fetched)
         self._tracer: Tracer | None = None
+        self._is_running = False
         self.reloads = Reloads(self.catalog, fleet, self._configure)
         self.upkeep = Upkeep(self.catalog, fleet, self.reloads)
         self.activity = Activity()
@@ -74,6 +78,8 @@ class Gateway:
 
     def _configure(self, config: Config) -> None:
         self.media.configure(config.media, config.limits)
+        if self._is_running:
+            note_served(self.catalog.written)
         old = self._tracer
         if old and old.settings != config.tracing:
             self._tracer = None
@@ -89,7 +95,10 @@ class Gateway:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        self._is_running = True
+        note_served(self.catalog.written)
         async with contextlib.AsyncExitStack() as stack:
+            self.fleet.snapshot_memory.sealing_key = stack.enter_context(sealing_key())
             stack.push_async_callback(self._stop_tracing)
             stack.push_async_callback(self.media.aclose)
             stack.push_async_callback(self.fleet.runner.close)
@@ -122,7 +131,8 @@ class Gateway:
         """Load the task's media, and give the stream of its one answer, or of its pieces."""
         operation = BY_TASK.get(type(task)) or self.plugins.operation_of(task)
         record.operation = "embeddings" if operation.name == "embed" else operation.name
-        route, entries = self._route(task.model, record)
+        name = await local_name(task.model, operation.name, record.caller, self.catalog, self.fleet)
+        route, entries = self._route(name, record)
         adapted = route.adapter or any(entry.config.adapter for entry in entries)
         if adapted and type(task) not in BY_TASK:
             cause = f"This model has an `adapter`, which {operation.label} cannot apply."
@@ -136,11 +146,20 @@ class Gateway:
             pass
 
     async def unload(self, model: str, record: Record) -> None:
-        """Anyone who may use a model may do this, as they may evict it. But a pinned one stays."""
-        _, entries = self._route(model, record)
+        """For `keep_alive: 0`. A model that is pinned, or that another key is using, stays."""
+        route, entries = self._route(model, record)
+        caller, now = record.caller, time.monotonic()
         if any(entry.config.pinned and self.fleet.instances_of(entry) for entry in entries):
             raise InvalidRequest("This model is pinned.", "Run `infermux unload` on it.")
-        await self.fleet.runner.unload(filter(None, map(self.fleet.scheduled, entries)))
+        instances = (instance for entry in entries for instance in self.fleet.instances_of(entry))
+        is_wanted = any(one.is_wanted_by_others(caller.identity, now) for one in instances)
+        variants = list(filter(None, map(self.fleet.scheduled, entries)))
+        others = (one for one in self.fleet.scheduler.waiting if one.key != caller.identity)
+        is_wanted |= any(variant in variants for one in others for variant, _ in one.candidates)
+        if not caller.may_use(route.model) or (is_wanted and not caller.is_admin):
+            record.leave_out("keep_alive")
+        else:
+            await self.fleet.runner.unload(variants)
 
     @contextlib.asynccontextmanager
     async def server_of(self, model: str, record: Record) -> AsyncIterator[ServerAddress]:
@@ -155,6 +174,16 @@ class Gateway:
             "This model's engine is not a server.", "Give it one that is, such as llama-server."
         )
 
+    async def voices(self, model: str, record: Record) -> object:
+        """The voices of a model that speaks. A server gives its own list."""
+        name = await local_name(model or "tts-1", "speak", record.caller, self.catalog, self.fleet)
+        _, entries = self._route(model if name == "tts-1" else name, record)
+        async with dispatch.leased(self.fleet, entries, record, "speak") as loaded:
+            if ask := getattr(loaded, "voices", None):
+                return await ask()
+        variant = next(entry.variant for entry in entries if entry.name == record.variant)
+        return {"voices": variant.capabilities.voices if variant else ()}
+
     async def count_tokens(self, request: Request, record: Record) -> int:
         route, entries = self._route(request.model, record)
         await self.fleet.resolve_local(entries)
@@ -167,6 +196,10 @@ class Gateway:
         record.asked = asked[:LONGEST_NAME].encode(errors="replace").decode()
         route = self.catalog.route(asked, record.caller)
         record.model = route.name
+        if record.keep_alive is not None and not record.caller.may_use(route.model):
+            # The key has only a preset, and the loaded weights are its model's.
+            record.keep_alive = None
+            record.leave_out("keep_alive")
         self._salts.assign(record)
         if self._tracer:
             self._tracer.begin(record)

@@ -1,4 +1,4 @@
-"""What is on disk for a gateway's models, and which of it nothing in the config uses."""
+"""What is on disk for a gateway's models, and which of it no config served here uses."""
 
 import contextlib
 import re
@@ -9,9 +9,11 @@ from typing import Literal
 from msgspec import Struct
 
 from infermux.catalog.entry import CatalogEntry
-from infermux.core.errors import InvalidModel
+from infermux.core.errors import ConfigError, InvalidModel
 from infermux.core.paths import cache_dir, data_dir
 from infermux.service.gateway import Gateway
+from infermux.service.served_configs import other_configs
+from infermux.weights.convert.export import is_converter
 from infermux.weights.convert.gguf_conversion import PROJECTOR_ENDING
 from infermux.weights.disk import remove
 from infermux.weights.library import CONVERTED_VERSION, converted_label
@@ -23,12 +25,12 @@ class Stored(Struct, frozen=True):
     path: str
     size: int
     # "yours" is whatever infermux did not fetch or make.
-    kind: Literal["fetched", "converted", "yours", "cache", "engine"]
+    kind: Literal["fetched", "converted", "yours", "converter", "cache", "engine"]
     used_by: tuple[str, ...] = ()
 
     @property
     def prunable(self) -> bool:
-        return self.kind in ("fetched", "converted") and not self.used_by
+        return self.kind in ("fetched", "converted", "converter") and not self.used_by
 
     def delete(self) -> None:
         assert self.prunable
@@ -36,17 +38,27 @@ class Stored(Struct, frozen=True):
 
 
 async def stored(gateway: Gateway) -> list[Stored]:
-    entries = gateway.catalog.entries()
+    entries = {entry: (entry.model, gateway.config.base) for entry in gateway.catalog.entries()}
+    for other in other_configs(gateway.config.path):
+        try:
+            theirs = gateway.catalog.apart(other)
+        except ConfigError as error:
+            remedy = "Correct or delete that config, which has been served here."
+            raise ConfigError(
+                f"It is not known what another config uses. {error}", remedy
+            ) from None
+        entries |= {entry: (f"{entry.model} in {other.origin}", other.base) for entry in theirs}
     for entry in entries:
         await entry.resolve_local()
+    tools = sorted(path for path in cache_dir("converters").glob("*/"))
     users: dict[Path, list[str]] = {}
     fetched, folder = fetched_files(), cache_dir("converted", CONVERTED_VERSION)
     converted = sorted((*folder.glob("*.gguf"), *folder.glob("*-openvino")))
-    for entry in entries:
+    for entry, (user, base) in entries.items():
         files = {file.parent if file.parent in converted else file for file in _files(entry)}
         # Unless its files are known and are the originals, all that it might need is kept.
         if not entry.variant or any(file.parent == folder for file in files):
-            for source in _sources(entry, gateway.config.base):
+            for source in _sources(entry, base):
                 files |= {
                     file for file, facts in fetched.items() if _holds(source, file, facts.repo)
                 }
@@ -68,18 +80,35 @@ async def stored(gateway: Gateway) -> list[Stored]:
         files |= {folder / f"{model}-{PROJECTOR_ENDING}" for model in models}.intersection(
             converted
         )
+        files |= {tool for tool in tools if _may_need(entry, tool, files, base)}
         for file in files:
-            users.setdefault(file.resolve(), []).append(entry.model)
-    found, ours = [], {file.resolve() for file in (*fetched, *converted)}
-    for file in (*fetched, *converted, *sorted(users.keys() - ours)):
-        kind = "fetched" if file in fetched else "converted" if file in converted else "yours"
+            users.setdefault(file.resolve(), []).append(user)
+    kinds = dict.fromkeys(fetched, "fetched") | dict.fromkeys(converted, "converted")
+    kinds |= dict.fromkeys(tools, "converter")
+    kinds |= dict.fromkeys(sorted(users.keys() - {file.resolve() for file in kinds}), "yours")
+    found = []
+    for file, kind in kinds.items():
         names = tuple(dict.fromkeys(users.get(file.resolve(), ())))
         found.append(Stored(str(file), _size(file), kind, names))  # type: ignore[arg-type]
-    caches = (path for path in sorted(cache_dir().glob("*")) if path != folder.parent)
+    caches = (
+        path
+        for path in sorted(cache_dir().glob("*"))
+        if path.name not in ("converted", "converters")
+    )
     found += [Stored(str(path), _size(path), "cache") for path in caches]
     return found + [
         Stored(str(p), _size(p), "engine") for p in sorted(data_dir("engines").glob("*/"))
     ]
+
+
+def _may_need(entry: CatalogEntry, tool: Path, files: set[Path], base: Path) -> bool:
+    """A converter is for weights that are here and not yet converted. Other tools serve speech."""
+    if entry.variant:
+        is_speech = not entry.variant.capabilities.operations.isdisjoint({"speak", "transcribe"})
+        return bool(entry.variant.weights) and is_speech and not is_converter(tool.name)
+    folders = (source for source in _sources(entry, base) if isinstance(source, Path))
+    waiting = (*files, *(file for folder in folders for file in folder.glob("*.safetensors")))
+    return any(file.suffix == ".safetensors" for file in waiting)
 
 
 def _files(entry: CatalogEntry) -> Iterator[Path]:

@@ -21,6 +21,8 @@ from infermux.scheduling.state import Instance
 from infermux.serving.demands import Demands
 from infermux.serving.search import VariantSearch
 
+_EXPIRY_SECONDS = 3600
+
 log = structlog.get_logger()
 
 
@@ -42,6 +44,7 @@ class Upkeep:
             log.warning("the config has no models", config=self._catalog.config.origin)
         self._spawn(self._start_up())
         self._spawn(self._watch_config())
+        self._spawn(self._expire_stored())
         for chore in (self._check_devices, self._check_servers):
             self._spawn(self._regularly(chore))
         try:
@@ -186,6 +189,16 @@ class Upkeep:
         scheduled = self._fleet.scheduled(entry)
         failed = entry.cooling or (scheduled and scheduled.backoff)
         return bool(failed) and not self._fleet.instances_of(entry)
+
+    async def _expire_stored(self) -> None:
+        dialects = self._fleet.inventory.plugins.dialects.values()
+        while True:
+            for expire in filter(None, (dialect.expire for dialect in dialects)):
+                try:
+                    await expire()
+                except InfermuxError as error:
+                    log.warning("old stored data was not deleted", reason=str(error))
+            await asyncio.sleep(_EXPIRY_SECONDS)
 
     async def _watch_config(self) -> None:
         if path := self._catalog.config.path:

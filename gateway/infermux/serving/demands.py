@@ -8,12 +8,15 @@ from msgspec import Struct
 
 from infermux.core.dialect import OperationSpec
 from infermux.core.engine import Capabilities
-from infermux.core.errors import InvalidRequest, UnsupportedModality
+from infermux.core.errors import ContextLengthExceeded, InvalidRequest, UnsupportedModality
 from infermux.core.extras import ALL_FIELDS, demanded
 from infermux.core.request import Feature, Media, Modality, Request, Text, ToolResult, ToolUse
 
 _TEMPLATE_TOKENS, _TURN_TOKENS = 512, 16
 _OPENING = 256
+# No tokenizer gets more text than this for each token that there is room for.
+MOST_CHARACTERS_PER_TOKEN = 64
+_ALWAYS_TOKENIZED = 2**21
 
 
 class Demands(Struct, frozen=True):
@@ -84,6 +87,18 @@ def most_tokens(request: Request) -> int:
             _bytes(request.prompt) // 2 if isinstance(request.prompt, str) else len(request.prompt)
         )
     return _TEMPLATE_TOKENS + _TURN_TOKENS * len(request.messages) + _chat_bytes(request) // 2
+
+
+def check_size(request: Request, estimate: int, window: int | None) -> None:
+    """Refuse a prompt that is far beyond any hope of fitting, before a tokenizer is given it.
+
+    `estimate` is from `most_tokens`.
+    """
+    if request.infill:
+        prefix, suffix, files = request.infill.prefix, request.infill.suffix, request.infill.files
+        estimate += sum(map(len, (prefix, suffix, *(text for file in files for text in file)))) // 2
+    if window and 2 * estimate > max(MOST_CHARACTERS_PER_TOKEN * window, _ALWAYS_TOKENIZED):
+        raise ContextLengthExceeded.of(estimate // 2, int(window))
 
 
 def likely_tokens(request: Request) -> int:

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from infermux.catalog.entry import CatalogEntry
 from infermux.core.dialect import OperationSpec
-from infermux.core.engine import Model
+from infermux.core.engine import Model, Variant
 from infermux.core.errors import (
     ContextLengthExceeded,
     DiskError,
@@ -24,8 +24,8 @@ from infermux.core.errors import (
     UnsupportedModality,
 )
 from infermux.core.events import Event, Finish, ReasoningDelta, Started, TextDelta, ToolCall
-from infermux.core.extras import ALL_FIELDS
-from infermux.core.operations import Embed, GenerateImage, Rerank, Task
+from infermux.core.extras import SAMPLER_HINTS, forwarded
+from infermux.core.operations import Embed, GenerateImage, Rerank, Task, Transcript
 from infermux.core.record import Record
 from infermux.core.request import Modality, Request
 from infermux.fleet.fleet import Fleet
@@ -33,13 +33,17 @@ from infermux.scheduling.state import Instance, Ticket
 from infermux.serving import media, retrieval, tenants, tool_calls
 from infermux.serving.checks import checked_answer, checked_events, checked_pieces
 from infermux.serving.counting import Counter
-from infermux.serving.demands import Demands
+from infermux.serving.demands import Demands, check_size
 from infermux.serving.infill import as_tokens
 from infermux.serving.priorities import MOST_RESTARTS, Preempted, held_back
 from infermux.serving.search import VariantSearch
 from infermux.serving.tokenizing import BY_TASK
+from infermux.serving.turn_markers import may_ban_openers, without_turn_openers
 
 T = TypeVar("T")
+# Fields that no reply depends on, so that a client is not told when they are not passed on.
+_ABOUT_THE_CALLER = frozenset({"user", "metadata", "store"})
+
 log = structlog.get_logger()
 
 
@@ -97,28 +101,42 @@ def _generate(
     def run(model: Model, entry: CatalogEntry) -> AsyncGenerator[Event, None]:
         variant = entry.variant
         assert variant
-        forward = variant.capabilities.forward
+        check_size(
+            request, search.most_tokens, entry.config.context or variant.capabilities.context
+        )
         prepared = structs.replace(
             entry.config.defaults.under(request),
             model=entry.model,
-            extra={k: v for k, v in request.extra.items() if k in forward or ALL_FIELDS in forward},
+            extra=forwarded(request.extra, variant.capabilities.forward),
             relay=relay,
             adapter=request.adapter or entry.config.adapter,
             priority=record.priority,
             cache_salt=record.cache_salt,
         )
-        if request.infill:
-            return filled_in(prepared, model, entry)
-        ask = functools.partial(checked_events, model, engine=record.engine)
-        if request.prompt is None and tool_calls.needs_help(model, variant, prepared):
-            return tool_calls.helped(ask, model, variant, prepared)
-        return ask(prepared)
+        for name in sorted(
+            SAMPLER_HINTS.intersection(request.extra.keys() - prepared.extra.keys())
+        ):
+            record.leave_out(name)
+        if request.infill or may_ban_openers(request, variant):
+            return with_tokens(prepared, model, entry)
+        return reply(prepared, model, variant)
 
-    async def filled_in(
+    def reply(asked: Request, model: Model, variant: Variant) -> AsyncGenerator[Event, None]:
+        ask = functools.partial(checked_events, model, engine=record.engine)
+        if asked.prompt is None and tool_calls.needs_help(model, variant, asked):
+            return tool_calls.helped(ask, model, variant, asked)
+        return ask(asked)
+
+    async def with_tokens(
         asked: Request, model: Model, entry: CatalogEntry
     ) -> AsyncGenerator[Event, None]:
-        prepared = await as_tokens(asked, model, entry)
-        async with aclosing(checked_events(model, prepared, record.engine)) as events:
+        """For a request that needs the ids of some of the model's tokens."""
+        assert entry.variant
+        if asked.infill:
+            asked = await as_tokens(asked, model, entry)
+        else:
+            asked = await without_turn_openers(asked, entry.variant)
+        async with aclosing(reply(asked, model, entry.variant)) as events:
             async for event in events:
                 yield event
 
@@ -139,7 +157,12 @@ def perform(
     search = VariantSearch(fleet, entries, demands, record=record)
 
     def run(model: Model, entry: CatalogEntry) -> AsyncGenerator[object, None]:
-        prepared = structs.replace(task, model=entry.model, relay=record.relay)
+        assert entry.variant
+        extra = forwarded(task.extra, entry.variant.capabilities.forward)
+        for name in task.extra.keys() - extra.keys() - _ABOUT_THE_CALLER:
+            if task.extra[name] not in (None, "", [], {}):
+                record.leave_out(name)
+        prepared = structs.replace(task, model=entry.model, relay=record.relay, extra=extra)
         if entry.config.truncate and isinstance(prepared, Embed | Rerank | GenerateImage):
             prepared = structs.replace(prepared, truncate=True)
         if in_pieces:
@@ -181,6 +204,8 @@ async def _dispatch(
                 items = held_back(watched, ticket, fleet.runner, record)
             async with aclosing(written), aclosing(watched), aclosing(items):
                 async for item in items:
+                    for name in item.left_out if isinstance(item, Started | Transcript) else ():
+                        record.leave_out(name)
                     if isinstance(item, Started):
                         if started:
                             continue
@@ -223,7 +248,8 @@ async def _dispatch(
                 await fleet.failed(instance)
             if committed:
                 raise
-            log.warning("variant failed", variant=instance.variant.name, reason=str(error))
+            reason = record.redacted(error)
+            log.warning("variant failed", variant=instance.variant.name, reason=reason)
             if instance.leaving == "died" and instance.devices and not retried:
                 # It is started again, if no other variant will do.
                 retried = True
@@ -251,10 +277,10 @@ async def _unless_dead(
 
 @asynccontextmanager
 async def leased(
-    fleet: Fleet, entries: Sequence[CatalogEntry], record: Record
+    fleet: Fleet, entries: Sequence[CatalogEntry], record: Record, operation: str | None = None
 ) -> AsyncIterator[Model]:
     """The model that a text request would get, which stays loaded meanwhile."""
-    search = VariantSearch(fleet, entries, Demands(), record=record)
+    search = VariantSearch(fleet, entries, Demands(operation=operation), record=record)
     ticket, instance = await _lease(fleet, search, record)
     running = fleet.metrics.series(fleet.metrics.running, record.model)
     running.inc()

@@ -1,5 +1,7 @@
 """Turning a request to fill in the middle into token ids, which any engine can continue."""
 
+from typing import Any
+
 from msgspec import structs
 
 from infermux.catalog.entry import CatalogEntry
@@ -26,7 +28,7 @@ async def as_tokens(request: Request, model: Model, entry: CatalogEntry) -> Requ
     assert variant
     assert infill
 
-    async def tokenize(*texts: str, **how: bool) -> list[list[int]]:
+    async def tokenize(*texts: str, **how: Any) -> list[list[int]]:
         task = Tokenize(model=request.model, relay=request.relay, texts=texts, **how)
         answer = await checked_answer(model, TOKENIZING, task, variant.engine)
         assert isinstance(answer, Tokenized)

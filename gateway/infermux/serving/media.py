@@ -39,12 +39,16 @@ async def _with_loaded(
         return request
     with _loading(record):
         try:
-            loaded = await loader.load_parts([_source(item, record) for item in given])
+            loaded = await loader.load_parts(
+                [_source(item, record) for item in given], record.leave_out
+            )
         except InfermuxError:
             demanded = sum(item.modality in kinds for item in _demanded(request))
             if not (count := len(given) - demanded):
                 raise
-            own = await loader.load_parts([_source(item, record) for item in given[count:]])
+            own = await loader.load_parts(
+                [_source(item, record) for item in given[count:]], record.leave_out
+            )
             loaded = [*await _those_that_load(loader, given[:count], own, limits, record), *own]
     remaining = iter(loaded)
 
@@ -81,7 +85,7 @@ async def _those_that_load(
 
     async def attempt(item: Media) -> Parts:
         try:
-            return (await loader.load_parts([_source(item, record)]))[0]
+            return (await loader.load_parts([_source(item, record)], record.leave_out))[0]
         except InfermuxError as error:
             return (_note(item, f"it could not be loaded ({error.code})", record),)
 
@@ -137,12 +141,15 @@ def without(request: Request, kinds: frozenset[Modality], record: Record) -> Req
 
 
 def _demanded(request: Request) -> list[Media]:
-    """Those of the turn that a user has just written. Some agents put a tool's in one after it."""
-    *earlier, last = request.messages
-    if last.role != "user" or (earlier and earlier[-1].role == "tool"):
-        return []
+    """Those of the user's latest turn, which may be several messages."""
+    start = len(messages := request.messages)
+    while start and messages[start - 1].role in ("user", "system"):
+        start -= 1
+    # Some agents put a tool's images in a user's message after its result.
+    start += start > 0 and messages[start - 1].role == "tool"
+    parts = (part for message in messages[start:] for part in message.parts)
     # A text model can still be asked about a PDF that has a picture for one of its pages.
-    return [part for part in last.parts if isinstance(part, Media) and part.taken_from != "page"]
+    return [part for part in parts if isinstance(part, Media) and part.taken_from != "page"]
 
 
 def _note(item: Media, why: str, record: Record) -> Text:
@@ -157,7 +164,7 @@ async def task_with_media(loader: Loader, task: Task, record: Record) -> tuple[T
     if not sources:
         return task, []
     with _loading(record):
-        remaining = iter(loaded := await loader.load(sources))
+        remaining = iter(loaded := await loader.load(sources, record.leave_out))
     return _mapped(task, lambda _: next(remaining)), loaded
 
 
@@ -186,4 +193,7 @@ def _mapped(value: Any, change: Callable[[Media], object]) -> Any:
 
 def _source(item: Media, record: Record) -> Source:
     data = item.data if item.link is None and item.base64 is None else None
-    return Source(item.modality, item.param, item.link, item.base64, data, record.cache_salt)
+    sender = record.caller.identity if record.caller.has_rivals else None
+    return Source(
+        item.modality, item.param, item.link, item.base64, data, record.cache_salt, sender
+    )

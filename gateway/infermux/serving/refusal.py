@@ -10,6 +10,13 @@ def combined(model: str, reasons: Mapping[str, InfermuxError]) -> InfermuxError:
     lead = min(reasons.values(), key=_order)
     if len(reasons) == 1 or lead.status == 429:
         return lead.fresh()
+    error = _listed(model, lead, reasons)
+    public = {variant: reason.for_guest() for variant, reason in reasons.items()}
+    error.public_cause = str(_listed("this model", lead, public))
+    return error
+
+
+def _listed(model: str, lead: InfermuxError, reasons: Mapping[str, InfermuxError]) -> InfermuxError:
     listed = " ".join(f"[{variant}] {_brief(error)}" for variant, error in reasons.items())
     summary = f"No variant of {model} can serve this request. {listed}"
     if isinstance(lead, ContextLengthExceeded):

@@ -10,6 +10,7 @@ from infermux.core.engine import Capabilities
 from infermux.core.errors import ContextLengthExceeded, InvalidRequest, did_you_mean, quote
 from infermux.core.operations import Embed, Embeddings, Rerank, Scores
 from infermux.core.record import Record
+from infermux.serving.demands import MOST_CHARACTERS_PER_TOKEN
 
 Ask = Callable[[Embed | Rerank], Awaitable[Any]]
 # For an engine that does not say by how much.
@@ -17,6 +18,7 @@ _BLIND_SHARE = 0.9
 # A text has no more tokens than it has bytes, but for its model's markers.
 _MARKERS = 4
 _AT_ONCE = 8
+_LONGEST_TEXT = 2**21
 # The names that models give the prompt for each side of a search.
 _QUERY = ("query", "search_query", "retrieval.query")
 _DOCUMENT = ("document", "passage", "corpus", "search_document", "retrieval.passage")
@@ -30,10 +32,32 @@ async def answer(task: Embed | Rerank, able: Capabilities, ask: Ask, record: Rec
     ):
         texts = tuple(prefix + item if isinstance(item, str) else item for item in task.inputs)
         task = structs.replace(task, inputs=texts, prefix=prefix)
+    task, is_clipped = _clipped(task, able.context)
     found = await (ask(task) if able.truncates else _fitted(task, ask, 0))
-    if found.truncated:
+    if found.truncated or is_clipped:
         record.leave_out("end_of_input")
     return found
+
+
+def _clipped(task: Embed | Rerank, window: int | None) -> tuple[Embed | Rerank, bool]:
+    """The task with no text far longer than its window could take, and whether any was cut.
+
+    A tokenizer needs some 60 bytes of memory for each character that it is given.
+    """
+    if not window:
+        return task, False
+    longest, items = min(MOST_CHARACTERS_PER_TOKEN * window, _LONGEST_TEXT), _items(task)
+    if isinstance(task, Rerank) and len(task.query) > longest:
+        error = ContextLengthExceeded.of(max(len(task.query) // 4, window + 1), window)
+        raise ContextLengthExceeded(str(error), "Shorten `query`.", param="query")
+    too_long = [
+        at for at, item in enumerate(items) if isinstance(item, str) and len(item) > longest
+    ]
+    if too_long and not task.truncate:
+        error = ContextLengthExceeded.of(max(len(items[too_long[0]]) // 4, window + 1), window)
+        raise error.of_item("input" if isinstance(task, Embed) else "documents", too_long[0])
+    kept = tuple(item[:longest] if isinstance(item, str) else item for item in items)
+    return _with_items(task, kept), bool(too_long)
 
 
 def _prompt(task: Embed, prompts: dict[str, str]) -> str:

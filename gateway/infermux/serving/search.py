@@ -15,8 +15,9 @@ from infermux.core.errors import (
     ModelTooLarge,
     NoDevice,
     QueueFull,
+    RateLimited,
 )
-from infermux.core.record import Phase, Record
+from infermux.core.record import Caller, Phase, Record
 from infermux.core.request import RANKS, Request
 from infermux.fleet.advice import for_idle_cards
 from infermux.fleet.fleet import Fleet
@@ -56,13 +57,15 @@ class VariantSearch:
         self.tokens: dict[CatalogEntry, int] = {}
         # The variants that the latest ticket left out for an earlier request's failure.
         self._avoided: dict[CatalogEntry, InfermuxError] = {}
+        # The servers that have answered this request with 429.
+        self._busy: set[CatalogEntry] = set()
         # The variants whose failure has been counted as a fallback.
         self.fell_back: set[CatalogEntry] = set()
         # The variant that would have to be fetched next, in a dry run.
         self.unfetched: CatalogEntry | None = None
 
     @functools.cached_property
-    def _most_tokens(self) -> int:
+    def most_tokens(self) -> int:
         return most_tokens(self._prompt[0]) if self._prompt else 0
 
     async def ticket(self, *, fetch: bool = True) -> Ticket | None:
@@ -76,11 +79,17 @@ class VariantSearch:
         # Variants that are cooling down are tried only if no other remains.
         for cooling in (False, True):
             candidates: list[tuple[ScheduledVariant, int]] = []
+            # True once a variant has been skipped that is busy, or might serve if it were fetched.
+            could_serve = False
             for entry in self.entries:
+                could_serve |= entry in self._busy
                 if entry in self.ruled_out or entry.is_cooling(now) != cooling:
                     continue
                 if (variant := entry.variant) is None:
-                    if self._rule_out_unfetched(entry) or candidates:
+                    if self._rule_out_unfetched(entry):
+                        continue
+                    if candidates:
+                        could_serve = True
                         continue
                     if not fetch:
                         self.unfetched = entry
@@ -95,11 +104,11 @@ class VariantSearch:
                     self.ruled_out[entry] = refusal
                     continue
                 scheduled = self._fleet.register(entry, variant)
+                if could_serve and not (scheduled.spec.devices or entry.config.spill):
+                    continue
                 # Counting may load a tokenizer, so it is only for a model that would be loaded.
                 cold = not scheduled.instances and not (candidates and candidates[0][0].instances)
-                if cold and self._most_tokens >= scheduled.spec.window(
-                    scheduled.spec.least_context
-                ):
+                if cold and self.most_tokens >= scheduled.spec.window(scheduled.spec.least_context):
                     await self._count(entry, scheduled)
                 candidates.append((scheduled, self.tokens.get(entry, 0)))
             if candidates:
@@ -111,6 +120,7 @@ class VariantSearch:
         ticket = Ticket(candidates, self.conversation, since=self.since)
         if record := self._record:
             ticket.rank, ticket.keep_alive = RANKS[record.priority], record.keep_alive
+            ticket.key = record.caller.identity
             ticket.preemptible = self.restarts > 0 and record.priority == "low"
         return ticket
 
@@ -166,6 +176,10 @@ class VariantSearch:
         """Rule a variant out, and have other requests avoid it for a while."""
         # An engine's frames often hold its error, which makes a cycle that keeps the request.
         self.ruled_out[entry] = error.with_traceback(None).fresh()
+        if isinstance(error, RateLimited) and not error.is_lasting:
+            # The server is only busy, which is no reason to send anyone's prompt elsewhere.
+            self._busy.add(entry)
+            return
         entry.cooling = backed_off(entry.cooling, error.fresh(), time.monotonic())
 
     def _unmet(self, variant: Variant | None) -> InfermuxError | None:
@@ -189,9 +203,11 @@ class VariantSearch:
 
     async def _fetch(self, entry: CatalogEntry) -> Variant | None:
         fleet = self._fleet
-        if fleet.fetching >= fleet.scheduler.queue_limit:
-            raise QueueFull.of(fleet.fetching)
-        fleet.fetching += 1
+        caller = self._record.caller if self._record else Caller()
+        fleet.fetching.add(caller, 1)
+        if fleet.fetching.is_over(caller, fleet.scheduler.queue_limit):
+            fleet.fetching.add(caller, -1)
+            raise QueueFull.of(fleet.fetching.total)
         try:
             with self._waiting([entry], entry.resolver.progress.current):
                 return await entry.resolve()
@@ -200,7 +216,7 @@ class VariantSearch:
         except InfermuxError as error:
             self.failed(entry, error)
         finally:
-            fleet.fetching -= 1
+            fleet.fetching.add(caller, -1)
         return None
 
     async def _count(self, entry: CatalogEntry, scheduled: ScheduledVariant) -> None:
@@ -209,7 +225,7 @@ class VariantSearch:
             return
         request, counter = self._prompt
         sizes = windows(scheduled, self._fleet.scheduler.ledger)
-        if sizes and self._most_tokens >= min(sizes):
+        if sizes and self.most_tokens >= min(sizes):
             try:
                 count = await counter.measure(entry, request) or 0
                 # Another program may render the template a little differently.

@@ -14,10 +14,13 @@ from msgspec import structs
 from infermux.config.schema import Key, Server
 from infermux.core.events import Finish
 from infermux.core.paths import state_dir
+from infermux.core.prefixes import UNSTORED_SALT
 from infermux.core.record import Record
 from infermux.system import files
 
 HEADER = "x-infermux-cache-salt"
+# Passes a request's `store: false` on to another gateway.
+STORE_HEADER = "x-infermux-store"
 _SECRET_BYTES = 32
 
 log = structlog.get_logger()
@@ -51,6 +54,10 @@ class Salts:
             record.salted_by_caller = bool(parts[1])
             salt = hmac.digest(self._secret, repr(parts).encode(), "sha256").hex()
             record.cache_salt = record.relay[HEADER] = salt
+        if not record.may_store:
+            # Its caches are kept apart, so that none of it ends up in another's saved state.
+            record.cache_salt = UNSTORED_SALT + record.cache_salt
+            record.relay[STORE_HEADER] = "false"
 
     @functools.cached_property
     def _secret(self) -> bytes:

@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 # Whether a program may change a file under another that has it mapped, and so crash that.
@@ -50,6 +51,13 @@ if sys.platform == "win32":
                 return
             name.unlink(missing_ok=True)
         shutil.copyfile(file, name)
+
+    @contextlib.contextmanager
+    def locked_folder(folder: Path) -> Iterator[None]:
+        import filelock
+
+        with filelock.FileLock(folder / ".infermux.lock"):
+            yield
 
     def make_private(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -99,6 +107,20 @@ else:
     def link(name: Path, file: Path) -> None:
         """Give a file another name, for reading it by."""
         name.symlink_to(file)
+
+    @contextlib.contextmanager
+    def locked_folder(folder: Path) -> Iterator[None]:
+        """Wait for a lock that every process shares, whatever its user or its INFERMUX_HOME."""
+        import fcntl
+
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            # A network share may not lock a folder.
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(descriptor)
 
     def make_private(folder: Path) -> None:
         """Make a folder that only its user can enter."""

@@ -93,7 +93,7 @@ def needs_child(binding: Binding) -> bool:
     """A process cannot unload its libraries, so it runs any other build's models in a child."""
     present = sys.modules.get("llama_cpp")
     return binding.needs_child or bool(
-        present and Path(str(present.__file__)).parent != binding.package
+        present and Path(str(present.__file__)).parent.resolve() != binding.package.resolve()
     )
 
 

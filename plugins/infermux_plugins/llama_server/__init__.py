@@ -198,7 +198,9 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
         layout = variant.options, placement.devices[0].kind, long_rope(variant.weights, placement)
         settings = self.name, build, variant.model, layout
         # It reads and writes only files, so memory would be no quicker.
-        budget = SnapshotBudget(disk=placement.snapshots.disk)
+        budget = SnapshotBudget(
+            disk=placement.snapshots.disk, sealing_key=placement.snapshots.sealing_key
+        )
         return self._snapshots.for_model(variant.weights, settings, budget)
 
     async def launch(self, variant: Variant, placement: Placement, workspace: Workspace) -> Launch:

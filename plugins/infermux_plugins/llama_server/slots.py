@@ -7,9 +7,8 @@ as long as a slot's `salt` is right.
 import asyncio
 import contextlib
 import itertools
-import secrets
 from array import array
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,9 +28,12 @@ from infermux.sdk import (
     request_body,
     tagged,
 )
+from infermux.sdk.unstable import UNSTORED_SALT, is_unstored
+from infermux_plugins.llama_server.slot_files import file_in_memory, file_on_disk
 
 _SECONDS = 120
 _HEAD, _MOST_TOKENS = 12, 2**21
+_PACKED_MARKER, _PACKED_VERSION = -1, 1
 _FAILURES = (InfermuxError, TimeoutError, OSError, ValueError, LookupError)
 # A template may write a prompt's last tokens differently once another turn follows them.
 _UNSETTLED = 16
@@ -194,7 +196,10 @@ class Slots:
             return
         if request is None or (slot.adapter, slot.salt) != (request.adapter, request.cache_salt):
             return
-        with contextlib.suppress(*_FAILURES), self._file() as file:
+        with (
+            contextlib.suppress(*_FAILURES),
+            self._file(request.cache_salt.startswith(UNSTORED_SALT)) as file,
+        ):
             if not self._rewinds and slot.prefilled and (tokens := await self._tokenize(request)):
                 # The server's checkpoints are not saved, so it goes back while it has them.
                 await self._prefill(slot, tokens[:-_UNSETTLED] or tokens, request)
@@ -216,7 +221,7 @@ class Slots:
         def unpack(file: Path) -> bool:
             return bool((read := self._snapshots.read(snapshot)) and file.write_bytes(read[0]))
 
-        with contextlib.suppress(*_FAILURES), self._file() as file:
+        with contextlib.suppress(*_FAILURES), self._file(is_unstored(snapshot.tokens)) as file:
             if not await asyncio.to_thread(unpack, file):
                 return False
             restore = f"slots/{slot.number}?action=restore", {"filename": file.name}
@@ -228,16 +233,8 @@ class Slots:
             return bool(await self._ask(*restore))
         return False
 
-    @contextlib.contextmanager
-    def _file(self) -> Iterator[Path]:
-        # The server may have gone on to write one for a request that was cancelled.
-        for left in self._model.workspace.folder.glob("*.slot"):
-            left.unlink()
-        file = self._model.workspace.folder / f"{secrets.token_hex(8)}.slot"
-        try:
-            yield file
-        finally:
-            file.unlink(missing_ok=True)
+    def _file(self, unstored: bool) -> contextlib.AbstractContextManager[Path]:
+        return (file_in_memory if unstored else file_on_disk)(self._model.workspace.folder)
 
     async def _ask(self, route: str, body: object) -> Any:
         async with asyncio.timeout(_SECONDS):
@@ -256,6 +253,12 @@ def _added(old: Request, new: Request) -> int | None:
 
 
 def _tokens_in(state: memoryview) -> list[int]:
-    """A slot's file has a magic number, a version, a count and then its tokens, 32 bits each."""
+    """A slot's file has a magic number, a version, a count and then so many words of 32 bits.
+
+    In b9222 those are its tokens. Later builds put a marker, a version and a count before them.
+    """
     end = _HEAD + 4 * int.from_bytes(state[8:_HEAD], "little")
-    return array("i", state[_HEAD:end].tobytes()).tolist() if end <= len(state) else []
+    words = array("i", state[_HEAD:end].tobytes()).tolist() if end <= len(state) else []
+    if words[:1] != [_PACKED_MARKER]:
+        return words
+    return words[3 : 3 + words[2]] if words[1:2] == [_PACKED_VERSION] else []

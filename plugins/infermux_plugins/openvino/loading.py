@@ -44,6 +44,7 @@ from infermux_plugins.openvino.paged import PagedDecoder
 from infermux_plugins.openvino.plain import PlainBackend
 from infermux_plugins.openvino.prefixes import PrefixTracker
 from infermux_plugins.openvino.support import device_name, native_message, takes_only_text
+from infermux_plugins.openvino.voice_activity import load_detector
 from infermux_plugins.openvino.whisper import Whisper
 
 _NPU_REPLY_TOKENS = 128
@@ -155,12 +156,15 @@ def load_task_backend(
         if task == "transcribe":
             return _whisper(weights, path, name, properties)
         graph = next(file for file in weights.files if file.name.endswith(("_model.xml", ".onnx")))
-        streams = 1
+        streams, has_quick_graph = 1, (weights.path / QUICK_GRAPH).is_file()
+        if not has_quick_graph:
+            # Otherwise a card, or a CPU that has bfloat16, would compute in 16 bits.
+            properties.setdefault("EXECUTION_MODE_HINT", "ACCURACY")
         if name == "CPU":
             # It would only be a second copy of the weights, and is no quicker to load.
             properties.pop("CACHE_DIR", None)
             exact = str(properties.get("EXECUTION_MODE_HINT")).upper() == "ACCURACY"
-            if not exact and (weights.path / QUICK_GRAPH).is_file():
+            if has_quick_graph and not exact:
                 graph = weights.path / QUICK_GRAPH
             if task == "embed" and placement.threads > 1:
                 streams = properties.setdefault("NUM_STREAMS", _EMBEDDING_STREAMS)
@@ -180,13 +184,13 @@ def load_task_backend(
 
 
 def _whisper(weights: Weights, path: Path, device: str, properties: dict[str, Any]) -> Whisper:
-    tokenizer = JsonTokenizer(weights)
+    parts = JsonTokenizer(weights), load_detector()
     if read_json(weights.path / "generation_config.json").get("alignment_heads"):
         # It rewrites the decoder for this, which an old export or a device may not allow.
         with contextlib.suppress(RuntimeError):
             pipeline = genai.WhisperPipeline(path, device, word_timestamps=True, **properties)
-            return Whisper(pipeline, tokenizer, times_words=True)
-    return Whisper(genai.WhisperPipeline(path, device, **properties), tokenizer, times_words=False)
+            return Whisper(pipeline, *parts, times_words=True)
+    return Whisper(genai.WhisperPipeline(path, device, **properties), *parts, times_words=False)
 
 
 @contextlib.contextmanager

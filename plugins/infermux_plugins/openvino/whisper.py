@@ -19,35 +19,45 @@ from infermux.sdk import (
     quote,
     samples,
 )
+from infermux_plugins.openvino.voice_activity import Detector, amplified, by_loudness, speech_spans
 
 _RATE = 16_000
 # Audio goes in stretches, so that a long recording can be abandoned and never holds the GIL.
 _STRETCH, _SEARCH, _PAUSE = 120 * _RATE, 10 * _RATE, _RATE // 5
 # With the search for a pause, a streamed one is within one window of 30 s.
 _STREAMED = 20 * _RATE
-# Whisper hears words in silence.
-_SILENCE = 0.001
+# Whisper tells the language poorly from less speech than this.
+_ENOUGH_FOR_A_LANGUAGE = 5 * _RATE
 # Half of the decoder's window, less its own markers.
-_PROMPT_TOKENS = 220
+_PROMPT_TOKENS, _LONGEST_PROMPT = 220, 2**14
 
 
 class Whisper(TaskBackend):
-    def __init__(self, pipeline: Any, tokenizer: Tokenizer, *, times_words: bool) -> None:
+    def __init__(
+        self, pipeline: Any, tokenizer: Tokenizer, detector: Detector | None, *, times_words: bool
+    ) -> None:
         self._pipeline = pipeline
         self._tokenizer = tokenizer
+        self._detector = detector
         self._times_words = times_words
 
     def transcripts(self, task: Transcribe, abandoned: threading.Event) -> Iterator[Transcript]:
         config = self._config(task)
         stretch = _STREAMED if task.streamed else _STRETCH
-        for start, audio in _stretches(samples(task.audio, _RATE), stretch):
-            if np.abs(audio).max(initial=0) < _SILENCE:
-                continue
-            result, length = self._pipeline.generate(audio.tolist(), config), len(audio) / _RATE
-            segments = [_timed(chunk, chunk.text, start, length) for chunk in result.chunks or ()]
-            words = [_timed(word, word.word, start, length) for word in result.words or ()]
-            language = task.language or result.language.strip("<|>")
-            yield Transcript("".join(part.text for part in segments), language, segments, words)
+        whole, language = samples(task.audio, _RATE), task.language
+        if not self._detector:
+            yield Transcript("", left_out=("voice_detection",))
+        for first, end in speech_spans(whole, self._detector or by_loudness):
+            for offset, audio in _stretches(whole[first:end], stretch):
+                if config.is_multilingual and not task.language:
+                    is_short = len(audio) < _ENOUGH_FOR_A_LANGUAGE
+                    config.language = f"<|{language}|>" if language and is_short else None
+                result = self._pipeline.generate(amplified(audio).tolist(), config)
+                start, length = first / _RATE + offset, len(audio) / _RATE
+                segments = [_timed(one, one.text, start, length) for one in result.chunks or ()]
+                words = [_timed(word, word.word, start, length) for word in result.words or ()]
+                language = task.language or result.language.strip("<|>")
+                yield Transcript("".join(part.text for part in segments), language, segments, words)
 
     def _config(self, task: Transcribe) -> Any:
         config = self._pipeline.get_generation_config()
@@ -65,7 +75,10 @@ class Whisper(TaskBackend):
         if task.prompt:
             # It would read a marker in the prompt as its token.
             prompt = task.prompt.replace("<|", "< |")
-            if len(self._tokenizer.encode(prompt)) > _PROMPT_TOKENS:
+            if (
+                len(prompt) > _LONGEST_PROMPT
+                or len(self._tokenizer.encode(prompt)) > _PROMPT_TOKENS
+            ):
                 cause = f"`prompt` is longer than {_PROMPT_TOKENS} tokens."
                 raise InvalidRequest(cause, "Shorten it.", param="prompt")
             config.initial_prompt = prompt

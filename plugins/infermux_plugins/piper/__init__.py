@@ -46,7 +46,9 @@ class PiperEngine(Engine):
         memory = MemoryEstimate(
             fixed=2 * size, host=100 * 2**20 + _GROWTH, measurable=True, cpu_growth=_GROWTH
         )
-        return Capabilities(operations=frozenset({"speak"}), memory=memory)
+        numbers = map(str, range(voice.num_speakers)) if voice.num_speakers > 1 else ["default"]
+        voices = tuple(voice.speaker_id_map or numbers)
+        return Capabilities(operations=frozenset({"speak"}), memory=memory, voices=voices)
 
     @contextlib.asynccontextmanager
     async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:

@@ -28,6 +28,12 @@ def output_cap(tokens: int | None) -> int | None:
     return min(tokens, 2**31 - 1) if tokens and tokens > 0 else None
 
 
+def turned_off(cap: float | None, stop: object = None, seed: float | None = None) -> frozenset[str]:
+    """For `Request.turned_off`: a negative cap, an empty list of stops, and the seed -1."""
+    settings = {"max_tokens": (cap or 0) < 0, "stop": stop == [], "seed": seed == -1}
+    return frozenset(name for name, is_off in settings.items() if is_off)
+
+
 def sampling_of(body: Sampling) -> Sampling:
     """A body's sampling settings, without its other fields."""
     return Sampling(**{name: getattr(body, name) for name in Sampling.__struct_fields__})

@@ -4,7 +4,7 @@ import asyncio
 import codecs
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -14,6 +14,8 @@ from litestar.types import Receive, Scope
 from infermux.core.errors import InvalidRequest, QueueFull, RequestTooLarge, quote
 from infermux.core.jsontools import deeper_than
 from infermux.core.limits import Limits
+from infermux.core.record import Caller
+from infermux.core.shares import KeyShares
 from infermux.core.units import format_size
 
 _SMALL_BODY, _LARGE_BODY = 2**18, 2**20
@@ -33,29 +35,43 @@ class BodyBudget:
     """Bounds the bodies of all the requests in progress, each of which stays in memory."""
 
     def __init__(self) -> None:
-        self._held = 0
+        self._shares = KeyShares()
 
     @contextlib.contextmanager
-    def charging(self, receive: Receive, limits: Limits) -> Iterator[Receive]:
-        own = 0
+    def account(self, caller: Caller, limits: Limits) -> Iterator[Callable[[int], None]]:
+        """Gives a function that sets the bytes which one request holds, or raises `QueueFull`."""
+        held = 0
 
-        async def charged() -> Any:
-            nonlocal own
-            message: Any = await receive()
-            size = len(message.get("body", b""))
-            own, self._held = own + size, self._held + size
+        def hold(size: int) -> None:
+            nonlocal held
+            self._shares.add(caller, added := size - held)
+            held = size
             # A small request gets through, so that large ones cannot lock everyone out.
-            if size and own > _SMALL_BODY and self._held > max(limits.all_bodies, own):
+            is_large = added > 0 and size > _SMALL_BODY
+            if is_large and self._shares.is_over(caller, int(limits.all_bodies), size):
+                whose = "this key's share of " * caller.has_rivals
                 raise QueueFull(
-                    f"Requests in progress already hold {format_size(limits.all_bodies)}.",
+                    f"Requests in progress already hold {whose}{format_size(limits.all_bodies)}.",
                     "Retry, or raise `limits.all_bodies`.",
                 )
-            return message
 
         try:
-            yield charged
+            yield hold
         finally:
-            self._held -= own
+            self._shares.add(caller, -held)
+
+    @contextlib.contextmanager
+    def charging(self, receive: Receive, caller: Caller, limits: Limits) -> Iterator[Receive]:
+        size = 0
+
+        async def charged() -> Any:
+            nonlocal size
+            message: Any = await receive()
+            hold(size := size + len(message.get("body", b"")))
+            return message
+
+        with self.account(caller, limits) as hold:
+            yield charged
 
 
 def header(scope: Scope, name: bytes) -> str:

@@ -1,6 +1,7 @@
 """Limits on a connection, which uvicorn leaves to a proxy: no client can hold one for ever."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -41,16 +42,44 @@ class Connection(HttpToolsProtocol):
         self._patience = self._timeout = min(self._limits.client_timeout, 2**31)
         self._paused_at = 0.0
         self._unanswered: list[Any] = []
+        self._last_request_at = self.loop.time()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._expect_request()
         if len(self.connections) > self._limits.connections:
             cause = f"The gateway already has {self._limits.connections} connections."
-            self._refuse(QueueFull(cause, "Retry, or raise `limits.connections`."))
+            error = QueueFull(cause, "Retry, or raise `limits.connections`.")
         elif len(self.connections) > (most := most_connections()):
             cause = f"The gateway has file descriptors for only {most} connections."
-            self._refuse(QueueFull(cause, "Retry, or raise its hard limit (`ulimit -Hn`)."))
+            error = QueueFull(cause, "Retry, or raise its hard limit (`ulimit -Hn`).")
+        else:
+            return
+        if not self._close_idlest(error):
+            self._refuse(error)
+
+    def _close_idlest(self, error: QueueFull) -> bool:
+        """Make room by closing an idle connection, if there is one. Returns whether there was.
+
+        Otherwise one client could lock out all others, by connecting and waiting. The connection
+        is the oldest of the key that has most. Those that have shown no key count as one key's.
+        """
+        idle = defaultdict[bytes, list[Connection]](list)
+        for other in self.connections:
+            if isinstance(other, Connection) and other is not self and other._is_idle():
+                idle[other._last_key()].append(other)
+        if idle:
+            most = max(idle.values(), key=len)
+            idlest = min(most, key=lambda other: other._last_request_at)
+            idlest._refuse(error)
+        return bool(idle)
+
+    def _is_idle(self) -> bool:
+        return not (self._is_answering() or self.transport.is_closing())
+
+    def _last_key(self) -> bytes:
+        caller = self.scope and self.scope["state"].get("caller")
+        return caller.identity if caller else b""
 
     def connection_lost(self, exc: Exception | None) -> None:
         for timer in (self._reading, self._writing):
@@ -120,6 +149,7 @@ class Connection(HttpToolsProtocol):
             return
         super().on_headers_complete()
         self._in_head, self._patience = False, self._timeout
+        self._last_request_at = self.loop.time()
         self._unanswered = [c for c in (*self._unanswered, self.cycle) if not c.response_complete]
         if len(self._unanswered) > _MOST_UNANSWERED:
             self._abandon()

@@ -7,10 +7,12 @@ the request through queueing, loading, prefill and decoding.
 
 import asyncio
 import contextlib
+import inspect
 import re
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterator, Mapping
+from typing import Any
 from urllib.parse import quote
 
 import structlog
@@ -19,10 +21,11 @@ from litestar.types import Receive, Scope, Send
 from msgspec import structs
 
 from infermux.api.dialects.sse import EVENT_STREAM
-from infermux.api.http.access import caller_of, count_as
+from infermux.api.http.access import count_as
 from infermux.api.http.body import BodyBudget, Disconnected, header, read_form, read_json
 from infermux.api.http.encodings import decompressing
 from infermux.api.http.errors import error_reply
+from infermux.api.http.keys import caller_of
 from infermux.core.dialect import (
     CountCall,
     Endpoint,
@@ -36,13 +39,14 @@ from infermux.core.dialect import (
 from infermux.core.errors import Cancelled, InfermuxError, ShuttingDown
 from infermux.core.events import Event, Finish, ReasoningDelta, Started, Usage
 from infermux.core.limits import Limits
-from infermux.core.operations import GenerateImage
-from infermux.core.record import Record
+from infermux.core.operations import GenerateImage, Task
+from infermux.core.record import LEFT_OUT_HEADER, Record
 from infermux.service.gateway import Gateway
 from infermux.serving import tenants
 from infermux.serving.priorities import HEADER, priority_of
 
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+_READ_APART = ("timestamp_granularities", "timestamp_granularities[]")
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _TRACESTATE = re.compile(r"[ -~]{1,512}")
 
@@ -59,6 +63,7 @@ class Exchange(ASGIResponse):
         self._stream: Writer | PieceWriter | None = None
         self._sending = asyncio.Lock()
         self._quiet_since = 0.0
+        self._num_left_out_sent = 0
         # Set if the client has left, or an admin has cancelled the request.
         self._ending: Disconnected | Cancelled | None = None
 
@@ -66,15 +71,20 @@ class Exchange(ASGIResponse):
         self._send, limits = send, self._gateway.config.limits
         self._record.caller = caller_of(scope)
         receive = decompressing(receive, header(scope, b"content-encoding").strip().lower())
-        with self._bodies.charging(receive, limits) as charged:
+        with self._bodies.charging(receive, self._record.caller, limits) as charged:
             await self._run(scope, charged, limits)
 
     async def _run(self, scope: Scope, receive: Receive, limits: Limits) -> None:
         try:
             note_headers(scope, self._record)
             body = await (read_form if self._endpoint.form else read_json)(scope, receive, limits)
-            call = self._endpoint.decode(body, limits, self._record)
-            del body
+            if body.get("store") is False:
+                self._record.may_store = False
+            decoded = self._endpoint.decode(body, limits, self._record)
+            call = await decoded if inspect.isawaitable(decoded) else decoded
+            if isinstance(call, TaskCall | StreamCall):
+                call = structs.replace(call, task=_with_extra(call.task, body, self._endpoint))
+            del body, decoded
             count_as(scope, _replies(call))
             if isinstance(call, CountCall):
                 with self._cancellable(receive):
@@ -168,7 +178,10 @@ class Exchange(ASGIResponse):
                 await self._write(call.writer, event)
             else:
                 kept.append(event)
-        return call.writer.end() if call.stream else call.writer.whole(kept)
+        last = call.writer.end() if call.stream else call.writer.whole(kept)
+        if call.save:
+            await call.save()
+        return last
 
     @contextlib.contextmanager
     def _cancellable(self, receive: Receive) -> Iterator[None]:
@@ -226,6 +239,9 @@ class Exchange(ASGIResponse):
             for name in ("variant", "engine", "device"):
                 value = quote(getattr(record, name), safe=":,/@+")
                 headers.append((f"x-infermux-{name}".encode(), value.encode()))
+        if record.left_out and status == 200:
+            headers.append((LEFT_OUT_HEADER.encode(), ", ".join(record.left_out).encode()))
+        self._num_left_out_sent = len(record.left_out)
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def _last(self, status: int, data: bytes, extra: Mapping[str, str] = {}) -> None:
@@ -236,10 +252,16 @@ class Exchange(ASGIResponse):
                 **extra,
             }
             await self._start(status, [(k.encode(), v.encode()) for k, v in headers.items()])
+        elif self._endpoint.stream_type == EVENT_STREAM and (
+            late := self._record.left_out[self._num_left_out_sent :]
+        ):
+            # The headers have gone, so a comment in the stream says what they could not.
+            data = f": {LEFT_OUT_HEADER}: {', '.join(late)}\n\n".encode() + data
         await self._send({"type": "http.response.body", "body": data, "more_body": False})
 
     async def _fail(self, error: InfermuxError) -> None:
         self._record.failed(error)
+        error = self._record.caller.told(error, self._record.id)
         if self._stream:
             # Otherwise the connection is cut, so that half a file is not taken for the whole.
             if (last := self._stream.error(error)) is not None:
@@ -249,6 +271,14 @@ class Exchange(ASGIResponse):
                 error, self._gateway.plugins.dialect_at(self._endpoint.path)
             )
             await self._last(error.status, body, headers)
+
+
+def _with_extra(task: Task, body: dict[str, Any], endpoint: Endpoint) -> Task:
+    """The task, with those fields of its request that the route does not know."""
+    if not (known := getattr(endpoint.body, "__struct_encode_fields__", ())):
+        return task
+    unknown = body.keys() - {*known, *_READ_APART}
+    return structs.replace(task, extra={name: body[name] for name in sorted(unknown)})
 
 
 def _replies(call: object) -> int:
@@ -264,6 +294,7 @@ def note_headers(scope: Scope, record: Record) -> None:
     record.priority = priority_of(record.caller, header(scope, HEADER.encode()))
     if record.priority != "normal":
         relay[HEADER] = record.priority
+    record.may_store = header(scope, tenants.STORE_HEADER.encode()) != "false"
     if salt := header(scope, tenants.HEADER.encode()):
         relay[tenants.HEADER] = salt
     if _TRACEPARENT.fullmatch(parent := header(scope, b"traceparent")):

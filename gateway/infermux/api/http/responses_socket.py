@@ -13,12 +13,15 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 
 from infermux.api.http.body import parse_json
 from infermux.api.http.errors import error_reply, reply
+from infermux.api.http.socket_limits import socket_state
 from infermux.core.errors import InfermuxError, InvalidRequest, QueueFull, RouteNotFound
+from infermux.core.record import LEFT_OUT_HEADER
 from infermux.service.gateway import Gateway
 
 Json = dict[str, Any]
 PATH = "/v1/responses"
 _ENDINGS = ("response.completed", "response.incomplete")
+_LEFT_OUT = LEFT_OUT_HEADER.encode()
 # Messages that may wait for the reply in progress.
 _MOST_WAITING = 8
 
@@ -48,8 +51,10 @@ class _Session:
         # The last response's id, and the fields that go on from it. It need not have been stored.
         self._last: tuple[str, Json] | None = None
         self._gone = asyncio.Event()
-        # The bytes of the messages that are waiting.
-        self._held = 0
+        # The bytes of the messages that are waiting, and of the last conversation.
+        self._held = self._last_bytes = 0
+        self._state = socket_state(scope)
+        self._state.is_answering = False
 
     async def serve(self, receive: Receive) -> None:
         await self._send({"type": "websocket.accept", "subprotocol": None, "headers": []})
@@ -63,7 +68,8 @@ class _Session:
                 if data and (waiting.full() or overfull):
                     await self._fail(QueueFull("Too much is already waiting on this WebSocket."))
                 elif data:
-                    self._held += len(data)
+                    self._hold(len(data))
+                    self._state.is_answering = True
                     waiting.put_nowait(data)
         finally:
             while not waiting.empty():
@@ -74,12 +80,17 @@ class _Session:
 
     async def _work(self, waiting: "asyncio.Queue[bytes]") -> None:
         while data := await waiting.get():
-            self._held -= len(data)
+            self._hold(-len(data))
             try:
                 body = await asyncio.to_thread(parse_json, data, self._gateway.config.limits)
                 await self._respond(body)
             except InfermuxError as error:
                 await self._fail(error)
+            self._state.is_answering = not waiting.empty()
+
+    def _hold(self, size: int) -> None:
+        self._held += size
+        self._state.held_bytes = self._held + self._last_bytes
 
     async def _respond(self, body: Json) -> None:
         if body.pop("type", None) != "response.create":
@@ -89,11 +100,15 @@ class _Session:
             body["input"] = given = [{"role": "user", "content": given}]
         if self._last and asked == self._last[0] and isinstance(given, list):
             body |= self._last[1] | {"input": [*self._last[1]["input"], *given]}
-        if warms := body.pop("generate", None) is False:
+        if warms := body.get("generate") is False:
             # The prompt is prefilled, and its one token is not shown.
-            body |= {"max_output_tokens": 1, "store": False, "tool_choice": "auto"}
-        request = [{"type": "http.request", "body": msgspec.json.encode(body | {"stream": True})}]
-        status, count = 0, 0
+            body |= {"max_output_tokens": 1, "tool_choice": "auto"}
+        request: list[Json] = [
+            {"type": "http.request", "body": msgspec.json.encode(body | {"stream": True})}
+        ]
+        status, count, left_out = 0, 0, ""
+        self._last_bytes = len(request[0]["body"])
+        self._hold(0)
 
         async def receive() -> Any:
             if not request:
@@ -101,7 +116,8 @@ class _Session:
             return request.pop() if request else {"type": "http.disconnect"}
 
         async def send(message: Any) -> None:
-            nonlocal status, count
+            nonlocal status, count, left_out
+            left_out = dict(message.get("headers", ())).get(_LEFT_OUT, b"").decode() or left_out
             status, data = message.get("status", status), message.get("body", b"")
             if data and status != 200:
                 await self._refuse(status, data)
@@ -111,6 +127,7 @@ class _Session:
                     response["previous_response_id"] = asked
                     if event["type"] in _ENDINGS:
                         self._ended(event, body, warms=warms)
+                        event |= {"headers": {LEFT_OUT_HEADER: left_out}} if left_out else {}
                 if event and (response or not warms):
                     await self._say(event | {"sequence_number": count})
                     count += 1

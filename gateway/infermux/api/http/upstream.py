@@ -2,20 +2,21 @@
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 from urllib.parse import unquote
 
 from litestar.enums import ScopeType
 from litestar.types import ASGIApp, Receive, Scope, Send
 
-from infermux.api.http.access import UPSTREAM_HOST, caller_of, check_site, host_name, require_admin
 from infermux.api.http.body import BodyBudget, Disconnected, read_bytes
 from infermux.api.http.errors import error_reply, reply
 from infermux.api.http.exchange import note_headers
+from infermux.api.http.keys import caller_of, require_admin
+from infermux.api.http.sites import UPSTREAM_HOST, check_site, host_name
 from infermux.catalog.names import Route
 from infermux.core.errors import Cancelled, InfermuxError, ModelNotFound
-from infermux.core.interrupts import interruptible
+from infermux.core.interrupts import Interrupt, interruptible
 from infermux.core.record import Record
 from infermux.service.gateway import LONGEST_NAME, Gateway
 
@@ -47,15 +48,20 @@ class Upstreams:
             await send(message)
 
         try:
-            with self._bodies.charging(receive, self._gateway.config.limits) as charged:
+            with self._bodies.charging(
+                receive, record.caller, self._gateway.config.limits
+            ) as charged:
                 await self._relay(scope, charged, sending, record)
         except Disconnected:
             record.outcome = "cancelled"
         except InfermuxError as error:
             record.failed(error)
+            if begun and scope["type"] == ScopeType.WEBSOCKET:
+                # The socket's limits close it, with this as the reason.
+                raise record.caller.told(error, record.id) from None
             # Otherwise the connection is cut, which is how the client learns of it.
             if not begun:
-                headers, body = error_reply(error)
+                headers, body = error_reply(record.caller.told(error, record.id))
                 await reply(scope, send, error.status, headers | {"x-request-id": record.id}, body)
         finally:
             self._gateway.ended(record)
@@ -66,9 +72,14 @@ class Upstreams:
 
         gateway, config = self._gateway, self._gateway.config
         route, root, path = self._split(scope["raw_path"].decode("latin-1"), record)
-        check_site(scope, config.server)
+        check_site(scope, config.server, record.caller)
         if not config.models[route.model].open_upstream:
             require_admin(scope, config.server, "Unless the model has `open_upstream`, /upstream")
+        if scope.get("method") in ("GET", "HEAD") and scope["raw_path"].decode("latin-1") == root:
+            # Without the slash, a page's relative links would miss the model's name.
+            query = scope["query_string"].decode("latin-1")
+            await reply(scope, send, 307, {"location": f"{root}/{'?' * bool(query)}{query}"}, b"")
+            return
         note_headers(scope, record)
         own = [] if host_name(scope) == UPSTREAM_HOST else _SANDBOX
         relay = Relay(scope, root, path, [*own, (b"x-request-id", record.id.encode())])
@@ -78,7 +89,8 @@ class Upstreams:
             leasing = stack.enter_async_context(gateway.server_of(route.name, record))
             address = await _unless_left(leasing, receive, record)
             if is_socket:
-                await relay.websocket(address, record, receive, send, config.limits.body)
+                async with _cancellable(record):
+                    await relay.websocket(address, record, receive, send, config.limits.body)
             else:
                 await _unless_left(relay.http(address, record, body, send), receive, record)
 
@@ -101,11 +113,20 @@ async def _unless_left(work: Coroutine[Any, Any, Any], receive: Receive, record:
             pass
         interrupt(Disconnected())
 
-    async with interruptible() as interrupt:
+    async with _cancellable(record) as interrupt:
         watching = asyncio.create_task(watch())
-        record.cancel = lambda: interrupt(Cancelled.by_admin())
         try:
             return await work
         finally:
-            record.cancel = None
             watching.cancel()
+
+
+@contextlib.asynccontextmanager
+async def _cancellable(record: Record) -> AsyncIterator[Interrupt]:
+    """Lets an admin cancel the block."""
+    async with interruptible() as interrupt:
+        record.cancel = lambda: interrupt(Cancelled.by_admin())
+        try:
+            yield interrupt
+        finally:
+            record.cancel = None

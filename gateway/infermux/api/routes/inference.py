@@ -1,5 +1,6 @@
 """The routes that use a model. Plugins register each, and an `Exchange` does the rest."""
 
+import inspect
 from typing import Any
 
 from litestar import Request, post
@@ -7,9 +8,9 @@ from litestar.datastructures import State
 from litestar.handlers import HTTPRouteHandler
 from litestar.response.base import ASGIResponse
 
-from infermux.api.http.access import caller_of
 from infermux.api.http.body import BodyBudget
 from infermux.api.http.exchange import Exchange
+from infermux.api.http.keys import caller_of
 from infermux.core.dialect import Endpoint, Resource
 from infermux.service.gateway import Gateway
 
@@ -30,7 +31,8 @@ def inference_routes(gateway: Gateway, bodies: BodyBudget) -> list[HTTPRouteHand
 def _resource_route(resource: Resource) -> HTTPRouteHandler:
     async def handle(request: Request[None, None, State]) -> Any:
         query = dict(request.query_params.items())
-        return resource.answer(request.path_params["id"], query, caller_of(request.scope))
+        answer = resource.answer(request.path_params["id"], query, caller_of(request.scope))
+        return await answer if inspect.isawaitable(answer) else answer
 
     handle.__doc__, path = resource.summary, resource.path.replace("{id}", "{id:str}")
     options: Any = {"http_method": resource.method, "status_code": 200, "reply": dict[str, Any]}

@@ -10,9 +10,11 @@ from litestar.params import FromPath
 from msgspec import Struct
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from infermux.api.http.access import caller_of
+from infermux.api.http.keys import caller_of
 from infermux.api.routes.listing import ModelCard, ModelList, model_card
 from infermux.api.routes.openapi import openapi_document
+from infermux.core.errors import InfermuxError
+from infermux.core.record import Record
 from infermux.service.gateway import Gateway
 
 
@@ -37,13 +39,25 @@ def public_routes(gateway: Gateway) -> list[HTTPRouteHandler]:
         route = gateway.catalog.route(name.removeprefix("/"), caller_of(request.scope))
         return await model_card(gateway, route)
 
+    @get("/v1/audio/voices", reply=dict[str, Any])
+    async def voices(request: Request[None, None, State]) -> Any:
+        """List the voices of the model that `?model=` names, or of the only one that speaks."""
+        record = Record(api="voices", caller=caller_of(request.scope))
+        try:
+            return await gateway.voices(request.query_params.get("model", ""), record)
+        except InfermuxError as error:
+            record.failed(error)
+            raise
+        finally:
+            gateway.ended(record)
+
     @get("/health", reply=Status)
     async def health() -> Status:
         """Say that the process is alive."""
         return Status("ok")
 
     @get("/ready", reply=Status)
-    async def ready() -> Response[Status]:
+    async def ready(request: Request[None, None, State]) -> Response[Status]:
         """Answer 503 until every preload has finished or failed."""
         if not gateway.upkeep.settled.is_set():
             return Response(Status("loading"), status_code=503)
@@ -51,20 +65,20 @@ def public_routes(gateway: Gateway) -> list[HTTPRouteHandler]:
             name: error.code
             for name, error in gateway.upkeep.preload_errors.items()
             if name in gateway.catalog.models
+            and caller_of(request.scope).may_use(name)
             and not any(map(gateway.fleet.instances_of, gateway.catalog.models[name]))
         }
         return Response(Status("ready", failed))
 
     @get("/metrics")
-    async def metrics() -> Response[bytes]:
+    async def metrics(request: Request[None, None, State]) -> Response[bytes]:
         """Prometheus metrics."""
-        return Response(
-            gateway.metrics.render(), headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4}
-        )
+        text = gateway.metrics.render(caller_of(request.scope))
+        return Response(text, headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
 
     @get(["/schema", "/schema/openapi.json"], reply=dict[str, Any])
     async def schema(request: Request[None, None, State]) -> dict[str, Any]:
         """This document."""
         return openapi_document(request.app)
 
-    return [models, model, health, ready, metrics, schema]
+    return [models, model, voices, health, ready, metrics, schema]

@@ -14,7 +14,8 @@ import yaml
 from msgspec import Struct, field
 
 from infermux.config.access import is_loopback
-from infermux.config.importing import Imported
+from infermux.config.importing import Imported, go_yaml
+from infermux.config.importing.abilities import modalities_of, task_of
 from infermux.config.importing.ollama import carried
 from infermux.core.errors import ConfigError, quote
 from infermux.core.extras import ALL_FIELDS
@@ -23,7 +24,7 @@ from infermux.system.processes import names_a_path, split_command
 Table = dict[str, Any]
 _MACRO = re.compile(r"\$\{([\w.-]+)\}")
 _LONGEST_COMMAND, _DEEPEST_MACRO = 2**17, 16
-_MOST_SLOTS = 4096
+_MOST_SLOTS, _MOST_VALUES = 4096, 10_000
 _WEIGHTS = (".gguf", ".safetensors", ".jinja", ".bin")
 _ADVICE = {
     "groups": "the memory budget decides what runs together; see `memory` and `pinned`",
@@ -33,6 +34,8 @@ _ADVICE = {
     "unlisted": "every model is listed; a key's `models` hides the others from it",
     "stripParams": "a client's own values are used",
 }
+# A model's keys that hold numbers or tables. Macros in the others are expanded as they are used.
+_TYPED_KEYS = ("ttl", "healthCheckTimeout", "concurrencyLimit", "filters", "capabilities")
 _OWN_NAMES = {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty"}
 
 
@@ -49,6 +52,7 @@ class _Model(Struct, rename="camel"):
     use_model_name: str = ""
     concurrency_limit: int = 0
     filters: dict[str, Any] = {}
+    capabilities: dict[str, Any] = {}
 
 
 class _Peer(Struct, rename="camel"):
@@ -70,7 +74,7 @@ class _File(Struct, rename="camel"):
 def from_llama_swap(text: str, folder: Path) -> Imported:
     """Its relative paths start at `folder`."""
     try:
-        raw = yaml.safe_load(text)
+        raw = go_yaml.load(text)
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise ConfigError(
             f"not valid YAML: {' '.join(str(error).split())}.", "Correct it."
@@ -81,9 +85,14 @@ def from_llama_swap(text: str, folder: Path) -> Imported:
             "Name one of those.",
         )
     found = Imported()
-    file = _read(raw, _File, "", found)
+    shared = raw["macros"] if isinstance(raw.get("macros"), dict) else {}
+    file = _read(_with_macros(raw, ("globalTTL", "healthCheckTimeout"), shared), _File, "", found)
     for name, given in file.models.items():
-        model = _read(given or {}, _Model, f"models.{name}.", found)
+        own = (given or {}).get("macros")
+        macros = file.macros | (own if isinstance(own, dict) else {}) | {"MODEL_ID": str(name)}
+        model = _read(
+            _with_macros(given or {}, _TYPED_KEYS, macros), _Model, f"models.{name}.", found
+        )
         _Converter(str(name), model, file, folder, found).convert()
     for name, given in file.peers.items():
         _add_peer(_read(given or {}, _Peer, f"peers.{name}.", found), file, found)
@@ -119,6 +128,30 @@ def _advised(where: str, key: str) -> str:
     return f"{where}{key} ({_ADVICE[key]})" if key in _ADVICE else where + key
 
 
+def _with_macros(table: Table, keys: tuple[str, ...], macros: Table) -> Table:
+    """A value that is one macro alone takes that macro's type."""
+    left = _MOST_VALUES
+
+    def expand(value: Any, depth: int = 0) -> Any:
+        nonlocal left
+        # YAML's anchors let a short file stand for a huge or an endless one.
+        if (left := left - 1) < 0 or depth > _DEEPEST_MACRO:
+            raise ConfigError("its macros refer to themselves, or grow too long.", "Simplify them.")
+        if isinstance(value, dict):
+            return {key: expand(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list):
+            return [expand(item, depth + 1) for item in value]
+        if not (isinstance(value, str) and _MACRO.search(value)):
+            return value
+        whole = _MACRO.fullmatch(value)
+        is_typed = whole and whole[1] in macros
+        return (
+            expand(macros[whole[1]], depth + 1) if whole and is_typed else _expanded(value, macros)
+        )
+
+    return table | {key: expand(table[key]) for key in keys if key in table}
+
+
 def _expanded(text: str, macros: Table) -> str:
     """A variable stays one, so that no secret is printed."""
 
@@ -127,7 +160,7 @@ def _expanded(text: str, macros: Table) -> str:
             return match[0]
         if name not in macros:
             raise ConfigError(f"there is no macro {quote(name)}.", "Define it under `macros`.")
-        return str(macros[name]).lower() if isinstance(macros[name], bool) else str(macros[name])
+        return go_yaml.as_text(macros[name])
 
     for _ in range(_DEEPEST_MACRO):
         lines = (line for line in text.split("\n") if not line.lstrip().startswith("#"))
@@ -155,13 +188,18 @@ class _Converter:
             self._leave("--api-key (its server gets the gateway's own; give clients `api_keys`)")
         ttl = self._file.global_ttl if model.ttl < 0 else model.ttl
         variables = (self._text(pair).partition("=") for pair in model.env)
+        able = {key: go_yaml.as_switch(value) for key, value in model.capabilities.items()}
+        # A server's other operations and its tools are served without being declared.
+        for key in sorted(able.keys() - {"in", "out", "tools", "reranker", "context"}):
+            self._leave(f"capabilities.{key}")
         table = {
             "engine": "command",
             "aliases": [self._text(alias) for alias in model.aliases],
             "idle_timeout": ttl or "never",
             "slots": min(model.concurrency_limit, _MOST_SLOTS),
-            "context": _window(command),
-            "modalities": ["text", "image"] if _after(command, "--mmproj", "-mm") else None,
+            "context": _window(command) or able.get("context"),
+            "modalities": modalities_of(able, _after(command, "--mmproj", "-mm")),
+            "task": task_of(able, command),
             "env": {name.strip(): value for name, _, value in variables},
             "defaults": self._defaults(model.filters.get("setParams"), "setParams"),
         }
@@ -299,10 +337,11 @@ def _mark(raw: Table, file: _File, found: Imported) -> None:
     found.left += [f"hooks.{key}" for key in file.hooks if key != "on_startup"]
     groups = raw.get("groups")
     for group in groups.values() if isinstance(groups, dict) else ():
-        if isinstance(group, dict) and group.get("persistent"):
+        if isinstance(group, dict) and go_yaml.as_switch(group.get("persistent")):
             members = list(tables(group.get("members"), "groups"))
             # Those that take turns within their group must be able to leave.
-            for table in members if len(members) == 1 or group.get("swap") is False else ():
+            take_turns = go_yaml.as_switch(group.get("swap")) is not False
+            for table in members if len(members) == 1 or not take_turns else ():
                 table["pinned"] = True
 
 

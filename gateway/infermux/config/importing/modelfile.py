@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from infermux.config.importing import Imported
+from infermux.config.importing.abilities import projected_modalities
 from infermux.config.importing.ollama import carried, not_carried, table_of
 from infermux.config.load import literal
 from infermux.config.presets import spellings
@@ -39,12 +40,15 @@ def from_modelfile(
         elif key == "stop":
             parameters.setdefault(key, []).append(value)
         else:
-            parameters[key] = value
+            parameters[key] = _as_json_number(value)
     if "from" not in said:
         raise ConfigError("it has no FROM.", "Add one that names a model or a GGUF.")
     base, *more = said.pop("from")
     system = said.pop("system", [None])[-1]
     adapters = tuple(_path(path, folder) for path in said.pop("adapter", ()))
+    # Ollama tells a projector from an adapter by its header, whichever word names it.
+    more += [path for path in adapters if projected_modalities(path)]
+    adapters = tuple(path for path in adapters if path not in more)
     if (model := _base(base, folder, is_served)) is None:
         table, left = carried(system, parameters)
         table = {"from": base.removesuffix(":latest")} | table
@@ -77,6 +81,13 @@ def _instructions(text: str) -> Iterator[tuple[str, str]]:
         value = found["block"] or found["quoted"] or found["bare"] or ""
         yield " ".join(found["word"].lower().split()), value
         at = found.end()
+
+
+def _as_json_number(value: str) -> str:
+    """Go also reads ".5", "1." and "+2". Any other value is left as it is."""
+    if not re.fullmatch(r"[-+]?(\d{1,20}\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", value, re.ASCII):
+        return value
+    return str(int(value) if value.lstrip("+-").isdecimal() else float(value))
 
 
 def _path(written: str, folder: Path) -> str:

@@ -123,6 +123,9 @@ class ToolSyntax:
         first = yield from s.take(*self.thoughts, *self.thoughts.values())
         if first in self.thoughts:
             yield from self._thought(s, reply, first)
+            # SmolLM3 sometimes closes a thought twice.
+            if (yield from s.take(self.thoughts[first])):
+                yield from s.run(_NEWLINES)
         elif first:
             yield from s.run(_NEWLINES)
         else:

@@ -16,10 +16,10 @@ from typing import Literal
 
 import structlog
 
-from infermux.core.engine import SnapshotBudget, Weights
+from infermux.core.engine import SealingKey, SnapshotBudget, Weights
 from infermux.core.paths import cache_dir
-from infermux.core.prefixes import common_prefix
-from infermux.runtime.snapshots import files
+from infermux.core.prefixes import common_prefix, is_unstored
+from infermux.runtime.snapshots import files, sealed
 from infermux.system.files import anonymous_pages, make_private
 
 # Fewer tokens than this are prefilled about as soon as they are restored.
@@ -79,8 +79,12 @@ class Snapshots:
             for snapshot in () if budget.disk else self._all:
                 snapshot.path = None
             known = {snapshot.path for snapshot in self._all}
-            for path in _folder().glob(f"{key}-*{files.SUFFIX}") if budget.disk else ():
-                if path not in known:
+            folders = [
+                _folder(),
+                *([Path(budget.sealing_key.folder)] if budget.sealing_key else ()),
+            ]
+            for folder in folders if budget.disk else ():
+                for path in set(folder.glob(f"{key}-*{files.SUFFIX}")) - known:
                     self._index(key, path)
             self._reserved += Counter({key: reserved})
             self._trim_memory(key, 0)
@@ -109,12 +113,16 @@ class Snapshots:
 
     def _index(self, key: str, path: Path) -> None:
         try:
-            self._all.append(
-                Snapshot(key, *files.read_index(path), path.stat().st_mtime, None, path)
-            )
+            secret = self._sealing_key_of(path)
+            index = sealed.read_index(path, secret) if secret else files.read_index(path)
+            self._all.append(Snapshot(key, *index, path.stat().st_mtime, None, path))
         except (OSError, files.Damaged):
             log.warning("a damaged snapshot was discarded", file=path.name)
             _remove(path)
+
+    def _sealing_key_of(self, path: Path) -> SealingKey | None:
+        secret = self._budget.sealing_key
+        return secret if secret and path.parent == Path(secret.folder) else None
 
     def of(self, key: str) -> list[Snapshot]:
         """Like `read`, this takes no lock, so as not to wait while another model saves."""
@@ -144,8 +152,9 @@ class Snapshots:
             return state, "memory"
         try:
             if path := snapshot.path:
-                return files.read_state(path), "disk"
-        except FileNotFoundError:
+                secret = self._sealing_key_of(path)
+                return sealed.read_state(path, secret) if secret else files.read_state(path), "disk"
+        except (FileNotFoundError, MemoryError):
             pass  # Something else needed the room.
         except (OSError, ValueError, files.Damaged):
             log.warning("a damaged snapshot was discarded", tokens=len(snapshot.tokens))
@@ -196,24 +205,30 @@ class Snapshots:
 
     def _write(self, snapshot: Snapshot, fill: files.Fill) -> bool:
         size = files.size_on_disk(len(snapshot.tokens), snapshot.size)
-        if size > self._budget.disk:
+        secret = self._budget.sealing_key if is_unstored(snapshot.tokens) else None
+        if size > self._budget.disk or (is_unstored(snapshot.tokens) and not secret):
             return False
-        path = _folder() / f"{snapshot.key}-{secrets.token_hex(8)}{files.SUFFIX}"
+        folder = Path(secret.folder) if secret else _folder()
+        path = folder / f"{snapshot.key}-{secrets.token_hex(8)}{files.SUFFIX}"
         try:
-            make_private(path.parent)
-            self._trim_disk(size)
-            files.write(path, snapshot.tokens, snapshot.least, snapshot.size, fill)
+            make_private(folder)
+            self._trim_disk(folder, size)
+            if secret:
+                state = snapshot.state or sealed.in_memory(snapshot.size, fill)
+                sealed.write(path, secret, snapshot.tokens, snapshot.least, state)
+            else:
+                files.write(path, snapshot.tokens, snapshot.least, snapshot.size, fill)
             os.utime(path, (snapshot.used, snapshot.used))
-        except OSError as error:
+        except (OSError, MemoryError) as error:
             log.warning("a snapshot was not saved", reason=str(error))
             return False
         snapshot.path = path
         return True
 
-    def _trim_disk(self, room: int) -> None:
-        """The budget is for the folder, which other processes write to as well."""
+    def _trim_disk(self, folder: Path, room: int) -> None:
+        """The budget is for all the folders, which other processes write to as well."""
         found = []
-        for path in _folder().iterdir():
+        for path in (*_folder().glob("*"), *sealed.root().glob("*/*")):
             with contextlib.suppress(OSError):
                 stat = path.stat()
                 if path.suffix == files.SUFFIX:
@@ -225,7 +240,7 @@ class Snapshots:
                     path.unlink()
         held = sum(size for _, size, _ in found)
         # Half of what is free is left for downloads, and for everyone else.
-        most = min(self._budget.disk, (shutil.disk_usage(_folder()).free + held) // 2)
+        most = min(self._budget.disk, (shutil.disk_usage(folder).free + held) // 2)
         if room > most:
             raise OSError("the disk is nearly full")
         for _, size, path in sorted(found):

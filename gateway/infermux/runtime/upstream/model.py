@@ -38,6 +38,7 @@ from infermux.core.operations import (
     Transcript,
     Translate,
 )
+from infermux.core.record import LEFT_OUT_HEADER
 from infermux.core.request import Request
 from infermux.media.speech import wav_as
 from infermux.runtime.encoders import check_own_ids
@@ -194,14 +195,16 @@ class Upstream(Model):
     async def embed(self, task: Embed) -> Embeddings:
         if given := [item for item in task.inputs if not isinstance(item, str)]:
             await self._check_ids(given, task)
-        vectors, count = [], 0
+        vectors, count, cut = [], 0, 0
         named = tasks.prompt_fields(task) if self.adds_prompts else {}
         for inputs in tasks.batches(task.inputs):
-            reply = await self._post("/embeddings", {"input": inputs} | named, task.relay)
+            reply, is_cut = await self._post(
+                "/embeddings", task.extra | named | {"input": inputs}, task.relay
+            )
             part = tasks.read_embeddings(reply, len(inputs))
             vectors += part.vectors
-            count += part.tokens
-        return Embeddings(vectors, count)
+            count, cut = count + part.tokens, cut + is_cut
+        return Embeddings(vectors, count, cut)
 
     async def _check_ids(self, inputs: list[tuple[int, ...]], task: Task) -> None:
         """A server that does not share its tokenizer has to judge them itself."""
@@ -223,18 +226,18 @@ class Upstream(Model):
             self._scale_known = True
         self.scores_are_logits |= tasks.are_logits(found)
         if self.scores_are_logits:
-            return Scores(list(map(tasks.sigmoid, found.scores)), found.tokens)
+            return Scores(list(map(tasks.sigmoid, found.scores)), found.tokens, found.truncated)
         return found
 
     async def _raw_scores(self, task: Rerank) -> Scores:
-        scores, count = [], 0
+        scores, count, cut = [], 0, 0
         for documents in tasks.batches(task.documents):
             fields = {"query": task.query, "documents": documents, "top_n": len(documents)}
-            reply = await self._post("/rerank", fields, task.relay)
+            reply, is_cut = await self._post("/rerank", task.extra | fields, task.relay)
             part = tasks.read_scores(reply, len(documents))
             scores += part.scores
-            count += part.tokens
-        return Scores(scores, count)
+            count, cut = count + part.tokens, cut + is_cut
+        return Scores(scores, count, cut)
 
     async def transcribe(self, task: Transcribe) -> Transcript:
         path = "/audio/translations" if isinstance(task, Translate) else "/audio/transcriptions"
@@ -250,6 +253,10 @@ class Upstream(Model):
 
     async def translate(self, task: Translate) -> Transcript:
         return await self.transcribe(task)
+
+    async def voices(self) -> Any:
+        """The server's own list, in its own shape."""
+        return await self.get(f"/audio/voices?{httpx.QueryParams(model=self.model)}")
 
     async def speak(self, task: Speak) -> Speech:
         return Speech(b"".join([piece.data async for piece in self.speak_stream(task)]))
@@ -275,7 +282,7 @@ class Upstream(Model):
         found: list[bytes] = []
         while len(found) < task.count:
             fields = tasks.image_fields(task, len(found))
-            reply = await self._post("/images/generations", fields, task.relay)
+            reply, _ = await self._post("/images/generations", fields, task.relay)
             found += await asyncio.to_thread(tasks.read_images, reply)
             self.heard()
         return Images(found[: task.count])
@@ -308,10 +315,14 @@ class Upstream(Model):
         except InvalidModel:
             raise tokens.no_tokenizer() from None
 
-    async def _post(self, path: str, fields: dict[str, Any], relay: Mapping[str, str]) -> bytes:
+    async def _post(
+        self, path: str, fields: dict[str, Any], relay: Mapping[str, str]
+    ) -> tuple[bytes, bool]:
+        """The reply, and whether another infermux says that it cut an input."""
         request = self._json_request(path, {"model": self.model} | fields, relay)
         async with self._send(request) as response:
-            return unless_a_page(await _read(response))
+            is_cut = "end_of_input" in response.headers.get(LEFT_OUT_HEADER, "")
+            return unless_a_page(await _read(response)), is_cut
 
     def _json_request(
         self, path: str, fields: dict[str, Any], relay: Mapping[str, str]
@@ -340,7 +351,8 @@ class Upstream(Model):
                     events = reply.feed(last := data)
                     if not started:
                         started = True
-                        yield Started()
+                        listed = response.headers.get(LEFT_OUT_HEADER, "").replace(",", " ")
+                        yield Started(left_out=tuple(listed.split()))
                     else:
                         self.heard()
                     for event in events:

@@ -273,9 +273,17 @@ def upstream_error(status: int, body: bytes) -> InfermuxError:
     if status in (404, 405) or 300 <= status < 400:
         return InvalidModel(cause, "Check the model's `source` and `options.model`.")
     if status == 429:
-        return RateLimited(cause, "Retry later.")
+        limited = RateLimited(cause, "Retry later.")
+        # A paid API names the account.
+        limited.public_cause = "The model's server has had too many requests. Retry later."
+        limited.is_lasting = b"insufficient_quota" in body
+        return limited
     if 400 <= status < 500 and status not in (408, 409):
-        return InvalidRequest(cause)
+        refusal = InvalidRequest(cause)
+        if status not in (400, 413, 415, 422):
+            # It is about the gateway's account there, and not about this request.
+            refusal.public_cause = f"The model's server refused the request (HTTP {status})."
+        return refusal
     return EngineFailed(cause, "Check its log, and retry.")
 
 

@@ -63,6 +63,12 @@ class _Word(Struct):
     word: str
 
 
+class _Segment(Struct):
+    start: float
+    end: float
+    text: str
+
+
 class _Picture(Struct):
     b64_json: str | None = None
     url: str | None = None
@@ -75,7 +81,7 @@ class _Pictures(Struct):
 class _Transcript(Struct):
     text: str
     language: str | None = None
-    segments: list[Segment] | None = None
+    segments: list[_Segment] | None = None
     words: list[_Word] | None = None
 
 
@@ -120,12 +126,16 @@ def audio_fields(task: Transcribe) -> dict[str, Any]:
     if task.timestamps:
         fields["response_format"] = "verbose_json"
         fields["timestamp_granularities[]"] = ["segment", "word"] if task.words else "segment"
-    return _given(fields)
+    # The form's reader joined the values of each list.
+    lists = {
+        name: str(value).split(",") for name, value in task.extra.items() if name.endswith("[]")
+    }
+    return task.extra | lists | _given(fields)
 
 
 def speech_fields(task: Speak) -> dict[str, Any]:
     said = {"input": task.text, "voice": task.voice, "instructions": task.instructions}
-    return _given(said | {"response_format": task.format, "speed": task.speed})
+    return task.extra | _given(said | {"response_format": task.format, "speed": task.speed})
 
 
 def image_fields(task: GenerateImage, done: int) -> dict[str, Any]:
@@ -140,7 +150,7 @@ def image_fields(task: GenerateImage, done: int) -> dict[str, Any]:
         "guidance_scale": task.guidance,
         "response_format": "b64_json",
     }
-    return _given(fields)
+    return task.extra | _given(fields)
 
 
 def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -162,15 +172,29 @@ def read_images(body: bytes) -> list[bytes]:
 
 
 def read_transcript(body: bytes, task: Transcribe) -> Transcript:
-    reply = _decoded(body, _Transcript)
-    if task.timestamps and reply.text.strip() and not reply.segments:
+    reply, whole = _decoded(body, _Transcript), _decoded(body, dict[str, Any])
+    segments = [
+        Segment(one.start, one.end, one.text, _other_fields(one, raw))
+        for one, raw in zip(reply.segments or (), whole.get("segments") or (), strict=True)
+    ]
+    words = [
+        Segment(one.start, one.end, one.word, _other_fields(one, raw))
+        for one, raw in zip(reply.words or (), whole.get("words") or (), strict=True)
+    ]
+    if words and not segments:
+        # OpenAI's own API gives no segments beside words.
+        segments = [Segment(words[0].start, words[-1].end, reply.text)]
+    if task.timestamps and reply.text.strip() and not segments:
         raise InvalidRequest(
             "This model's server gives no timestamps.",
             "Ask for json or text.",
             param="response_format",
         )
-    words = [Segment(word.start, word.end, word.word) for word in reply.words or ()]
-    return Transcript(reply.text, reply.language, reply.segments or [], words)
+    return Transcript(reply.text, reply.language, segments, words, _other_fields(reply, whole))
+
+
+def _other_fields(known: Struct, raw: dict[str, Any]) -> dict[str, Any]:
+    return _given({name: raw[name] for name in raw if name not in known.__struct_fields__})
 
 
 def _decoded(body: bytes, kind: type[T]) -> T:

@@ -16,6 +16,7 @@ from typing import Any
 import aiohttp
 import httpx
 
+from infermux.core.record import LEFT_OUT_HEADER
 from infermux.system.sockets import http_connector
 
 CONNECT_SECONDS = 10
@@ -24,6 +25,7 @@ IDLE_SECONDS = 4
 # A round trip.
 _AT_ONCE_SECONDS = 0.25
 _END_SECONDS = 0.5
+_READ_HEADERS = ("retry-after", LEFT_OUT_HEADER)
 
 
 class StreamingTransport(httpx.AsyncBaseTransport):
@@ -57,8 +59,8 @@ class StreamingTransport(httpx.AsyncBaseTransport):
                 response = await self._exchange(request)
         except (aiohttp.ClientError, TimeoutError) as error:
             raise _explained(error) from error
-        wait = response.headers.get("retry-after", "")
-        headers = {"retry-after": wait} if wait.isascii() and wait.isprintable() and wait else None
+        given = {name: response.headers.get(name, "") for name in _READ_HEADERS}
+        headers = {k: v for k, v in given.items() if v and v.isascii() and v.isprintable()}
         return httpx.Response(response.status, headers=headers, stream=_Body(response))
 
     async def _exchange(self, request: httpx.Request) -> aiohttp.ClientResponse:

@@ -21,7 +21,7 @@ class ToIr:
 
     title: ClassVar[str] = "OpenVINO IR"
     folder: Path
-    # "F32", or "auto" for 8 bits where they do no harm.
+    # "F32", or "auto" for fewer bits: 8 with a graph of ours, and 16 from Optimum's export.
     precision: str
     name: str
 
@@ -59,8 +59,10 @@ def conversion_for(
     llama = config.get("architectures") in (["LlamaForCausalLM"], ["MistralForCausalLM"])
     gguf_embeds = gguf_embeds and "gguf" in readable
     if operation_in(folder) != "generate" and "openvino" in readable:
-        if tag in (None, "F32") and not (llama and gguf_embeds):
-            return ToIr(folder, tag or "auto", name)
+        has_graph = has_own_graph(folder)
+        if tag in (None, "F32", *["INT8"] * has_graph) and not (llama and gguf_embeds):
+            # 8 bits change which passage is nearest, so they are used only when asked for.
+            return ToIr(folder, "F32" if tag == "F32" or (has_graph and not tag) else "auto", name)
         if not gguf_embeds:
             raise InvalidModel(
                 f"{name} has no build tagged {quote(tag or '')}, and only llama.cpp would run one.",
@@ -72,4 +74,4 @@ def conversion_for(
             "Export it with `infermux convert --to openvino`, or leave `engine` out.",
             ["safetensors"],
         )
-    return ToGguf(folder, tag or "Q8_0", name)
+    return ToGguf(folder, tag or ("Q8_0" if operation_in(folder) == "generate" else "F16"), name)

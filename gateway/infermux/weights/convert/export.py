@@ -127,6 +127,11 @@ def tool_environment(package: str, size: int) -> Path:
     return venv_program(made_once(package.replace("==", "-"), install, size), "python")
 
 
+def is_converter(name: str) -> bool:
+    """Whether a tool's folder is only for converting, so that no converted model needs it."""
+    return name.startswith(("export-", "llama-cpp-"))
+
+
 def is_made(name: str) -> bool:
     return cache_dir("converters", name, ".whole").exists()
 

@@ -76,7 +76,7 @@ def convertible(folder: Path, name: str) -> LlamaConfig:
         config = msgspec.convert(raw, LlamaConfig)
     except msgspec.ValidationError as error:
         raise InvalidModel(f"{name} has a damaged config.json ({error}).", _FETCH_AGAIN) from None
-    roped = [int(layer % 4 != 3) for layer in range(config.num_hidden_layers)]
+    roped = _smollm3_rope_pattern(config)
     if (
         raw.get("quantization_config")
         or config.rope["rope_type"] not in ("default", "linear", "llama3")
@@ -92,6 +92,11 @@ def convertible(folder: Path, name: str) -> LlamaConfig:
         cause = f"{name} has a damaged tokenizer.json ({error!r})."
         raise InvalidModel(cause, _FETCH_AGAIN) from None
     return config
+
+
+def _smollm3_rope_pattern(config: LlamaConfig) -> list[bool]:
+    """Whether each layer has rope. llama.cpp runs SmolLM3 with no other pattern."""
+    return [layer % 4 != 3 for layer in range(config.num_hidden_layers)]
 
 
 def convert(
@@ -142,6 +147,7 @@ def _describe(writer: gguf.GGUFWriter, folder: Path, config: LlamaConfig, weight
     if config.architecture == "smollm3":
         # llama.cpp would take its tokenizer for Llama 3's, which begins every text with a marker.
         special.add_special_token.setdefault("bos", False)
+        writer.add_array("smollm3.attention.rope_pattern", _smollm3_rope_pattern(config))
     special.add_to_gguf(writer, quiet=True)
 
 

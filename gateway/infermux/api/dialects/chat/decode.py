@@ -17,6 +17,7 @@ from infermux.api.dialects.decoding import (
     sampling_of,
     split_prefill,
     switch,
+    turned_off,
     without_cache_busters,
 )
 from infermux.api.dialects.history import note, parse_mended
@@ -63,14 +64,16 @@ def decode_chat(raw: dict[str, Any], limits: Limits, record: Record) -> Generate
     messages, prefill = split_prefill(messages) if body.continue_final_message else (messages, "")
     named = ((name, switch(kwargs.get(name))) for name in ("enable_thinking", "thinking"))
     switches = {name: value for name, value in named if value is not None}
+    caps = body.max_completion_tokens, body.max_tokens or _n_predict(body)
+    cap = output_cap(caps[0]) or caps[1] or caps[0]
     request = Request(
         **_common(body, raw),
         messages=messages,
         prefill=prefill,
         tools=tools,
         tool_choice=choice,
-        max_tokens=output_cap(body.max_completion_tokens)
-        or output_cap(body.max_tokens or _n_predict(body)),
+        max_tokens=output_cap(cap),
+        turned_off=turned_off(cap, body.stop),
         logprobs=(body.top_logprobs or 0) if body.logprobs or body.top_logprobs else None,
         thinking=next(iter(switches.values()), switch(body.enable_thinking)),
         reasoning_effort=body.reasoning_effort,
@@ -94,8 +97,9 @@ def decode_completion(raw: dict[str, Any], limits: Limits, record: Record) -> Ge
         if asked:
             detail = " with `logprobs` or token ids" if name == "echo" else ""
             raise InvalidRequest(f"`{name}` is not supported{detail}.", "Leave it out.", param=name)
-    common = _common(body, raw)
     asked_for = _n_predict(body) if body.max_tokens is None else body.max_tokens
+    common = _common(body, raw)
+    common["turned_off"] = turned_off(asked_for, body.stop)
     cap = COMPLETION_TOKENS if asked_for is None else output_cap(asked_for)
     requests = tuple(
         Request(**common, **prompted(prompt, body.suffix), max_tokens=cap, logprobs=body.logprobs)

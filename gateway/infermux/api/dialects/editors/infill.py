@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, structs
 
 from infermux.api.dialects.chat.encode import error_body
 from infermux.api.dialects.chat.wire import Stop
-from infermux.api.dialects.decoding import output_cap, sampling_of
+from infermux.api.dialects.decoding import output_cap, sampling_of, turned_off
 from infermux.core.dialect import GenerateCall, parse_body
 from infermux.core.errors import InfermuxError, InvalidRequest
 from infermux.core.events import Event, Finish, TextDelta
@@ -84,6 +84,7 @@ def decode_infill(raw: dict[str, Any], limits: Limits, record: Record) -> Genera
         ),
         # An editor asks for no tokens in order to have the prompt cached.
         max_tokens=1 if cap == 0 else output_cap(cap),
+        turned_off=turned_off(cap, body.stop, body.seed),
         stop=tuple(filter(None, body.stop or ())),
         response_format=JsonFormat(body.json_schema) if body.json_schema else None,
     )

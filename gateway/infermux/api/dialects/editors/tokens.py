@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from infermux.core.dialect import TaskCall, parse_body
-from infermux.core.errors import InvalidRequest
+from infermux.core.errors import InvalidRequest, RequestTooLarge
 from infermux.core.limits import Limits
 from infermux.core.operations import Detokenize, Tokenize, Tokenized
 from infermux.core.record import Record
@@ -45,6 +45,10 @@ def decode_tokenize(raw: dict[str, Any], limits: Limits, record: Record) -> Task
     body = parse_body(raw, TokenizeBody)
     if (text := body.prompt if body.content is None else body.content) is None:
         raise InvalidRequest("The request has no `content`.", "Send a text.", param="content")
+    if len(text) > limits.tokenized_characters:
+        cause = f"`content` has more than {limits.tokenized_characters:,} characters."
+        remedy = "Split it, or raise `limits.tokenized_characters`."
+        raise RequestTooLarge(cause, remedy, param="content")
 
     def render(answer: Tokenized) -> bytes:
         if not body.with_pieces:

@@ -16,6 +16,7 @@ from infermux.api.dialects.decoding import (
     refuse_any,
     sampling_of,
     split_prefill,
+    turned_off,
     without_cache_busters,
 )
 from infermux.api.dialects.history import as_text, legible, note, parse_mended
@@ -87,6 +88,7 @@ def _request(body: wire.MessagesBody, limits: Limits, record: Record) -> Request
         tool_choice=checked_choice(_MODES.get(choice.type, "required"), name, parallel, tools),
         sampling=sampling_of(body),
         max_tokens=output_cap(body.max_tokens),
+        turned_off=turned_off(body.max_tokens, body.stop_sequences),
         stop=tuple(stop for stop in body.stop_sequences or () if stop),
         response_format=JsonFormat(wanted.schema) if wanted else None,
         # In this API, a model thinks only when it is asked to.

@@ -13,9 +13,10 @@ from infermux.api.dialects.decoding import (
     prompted,
     split_prefill,
     switch,
+    turned_off,
 )
 from infermux.api.dialects.ollama import wire
-from infermux.api.dialects.ollama.context import unpacked
+from infermux.api.dialects.ollama.context import has_lost_image, unpacked
 from infermux.api.dialects.ollama.encode import ChatWriter, GenerateWriter, LineWriter
 from infermux.core.dialect import GenerateCall, LoadCall, parse_body
 from infermux.core.errors import InvalidRequest, quote
@@ -107,6 +108,7 @@ def _common(body: wire.GenerationBody, record: Record) -> dict[str, Any]:
         "model": body.model or "",
         "sampling": _sampling(options),
         "max_tokens": output_cap(int(options.num_predict or 0)),
+        "turned_off": turned_off(options.num_predict, options.stop, options.seed),
         "stop": tuple(stop for stop in stops if stop),
         "response_format": _format(body.format),
         "thinking": thinking,
@@ -118,7 +120,7 @@ def _common(body: wire.GenerationBody, record: Record) -> dict[str, Any]:
 def _sampling(options: wire.Options) -> Sampling:
     same = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty")
     given = {name: getattr(options, name) for name in same}
-    given["repetition_penalty"] = options.repeat_penalty or None
+    given["repetition_penalty"] = 1.0 if options.repeat_penalty == 0 else options.repeat_penalty
     given["top_k"] = None if options.top_k is None else max(int(options.top_k), 0)
     given["seed"] = None if options.seed in (None, -1) else int(options.seed or 0)
     return parse_body(given, Sampling)
@@ -139,6 +141,8 @@ def _conversation(body: wire.GenerateBody, record: Record) -> tuple[Message, ...
     if earlier is None:
         record.leave_out("context")
         earlier, asked = [], (Text(_LOST_CONTEXT), *asked)
+    if any(has_lost_image(message) for message in earlier):
+        record.leave_out("image")
     if body.system:
         others = (message for message in earlier if message.role != "system")
         earlier = [Message("system", (Text(body.system),)), *others]

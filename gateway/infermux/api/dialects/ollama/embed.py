@@ -44,6 +44,6 @@ def decode_embeddings(raw: dict[str, Any], limits: Limits, record: Record) -> Ta
         )
 
     def render(answer: Embeddings) -> bytes:
-        return msgspec.json.encode(wire.Embedding(unit_vectors(answer, None)[0].tolist()))
+        return msgspec.json.encode(wire.Embedding(answer.vectors[0]))
 
     return TaskCall(Embed(model=name, inputs=(body.prompt,)), render)

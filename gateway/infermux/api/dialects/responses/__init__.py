@@ -11,7 +11,6 @@ from infermux.core.dialect import Dialect, Endpoint
 
 
 def responses_dialect() -> Dialect:
-    """Each has its own store of earlier responses."""
     store = Store()
     endpoints = (
         Endpoint(
@@ -37,4 +36,6 @@ def responses_dialect() -> Dialect:
             body=ResponsesBody,
         ),
     )
-    return Dialect(name="responses", endpoints=endpoints, resources=resources(store))
+    return Dialect(
+        name="responses", endpoints=endpoints, resources=resources(store), expire=store.expire
+    )

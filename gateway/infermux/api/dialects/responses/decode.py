@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
+import structlog
 
 from infermux.api.dialects.chat.wire import AudioPart
 from infermux.api.dialects.chat.wire import RefusalPart as Refusal
@@ -16,6 +17,7 @@ from infermux.api.dialects.decoding import (
     output_cap,
     refuse_any,
     sampling_of,
+    turned_off,
     without_cache_busters,
 )
 from infermux.api.dialects.history import parse_mended
@@ -24,11 +26,11 @@ from infermux.api.dialects.responses.compaction import summarizing
 from infermux.api.dialects.responses.echo import echoed
 from infermux.api.dialects.responses.encode import CompactionWriter, ResponsesWriter
 from infermux.api.dialects.responses.mending import mended
-from infermux.api.dialects.responses.store import Store
-from infermux.api.dialects.responses.stored import listed, object_key
+from infermux.api.dialects.responses.store import Store, not_stored
+from infermux.api.dialects.responses.stored import listed
 from infermux.api.dialects.responses.toolbox import Toolbox
 from infermux.core.dialect import CountCall, GenerateCall
-from infermux.core.errors import InvalidRequest
+from infermux.core.errors import DiskError, InvalidRequest
 from infermux.core.limits import Limits
 from infermux.core.record import Record
 from infermux.core.request import (
@@ -52,13 +54,15 @@ REFUSED = {
     "prompt": "Send `instructions`.",
 }
 
+log = structlog.get_logger()
 
-def decode_response(
+
+async def decode_response(
     store: Store, raw: dict[str, Any], limits: Limits, record: Record
 ) -> GenerateCall:
     body = parse_mended(raw, wire.ResponsesBody, dict)
     refuse_any(raw, REFUSED)
-    given = _whole_input(body, store, limits, record)
+    given, num_earlier = await _whole_input(body, store, limits, record)
     if compacts := bool(given) and given[-1]["type"] == _TRIGGER["type"]:
         given.pop()
     items = parse_mended(
@@ -81,77 +85,88 @@ def decode_response(
         tool_choice=choice,
         sampling=sampling_of(body),
         max_tokens=output_cap(body.max_output_tokens),
+        turned_off=turned_off(body.max_output_tokens),
         response_format=_format(body.text.format if body.text else None),
         reasoning_effort=body.reasoning.effort if body.reasoning else None,
         logprobs=(body.top_logprobs or 0) if logprobs else None,
         extra=engine_fields(raw),
     )
 
-    def keep(response: dict[str, Any]) -> None:
-        if body.store is not False:
-            caller, name, budget = record.caller, response["id"], limits.stored_responses
-            for item in response["output"]:
-                store.put(caller, item["id"], [item], budget)
-            store.put(caller, object_key(name), [response], budget)
-            store.put(caller, name, [*([] if compacts else given), *response["output"]], budget)
+    finished: list[dict[str, Any]] = []
+
+    async def save() -> None:
+        """A reply that cannot be stored is still sent."""
+        items = [*([] if compacts else given[num_earlier:]), *finished[-1]["output"]]
+        parent = None if compacts else body.previous_response_id or None
+        try:
+            await store.put(
+                record.caller, finished[-1], items, parent, int(limits.stored_responses)
+            )
+        except DiskError as error:
+            log.warning("a response was not stored", id=record.id, reason=str(error))
+            record.leave_out("store")
 
     writer = (CompactionWriter if compacts else ResponsesWriter)(
-        record, toolbox, echoed(raw, body), keep
+        record, toolbox, echoed(raw, body), finished.append
     )
-    return GenerateCall(
-        (summarizing(request) if compacts else request,), 1, bool(body.stream), writer
-    )
+    # A socket's `generate: false` only warms the cache.
+    is_stored = body.store is not False and raw.get("generate") is not False
+    asked = summarizing(request) if compacts else request
+    return GenerateCall((asked,), 1, bool(body.stream), writer, save if is_stored else None)
 
 
-def decode_count(store: Store, raw: dict[str, Any], limits: Limits, record: Record) -> CountCall:
+async def decode_count(
+    store: Store, raw: dict[str, Any], limits: Limits, record: Record
+) -> CountCall:
     def render(count: int) -> bytes:
         return msgspec.json.encode({"object": "response.input_tokens", "input_tokens": count})
 
-    return CountCall(decode_response(store, raw, limits, record).requests[0], render)
+    return CountCall((await decode_response(store, raw, limits, record)).requests[0], render)
 
 
-def decode_compact(
+async def decode_compact(
     store: Store, raw: dict[str, Any], limits: Limits, record: Record
 ) -> GenerateCall:
     """The user's own messages are kept beside the summary."""
-    given = _whole_input(parse_mended(raw, wire.ResponsesBody, dict), store, limits, record)
+    given, _ = await _whole_input(
+        parse_mended(raw, wire.ResponsesBody, dict), store, limits, record
+    )
     changed = {"input": [*given, _TRIGGER], "previous_response_id": None, "stream": False}
-    call = decode_response(store, raw | changed | {"store": False}, limits, record)
+    call = await decode_response(store, raw | changed | {"store": False}, limits, record)
     assert isinstance(call.writer, CompactionWriter)
     asked = (item for item in given if item.get("role") == "user")
     call.writer.kept = [listed(item, f"msg_{record.id}_{at}") for at, item in enumerate(asked)]
     return call
 
 
-def _whole_input(
+async def _whole_input(
     body: wire.ResponsesBody, store: Store, limits: Limits, record: Record
-) -> list[dict[str, Any]]:
-    """The items of the conversation, with the stored ones in place of their ids."""
-    items = []
-    if body.previous_response_id:
-        items = store.get(record.caller, body.previous_response_id, "previous_response_id")
+) -> tuple[list[dict[str, Any]], int]:
+    """The conversation's items, with stored ones in place of ids, and how many came before it."""
+    earlier: list[dict[str, Any]] | None = []
+    if name := body.previous_response_id:
+        earlier = await store.conversation(record.caller, name)
+    if earlier is None:
+        raise not_stored(name or "", "previous_response_id")
     given = body.input
     if isinstance(given, str):
         given = [{"role": "user", "content": given}] if given else []
-    check_length([*items, *given], limits, "input")
-    referred = set()
-    for item in given:
-        said = "role" in item or "content" in item
-        kind = str(item.get("type") or ("message" if said else "item_reference"))
-        if kind == "item_reference":
-            # A few bytes must not stand for a large item many times over.
-            if (name := str(item.get("id"))) in referred:
-                raise InvalidRequest("`input` has an item twice.", "Send it once.", param="input")
-            referred.add(name)
-            try:
-                items += store.get(record.caller, name, "input")
-            except InvalidRequest:
-                items.append({"type": "lost_item"})
-        else:
-            items.append(item | {"type": kind})
-        # One reference may stand for a whole conversation.
-        check_length(items, limits, "input")
-    return items
+    check_length([*earlier, *given], limits, "input")
+    items = [item | {"type": _kind(item)} for item in given]
+    names = [str(item.get("id")) for item in items if item["type"] == "item_reference"]
+    # A few bytes must not stand for a large item many times over.
+    if len(set(names)) < len(names):
+        raise InvalidRequest("`input` has an item twice.", "Send it once.", param="input")
+    stored = await store.output_items(record.caller, set(names)) if names else {}
+    for at, item in enumerate(items):
+        if item["type"] == "item_reference":
+            items[at] = stored.get(str(item.get("id")), {"type": "lost_item"})
+    return [*earlier, *items], len(earlier)
+
+
+def _kind(item: dict[str, Any]) -> str:
+    said = "role" in item or "content" in item
+    return str(item.get("type") or ("message" if said else "item_reference"))
 
 
 def _messages(items: Iterable[wire.Item], toolbox: Toolbox) -> Iterator[Message]:

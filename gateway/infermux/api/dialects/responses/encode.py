@@ -29,7 +29,7 @@ class _FreeText(msgspec.Struct):
 
 
 class ResponsesWriter:
-    """`echo` is what a response repeats of its request, and `keep` stores the response."""
+    """`echo` is what a response repeats of its request, and `keep` gets the whole response."""
 
     def __init__(
         self, record: Record, toolbox: Toolbox, echo: Json, keep: Callable[[Json], None]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from infermux.api.dialects.responses.store import Store
+from infermux.api.dialects.responses.store import Store, not_stored
 from infermux.core.dialect import Resource
 from infermux.core.errors import InvalidRequest, NotStored, quote
 from infermux.core.record import Caller
@@ -12,31 +12,25 @@ Json = dict[str, Any]
 _PAGE, _LARGEST_PAGE = 20, 100
 
 
-def object_key(name: str) -> str:
-    """Its conversation is stored under its id, and the response itself under this."""
-    return f"the response {name}"
-
-
 def resources(store: Store) -> tuple[Resource, ...]:
-    def stored(key: str, caller: Caller) -> list[Json]:
-        try:
-            return store.get(caller, key, "id")
-        except InvalidRequest as error:
-            raise NotStored(error.cause, param="id") from None
+    def missing(name: str) -> NotStored:
+        return NotStored(not_stored(name, "id").cause, param="id")
 
-    def read(name: str, query: Mapping[str, str], caller: Caller) -> Json:
+    async def read(name: str, query: Mapping[str, str], caller: Caller) -> Json:
         if query.get("stream") == "true":
             raise InvalidRequest("A stored response is not streamed.", param="stream")
-        return stored(object_key(name), caller)[0]
+        if (response := await store.response(caller, name)) is None:
+            raise missing(name)
+        return response
 
-    def delete(name: str, query: Mapping[str, str], caller: Caller) -> Json:
-        items = (item["id"] for item in read(name, {}, caller)["output"])
-        for key in (*items, name, object_key(name)):
-            store.discard(caller, key)
+    async def delete(name: str, query: Mapping[str, str], caller: Caller) -> Json:
+        if not await store.delete(caller, name):
+            raise missing(name)
         return {"id": name, "object": "response", "deleted": True}
 
-    def inputs(name: str, query: Mapping[str, str], caller: Caller) -> Json:
-        written, whole = len(read(name, {}, caller)["output"]), stored(name, caller)
+    async def inputs(name: str, query: Mapping[str, str], caller: Caller) -> Json:
+        written = len((await read(name, {}, caller))["output"])
+        whole = await store.conversation(caller, name) or []
         given = whole[: len(whole) - written]
         return _page([listed(item, f"item_{name}_{at}") for at, item in enumerate(given)], query)
 

@@ -71,14 +71,16 @@ RERANK = OperationSpec(
     task=Rerank,
     answer=Scores,
     is_sound=_is_sound,
-    endpoints=(
+    endpoints=tuple(
         Endpoint(
             name="rerank",
-            path="/v1/rerank",
+            path=path,
             summary="Order documents by their relevance to a query.",
             decode=decode_rerank,
             body=RerankBody,
             reply=Ranking,
-        ),
+        )
+        # llama-server's other spelling, and Cohere's second version.
+        for path in ("/v1/rerank", "/v1/reranking", "/v2/rerank")
     ),
 )

@@ -3,6 +3,7 @@
 import functools
 import html
 import re
+import zlib
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -21,9 +22,9 @@ _TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 # Subtitles have two digits for hours, and a server's times may not even be finite.
 _LATEST = 100 * 3600 - 1
 
-# OpenAI's client requires these of a segment, and no engine here reports them.
+# OpenAI's client requires these of a segment, even from an engine that does not report them.
 _UNMEASURED: dict[str, object] = {"tokens": []} | dict.fromkeys(
-    ("seek", "avg_logprob", "compression_ratio", "no_speech_prob"), 0
+    ("seek", "avg_logprob", "no_speech_prob"), 0
 )
 
 
@@ -99,30 +100,40 @@ def decode(
     def render(answer: Transcript) -> bytes:
         text = answer.text.strip()
         if style == "json":
-            return msgspec.json.encode(Transcription(text))
+            return msgspec.json.encode({"text": text} | answer.details)
         if style != "verbose_json":
             return (f"{text}\n" if style == "text" else _subtitles(answer.segments, style)).encode()
-        known = _UNMEASURED | {"temperature": task.temperature}
-        segments = [
-            {"id": n, **msgspec.to_builtins(s), **known} for n, s in enumerate(answer.segments)
-        ]
+        segments = [_verbose(one, n, task.temperature) for n, one in enumerate(answer.segments)]
         spoken = answer.language or task.language or ""
         facts = {"task": "transcribe", "language": spoken, "duration": record.audio_seconds}
         if kind is Translate:
             facts |= {"task": "translate", "language": "english"}
         if task.words:
             facts["words"] = _timed_words(answer)
-        return msgspec.json.encode({**facts, "text": text, "segments": segments})
+        return msgspec.json.encode({**answer.details, **facts, "text": text, "segments": segments})
 
     sent_as = f"{_TYPES[style]}; charset=utf-8" if style in _TYPES else "application/json"
     return TaskCall(task, render, sent_as)
+
+
+def _verbose(segment: Segment, number: int, temperature: float) -> dict[str, object]:
+    data = segment.text.encode()
+    # Whisper's own measure of how much a text repeats itself.
+    figures = {
+        "compression_ratio": len(data) / len(zlib.compress(data)),
+        "temperature": temperature,
+    }
+    timed = {"id": number, "start": segment.start, "end": segment.end, "text": segment.text}
+    return timed | _UNMEASURED | figures | segment.details
 
 
 def _timed_words(answer: Transcript) -> list[dict[str, object]]:
     if answer.text.strip() and not answer.words:
         cause = "This model gives no times for words."
         raise InvalidRequest(cause, 'Ask for "segment".', param="timestamp_granularities")
-    return [{"word": w.text.strip(), "start": w.start, "end": w.end} for w in answer.words]
+    return [
+        {"word": w.text.strip(), "start": w.start, "end": w.end} | w.details for w in answer.words
+    ]
 
 
 def _subtitles(segments: list[Segment], style: str) -> str:

@@ -87,9 +87,9 @@ def ollama_changes(gateway: Gateway) -> list[HTTPRouteHandler]:
 
     @post("/api/copy", status_code=200, body=Copy)
     async def copy(request: Incoming) -> Response[bytes]:
-        """Give a model another name, on the same loaded weights."""
+        """Copy a model. The two share their loaded weights until one of them is changed."""
         body = parse_body(await read(request), Copy)
-        await changes.derive(gateway, _name(body.destination), body.source, {})
+        await changes.copy(gateway, _name(body.destination), body.source)
         return Response(b"", media_type="text/plain")
 
     @delete("/api/delete", status_code=200, body=Named)

@@ -13,8 +13,8 @@ from litestar.datastructures import State
 from litestar.handlers import HTTPRouteHandler
 from msgspec import Struct, structs
 
-from infermux.api.http.access import caller_of
 from infermux.api.http.body import read_json
+from infermux.api.http.keys import caller_of
 from infermux.api.routes.listing import ModelCard, model_card
 from infermux.api.routes.ollama.facts import Details, Facts, facts_of
 from infermux.catalog.entry import CatalogEntry
@@ -22,6 +22,7 @@ from infermux.catalog.names import Route
 from infermux.config.importing.ollama import PARAMETERS
 from infermux.core.devices import CPU
 from infermux.core.dialect import parse_body
+from infermux.core.record import Caller
 from infermux.scheduling.state import Instance
 from infermux.service.gateway import Gateway
 from infermux.serving.infill import infill_tokens
@@ -116,8 +117,8 @@ def ollama_routes(gateway: Gateway) -> list[HTTPRouteHandler]:
     async def show(request: Incoming) -> Shown:
         """Describe a model: its window, its defaults and what it can do."""
         raw = await read_json(request.scope, request.receive, gateway.config.limits)
-        asked = parse_body(raw, Named).asked
-        return await _shown(gateway, gateway.catalog.route(asked, caller_of(request.scope)))
+        asked, caller = parse_body(raw, Named).asked, caller_of(request.scope)
+        return await _shown(gateway, gateway.catalog.route(asked, caller), caller)
 
     return [root, version, tags, ps, show]
 
@@ -163,7 +164,7 @@ async def _running(gateway: Gateway, one: Route, instance: Instance) -> Running:
     )
 
 
-async def _shown(gateway: Gateway, one: Route) -> Shown:
+async def _shown(gateway: Gateway, one: Route, caller: Caller) -> Shown:
     entries = gateway.catalog.models[one.model]
     card = await model_card(gateway, one)
     facts = await facts_of(entry := _best(entries))
@@ -184,7 +185,8 @@ async def _shown(gateway: Gateway, one: Route) -> Shown:
         for item in (value if isinstance(value, tuple | list) else [value])
     ]
     system = [f'SYSTEM """{one.system}"""'] if one.system else []
-    modelfile = [f"FROM {one.model}", *system, *(f"PARAMETER {line}" for line in lines), ""]
+    base = one.model if caller.may_use(one.model) else one.name
+    modelfile = [f"FROM {base}", *system, *(f"PARAMETER {line}" for line in lines), ""]
     return Shown(
         modelfile="\n".join(modelfile),
         template=_INFILL_TEMPLATE if "insert" in capabilities else _TEMPLATE,

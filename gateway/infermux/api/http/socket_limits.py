@@ -1,0 +1,169 @@
+"""The limits of a request, applied to a WebSocket for as long as it is open."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from litestar.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+
+from infermux.api.http import keys
+from infermux.api.http.body import BodyBudget
+from infermux.api.http.errors import error_reply, reply
+from infermux.core.errors import (
+    InfermuxError,
+    InvalidApiKey,
+    QueueFull,
+    RateLimited,
+    RequestTimeout,
+    ShuttingDown,
+)
+from infermux.core.interrupts import Interrupt, interruptible
+from infermux.service.gateway import Gateway
+
+_CHECK_SECONDS = 0.25
+# At shutdown, a server's reply is taken to have ended once it has sent nothing for this long.
+_REPLY_GAP_SECONDS = 5
+_POLICY_VIOLATION, _TRY_AGAIN_LATER = 1008, 1013
+# WebSocket close codes, by HTTP status.
+_CLOSE_CODES = {408: 1000, 429: _TRY_AGAIN_LATER, 503: 1012}
+_LONGEST_REASON = 123
+
+
+@dataclass
+class SocketState:
+    """What a socket's protocol, its limits and its route tell one another."""
+
+    is_draining: bool = False
+    # Whether the route is answering a message. None if it cannot tell, as a relay cannot.
+    is_answering: bool | None = None
+    # The bytes of earlier messages that the route still holds.
+    held_bytes: int = 0
+    # Gets the bytes of the message that is arriving, and raises if there is no room for them.
+    charge: Callable[[int], None] = lambda _: None
+
+
+def socket_state(scope: Scope) -> SocketState:
+    state: SocketState = scope["state"].setdefault("socket", SocketState())
+    return state
+
+
+class SocketProtocol(WebSocketsSansIOProtocol):
+    """uvicorn's own closes every socket at shutdown, and buffers messages outside any budget."""
+
+    _arriving_bytes = 0
+
+    def shutdown(self) -> None:
+        if self.close_sent or not self.handshake_initiated:
+            super().shutdown()
+        else:
+            self._state().is_draining = True
+
+    def data_received(self, data: bytes) -> None:
+        self._arriving_bytes += len(data)
+        super().data_received(data)
+        if self.handshake_initiated and not self.transport.is_closing():
+            try:
+                self._state().charge(self._arriving_bytes)
+            except QueueFull as error:
+                self.conn.fail(_TRY_AGAIN_LATER, _reason(error))
+                self.transport.write(b"".join(self.conn.data_to_send()))
+                self.close_sent = True
+                self.transport.close()
+
+    def send_receive_event_to_app(self) -> None:
+        self._arriving_bytes = 0
+        super().send_receive_event_to_app()
+
+    def _state(self) -> SocketState:
+        scope: Any = self.scope
+        return socket_state(scope)
+
+
+class SocketLimits:
+    """Closes one socket whose key is revoked or over its rate, that is silent, or at shutdown."""
+
+    def __init__(self, gateway: Gateway, bodies: BodyBudget, scope: Scope) -> None:
+        self._gateway, self._bodies, self._scope = gateway, bodies, scope
+        self._state, self._server = socket_state(scope), gateway.config.server
+        # The type of the first message to the client, which accepts or refuses the socket.
+        self._answer = ""
+        self._last_message_at, self._client_spoke_last = time.monotonic(), False
+
+    async def run(self, app: ASGIApp, receive: Receive, send: Send) -> None:
+        async def receiving() -> Any:
+            message = await receive()
+            if message["type"] == "websocket.receive":
+                self._last_message_at, self._client_spoke_last = time.monotonic(), True
+                if error := self._revocation() or self._over_rate():
+                    end(error)
+                    # The route never gets the message. It is about to be cancelled.
+                    await asyncio.Future()
+            return message
+
+        async def sending(message: Any) -> None:
+            self._answer = self._answer or message["type"]
+            await send(message)
+            self._last_message_at, self._client_spoke_last = time.monotonic(), False
+
+        caller, limits = keys.caller_of(self._scope), self._gateway.config.limits
+        try:
+            with self._bodies.account(caller, limits) as hold:
+                self._state.charge = lambda size: hold(size + self._state.held_bytes)
+                async with interruptible() as end:
+                    watching = asyncio.create_task(self._watch(end))
+                    try:
+                        await app(self._scope, receiving, sending)
+                    finally:
+                        watching.cancel()
+                        self._state.charge = lambda _: None
+        except InfermuxError as error:
+            with contextlib.suppress(OSError, RuntimeError):  # It is closed already.
+                if self._answer:
+                    code = _CLOSE_CODES.get(error.status, _POLICY_VIOLATION)
+                    await send({"type": "websocket.close", "code": code, "reason": _reason(error)})
+                else:
+                    await reply(self._scope, send, error.status, *error_reply(error))
+
+    async def _watch(self, end: Interrupt) -> None:
+        while not (error := self._revocation() or self._idleness()):  # noqa: ASYNC110
+            await asyncio.sleep(_CHECK_SECONDS)
+        end(error)
+
+    def _revocation(self) -> InfermuxError | None:
+        """If a reload has taken away the key, or has changed what it may do."""
+        before, self._server = self._server, self._gateway.config.server
+        if before is self._server:
+            return None
+        was = keys.caller_of(self._scope)
+        now = keys.caller_with(keys.key_of(self._scope, self._server), self._scope, self._server)
+        rights = [(c.identity, c.models, c.is_admin, c.reads_all_metrics) for c in (was, now)]
+        changed = rights[0] != rights[1]
+        return InvalidApiKey("The key has been changed.", "Connect again.") if changed else None
+
+    def _over_rate(self) -> InfermuxError | None:
+        """Only /upstream has `spend`. Each message for Responses is a request of its own."""
+        try:
+            self._scope["state"].get("spend", lambda: None)()
+        except RateLimited as error:
+            return error
+        return None
+
+    def _idleness(self) -> InfermuxError | None:
+        state, silence = self._state, time.monotonic() - self._last_message_at
+        if state.is_answering or not self._answer:
+            return None
+        has_replied = not self._client_spoke_last and silence > _REPLY_GAP_SECONDS
+        if state.is_draining and (state.is_answering is False or has_replied):
+            return ShuttingDown("The gateway is shutting down.", "Retry soon.")
+        if silence > self._gateway.config.limits.client_timeout:
+            cause = "The socket was silent for too long."
+            return RequestTimeout(cause, "Connect again, or raise `limits.client_timeout`.")
+        return None
+
+
+def _reason(error: InfermuxError) -> str:
+    return error.message.encode()[:_LONGEST_REASON].decode(errors="ignore")

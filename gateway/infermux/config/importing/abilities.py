@@ -1,0 +1,39 @@
+"""What an imported model can do, from its server's command and its projector."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from infermux.core.errors import InvalidModel
+from infermux.weights.formats.gguf_header import read_header
+
+_TASK_FLAGS = {"rerank": {"--rerank", "--reranking"}, "embed": {"--embedding", "--embeddings"}}
+
+
+def projected_modalities(path: str) -> list[str] | None:
+    """What a projector adds to text, by its header. None if the file cannot be read as a GGUF."""
+    with contextlib.suppress(OSError, ValueError, InvalidModel):
+        fields = read_header(Path(path)).fields
+        if fields.get("general.architecture") != "clip":
+            return []
+        hears = bool(fields.get("clip.has_audio_encoder"))
+        return ["image"] * bool(fields.get("clip.has_vision_encoder", not hears)) + [
+            "audio"
+        ] * hears
+    return None
+
+
+def modalities_of(capabilities: dict[str, Any], projector: str) -> list[str] | None:
+    """None for text alone. A projector that cannot be read here is taken to add both kinds."""
+    given = capabilities.get("in")
+    found = set(map(str, given)) if isinstance(given, list) else set[str]()
+    if projector:
+        found.update(projected_modalities(projector) or (() if found else ("image", "audio")))
+    others = [kind for kind in ("image", "audio") if kind in found]
+    return ["text", *others] if others else None
+
+
+def task_of(capabilities: dict[str, Any], command: list[str]) -> str | None:
+    if capabilities.get("reranker") is True:
+        return "rerank"
+    return next((task for task, flags in _TASK_FLAGS.items() if flags & set(command)), None)

@@ -1,0 +1,27 @@
+"""Keeping a model from writing the next turn of a tool loop itself."""
+
+from msgspec import structs
+
+from infermux.core.engine import Variant
+from infermux.core.request import Request
+from infermux.runtime.threads import in_background
+from infermux.weights.metadata import token_ids
+
+# After a tool's result, SmolLM3 may go from its thought straight to this, and make up a question.
+_TURN_OPENERS = ("<|im_start|>",)
+# OpenAI's value for a token that is never to be chosen.
+_BANNED = -100.0
+
+
+def may_ban_openers(request: Request, variant: Variant) -> bool:
+    is_gguf = variant.weights is not None and variant.weights.format == "gguf"
+    return bool(request.tools) and is_gguf and "logit_bias" in variant.capabilities.features
+
+
+async def without_turn_openers(request: Request, variant: Variant) -> Request:
+    """The model can still quote such a marker, in the letters that a user's text has."""
+    weights = variant.weights
+    assert weights
+    tokens = await in_background(lambda: token_ids(weights, _TURN_OPENERS))
+    bias = dict.fromkeys(tokens.values(), _BANNED) | request.logit_bias
+    return structs.replace(request, logit_bias=bias)

@@ -92,8 +92,10 @@ async def flood(subject, random):
     process.rlimit(psutil.RLIMIT_NOFILE, (_DESCRIPTORS, limits[1]))
     try:
         opened += (Connection(subject.port) for _ in range(2 * _DESCRIPTORS))
-        accepted = await asyncio.gather(*(one.is_accepted() for one in opened))
+        await asyncio.gather(*(one.is_accepted() for one in opened))
         await asyncio.sleep(subject.scenario.fault_seconds / 2)
+        # Each may have been answered, and then closed to make room for a later one.
+        accepted = await asyncio.gather(*(one.is_accepted() for one in opened))
     finally:
         for connection in opened:
             connection.close()

@@ -59,18 +59,34 @@ async def helped(
         events = _forced_if_needed(ask, template, request)
     else:
         events = _read(ask(request), template, request)
-    called = False
+    called, opening = False, ""
     async with aclosing(events):
         async for event in events:
             called = called or isinstance(event, ToolCall)
-            has_answered = isinstance(event, Finish) and event.reason == "stop"
-            if has_answered and request.tool_choice.mode == "required" and not called:
-                raise InvalidRequest(
-                    "The model's server made no call, so it does not enforce `tool_choice`.",
-                    "Leave that out, or serve the model with the llamacpp engine.",
-                    param="tool_choice",
-                )
+            if isinstance(event, TextDelta) and not opening:
+                opening = event.text.lstrip()[:1]
+            if isinstance(event, Finish) and not called:
+                _check_enforced(request, opening, event)
             yield event
+
+
+def _check_enforced(request: Request, opening: str, finish: Finish) -> None:
+    """Refuse a reply without a call, if the server ignored what the request demanded of it.
+
+    `opening` is the text's first character. A brace may begin JSON that `max_tokens` cut off.
+    """
+    is_prose, wanted = opening not in ("", "{"), request.response_format
+    if request.tool_choice.mode == "required" and (is_prose or finish.reason == "stop"):
+        param, fault = "tool_choice", "made no call"
+    elif is_prose and wanted and wanted.schema.get("type") == "object" and not request.prefill:
+        param, fault = "response_format", "wrote no JSON"
+    else:
+        return
+    raise InvalidRequest(
+        f"The model's server {fault}, so it does not enforce `{param}`.",
+        "Leave that out, or serve the model with the llamacpp engine.",
+        param=param,
+    )
 
 
 @functools.lru_cache(maxsize=64)
@@ -114,6 +130,9 @@ async def _unaided(
 
     asked = await asyncio.to_thread(rewritten)
     is_bare_json = asked.response_format is not request.response_format
+    if is_bare_json and asked.tools:
+        # While a server may call tools, its grammar for them can take the schema's place.
+        asked = structs.replace(asked, tool_choice=ToolChoice("none"))
     reader = template._replace(syntax=Hermes) if is_bare_json else template
     async with aclosing(_read(ask(asked), reader, request)) as events:
         async for event in events:

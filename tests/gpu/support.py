@@ -7,7 +7,8 @@ import pytest
 
 from infermux.sdk import read_metadata
 from infermux.weights.formats.finder import ModelFinder
-from infermux_plugins.llamacpp.memory import RUNTIME_BYTES, Settings, process_bytes
+from infermux_plugins.llama_server.arguments import CHECKPOINTS
+from infermux_plugins.llamacpp.memory import RUNTIME_BYTES, Settings, checkpoint_size, process_bytes
 
 MIB = 2**20
 
@@ -26,13 +27,26 @@ def logged(text):
     return sizes
 
 
-def compare(plan, source, theirs, *, server_bytes=0):
+def spare_for_logits(source):
+    """What a plan adds for a whole batch's logits, which only older llama-servers make room for."""
+    metadata = read_metadata(ModelFinder().local(source))
+    return Settings().batch * max(4 * metadata.vocabulary_size - 80 * metadata.hidden_size, 0)
+
+
+def checkpoints_of_a_slot(source):
+    """A server makes them as it runs, so a dry run does not report them."""
+    weights = ModelFinder().local(source)
+    return CHECKPOINTS * checkpoint_size(weights, read_metadata(weights), "f16")
+
+
+def compare(plan, source, theirs, *, server_bytes=0, spare_bytes=0):
     """Within 10% on each card, and in RAM for a split.
 
     The plan also has memory that llama.cpp does not report, which is taken off first: the driver's
-    on each card, and in RAM the program's own.
+    on each card, and in RAM the program's own and `server_bytes`. So is `spare_bytes`, on the last.
     """
     ours = {name: size / MIB - RUNTIME_BYTES / MIB for name, size in plan["memory"].items()}
+    ours[plan["devices"][-1]] -= spare_bytes / MIB
     names = sorted(name for name in theirs if name != "cpu")
     pairs = {
         card: (ours[card], theirs[name]) for card, name in zip(plan["devices"], names, strict=True)

@@ -12,7 +12,7 @@ from infermux_plugins.llama_server.options import Options
 from tests import assets
 from tests.assets import vulkan
 from tests.fleet.test_real_shapes import BOXES, PLACED, box, explain, files, toy  # noqa: F401
-from tests.gpu.support import MIB, compare
+from tests.gpu.support import MIB, checkpoints_of_a_slot, compare
 
 
 @pytest.mark.parametrize("tokens", [0, 60_000])
@@ -37,4 +37,4 @@ def test_each_plan_agrees_with_llama_fit_params(cards, toy, files, sizes, tokens
         said = assets.run(programs("llama-fit-params"), *as_arguments(flags))
         rows = (line.split() for line in said.splitlines())
         theirs = {"cpu" if name == "Host" else name: sum(map(int, row)) for name, *row in rows}
-        compare(plan, Path(path), theirs, server_bytes=60 * MIB)
+        compare(plan, Path(path), theirs, server_bytes=60 * MIB + checkpoints_of_a_slot(Path(path)))

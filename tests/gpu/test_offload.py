@@ -7,7 +7,7 @@ import pytest
 
 from tests import assets
 from tests.assets import shapes
-from tests.gpu.support import MIB, compare, logged
+from tests.gpu.support import MIB, compare, logged, spare_for_logits
 from tests.support import config_file, instances, serving
 
 # The gateway keeps only llama.cpp's errors.
@@ -69,4 +69,5 @@ def test_llama_cpp_takes_what_was_planned(sources, cards, tmp_path, engine, case
         sources[model],
         logged(log.read_text()),
         server_bytes=60 * MIB * (engine != "llamacpp"),
+        spare_bytes=spare_for_logits(sources[model]) * (engine != "llamacpp"),
     )

@@ -21,7 +21,7 @@ def behind(*replies):
         request.answer(*((200, {"data": [CARD]}) if request.command == "GET" else reply))
 
     with http_server(handle) as url:
-        variants = [{"source": f"{url}/{at}/v1"} for at in range(len(replies))]
+        variants = [{"source": f"{url}/{at}/v1", "spill": True} for at in range(len(replies))]
         with run_gateway({"models": {"m": {"variants": variants}}}) as gateway:
             yield gateway
 

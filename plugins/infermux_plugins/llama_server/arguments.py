@@ -97,4 +97,7 @@ def offload_flags(settings: Settings, placement: Placement) -> dict[str, Any]:
         "--gpu-layers": sum(shares) if split.cpu_layers else "all",
         "--tensor-split": ",".join(map(str, shares)) if len(shares) > 1 else None,
         "--n-cpu-moe": split.cpu_experts or None,
+        # An override, even of no tensor, stops several cards from each taking buffers for four
+        # batches at once, which the plan has no room for.
+        "--override-tensor": "^$=CPU" if len(shares) > 1 and not split.partial else None,
     }

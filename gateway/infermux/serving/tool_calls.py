@@ -63,8 +63,8 @@ async def helped(
     async with aclosing(events):
         async for event in events:
             called = called or isinstance(event, ToolCall)
-            if isinstance(event, TextDelta) and not opening:
-                opening = event.text.lstrip()[:1]
+            if isinstance(event, TextDelta) and len(opening) <= _PREAMBLE_CHARACTERS:
+                opening = (opening + event.text).lstrip()
             if isinstance(event, Finish) and not called:
                 _check_enforced(request, opening, event)
             yield event
@@ -73,10 +73,11 @@ async def helped(
 def _check_enforced(request: Request, opening: str, finish: Finish) -> None:
     """Refuse a reply without a call, if the server ignored what the request demanded of it.
 
-    `opening` is the text's first character. A brace may begin JSON that `max_tokens` cut off.
+    `opening` is the start of its text. A brace may begin JSON that `max_tokens` cut off.
     """
-    is_prose, wanted = opening not in ("", "{"), request.response_format
-    if request.tool_choice.mode == "required" and (is_prose or finish.reason == "stop"):
+    is_prose, wanted = opening[:1] not in ("", "{"), request.response_format
+    has_answered = is_prose or len(opening) > _PREAMBLE_CHARACTERS or finish.reason == "stop"
+    if request.tool_choice.mode == "required" and has_answered:
         param, fault = "tool_choice", "made no call"
     elif is_prose and wanted and wanted.schema.get("type") == "object" and not request.prefill:
         param, fault = "response_format", "wrote no JSON"

@@ -94,7 +94,7 @@ class Access:
         given = keys.given_keys(scope) if server.api_keys or server.admin_keys else []
         host = scope["client"][0] if scope["client"] else ""
         has_waited = bool(given) and await self._guesses.wait_for_turn(host, given)
-        key = keys.key_of(scope, self._server)
+        key = keys.key_of(given, self._server)
         caller = scope["state"]["caller"] = keys.caller_with(key, scope, self._server)
         if given:
             self._guesses.note(host, given, caller.identity)

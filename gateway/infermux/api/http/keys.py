@@ -30,10 +30,9 @@ def require_admin(scope: Scope, server: Server, what: str) -> None:
         raise error(f"{what} takes an admin key.", "Send one of `server.admin_keys`.")
 
 
-def key_of(scope: Scope, server: Server) -> Key | None:
-    """The valid key that the request has, if any."""
-    keys = (*server.admin_keys, *server.api_keys)
-    return _matching(given_keys(scope), keys) if keys else None
+def key_of(given: list[bytes], server: Server) -> Key | None:
+    """The valid key among a request's `given_keys`, if any."""
+    return _matching(given, (*server.admin_keys, *server.api_keys))
 
 
 def check_keyless(scope: Scope, path: str, server: Server) -> None:

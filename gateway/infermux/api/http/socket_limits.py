@@ -139,7 +139,8 @@ class SocketLimits:
         if before is self._server:
             return None
         was = keys.caller_of(self._scope)
-        now = keys.caller_with(keys.key_of(self._scope, self._server), self._scope, self._server)
+        key = keys.key_of(keys.given_keys(self._scope), self._server)
+        now = keys.caller_with(key, self._scope, self._server)
         rights = [(c.identity, c.models, c.is_admin, c.reads_all_metrics) for c in (was, now)]
         changed = rights[0] != rights[1]
         return InvalidApiKey("The key has been changed.", "Connect again.") if changed else None

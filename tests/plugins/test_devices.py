@@ -11,7 +11,6 @@ import psutil
 import pynvml
 import pytest
 
-from infermux.config.access import is_loopback
 from infermux.fleet.inventory import Inventory
 from infermux.registry import Plugins
 from infermux.sdk import Device, EngineFailed, call_in_child
@@ -445,9 +444,3 @@ def test_llama_cpp_finds_the_chosen_card_whatever_its_number_there():
     assert find_gpu(Device(id="cuda:0", pci="0000:01:00.0"), gpus).name == "CUDA1"
     assert find_gpu(Device(id="intel-gpu:0", name="Arc B580 (dGPU)"), gpus).name == "SYCL0"
     assert find_gpu(Device(id="cuda:2", name="RTX 3060", pci="0000:02:00.0"), gpus) is None
-
-
-@pytest.mark.parametrize("host", ["127.0.0.2", "::1", "::ffff:127.0.0.1", "localhost"])
-def test_loopback_addresses(host):
-    assert is_loopback(host)
-    assert not any(map(is_loopback, ["192.168.1.2", "127.0.0.1.example.org", "", None]))

@@ -11,13 +11,13 @@ import statistics
 import time
 
 from infermux.config.load import parse_config
+from infermux.control_plane.gateway import Gateway
 from infermux.registry import Plugins
+from infermux.request_path.counting import Counter
+from infermux.request_path.demands import Demands
+from infermux.request_path.search import VariantSearch
 from infermux.scheduling import messages as m
 from infermux.sdk import Device, Message, Request, Text
-from infermux.service.gateway import Gateway
-from infermux.serving.counting import Counter
-from infermux.serving.demands import Demands
-from infermux.serving.search import VariantSearch
 from infermux.testing import ScriptedEngine, ScriptedProbe
 
 GIB = 2**30

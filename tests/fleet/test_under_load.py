@@ -14,8 +14,8 @@ import pytest
 from infermux.catalog.catalog import Catalog
 from infermux.core.json_store import JsonStore
 from infermux.fleet.fleet import Fleet
+from infermux.request_path.demands import likely_tokens
 from infermux.sdk import Device, Message, Request, Snapshots, Text, Weights
-from infermux.serving.demands import likely_tokens
 from infermux.testing import ScriptedEngine, ScriptedProbe, run_gateway, wait_until
 from tests.api.support import COUNT, ok, post
 from tests.servers import native

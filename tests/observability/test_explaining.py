@@ -26,7 +26,7 @@ def cancel(gateway, **target):
 
 def test_a_failure_has_the_name_and_the_message_in_the_list_and_the_log(monkeypatch):
     failure = EngineFailed("The weights are upside down.", "Turn them over.")
-    monkeypatch.setattr("infermux.service.gateway.log", log := CapturingLogger())
+    monkeypatch.setattr("infermux.control_plane.gateway.log", log := CapturingLogger())
     with scripted(loading=[0.01, failure]) as (gateway, _):
         said = [gateway.chat(model=name).json()["error"]["message"] for name in ("M", "gpt-9")]
         wait_until(lambda: len(report(gateway)) == 2)

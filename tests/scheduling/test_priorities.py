@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
+from infermux.request_path.priorities import MOST_RESTARTS
 from infermux.scheduling import messages as m
 from infermux.scheduling.state import HIGH, LOW, NORMAL, Ticket
-from infermux.serving.priorities import MOST_RESTARTS
 from tests.scheduling.world import World, make_device, make_variant
 
 

@@ -89,7 +89,7 @@ print([name for name in ("openvino", "llama_cpp", "torch") if name in sys.module
 
 @pytest.mark.slow
 def test_an_idle_gateway_has_imported_no_heavy_library():
-    code = "import sys, infermux.server, infermux.registry; infermux.registry.Plugins(); "
+    code = "import sys, infermux.http_server, infermux.registry; infermux.registry.Plugins(); "
     code += (
         "print({'numpy', 'PIL', 'av', 'openvino', 'llama_cpp', 'tokenizers'} & set(sys.modules))"
     )

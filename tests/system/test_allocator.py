@@ -6,8 +6,8 @@ import weakref
 
 import pytest
 
+from infermux.request_path.search import VariantSearch
 from infermux.sdk import EngineFailed
-from infermux.serving.search import VariantSearch
 from infermux.system import allocator
 from infermux.testing import ScriptedEngine, run_gateway, wait_until
 

@@ -21,6 +21,7 @@ from infermux.api.routes.ollama.changes import ollama_changes
 from infermux.api.routes.ollama.listings import ollama_routes
 from infermux.api.routes.public import public_routes
 from infermux.config.schema import Config
+from infermux.control_plane.gateway import Gateway
 from infermux.core.errors import (
     InfermuxError,
     InvalidRequest,
@@ -31,7 +32,6 @@ from infermux.core.errors import (
 from infermux.core.record import new_request_id
 from infermux.dashboard import dashboard_routes
 from infermux.registry import Plugins
-from infermux.service.gateway import Gateway
 
 log = structlog.get_logger()
 

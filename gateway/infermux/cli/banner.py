@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass, field
 
 from infermux.catalog.entry import CatalogEntry
+from infermux.control_plane import reports
+from infermux.control_plane.gateway import Gateway
 from infermux.core.engine import hosting_of
-from infermux.service import reports
-from infermux.service.gateway import Gateway
 from infermux.system.processes import SHELL_VARIABLE, shell_word
 
 QUESTION = "What is the capital of France?"

@@ -76,8 +76,8 @@ def _seconds(trial: "Trial", workload: "Workload") -> float:
 
 async def _choices(config: "Config") -> list["Config"]:
     """The variant, with each way of making the choices that it leaves open."""
+    from infermux.control_plane.gateway import Gateway
     from infermux.registry import Plugins
-    from infermux.service.gateway import Gateway
 
     (name, variant), plugins, found = only_variant(config), Plugins(), []
     await (fleet := Gateway(config, plugins).fleet).probe()

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import httpx
 
     from infermux.config.schema import Config, Server
-    from infermux.service.gateway import Gateway
+    from infermux.control_plane.gateway import Gateway
 
 Local = Callable[["Gateway"], Awaitable[object]]
 
@@ -137,9 +137,9 @@ class Client:
         """What an idle gateway with this config would answer."""
         import msgspec
 
+        from infermux.control_plane.gateway import Gateway
         from infermux.observability.logs import configure_logging
         from infermux.registry import Plugins
-        from infermux.service.gateway import Gateway
 
         async def run() -> object:
             gateway = Gateway(self.config, Plugins())

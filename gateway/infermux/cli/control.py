@@ -10,17 +10,17 @@ from infermux.cli.client import Client, client_command
 from infermux.core.errors import ConfigError, did_you_mean, quote
 
 if TYPE_CHECKING:
-    from infermux.service.gateway import Gateway
+    from infermux.control_plane.gateway import Gateway
 
 
 async def _devices(gateway: "Gateway") -> object:
-    from infermux.service import reports
+    from infermux.control_plane import reports
 
     return reports.devices(gateway)
 
 
 async def _models(gateway: "Gateway") -> object:
-    from infermux.service import reports
+    from infermux.control_plane import reports
 
     return await reports.models(gateway)
 
@@ -91,7 +91,7 @@ def explain(client: Client, **question: Any) -> Any:
     """Say where a request would go, what it would evict, and why other variants lose."""
 
     async def locally(gateway: "Gateway") -> object:
-        from infermux.service.explain import Question, explain
+        from infermux.control_plane.explain import Question, explain
 
         return await explain(gateway, Question(**question))
 

@@ -21,8 +21,8 @@ from infermux.system.files import closed_device_files
 from infermux.system.processes import shell_word
 
 if TYPE_CHECKING:
-    from infermux.service.gateway import Gateway
-    from infermux.service.reports import Engines
+    from infermux.control_plane.gateway import Gateway
+    from infermux.control_plane.reports import Engines
 
 _LITTLE_SPACE = 2 * 2**30
 
@@ -55,10 +55,10 @@ def doctor(config_file: str | None, as_json: bool) -> None:
 
 async def _examine(config_file: str | None) -> AsyncIterator[Finding]:
     from infermux.config.load import find_config, load_config, parse_config
+    from infermux.control_plane import reports
+    from infermux.control_plane.gateway import Gateway
     from infermux.observability.logs import configure_logging
     from infermux.registry import Plugins
-    from infermux.service import reports
-    from infermux.service.gateway import Gateway
 
     configure_logging(quiet=True)
     plugins = Plugins()
@@ -146,8 +146,8 @@ def _managed(gateway: "Gateway", engine: str, devices: list[str]) -> Finding:
 
 
 def _devices(gateway: "Gateway") -> Iterator[Finding]:
+    from infermux.control_plane import reports
     from infermux.fleet.inventory import DISABLED
-    from infermux.service import reports
 
     found = reports.devices(gateway)
     for probe, reason in found.probe_errors.items():

@@ -13,16 +13,16 @@ from infermux.cli.client import Client, client_command
 from infermux.core.errors import ConfigError, InfermuxError, did_you_mean, quote
 
 if TYPE_CHECKING:
+    from infermux.control_plane.gateway import Gateway
     from infermux.core.builds import BuildReport, BuildRequest, Installable
     from infermux.fleet.inventory import Inventory
     from infermux.registry import Plugins
-    from infermux.service.gateway import Gateway
 
 _INSTALL_COMMAND = re.compile(r"`infermux engines install ([\w-]+)`")
 
 
 async def _engines(gateway: "Gateway") -> object:
-    from infermux.service import reports
+    from infermux.control_plane import reports
 
     return await reports.engines(gateway)
 

@@ -17,7 +17,7 @@ from infermux.core.units import format_size
 from infermux.system.processes import shell_word
 
 if TYPE_CHECKING:
-    from infermux.service.reports import Devices, VariantReport
+    from infermux.control_plane.reports import Devices, VariantReport
 
 _STARTER = """\
 # No model was found, so here is a starter: a 270 MB download that runs anywhere, and knows little.
@@ -139,10 +139,10 @@ def _suggestion(devices: "Devices", found: Collection[str]) -> Iterator[str]:
 async def _inspect(found: dict[str, Candidate]) -> tuple["Devices", dict[str, "VariantReport"]]:
     """What a gateway would make of each model, without fetching, converting or loading any."""
     from infermux.config.load import parse_config
+    from infermux.control_plane import reports
+    from infermux.control_plane.gateway import Gateway
     from infermux.observability.logs import configure_logging
     from infermux.registry import Plugins
-    from infermux.service import reports
-    from infermux.service.gateway import Gateway
 
     configure_logging(quiet=True)
     config = parse_config({"models": {n: one.keys for n, one in found.items() if not one.problem}})

@@ -12,10 +12,10 @@ import rich_click as click
 
 from infermux.cli.client import Client, client_options
 from infermux.cli.display import plain
+from infermux.control_plane.agents import AGENTS, USUAL_CONTEXT, Target
 from infermux.core.errors import ConfigError, DiskError, did_you_mean
 from infermux.core.paths import state_dir
 from infermux.core.units import format_size
-from infermux.service.agents import AGENTS, USUAL_CONTEXT, Target
 from infermux.system import files
 from infermux.system.processes import find_program, replace_with
 
@@ -55,8 +55,8 @@ def launch(
         files.make_private(folder)
         for path, text in setup.files.items():
             # Another launch may be reading it.
-            (partial := path.with_name(f".{os.getpid()}")).write_text(text, "utf-8")
-            files.replace(partial, path)
+            with files.atomic_write(path) as partial:
+                partial.write_text(text, "utf-8")
     except OSError as error:
         raise DiskError(f"{folder} cannot be written ({error}).", "Set INFERMUX_HOME.") from None
     key = client.key(admin=False) or "none"

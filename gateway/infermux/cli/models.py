@@ -18,7 +18,7 @@ from infermux.core.units import format_size
 
 if TYPE_CHECKING:
     from infermux.config.editing import ConfigEdit
-    from infermux.service.storage import Stored
+    from infermux.control_plane.storage import Stored
 
 _yes_option = click.option("--yes", "-y", is_flag=True, help="Delete without asking.")
 
@@ -137,7 +137,7 @@ def _reload(config_file: str | None) -> str:
 def _stored(config_file: str | None) -> list["Stored"]:
     import msgspec
 
-    from infermux.service.storage import Stored, stored
+    from infermux.control_plane.storage import Stored, stored
 
     return msgspec.convert(Client(None, None, config_file).locally(stored), list[Stored])
 

@@ -14,7 +14,7 @@ from infermux.system.processes import replace_with
 if TYPE_CHECKING:
     from infermux.config.load import Flags
     from infermux.config.schema import Config
-    from infermux.server import Server
+    from infermux.http_server import Server
 
 
 @click.command()
@@ -35,9 +35,9 @@ def serve(
     """Serve the models of a config, or each SOURCE: a hub id, a file, a folder or a URL."""
     import structlog
 
+    from infermux.http_server import Server
     from infermux.observability.logs import configure_logging
     from infermux.registry import Plugins
-    from infermux.server import Server
     from infermux.system.allocator import tune_for_serving
     from infermux.system.lossy_output import ignore_failed_writes
 

@@ -14,6 +14,7 @@ from msgspec import Struct, structs
 
 from infermux.cli.choosing import changed, only_variant
 from infermux.config.schema import Config, SnapshotConfig
+from infermux.control_plane.gateway import Gateway
 from infermux.core.errors import InfermuxError, InvalidModel
 from infermux.core.events import Finish, Started, Usage
 from infermux.core.record import Record
@@ -21,7 +22,6 @@ from infermux.core.request import Message, Request, Sampling, Text
 from infermux.fleet.meter import resident_memory
 from infermux.observability.logs import configure_logging
 from infermux.registry import Plugins
-from infermux.service.gateway import Gateway
 
 _WORDS = "time year people way day man thing woman life child world school state family".split()  # noqa: SIM905
 # Any model goes on with this for as long as it is allowed to.

@@ -55,9 +55,9 @@ def _pull_or_offer_an_engine(config: "Config") -> str:
 
 
 async def _pull(config: "Config") -> str:
+    from infermux.control_plane.explain import Question, explain
+    from infermux.control_plane.gateway import Gateway
     from infermux.registry import Plugins
-    from infermux.service.explain import Question, explain
-    from infermux.service.gateway import Gateway
     from infermux.weights.metadata import sizes_of
     from infermux.weights.sources import hub
     from infermux.weights.sources.source import HubSource, parse_source

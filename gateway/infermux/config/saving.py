@@ -1,7 +1,7 @@
 """Saving an edit of a config file, without overwriting any change that it did not read."""
 
+import contextlib
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -16,6 +16,10 @@ from infermux.system import files
 
 T = TypeVar("T")
 _ATTEMPTS = 5
+
+
+class _ChangedMeanwhile(Exception):
+    """Another program saved the file after we had read it."""
 
 
 def edit_config(
@@ -38,7 +42,8 @@ def edit_config(
                 check(
                     parse_config(tomli.loads(edit.text), str(path), path.absolute().parent, flags)
                 )
-                if _replace(real, before, edit.text):
+                with contextlib.suppress(_ChangedMeanwhile):
+                    _replace(real, before, edit.text)
                     return result
     except OSError as error:
         cause = f"{path} cannot be changed ({error.strerror})."
@@ -50,11 +55,9 @@ def _content(path: Path) -> bytes | None:
     return path.read_bytes() if path.exists() else None
 
 
-def _replace(path: Path, before: bytes | None, text: str) -> bool:
-    """Returns false, and leaves the file alone, unless it still holds `before`."""
+def _replace(path: Path, before: bytes | None, text: str) -> None:
     newline = "\r\n" if before and b"\r" in before else "\n"
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".infermux-") as folder:
-        partial = Path(folder, path.name)
+    with files.atomic_write(path, private=before is not None) as partial:
         with partial.open("w", encoding="utf-8", newline=newline) as file:
             file.write(text)
             file.flush()
@@ -62,6 +65,5 @@ def _replace(path: Path, before: bytes | None, text: str) -> bool:
         if before is not None and path.exists():
             # It may hold keys, and a service may read it through its group.
             files.copy_access(path, partial)
-        if is_unchanged := _content(path) == before:
-            files.replace(partial, path)
-    return is_unchanged
+        if _content(path) != before:
+            raise _ChangedMeanwhile

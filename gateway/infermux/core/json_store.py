@@ -1,6 +1,5 @@
 """A versioned JSON file of entries, which several gateways and commands may share."""
 
-import tempfile
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -30,11 +29,9 @@ class JsonStore(Generic[T]):
             return False
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
-                partial = Path(folder, self._path.name)
+            with files.atomic_write(self._path) as partial:
                 whole = {"version": self._version, self._field: self.entries}
                 partial.write_bytes(msgspec.json.encode(whole))
-                files.replace(partial, self._path)
         except OSError as error:
             log.warning("a file was not saved", file=str(self._path), reason=str(error))
             return False

@@ -36,8 +36,8 @@ from infermux.observability.journal import Journal
 from infermux.observability.metrics import Metrics
 from infermux.registry import Plugins
 from infermux.scheduling import messages
-from infermux.scheduling.runner import Outdated, Runner
 from infermux.scheduling.scheduler import Scheduler
+from infermux.scheduling.scheduler_loop import Outdated, SchedulerLoop
 from infermux.scheduling.state import ANY_ENGINE, DeviceBudget, Instance, LoadSpec, ScheduledVariant
 from infermux.system import descriptors
 
@@ -54,14 +54,14 @@ class Fleet:
         self.operations = plugins.operations
         self.inventory = inventory = Inventory(plugins)
         self.scheduler = Scheduler()
-        self.runner = Runner(
+        self.scheduler_loop = SchedulerLoop(
             self.scheduler, lambda one: self._open(one, self.entry_of(one.variant))
         )
-        self.cores = Cores(self.runner.models)
+        self.cores = Cores(self.scheduler_loop.models)
         self.journal = Journal()
         self.settings: Mapping[str, DeviceConfig] = {}
         self.snapshots = SnapshotBudget()
-        self.snapshot_memory = SnapshotMemory(self.scheduler.ledger, self.runner.models)
+        self.snapshot_memory = SnapshotMemory(self.scheduler.ledger, self.scheduler_loop.models)
         # The kind of device that was measured to be fastest, by model and variant.
         self.best_kinds: Mapping[tuple[str, str], str] = {}
         # Requests that are waiting for a download, and are not yet in the scheduler's queue.
@@ -120,17 +120,17 @@ class Fleet:
         if (scheduled := self._scheduled.get(entry)) is None:
             return
         if entry.retired:
-            self.runner.send(messages.Retired(scheduled))
+            self.scheduler_loop.send(messages.Retired(scheduled))
         else:
             scheduled.name = _label(entry)
-            self.runner.send(
+            self.scheduler_loop.send(
                 messages.Configured(scheduled, scheduled.spec, policy_of(entry.config))
             )
 
     def clear_backoff(self, entry: CatalogEntry) -> None:
         entry.cooling = None
         if scheduled := self._scheduled.get(entry):
-            self.runner.send(messages.BackoffCleared(scheduled))
+            self.scheduler_loop.send(messages.BackoffCleared(scheduled))
 
     def _spec(self, entry: CatalogEntry, variant: Variant) -> LoadSpec:
         best = self.best_kinds.get((entry.model, entry.name))
@@ -173,7 +173,7 @@ class Fleet:
             devices.append(
                 DeviceBudget(name, device.kind, known.budget, capacity, device.shared, refusals)
             )
-        self.runner.send(messages.Probed(devices))
+        self.scheduler_loop.send(messages.Probed(devices))
         await self.snapshot_memory.share()
 
     def memory(self) -> Iterator[tuple[str, str, int]]:
@@ -197,7 +197,7 @@ class Fleet:
         # The files may have changed since they were last checked.
         variant = await entry.resolve()
         if (spec := self._spec(entry, variant)) != scheduled.spec:
-            self.runner.send(messages.Configured(scheduled, spec, scheduled.policy))
+            self.scheduler_loop.send(messages.Configured(scheduled, spec, scheduled.policy))
             raise Outdated
         if not self.inventory.known.keys() >= set(instance.devices):
             raise NoDevice("Its device has just vanished.", "Retry.")
@@ -283,7 +283,7 @@ class Fleet:
     def model_of(self, entry: CatalogEntry) -> Model | None:
         """One that is loaded, and is staying."""
         ready = (i for i in self.instances_of(entry) if i.state == "ready" and not i.leaving)
-        return next((self.runner.models[instance] for instance in ready), None)
+        return next((self.scheduler_loop.models[instance] for instance in ready), None)
 
     def loaded(self) -> Iterator[tuple[str, str, int]]:
         """Each variant's model, name, and number of instances that are ready."""
@@ -302,7 +302,7 @@ class Fleet:
             await asyncio.sleep(0)
         if self._strikes[instance] >= _STRIKES and instance.devices and not instance.leaving:
             log.error("model keeps failing, and is replaced", variant=instance.variant.name)
-            self.runner.send(messages.Died(instance, "it failed every request"))
+            self.scheduler_loop.send(messages.Died(instance, "it failed every request"))
 
     def using(self, instance: Instance) -> None:
         self._meter.working(instance)
@@ -328,7 +328,7 @@ class Fleet:
         files = variant.weights.files if variant.weights else ()
         with contextlib.suppress(OSError):
             size = max(size, min(sum(f.stat().st_size for f in files), memory.fixed) + context)
-        self.runner.send(messages.Measured(instance, size))
+        self.scheduler_loop.send(messages.Measured(instance, size))
         key = variant_key(variant, entry.resolver.engine_of(variant), scheduled.spec)
         await asyncio.to_thread(self._measurements.put, key, dict(scheduled.learned))
 

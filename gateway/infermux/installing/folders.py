@@ -45,11 +45,8 @@ def activate(new: Installation, engines: Iterable[str]) -> None:
     stored = structs.replace(new, build=structs.replace(new.build, archives=unlocated))
     for engine in engines:
         engine_folder(engine).mkdir(exist_ok=True)
-        # Beside the record, since an engine's folder may be a link to another disk.
-        (partial := record_of(engine).with_suffix(".partial")).write_bytes(
-            msgspec.json.encode(stored)
-        )
-        files.replace(partial, record_of(engine))
+        with files.atomic_write(record_of(engine)) as partial:
+            partial.write_bytes(msgspec.json.encode(stored))
     shutil.rmtree(_downloads(new.build.engine), ignore_errors=True)
 
 

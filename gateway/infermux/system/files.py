@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import secrets
 import shutil
 import sys
 import time
@@ -11,6 +12,8 @@ from pathlib import Path
 
 # Whether a program may change a file under another that has it mapped, and so crash that.
 MAPPED_FILES_CAN_CHANGE = sys.platform != "win32"
+# How the name of a file ends while `atomic_write` is writing it.
+PARTIAL_SUFFIX = ".partial"
 
 if sys.platform == "win32":
     from infermux.system import win32, windows_text
@@ -145,6 +148,22 @@ else:
             return os.open(Path(path).name, _FILE, dir_fd=folder)
         finally:
             os.close(folder)
+
+
+@contextlib.contextmanager
+def atomic_write(target: Path, *, private: bool = False) -> Iterator[Path]:
+    """Yield an empty file beside `target`. It replaces `target`, unless the block raises.
+
+    Only its owner can read a `private` file.
+    """
+    partial = target.with_name(f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
+    partial.touch(0o600 if private else 0o666, exist_ok=False)
+    try:
+        yield partial
+        replace(partial, target)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def edition_of(file: Path) -> tuple[int, ...]:

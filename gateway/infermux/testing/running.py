@@ -16,8 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from infermux.config.load import load_config, parse_config
 from infermux.core.units import Duration
+from infermux.http_server import Server
 from infermux.registry import Plugins
-from infermux.server import Server
 from infermux.system import loop
 
 PATIENCE = 300

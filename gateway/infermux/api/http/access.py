@@ -13,10 +13,10 @@ from infermux.api.http.socket_limits import SocketLimits
 from infermux.api.http.spellings import misspellings
 from infermux.api.http.throttling import KeyGuesses, RequestRates, too_many_guesses
 from infermux.config.schema import Key, Server
+from infermux.control_plane.gateway import Gateway
 from infermux.core.errors import Forbidden, InfermuxError, QueueFull
 from infermux.core.record import Caller, Record
 from infermux.core.shares import KeyShares
-from infermux.service.gateway import Gateway
 from infermux.system.descriptors import most_connections
 
 _OPEN = ("/", "/health", "/ready", "/ui")

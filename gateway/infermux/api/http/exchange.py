@@ -26,6 +26,7 @@ from infermux.api.http.body import BodyBudget, Disconnected, header, read_form, 
 from infermux.api.http.encodings import decompressing
 from infermux.api.http.errors import error_reply
 from infermux.api.http.keys import caller_of
+from infermux.control_plane.gateway import Gateway
 from infermux.core.dialect import (
     CountCall,
     Endpoint,
@@ -41,9 +42,8 @@ from infermux.core.events import Event, Finish, ReasoningDelta, Started, Usage
 from infermux.core.limits import Limits
 from infermux.core.operations import GenerateImage, Task
 from infermux.core.record import LEFT_OUT_HEADER, Record
-from infermux.service.gateway import Gateway
-from infermux.serving import tenants
-from infermux.serving.priorities import HEADER, priority_of
+from infermux.request_path import tenants
+from infermux.request_path.priorities import HEADER, priority_of
 
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 _READ_APART = ("timestamp_granularities", "timestamp_granularities[]")

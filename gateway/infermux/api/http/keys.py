@@ -10,7 +10,7 @@ from infermux.api.http.sites import check_browser, is_local
 from infermux.config.schema import Key, Server
 from infermux.core.errors import Forbidden, InvalidApiKey
 from infermux.core.record import Caller
-from infermux.serving.tenants import has_several, tenant_of
+from infermux.request_path.tenants import has_several, tenant_of
 
 
 def caller_of(scope: Scope) -> Caller:

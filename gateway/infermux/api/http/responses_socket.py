@@ -14,9 +14,9 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 from infermux.api.http.body import parse_json
 from infermux.api.http.errors import error_reply, reply
 from infermux.api.http.socket_limits import socket_state
+from infermux.control_plane.gateway import Gateway
 from infermux.core.errors import InfermuxError, InvalidRequest, QueueFull, RouteNotFound
 from infermux.core.record import LEFT_OUT_HEADER
-from infermux.service.gateway import Gateway
 
 Json = dict[str, Any]
 PATH = "/v1/responses"

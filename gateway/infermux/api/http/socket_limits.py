@@ -13,6 +13,7 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 from infermux.api.http import keys
 from infermux.api.http.body import BodyBudget
 from infermux.api.http.errors import error_reply, reply
+from infermux.control_plane.gateway import Gateway
 from infermux.core.errors import (
     InfermuxError,
     InvalidApiKey,
@@ -22,7 +23,6 @@ from infermux.core.errors import (
     ShuttingDown,
 )
 from infermux.core.interrupts import Interrupt, interruptible
-from infermux.service.gateway import Gateway
 
 _CHECK_SECONDS = 0.25
 # At shutdown, a server's reply is taken to have ended once it has sent nothing for this long.

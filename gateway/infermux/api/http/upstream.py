@@ -15,10 +15,10 @@ from infermux.api.http.exchange import note_headers
 from infermux.api.http.keys import caller_of, require_admin
 from infermux.api.http.sites import UPSTREAM_HOST, check_site, host_name
 from infermux.catalog.names import Route
+from infermux.control_plane.gateway import LONGEST_NAME, Gateway
 from infermux.core.errors import Cancelled, InfermuxError, ModelNotFound
 from infermux.core.interrupts import Interrupt, interruptible
 from infermux.core.record import Record
-from infermux.service.gateway import LONGEST_NAME, Gateway
 
 PREFIX = "/upstream/"
 # A hub id has a slash, and an Ollama name may have two.

@@ -8,15 +8,15 @@ from msgspec import Meta, Struct
 
 from infermux.api.http.body import read_json
 from infermux.api.routes.listing import model_card
+from infermux.control_plane import cancelling, changes, reports
+from infermux.control_plane.agents import client_scripts
+from infermux.control_plane.explain import Explanation, Question, explain
+from infermux.control_plane.gateway import Gateway
 from infermux.core.dialect import parse_body
 from infermux.core.errors import InvalidRequest
 from infermux.observability.activity import ActivityReport, RequestReport, RunningRequest
 from infermux.observability.journal import Logs
 from infermux.observability.misses import Miss
-from infermux.service import cancelling, changes, reports
-from infermux.service.agents import client_scripts
-from infermux.service.explain import Explanation, Question, explain
-from infermux.service.gateway import Gateway
 
 T = TypeVar("T")
 Incoming = Request[None, None, State]
@@ -114,7 +114,9 @@ def admin_routes(gateway: Gateway) -> Router:
         """Unload a model once its requests have finished, and list what remains."""
         target = await body(request, Target)
         entries = gateway.catalog.select(target.model, target.variant)
-        await gateway.fleet.runner.unload(filter(None, map(gateway.fleet.scheduled, entries)))
+        await gateway.fleet.scheduler_loop.unload(
+            filter(None, map(gateway.fleet.scheduled, entries))
+        )
         return reports.instances(gateway)
 
     @post("/explain", status_code=200, body=Question, reply=Explanation)

@@ -11,8 +11,8 @@ from litestar.response.base import ASGIResponse
 from infermux.api.http.body import BodyBudget
 from infermux.api.http.exchange import Exchange
 from infermux.api.http.keys import caller_of
+from infermux.control_plane.gateway import Gateway
 from infermux.core.dialect import Endpoint, Resource
-from infermux.service.gateway import Gateway
 
 
 def inference_routes(gateway: Gateway, bodies: BodyBudget) -> list[HTTPRouteHandler]:

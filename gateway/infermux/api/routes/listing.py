@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 from msgspec import Struct
 
 from infermux.catalog.names import Route
-from infermux.service import reports
-from infermux.service.gateway import Gateway
+from infermux.control_plane import reports
+from infermux.control_plane.gateway import Gateway
 from infermux.weights.sources.progress import Progress
 
 

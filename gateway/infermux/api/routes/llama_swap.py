@@ -12,7 +12,7 @@ from msgspec import Struct
 from infermux.api.http.keys import caller_of
 from infermux.api.http.sites import check_site
 from infermux.catalog.entry import CatalogEntry
-from infermux.service.gateway import Gateway
+from infermux.control_plane.gateway import Gateway
 
 _STATES = {"loading": "starting", "ready": "ready", "stopping": "stopping"}
 
@@ -30,7 +30,9 @@ class RunningModels(Struct):
 
 def llama_swap_routes(gateway: Gateway) -> list[HTTPRouteHandler]:
     async def unloaded(entries: Iterable[CatalogEntry]) -> None:
-        await gateway.fleet.runner.unload(filter(None, map(gateway.fleet.scheduled, entries)))
+        await gateway.fleet.scheduler_loop.unload(
+            filter(None, map(gateway.fleet.scheduled, entries))
+        )
 
     @get("/running", reply=RunningModels)
     async def running() -> RunningModels:

@@ -13,9 +13,9 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from infermux.api.http.keys import caller_of
 from infermux.api.routes.listing import ModelCard, ModelList, model_card
 from infermux.api.routes.openapi import openapi_document
+from infermux.control_plane.gateway import Gateway
 from infermux.core.errors import InfermuxError
 from infermux.core.record import Record
-from infermux.service.gateway import Gateway
 
 
 class Status(Struct, omit_defaults=True):

@@ -4,17 +4,16 @@ import contextlib
 import mmap
 import os
 import struct
-import tempfile
 import traceback
 import zlib
 from array import array
 from collections.abc import Callable
 from pathlib import Path
 
-from infermux.system.files import replace, reserve
+from infermux.system.files import atomic_write, reserve
 
 VERSION = 1
-SUFFIX, PARTIAL = ".state", ".partial"
+SUFFIX = ".state"
 _MAGIC = b"IMXSTATE"
 # The magic, the version, the two checksums, and then what the first checksum covers along with the
 # tokens: their number, the shortest usable prefix, and the state's size.
@@ -35,20 +34,14 @@ def size_on_disk(tokens: int, size: int) -> int:
 
 def write(path: Path, tokens: list[int], least: int, size: int, fill: Fill) -> None:
     """The state goes straight into the file's pages, so a large one takes no memory of ours."""
-    # Only its owner can read such a file.
-    descriptor, partial = tempfile.mkstemp(PARTIAL, dir=path.parent)
-    try:
-        # Windows moves or removes no file that is open or mapped.
-        with os.fdopen(descriptor, "r+b"):
-            _fill_pages(descriptor, tokens, least, size, fill)
-        replace(Path(partial), path)
-    except BaseException as error:
-        # Its frames keep the pages mapped.
-        traceback.clear_frames(error.__traceback__)
-        raise
-    finally:
-        with contextlib.suppress(OSError):
-            Path(partial).unlink()
+    # The file is closed before it is moved, since Windows cannot move one that is open or mapped.
+    with atomic_write(path, private=True) as partial, partial.open("r+b") as file:
+        try:
+            _fill_pages(file.fileno(), tokens, least, size, fill)
+        except BaseException as error:
+            # The traceback's frames would keep the pages mapped.
+            traceback.clear_frames(error.__traceback__)
+            raise
 
 
 def _fill_pages(descriptor: int, tokens: list[int], least: int, size: int, fill: Fill) -> None:

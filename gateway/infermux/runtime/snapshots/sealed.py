@@ -19,8 +19,8 @@ import psutil
 
 from infermux.core.engine import SealingKey
 from infermux.core.paths import cache_dir
-from infermux.runtime.snapshots.files import PARTIAL, Damaged, Fill
-from infermux.system.files import anonymous_pages, make_private, replace
+from infermux.runtime.snapshots.files import Damaged, Fill
+from infermux.system.files import anonymous_pages, atomic_write, make_private
 
 _COUNT, _SIZES = struct.Struct("<Q"), struct.Struct("<QQ")
 _KEY_BYTES, _NONCE_BYTES, _TAG_BYTES = 32, 12, 16
@@ -59,15 +59,10 @@ def sealing_key() -> Iterator[SealingKey | None]:
 
 def write(path: Path, key: SealingKey, tokens: list[int], least: int, state: memoryview) -> None:
     index = _SIZES.pack(least, len(state)) + array("q", tokens).tobytes()
-    partial = path.with_suffix(PARTIAL)
-    try:
-        with partial.open("xb") as file:
-            file.write(_COUNT.pack(len(index)))
-            _encrypt(memoryview(index), key, file)
-            _encrypt(state, key, file)
-        replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomic_write(path) as partial, partial.open("wb") as file:
+        file.write(_COUNT.pack(len(index)))
+        _encrypt(memoryview(index), key, file)
+        _encrypt(state, key, file)
 
 
 def in_memory(size: int, fill: Fill) -> memoryview:

@@ -20,7 +20,7 @@ from infermux.core.engine import SealingKey, SnapshotBudget, Weights
 from infermux.core.paths import cache_dir
 from infermux.core.prefixes import common_prefix, is_unstored
 from infermux.runtime.snapshots import files, sealed
-from infermux.system.files import anonymous_pages, make_private
+from infermux.system.files import PARTIAL_SUFFIX, anonymous_pages, make_private
 
 # Fewer tokens than this are prefilled about as soon as they are restored.
 SHORTEST_SNAPSHOT = 128
@@ -234,7 +234,7 @@ class Snapshots:
                 if path.suffix == files.SUFFIX:
                     found.append((stat.st_mtime, stat.st_size, path))
                 elif (
-                    path.suffix == files.PARTIAL
+                    path.suffix == PARTIAL_SUFFIX
                     and time.time() > stat.st_mtime + _ABANDONED_SECONDS
                 ):
                     path.unlink()

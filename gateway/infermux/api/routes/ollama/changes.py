@@ -16,10 +16,10 @@ from infermux.api.http.body import read_json
 from infermux.api.routes.ollama.listings import Incoming, Named
 from infermux.catalog.entry import CatalogEntry
 from infermux.config.importing.ollama import carried
+from infermux.control_plane import changes
+from infermux.control_plane.gateway import Gateway
 from infermux.core.dialect import parse_body
 from infermux.core.errors import InfermuxError, InvalidRequest
-from infermux.service import changes
-from infermux.service.gateway import Gateway
 
 Status = dict[str, Any]
 _PROGRESS_SECONDS = 0.25

@@ -20,12 +20,12 @@ from infermux.api.routes.ollama.facts import Details, Facts, facts_of
 from infermux.catalog.entry import CatalogEntry
 from infermux.catalog.names import Route
 from infermux.config.importing.ollama import PARAMETERS
+from infermux.control_plane.gateway import Gateway
 from infermux.core.devices import CPU
 from infermux.core.dialect import parse_body
 from infermux.core.record import Caller
+from infermux.request_path.infill import infill_tokens
 from infermux.scheduling.state import Instance
-from infermux.service.gateway import Gateway
-from infermux.serving.infill import infill_tokens
 
 # The release whose API this is. Clients turn features on by it.
 VERSION = "0.24.0"

@@ -10,7 +10,7 @@ from infermux.core.engine import Capabilities
 from infermux.core.errors import ContextLengthExceeded, InvalidRequest, did_you_mean, quote
 from infermux.core.operations import Embed, Embeddings, Rerank, Scores
 from infermux.core.record import Record
-from infermux.serving.demands import MOST_CHARACTERS_PER_TOKEN
+from infermux.request_path.demands import MOST_CHARACTERS_PER_TOKEN
 
 Ask = Callable[[Embed | Rerank], Awaitable[Any]]
 # For an engine that does not say by how much.

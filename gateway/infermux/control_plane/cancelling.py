@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Sequence
 
 from infermux.catalog.entry import CatalogEntry
+from infermux.control_plane.gateway import Gateway
 from infermux.core.errors import Cancelled, NotStored, quote
-from infermux.service.gateway import Gateway
 
 # The turns of the event loop in which a cancelled request leaves the queue, with all its choices.
 _LEAVING_STEPS = 20
@@ -40,4 +40,4 @@ async def cancel_load(gateway: Gateway, entries: Sequence[CatalogEntry]) -> None
     for _ in range(_LEAVING_STEPS):
         await asyncio.sleep(0)
     for instance in loading:
-        fleet.runner.abort_load(instance)
+        fleet.scheduler_loop.abort_load(instance)

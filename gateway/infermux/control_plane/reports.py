@@ -10,6 +10,7 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from infermux.catalog.entry import CatalogEntry
+from infermux.control_plane.gateway import Gateway
 from infermux.core.builds import BuildDescriber, BuildReport, installation, unavailable
 from infermux.core.devices import Device
 from infermux.core.engine import Engine
@@ -20,7 +21,6 @@ from infermux.fleet.advice import for_idle_cards
 from infermux.scheduling.decision import windows
 from infermux.scheduling.sizing import estimated_base
 from infermux.scheduling.state import Instance, Ticket
-from infermux.service.gateway import Gateway
 from infermux.weights.sources.progress import Progress
 
 

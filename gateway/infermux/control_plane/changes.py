@@ -10,8 +10,8 @@ from infermux.catalog.entry import CatalogEntry
 from infermux.config.editing import ConfigEdit
 from infermux.config.load import literal, parse_config, unused_name
 from infermux.config.saving import edit_config
+from infermux.control_plane.gateway import Gateway
 from infermux.core.errors import ConfigError, InvalidRequest, ModelNotFound, quote
-from infermux.service.gateway import Gateway
 from infermux.weights.sources.source import HubSource, as_written, is_link, parse_source, short_name
 
 Table = dict[str, Any]

@@ -9,10 +9,10 @@ from typing import Literal
 from msgspec import Struct
 
 from infermux.catalog.entry import CatalogEntry
+from infermux.control_plane.gateway import Gateway
+from infermux.control_plane.served_configs import other_configs
 from infermux.core.errors import ConfigError, InvalidModel
 from infermux.core.paths import cache_dir, data_dir
-from infermux.service.gateway import Gateway
-from infermux.service.served_configs import other_configs
 from infermux.weights.convert.export import is_converter
 from infermux.weights.convert.gguf_conversion import PROJECTOR_ENDING
 from infermux.weights.disk import remove

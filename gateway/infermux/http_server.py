@@ -14,9 +14,9 @@ from infermux.api.app import create_app
 from infermux.api.http.corking import CorkedConnection
 from infermux.api.http.socket_limits import SocketProtocol
 from infermux.config.schema import Config, local_url
+from infermux.control_plane.gateway import Gateway
 from infermux.core.errors import ConfigError
 from infermux.registry import Plugins
-from infermux.service.gateway import Gateway
 from infermux.system import descriptors
 
 

@@ -21,12 +21,12 @@ from infermux.core.record import Caller, Phase, Record
 from infermux.core.request import RANKS, Request
 from infermux.fleet.advice import for_idle_cards
 from infermux.fleet.fleet import Fleet
+from infermux.request_path.counting import Counter, own_counter
+from infermux.request_path.demands import Demands, conversation_key, most_tokens, unmet
+from infermux.request_path.refusal import combined
 from infermux.scheduling.decision import windows
-from infermux.scheduling.runner import Refused
+from infermux.scheduling.scheduler_loop import Refused
 from infermux.scheduling.state import Instance, ScheduledVariant, Ticket
-from infermux.serving.counting import Counter, own_counter
-from infermux.serving.demands import Demands, conversation_key, most_tokens, unmet
-from infermux.serving.refusal import combined
 
 
 class VariantSearch:
@@ -126,19 +126,19 @@ class VariantSearch:
 
     async def lease(self) -> tuple[Ticket, Instance]:
         """Wait for an instance. The caller must release the ticket."""
-        runner = self._fleet.runner
+        scheduler_loop = self._fleet.scheduler_loop
         while ticket := await self.ticket():
             entries = [self._fleet.entry_of(scheduled) for scheduled, _ in ticket.candidates]
             try:
                 with self._waiting(entries, functools.partial(_phase_of, ticket)):
-                    return ticket, await runner.acquire(ticket)
+                    return ticket, await scheduler_loop.acquire(ticket)
             except Refused as refusal:
                 for scheduled, reason in refusal.reasons.items():
                     self.ruled_out[self._fleet.entry_of(scheduled)] = reason
                 if any(isinstance(reason, QueueFull) for reason in refusal.reasons.values()):
                     break
             except BaseException:
-                runner.release(ticket)
+                scheduler_loop.release(ticket)
                 raise
         raise self.failure()
 

@@ -9,15 +9,15 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from infermux.catalog.entry import CatalogEntry
+from infermux.control_plane import reports
+from infermux.control_plane.gateway import Gateway
 from infermux.core.errors import DownloadFailed, InfermuxError
 from infermux.core.offload import Split
 from infermux.core.request import Modality
+from infermux.request_path.demands import Demands
+from infermux.request_path.search import VariantSearch
 from infermux.scheduling.decision import Decision, has_slot
 from infermux.scheduling.state import Ticket
-from infermux.service import reports
-from infermux.service.gateway import Gateway
-from infermux.serving.demands import Demands
-from infermux.serving.search import VariantSearch
 from infermux.weights.metadata import sizes_of
 
 # For a slow hub, or an engine that is slow to find its cards. The answer needs more than a listing.

@@ -34,7 +34,7 @@ class Outdated(Exception):
     """Raised by an opener whose variant has changed size. It is planned again."""
 
 
-class Runner:
+class SchedulerLoop:
     def __init__(self, scheduler: Scheduler, opener: Opener) -> None:
         self.scheduler = scheduler
         self.models: dict[Instance, Model] = {}

@@ -10,9 +10,9 @@ from infermux.core.errors import InvalidRequest
 from infermux.core.operations import Tokenize, Tokenized
 from infermux.core.request import Request
 from infermux.prompting.infill import MARKERS, InfillTokens, joined
+from infermux.request_path.checks import checked_answer
+from infermux.request_path.tokenizing import TOKENIZING
 from infermux.runtime.threads import in_background
-from infermux.serving.checks import checked_answer
-from infermux.serving.tokenizing import TOKENIZING
 from infermux.weights.metadata import token_ids
 
 

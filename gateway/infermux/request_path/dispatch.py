@@ -29,16 +29,16 @@ from infermux.core.operations import Embed, GenerateImage, Rerank, Task, Transcr
 from infermux.core.record import Record
 from infermux.core.request import Modality, Request
 from infermux.fleet.fleet import Fleet
+from infermux.request_path import media, retrieval, tenants, tool_calls
+from infermux.request_path.checks import checked_answer, checked_events, checked_pieces
+from infermux.request_path.counting import Counter
+from infermux.request_path.demands import Demands, check_size
+from infermux.request_path.infill import as_tokens
+from infermux.request_path.priorities import MOST_RESTARTS, Preempted, held_back
+from infermux.request_path.search import VariantSearch
+from infermux.request_path.tokenizing import BY_TASK
+from infermux.request_path.turn_markers import may_ban_openers, without_turn_openers
 from infermux.scheduling.state import Instance, Ticket
-from infermux.serving import media, retrieval, tenants, tool_calls
-from infermux.serving.checks import checked_answer, checked_events, checked_pieces
-from infermux.serving.counting import Counter
-from infermux.serving.demands import Demands, check_size
-from infermux.serving.infill import as_tokens
-from infermux.serving.priorities import MOST_RESTARTS, Preempted, held_back
-from infermux.serving.search import VariantSearch
-from infermux.serving.tokenizing import BY_TASK
-from infermux.serving.turn_markers import may_ban_openers, without_turn_openers
 
 T = TypeVar("T")
 # Fields that no reply depends on, so that a client is not told when they are not passed on.
@@ -196,12 +196,12 @@ async def _dispatch(
         running.inc()
         try:
             fleet.using(instance)
-            written = run(fleet.runner.models[instance], entry)
+            written = run(fleet.scheduler_loop.models[instance], entry)
             items = watched = written
             if not instance.devices and len(search.entries) - len(search.ruled_out) > 1:
                 items = watched = _unless_dead(written, instance, fleet)
             if ticket.preemptible:
-                items = held_back(watched, ticket, fleet.runner, record)
+                items = held_back(watched, ticket, fleet.scheduler_loop, record)
             async with aclosing(written), aclosing(watched), aclosing(items):
                 async for item in items:
                     for name in item.left_out if isinstance(item, Started | Transcript) else ():
@@ -256,7 +256,7 @@ async def _dispatch(
                 del search.ruled_out[entry]
         finally:
             running.dec()
-            fleet.runner.release(ticket)
+            fleet.scheduler_loop.release(ticket)
             fleet.cores.share()
 
 
@@ -265,7 +265,7 @@ async def _unless_dead(
 ) -> AsyncGenerator[T, None]:
     """Until there is content, give up on a server elsewhere that fails its health checks."""
     while True:
-        async with fleet.runner.while_alive(instance):
+        async with fleet.scheduler_loop.while_alive(instance):
             if (item := await anext(items, None)) is None:
                 return
         yield item
@@ -286,10 +286,10 @@ async def leased(
     running.inc()
     try:
         fleet.using(instance)
-        yield fleet.runner.models[instance]
+        yield fleet.scheduler_loop.models[instance]
     finally:
         running.dec()
-        fleet.runner.release(ticket)
+        fleet.scheduler_loop.release(ticket)
         fleet.cores.share()
 
 

@@ -14,6 +14,8 @@ from infermux.catalog.catalog import Catalog
 from infermux.catalog.entry import CatalogEntry
 from infermux.catalog.names import Route
 from infermux.config.schema import Config
+from infermux.control_plane.served_configs import note_served
+from infermux.control_plane.upkeep import Upkeep
 from infermux.core.engine import ServerAddress, hosting_of
 from infermux.core.errors import InvalidRequest
 from infermux.core.events import Event
@@ -29,16 +31,14 @@ from infermux.observability.metrics import Metrics
 from infermux.observability.misses import Misses, fingerprint
 from infermux.prompting.schemas import enforceable
 from infermux.registry import Plugins
+from infermux.request_path import dispatch, media
+from infermux.request_path.choices import all_choices
+from infermux.request_path.cloud_names import local_name
+from infermux.request_path.counting import Counter
+from infermux.request_path.forwarding_loops import Hops
+from infermux.request_path.tenants import Salts
+from infermux.request_path.tokenizing import BY_TASK
 from infermux.runtime.snapshots.sealed import sealing_key
-from infermux.service.served_configs import note_served
-from infermux.service.upkeep import Upkeep
-from infermux.serving import dispatch, media
-from infermux.serving.choices import all_choices
-from infermux.serving.cloud_names import local_name
-from infermux.serving.counting import Counter
-from infermux.serving.loops import Hops
-from infermux.serving.tenants import Salts
-from infermux.serving.tokenizing import BY_TASK
 
 if TYPE_CHECKING:
     from infermux.observability.tracing import Tracer
@@ -101,7 +101,7 @@ class Gateway:
             self.fleet.snapshot_memory.sealing_key = stack.enter_context(sealing_key())
             stack.push_async_callback(self._stop_tracing)
             stack.push_async_callback(self.media.aclose)
-            stack.push_async_callback(self.fleet.runner.close)
+            stack.push_async_callback(self.fleet.scheduler_loop.close)
             await stack.enter_async_context(self.upkeep.running())
             yield
 
@@ -159,7 +159,7 @@ class Gateway:
         if not caller.may_use(route.model) or (is_wanted and not caller.is_admin):
             record.leave_out("keep_alive")
         else:
-            await self.fleet.runner.unload(variants)
+            await self.fleet.scheduler_loop.unload(variants)
 
     @contextlib.asynccontextmanager
     async def server_of(self, model: str, record: Record) -> AsyncIterator[ServerAddress]:

@@ -17,9 +17,9 @@ from infermux.core.errors import Cancelled, ConfigError, InfermuxError
 from infermux.core.interrupts import Interrupt, interruptible
 from infermux.fleet.fleet import Fleet
 from infermux.fleet.reloads import Reloads
+from infermux.request_path.demands import Demands
+from infermux.request_path.search import VariantSearch
 from infermux.scheduling.state import Instance
-from infermux.serving.demands import Demands
-from infermux.serving.search import VariantSearch
 
 _EXPIRY_SECONDS = 3600
 
@@ -72,7 +72,7 @@ class Upkeep:
             if plan and any(not (v.leaving or v.variant.retired) for v in plan.victims):
                 return None
         ticket, instance = await search.lease()
-        self._fleet.runner.release(ticket)
+        self._fleet.scheduler_loop.release(ticket)
         return instance
 
     async def reload(self) -> None:
@@ -169,7 +169,7 @@ class Upkeep:
         except InfermuxError:
             entry.lost = True
         else:
-            self._fleet.runner.release(ticket)
+            self._fleet.scheduler_loop.release(ticket)
 
     async def _check_servers(self) -> None:
         """A server that was down is used again as soon as it answers, however long its back-off."""

@@ -5,8 +5,6 @@ import functools
 import hashlib
 import hmac
 import secrets
-import tempfile
-from pathlib import Path
 
 import structlog
 from msgspec import structs
@@ -68,9 +66,8 @@ class Salts:
             with contextlib.suppress(FileNotFoundError):
                 if len(kept := file.read_bytes()) == _SECRET_BYTES:
                     return kept
-            with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as partial:
-                partial.write(fresh)
-            files.replace(Path(partial.name), file)
+            with files.atomic_write(file, private=True) as partial:
+                partial.write_bytes(fresh)
         except OSError as error:
             log.warning("keys' snapshots will not outlive a restart", reason=str(error))
         return fresh

@@ -10,7 +10,7 @@ from infermux.core.interrupts import interruptible
 from infermux.core.record import Caller, Record
 from infermux.core.request import RANKS, Priority
 from infermux.scheduling import messages
-from infermux.scheduling.runner import Runner
+from infermux.scheduling.scheduler_loop import SchedulerLoop
 from infermux.scheduling.state import Ticket
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ def priority_of(caller: Caller, asked: str) -> Priority:
 
 
 async def held_back(
-    items: AsyncGenerator[T, None], ticket: Ticket, runner: Runner, record: Record
+    items: AsyncGenerator[T, None], ticket: Ticket, scheduler_loop: SchedulerLoop, record: Record
 ) -> AsyncGenerator[T, None]:
     """`items`, once the client must have them: a stream's at its first content, or else all.
 
@@ -45,7 +45,7 @@ async def held_back(
     held, first_token = [], None
     try:
         async with interruptible() as interrupt:
-            runner.interrupts[ticket] = lambda: interrupt(Preempted())
+            scheduler_loop.interrupts[ticket] = lambda: interrupt(Preempted())
             async for item in items:
                 held.append(item)
                 if not isinstance(item, Started):
@@ -53,8 +53,8 @@ async def held_back(
                     if record.streamed:
                         break
     finally:
-        del runner.interrupts[ticket]
-    runner.send(messages.Committed(ticket))
+        del scheduler_loop.interrupts[ticket]
+    scheduler_loop.send(messages.Committed(ticket))
     if held and isinstance(held[0], Started):
         record.first_token = record.first_token or first_token
     for item in held:

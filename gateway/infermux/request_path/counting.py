@@ -9,9 +9,9 @@ from infermux.catalog.entry import CatalogEntry
 from infermux.core.engine import Model, TokenCounter, Variant
 from infermux.core.errors import EngineFailed, InvalidModel
 from infermux.core.request import Request
+from infermux.request_path.demands import likely_tokens
 from infermux.runtime.tokens.counting import PromptCounter
 from infermux.runtime.tokens.json_tokenizer import JsonTokenizer
-from infermux.serving.demands import likely_tokens
 
 # Only a loaded model knows. This is what Gemma takes for an image.
 MEDIA_TOKENS = 280

@@ -66,6 +66,14 @@ def test_the_newest_that_can_start_again_gives_up_its_slot_and_keeps_its_place(w
     assert running([again, *batch[3:]]) == [again]
 
 
+def test_no_more_are_preempted_while_the_first_is_still_stopping(world):
+    variant = make_variant("a", 60, slots=4)
+    batch = [ask(world, variant, LOW, preemptible=True) for _ in range(3)]
+    ask(world, variant, NORMAL), ask(world, variant, NORMAL)
+    assert world.send(m.Tick()) == []
+    assert [ticket.preempted for ticket in batch] == [False, False, True]
+
+
 def test_an_engine_that_serves_one_at_a_time_is_not_given_the_batch_back_at_once(world):
     variant = make_variant("a", 60, slots=4, parallel=1)
     low = ask(world, variant, LOW, preemptible=True)

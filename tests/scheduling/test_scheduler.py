@@ -115,6 +115,14 @@ def test_eviction_weighs_last_use_against_the_cost_of_reloading(world):
     assert world.stops == [("old", "evicted")]
 
 
+def test_an_idle_model_is_evicted_rather_than_wait_for_an_older_busy_one(world):
+    world.hold(make_variant("busy", 5))
+    world.wait(30)
+    world.use(make_variant("idle", 5))
+    assert world.hold(make_variant("new", 5)).instance
+    assert world.stops == [("idle", "evicted")]
+
+
 def test_a_large_victim_spares_a_small_one(world):
     (
         world.use(make_variant("small", 2)),
@@ -285,6 +293,17 @@ def test_back_off_doubles(world):
     assert len(world.loads) == 3
 
 
+def test_back_off_starts_over_after_a_load_that_works(world):
+    flaky = make_variant("flaky", 1)
+    for _ in range(2):
+        world.ask(flaky)
+        world.send(m.Exited(world.loads[-1], EngineFailed("No.")))
+        world.wait(1.1)
+        assert world.use(flaky)
+        world.send(m.Unload(flaky))
+        world.settle()
+
+
 def test_out_of_memory_is_retried_once_with_more_room(world):
     world.use(make_variant("bystander", 2))
     ticket = world.ask(make_variant("m", 4))
@@ -330,6 +349,13 @@ def test_a_smaller_budget_unloads_the_excess(world):
     world.use(make_variant("a", 4)), world.use(make_variant("b", 4))
     world.send(m.Probed([make_device("cpu", 5)]))
     assert world.stops == [("a", "config")]
+
+
+def test_a_smaller_budget_spares_a_pinned_model(world):
+    world.use(make_variant("pinned", 4, policy={"pinned": True}))
+    world.use(make_variant("recent", 4))
+    world.send(m.Probed([make_device("cpu", 5)]))
+    assert world.stops == [("recent", "config")]
 
 
 def test_explaining_changes_nothing(world):
@@ -406,7 +432,7 @@ def test_a_model_is_stopped_if_either_memory_lacks_room_for_it_asleep(system, ne
     world.use(sleepy("a", 20))
     world.hold(make_variant("b", newcomer, ["cuda"]))
     assert world.stops == [("a", "evicted")]
-    assert not world.loads[0].slept
+    assert not world.loads[0].has_slept
 
 
 def test_a_sleeper_is_stopped_for_system_memory_or_when_idle():

@@ -1,4 +1,4 @@
-"""Which instance serves a request, and what is loaded and unloaded to make that so.
+"""Decides which instance serves a request, and what is loaded and unloaded for it.
 
-All but `scheduler_loop` is a state machine with no I/O and no clock.
+Except for `scheduler_loop`, this package is a state machine with no I/O and no clock.
 """

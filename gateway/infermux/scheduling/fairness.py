@@ -1,7 +1,7 @@
-"""Keys of one priority take turns, however many requests each has sent.
+"""API keys of one priority take turns, however many requests each has sent.
 
-The queue is served oldest first. So a key that has had a turn on a model is sent to the back,
-with all its requests for that model. With only one key waiting, nothing is reordered.
+The queue is served oldest first, so a key that has had a turn on a model is sent to the back, with
+all its requests for that model. With only one key waiting, nothing is reordered.
 """
 
 import math
@@ -11,8 +11,8 @@ from infermux.scheduling.state import Ticket
 
 
 def after_grant(queue: Queue, granted: Ticket, now: float) -> None:
-    """Call this once the ticket has left the queue."""
-    heads = _heads(queue, granted)
+    """Once `granted` has left the queue, send its key's other requests for the model back."""
+    heads = _lane_heads(queue, granted)
     if any(head.key != granted.key for head in heads):
         for head in heads:
             if head.key == granted.key and head.candidates[0][0] is granted.candidates[0][0]:
@@ -20,8 +20,8 @@ def after_grant(queue: Queue, granted: Ticket, now: float) -> None:
 
 
 def before_arrival(queue: Queue, newest: Ticket, now: float) -> None:
-    """A key with nothing on its model goes ahead of the keys that are being served there."""
-    heads = _heads(queue, newest)
+    """If a key has no other request on this model, put it ahead of the keys being served there."""
+    heads = _lane_heads(queue, newest)
     if all(head.key == newest.key for head in heads):
         return
     variant = newest.candidates[0][0]
@@ -34,15 +34,15 @@ def before_arrival(queue: Queue, newest: Ticket, now: float) -> None:
 
 
 def has_place(ahead: dict[bytes | None, int], key: bytes | None, limit: int) -> bool:
-    """A full queue still admits a key that has less than an equal share of it."""
+    """Whether the queue admits a request. A full one admits a key with under an equal share."""
     return sum(ahead.values()) < limit or ahead[key] < max(limit // len(ahead), 1)
 
 
-def _heads(queue: Queue, ticket: Ticket) -> list[Ticket]:
-    """The oldest request of each lane that has this one's priority."""
+def _lane_heads(queue: Queue, ticket: Ticket) -> list[Ticket]:
+    """The oldest request of each lane that has the ticket's priority."""
     return [lane[0] for lane in queue.lanes.values() if lane[0].rank == ticket.rank]
 
 
 def _send_back(head: Ticket, now: float) -> None:
-    # It also goes behind a request that arrives at this very moment.
+    # Just after `now`, so that it also goes behind a request that arrives in this step.
     head.sent_back = math.nextafter(now, math.inf)

@@ -1,8 +1,9 @@
-"""The one account of memory, across all engines."""
+"""The memory reserved on each device, across all engines."""
 
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from infermux.core.devices import CPU
 from infermux.core.errors import NoDevice
@@ -15,7 +16,7 @@ class Tier:
 
     kind: str
     devices: tuple[DeviceBudget, ...]
-    # Its place among the variant's tiers.
+    # The index among the variant's tiers, best first.
     rank: int = 0
 
     @property
@@ -23,8 +24,11 @@ class Tier:
         return bool(self.devices) and self.devices[0].shared
 
 
-# Best first.
-Tiers = list[Tier]
+class Room(NamedTuple):
+    """The bytes that a device could give a variant if only pinned instances stayed."""
+
+    size: int
+    device: DeviceBudget
 
 
 @dataclass(slots=True)
@@ -36,15 +40,19 @@ class Pool:
     pinned: int = 0
     instances: list[Instance] = field(default_factory=list)
 
+    @property
+    def free(self) -> int:
+        return self.capacity - self.reserved
+
 
 class Ledger:
     def __init__(self) -> None:
         self.devices: dict[str, DeviceBudget] = {}
         # A device that vanishes keeps its pool, for the instances that are still on it.
         self.pools: dict[str, Pool] = {CPU: Pool()}
-        self._tiers: dict[object, Tiers | NoDevice] = {}
-        # For sizing to keep what holds until a device or a pin changes.
-        self.rooms: dict[object, list[tuple[int, DeviceBudget]]] = {}
+        self._tiers: dict[object, list[Tier] | NoDevice] = {}
+        # A cache for `sizing.lay_out`, cleared when the devices or the pinned instances change.
+        self.rooms: dict[object, list[Room]] = {}
 
     def set_devices(self, devices: Iterable[DeviceBudget]) -> None:
         self.devices = {device.id: device for device in devices}
@@ -80,21 +88,22 @@ class Ledger:
         self.add(instance)
 
     def fits(self, claims: dict[str, int]) -> bool:
-        pools = self.pools
-        return all(
-            pools[n].reserved + size <= pools[n].capacity for n, size in claims.items() if size
-        )
+        return all(size <= self.pools[name].free for name, size in claims.items() if size)
 
-    def tiers(self, engine: str, wanted: tuple[str, ...], ordered: bool = True) -> Tiers | NoDevice:
-        """The devices that an engine can use now, among the `wanted` kinds and ids."""
+    def tiers(
+        self, engine: str, wanted: tuple[str, ...], ordered: bool = True
+    ) -> list[Tier] | NoDevice:
+        """Group the `wanted` kinds and ids that an engine can use into tiers, best first."""
         if (found := self._tiers.get(key := (engine, wanted, ordered))) is None:
             found = self._tiers[key] = self._find_tiers(engine, wanted, ordered)
         return found
 
-    def tiers_of(self, spec: LoadSpec) -> Tiers | NoDevice:
+    def tiers_of(self, spec: LoadSpec) -> list[Tier] | NoDevice:
         return self.tiers(spec.build, spec.devices, spec.ordered)
 
-    def _find_tiers(self, engine: str, wanted: Sequence[str], ordered: bool) -> Tiers | NoDevice:
+    def _find_tiers(
+        self, engine: str, wanted: Sequence[str], ordered: bool
+    ) -> list[Tier] | NoDevice:
         if not wanted:
             return [Tier("", ())]
         groups: dict[tuple[str, bool], dict[str, DeviceBudget]] = {}

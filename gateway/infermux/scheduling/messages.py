@@ -21,13 +21,13 @@ class Arrived(Struct):
 
 
 class Left(Struct):
-    """The request is over, whether it was waiting or held a lease."""
+    """The request has ended, whether it was waiting or held a lease."""
 
     ticket: Ticket
 
 
 class Committed(Struct):
-    """The client has part of its reply, so the request can no longer start again."""
+    """The client has part of its reply, so the request cannot be preempted."""
 
     ticket: Ticket
 
@@ -47,14 +47,14 @@ class Died(Struct):
 
 
 class Exited(Struct):
-    """The instance's memory is free. `error` is why it did not load."""
+    """The instance's memory is free. `error` is set if its load failed."""
 
     instance: Instance
     error: InfermuxError | None = None
 
 
 class Measured(Struct):
-    """The bytes that the instance really holds on its devices."""
+    """The instance was measured to hold `size` bytes on its devices."""
 
     instance: Instance
     size: int
@@ -79,13 +79,13 @@ class Unload(Struct):
 
 
 class BackoffCleared(Struct):
-    """Someone asked for the variant by name, so its back-off ends."""
+    """Someone asked to load the variant, so its backoff ends."""
 
     variant: ScheduledVariant
 
 
 class Tick(Struct):
-    """`Scheduler.wake_at` has come."""
+    """The time `Scheduler.wake_at` has come."""
 
 
 Event = (
@@ -116,13 +116,13 @@ class Stop(Struct):
 
 
 class Doze(Struct):
-    """Put it to sleep, and report `Slept`."""
+    """Put the instance to sleep, and report `Slept`."""
 
     instance: Instance
 
 
 class Wake(Struct):
-    """Wake it, and report `Loaded`."""
+    """Wake the instance, and report `Loaded`."""
 
     instance: Instance
 
@@ -138,7 +138,7 @@ class Refuse(Struct):
 
 
 class Preempt(Struct):
-    """Have it leave, and queue again."""
+    """Stop the request, and queue it again."""
 
     ticket: Ticket
 

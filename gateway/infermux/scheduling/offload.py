@@ -1,35 +1,39 @@
-"""Plans that split a model, and what is learnt when one runs out of memory."""
+"""Plans that split a model, and retrying a split that ran out of memory."""
 
 from dataclasses import replace
 
 from infermux.core.devices import CPU
 from infermux.scheduling.ledger import Ledger, Tier
-from infermux.scheduling.placement import Promises, cost_among, victims_for
+from infermux.scheduling.placement import Promises, choose_victims, neighbours, plan_cost
 from infermux.scheduling.splitting import USEFUL_CONTEXT, Division, Needs, divide
 from infermux.scheduling.state import Instance, LoadSpec, Plan, ScheduledVariant
 
-# After running out of memory, a load keeps this share of what it had on each card, so many times.
-_KEPT, _RETRIES = 0.8, 3
-# A split beside models that are at work must get this share of the layers onto the cards.
-_LEAST_BESIDE = 0.25
-# An idle split is unloaded once a new one would hold this much more on the cards.
-_WORTH_RELOADING = 1.25
+# Each retry after running out of memory puts this share of the previous bytes on each card.
+_RETRY_SHARE = 0.8
+_MAX_RETRIES = 3
+# A split beside busy instances must get this share of the layers onto the cards.
+_MIN_CARD_SHARE_BESIDE = 0.25
+# An idle split is unloaded once a new one would put this many times the bytes on the cards.
+_MIN_RELOAD_GAIN = 1.25
 
 
 def can_split(spec: LoadSpec, tier: Tier) -> bool:
-    """A device that draws on system memory gains nothing from it, unless the user asks."""
+    """Whether to split on this tier. A shared device gains nothing, so only if the user asks."""
     offload = spec.offload
     return bool(offload and tier.kind not in (CPU, "") and (offload.manual or not tier.shared))
 
 
-def division(
+def find_division(
     variant: ScheduledVariant,
     tier: Tier,
     ledger: Ledger,
     tokens: int = 0,
     beside: Promises | None = None,
 ) -> Division | None:
-    """In the room that all but pinned instances leave, or else `beside` those that are at work."""
+    """Divide a variant's layers within the room that pinned instances leave.
+
+    With `beside`, busy instances and the room promised to older requests are left alone too.
+    """
 
     def room(name: str) -> int:
         pool = ledger.pools[name]
@@ -41,14 +45,16 @@ def division(
     rooms = tuple(variant.capped(device.id, room(device.id)) for device in tier.devices)
     needs = _needs(variant.spec, len(rooms), tokens)
     if beside:
-        # It would be left with a tiny window long after the others had gone.
-        needs = needs._replace(least=max(needs.least, min(needs.most, USEFUL_CONTEXT)))
+        # Otherwise the instance would keep a tiny window long after the busy ones had gone.
+        useful = min(needs.max_context, USEFUL_CONTEXT)
+        needs = needs._replace(min_context=max(needs.min_context, useful))
     found = divide(needs, rooms, room(CPU))
     if found and tier.shared and found.host + sum(found.sizes) > room(CPU):
         return None
     if found and beside:
         on_cards = sum(found.split.gpu_layers)
-        return found if on_cards >= _LEAST_BESIDE * (on_cards + found.split.cpu_layers) else None
+        if on_cards < _MIN_CARD_SHARE_BESIDE * (on_cards + found.split.cpu_layers):
+            return None
     return found
 
 
@@ -70,18 +76,14 @@ def place_split(
     """The least disruptive plan that is as good as `found`, or None if the room is promised."""
     options, count = [(tier, found)], len(found.cards)
     if count < len(tier.devices):
-        pools = ledger.pools
-        # Runs of neighbours by size and by free memory, where every subset would be too many.
         by_size = sorted(tier.devices, key=lambda device: device.capacity)
-        by_free = sorted(tier.devices, key=lambda d: d.capacity - pools[d.id].reserved)
-        runs = {
-            frozenset(device.id for device in order[start : start + count]): None
-            for order in (by_size, by_free)
-            for start in range(len(order) - count + 1)
-        }
+        by_free = sorted(tier.devices, key=lambda device: ledger.pools[device.id].free)
+        runs = dict.fromkeys(
+            frozenset(device.id for device in run) for run in neighbours(count, by_size, by_free)
+        )
         for names in runs:
             some = replace(tier, devices=tuple(d for d in tier.devices if d.id in names))
-            other = division(variant, some, ledger, tokens)
+            other = find_division(variant, some, ledger, tokens)
             if other and _in_ram(other) <= _in_ram(found) and tokens < other.context:
                 options.append((some, other))
     plans = []
@@ -89,11 +91,11 @@ def place_split(
         devices = tuple(among.devices[card].id for card in one.cards)
         claims = dict(zip(devices, one.sizes, strict=True))
         claims[CPU] = one.host + sum(one.sizes) * tier.shared
-        victims = victims_for(variant, tier.kind, devices, claims, ledger, promises)
+        victims = choose_victims(variant, tier.kind, devices, claims, ledger, promises)
         if victims is not None:
-            plans.append(Plan(variant, tier.kind, devices, one.context, claims, victims))
-            plans[-1].split, plans[-1].tier = one.split, tier.rank
-    return min(plans, key=cost_among(variant, tier, ledger), default=None)
+            plan = Plan(variant, tier.kind, devices, one.context, claims, victims)
+            plans.append(replace(plan, split=one.split, tier=tier.rank))
+    return min(plans, key=plan_cost(variant, tier, ledger), default=None)
 
 
 def _in_ram(found: Division) -> tuple[int, int]:
@@ -101,30 +103,29 @@ def _in_ram(found: Division) -> tuple[int, int]:
 
 
 def is_cramped(instance: Instance, ledger: Ledger) -> bool:
-    """Whether memory that is now free would take much more of a split, with the same context."""
+    """Whether a reload, with the same context, would put much more of a split on its cards."""
     variant, context = instance.variant, instance.context or 0
 
     def room(name: str) -> int:
-        pool = ledger.pools[name]
-        return variant.capped(name, pool.capacity - pool.reserved + instance.claims[name])
+        return variant.capped(name, ledger.pools[name].free + instance.claims[name])
 
     if not (offload := variant.spec.offload):
         return False
     rooms = tuple(map(room, instance.devices))
-    needs = _needs(variant.spec, len(rooms), 0)._replace(least=context, most=context)
+    needs = _needs(variant.spec, len(rooms), 0)._replace(min_context=context, max_context=context)
     if not (found := divide(needs, rooms, room(CPU))):
         return False
     held = sum(instance.claims[name] for name in instance.devices)
-    return not (found.split.partial or offload.manual) or sum(found.sizes) > held * _WORTH_RELOADING
+    return not (found.split.partial or offload.manual) or sum(found.sizes) > held * _MIN_RELOAD_GAIN
 
 
-def retries_with_less(instance: Instance, ledger: Ledger) -> bool | None:
-    """Note a load that ran out of memory and has left the ledger.
+def retry_with_less(instance: Instance, ledger: Ledger) -> bool | None:
+    """After a load ran out of memory and left the ledger, lower the variant's caps on its cards.
 
-    False when it is time to stop, and None if less on the cards is not what to try.
+    Returns True to retry, False to give up, or None if less on the cards is not the thing to try.
     """
     variant, pools = instance.variant, [ledger.pools[name] for name in instance.devices]
-    if variant.retries == _RETRIES:
+    if variant.retries == _MAX_RETRIES:
         # The cards were not the cause.
         variant.retries, variant.caps = 0, {}
         return False
@@ -133,12 +134,12 @@ def retries_with_less(instance: Instance, ledger: Ledger) -> bool | None:
         return None
     variant.retries += 1
     if not ledger.fits(instance.claims):
-        # The probe since has shown that another program took the room.
+        # A later probe has shown that another program took the memory.
         return True
     before = variant.caps
-    variant.caps = before | {d: int(instance.claims[d] * _KEPT) for d in instance.devices}
+    variant.caps = before | {d: int(instance.claims[d] * _RETRY_SHARE) for d in instance.devices}
     cards = Tier(instance.kind, tuple(ledger.devices[name] for name in instance.devices))
-    if division(variant, cards, ledger):
+    if find_division(variant, cards, ledger):
         return True
     variant.caps = before if variant.retries == 1 else {}
     variant.retries = 0

@@ -1,53 +1,65 @@
-"""Whose turn it is: promotions, the room left to low priority, and who must step aside."""
+"""Priority rules: preventing starvation, limiting low priority's slots, and preemption."""
 
 import math
+from dataclasses import dataclass
 
 from infermux.scheduling.queue import Queue
 from infermux.scheduling.state import HIGH, LOW, NORMAL, Instance, Plan, Ticket
 
-# After so many have overtaken a request on its own instance, it goes next.
-_OVERTAKERS = 8
+# A request is promoted once this many of a higher priority have overtaken it on its own model.
+_MAX_OVERTAKES = 8
 
 
-class Turns:
-    """Keeps the lower priorities from starving, by promoting their oldest request now and then.
+@dataclass(slots=True)
+class _PassedOver:
+    ticket: Ticket
+    since: float
+    overtakes: int = 0
 
-    Promoting all that have waited long would put a whole batch job in front of a person.
+
+class StarvationGuard:
+    """Keeps lower priorities from starving, by promoting the oldest request of each in turn.
+
+    Promoting every request that has waited long would put a whole batch job ahead of a person.
     """
 
     def __init__(self) -> None:
+        # Seconds that a request may be passed over before it is promoted.
         self.patience = 30.0
-        # The leases that are of each rank by right, and when the last one above low ended.
+        # The number of leases of each rank, not counting promoted ones.
         self._leases = [0] * (HIGH + 1)
+        # When the last request above low priority ended.
         self._last_wanted = -math.inf
-        # The highest rank that is waiting or at work.
-        self._top = LOW
-        # By rank: its oldest request, since when that has been passed over, and by how many.
-        self._held: dict[int, tuple[Ticket, float, int]] = {}
-        # By the rank that it had: the promoted request that has yet to end.
+        # The highest rank that is waiting or running.
+        self._top_rank = LOW
+        # The oldest waiting request of each rank below the top.
+        self._passed_over: dict[int, _PassedOver] = {}
+        # The promoted requests that have not ended, by their original rank.
         self._promoted: dict[int, Ticket] = {}
 
-    def review(self, oldest: dict[int, Ticket], now: float, grace: float) -> float:
-        """Note each rank's oldest request that is still waiting. Gives when one is next due."""
-        if not (oldest or self._held):
+    def track(self, oldest: dict[int, Ticket], now: float, grace: float) -> float:
+        """Record each rank's oldest waiting request. Returns when the next promotion is due."""
+        if not (oldest or self._passed_over):
             return math.inf
-        lately = NORMAL if now < self._last_wanted + grace else LOW
+        recent = NORMAL if now < self._last_wanted + grace else LOW
         waiting = (rank for rank, ticket in oldest.items() if not ticket.promoted)
-        self._top = max(lately, *waiting, *(r for r, n in enumerate(self._leases) if n), LOW)
-        self._held = {
-            rank: held if (held := self._held.get(rank)) and held[0] is ticket else (ticket, now, 0)
-            for rank, ticket in oldest.items()
-            if rank < self._top and (rank not in self._promoted or ticket.promoted)
-        }
-        return min((since + self.patience for _, since, _ in self._held.values()), default=math.inf)
+        running = (rank for rank, count in enumerate(self._leases) if count)
+        self._top_rank = max([recent, *waiting, *running])
+        before, self._passed_over = self._passed_over, {}
+        for rank, ticket in oldest.items():
+            if rank < self._top_rank and (rank not in self._promoted or ticket.promoted):
+                unchanged = rank in before and before[rank].ticket is ticket
+                self._passed_over[rank] = before[rank] if unchanged else _PassedOver(ticket, now)
+        earliest = min((entry.since for entry in self._passed_over.values()), default=math.inf)
+        return earliest + self.patience
 
     def granted(self, ticket: Ticket, instance: Instance) -> None:
         self._leases[ticket.rank] += not ticket.promoted
         instance.by_rank[ticket.rank] += 1
         instance.holders[ticket] = None
-        for rank, (other, since, count) in self._held.items():
-            if rank < ticket.rank and any(v is instance.variant for v, _ in other.candidates):
-                self._held[rank] = other, since, count + 1
+        for rank, entry in self._passed_over.items():
+            if rank < ticket.rank and instance.variant in dict(entry.ticket.candidates):
+                entry.overtakes += 1
 
     def left(self, ticket: Ticket, instance: Instance, now: float) -> None:
         self._leases[ticket.rank] -= not ticket.promoted
@@ -58,56 +70,58 @@ class Turns:
 
     def ended(self, ticket: Ticket) -> None:
         if ticket.promoted:
-            self._promoted = {
-                r: other for r, other in self._promoted.items() if other is not ticket
-            }
+            self._promoted = {rank: t for rank, t in self._promoted.items() if t is not ticket}
 
     def promote(self, waiting: Queue, now: float) -> None:
-        """One that is due goes next, and will not be preempted."""
-        for rank, (ticket, since, count) in list(self._held.items()):
-            if ticket in waiting and (now >= since + self.patience or count >= _OVERTAKERS):
+        """Move each request that is due to the front of the queue. It will not be preempted."""
+        for rank, entry in list(self._passed_over.items()):
+            ticket = entry.ticket
+            due = now >= entry.since + self.patience or entry.overtakes >= _MAX_OVERTAKES
+            if due and ticket in waiting:
                 waiting.discard(ticket)
-                del self._held[rank]
+                del self._passed_over[rank]
                 self._promoted.setdefault(rank, ticket)
-                ticket.rank, ticket.preemptible, ticket.promoted = self._top, False, True
+                ticket.rank, ticket.preemptible, ticket.promoted = self._top_rank, False, True
                 waiting.add(ticket)
 
 
-def has_room(instance: Instance, ticket: Ticket) -> bool:
-    """Low priority leaves a slot free, and keeps only one for itself beside other work."""
+def allows_slot(instance: Instance, ticket: Ticket) -> bool:
+    """Whether the ticket's priority allows it a slot.
+
+    Low priority leaves one slot free, and gets only one slot beside higher-priority requests.
+    """
     if ticket.rank > LOW:
         return True
-    low, width = instance.by_rank[LOW], _width(instance)
+    low, slots = instance.by_rank[LOW], _parallel_slots(instance)
     if low == instance.leases:
-        return low < max(width - 1, 1)
-    return not low and instance.leases < width
+        return low < max(slots - 1, 1)
+    return not low and instance.leases < slots
 
 
-def _width(instance: Instance) -> int:
+def _parallel_slots(instance: Instance) -> int:
     spec = instance.variant.spec
     return min(spec.slots, spec.parallel or spec.slots)
 
 
-def outranked(instance: Instance, ticket: Ticket) -> bool:
-    return any(instance.by_rank[ticket.rank + 1 :])
-
-
 def wanted_until(plan: Plan, ticket: Ticket, grace: float) -> float:
-    """Until when its victims are kept for higher priorities. An agent pauses between turns."""
+    """The time until which the plan's victims are kept for requests that outrank `ticket`.
+
+    Low priority also waits out the grace period, because an agent pauses between its turns.
+    """
     staying = [victim for victim in plan.victims if not victim.leaving]
-    if any(outranked(victim, ticket) for victim in staying):
+    if any(any(victim.by_rank[ticket.rank + 1 :]) for victim in staying):
         return math.inf
-    lately = (victim.last_wanted + grace for victim in staying if ticket.rank < NORMAL)
-    return max(lately, default=-math.inf)
+    recent = (victim.last_wanted + grace for victim in staying if ticket.rank < NORMAL)
+    return max(recent, default=-math.inf)
 
 
-def in_the_way(instance: Instance, waiting: int) -> list[Ticket]:
-    """The newest low leases whose slots are needed, when so many others are waiting for one."""
-    short = instance.leases + waiting - _width(instance)
+def leases_to_preempt(instance: Instance, waiting: int) -> list[Ticket]:
+    """The leases to preempt so that `waiting` requests of a higher priority get slots."""
+    short = instance.leases + waiting - _parallel_slots(instance)
     short -= sum(holder.preempted for holder in instance.holders)
     return preemptible(instance)[: max(short, 0)]
 
 
 def preemptible(instance: Instance) -> list[Ticket]:
-    """Newest first."""
+    """The leases that can still be preempted, newest first."""
     return [t for t in reversed(instance.holders) if t.preemptible and not t.preempted]

@@ -1,4 +1,4 @@
-"""The waiting requests, kept so that a step costs the same however many there are."""
+"""The waiting requests, stored so that a step's cost does not grow with their number."""
 
 import bisect
 import heapq
@@ -11,11 +11,12 @@ from operator import attrgetter
 from infermux.scheduling.state import Ticket
 
 Lane = list[Ticket]
-_ARRIVAL, _PLACE = attrgetter("arrived"), attrgetter("place")
+_ARRIVAL = attrgetter("arrived")
+_PLACE = attrgetter("place")
 
 
 class Queue:
-    """Requests that differ in little but their arrival share a lane, oldest first."""
+    """Requests that would be scheduled alike share a lane, oldest first."""
 
     def __init__(self) -> None:
         self.lanes: dict[Hashable, Lane] = {}
@@ -33,7 +34,7 @@ class Queue:
 
     def add(self, ticket: Ticket) -> None:
         alone = ticket.promoted or ticket.since is not None
-        key = self._keys[ticket] = ticket if alone else _likeness(ticket)
+        key = self._keys[ticket] = ticket if alone else _lane_key(ticket)
         ticket.place = next(self._places)
         self.lanes.setdefault(key, []).append(ticket)
 
@@ -45,12 +46,12 @@ class Queue:
         if not lane:
             del self.lanes[key]
         elif at < len(lane):
-            # So that the same instances go on draining.
+            # The next ticket inherits the plan, so that the same victims go on draining.
             lane[at].plan = ticket.plan or lane[at].plan
             lane[at].sent_back = max(ticket.sent_back, lane[at].sent_back)
 
     def ahead_of(self, newest: Ticket) -> Counter[bytes | None]:
-        """How many requests of each key are waiting at its priority or above."""
+        """Count each key's other requests that are waiting at `newest`'s priority or above."""
         counts = Counter({newest.key: -1})
         for lane in self.lanes.values():
             if lane[0].rank >= newest.rank:
@@ -61,67 +62,71 @@ class Queue:
 class Walk:
     """One pass over a queue, by priority and then oldest first.
 
-    Those behind a request that must wait would fare the same, and are passed over, unless they
-    arrived after its horizon: a moment at which a grace period or a back-off ends. One that has
-    just arrived is always looked at.
+    When a request must wait, the later ones in its lane would too, so they are skipped up to its
+    horizon: the time at which a grace period or a backoff ends. The request that has just arrived
+    is never skipped.
     """
 
     def __init__(
         self, queue: Queue, horizon: Callable[[Ticket], float], newest: Ticket | None
     ) -> None:
         self._horizon = horizon
-        self._next: list[tuple[tuple[int, bool, float, bool, int], Ticket, Lane]] = []
-        self._due: set[Ticket] = set()
+        self._heap: list[tuple[tuple[int, bool, float, bool, int], Ticket, Lane]] = []
+        self._pushed: set[Ticket] = set()
         self._waiting: dict[Ticket, Lane] = {}
         self._lane: Lane = []
         for lane in queue.lanes.values():
-            self._visit(lane, 0)
+            self._push(lane, 0)
             if lane[-1] is newest:
-                self._visit(lane, len(lane) - 1)
+                self._push(lane, len(lane) - 1)
         self._newest = newest
 
     def __iter__(self) -> Iterator[Ticket]:
-        while self._next:
-            _, ticket, lane = heapq.heappop(self._next)
+        while self._heap:
+            _, ticket, lane = heapq.heappop(self._heap)
             self._lane, at = lane, _position(lane, ticket)
             yield ticket
             if ticket not in self._waiting:
-                self._visit(lane, at)
+                self._push(lane, at)
 
-    def waits(self, ticket: Ticket) -> int:
-        """Note that the current one stays in the queue. Gives how many it stands for."""
+    def mark_waiting(self, ticket: Ticket) -> int:
+        """Record that the current ticket must wait. Returns 1 + the number skipped behind it.
+
+        Returns 0 for a new arrival that is not first in its lane.
+        """
         self._waiting[ticket] = lane = self._lane
         at = _position(lane, ticket)
         return 0 if at and ticket is self._newest else self._skip(ticket, lane) - at
 
-    def review(self) -> None:
-        """Call this when there may be new horizons."""
+    def update_horizons(self) -> None:
+        """Recompute which tickets are skipped, after a new plan may have moved the horizons."""
         for ticket, lane in self._waiting.items():
             self._skip(ticket, lane)
 
     def _skip(self, ticket: Ticket, lane: Lane) -> int:
         horizon = math.inf if lane[-1] is ticket else self._horizon(ticket)
-        self._visit(lane, at := bisect.bisect_right(lane, horizon, key=_ARRIVAL))
+        self._push(lane, at := bisect.bisect_right(lane, horizon, key=_ARRIVAL))
         return at
 
-    def _visit(self, lane: Lane, at: int) -> None:
-        if at < len(lane) and (ticket := lane[at]) not in self._due:
-            self._due.add(ticket)
-            # Windows' clock is coarse, so one that was preempted may tie with later ones.
+    def _push(self, lane: Lane, at: int) -> None:
+        if at < len(lane) and (ticket := lane[at]) not in self._pushed:
+            self._pushed.add(ticket)
+            # Windows' clock is coarse, so a preempted ticket may tie with later ones. It goes
+            # first.
             since = max(ticket.arrived if ticket.since is None else ticket.since, ticket.sent_back)
             order = -ticket.rank, not ticket.promoted, since, ticket.since is None, ticket.place
-            heapq.heappush(self._next, (order, ticket, lane))
+            heapq.heappush(self._heap, (order, ticket, lane))
 
 
-def _likeness(ticket: Ticket) -> Hashable:
-    """Its rank and key; and for each variant, about how long it is, and if that is its home."""
+def _lane_key(ticket: Ticket) -> Hashable:
+    """The priority, the API key and, per variant, the rough prompt length and remote affinity."""
     return (
         ticket.rank,
         ticket.key,
         *(
             (
                 variant,
-                _roughly(tokens),
+                _round_down(tokens),
                 not variant.spec.devices and ticket.conversation in variant.conversations,
             )
             for variant, tokens in ticket.candidates
@@ -129,8 +134,8 @@ def _likeness(ticket: Ticket) -> Hashable:
     )
 
 
-def _roughly(tokens: int) -> int:
-    """Rounded down by under an eighth, so never across a window of the usual sizes."""
+def _round_down(tokens: int) -> int:
+    """Round down by under an eighth, which never crosses a context size of the usual kind."""
     unit = max(tokens.bit_length() - 4, 0)
     return tokens >> unit << unit
 

@@ -1,4 +1,4 @@
-"""The state machine: `step` takes an event and the time, and gives commands."""
+"""The state machine: `step` takes an event and the time, and returns commands."""
 
 import itertools
 import math
@@ -9,15 +9,16 @@ from infermux.core.devices import CPU
 from infermux.core.errors import EngineFailed, InfermuxError, OutOfMemory, QueueFull
 from infermux.scheduling import fairness, priorities
 from infermux.scheduling import messages as m
-from infermux.scheduling.decision import Decision, decide, growth, has_slot, preference
+from infermux.scheduling.decision import Decision, decide, has_slot, plan_growth, preference
 from infermux.scheduling.ledger import Ledger
-from infermux.scheduling.offload import is_cramped, retries_with_less
+from infermux.scheduling.offload import is_cramped, retry_with_less
 from infermux.scheduling.placement import Promises, sleeping_claims
 from infermux.scheduling.queue import Queue, Walk
 from infermux.scheduling.state import LOW, Instance, Plan, Reason, ScheduledVariant, Ticket
 
-_CONVERSATIONS = 1024
-_YOUNG_SECONDS = 60
+_MAX_CONVERSATIONS = 1024
+# A crash this soon after loading counts towards a backoff.
+_EARLY_CRASH_SECONDS = 60
 
 
 class Scheduler:
@@ -30,7 +31,7 @@ class Scheduler:
         self.instances: dict[Instance, None] = {}
         # When to send a `Tick`.
         self.wake_at = math.inf
-        self.turns = priorities.Turns()
+        self.turns = priorities.StarvationGuard()
         self._draining: dict[Instance, None] = {}
         # The instances that are partly in system memory.
         self._splits: dict[Instance, None] = {}
@@ -43,12 +44,12 @@ class Scheduler:
         self._now = now
         self._apply(event)
         self.turns.promote(self.waiting, now)
-        self._plan(event.ticket if isinstance(event, m.Arrived) else None)
+        self._schedule(event.ticket if isinstance(event, m.Arrived) else None)
         commands, self._commands = self._commands, []
         return commands
 
     def explain(self, ticket: Ticket, now: float) -> Decision:
-        """What a request would do if it arrived now. Changes nothing."""
+        """Decide what a request would do if it arrived now, without changing the scheduler."""
         ticket.arrived = now
         return decide(ticket, self.ledger, self._promises)
 
@@ -84,11 +85,11 @@ class Scheduler:
                 self._probed(event)
             case m.Configured(variant, spec, policy):
                 variant.spec, variant.policy = spec, policy
-                self._repin(variant)
+                self._update_pin(variant)
                 self.wake_at = self._now
             case m.Retired(variant):
                 variant.retired = True
-                self._repin(variant)
+                self._update_pin(variant)
                 self._draining |= dict.fromkeys(variant.instances)
             case m.Unload(variant):
                 for instance in variant.instances:
@@ -96,16 +97,16 @@ class Scheduler:
             case m.BackoffCleared(variant):
                 variant.backoff.clear()
             case m.Tick():
-                self._expire()
+                self._unload_idle()
             case _:
                 assert_never(event)
 
-    def _plan(self, newest: Ticket | None = None) -> None:
+    def _schedule(self, newest: Ticket | None = None) -> None:
         """Serve the queue, by priority and then oldest first. This runs after every event."""
         promises = self._promises = Promises(self.grace)
         # The variants in use, and whether a request is waiting for one of their slots.
         crowded: dict[ScheduledVariant, bool] = {}
-        # The requests above low priority that are waiting for a slot, by instance.
+        # How many requests above low priority are waiting for a slot, by instance.
         queued: dict[Instance, int] = {}
         # Each rank's oldest request that must wait.
         oldest: dict[int, Ticket] = {}
@@ -114,12 +115,12 @@ class Scheduler:
             variant, instance = decision.variant, decision.instance
             if variant is None:
                 self._refuse(ticket, decision.refused)
-            elif instance and has_slot(instance) and priorities.has_room(instance, ticket):
+            elif instance and has_slot(instance) and priorities.allows_slot(instance, ticket):
                 ticket.passed = decision.refused
                 self._grant(ticket, instance)
                 crowded.setdefault(variant, False)
-            elif not (ticket is newest and self._turned_away(ticket, variant)):
-                ticket.plan, alike = decision.plan, walk.waits(ticket)
+            elif not (ticket is newest and self._refuse_if_queue_full(ticket, variant)):
+                ticket.plan, alike = decision.plan, walk.mark_waiting(ticket)
                 oldest.setdefault(ticket.rank, ticket)
                 if instance:
                     crowded[variant] = True
@@ -127,56 +128,50 @@ class Scheduler:
                 elif decision.plan and variant not in promises.plans:
                     self._promise(decision.plan, ticket)
                     if variant in promises.plans:
-                        walk.review()
-        self._make_way(queued, oldest)
+                        walk.update_horizons()
+        self._preempt_for_slots(queued)
+        self.wake_at = min(self.wake_at, self.turns.track(oldest, self._now, self.grace))
 
-        # Stopping comes last, so that a victim first serves those who are entitled to it.
+        # Evict after granting, so that a victim first serves the requests within its grace period.
         started = [plan for plan in list(promises.plans.values()) if self._advance(plan)]
         for instance in () if promises.plans else self._splits:
-            idle = not (instance.busy or instance.pinned or instance.leaving)
-            if idle and is_cramped(instance, self.ledger):
+            if instance.is_idle and is_cramped(instance, self.ledger):
                 self._drain(instance, "moved")
         for instance in [i for i in self._draining if not i.busy]:
             self._stop(instance, instance.leaving or "config")
         if started:
-            # Those plans are instances now, and the requests behind them must learn of that.
-            self._plan()
+            # Those plans have become instances, so decide again for the requests that wait.
+            self._schedule()
             return
         for variant, full in crowded.items():
-            if plan := growth(variant, full, self.ledger, promises, self._now):
-                live = [instance for instance in variant.instances if not instance.leaving]
+            if plan := plan_growth(variant, full, self.ledger, promises, self._now):
+                live = variant.live_instances()
                 surplus = len(live) >= (variant.policy.replicas or math.inf)
                 self._load(plan).replaces = max(live, key=preference) if surplus else None
 
-    def _turned_away(self, newest: Ticket, variant: ScheduledVariant) -> bool:
+    def _refuse_if_queue_full(self, newest: Ticket, variant: ScheduledVariant) -> bool:
+        """Refuse a new arrival if the queue is full, unless it was preempted. True if refused."""
         ahead = self.waiting.ahead_of(newest)
-        if full := newest.since is None and not fairness.has_place(
-            ahead, newest.key, self.queue_limit
-        ):
-            self._refuse(newest, {variant: QueueFull.of(ahead.total())})
-        return full
+        if newest.since is not None or fairness.has_place(ahead, newest.key, self.queue_limit):
+            return False
+        self._refuse(newest, {variant: QueueFull.of(ahead.total())})
+        return True
 
     def _promise(self, plan: Plan, ticket: Ticket) -> None:
         if (until := priorities.wanted_until(plan, ticket, self.grace)) > self._now:
             self.wake_at = min(self.wake_at, until)
             return
-        self._promises.add(plan, ticket.queued, ticket.rank)
+        self._promises.add(plan, ticket)
         for victim in plan.victims if ticket.rank > LOW else ():
             self._preempt(priorities.preemptible(victim))
 
-    def _make_way(self, queued: dict[Instance, int], oldest: dict[int, Ticket]) -> None:
-        for instance in self._mixed(queued):
-            self._preempt(priorities.in_the_way(instance, queued.get(instance, 0)))
-        self.wake_at = min(self.wake_at, self.turns.review(oldest, self._now, self.grace))
-
-    def _mixed(self, queued: dict[Instance, int]) -> list[Instance]:
-        """The instances on which low priority may be keeping a higher one waiting."""
+    def _preempt_for_slots(self, queued: dict[Instance, int]) -> None:
+        """Preempt the low-priority leases that keep a higher priority waiting."""
         granted = (c.instance for c in self._commands if isinstance(c, m.Grant))
-        return [
-            instance
-            for instance in dict.fromkeys((*queued, *granted))
-            if 0 < instance.by_rank[LOW] < instance.leases + queued.get(instance, 0)
-        ]
+        for instance in dict.fromkeys((*queued, *granted)):
+            waiting = queued.get(instance, 0)
+            if 0 < instance.by_rank[LOW] < instance.leases + waiting:
+                self._preempt(priorities.leases_to_preempt(instance, waiting))
 
     def _preempt(self, tickets: list[Ticket]) -> None:
         for ticket in tickets:
@@ -184,42 +179,45 @@ class Scheduler:
             self._commands.append(m.Preempt(ticket))
 
     def _advance(self, plan: Plan) -> bool:
-        """Evict for a plan once all of its victims are idle, and load once they have exited."""
-        if not plan.blocked:
-            for victim in plan.victims:
-                if claims := sleeping_claims(victim, plan, self.ledger, self._promises):
-                    self._doze(victim, claims)
-                else:
-                    self._stop(victim, victim.leaving or "evicted")
-            if not plan.victims and self.ledger.fits(plan.claims):
-                if plan.wakes:
-                    self._wake(plan.wakes)
-                else:
-                    self._load(plan)
-                return True
-        return False
+        """Evict once all victims are idle; load once they have exited. Returns True on a load."""
+        if plan.blocked:
+            return False
+        for victim in plan.victims:
+            if claims := sleeping_claims(victim, plan, self.ledger, self._promises):
+                self._doze(victim, claims)
+            else:
+                self._stop(victim, victim.leaving or "evicted")
+        if plan.victims or not self.ledger.fits(plan.claims):
+            return False
+        if plan.wakes:
+            self._wake(plan.wakes)
+        else:
+            self._load(plan)
+        return True
 
     def _doze(self, instance: Instance, claims: dict[str, int]) -> None:
-        """System memory is claimed now, and the devices' is freed once it is asleep."""
-        instance.yielded = {name: instance.claims[name] - claims[name] for name in instance.devices}
+        """Start a sleep. System memory is reserved at once; device memory is freed by `Slept`."""
+        instance.given_up = {
+            name: instance.claims[name] - claims[name] for name in instance.devices
+        }
         self.ledger.resize(instance, instance.claims | {CPU: claims[CPU]})
-        instance.state, instance.leaving, instance.slept = "dozing", "evicted", True
+        instance.state, instance.leaving, instance.has_slept = "dozing", "evicted", True
         instance.prefill_cost.clear()
-        instance.rerank()
+        instance.update_eviction_order()
         self._commands.append(m.Doze(instance))
 
     def _slept(self, instance: Instance) -> None:
-        left = {name: instance.claims[name] - size for name, size in instance.yielded.items()}
+        left = {name: instance.claims[name] - size for name, size in instance.given_up.items()}
         self.ledger.resize(instance, instance.claims | left)
         instance.state = "asleep"
         self.wake_at = min(self.wake_at, self._now + instance.idle_timeout)
 
     def _wake(self, instance: Instance) -> None:
-        whole = {name: instance.claims[name] + size for name, size in instance.yielded.items()}
+        whole = {name: instance.claims[name] + size for name, size in instance.given_up.items()}
         self.ledger.resize(instance, instance.claims | whole)
         instance.state, instance.leaving, instance.ready_at = "loading", None, math.inf
-        instance.rerank()
-        self._repin(instance.variant)
+        instance.update_eviction_order()
+        self._update_pin(instance.variant)
         self._commands.append(m.Wake(instance))
 
     def _grant(self, ticket: Ticket, instance: Instance) -> None:
@@ -228,13 +226,13 @@ class Scheduler:
         instance.leases += 1
         fairness.after_grant(self.waiting, ticket, self._now)
         self.turns.granted(ticket, instance)
-        instance.rerank()
+        instance.update_eviction_order()
         if ticket.conversation is not None:
             for variant, _ in ticket.candidates:
                 variant.conversations.pop(ticket.conversation, None)
             known = instance.variant.conversations
             known[ticket.conversation] = instance.epoch
-            if len(known) > _CONVERSATIONS:
+            if len(known) > _MAX_CONVERSATIONS:
                 del known[next(iter(known))]
         self._commands.append(m.Grant(ticket, instance))
 
@@ -254,7 +252,7 @@ class Scheduler:
             self._splits[instance] = None
         variant.instances.append(instance)
         self.ledger.add(instance)
-        self._repin(variant)
+        self._update_pin(variant)
         if variant.retired:
             self._draining[instance] = None
         self._commands.append(m.Load(instance))
@@ -273,38 +271,36 @@ class Scheduler:
         self._touch(instance)
 
     def _died(self, instance: Instance) -> None:
-        """It is loaded again at once, unless it keeps dying young on this kind of device."""
+        """Drain a crashed instance. Repeated early crashes on a kind of device start a backoff."""
         variant, kind = instance.variant, instance.kind
         error = EngineFailed(f"It keeps crashing on {kind or 'its server'}.", "See the log.")
-        earlier = (
-            variant.crashes.get(kind) if self._now - instance.ready_at < _YOUNG_SECONDS else None
-        )
-        variant.crashes[kind] = backed_off(
-            earlier, error, max(self._now, earlier.until if earlier else 0)
-        )
+        early = self._now - instance.ready_at < _EARLY_CRASH_SECONDS
+        earlier = variant.crashes.get(kind) if early else None
+        start = max(self._now, earlier.until if earlier else 0)
+        variant.crashes[kind] = backed_off(earlier, error, start)
         if earlier:
             variant.backoff[kind] = variant.crashes[kind]
         self._drain(instance, "died")
 
     def _touch(self, instance: Instance) -> None:
         instance.last_used = self._now
-        instance.rerank()
+        instance.update_eviction_order()
         self.wake_at = min(self.wake_at, self._now + instance.idle_timeout)
 
     def _drain(self, instance: Instance, reason: Reason) -> None:
         if instance.state not in ("stopping", "gone"):
             sleeping = instance.state in ("dozing", "asleep") and instance.leaving == "evicted"
             instance.leaving = reason if sleeping else instance.leaving or reason
-            instance.rerank()
+            instance.update_eviction_order()
             self._draining[instance] = None
-            self._repin(instance.variant)
+            self._update_pin(instance.variant)
 
     def _stop(self, instance: Instance, reason: Reason) -> None:
         if instance.state != "dozing":
             self._draining.pop(instance, None)
         if instance.state in ("ready", "asleep"):
             instance.state, instance.leaving = "stopping", reason
-            instance.rerank()
+            instance.update_eviction_order()
             self._commands.append(m.Stop(instance, reason))
 
     def _exited(self, instance: Instance, error: InfermuxError | None) -> None:
@@ -315,20 +311,19 @@ class Scheduler:
         self._splits.pop(instance, None)
         variant.instances.remove(instance)
         self.ledger.remove(instance)
-        self._repin(variant)
-        if error and not (isinstance(error, OutOfMemory) and self._tries_again(instance)):
+        self._update_pin(variant)
+        if error and not (isinstance(error, OutOfMemory) and self._should_retry(instance)):
             variant.ran_out.pop(kind, None)
             variant.backoff[kind] = backed_off(variant.backoff.get(kind), error, self._now)
 
-    def _tries_again(self, instance: Instance) -> bool:
-        """After running out of memory: with less on its cards if it can be split, or else once."""
+    def _should_retry(self, instance: Instance) -> bool:
+        """Whether to retry after running out of memory: with a smaller split, or else just once."""
         variant, devices = instance.variant, map(self.ledger.devices.get, instance.devices)
         discrete = all(d and d.kind != CPU and not d.shared for d in devices)
-        less = (
-            retries_with_less(instance, self.ledger) if variant.spec.offload and discrete else None
-        )
-        if less is not None:
-            return less
+        if variant.spec.offload and discrete:
+            retry = retry_with_less(instance, self.ledger)
+            if retry is not None:
+                return retry
         first, variant.ran_out[instance.kind] = not variant.ran_out.get(instance.kind), True
         return first
 
@@ -344,38 +339,33 @@ class Scheduler:
         before = sum(claims[name] for name in instance.devices) or 1
         scaled = {name: claims[name] * size // before for name in instance.devices}
         self.ledger.resize(instance, claims | scaled)
-        self._shed("evicted", spare=instance)
+        self._trim_to_budget("evicted", spare=instance)
 
     def _probed(self, event: m.Probed) -> None:
         budgets = {name: pool.budget for name, pool in self.ledger.pools.items()}
         self.ledger.set_devices(event.devices)
         for instance in list(self.instances):
             devices = (self.ledger.devices.get(name) for name in instance.devices)
-            if any(
-                not device or instance.variant.spec.build in device.refusals for device in devices
-            ):
+            build = instance.variant.spec.build
+            if any(not device or build in device.refusals for device in devices):
                 self._drain(instance, "device_lost")
         if any(pool.budget < budgets.get(name, 0) for name, pool in self.ledger.pools.items()):
-            self._shed("config")
+            self._trim_to_budget("config")
 
-    def _shed(self, reason: Reason, spare: Instance | None = None) -> None:
-        """Bring each pool back within its budget."""
+    def _trim_to_budget(self, reason: Reason, spare: Instance | None = None) -> None:
+        """Drain instances until each pool is within its budget."""
         for name, pool in self.ledger.pools.items():
             staying = [i for i in pool.instances if not i.leaving or i.state == "asleep"]
             excess = sum(instance.claims[name] for instance in staying) - pool.budget
-            for instance in sorted(staying, key=lambda i: i.rank):
+            for instance in sorted(staying, key=lambda i: i.eviction_order):
                 if excess > 0 and not instance.pinned and instance is not spare:
                     excess -= instance.claims[name]
                     self._drain(instance, reason)
 
-    def _repin(self, variant: ScheduledVariant) -> None:
-        """Of a pinned variant's instances, the best one is pinned. Its replicas come and go."""
-        live = [i for i in variant.instances if not i.leaving]
-        keep = (
-            min(live, key=preference)
-            if live and variant.policy.pinned and not variant.retired
-            else None
-        )
+    def _update_pin(self, variant: ScheduledVariant) -> None:
+        """Pin the best instance of a pinned variant. Its replicas can still be evicted."""
+        pinned = variant.policy.pinned and not variant.retired
+        keep = min(variant.live_instances(), key=preference, default=None) if pinned else None
         for instance in variant.instances:
             if instance.pinned != (instance is keep):
                 self.ledger.remove(instance)
@@ -383,12 +373,10 @@ class Scheduler:
                 self.ledger.add(instance)
                 self.wake_at = self._now
 
-    def _expire(self) -> None:
+    def _unload_idle(self) -> None:
         self.wake_at = math.inf
         for instance in list(self.instances):
-            if instance.state == "asleep" or not (
-                instance.busy or instance.pinned or instance.leaving
-            ):
+            if instance.state == "asleep" or instance.is_idle:
                 due = instance.last_used + instance.idle_timeout
                 if due <= self._now:
                     self._drain(instance, "idle")

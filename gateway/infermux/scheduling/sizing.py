@@ -1,51 +1,50 @@
-"""How large an instance is on one kind of device: its window, its cards and its claims."""
+"""Sizes an instance on one tier: its context, its number of cards and the bytes to reserve."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 
 from infermux.core.devices import CPU
 from infermux.core.errors import ModelTooLarge, NoDevice
 from infermux.core.units import format_size
-from infermux.scheduling.ledger import Ledger, Tier
+from infermux.scheduling.ledger import Ledger, Room, Tier
 from infermux.scheduling.splitting import CONTEXT_STEP
 from infermux.scheduling.state import DeviceBudget, LoadSpec, ScheduledVariant
 
 # After running out of memory, a variant is taken to be this much larger.
-HEADROOM = 1.25
+_OUT_OF_MEMORY_FACTOR = 1.25
 # The largest window on an NPU, unless the config sets one. An NPU compiles for its whole window
 # and allocates all of it, so a larger one slows the load and every prompt.
-NPU_CONTEXT = 8192
+_MAX_NPU_CONTEXT = 8192
 
 
 @dataclass(slots=True)
 class Layout:
     spec: LoadSpec
     cards: int
-    # What each device could give, were all but pinned instances gone. Largest first.
-    rooms: list[tuple[int, DeviceBudget]]
-    # What the largest `cards` of them hold together.
+    # Largest first.
+    rooms: list[Room]
+    # The bytes that the first `cards` rooms hold together.
     largest: int = 0
-    # The bytes without the context, and the margin to allow on the whole.
+    # The variant's bytes without its KV cache, and the safety factor on the total.
     base: int = 0
     factor: float = 1
 
     @property
     def context(self) -> int | None:
-        """The largest that it can have."""
+        """The largest context that fits."""
         return self.sized(self.largest)[0] if self.cards else self.spec.context
 
     @property
-    def least(self) -> int:
-        """The least room that will do."""
+    def min_room(self) -> int:
+        """The fewest bytes of room that the variant can load in."""
         return min(self.base + self.spec.memory.per_token * self.spec.least_context, self.largest)
 
     def sized(self, room: int) -> tuple[int | None, int]:
         """The largest context that fits in `room`, and the bytes that the instance then takes."""
         context, per_token = self.spec.context, self.spec.memory.per_token
-        if context and self.rooms and self.rooms[0][1].kind == "npu":
-            # A context that the config sets is also the least, so it stands.
-            context = min(context, max(NPU_CONTEXT, self.spec.least_context))
+        if context and self.rooms and self.rooms[0].device.kind == "npu":
+            # An explicit `context` in the config is also `least_context`, so it is not cut.
+            context = min(context, max(_MAX_NPU_CONTEXT, self.spec.least_context))
         if context and per_token:
             fit = int(room / self.factor - self.base) // per_token
             if fit < context:
@@ -54,12 +53,12 @@ class Layout:
 
 
 def estimated_base(variant: ScheduledVariant) -> int:
-    """The estimate, less what depends on the context or the devices."""
+    """The estimated bytes, without the KV cache and the per-device and host overheads."""
     return variant.spec.memory.fixed + variant.spec.memory.per_slot * variant.spec.slots
 
 
 def lay_out(variant: ScheduledVariant, tier: Tier, ledger: Ledger) -> Layout | None:
-    """The fewest cards that hold the whole variant with its smallest window."""
+    """Find the fewest cards that hold the whole variant with its smallest context."""
     kind, devices = tier.kind, tier.devices
     if not devices:
         return Layout(variant.spec, 0, [])
@@ -68,7 +67,7 @@ def lay_out(variant: ScheduledVariant, tier: Tier, ledger: Ledger) -> Layout | N
     key = spec.build, spec.devices, kind, tier.shared, overheads
     if (rooms := ledger.rooms.get(key)) is None:
         rooms = ledger.rooms[key] = _rooms(variant, devices, ledger, others=True, pinned=True)
-    return _lay_out(variant, kind, rooms)
+    return _fit_rooms(variant, kind, rooms)
 
 
 def _rooms(
@@ -78,33 +77,35 @@ def _rooms(
     *,
     others: bool,
     pinned: bool,
-) -> list[tuple[int, DeviceBudget]]:
-    memory, pool = variant.spec.memory, ledger.pools[CPU]
-    system = (pool.capacity if others else pool.budget) - pool.pinned * pinned - memory.host
+) -> list[Room]:
+    """Each device's room, less what `others` (programs) and `pinned` instances hold, if asked."""
+
+    def available(name: str) -> int:
+        pool = ledger.pools[name]
+        return (pool.capacity if others else pool.budget) - pool.pinned * pinned
+
+    memory = variant.spec.memory
+    system = available(CPU) - memory.host
     if memory.host and system < 0:
         return []
     rooms = []
     for device in devices:
         if device.kind == CPU:
-            rooms.append((system, device))
+            size = system
         else:
-            pool = ledger.pools[device.id]
-            own = (pool.capacity if others else pool.budget) - pool.pinned * pinned
-            own = variant.capped(device.id, own)
-            rooms.append(((min(own, system) if device.shared else own) - memory.per_device, device))
+            own = variant.capped(device.id, available(device.id))
+            size = (min(own, system) if device.shared else own) - memory.per_device
+        rooms.append(Room(size, device))
     # The sort is stable, so equal cards stay in the config's order.
-    rooms.sort(key=itemgetter(0), reverse=True)
-    return rooms
+    return sorted(rooms, key=lambda room: -room.size)
 
 
-def _lay_out(
-    variant: ScheduledVariant, kind: str, rooms: list[tuple[int, DeviceBudget]]
-) -> Layout | None:
+def _fit_rooms(variant: ScheduledVariant, kind: str, rooms: list[Room]) -> Layout | None:
     spec, per_token = variant.spec, variant.spec.memory.per_token
     estimate = estimated_base(variant)
     base = variant.learned.get(kind, estimate)
     least = per_token * spec.least_context
-    # One with layers is spread by them, and not in proportion.
+    # A variant with an `Offload` is spread by its layers, in `splitting`, and not in proportion.
     spreads = spec.spread != "none" and kind != CPU and not spec.offload
     fewest = 1 if kind == CPU else spec.device_count or 1
     most = fewest if spec.device_count or not spreads else len(rooms)
@@ -115,28 +116,28 @@ def _lay_out(
             break
         if spec.card_counts and cards not in spec.card_counts:
             continue
-        total = usable(spec.spread, rooms[:cards])
+        total = combined_room(spec.spread, rooms[:cards])
         # A measurement may be too high, and must not rule out the load that would correct it.
         if total < least + (base if cards < most else min(base, estimate)):
             continue
-        return Layout(spec, cards, rooms, total, base, HEADROOM if kind in variant.ran_out else 1)
+        return Layout(
+            spec, cards, rooms, total, base, _OUT_OF_MEMORY_FACTOR if kind in variant.ran_out else 1
+        )
     return None
 
 
-def usable(spread: str, rooms: Sequence[tuple[int, DeviceBudget]]) -> int:
+def combined_room(spread: str, rooms: Sequence[Room]) -> int:
     """The bytes that these devices hold together."""
     if len(rooms) == 1:
-        return rooms[0][0]
+        return rooms[0].size
     smallest = min(room for room, _ in rooms)
     if spread == "even" or smallest < 0 or any(device.shared for _, device in rooms[1:]):
         return smallest * (len(rooms) if spread == "even" else 1)
     return sum(room for room, _ in rooms)
 
 
-def claims_on(
-    variant: ScheduledVariant, size: int, rooms: Sequence[tuple[int, DeviceBudget]]
-) -> dict[str, int]:
-    """`size` divided among these devices by their room, with the overheads added."""
+def claims_on(variant: ScheduledVariant, size: int, rooms: Sequence[Room]) -> dict[str, int]:
+    """The bytes to reserve by pool: `size` divided among the devices, plus the overheads."""
     spec, memory = variant.spec, variant.spec.memory
     claims = {CPU: memory.host} if memory.host else {}
     whole = sum(room for room, _ in rooms) or 1
@@ -150,7 +151,7 @@ def claims_on(
 
 
 def why_no_room(variant: ScheduledVariant, tier: Tier, ledger: Ledger) -> ModelTooLarge | NoDevice:
-    """The reason that `lay_out` found nothing."""
+    """The error that explains why `lay_out` found no layout."""
     kind, devices = tier.kind, tier.devices
     spec, memory = variant.spec, variant.spec.memory
     if kind != CPU and (wanted := spec.device_count or 1) > 1:
@@ -169,7 +170,7 @@ def why_no_room(variant: ScheduledVariant, tier: Tier, ledger: Ledger) -> ModelT
 
     def fits(*, pinned: bool) -> bool:
         rooms = _rooms(variant, devices, ledger, others=False, pinned=pinned)
-        return _lay_out(variant, kind, rooms) is not None
+        return _fit_rooms(variant, kind, rooms) is not None
 
     names = ", ".join(device.id for device in devices)
     if fits(pinned=True):

@@ -1,4 +1,4 @@
-"""What the scheduler knows. Only the scheduler changes it."""
+"""The scheduler's view of devices, variants, instances and requests."""
 
 import math
 from collections.abc import Mapping
@@ -12,10 +12,11 @@ from infermux.core.offload import Offload, Split
 from infermux.core.request import RANKS
 
 Reason = Literal["evicted", "idle", "requested", "config", "moved", "device_lost", "died"]
-# An instance that took a second longer to load is kept as if it had been used this much later.
-RELOAD_WORTH = 10
-# So is one that took a second longer to prefill its latest conversations, up to these limits.
-_COSTED_CONVERSATIONS, _MOST_PREFILL_SECONDS = 4, 120
+# In the eviction order, each second of load or prefill time counts as this many seconds of recency.
+_RELOAD_COST_WEIGHT = 10
+# The prefill time that counts: that of this many recent conversations, up to this much for each.
+_MAX_COSTED_CONVERSATIONS = 4
+_MAX_PREFILL_SECONDS = 120
 ANY_ENGINE = ""
 LOW, NORMAL, HIGH = RANKS.values()
 
@@ -27,88 +28,91 @@ class DeviceBudget:
     id: str
     kind: str
     budget: int
-    # The budget, or less if other programs hold some of it.
+    # Usable bytes: the budget, or less if other programs hold some of the memory.
     capacity: int
-    # True if what it holds also counts against the CPU's pool.
+    # True if the device uses system memory, so that its claims also count against the CPU's pool.
     shared: bool = False
-    # Why an engine cannot use it, by engine.
+    # The reason that an engine cannot use the device, by engine.
     refusals: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
 class LoadSpec:
-    """What decides a variant's size and place."""
+    """The settings that decide a variant's size and placement."""
 
     engine: str
-    # Kinds and ids, best first. Empty for a server that runs elsewhere.
+    # Device kinds and ids, best first. Empty for a remote server.
     devices: tuple[str, ...]
     memory: MemoryEstimate
     slots: int
-    # The window is the largest that fits between these. None if it is not known.
+    # The context is the largest that fits from `least_context` to `context` (None if unknown).
     context: int | None
     least_context: int = 0
     spread: Literal["none", "any", "even"] = "none"
     device_count: int | None = None
     # Whether the config lists the devices. Otherwise replicas stay on one kind.
     named: bool = False
-    # The longest conversation that the model takes, however large its pool.
+    # The model's own limit on one conversation, in tokens, however large the KV cache is.
     longest: int | None = None
     card_counts: tuple[int, ...] = ()
     sleep: Sleep | None = None
-    # True if it runs another installation than the one that the devices' refusals describe.
+    # True if the variant runs its own installation of the engine, not the one that was probed.
     own_program: bool = False
-    # True if its KV cache survives its unloading.
+    # True if the KV cache is saved when the instance unloads.
     saves_state: bool = False
     offload: Offload | None = None
-    # True if the config or a measurement put `devices` in order. Otherwise discrete ones lead.
+    # True if the config or a measurement ordered `devices`. Otherwise discrete cards come first.
     ordered: bool = False
-    # How many of its slots are served at once, if not all.
+    # How many slots the engine serves at once, if not all of them.
     parallel: int | None = None
 
     @property
     def build(self) -> str:
-        """Its key in a device's refusals."""
+        """The key to look up in `DeviceBudget.refusals`."""
         return ANY_ENGINE if self.own_program else self.engine
 
     def window(self, context: int | None) -> float:
-        """The longest conversation in a pool of `context` tokens."""
+        """The longest conversation that fits in a KV cache of `context` tokens."""
         return min(context or math.inf, self.longest or math.inf)
 
 
 @dataclass(frozen=True, slots=True)
 class Policy:
-    """What can change without loading a variant again."""
+    """The settings that can change without reloading a variant."""
 
     idle_timeout: float = math.inf
     pinned: bool = False
     replicas: int | None = None
-    # For a server elsewhere: whether it also takes requests while the variants above it are busy.
+    # Whether a remote server also takes requests while the variants above it are busy.
     spill: bool = False
 
 
 @dataclass(eq=False, slots=True)
 class ScheduledVariant:
-    """The scheduler's view of a variant. Whatever it holds by kind is by kind of device."""
+    """The scheduler's view of a variant. "Kind" is a kind of device, such as cuda or cpu."""
 
     id: VariantId
     name: str
     spec: LoadSpec
     policy: Policy = Policy()
     instances: list["Instance"] = field(default_factory=list)
-    # True once the config no longer has it. It still serves the requests that it was chosen for.
+    # True once removed from the config. The variant still serves the requests that chose it.
     retired: bool = False
     # Measured bytes by kind, in place of the estimate's `fixed` and `per_slot`.
     learned: dict[str, int] = field(default_factory=dict)
     backoff: dict[str, Backoff] = field(default_factory=dict)
     crashes: dict[str, Backoff] = field(default_factory=dict)
-    # Kinds on which a load ran out of memory, and whether its one retry is still to come.
+    # The kinds on which a load ran out of memory. True while the one retry is still to come.
     ran_out: dict[str, bool] = field(default_factory=dict)
-    # For one that can be split: the most bytes to put on each card that it has run out of, and how
-    # many loads in a row have run out.
+    # For a variant that can be split: the most bytes to put on each card that ran out of memory.
     caps: dict[str, int] = field(default_factory=dict)
+    # How many such loads in a row have run out of memory.
     retries: int = 0
-    # The instance that last served each recent conversation, by epoch.
+    # The epoch of the instance that last served each recent conversation.
     conversations: dict[int, int] = field(default_factory=dict)
+
+    def live_instances(self) -> list["Instance"]:
+        return [instance for instance in self.instances if not instance.leaving]
 
     def capped(self, device: str, room: int) -> int:
         return min(room, self.caps.get(device, room))
@@ -116,19 +120,19 @@ class ScheduledVariant:
 
 @dataclass(eq=False, slots=True)
 class Plan:
-    """Where a new instance would go, and what must leave first."""
+    """Where a new instance would go, and which instances must be evicted first."""
 
     variant: ScheduledVariant
     kind: str
     devices: tuple[str, ...]
     context: int | None
-    # Bytes, by pool.
+    # The bytes to reserve, by pool.
     claims: dict[str, int]
     victims: list["Instance"]
-    # The sleeping instance to use in place of a new one. `claims` are then what it lacks.
+    # A sleeping instance to wake in place of a load. `claims` is then the bytes that it gave up.
     wakes: "Instance | None" = None
     split: Split | None = None
-    # Where its devices stand in the variant's order of preference.
+    # The `Tier.rank` of the devices.
     tier: int = 0
 
     @property
@@ -148,43 +152,47 @@ class Instance:
     claims: dict[str, int]
     split: Split | None = None
     tier: int = 0
-    # It is "dozing" on its way to "asleep", and "loading" again while it wakes.
+    # An instance is "dozing" while it goes to sleep, and "loading" again while it wakes.
     state: Literal["loading", "ready", "dozing", "asleep", "stopping", "gone"] = "loading"
-    # The bytes that it gives up on each device by sleeping.
-    yielded: dict[str, int] = field(default_factory=dict)
-    # True once it has slept. The system memory that took its weights stays claimed.
-    slept: bool = False
+    # The bytes that sleeping frees on each device.
+    given_up: dict[str, int] = field(default_factory=dict)
+    # True once the instance has slept. The system memory for its weights then stays reserved.
+    has_slept: bool = False
     leases: int = 0
     # The tickets that hold those leases, oldest first, and how many have each rank.
     holders: dict["Ticket", None] = field(default_factory=dict)
     by_rank: list[int] = field(default_factory=lambda: [0] * len(RANKS))
-    # When a request above low priority last left it.
+    # When the last request above low priority ended here.
     last_wanted: float = -math.inf
-    # By key: when it last used this, and the `keep_alive` that it last asked for.
+    # By API key: when the key last used this instance, and the last `keep_alive` that it asked for.
     used_by: dict[bytes, float] = field(default_factory=dict)
     keep_alives: dict[bytes, float] = field(default_factory=dict)
     pinned: bool = False
-    # Once this is set it takes no new lease, and stops when its last one ends.
+    # Once this is set, the instance takes no new lease, and stops when its last lease ends.
     leaving: Reason | None = None
-    # Why it died, if it did.
     death_reason: str = ""
-    # The instance on a worse device that is to leave when this one is ready.
+    # An instance on a worse device, to unload when this one is ready.
     replaces: "Instance | None" = None
     ready_at: float = math.inf
     last_used: float = 0.0
     load_seconds: float = 0.0
-    # Seconds of prefill for each recent conversation, which evicting it would throw away.
+    # Seconds of prefill for each recent conversation, which an eviction would throw away.
     prefill_cost: dict[int | None, float] = field(default_factory=dict)
-    # Its place in the order of eviction: lowest first.
-    rank: tuple[int, float] = (3, 0.0)
+    # Lowest is evicted first. See `update_eviction_order`.
+    eviction_order: tuple[int, float] = (3, 0.0)
 
     @property
     def busy(self) -> bool:
         return self.leases > 0 or self.state == "loading"
 
     @property
+    def is_idle(self) -> bool:
+        """Whether the idle timeout applies: the instance is not busy, pinned or leaving."""
+        return not (self.busy or self.pinned or self.leaving)
+
+    @property
     def idle_timeout(self) -> float:
-        """How long it stays after `last_used`. No key can shorten another's time."""
+        """Seconds to stay loaded after `last_used`. No API key can shorten another's time."""
         usual = self.variant.policy.idle_timeout
         return max(
             (self._wanted_until(key) - self.last_used for key in self.used_by), default=usual
@@ -194,20 +202,20 @@ class Instance:
         return self.used_by[key] + self.keep_alives.get(key, self.variant.policy.idle_timeout)
 
     def is_wanted_by_others(self, key: bytes, now: float) -> bool:
-        """Whether another key is using it, or has within its idle timeout."""
+        """Whether another API key is using the instance, or has within its idle timeout."""
         users = {ticket.key for ticket in self.holders}
         users |= {other for other in self.used_by if self._wanted_until(other) > now}
         return bool(users - {key, None})
 
-    def rerank(self) -> None:
-        worth = self.last_used + RELOAD_WORTH * (
-            self.load_seconds + sum(self.prefill_cost.values())
-        )
+    def update_eviction_order(self) -> None:
+        """Idle goes before busy, leaving before staying, and then the least recently used."""
+        reload_seconds = self.load_seconds + sum(self.prefill_cost.values())
+        recency = self.last_used + _RELOAD_COST_WEIGHT * reload_seconds
         going = self.state == "stopping" or self.leaving or self.variant.retired
-        self.rank = (2 * self.busy + (not going), worth)
+        self.eviction_order = (2 * self.busy + (not going), recency)
 
     def note_use(self, ticket: "Ticket", now: float) -> None:
-        """Call this as a lease ends."""
+        """Record the keep-alive and the prefill time of a lease that has ended."""
         if ticket.key is not None:
             self.used_by[ticket.key] = now
             if ticket.keep_alive is not None:
@@ -216,8 +224,8 @@ class Instance:
         if spec.saves_state or not spec.devices or not ticket.prefill_seconds:
             return
         seconds = prefill_cost.pop(ticket.conversation, 0) + ticket.prefill_seconds
-        prefill_cost[ticket.conversation] = min(seconds, _MOST_PREFILL_SECONDS)
-        if len(prefill_cost) > _COSTED_CONVERSATIONS:
+        prefill_cost[ticket.conversation] = min(seconds, _MAX_PREFILL_SECONDS)
+        if len(prefill_cost) > _MAX_COSTED_CONVERSATIONS:
             del prefill_cost[next(iter(prefill_cost))]
 
     def holds(self, tokens: int) -> bool:
@@ -226,36 +234,36 @@ class Instance:
 
 @dataclass(eq=False, slots=True)
 class Ticket:
-    """One generation that needs an instance."""
+    """One request's place in the queue, and then its lease on an instance."""
 
-    # The variants that could serve it, best first, each with the prompt's length (0 if unknown).
+    # The variants that could serve it, best first, each with the prompt's tokens (0 if unknown).
     candidates: tuple[tuple[ScheduledVariant, int], ...]
     conversation: int | None = None
     arrived: float = 0.0
-    # Its number among all that have joined the queue.
+    # A serial number, given when the ticket joins the queue.
     place: int = field(default=0, kw_only=True)
-    # What it is waiting to load, kept so that the same instances go on draining.
+    # The load that the ticket waits for. It is kept so that the same victims go on draining.
     plan: Plan | None = None
     instance: Instance | None = None
-    # Why earlier variants could not serve it, once it has its instance.
+    # Why earlier candidates could not serve the request. Set when the lease is granted.
     passed: dict[ScheduledVariant, InfermuxError] = field(default_factory=dict)
-    # How long the instance took for its prefill. Set this before it leaves.
+    # Set by the caller, before it sends `Left`.
     prefill_seconds: float = 0.0
     rank: int = NORMAL
-    # True once its rank has been raised, because it had waited long enough.
+    # True once `rank` has been raised to prevent starvation.
     promoted: bool = False
-    # True while it could start again with nothing lost to its client, and once it is told to.
+    # True while the request can be restarted without its client noticing.
     preemptible: bool = False
     preempted: bool = False
-    # When its request first arrived, if that has been preempted. It keeps its place in the queue.
+    # For a request restarted after preemption: its first arrival, which keeps its place in line.
     since: float | None = None
     keep_alive: float | None = None
-    # The identity of its caller's key, or None for a load that no client asked for.
+    # The identity of the caller's API key, or None for a load that no client asked for.
     key: bytes | None = None
-    # When it was last sent to the back of the queue, so that other keys could have a turn.
+    # When the ticket was last sent to the back of the queue, to give other keys a turn.
     sent_back: float = -math.inf
 
     @property
     def queued(self) -> float:
-        """The moment that decides its place in the queue."""
+        """The time by which the ticket is ordered in the queue."""
         return max(self.arrived, self.sent_back)

@@ -5,7 +5,7 @@ import pytest
 import tomli
 
 from infermux.catalog.catalog import Catalog
-from infermux.config.load import find_config, load_config
+from infermux.config.load import find_config, load_config, load_server
 from infermux.core.errors import ConfigError
 from infermux.registry import Plugins
 from infermux.sdk import Duration, Size, Tokens
@@ -21,6 +21,7 @@ source = "org/name"
 context = 32768
 aliases = ["a"]
 chat_template = '''{{ a }}
+
 b'''
 """
 
@@ -38,6 +39,9 @@ def load(tmp_path, content):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        f"\ufeff{CLEAN}".encode("utf-16-be"),
+        CLEAN.encode("utf-16-le"),
+        CLEAN.replace("\n", "\r\r\n"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("8GB", " 8 gb"),
@@ -47,7 +51,7 @@ def load(tmp_path, content):
         CLEAN.replace("org/name", " org/name "),
         "version = 1\n" + CLEAN,
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_reads_the_same_however_it_was_saved(tmp_path, saved):
     config = load(tmp_path, saved)
@@ -107,6 +111,7 @@ M = '[models.m]\nsource = "org/name"\n'
         ("server.host = “a”", "curly quotes"),
         (r'server.host = "C:\models"', "single quotes"),
         ("\n# caf\xe9".encode("latin-1"), "line 2 is not UTF-8"),
+        (b"\xef\xbb\xbf\n#\xe9", "line 2 is not UTF-8"),
         ('models.m.source = "http://999.1.1.1/v1"', "not a plain http"),
         (
             M + 'engine = "openvino"\ndevices = ["cdua"]',
@@ -127,6 +132,12 @@ def test_errors_name_the_file_the_key_and_the_remedy(tmp_path, content, says):
     assert says in message
     assert raised.value.remedy
     assert "hunter2" not in message
+
+
+def test_a_client_command_names_the_config_that_it_cannot_decode(tmp_path):
+    (path := tmp_path / "my.toml").write_bytes(CLEAN.encode("latin-1"))
+    with pytest.raises(ConfigError, match=r"my\.toml: line 1 is not UTF-8"):
+        load_server(path)
 
 
 def test_variables_templates_and_shared_keys(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Changing the models in a config's text. Its comments and its layout stay."""
+"""Edits the models in a config's text, keeping its comments and layout."""
 
 import contextlib
 import difflib
@@ -8,17 +8,17 @@ from typing import Any
 import tomli
 import tomlkit
 
-from infermux.config.presets import OWN_KEYS, PRESET_KEYS, spellings
+from infermux.config.presets import NOT_COPIED_KEYS, PRESET_KEYS, spellings
 from infermux.config.statements import Statements
+from infermux.config.tables import Table, without
 from infermux.config.writing import model_text, toml_value
 from infermux.core.errors import ConfigError, ModelNotFound, did_you_mean, quote
 
-Table = dict[str, Any]
 _SHARES = "shares_with"
 
 
 class ConfigEdit:
-    """Values are as the file writes them, so a `${...}` in one is a variable."""
+    """Edits `text`. Values are written unescaped, so a `${...}` in one becomes a variable."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -28,7 +28,7 @@ class ConfigEdit:
         return dict(tomli.loads(self.text).get("models", {}))
 
     def find(self, name: str) -> str | None:
-        """A table's name as it is written."""
+        """The name of a model's table as the file spells it, or None if there is none."""
         names = {written.casefold(): written for written in self.tables}
         return next((names[word] for word in spellings(name) if word in names), None)
 
@@ -39,81 +39,84 @@ class ConfigEdit:
         try:
             tomli.loads(appended)
         except tomli.TOMLDecodeError:
-            # `models` is an inline table, which nothing later can add to.
-            self._change(lambda models: models.update({name: toml_value(table)}))
+            # `models` is an inline table, which TOML does not let a later heading extend.
+            self._edit_with_tomlkit(lambda models: models.update({name: toml_value(table)}))
         else:
             self.text = appended
 
     def derive(self, name: str, base: str, keys: Table) -> None:
-        """Make `name` a copy of `base` with these keys. No other name changes with it."""
+        """Define `name` as `base` plus these keys, without changing what other names mean."""
         tables, existing, source = self.tables, self.find(name), self.find(base)
         table = {"from": base} | keys
         if source and (source == existing or "from" in tables[source]):
-            table = _merged(_without_aliases(tables[source]), keys)
+            table = _merged(without(tables[source], ["aliases"]), keys)
         self._put(name, table, may_replace_model=existing == source)
 
     def copy(self, name: str, original: str) -> None:
-        """Make `name` what `original` is now. No later change to the original changes the copy."""
+        """Define `name` as a copy of `original`. Later changes to `original` do not affect it."""
         tables, table = self.tables, Table({"from": original})
-        # The config has been checked, so its presets form no circle.
+        # The config has been checked, so its presets form no cycle.
         while "from" in table and (source := self._owner(table["from"])):
-            own = {key: value for key, value in table.items() if key not in ("from", _SHARES)}
-            kept = {key: value for key, value in tables[source].items() if key not in OWN_KEYS}
+            own = without(table, ("from", _SHARES))
+            kept = without(tables[source], NOT_COPIED_KEYS)
             table = _merged(kept, own) | {_SHARES: tables[source].get(_SHARES, source)}
         if "from" in table or table[_SHARES] == self.find(name):
-            # Only a remote lists its model, or it would share with itself.
+            # The model comes from a remote and has no table, or the copy would share with itself.
             table.pop(_SHARES, None)
         self._put(name, table, may_replace_model=False)
 
     def _owner(self, name: str) -> str | None:
-        """The table that has this name or alias."""
-        aliased = (n for n, t in self.tables.items() if _names(n, t) & set(spellings(name)))
+        """The name of the table that has this name or alias."""
+        aliased = (
+            n for n, t in self.tables.items() if _name_and_aliases(n, t) & set(spellings(name))
+        )
         return self.find(name) or next(aliased, None)
 
     def _put(self, name: str, table: Table, *, may_replace_model: bool) -> None:
-        """Add a table. One of that name is replaced if it is a preset or a copy."""
+        """Add a table, or replace the preset or copy of that name."""
         tables, existing = self.tables, self.find(name)
         if not existing or not (may_replace_model or {"from", _SHARES} & tables[existing].keys()):
             self.add(name, table)
             return
         old = tables[existing]
-        for heir in self._heirs(existing):
-            # What it inherited becomes its own.
+        for preset in self._presets_of(existing):
+            # Write into the preset what it inherited, so that it stays the same.
             kept = {key: old[key] for key in PRESET_KEYS if key in old and key != "aliases"}
             kept = ({} if "from" in old else {"system": ""}) | kept
-            own = {k: v for k, v in tables[heir].items() if k != "from" or "from" not in old}
-            self._replace(heir, _merged(kept, own))
+            own = {k: v for k, v in tables[preset].items() if k != "from" or "from" not in old}
+            self._replace(preset, _merged(kept, own))
         self._replace(existing, table | {k: v for k, v in old.items() if k == "aliases"})
 
-    def _heirs(self, name: str) -> list[str]:
+    def _presets_of(self, name: str) -> list[str]:
+        """The presets whose `from` names this table."""
         tables = self.tables
-        words = _names(name, tables[name])
+        words = _name_and_aliases(name, tables[name])
         return [n for n, t in tables.items() if words.intersection(spellings(t.get("from", "")))]
 
     def remove(self, asked: str) -> str:
-        """A preset of it takes over what it inherited, so that a copy outlives its original."""
+        """Remove a model, and return its name. Its presets keep what they inherited from it."""
         tables = self.tables
         if (name := self.find(asked)) is None:
             cause = f"The config has no model named {quote(asked)}."
             raise ModelNotFound(cause, did_you_mean(asked, tables), param="model")
-        table, heirs = _without_aliases(tables[name]), self._heirs(name)
-        if len(heirs) > 1 and "from" not in table:
-            cause = f"The presets {', '.join(heirs)} share the weights of {name}."
+        table, presets = without(tables[name], ["aliases"]), self._presets_of(name)
+        if len(presets) > 1 and "from" not in table:
+            cause = f"The presets {', '.join(presets)} share the weights of {name}."
             raise ConfigError(cause, "Remove all but one of them first.")
-        for heir in heirs:
-            del tables[heir]["from"]
+        for preset in presets:
+            del tables[preset]["from"]
             if "from" not in table:
-                self._move(name, heir)
-            self._replace(heir, _merged(table, tables[heir]))
+                self._move(name, preset)
+            self._replace(preset, _merged(table, tables[preset]))
         if name in self.tables:
             self._edit({name: None}, lambda lines: lines.remove(("models", name)))
         if "models" not in tomli.loads(self.text):
             self.text = f"{self.text.rstrip()}\n\n[models]\n".lstrip()
         return name
 
-    def _move(self, name: str, heir: str) -> None:
-        old, new = ("models", name), ("models", heir)
-        self._edit({name: None, heir: self.tables[name]}, lambda lines: lines.move(old, new))
+    def _move(self, name: str, preset: str) -> None:
+        old, new = ("models", name), ("models", preset)
+        self._edit({name: None, preset: self.tables[name]}, lambda lines: lines.move(old, new))
 
     def _replace(self, name: str, table: Table) -> None:
         old = self.tables[name]
@@ -128,7 +131,7 @@ class ConfigEdit:
         self._edit({name: table}, change)
 
     def _edit(self, tables: dict[str, Table | None], change: Callable[[Statements], None]) -> None:
-        """Give these models these tables, or remove them, by a `change` to single lines."""
+        """Set each model's table (None removes it) with `change`, or with tomlkit if that fails."""
         wanted = tomli.loads(self.text)
         wanted["models"] = {n: t for n, t in (self.tables | tables).items() if t is not None}
         change(lines := Statements(self.text))
@@ -144,28 +147,23 @@ class ConfigEdit:
                 if table is not None:
                     models[name] = toml_value(table)
 
-        self._change(rewrite)
+        self._edit_with_tomlkit(rewrite)
 
-    def _change(self, change: Callable[[Any], object]) -> None:
+    def _edit_with_tomlkit(self, change: Callable[[Any], object]) -> None:
         document = tomlkit.parse(self.text)
         change(document["models"])
         bare = tomlkit.dumps(document)
-        kept = _with_comments(self.text, bare)
+        kept = _restore_comments(self.text, bare)
         with contextlib.suppress(tomli.TOMLDecodeError):
             if tomli.loads(kept) == tomli.loads(bare):
                 bare = kept
         self.text = bare
 
 
-def _names(name: str, table: Table) -> set[str]:
+def _name_and_aliases(name: str, table: Table) -> set[str]:
     aliases = table.get("aliases", [])
-    return {
-        word.casefold() for word in (name, *([aliases] if isinstance(aliases, str) else aliases))
-    }
-
-
-def _without_aliases(table: Table) -> Table:
-    return {key: value for key, value in table.items() if key != "aliases"}
+    aliases = [aliases] if isinstance(aliases, str) else aliases
+    return {word.casefold() for word in (name, *aliases)}
 
 
 def _merged(under: Table, over: Table) -> Table:
@@ -173,8 +171,8 @@ def _merged(under: Table, over: Table) -> Table:
     return under | over | ({"defaults": defaults} if defaults else {})
 
 
-def _with_comments(before: str, after: str) -> str:
-    """tomlkit drops a table's comments with it, and those above the next one are among them."""
+def _restore_comments(before: str, after: str) -> str:
+    """Put back the comments that tomlkit drops with a table, such as those above the next one."""
     old, new = before.splitlines(keepends=True), after.splitlines(keepends=True)
     lines: list[str] = []
     for kind, start, end, first, last in difflib.SequenceMatcher(None, old, new).get_opcodes():

@@ -1,7 +1,7 @@
 """Finding, reading and checking a config."""
 
-import codecs
 import contextlib
+import json
 import os
 import re
 from collections.abc import Iterable
@@ -13,18 +13,18 @@ import tomli
 from msgspec import structs
 
 from infermux.config.access import checked_access, keys_as_tables
-from infermux.config.presets import presets_of, sharing_where_alike, spellings
+from infermux.config.presets import build_presets, copies_as_presets, spellings
 from infermux.config.schema import (
     Config,
     ConfigFile,
     DeviceConfig,
+    FileVersion,
     ModelConfig,
     ModelTable,
-    Reading,
     Server,
     VariantConfig,
 )
-from infermux.config.tables import child_key, convert, key_error
+from infermux.config.tables import Table, child_key, convert, key_error, without
 from infermux.config.watch import stamp_of
 from infermux.core.devices import CPU
 from infermux.core.errors import ConfigError, InvalidModel, did_you_mean
@@ -33,8 +33,8 @@ from infermux.media.policy import Policy
 from infermux.system.processes import names_a_path, split_command
 from infermux.weights.sources.source import parse_source, short_name
 
-Flags = dict[str, dict[str, Any]]
-# For a command that listens on nothing.
+Flags = dict[str, Table]
+# Flags for a command that listens on no port, so that a public `host` needs no API key.
 ANY_HOST: Flags = {"server": {"allow_anonymous": True}}
 _ESCAPES = {
     ord(char): f"\\{letter}" for char, letter in zip("\b\t\n\f\r\x1b", "btnfre", strict=True)
@@ -46,18 +46,21 @@ _REFERENCE = re.compile(r"\$\{\w+(?::-[^}]*)?\}")
 
 
 def find_config(given: str | None) -> Path | None:
-    """A config can run programs, so one in the working folder is never read unasked."""
+    """Find the config: the given path, else $INFERMUX_CONFIG, else the user's own file.
+
+    The working folder is never searched, because a config can run programs.
+    """
     if named := given or os.environ.get("INFERMUX_CONFIG"):
         return Path(named).expanduser()
     return user_config() if user_config().is_file() else None
 
 
 def load_config(path: Path | None, flags: Flags | None = None) -> Config:
-    """The config in a file, or else the built-in one, with `flags` laid over its tables."""
+    """Read a config file, or the built-in config for None. `flags` override its tables."""
     if path is None:
         text = resources.files("infermux.config").joinpath("default.toml").read_text("utf-8")
         return parse_config(tomli.loads(text), "the built-in config", flags=flags)
-    reading = Reading(stamp_of(path))
+    version = FileVersion(stamp_of(path))
     try:
         raw = tomli.loads(read_text(path))
     except OSError as error:
@@ -69,30 +72,35 @@ def load_config(path: Path | None, flags: Flags | None = None) -> Config:
     except tomli.TOMLDecodeError as error:
         raise ConfigError(f"{path}: not valid TOML: {error}.", _syntax_remedy(error)) from None
     config = parse_config(raw, str(path), path.absolute().parent, flags)
-    return structs.replace(config, path=path.absolute(), reading=reading)
+    return structs.replace(config, path=path.absolute(), reading=version)
 
 
 def load_server(path: Path | None) -> Server:
-    """Where a gateway with this config listens. It may be running on an earlier, sound version."""
+    """Read the `[server]` settings that a client needs, even if the rest of the file is invalid.
+
+    The gateway may still be running on an earlier, valid version of the file.
+    """
     try:
         return load_config(path, ANY_HOST).server
     except ConfigError:
         if path is None or not path.is_file():
             raise
-        table: dict[str, Any] = {}
-        with contextlib.suppress(ValueError, RecursionError):
+        table: Table = {}
+        with contextlib.suppress(ValueError, RecursionError, ConfigError):
             table = tomli.loads(read_text(path))
         if not table:
             raise
         server = table.get("server")
         wanted = ("host", "port", "api_keys", "admin_keys", "tls_cert")
-        reach = {k: server[k] for k in wanted if isinstance(server, dict) and k in server}
-        return parse_config({"server": reach}, str(path), path.absolute().parent, ANY_HOST).server
+        connection = {k: server[k] for k in wanted if isinstance(server, dict) and k in server}
+        return parse_config(
+            {"server": connection}, str(path), path.absolute().parent, ANY_HOST
+        ).server
 
 
-def sources_config(sources: Iterable[str]) -> dict[str, Any]:
+def sources_config(sources: Iterable[str]) -> Table:
     """The `models` table that serves each source under a short name."""
-    models: dict[str, Any] = {}
+    models: Table = {}
     for text in sources:
         try:
             name = short_name(parse_source(text, Path.cwd()))
@@ -103,7 +111,7 @@ def sources_config(sources: Iterable[str]) -> dict[str, Any]:
 
 
 def parse_config(
-    raw: dict[str, Any],
+    raw: Table,
     origin: str = "config",
     base: Path | None = None,
     flags: Flags | None = None,
@@ -112,25 +120,23 @@ def parse_config(
     try:
         if isinstance(version := raw.get("version"), int) and version > 1:
             raise key_error("version", "this file is for a later release.", "Upgrade infermux.")
-        raw = _expand(raw, "")
+        raw = _expand_variables(raw, "")
         for name, values in (flags or {}).items():
             if isinstance(given := raw.get(name, {}), dict):
                 raw[name] = given | values
         file = convert(raw | {"server": keys_as_tables(raw.get("server", {}))}, ConfigFile)
         if any(table.shares_with for table in file.models.values()):
-            raw["models"] = sharing_where_alike(raw["models"])
-            file = structs.replace(
-                file, models=convert({"models": raw["models"]}, ConfigFile).models
-            )
-        cert, key = (
-            name and _path(name, base) for name in (file.server.tls_cert, file.server.tls_key)
-        )
+            raw["models"] = copies_as_presets(raw["models"])
+            tables = convert(raw["models"], dict[str, ModelTable], "models")
+            file = structs.replace(file, models=tables)
+        cert = file.server.tls_cert and _resolve_path(file.server.tls_cert, base)
+        key = file.server.tls_key and _resolve_path(file.server.tls_key, base)
         server = structs.replace(checked_access(file.server), tls_cert=cert, tls_key=key)
         models = {
             name: ModelConfig(
                 aliases=table.aliases,
                 preload=table.preload,
-                variants=_variants(raw["models"][name], child_key("models", name), base),
+                variants=_parse_variants(raw["models"][name], child_key("models", name), base),
                 system=table.system,
                 open_upstream=table.open_upstream,
             )
@@ -138,18 +144,19 @@ def parse_config(
             if table.base is None
         }
         _check_names(file.models, None if file.remotes else file.server.default_model)
-        presets = presets_of(
+        presets = build_presets(
             file.models,
             raw.get("models", {}),
-            lambda written: _path(written, base),
+            lambda written: _resolve_path(written, base),
             has_remotes=bool(file.remotes),
         )
-        devices = _devices(file.devices)
+        devices = _parse_devices(file.devices)
         if file.tracing.endpoint and not _can_trace():
             remedy = "Install infermux[tracing]."
             raise key_error("tracing.endpoint", "OpenTelemetry's SDK is not installed.", remedy)
-        paths = tuple(path and _path(path, base) for path in file.media.allowed_local_paths)
-        Policy(media := structs.replace(file.media, allowed_local_paths=paths))
+        paths = tuple(path and _resolve_path(path, base) for path in file.media.allowed_local_paths)
+        media = structs.replace(file.media, allowed_local_paths=paths)
+        Policy(media)  # Raises if the settings are invalid.
     except ConfigError as error:
         raise ConfigError(f"{origin}: {error.cause}", error.remedy) from None
     return Config(
@@ -174,15 +181,14 @@ def _can_trace() -> bool:
 
 
 def read_text(path: Path) -> str:
-    """A file's text, however an editor saved it."""
+    """Read a UTF-8, UTF-16 or UTF-32 file, with any line endings."""
     data = path.read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"line {line} is not UTF-8.", "Save the file as UTF-8.") from None
-    return re.sub(r"\r+\n?", "\n", text)
+    return re.sub(r"\r?\r\n|\r", "\n", text)
 
 
 def _syntax_remedy(error: tomli.TOMLDecodeError) -> str:
@@ -199,8 +205,8 @@ def _backslash_remedy(path: str) -> str:
     return "Put a path with backslashes in 'single quotes'" + (f": '{path}'." if path else ".")
 
 
-def _as_typed(written: str) -> str:
-    r"""In "C:\new\tiny.gguf", TOML reads a line break and a tab."""
+def _check_escapes(written: str) -> str:
+    r"""Return a path, or raise if TOML read its backslashes as escapes, as in "C:\new\a.gguf"."""
     if (typed := written.strip().translate(_ESCAPES)) != written.strip():
         cause = f'the backslashes of the path "{typed}" were read as escapes.'
         raise ConfigError(cause, _backslash_remedy(typed))
@@ -208,7 +214,7 @@ def _as_typed(written: str) -> str:
 
 
 def literal(value: Any) -> Any:
-    """A value as a config must write it, so that none of it is taken for a variable."""
+    """Escape each `${NAME}` in a value, so that a config does not expand it."""
     if isinstance(value, dict):
         return {name: literal(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -216,29 +222,26 @@ def literal(value: Any) -> Any:
     return _REFERENCE.sub(r"$\g<0>", value) if isinstance(value, str) else value
 
 
-def _expand(value: Any, key: str) -> Any:
+def _expand_variables(value: Any, key: str) -> Any:
     def variable(match: re.Match[str]) -> str:
         escaped, name, default = match.groups()
         if escaped:
             return match[0][1:]
         found = os.environ.get(name)
         if found is None and default is None:
-            raise key_error(
-                key,
-                f"the environment variable {name} is not set.",
-                f"Set it, or give a default: ${{{name}:-value}}.",
-            )
+            cause = f"the environment variable {name} is not set."
+            raise key_error(key, cause, f"Set it, or give a default: ${{{name}:-value}}.")
         return found or default or ""
 
     if isinstance(value, dict):
-        return {name: _expand(item, child_key(key, name)) for name, item in value.items()}
+        return {name: _expand_variables(item, child_key(key, name)) for name, item in value.items()}
     if isinstance(value, list):
-        return [_expand(item, f"{key}[{index}]") for index, item in enumerate(value)]
+        return [_expand_variables(item, f"{key}[{index}]") for index, item in enumerate(value)]
     return _VARIABLE.sub(variable, value) if isinstance(value, str) else value
 
 
-def _variants(table: dict[str, Any], key: str, base: Path) -> dict[str, VariantConfig]:
-    shared = {name: value for name, value in table.items() if name not in _MODEL_KEYS}
+def _parse_variants(table: Table, key: str, base: Path) -> dict[str, VariantConfig]:
+    shared = without(table, _MODEL_KEYS)
     listed = table.get("variants")
     listed = [listed] if isinstance(listed, dict) else listed
     tables = {f"{key}.variants[{index}]": own for index, own in enumerate(listed or ())}
@@ -254,40 +257,39 @@ def _variants(table: dict[str, Any], key: str, base: Path) -> dict[str, VariantC
         variants[here] = structs.replace(
             variant,
             name=variant.name or unused_name(variant.engine or "default", taken),
-            source=_as_typed(variant.source).strip(),
-            draft=variant.draft and _as_typed(variant.draft),
-            projector=variant.projector and _path(variant.projector, base),
-            adapter=_path(variant.adapter, base) if variant.adapter else None,
-            env=_environment(variant.env, f"{here}.env"),
-            python=variant.python and _program(variant.python, base),
-            options=_with_programs(variant.options, base),
-            devices=tuple(_device(name, f"{here}.devices") for name in variant.devices),
-            chat_template=_template(variant.chat_template, f"{here}.chat_template", base),
+            source=_check_escapes(variant.source).strip(),
+            draft=variant.draft and _check_escapes(variant.draft),
+            projector=variant.projector and _resolve_path(variant.projector, base),
+            adapter=_resolve_path(variant.adapter, base) if variant.adapter else None,
+            env=_check_env(variant.env, f"{here}.env"),
+            python=variant.python and _resolve_program(variant.python, base),
+            options=_parse_commands(variant.options, base),
+            devices=tuple(_parse_device(name, f"{here}.devices") for name in variant.devices),
+            chat_template=_read_template(variant.chat_template, f"{here}.chat_template", base),
         )
     return variants
 
 
-def _environment(given: dict[str, str | int | float], key: str) -> dict[str, str | int | float]:
+def _check_env(given: dict[str, str | int | float], key: str) -> dict[str, str | int | float]:
     for name, value in given.items():
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or re.search("[\0\n]", str(value)):
-            raise key_error(
-                child_key(key, name), "this cannot be a variable.", 'Write NAME = "one line".'
-            )
+            cause = "this cannot be a variable."
+            raise key_error(child_key(key, name), cause, 'Write NAME = "one line".')
     return given
 
 
-def _path(written: str, base: Path) -> str:
-    # Unlike Path's, this leaves an unknown ~user alone.
-    return str(base / os.path.expanduser(_as_typed(written)))  # noqa: PTH111
+def _resolve_path(written: str, base: Path) -> str:
+    # Unlike `Path.expanduser`, this does not raise for an unknown ~user.
+    return str(base / os.path.expanduser(_check_escapes(written)))  # noqa: PTH111
 
 
-def _program(written: str, base: Path) -> str:
-    """A path starts at the config file. A bare name is looked for on PATH."""
-    return _path(written, base) if names_a_path(_as_typed(written)) else written
+def _resolve_program(written: str, base: Path) -> str:
+    """Resolve a program's path from the config's folder. A bare name is left for PATH."""
+    return _resolve_path(written, base) if names_a_path(_check_escapes(written)) else written
 
 
-def _with_programs(options: dict[str, Any], base: Path) -> dict[str, Any]:
-    """A command may be written as a list or as one line. No shell ever reads it."""
+def _parse_commands(options: Table, base: Path) -> Table:
+    """Turn the command options into argument lists. No shell ever reads them."""
     options = dict(options)
     for name in ("command", "stop_command", "args"):
         if isinstance(words := options.get(name), str):
@@ -297,23 +299,23 @@ def _with_programs(options: dict[str, Any], base: Path) -> dict[str, Any]:
             # A number in a list of arguments is easily left unquoted.
             options[name] = words = [str(w) if type(w) in (int, float) else w for w in words]
             if name != "args" and words and isinstance(words[0], str):
-                words[0] = _program(words[0], base)
+                words[0] = _resolve_program(words[0], base)
     return options
 
 
-def _device(written: str, key: str) -> str:
-    """A device's kind or id. Plugins may add kinds, so the catalog checks which ones exist."""
+def _parse_device(written: str, key: str) -> str:
+    """Normalize a device's kind or id. Plugins add kinds, so the catalog checks that it exists."""
     name = re.fullmatch(r"([a-z][a-z0-9-]*)(:[\w.:-]+)?", written.strip(), re.IGNORECASE | re.ASCII)
     if not name or (name[2] and name[1].lower() == CPU):
         raise key_error(key, f"{written!r} is not a device.", 'Write it like "cpu" or "cuda:0".')
     return name[1].lower() + (name[2] or "")
 
 
-def _devices(tables: dict[str, DeviceConfig]) -> dict[str, DeviceConfig]:
+def _parse_devices(tables: dict[str, DeviceConfig]) -> dict[str, DeviceConfig]:
     devices = {}
     for written, table in tables.items():
         key = child_key("devices", written)
-        name = _device(written, key)
+        name = _parse_device(written, key)
         if name in devices:
             raise key_error(key, "this device is listed twice.", "Merge the tables.")
         if name != CPU and ":" not in name:
@@ -330,18 +332,14 @@ def unused_name(name: str, taken: Iterable[str]) -> str:
     return next(option for option in options if option.casefold() not in used)
 
 
-def _template(given: str | None, key: str, base: Path) -> str | None:
+def _read_template(given: str | None, key: str, base: Path) -> str | None:
     if not given or "{{" in given or "{%" in given:
         return given
     try:
-        return read_text(base / Path(_as_typed(given)).expanduser())
+        return read_text(base / Path(_check_escapes(given)).expanduser())
     except (OSError, ValueError, RuntimeError, ConfigError) as error:
-        reason = getattr(error, "strerror", error)
-        raise key_error(
-            key,
-            f"{given!r} cannot be read ({reason}).",
-            "Give a Jinja file, or the template itself.",
-        ) from None
+        cause = f"{given!r} cannot be read ({getattr(error, 'strerror', error)})."
+        raise key_error(key, cause, "Give a Jinja file, or the template itself.") from None
 
 
 def _check_names(models: dict[str, ModelTable], default: str | None) -> None:
@@ -352,10 +350,8 @@ def _check_names(models: dict[str, ModelTable], default: str | None) -> None:
             if not word.strip() or not word.isprintable():
                 raise key_error(key, f"{word!r} cannot be a name.", "Use printable text.")
             if (owner := owners.setdefault(word.casefold(), name)) != name:
-                raise key_error(
-                    key, f"{word!r} also names {owner!r}, and case doesn't count.", "Rename one."
-                )
+                cause = f"{word!r} also names {owner!r}, and case doesn't count."
+                raise key_error(key, cause, "Rename one.")
     if default is not None and owners.keys().isdisjoint(spellings(default)):
-        raise key_error(
-            "server.default_model", f"no model is named {default!r}.", did_you_mean(default, models)
-        )
+        cause = f"no model is named {default!r}."
+        raise key_error("server.default_model", cause, did_you_mean(default, models))

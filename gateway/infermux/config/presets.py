@@ -1,33 +1,31 @@
 """Presets: the `[models.NAME]` tables that have `from`."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from infermux.config.schema import ModelTable, Preset
-from infermux.config.tables import child_key, convert, key_error
+from infermux.config.tables import Table, child_key, convert, key_error, without
 from infermux.core.errors import did_you_mean
 from infermux.core.request import Defaults
 
 PRESET_KEYS = ("from", "aliases", "system", "defaults", "adapter")
-# The keys that a copy of a model does not take from it.
-OWN_KEYS = ("aliases", "preload", "pinned", "shares_with")
+# The keys that a copy of a model does not take from the original.
+NOT_COPIED_KEYS = ("aliases", "preload", "pinned", "shares_with")
 
 
 def spellings(name: str) -> tuple[str, str]:
-    """A name as it is compared, and then the other way to write it: `NAME:latest` is `NAME`."""
+    """The case-folded name, and the same with `:latest` added or removed. Both name one model."""
     folded = name.casefold()
     bare = folded.removesuffix(":latest")
     return folded, bare if bare != folded else f"{folded}:latest"
 
 
-def sharing_where_alike(tables: dict[str, Any]) -> dict[str, Any]:
-    """The tables, with each copy as a preset of its `shares_with`, if that would be the same."""
+def copies_as_presets(tables: Table) -> Table:
+    """Turn each copy into a preset of its `shares_with` model, where both would behave alike."""
 
-    def loaded_as(table: dict[str, Any]) -> dict[str, Any]:
-        ignored = (*OWN_KEYS, "system", "defaults", "adapter")
-        return {key: value for key, value in table.items() if key not in ignored}
+    def load_settings(table: Table) -> Table:
+        return without(table, (*NOT_COPIED_KEYS, "system", "defaults", "adapter"))
 
-    def is_alike(copy: dict[str, Any], base: dict[str, Any]) -> bool:
+    def is_alike(copy: Table, base: Table) -> bool:
         # A preset inherits what it does not set, and its defaults come before a variant's own.
         own, inherited = copy.get("defaults", {}), base.get("defaults", {})
         same_defaults = own == inherited or (
@@ -35,7 +33,12 @@ def sharing_where_alike(tables: dict[str, Any]) -> dict[str, Any]:
         )
         same_adapter = "adapter" in copy or "adapter" not in base
         is_plain = not ({"preload", "pinned"} & copy.keys() or "shares_with" in base)
-        return loaded_as(copy) == loaded_as(base) and same_defaults and same_adapter and is_plain
+        return (
+            load_settings(copy) == load_settings(base)
+            and same_defaults
+            and same_adapter
+            and is_plain
+        )
 
     found = dict(tables)
     for name, copy in tables.items():
@@ -46,18 +49,21 @@ def sharing_where_alike(tables: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def presets_of(
+def build_presets(
     tables: dict[str, ModelTable],
-    raw: dict[str, Any],
-    path_of: Callable[[str], str],
+    raw: Table,
+    resolve_path: Callable[[str], str],
     *,
     has_remotes: bool,
 ) -> dict[str, Preset]:
-    """`raw` has the same tables as they were written. A remote may list a preset's model later."""
+    """Build the presets from `tables`, whose unconverted form is `raw`.
+
+    With `has_remotes`, an unknown model is not an error, because a remote may list it later.
+    """
     owners = {word.casefold(): name for name, t in tables.items() for word in (*t.aliases, name)}
 
     def lineage(name: str) -> Iterator[str]:
-        """The preset, those that it is made from, and last their model."""
+        """Yield the preset, each preset that it derives from, and last their model."""
         seen: dict[str, None] = {}
         while name in tables and (wanted := tables[name].base) is not None:
             key = child_key(child_key("models", name), "from")
@@ -81,7 +87,7 @@ def presets_of(
                 "Move it to that model, or give this one a `source` in place of `from`.",
             )
         *chain, model = lineage(name)
-        defaults: dict[str, Any] = {}
+        defaults: Table = {}
         for link in reversed(chain):
             defaults |= raw[link].get("defaults", {})
         systems = (tables[link].system for link in chain if tables[link].system is not None)
@@ -91,6 +97,6 @@ def presets_of(
             aliases=tables[name].aliases,
             system=next(systems, None),
             defaults=convert(defaults, Defaults),
-            adapter=adapter and path_of(adapter),
+            adapter=adapter and resolve_path(adapter),
         )
     return presets

@@ -1,4 +1,4 @@
-"""Saving an edit of a config file, without overwriting any change that it did not read."""
+"""Saves an edit of a config file without overwriting anyone else's change."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ from infermux.core.errors import ConfigError
 from infermux.system import files
 
 T = TypeVar("T")
-_ATTEMPTS = 5
+_MAX_ATTEMPTS = 5
 
 
 class _ChangedMeanwhile(Exception):
@@ -25,25 +25,24 @@ class _ChangedMeanwhile(Exception):
 def edit_config(
     path: Path, flags: Flags, check: Callable[[Config], object], change: Callable[[ConfigEdit], T]
 ) -> T:
-    """Apply `change`, and return its result. Blocks.
+    """Apply `change` to the file, and return its result. This call blocks.
 
-    The file is made if need be, and is left alone unless the result passes `check`. An editor
-    takes no lock, so if the file has been saved meanwhile, `change` is applied again to that.
+    The file is created if missing, and is left alone unless the edited config passes `check`. Text
+    editors take no lock, so if one saves the file meanwhile, `change` is applied again.
     """
     real = Path(os.path.realpath(path))
     try:
         real.parent.mkdir(parents=True, exist_ok=True)
         with files.locked_folder(real.parent):
-            for _ in range(_ATTEMPTS):
-                if (before := _content(real)) is not None:
+            for _ in range(_MAX_ATTEMPTS):
+                if (before := _read_if_exists(real)) is not None:
                     load_config(path, flags)
                 edit = ConfigEdit("version = 1\n" if before is None else read_text(real))
                 result = change(edit)
-                check(
-                    parse_config(tomli.loads(edit.text), str(path), path.absolute().parent, flags)
-                )
+                edited = tomli.loads(edit.text)
+                check(parse_config(edited, str(path), path.absolute().parent, flags))
                 with contextlib.suppress(_ChangedMeanwhile):
-                    _replace(real, before, edit.text)
+                    _write_if_unchanged(real, before, edit.text)
                     return result
     except OSError as error:
         cause = f"{path} cannot be changed ({error.strerror})."
@@ -51,11 +50,11 @@ def edit_config(
     raise ConfigError(f"{path} changed each time that it was about to be saved.", "Try again.")
 
 
-def _content(path: Path) -> bytes | None:
+def _read_if_exists(path: Path) -> bytes | None:
     return path.read_bytes() if path.exists() else None
 
 
-def _replace(path: Path, before: bytes | None, text: str) -> None:
+def _write_if_unchanged(path: Path, before: bytes | None, text: str) -> None:
     newline = "\r\n" if before and b"\r" in before else "\n"
     with files.atomic_write(path, private=before is not None) as partial:
         with partial.open("w", encoding="utf-8", newline=newline) as file:
@@ -63,7 +62,7 @@ def _replace(path: Path, before: bytes | None, text: str) -> None:
             file.flush()
             os.fsync(file.fileno())
         if before is not None and path.exists():
-            # It may hold keys, and a service may read it through its group.
+            # The config may hold keys, and a service may read it through its group.
             files.copy_access(path, partial)
-        if _content(path) != before:
+        if _read_if_exists(path) != before:
             raise _ChangedMeanwhile

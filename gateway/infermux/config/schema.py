@@ -88,7 +88,7 @@ class VariantConfig(Struct, frozen=True, kw_only=True):
     idle_timeout: Duration = Duration(1800)
     pinned: bool = False
     preload: bool = False
-    # None is as false, but `check` can tell that the config has not said.
+    # None acts as false, but lets `infermux check` see that the key is not set.
     spill: bool | None = None
     projector: str | None = None
     draft: str | None = None
@@ -107,15 +107,15 @@ class VariantConfig(Struct, frozen=True, kw_only=True):
 
 
 class ModelTable(VariantConfig, frozen=True, kw_only=True):
-    """A `[models.NAME]` table. Its variant keys are its one variant, or defaults for several."""
+    """A `[models.NAME]` table. Variant keys here define one variant, or defaults for several."""
 
     aliases: tuple[str, ...] = ()
     variants: tuple[VariantConfig, ...] = ()
-    # With this it is a preset.
+    # The model or preset that this table is a preset of.
     base: str | None = field(default=None, name="from")
     system: str | None = None
     open_upstream: bool = False
-    # A model whose loaded weights it uses, for as long as the two would load alike.
+    # For a copy: the model whose loaded weights it uses, as long as the two would load alike.
     shares_with: str | None = None
 
 
@@ -147,16 +147,16 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     aliases: tuple[str, ...]
     # Load whichever variant a text request would get.
     preload: bool
-    # By the key that each has in the file, for messages.
+    # Keyed by where each variant is in the file, for error messages.
     variants: dict[str, VariantConfig]
-    # True if only a remote's list has it.
+    # True if the model comes from a remote's list of models, and has no table.
     discovered: bool = False
     system: str | None = None
     open_upstream: bool = False
 
 
 class Preset(Struct, frozen=True, kw_only=True):
-    """Another name for a model's loaded weights. It has what it inherits from other presets."""
+    """Another name for a model's loaded weights, with inherited settings already merged in."""
 
     model: str
     aliases: tuple[str, ...] = ()
@@ -166,8 +166,8 @@ class Preset(Struct, frozen=True, kw_only=True):
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
-    """The version of a file that a config came from, which is no part of what it says."""
+class FileVersion:
+    """Which version of its file a config was read from. Comparing configs ignores it."""
 
     stamp: tuple[int, ...] | None = dataclasses.field(default=None, compare=False)
 
@@ -179,7 +179,7 @@ class Config(Struct, frozen=True, kw_only=True):
     origin: str
     # The file to watch, if it came from one.
     path: Path | None = None
-    # What the command line set, as tables. A reload keeps it.
+    # What the command line set, as tables. A reload keeps these.
     flags: dict[str, dict[str, Any]] = {}
     # Where relative paths start.
     base: Path
@@ -191,10 +191,10 @@ class Config(Struct, frozen=True, kw_only=True):
     models: dict[str, ModelConfig]
     remotes: dict[str, RemoteConfig]
     presets: dict[str, Preset] = {}
-    # True if it says that it has no models, by an empty table.
+    # True if the file has an empty `[models]` table, and so has no models on purpose.
     emptied: bool = False
     tracing: Tracing = Tracing()
-    reading: Reading = Reading()
+    reading: FileVersion = FileVersion()
 
 
 def local_url(host: str, port: int, *, tls: bool = False) -> str:

@@ -13,9 +13,9 @@ class Statement(NamedTuple):
     """A table's heading, a key with its value, a comment or a blank line."""
 
     text: str
-    # The table that it is in or that it opens.
+    # The table that the statement is in, or that it opens.
     table: KeyPath
-    # The first part of its key, if it sets one.
+    # The first part of the statement's dotted key, if it sets one.
     key: str | None = None
 
     @property
@@ -23,13 +23,13 @@ class Statement(NamedTuple):
         return self.key is None and self.text.lstrip().startswith("[")
 
     def is_under(self, path: KeyPath) -> bool:
-        """Comments and blank lines belong to no table."""
+        """Whether the statement is at or below `path`. Comments and blank lines never are."""
         own = self.table if self.key is None else (*self.table, self.key)
         return (self.is_heading or self.key is not None) and own[: len(path)] == path
 
 
 class Statements:
-    """Its edits assume that a model has a `[models.NAME]` heading. The caller checks the result."""
+    """Edits assume that each model has a `[models.NAME]` heading. The caller checks the result."""
 
     def __init__(self, text: str) -> None:
         self._all: list[Statement] = []
@@ -42,7 +42,7 @@ class Statements:
                 # A string or an array goes on over several lines.
                 continue
             if is_heading := pending.lstrip().startswith("["):
-                table = _only_path(parsed)
+                table = _heading_path(parsed)
             key = None if is_heading else next(iter(parsed), None)
             self._all.append(Statement(pending, table, key))
             pending = ""
@@ -51,7 +51,7 @@ class Statements:
         return "".join(statement.text for statement in self._all).rstrip("\n") + "\n"
 
     def remove(self, path: KeyPath) -> None:
-        """Comments stay. A blank line keeps them from seeming to be about the next table."""
+        """Remove a key or table. Its comments stay, with a blank line before the next table."""
         kept: list[Statement] = []
         follows_removal = False
         for statement in self._all:
@@ -65,7 +65,7 @@ class Statements:
         self._all = kept
 
     def set(self, table: KeyPath, key: str, value: object) -> None:
-        """In the key's old place, or else after the table's last key."""
+        """Set a key where it already is, or else after the table's last key."""
         own = [at for at, one in enumerate(self._all) if one.table == table and one.is_under(table)]
         old = [at for at in own if self._all[at].key == key]
         at = old[0] if old else max(own, default=len(self._all)) + 1
@@ -76,7 +76,7 @@ class Statements:
         self._all = [new if one is marker else one for one in self._all]
 
     def move(self, old: KeyPath, new: KeyPath) -> None:
-        """Put the table `old`, with its subtables, in the place and under the name of `new`."""
+        """Replace the table `new` with the table `old` and its subtables, renamed to `new`."""
         moved: list[Statement] = []
         for one in (one for one in self._all if one.is_under(old)):
             table, text = (*new, *one.table[len(old) :]), one.text
@@ -87,14 +87,14 @@ class Statements:
             moved.append(Statement(text, table, one.key))
         self.remove(old)
         at = next((at for at, one in enumerate(self._all) if one.is_under(new)), len(self._all))
-        self._all.insert(at, Statement("# It keeps the place.\n", ()))
+        self._all.insert(at, Statement("# placeholder\n", ()))
         self.remove(new)
         self._all[at : at + 1] = moved
 
 
-def _only_path(parsed: Any) -> KeyPath:
-    """The keys of a heading that has been parsed by itself."""
+def _heading_path(parsed: Any) -> KeyPath:
+    """The keys of a heading, given the result of parsing that heading alone."""
     if not (parsed and isinstance(parsed, dict)):
         return ()
     ((key, inner),) = parsed.items()
-    return (key, *_only_path(inner))
+    return (key, *_heading_path(inner))

@@ -1,4 +1,4 @@
-"""What a valid config may expect, but no longer gets by default."""
+"""Warnings for valid configs that may rely on a default of an earlier release."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +9,7 @@ from infermux.weights.sources.source import UrlSource, parse_source
 
 
 def changed_defaults(config: Config) -> Iterator[str]:
-    """A warning for each place. Setting the key that it names, either way, ends it."""
+    """Yield a warning for each fallback remote whose `spill` is not set."""
     advice = "Set `spill = true` to use it when they are busy too, or `spill = false`."
     for model in config.models.values():
         for key, variant in list(model.variants.items())[1:]:

@@ -1,26 +1,26 @@
-"""Noticing that the config file has been saved."""
+"""Watches the config file for changes."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from infermux.config.schema import Reading
+from infermux.config.schema import FileVersion
 
-POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
-async def changes(path: Path, in_force: Reading) -> AsyncIterator[None]:
-    """Yields once a changed file has stayed the same for a moment, so never for half of one.
+async def changes(path: Path, loaded: FileVersion) -> AsyncIterator[None]:
+    """Yield when the file has changed and then stayed the same for a poll, so is not half saved.
 
     Polling sees what file events miss: a file replaced by a rename, a swapped link (as Kubernetes
     does), and an edit on a network share.
     """
-    taken = last = in_force.stamp
+    reported = last = loaded.stamp
     while True:
-        await asyncio.sleep(POLL_SECONDS)
+        await asyncio.sleep(_POLL_SECONDS)
         now = stamp_of(path)
-        if now == last != taken:
-            taken = now
+        if now == last != reported:
+            reported = now
             yield
         last = now
 

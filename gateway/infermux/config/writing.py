@@ -1,11 +1,11 @@
-"""Tables as the TOML that a person would have written."""
+"""Formats tables as TOML, laid out as a person would write it."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tomlkit
 
-_WIDTH = 100
+_MAX_LINE_LENGTH = 100
 
 
 def table_text(heading: str, table: Mapping[str, Any]) -> str:
@@ -14,10 +14,11 @@ def table_text(heading: str, table: Mapping[str, Any]) -> str:
 
 
 def pair_lines(name: str, value: Any) -> Iterator[str]:
+    """Yield `name = value` or, for `options`, one `options.key = value` for each option."""
     nested = value.items() if name == "options" and isinstance(value, dict) else ()
     for key, inner in [(dotted(("options", k)), v) for k, v in nested] or [(dotted([name]), value)]:
         item = toml_value(inner)
-        if isinstance(inner, list) and len(f"{key} = {item.as_string()}") > _WIDTH:
+        if isinstance(inner, list) and len(f"{key} = {item.as_string()}") > _MAX_LINE_LENGTH:
             item.multiline(True)
         yield f"{key} = {item.as_string()}"
 
@@ -31,7 +32,7 @@ def model_text(name: str, table: Mapping[str, Any]) -> str:
 
 
 def toml_value(value: Any) -> Any:
-    """On one line, whatever it holds."""
+    """Convert a value to a tomlkit item that is written on one line."""
     if isinstance(value, dict):
         inline = tomlkit.inline_table()
         inline.update({name: toml_value(item) for name, item in value.items()})

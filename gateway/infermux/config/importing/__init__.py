@@ -1,4 +1,4 @@
-"""Other programs' settings, as our config."""
+"""Converts other programs' settings to an infermux config."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 
 @dataclass
 class Imported:
-    """Values are as a config must write them."""
+    """The converted tables. Values are ready to write, so a `${...}` in one is a variable."""
 
     models: dict[str, dict[str, Any]] = field(default_factory=dict)
     server: dict[str, Any] = field(default_factory=dict)
-    # What could not be carried over, each with what to do.
+    # The settings that could not be converted, each with advice if there is any.
     left: list[str] = field(default_factory=list)

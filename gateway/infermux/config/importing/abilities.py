@@ -1,4 +1,4 @@
-"""What an imported model can do, from its server's command and its projector."""
+"""Finds an imported model's modalities and task, from its command and its projector."""
 
 import contextlib
 from pathlib import Path
@@ -11,20 +11,22 @@ _TASK_FLAGS = {"rerank": {"--rerank", "--reranking"}, "embed": {"--embedding", "
 
 
 def projected_modalities(path: str) -> list[str] | None:
-    """What a projector adds to text, by its header. None if the file cannot be read as a GGUF."""
+    """The modalities that a projector's header declares, or None if it is not a readable GGUF."""
     with contextlib.suppress(OSError, ValueError, InvalidModel):
         fields = read_header(Path(path)).fields
         if fields.get("general.architecture") != "clip":
             return []
-        hears = bool(fields.get("clip.has_audio_encoder"))
-        return ["image"] * bool(fields.get("clip.has_vision_encoder", not hears)) + [
-            "audio"
-        ] * hears
+        audio = bool(fields.get("clip.has_audio_encoder"))
+        image = bool(fields.get("clip.has_vision_encoder", not audio))
+        return ["image"] * image + ["audio"] * audio
     return None
 
 
 def modalities_of(capabilities: dict[str, Any], projector: str) -> list[str] | None:
-    """None for text alone. A projector that cannot be read here is taken to add both kinds."""
+    """A model's input modalities, or None for text alone.
+
+    If none is declared, a projector that cannot be read is assumed to add image and audio.
+    """
     given = capabilities.get("in")
     found = set(map(str, given)) if isinstance(given, list) else set[str]()
     if projector:

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 _TAG = "tag:yaml.org,2002:"
-# Each plain value that is not text. `on`, `no`, `12:30` and a date all stay as they are written.
+# The unquoted values that are not strings. `on`, `no`, `12:30` and dates all stay strings.
 _PLAIN_VALUES = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
@@ -26,8 +26,8 @@ def load(text: str) -> Any:
     return yaml.load(text, _Loader)
 
 
-def as_switch(value: object) -> object:
-    """Where llama-swap expects true or false, it takes the older words for them too."""
+def as_bool(value: object) -> object:
+    """Convert YAML 1.1's yes, no, on and off, which llama-swap accepts where it expects a bool."""
     words = dict.fromkeys(("y", "yes", "on"), True) | dict.fromkeys(("n", "no", "off"), False)
     return words.get(value.lower(), value) if isinstance(value, str) else value
 

@@ -1,4 +1,4 @@
-"""llama-swap's config. Each of its models keeps its own command, on the `command` engine."""
+"""Converts llama-swap's config. Each model keeps its own command, on the `command` engine."""
 
 import itertools
 import os
@@ -17,15 +17,17 @@ from infermux.config.access import is_loopback
 from infermux.config.importing import Imported, go_yaml
 from infermux.config.importing.abilities import modalities_of, task_of
 from infermux.config.importing.ollama import carried
+from infermux.config.tables import Table, non_empty
 from infermux.core.errors import ConfigError, quote
 from infermux.core.extras import ALL_FIELDS
 from infermux.system.processes import names_a_path, split_command
 
-Table = dict[str, Any]
 _MACRO = re.compile(r"\$\{([\w.-]+)\}")
-_LONGEST_COMMAND, _DEEPEST_MACRO = 2**17, 16
-_MOST_SLOTS, _MOST_VALUES = 4096, 10_000
-_WEIGHTS = (".gguf", ".safetensors", ".jinja", ".bin")
+_MAX_COMMAND_LENGTH = 2**17
+_MAX_MACRO_DEPTH = 16
+_MAX_EXPANDED_VALUES = 10_000
+_MAX_SLOTS = 4096
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".jinja", ".bin")
 _ADVICE = {
     "groups": "the memory budget decides what runs together; see `memory` and `pinned`",
     "matrix": "the memory budget decides what runs together; see `memory` and `pinned`",
@@ -36,7 +38,7 @@ _ADVICE = {
 }
 # A model's keys that hold numbers or tables. Macros in the others are expanded as they are used.
 _TYPED_KEYS = ("ttl", "healthCheckTimeout", "concurrencyLimit", "filters", "capabilities")
-_OWN_NAMES = {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty"}
+_OLLAMA_NAMES = {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty"}
 
 
 class _Model(Struct, rename="camel"):
@@ -72,13 +74,12 @@ class _File(Struct, rename="camel"):
 
 
 def from_llama_swap(text: str, folder: Path) -> Imported:
-    """Its relative paths start at `folder`."""
+    """Convert a llama-swap config whose relative paths start at `folder`."""
     try:
         raw = go_yaml.load(text)
     except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise ConfigError(
-            f"not valid YAML: {' '.join(str(error).split())}.", "Correct it."
-        ) from None
+        reason = " ".join(str(error).split())
+        raise ConfigError(f"not valid YAML: {reason}.", "Correct it.") from None
     if not isinstance(raw, dict) or not (raw.get("models") or raw.get("peers")):
         raise ConfigError(
             "it is neither a Modelfile with a FROM, nor a llama-swap config with `models`.",
@@ -86,56 +87,55 @@ def from_llama_swap(text: str, folder: Path) -> Imported:
         )
     found = Imported()
     shared = raw["macros"] if isinstance(raw.get("macros"), dict) else {}
-    file = _read(_with_macros(raw, ("globalTTL", "healthCheckTimeout"), shared), _File, "", found)
+    expanded = _expand_keys(raw, ("globalTTL", "healthCheckTimeout"), shared)
+    file = _parse(expanded, _File, "", found)
     for name, given in file.models.items():
         own = (given or {}).get("macros")
         macros = file.macros | (own if isinstance(own, dict) else {}) | {"MODEL_ID": str(name)}
-        model = _read(
-            _with_macros(given or {}, _TYPED_KEYS, macros), _Model, f"models.{name}.", found
-        )
+        table = _expand_keys(given or {}, _TYPED_KEYS, macros)
+        model = _parse(table, _Model, f"models.{name}.", found)
         _Converter(str(name), model, file, folder, found).convert()
     for name, given in file.peers.items():
-        _add_peer(_read(given or {}, _Peer, f"peers.{name}.", found), file, found)
-    _mark(raw, file, found)
-    _share_no_port(found)
+        _add_peer(_parse(given or {}, _Peer, f"peers.{name}.", found), file, found)
+    _mark_preloaded_and_pinned(raw, file, found)
+    _unshare_ports(found)
     if file.models:
         found.left.append(
             "one model at a time, on every card (give each its `memory` and `devices`, or it counts"
             " as 1 GiB on one card until it has been measured)"
         )
     if file.api_keys:
-        found.server["api_keys"] = [_expanded(key, file.macros) for key in file.api_keys]
+        found.server["api_keys"] = [_expand_text(key, file.macros) for key in file.api_keys]
         found.left.append("a key's use of /upstream (add `admin_keys`, or set `open_upstream`)")
     return found
 
 
-def _read(raw: Table, kind: Any, where: str, found: Imported) -> Any:
-    """Whatever else it has is listed."""
+def _parse(raw: Table, kind: Any, where: str, found: Imported) -> Any:
+    """Convert `raw` to the struct `kind`, and list its unknown keys in `found.left`."""
     given = {key: value for key, value in raw.items() if value is not None}
     for key in given:
         if key not in kind.__struct_encode_fields__:
-            found.left.append(_advised(where, str(key)))
+            found.left.append(_with_advice(where, str(key)))
     try:
         known = {key: given[key] for key in kind.__struct_encode_fields__ if key in given}
         return msgspec.convert(known, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise ConfigError(
-            f"{where.rstrip('.') or 'its top level'}: {error}.", "Correct it."
-        ) from None
+        table = where.rstrip(".") or "its top level"
+        raise ConfigError(f"{table}: {error}.", "Correct it.") from None
 
 
-def _advised(where: str, key: str) -> str:
+def _with_advice(where: str, key: str) -> str:
     return f"{where}{key} ({_ADVICE[key]})" if key in _ADVICE else where + key
 
 
-def _with_macros(table: Table, keys: tuple[str, ...], macros: Table) -> Table:
-    """A value that is one macro alone takes that macro's type."""
-    left = _MOST_VALUES
+def _expand_keys(table: Table, keys: tuple[str, ...], macros: Table) -> Table:
+    """Expand the macros under `keys`. A value that is exactly one macro takes that macro's type."""
+    left = _MAX_EXPANDED_VALUES
 
     def expand(value: Any, depth: int = 0) -> Any:
         nonlocal left
         # YAML's anchors let a short file stand for a huge or an endless one.
-        if (left := left - 1) < 0 or depth > _DEEPEST_MACRO:
+        if (left := left - 1) < 0 or depth > _MAX_MACRO_DEPTH:
             raise ConfigError("its macros refer to themselves, or grow too long.", "Simplify them.")
         if isinstance(value, dict):
             return {key: expand(item, depth + 1) for key, item in value.items()}
@@ -144,16 +144,15 @@ def _with_macros(table: Table, keys: tuple[str, ...], macros: Table) -> Table:
         if not (isinstance(value, str) and _MACRO.search(value)):
             return value
         whole = _MACRO.fullmatch(value)
-        is_typed = whole and whole[1] in macros
-        return (
-            expand(macros[whole[1]], depth + 1) if whole and is_typed else _expanded(value, macros)
-        )
+        if whole and whole[1] in macros:
+            return expand(macros[whole[1]], depth + 1)
+        return _expand_text(value, macros)
 
     return table | {key: expand(table[key]) for key in keys if key in table}
 
 
-def _expanded(text: str, macros: Table) -> str:
-    """A variable stays one, so that no secret is printed."""
+def _expand_text(text: str, macros: Table) -> str:
+    """Expand the macros in text. `${env.X}` becomes `${X}`, so that no secret is printed."""
 
     def value(match: re.Match[str]) -> str:
         if (name := match[1]).startswith("env."):
@@ -162,12 +161,13 @@ def _expanded(text: str, macros: Table) -> str:
             raise ConfigError(f"there is no macro {quote(name)}.", "Define it under `macros`.")
         return go_yaml.as_text(macros[name])
 
-    for _ in range(_DEEPEST_MACRO):
+    for _ in range(_MAX_MACRO_DEPTH):
         lines = (line for line in text.split("\n") if not line.lstrip().startswith("#"))
-        text, before = _MACRO.sub(value, bare := "\n".join(lines)), bare
+        before = "\n".join(lines)
+        text = _MACRO.sub(value, before)
         if text == before:
             return text.replace("${env.", "${")
-        if len(text) > _LONGEST_COMMAND:
+        if len(text) > _MAX_COMMAND_LENGTH:
             break
     raise ConfigError("its macros refer to themselves, or grow too long.", "Simplify them.")
 
@@ -182,70 +182,71 @@ class _Converter:
         self._macros = file.macros | model.macros | own
 
     def convert(self) -> None:
-        model, command = self._model, self._words(self._model.cmd)
-        if secret := _after(command, "--api-key"):
+        model, command = self._model, self._split_command(self._model.cmd)
+        if secret := _flag_value(command, "--api-key"):
             command = [re.sub(rf"(^|=){re.escape(secret)}$", r"\1{key}", word) for word in command]
-            self._leave("--api-key (its server gets the gateway's own; give clients `api_keys`)")
+            self._note_left_out(
+                "--api-key (its server gets the gateway's own; give clients `api_keys`)"
+            )
         ttl = self._file.global_ttl if model.ttl < 0 else model.ttl
-        variables = (self._text(pair).partition("=") for pair in model.env)
-        able = {key: go_yaml.as_switch(value) for key, value in model.capabilities.items()}
+        variables = (self._expand(pair).partition("=") for pair in model.env)
+        capabilities = {key: go_yaml.as_bool(value) for key, value in model.capabilities.items()}
         # A server's other operations and its tools are served without being declared.
-        for key in sorted(able.keys() - {"in", "out", "tools", "reranker", "context"}):
-            self._leave(f"capabilities.{key}")
+        for key in sorted(capabilities.keys() - {"in", "out", "tools", "reranker", "context"}):
+            self._note_left_out(f"capabilities.{key}")
         table = {
             "engine": "command",
-            "aliases": [self._text(alias) for alias in model.aliases],
+            "aliases": [self._expand(alias) for alias in model.aliases],
             "idle_timeout": ttl or "never",
-            "slots": min(model.concurrency_limit, _MOST_SLOTS),
-            "context": _window(command) or able.get("context"),
-            "modalities": modalities_of(able, _after(command, "--mmproj", "-mm")),
-            "task": task_of(able, command),
+            "slots": min(model.concurrency_limit, _MAX_SLOTS),
+            "context": _window(command) or capabilities.get("context"),
+            "modalities": modalities_of(capabilities, _flag_value(command, "--mmproj", "-mm")),
+            "task": task_of(capabilities, command),
             "env": {name.strip(): value for name, _, value in variables},
             "defaults": self._defaults(model.filters.get("setParams"), "setParams"),
         }
         port, prefix = self._address(command)
-        ready = self._text(model.check_endpoint.strip() or "/health")
+        ready = self._expand(model.check_endpoint.strip() or "/health")
         options = {
             "command": command,
-            "stop_command": self._words(model.cmd_stop),
+            "stop_command": self._split_command(model.cmd_stop),
             "port": port,
             "forward": [ALL_FIELDS],
-            "model": self._text(model.use_model_name),
+            "model": self._expand(model.use_model_name),
             "base_path": prefix and f"{prefix}/v1",
             "ready_path": ready if ready == "none" else f"{prefix}/{ready.lstrip('/')}",
             "start_timeout": model.health_check_timeout or self._file.health_check_timeout,
         }
-        self._found.models[self._name] = _set(table) | {"options": _set(options)}
-        self._filters()
+        self._found.models[self._name] = non_empty(table) | {"options": non_empty(options)}
+        self._convert_filters()
 
-    def _text(self, text: str) -> str:
-        return _expanded(text, self._macros)
+    def _expand(self, text: str) -> str:
+        return _expand_text(text, self._macros)
 
-    def _words(self, command: str) -> list[str]:
+    def _split_command(self, command: str) -> list[str]:
+        line = re.sub(r"\\[^\S\n]*$", " ", self._expand(command), flags=re.MULTILINE)
         try:
-            words = split_command(
-                re.sub(r"\\[^\S\n]*$", " ", self._text(command), flags=re.MULTILINE)
-            )
+            words = split_command(line)
         except ValueError as error:
             raise ConfigError(f"models.{self._name}: {error}.", "Correct its command.") from None
         return [
-            self._placed(word) if at or names_a_path(word) else word
+            self._absolute(word) if at or names_a_path(word) else word
             for at, word in enumerate(words)
         ]
 
-    def _placed(self, word: str) -> str:
-        """Our servers start in a folder of their own, so a relative path would be lost."""
+    def _absolute(self, word: str) -> str:
+        """Make a word absolute if it is a relative path. A server starts in a folder of its own."""
         if word.startswith("--") and "=" in word:
             flag, value = word.split("=", 1)
-            return f"{flag}={self._placed(value)}"
+            return f"{flag}={self._absolute(value)}"
         path = os.path.normpath(self._folder / word)
-        like_a_path = names_a_path(word) or word.endswith((*_WEIGHTS, ".py"))
+        like_a_path = names_a_path(word) or word.endswith((*_FILE_SUFFIXES, ".py"))
         is_there = like_a_path and word[0] != "/" and os.path.exists(path)  # noqa: PTH110
         return path if is_there or word.replace(os.sep, "/").startswith(("./", "../")) else word
 
     def _address(self, command: list[str]) -> tuple[int | None, str]:
-        """Its fixed port, if it has one, and the path to its root."""
-        proxy = self._text(self._model.proxy)
+        """The server's fixed port, if it has one, and the URL path of its root."""
+        proxy = self._expand(self._model.proxy)
         try:
             url = urlsplit(proxy.replace("{port}", "0"))
             port = url.port
@@ -254,8 +255,10 @@ class _Converter:
         if proxy and not (
             url.scheme == "http" and (is_loopback(url.hostname) or url.hostname == "0.0.0.0")
         ):
-            self._leave(f"proxy {proxy} (a command's server is reached over HTTP at 127.0.0.1)")
-        if not proxy and (named := _after(command, "--port")).isdecimal():
+            self._note_left_out(
+                f"proxy {proxy} (a command's server is reached over HTTP at 127.0.0.1)"
+            )
+        if not proxy and (named := _flag_value(command, "--port")).isdecimal():
             port = int(named)
         return port or None, url.path.rstrip("/")
 
@@ -264,38 +267,36 @@ class _Converter:
             return {}
         if not isinstance(given, dict):
             raise ConfigError(f"models.{self._name}.filters.{key} is not a mapping.", "Correct it.")
-        keys, left = carried(None, {_OWN_NAMES.get(k, str(k)): v for k, v in given.items()})
+        keys, left = carried(None, {_OLLAMA_NAMES.get(k, str(k)): v for k, v in given.items()})
         for what in left:
-            self._leave(f"filters.{key}: {what[:200]}")
+            self._note_left_out(f"filters.{key}: {what[:200]}")
         if keys:
-            self._leave(f"filters.{key} overriding a client (they are `defaults`, which yield)")
+            self._note_left_out(
+                f"filters.{key} overriding a client (they are `defaults`, which yield)"
+            )
         return dict(keys.get("defaults", {}))
 
-    def _filters(self) -> None:
+    def _convert_filters(self) -> None:
         filters, models = dict(self._model.filters), self._found.models
         filters.pop("setParams", None)
         by_id = filters.pop("setParamsByID", None)
         for written, given in by_id.items() if isinstance(by_id, dict) else ():
-            name, defaults = self._text(str(written)), self._defaults(given, "setParamsByID")
+            name, defaults = self._expand(str(written)), self._defaults(given, "setParamsByID")
             own = models[self._name]
             if name == self._name:
-                own |= _set({"defaults": own.get("defaults", {}) | defaults})
+                own |= non_empty({"defaults": own.get("defaults", {}) | defaults})
             else:
                 if name in own.get("aliases", ()):
                     own["aliases"].remove(name)
-                models[name] = {"from": self._name} | _set({"defaults": defaults})
-        self._found.left += [_advised(f"models.{self._name}.filters.", key) for key in filters]
+                models[name] = {"from": self._name} | non_empty({"defaults": defaults})
+        self._found.left += [_with_advice(f"models.{self._name}.filters.", key) for key in filters]
 
-    def _leave(self, what: str) -> None:
+    def _note_left_out(self, what: str) -> None:
         self._found.left.append(f"models.{self._name}.{what}")
 
 
-def _set(table: Table) -> Table:
-    return {key: value for key, value in table.items() if value}
-
-
-def _after(command: list[str], *flags: str) -> str:
-    """The value that the last of these flags has."""
+def _flag_value(command: list[str], *flags: str) -> str:
+    """The value of the last of these flags in a command, or an empty string."""
     words = [
         part for word in command for part in (word.split("=", 1) if word[:2] == "--" else [word])
     ]
@@ -303,25 +304,27 @@ def _after(command: list[str], *flags: str) -> str:
 
 
 def _window(command: list[str]) -> int | None:
-    """llama-server divides its context among the slots that it is told to have."""
-    context = _after(command, "-c", "--ctx-size", "--max-model-len")
-    slots = "" if {"-kvu", "--kv-unified"} & set(command) else _after(command, "-np", "--parallel")
+    """The context of one slot. llama-server divides its context among its slots."""
+    context = _flag_value(command, "-c", "--ctx-size", "--max-model-len")
+    slots = (
+        "" if {"-kvu", "--kv-unified"} & set(command) else _flag_value(command, "-np", "--parallel")
+    )
     share = max(int(slots), 1) if slots.isdecimal() else 1
     return int(context) // share if context.isdecimal() else None
 
 
 def _add_peer(peer: _Peer, file: _File, found: Imported) -> None:
-    source = _expanded(peer.proxy, file.macros).rstrip("/").removesuffix("/v1") + "/v1"
+    source = _expand_text(peer.proxy, file.macros).rstrip("/").removesuffix("/v1") + "/v1"
     for name in peer.models:
-        options = _set({"model": name, "api_key": _expanded(peer.api_key, file.macros)})
+        options = non_empty({"model": name, "api_key": _expand_text(peer.api_key, file.macros)})
         if name in found.models:
             found.left.append(f"{name} at {source} (another model has that name)")
         else:
             found.models[name] = {"source": source, "options": options}
 
 
-def _mark(raw: Table, file: _File, found: Imported) -> None:
-    """Preloads, and the members of groups that no other group unloads."""
+def _mark_preloaded_and_pinned(raw: Table, file: _File, found: Imported) -> None:
+    """Set `preload` from the start-up hook, and `pinned` from the persistent groups."""
 
     def tables(names: object, key: str) -> Iterator[Table]:
         for name in map(str, names if isinstance(names, list) else ()):
@@ -337,16 +340,16 @@ def _mark(raw: Table, file: _File, found: Imported) -> None:
     found.left += [f"hooks.{key}" for key in file.hooks if key != "on_startup"]
     groups = raw.get("groups")
     for group in groups.values() if isinstance(groups, dict) else ():
-        if isinstance(group, dict) and go_yaml.as_switch(group.get("persistent")):
+        if isinstance(group, dict) and go_yaml.as_bool(group.get("persistent")):
             members = list(tables(group.get("members"), "groups"))
-            # Those that take turns within their group must be able to leave.
-            take_turns = go_yaml.as_switch(group.get("swap")) is not False
+            # Members that swap within their group must stay evictable.
+            take_turns = go_yaml.as_bool(group.get("swap")) is not False
             for table in members if len(members) == 1 or not take_turns else ():
                 table["pinned"] = True
 
 
-def _share_no_port(found: Imported) -> None:
-    """Models that took turns on one port may now run together."""
+def _unshare_ports(found: Imported) -> None:
+    """Replace a port that models share with `{port}`, since here they may run together."""
     servers = {name: table.get("options", {}) for name, table in found.models.items()}
     counts = Counter(options.get("port") for options in servers.values())
     for name, options in servers.items():

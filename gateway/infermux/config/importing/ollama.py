@@ -1,23 +1,23 @@
-"""An Ollama model's system prompt and parameters, and the models of its store."""
+"""Converts an Ollama model's system prompt, parameters and files to config tables."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 
+from infermux.config.tables import Table, non_empty, without
 from infermux.core.request import Defaults
 from infermux.weights.sources.ollama import OllamaModel
 
-Table = dict[str, Any]
-# Each with its key in `defaults`.
+# Ollama's parameters, each with its key in `defaults`.
 PARAMETERS = {
     **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "seed", "stop")},
     **{name: name for name in ("presence_penalty", "frequency_penalty")},
     "repeat_penalty": "repetition_penalty",
     "num_predict": "max_tokens",
 }
-# Values that ask for nothing.
-_NEUTRAL = {"seed": ("-1",), "num_predict": ("-1", "-2", "0")}
+# Values that mean "not set".
+_UNSET_VALUES = {"seed": ("-1",), "num_predict": ("-1", "-2", "0")}
 _ADVICE = {
     "num_ctx": "the window is its model's `context`",
     "num_gpu": "layers are placed by the memory budget, or by `options.gpu_layers`",
@@ -35,27 +35,24 @@ def not_carried(name: str, value: object = None) -> str:
 
 
 def carried(system: str | None, parameters: Mapping[str, Any]) -> tuple[Table, list[str]]:
-    """The keys that a model or a preset can have, and what is left over."""
+    """Convert to a table's `system` and `defaults`. Also returns what could not be converted."""
     defaults, left = Table(), []
     for name, value in parameters.items():
-        if value is None or str(value) in _NEUTRAL.get(name, ()):
+        if value is None or str(value) in _UNSET_VALUES.get(name, ()):
             continue
+        is_one_stop = name == "stop" and isinstance(value, str)
         try:
-            given = {
-                PARAMETERS[name]: [value] if name == "stop" and isinstance(value, str) else value
-            }
+            given = {PARAMETERS[name]: [value] if is_one_stop else value}
             defaults |= msgspec.to_builtins(msgspec.convert(given, Defaults, strict=False))
         except (KeyError, msgspec.ValidationError):
             left.append(not_carried(name, value))
-    keys = {"system": system, "defaults": defaults}
-    return {key: value for key, value in keys.items() if value}, left
+    return non_empty({"system": system, "defaults": defaults}), left
 
 
 def table_of(model: OllamaModel) -> tuple[Table, list[str]]:
-    """A model that stands alone."""
+    """Convert a model to a table with its own `source`. Also returns what could not be."""
     parameters, table = dict(model.parameters), {"source": model.source}
-    files = {"projector": model.projector, "adapter": next(iter(model.adapters), None)}
-    own: Table = {key: value for key, value in files.items() if value}
+    own = non_empty({"projector": model.projector, "adapter": next(iter(model.adapters), None)})
     if str(context := parameters.get("num_ctx")).isdecimal() and int(str(context)):
         own["context"] = int(parameters.pop("num_ctx"))
     keys, left = carried(model.system, parameters)
@@ -64,28 +61,29 @@ def table_of(model: OllamaModel) -> tuple[Table, list[str]]:
 
 
 def sharing_weights(tables: Mapping[str, Table]) -> dict[str, Table]:
-    """The same models, with those that can share another's loaded weights as its presets."""
+    """Turn each model that can share another's loaded weights into a preset of that model."""
     groups: dict[tuple[str, str | None], list[str]] = {}
     for name, table in tables.items():
         groups.setdefault((table["source"], table.get("projector")), []).append(name)
     shared = dict(tables)
     for names in groups.values():
-        base, *others = sorted(names, key=lambda name: _particulars(tables[name]))
-        if heirs := [name for name in others if _covers(tables[name], tables[base])]:
-            shared[base] = _with_context(tables[base], (tables[n] for n in (base, *heirs)))
-        for name in heirs:
+        base, *others = sorted(names, key=lambda name: _specificity(tables[name]))
+        if presets := [name for name in others if _can_be_preset(tables[name], tables[base])]:
+            shared[base] = _with_context(tables[base], (tables[n] for n in (base, *presets)))
+        for name in presets:
             own = {k: v for k, v in tables[name].items() if k in ("system", "defaults", "adapter")}
             blank = {"system": ""} if "system" in tables[base] else {}
             shared[name] = {"from": base} | blank | own
     return shared
 
 
-def _particulars(table: Table) -> tuple[bool, int, bool]:
+def _specificity(table: Table) -> tuple[bool, int, bool]:
+    """A sort key that puts first the model with the fewest settings, which is the best base."""
     return "adapter" in table, len(table.get("defaults", ())), "system" in table
 
 
-def _covers(table: Table, base: Table) -> bool:
-    """A preset inherits whatever it does not set."""
+def _can_be_preset(table: Table, base: Table) -> bool:
+    """Whether `table` can be a preset of `base` without inheriting a setting that it lacks."""
     own = "adapter" in table or "adapter" not in base
     # A very long window may fit only a split, which the others should not have to run on.
     alike = table.get("context") == base.get("context")
@@ -94,8 +92,8 @@ def _covers(table: Table, base: Table) -> bool:
 
 
 def _with_context(base: Table, users: Iterable[Table]) -> Table:
-    """A window that is large enough for each."""
+    """`base` with the largest `context` among `users`, or with none if any of them has none."""
     contexts = [table.get("context") for table in users]
     largest = max(context or 0 for context in contexts)
-    rest = {key: value for key, value in base.items() if key != "context"}
+    rest = without(base, ["context"])
     return rest | {"context": largest} if all(contexts) else rest

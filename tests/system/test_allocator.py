@@ -20,7 +20,7 @@ class Cycle:
 @pytest.fixture
 def tick(monkeypatch):
     """Lets the collector look once for each item of `loaded`."""
-    monkeypatch.setattr(allocator, "_YOUNG_SECONDS", 0)
+    monkeypatch.setattr(allocator, "_YOUNG_GC_SECONDS", 0)
 
     async def looks(busy, loaded):
         now = False
@@ -46,8 +46,8 @@ def tick(monkeypatch):
 def test_only_old_garbage_waits_for_a_lull(
     monkeypatch, request, tick, old, busy, longest_wait, freed
 ):
-    monkeypatch.setattr(allocator, "_FULL_SECONDS_IDLE", 0)
-    monkeypatch.setattr(allocator, "_FULL_SECONDS_BUSY", longest_wait)
+    monkeypatch.setattr(allocator, "_FULL_GC_SECONDS_IDLE", 0)
+    monkeypatch.setattr(allocator, "_FULL_GC_SECONDS_BUSY", longest_wait)
     request.addfinalizer(gc.enable)
     gc.disable()
 

@@ -1,11 +1,11 @@
-"""Making the standard streams carry any text, and colours."""
+"""Sets up the standard streams."""
 
 import io
 import sys
 
 
 def prepare() -> None:
-    """On Windows a pipe or a file gets a code page, and an old console shows escape codes."""
+    """On Windows, use UTF-8 in place of the code page, and enable colours in old consoles."""
     if sys.platform == "win32":
         import colorama
 

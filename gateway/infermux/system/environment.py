@@ -1,4 +1,4 @@
-"""What a child process needs to run, and none of our secrets."""
+"""The environment variables that child processes inherit, which exclude our secrets."""
 
 import os
 import re
@@ -9,7 +9,7 @@ _INHERITED = re.compile(
     r"|VK_(ICD_FILENAMES|DRIVER_FILES)|GGML_VK_VISIBLE_DEVICES"
     r"|SSL_CERT_(FILE|DIR)|HF_HOME|HF_HUB_CACHE"
     r"|OMP_WAIT_POLICY|GOMP_SPINCOUNT|DOCKER_(HOST|CONTEXT|CONFIG)|CONTAINER_HOST"
-    # Without the first, a program on Windows cannot even open a socket.
+    # Without SYSTEMROOT, a program on Windows cannot even open a socket.
     r"|SYSTEMROOT|SYSTEMDRIVE|WINDIR|COMSPEC|PATHEXT|TE?MP|USER(NAME|PROFILE)|HOME(DRIVE|PATH)"
     r"|(LOCAL)?APPDATA|PROGRAM(DATA|FILES|FILES\(X86\)|W6432)|NUMBER_OF_PROCESSORS|PROCESSOR_\w+"
 )
@@ -20,5 +20,5 @@ def inherited() -> dict[str, str]:
 
 
 def for_our_python() -> dict[str, str]:
-    """Under these, it also imports what this process does."""
+    """`inherited()` plus the PYTHON variables, so that a child imports what this process does."""
     return inherited() | {k: v for k, v in os.environ.items() if k.startswith("PYTHON")}

@@ -1,4 +1,4 @@
-"""Files, as far as the platforms differ: mapping, replacing, linking and keeping them private."""
+"""File operations that differ by platform: mapping, replacing, linking and access control."""
 
 import contextlib
 import mmap
@@ -10,16 +10,16 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-# Whether a program may change a file under another that has it mapped, and so crash that.
+# Whether a file can be changed while another process has it mapped, which may crash that process.
 MAPPED_FILES_CAN_CHANGE = sys.platform != "win32"
-# How the name of a file ends while `atomic_write` is writing it.
+# The suffix of a file that `atomic_write` is still writing.
 PARTIAL_SUFFIX = ".partial"
 
 if sys.platform == "win32":
     from infermux.system import win32, windows_text
 
-    # A virus scanner, or another gateway, has a file open for a moment.
-    _PAUSES = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2)
+    # Seconds between tries to replace a file that a virus scanner or another gateway has open.
+    _RETRY_SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2)
 
     def anonymous_pages(size: int) -> memoryview:
         return memoryview(mmap.mmap(-1, size))
@@ -28,7 +28,7 @@ if sys.platform == "win32":
         os.ftruncate(descriptor, size)
 
     def resize_sparsely(path: Path, size: int) -> None:
-        """Truncating to a larger size would write every one of the zeros."""
+        """Resize a file without `truncate`, which would write every zero when growing it."""
         with path.open("r+b") as file:
             if size <= file.seek(0, os.SEEK_END):
                 file.truncate(size)
@@ -38,7 +38,7 @@ if sys.platform == "win32":
             file.write(b"\0")
 
     def replace(new: Path, target: Path) -> None:
-        for pause in _PAUSES:
+        for pause in _RETRY_SECONDS:
             with contextlib.suppress(PermissionError):
                 new.replace(target)
                 return
@@ -46,7 +46,7 @@ if sys.platform == "win32":
         new.replace(target)
 
     def link(name: Path, file: Path) -> None:
-        """Few users may make a symbolic link, and a hard one cannot cross drives."""
+        """Try a hard link (same drive only), then a symbolic link (needs rights), then a copy."""
         for make in (name.hardlink_to, name.symlink_to):
             with contextlib.suppress(OSError):
                 make(file.resolve())
@@ -83,16 +83,16 @@ if sys.platform == "win32":
         return descriptor
 
 else:
-    _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW | getattr(os, "O_PATH", os.O_RDONLY)
+    _FOLDER_FLAGS = os.O_DIRECTORY | os.O_NOFOLLOW | getattr(os, "O_PATH", os.O_RDONLY)
     # Opening a named pipe would otherwise wait for a writer.
-    _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+    _FILE_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
     def anonymous_pages(size: int) -> memoryview:
-        """Unlike a bytearray's, these go back to the system as soon as they are dropped."""
+        """Allocate memory that, unlike a bytearray's, returns to the system once dropped."""
         return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
 
     def reserve(descriptor: int, size: int) -> None:
-        """Writing to a mapped page that the disk has no room for would kill the process."""
+        """Allocate disk space, since writing a mapped page on a full disk kills the process."""
         if hasattr(os, "posix_fallocate"):
             os.posix_fallocate(descriptor, 0, size)
             return
@@ -100,20 +100,20 @@ else:
             size -= os.write(descriptor, bytes(min(size, 2**22)))
 
     def resize_sparsely(path: Path, size: int) -> None:
-        """What it gains takes no room on disk."""
+        """Resize a file. The bytes that it gains take no room on disk."""
         os.truncate(path, size)
 
     def replace(new: Path, target: Path) -> None:
-        """Put `new` in the place of `target`, in one step."""
+        """Rename `new` over `target`, atomically."""
         new.replace(target)
 
     def link(name: Path, file: Path) -> None:
-        """Give a file another name, for reading it by."""
+        """Make `name` another path from which to read `file`."""
         name.symlink_to(file)
 
     @contextlib.contextmanager
     def locked_folder(folder: Path) -> Iterator[None]:
-        """Wait for a lock that every process shares, whatever its user or its INFERMUX_HOME."""
+        """Hold a lock on a folder against every process, whatever its user or INFERMUX_HOME."""
         import fcntl
 
         descriptor = os.open(folder, os.O_RDONLY)
@@ -135,17 +135,17 @@ else:
             shutil.chown(new, old.stat().st_uid, old.stat().st_gid)
 
     def from_url(url_path: str) -> Path:
-        """The file that a file URL's path names. Raises `ValueError` if it is not safe to look."""
+        """Convert a file URL's path. On Windows, raises `ValueError` if it is unsafe to open."""
         return Path(url_path)
 
     def open_without_links(path: str, flags: int) -> int:
-        """A link that has replaced any part of the path since it was checked is not followed."""
-        folder = os.open("/", _FOLDER)
+        """Open a file, failing if any part of its path has become a link since it was checked."""
+        folder = os.open("/", _FOLDER_FLAGS)
         try:
             for name in Path(path).parts[1:-1]:
-                outer, folder = folder, os.open(name, _FOLDER, dir_fd=folder)
+                outer, folder = folder, os.open(name, _FOLDER_FLAGS, dir_fd=folder)
                 os.close(outer)
-            return os.open(Path(path).name, _FILE, dir_fd=folder)
+            return os.open(Path(path).name, _FILE_FLAGS, dir_fd=folder)
         finally:
             os.close(folder)
 
@@ -167,13 +167,13 @@ def atomic_write(target: Path, *, private: bool = False) -> Iterator[Path]:
 
 
 def edition_of(file: Path) -> tuple[int, ...]:
-    """Changes whenever its content does. On Windows, `st_ctime` is only when it was made."""
+    """A value that changes when the file does. On Windows, `st_ctime` is only its creation."""
     stat = file.stat()
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def closed_device_files() -> dict[Path, str]:
-    """The accelerators' files that this user may not open, each with the command that allows it."""
+    """Map each accelerator device file that this user cannot open to a command that fixes it."""
     nodes = (*Path("/dev/dri").glob("renderD*"), *Path("/dev/accel").glob("*"), Path("/dev/kfd"))
     return {
         node: f"sudo usermod -aG {node.stat().st_gid} $USER"

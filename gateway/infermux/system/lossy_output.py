@@ -18,13 +18,12 @@ class _LossyFile(io.FileIO):
 
 
 def ignore_failed_writes() -> None:
-    """Whatever cannot be written is dropped, and writing goes on once there is room again."""
+    """Make stdout and stderr drop what cannot be written, and resume once there is room."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
-        # A Windows console is not a file, and a test's stream has none.
-        if stream is getattr(sys, f"__{name}__") and not (
-            sys.platform == "win32" and stream.isatty()
-        ):
+        # Skip a stream that a test has replaced, and a Windows console, which is not a file.
+        is_original = stream is getattr(sys, f"__{name}__")
+        if is_original and not (sys.platform == "win32" and stream.isatty()):
             raw = io.BufferedWriter(_LossyFile(stream.fileno(), "w", closefd=False))
             lossy = io.TextIOWrapper(raw, stream.encoding, stream.errors, line_buffering=True)
             setattr(sys, name, lossy)

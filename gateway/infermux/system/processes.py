@@ -12,23 +12,24 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NoReturn
 
-# Options for starting a process that Ctrl-C does not reach. That is for the gateway, which lets
-# its requests finish first.
+# `Popen` options for a child that Ctrl-C does not reach. Only the gateway should get Ctrl-C, so
+# that it can let its requests finish first.
 DETACHED: Mapping[str, Any]
-# Whether a process that is asked to stop is sure to hear. On Windows that takes a shared console.
+# Whether a stop signal always reaches a process. On Windows that takes a shared console.
 SIGNALS_ARE_SURE = sys.platform != "win32"
 _WINDOWS_ILLEGAL_INSTRUCTION = 0xC000001D
 
 if sys.platform == "win32":
     from infermux.system import win32, windows_text
 
-    # With a console of its own, since Ctrl+Break reaches every process on ours.
+    # The child gets its own console, since Ctrl+Break reaches every process on ours.
     DETACHED = MappingProxyType({"creationflags": subprocess.CREATE_NO_WINDOW})
     REAPER = Path(__file__).with_name("windows_reaper.py")
     SHELL_VARIABLE = "%{}%"
     PROGRAM_SUFFIX = ".exe"
-    # Its limit counts the interpreter and its libraries too.
-    _BASE_MEMORY = 256 * 2**20
+    # A Job Object's memory limit also counts the interpreter and its libraries.
+    _INTERPRETER_BYTES = 256 * 2**20
+    split_command = win32.split_command
 
     def venv_program(environment: Path, name: str) -> Path:
         return environment / "Scripts" / f"{name}.exe"
@@ -37,7 +38,7 @@ if sys.platform == "win32":
         return environment / "Library" / "bin" / f"{name}.exe"
 
     def find_program(name: str, path: str | None = None) -> str | None:
-        """Unlike Windows, it does not look in the working folder, which may be anyone's clone."""
+        """Search PATH. Unlike Windows, skip the working folder, which may be untrusted."""
         endings = os.environ.get("PATHEXT", ".EXE;.BAT;.CMD").lower().split(";")
         endings = [ending for ending in endings if ending in (".com", ".exe", ".bat", ".cmd")]
         names = [name] if name.lower().endswith(tuple(endings)) else [name + e for e in endings]
@@ -46,15 +47,11 @@ if sys.platform == "win32":
         files = (Path(folder, one) for folder in folders for one in names)
         return next(map(str, filter(os.path.isfile, files)), None)
 
-    def split_command(line: str) -> list[str]:
-        return win32.split_command(line)
-
     def shell_word(word: str) -> str:
-        """For showing a command."""
         return subprocess.list2cmdline([word])
 
     def start(command: Sequence[str], env: Mapping[str, str], **options: Any) -> Any:
-        """A `Popen`. A batch file's arguments are kept from being read as commands."""
+        """Return a `Popen`. A batch file's arguments are quoted so they cannot run as commands."""
         program = find_program(command[0], env.get("PATH")) or command[0]
         if not program.lower().endswith((".cmd", ".bat")):
             return subprocess.Popen([program, *command[1:]], env=env, **options)
@@ -63,7 +60,7 @@ if sys.platform == "win32":
         return subprocess.Popen(f'"{shell}" {arguments}', env=env, **options)
 
     def replace_with(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
-        """Hand the terminal to a program, whose exit is then this one's."""
+        """Imitate exec: run a program on this terminal, and exit with its status."""
         for number in (signal.SIGINT, signal.SIGBREAK):
             signal.signal(number, lambda *_: None)
         sys.exit(start(command, env).wait())
@@ -71,7 +68,7 @@ if sys.platform == "win32":
     def limit_self(*, memory: int, cpu_seconds: int) -> None:
         """Have the system end this process past either limit, and show no dialog for a crash."""
         with contextlib.suppress(OSError):
-            win32.Job(memory=memory + _BASE_MEMORY, cpu_seconds=cpu_seconds)
+            win32.Job(memory=memory + _INTERPRETER_BYTES, cpu_seconds=cpu_seconds)
 
 else:
     import resource
@@ -85,19 +82,16 @@ else:
         return environment / "bin" / name
 
     conda_program = venv_program
+    split_command = shlex.split
 
     def find_program(name: str, path: str | None = None) -> str | None:
         return shutil.which(name, path=path)
 
-    def split_command(line: str) -> list[str]:
-        return shlex.split(line)
-
     def shell_word(word: str) -> str:
-        """For showing a command."""
+        """Quote a word for a command that is shown to the user."""
         return shlex.quote(word)
 
     def replace_with(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
-        """Hand the terminal to a program, whose exit is then this one's."""
         os.execvpe(command[0], list(command), env)
 
     def limit_self(*, memory: int, cpu_seconds: int) -> None:
@@ -108,13 +102,13 @@ else:
             resource.RLIMIT_CORE: 0,
         }
         for kind, limit in limits.items():
-            # It fails where a lower limit is already set, and for memory on macOS.
+            # This fails where a lower limit is already set, and for memory on macOS.
             with contextlib.suppress(ValueError, OSError):
                 resource.setrlimit(kind, (limit, limit))
 
 
 def names_a_path(word: str) -> bool:
-    """Whether it has a folder in it, and is not a bare name."""
+    """Whether a word contains a path separator, and so is not a bare name."""
     return "/" in word or os.sep in word
 
 

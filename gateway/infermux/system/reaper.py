@@ -1,8 +1,8 @@
-"""The process that stands between the gateway and a server, and lets nothing outlive either.
+"""The process between the gateway and a server, which ends the server's whole process tree.
 
-It reads its orders as one line of JSON, and starts the server. When its input closes, as it does
-however the gateway ends, or when the server exits, it ends every descendant. Orphans are handed to
-it by the kernel, so its own exit means that the whole tree is gone.
+The reaper reads its orders as one line of JSON, and starts the server. It ends every descendant
+when the server exits or when stdin closes, which happens however the gateway ends. On Linux the
+kernel reparents orphans to the reaper, so the reaper's own exit means that the whole tree is gone.
 """
 
 import contextlib
@@ -25,8 +25,8 @@ assert sys.platform != "win32"
 _SET_CHILD_SUBREAPER = 36
 _POLL_SECONDS = 0.02
 _STOP_COMMAND_SECONDS = 30
-# Workers whose parent has died have nothing left to finish.
-_ORPHAN_SECONDS = 1.0
+# The grace period once the server has exited. Its orphaned workers have nothing left to finish.
+_ORPHAN_GRACE_SECONDS = 1.0
 
 
 def main() -> None:
@@ -36,9 +36,9 @@ def main() -> None:
     signalled, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    told: list[int] = []
+    stop_signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda number, _: told.append(number))
+        signal.signal(number, lambda number, _: stop_signals.append(number))
     signal.signal(signal.SIGCHLD, lambda *_: None)
     try:
         server = _start(orders["command"], orders)
@@ -46,13 +46,13 @@ def main() -> None:
         _report(f"it could not be started ({error})")
     else:
         grace = orders["grace"]
-        while not told:
-            if (status := dict(_reaped()).get(server.pid)) is not None:
-                _report(_describe(status))
-                grace = min(grace, _ORPHAN_SECONDS)
+        while not stop_signals:
+            if (status := dict(_reap_children()).get(server.pid)) is not None:
+                _report(_describe_exit(status))
+                grace = min(grace, _ORPHAN_GRACE_SECONDS)
                 break
             if sys.stdin in select.select([sys.stdin, signalled], [], [])[0]:
-                # Any further order means that the server has hung.
+                # More input, as opposed to its end, means that the server has hung.
                 grace = 0 if os.read(0, 1) else grace
                 break
             os.read(signalled, 4096)
@@ -74,7 +74,7 @@ def _start(command: list[str], orders: Any) -> "subprocess.Popen[bytes]":
     )
 
 
-def _reaped() -> Iterator[tuple[int, int]]:
+def _reap_children() -> Iterator[tuple[int, int]]:
     with contextlib.suppress(ChildProcessError):
         while (found := os.waitpid(-1, os.WNOHANG))[0]:
             yield found
@@ -86,14 +86,14 @@ def _end_all(group: int, grace: float) -> None:
         left = psutil.Process().children(recursive=True)
         if number == signal.SIGTERM or time.monotonic() >= deadline:
             if sys.platform != "linux":
-                # There, an orphan is no longer a descendant, but is still in the group.
+                # Outside Linux an orphan is not our descendant, but stays in the process group.
                 with contextlib.suppress(OSError):
                     os.killpg(group, number)
             for process in left:
                 with contextlib.suppress(psutil.Error):
                     process.send_signal(number)
             number = signal.SIGKILL
-        list(_reaped())
+        list(_reap_children())
         try:
             os.waitpid(-1, os.WNOHANG)
         except ChildProcessError:
@@ -102,7 +102,7 @@ def _end_all(group: int, grace: float) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _describe(status: int) -> str:
+def _describe_exit(status: int) -> str:
     code = os.waitstatus_to_exitcode(status)
     if code >= 0:
         return f"it exited with status {code}"

@@ -1,4 +1,4 @@
-"""The calls of Windows that Python lacks: Job Objects, access lists and command lines."""
+"""Windows calls that Python lacks: Job Objects, access lists and command lines."""
 
 import ctypes
 import msvcrt
@@ -18,42 +18,43 @@ _TOKEN_QUERY, _TOKEN_USER = 8, 1
 _DACL, _PROTECTED_DACL = 4, 0x80000000
 _SET_SPARSE = 0x900C4
 _THIS_PROCESS = wintypes.HANDLE(-1)
-_MOST_PROCESSES, _LONGEST_PATH = 4096, 32768
+_MAX_PROCESSES = 4096
+_MAX_PATH_LENGTH = 32768
 
 
-def _call(library: str, function: str, *arguments: object, gives: Any = wintypes.BOOL) -> Any:
+def _call(library: str, function: str, *arguments: object, restype: Any = wintypes.BOOL) -> Any:
     found = getattr(ctypes.WinDLL(library, use_last_error=True), function)
-    found.restype = gives
+    found.restype = restype
     if not (result := found(*arguments)):
         raise ctypes.WinError(ctypes.get_last_error())
     return result
 
 
 class Job:
-    """This process, and every one that it starts from now on. None outlives it."""
+    """A Job Object with this process and all that it starts later, which end when it does."""
 
     def __init__(self, *, memory: int = 0, cpu_seconds: int = 0) -> None:
-        created = _call("kernel32", "CreateJobObjectW", None, None, gives=wintypes.HANDLE)
+        created = _call("kernel32", "CreateJobObjectW", None, None, restype=wintypes.HANDLE)
         self._handle = wintypes.HANDLE(created)
         flags = _KILL_ON_CLOSE | _NO_CRASH_DIALOG
         flags |= _LIMIT_MEMORY * bool(memory) | _LIMIT_TIME * bool(cpu_seconds)
-        # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, as it is with 64 bits.
+        # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, in its 64-bit layout.
         limits = struct.pack("q8xI92xQ24x", cpu_seconds * 10**7, flags, memory)
         arguments = self._handle, _EXTENDED_LIMITS, limits, len(limits)
         _call("kernel32", "SetInformationJobObject", *arguments)
         _call("kernel32", "AssignProcessToJobObject", self._handle, _THIS_PROCESS)
 
     def others(self) -> list[int]:
-        """The ids of its other processes, orphans too."""
-        found = ctypes.create_string_buffer(8 + 8 * _MOST_PROCESSES)
+        """The ids of the job's other processes, including orphans."""
+        found = ctypes.create_string_buffer(8 + 8 * _MAX_PROCESSES)
         arguments = self._handle, _PROCESS_IDS, found, len(found), None
         _call("kernel32", "QueryInformationJobObject", *arguments)
         (count,) = struct.unpack_from("I", found, 4)
         return [pid for pid in struct.unpack_from(f"{count}Q", found, 8) if pid != os.getpid()]
 
 
-def _user() -> str:
-    """This process's user, as a security identifier."""
+def _user_sid() -> str:
+    """The security identifier (SID) of this process's user."""
     token, size, text = wintypes.HANDLE(), wintypes.DWORD(), wintypes.LPWSTR()
     user = (ctypes.c_void_p * 64)()
     _call("advapi32", "OpenProcessToken", _THIS_PROCESS, _TOKEN_QUERY, ctypes.byref(token))
@@ -61,18 +62,14 @@ def _user() -> str:
     _call("advapi32", "GetTokenInformation", *arguments)
     _call("kernel32", "CloseHandle", token)
     _call("advapi32", "ConvertSidToStringSidW", ctypes.c_void_p(user[0]), ctypes.byref(text))
-    return _taken(text)
-
-
-def _taken(text: wintypes.LPWSTR) -> str:
-    value = text.value or ""
+    sid = text.value or ""
     ctypes.windll.kernel32.LocalFree(text)
-    return value
+    return sid
 
 
 def restrict_to_user(folder: Path) -> None:
-    """And so whatever is made in it."""
-    wanted, descriptor = f"D:P(A;OICI;FA;;;{_user()})(A;OICI;FA;;;SY)", ctypes.c_void_p()
+    """Allow only this user and SYSTEM into a folder, and into whatever is created in it."""
+    wanted, descriptor = f"D:P(A;OICI;FA;;;{_user_sid()})(A;OICI;FA;;;SY)", ctypes.c_void_p()
     convert = "ConvertStringSecurityDescriptorToSecurityDescriptorW"
     _call("advapi32", convert, wanted, 1, ctypes.byref(descriptor), None)
     try:
@@ -99,9 +96,9 @@ def make_sparse(descriptor: int) -> None:
 
 
 def path_of(descriptor: int) -> Path:
-    """Where an open file really is."""
+    """The path of an open file, with links resolved."""
     handle = wintypes.HANDLE(msvcrt.get_osfhandle(descriptor))
-    found = ctypes.create_unicode_buffer(_LONGEST_PATH)
+    found = ctypes.create_unicode_buffer(_MAX_PATH_LENGTH)
     _call("kernel32", "GetFinalPathNameByHandleW", handle, found, len(found), 0)
     return Path(found.value.replace("\\\\?\\UNC\\", "\\\\", 1).removeprefix("\\\\?\\"))
 
@@ -109,8 +106,10 @@ def path_of(descriptor: int) -> Path:
 def split_command(line: str) -> list[str]:
     count, words = ctypes.c_int(), ctypes.POINTER(wintypes.LPWSTR)
     spaced = re.sub(r'("[^"]*")|[\r\n]', lambda found: found[1] or " ", line)
-    # Its rules for a first word are others.
-    found = _call("shell32", "CommandLineToArgvW", f"a {spaced}", ctypes.byref(count), gives=words)
+    # CommandLineToArgvW parses the first word by other rules, so give it a dummy one.
+    found = _call(
+        "shell32", "CommandLineToArgvW", f"a {spaced}", ctypes.byref(count), restype=words
+    )
     try:
         return list(found[1 : count.value])
     finally:

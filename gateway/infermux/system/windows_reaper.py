@@ -1,6 +1,7 @@
-"""The reaper, on Windows. It takes the same orders, and reports in the same way.
+"""The Windows counterpart of reaper.py, with the same orders and reports.
 
-It and the server are in a Job Object, so the server's whole tree ends even if this is killed.
+The reaper and the server share a Job Object, so the server's tree ends even if the reaper is
+killed.
 """
 
 import contextlib
@@ -31,24 +32,24 @@ _CRASHES = {
 
 def main() -> None:
     orders, job = json.loads(sys.stdin.buffer.readline()), win32.Job()
-    # The console is shared with the server, so this may get the event that asks that to stop.
+    # Ignore the Ctrl+Break that stops the server, whose console this process shares.
     signal.signal(signal.SIGBREAK, lambda *_: None)
-    further: list[bytes] = []
-    threading.Thread(target=lambda: further.append(os.read(0, 1)), daemon=True).start()
+    more_input: list[bytes] = []
+    threading.Thread(target=lambda: more_input.append(os.read(0, 1)), daemon=True).start()
     try:
         server = _start(orders["command"], orders)
     except (OSError, ValueError) as error:
         _report(f"it could not be started ({error})")
     else:
-        while not further and server.poll() is None:
+        while not more_input and server.poll() is None:
             time.sleep(_POLL_SECONDS)
-        if not further:
-            _report(_describe(server.returncode))
+        if not more_input:
+            _report(_describe_exit(server.returncode))
         if stop := [word.replace("{pid}", str(server.pid)) for word in orders["stop_command"]]:
             with contextlib.suppress(OSError, ValueError, subprocess.TimeoutExpired):
                 _start(stop, orders).wait(_STOP_COMMAND_SECONDS)
-        # Any further order means that the server has hung.
-        if further == [b""]:
+        # stdin has closed. More input would mean that the server has hung, and gets no grace.
+        if more_input == [b""]:
             with contextlib.suppress(OSError, SystemError, subprocess.TimeoutExpired):
                 server.send_signal(signal.CTRL_BREAK_EVENT)
                 server.wait(min(orders["grace"], 2**20))
@@ -78,7 +79,7 @@ def _end_all(job: win32.Job) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _describe(code: int) -> str:
+def _describe_exit(code: int) -> str:
     if code < 0xC0000000:
         return f"it exited with status {code}"
     return f"it was ended by {_CRASHES.get(code, 'a fault')} (0x{code:X})"

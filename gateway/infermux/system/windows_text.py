@@ -1,4 +1,4 @@
-"""Windows' rules for paths and for batch files' arguments. They are pure, so run anywhere."""
+"""Windows' rules for paths and batch-file arguments, as pure functions that run on any OS."""
 
 import re
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ _DEVICE = re.compile(
 
 
 def local_path(url_path: str) -> PureWindowsPath:
-    """The file that a file URL's path names. Raises `ValueError`, before anything is touched.
+    """Convert a file URL's path. Raises `ValueError` unless it names a plain local file.
 
-    Merely looking at a network path would have Windows sign in to its host.
+    This touches no file, because even a look at a network path makes Windows sign in to its host.
     """
     if not (found := re.fullmatch(r"/([A-Za-z]:)[/\\](.*)", url_path, re.DOTALL)):
         raise ValueError("does not begin with a drive, as file:///C:/folder/name does")
@@ -29,9 +29,10 @@ def local_path(url_path: str) -> PureWindowsPath:
 
 
 def batch_call(words: Sequence[str]) -> str:
-    """cmd.exe's arguments for running a .cmd or .bat.
+    """Build cmd.exe's arguments for running a .cmd or .bat file.
 
-    Each word is inside quotes that it cannot close. Two percent signs could name a variable.
+    Each word goes in quotes that it cannot close. Two percent signs are refused, because they could
+    name a variable.
     """
     if re.search(r"[\r\n\0]|%.*%", " ".join(words)):
         raise ValueError("a .cmd or .bat file cannot be given a line break, or two percent signs")

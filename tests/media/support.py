@@ -1,4 +1,4 @@
-"""Generated media, and a loader whose every name leads to this machine."""
+"""Generated media, and a loader that resolves every host name to loopback."""
 
 import base64
 import contextlib

@@ -102,7 +102,7 @@ def test_a_header_cannot_make_the_decoder_fill_memory():
     )
     command = [sys.executable, "-c", measure, sys.executable, "-P", transcoder.__file__, "3600"]
     kibibytes = subprocess.run(command, input=data, capture_output=True, check=True).stdout
-    assert int(kibibytes) * 1024 < 2 * transcoder.MEMORY
+    assert int(kibibytes) * 1024 < 2 * transcoder.MEMORY_BYTES
 
 
 @pytest.mark.slow

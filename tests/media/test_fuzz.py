@@ -70,7 +70,7 @@ def test_images(kind):
     seed = assets.heic(saved(image)) if kind == "HEIF" else saved(image, kind)
     for data in mutations(seed, BYTES, ROUNDS):
         with contextlib.suppress(InfermuxError):
-            assert pixels(images.decode(data, LIMITS).media).shape[2] == 3
+            assert pixels(images.decode(data, LIMITS).parts[0]).shape[2] == 3
 
 
 @pytest.mark.parametrize(
@@ -79,10 +79,10 @@ def test_images(kind):
 )
 @pytest.mark.slow
 def test_audio(recipe):
-    # Each is a process, so there are few.
+    # Each example starts a process, so there are few.
     for data in mutations(sound(*recipe.split(), 8000, seconds=0.05), BYTES, ROUNDS // 25):
         with contextlib.suppress(InfermuxError):
-            assert seconds(audio.decode(data, LIMITS, threading.Event()).media) > 0
+            assert seconds(audio.decode(data, LIMITS, threading.Event()).parts[0]) > 0
 
 
 @pytest.mark.parametrize("kind", ["pdf", "video"])

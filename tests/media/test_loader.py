@@ -19,8 +19,8 @@ from infermux.core.errors import (
 from infermux.core.request import Media
 from infermux.media import images, inline
 from infermux.media.arrays import pixels
-from infermux.media.cache import ENTRY_BYTES, REFUSAL_SECONDS, Cache, Decoded
-from infermux.media.loader import DECODERS, ITEMS_AT_ONCE, Source
+from infermux.media.cache import ENTRY_OVERHEAD_BYTES, ERROR_TTL_SECONDS, Decoded, MediaCache
+from infermux.media.loader import DECODER_THREADS, MAX_ITEMS_AT_ONCE, Source
 from infermux.system import loop
 from tests.media.support import (
     BLUE,
@@ -40,7 +40,7 @@ from tests.media.support import (
 
 @pytest.fixture
 def decodes(monkeypatch):
-    """The thread of each decoded image."""
+    """Record the thread on which each image is decoded."""
     threads, decode = [], images.decode
 
     def counted(*arguments):
@@ -69,7 +69,7 @@ def test_base64_in_pieces(data, piece, padded, url_safe):
     text = (base64.urlsafe_b64encode if url_safe else base64.b64encode)(data).decode()
     text = "\r\n".join(text[at : at + 7] for at in range(0, len(text), 7))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(inline, "PIECE", piece)
+        patch.setattr(inline, "CHUNK_CHARACTERS", piece)
         assert inline.decode(text if padded else text.replace("=", ""), len(data)) == data
         with pytest.raises(RequestTooLarge):
             inline.decode(text + "\n", len(data) - 1)
@@ -100,17 +100,17 @@ def test_an_error_names_its_own_field():
 
 
 def test_items_keep_their_order_and_a_few_are_fetched_at_once():
-    together = threading.Barrier(ITEMS_AT_ONCE, timeout=60)
+    together = threading.Barrier(MAX_ITEMS_AT_ONCE, timeout=60)
 
     def handle(request):
         together.wait()
         request.answer(200, picture((int(request.path[1:]), 0, 0)))
 
-    order = [*range(2 * ITEMS_AT_ONCE), 0, 1]
+    order = [*range(2 * MAX_ITEMS_AT_ONCE), 0, 1]
     with site(handle) as (url, seen):
         loaded = load_all([f"{url}/{n}" for n in order], cache=0)
     assert [pixels(media)[0, 0, 0] for media in loaded] == order
-    assert len(seen) == 2 * ITEMS_AT_ONCE
+    assert len(seen) == 2 * MAX_ITEMS_AT_ONCE
 
 
 @pytest.mark.parametrize(
@@ -207,7 +207,7 @@ def test_busy_decoders_hold_up_only_new_media(monkeypatch):
             known = await loader.load([source(picture())])
             monkeypatch.setattr(images, "load", stuck)
             task = asyncio.create_task(loader.load([source(bytes([n])) for n in range(20)]))
-            for _ in range(DECODERS):
+            for _ in range(DECODER_THREADS):
                 assert await asyncio.to_thread(started.acquire, timeout=60)
             assert await loader.load([source(picture())]) == known
             task.cancel()
@@ -215,23 +215,23 @@ def test_busy_decoders_hold_up_only_new_media(monkeypatch):
             release.set()
 
     loop.run(run())
-    assert len(calls) == DECODERS
+    assert len(calls) == DECODER_THREADS
 
 
 def test_the_cache_drops_what_is_oldest_or_expired():
     now = 0
-    cache = Cache(3 * (1000 + ENTRY_BYTES), lambda: now)
-    item = Decoded(Media("image", bytes(1000)), 1)
+    cache = MediaCache(3 * (1000 + ENTRY_OVERHEAD_BYTES), lambda: now)
+    item = Decoded((Media("image", bytes(1000)),), 1)
     for key in "abcc":
         cache.put(key, item)
     cache.get("a")
-    cache.point("link", "a", 10)
-    cache.put("huge", Decoded(Media("image", bytes(9000)), 1))
+    cache.alias("link", "a", 10)
+    cache.put("huge", Decoded((Media("image", bytes(9000)),), 1))
     assert [key for key in ("a", "b", "c", "huge", "link") if cache.get(key)] == ["a", "c", "link"]
     cache.put("damaged", refusal := MediaInvalid("It is damaged."))
     now = 10
     assert (cache.get("link"), cache.get("damaged")) == (None, refusal)
-    now = REFUSAL_SECONDS
+    now = ERROR_TTL_SECONDS
     assert not cache.get("damaged")
 
 

@@ -1,1 +1,1 @@
-"""Images and audio: one policy for where they come from, and clean bytes for every engine."""
+"""Fetches, checks and decodes images, audio, video and documents, and encodes speech."""

@@ -1,4 +1,4 @@
-"""Loaded media as arrays, for engines in this process. `pixels` and `samples` block."""
+"""Decoded media as NumPy arrays, for in-process engines. `pixels` and `samples` block."""
 
 import hashlib
 import io
@@ -12,34 +12,36 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
-# Encoders scale every image to far less than this, and some crash on a sliver.
-_LONGEST_SIDE, _SHORTEST_SIDE, _MOST_ASPECT = 4096, 32, 32
+# Vision encoders scale every image to far below the maximum, and some crash on a very thin one.
+_MAX_SIDE_PIXELS = 4096
+_MIN_SIDE_PIXELS = 32
+_MAX_ASPECT_RATIO = 32
 
 
 def encoder_pixels(media: Media) -> "NDArray[np.uint8]":
-    """`pixels` in a shape that any vision encoder takes: not huge, not tiny, and not a sliver."""
+    """Return `pixels`, scaled and padded with white to a shape that any vision encoder accepts."""
     import numpy as np
     from PIL import Image
 
     image = Image.fromarray(pixels(media))
     longest = max(image.size)
-    if (scale := min(max(longest, _SHORTEST_SIDE), _LONGEST_SIDE) / longest) != 1:
+    if (scale := min(max(longest, _MIN_SIDE_PIXELS), _MAX_SIDE_PIXELS) / longest) != 1:
         width, height = (max(round(side * scale), 1) for side in image.size)
         image = image.resize((width, height))
-    least = max(_SHORTEST_SIDE, max(image.size) // _MOST_ASPECT)
-    missing = [(0, max(least - side, 0)) for side in image.size[::-1]]
-    return np.pad(np.asarray(image), [*missing, (0, 0)], constant_values=255)
+    min_side = max(_MIN_SIDE_PIXELS, max(image.size) // _MAX_ASPECT_RATIO)
+    padding = [(0, max(min_side - side, 0)) for side in image.size[::-1]]
+    return np.pad(np.asarray(image), [*padding, (0, 0)], constant_values=255)
 
 
 def content_token(media: Media, part: int = 0) -> int:
-    """A negative number that follows from the content, to stand for it among tokens."""
+    """Return a negative id, hashed from the content, that stands for the media among tokens."""
     digest = hashlib.sha256(media.data)
     digest.update(part.to_bytes(4) + media.cache_salt.encode())
     return -2 - int.from_bytes(digest.digest()[:7])
 
 
 def pixels(media: Media) -> "NDArray[np.uint8]":
-    """RGB, shaped (height, width, 3)."""
+    """Return the image as RGB, shaped (height, width, 3)."""
     import numpy as np
     from PIL import Image
 
@@ -48,24 +50,24 @@ def pixels(media: Media) -> "NDArray[np.uint8]":
 
 
 def samples(media: Media, rate: int = 16_000) -> "NDArray[np.float32]":
-    """Mono, between -1 and 1."""
+    """Return the audio as mono samples between -1 and 1, at `rate` samples a second."""
     import numpy as np
 
     with wave.open(io.BytesIO(media.data)) as file:
-        own_rate = file.getframerate()
+        source_rate = file.getframerate()
         values = np.frombuffer(file.readframes(file.getnframes()), np.int16).astype(np.float32)
     values /= 32768
-    if rate == own_rate:
+    if rate == source_rate:
         return values
 
     import av
 
     from infermux.media.transcoder import resample
 
-    whole = av.AudioFrame.from_ndarray(values[None], format="flt", layout="mono")
-    whole.sample_rate = own_rate
-    pieces = [frame.to_ndarray()[0] for frame in resample([whole], "flt", rate)]
-    # Too few samples to fill the filter come out as none.
+    source = av.AudioFrame.from_ndarray(values[None], format="flt", layout="mono")
+    source.sample_rate = source_rate
+    pieces = [frame.to_ndarray()[0] for frame in resample([source], "flt", rate)]
+    # The resampler returns no frames for audio that is shorter than its filter.
     return np.concatenate([values[:0], *pieces], dtype=np.float32).clip(-1, 1)
 
 

@@ -1,4 +1,4 @@
-"""Any supported sound to 16 kHz mono 16-bit WAV."""
+"""Converts any supported audio to 16 kHz mono 16-bit WAV."""
 
 import io
 import threading
@@ -11,17 +11,18 @@ from infermux.media import child, transcoder
 from infermux.media.cache import Decoded
 from infermux.media.settings import check_decoded
 
-# Encoders pad a sound to whole frames, and one of just the allowed length should pass.
-PADDING_SECONDS = 0.25
-_BYTES_A_SECOND = transcoder.RATE * 2
-_PIECE = 2**20
+# Codecs pad audio to whole frames, and a recording of exactly the allowed length should pass.
+_PADDING_SECONDS = 0.25
+_BYTES_PER_SECOND = transcoder.RATE * 2
+_CHUNK_BYTES = 2**20
 
 
 def decode(data: bytes, limits: MediaLimits, abandoned: threading.Event) -> Decoded:
-    longest = min(limits.audio_duration, limits.media_decoded / _BYTES_A_SECOND) + PADDING_SECONDS
-    status, samples = child.run([transcoder.__file__, str(longest)], data, abandoned)
-    if status == transcoder.TOO_LONG:
-        check_decoded(longest * _BYTES_A_SECOND, limits)
+    max_seconds = min(limits.audio_duration, limits.media_decoded / _BYTES_PER_SECOND)
+    max_seconds += _PADDING_SECONDS
+    status, samples = child.run([transcoder.__file__, str(max_seconds)], data, abandoned)
+    if status == transcoder.EXIT_TOO_LONG:
+        check_decoded(max_seconds * _BYTES_PER_SECOND, limits)
         raise RequestTooLarge(
             f"the audio is longer than {limits.audio_duration:g} s.",
             "Split it, or raise `limits.audio_duration`.",
@@ -34,7 +35,7 @@ def decode(data: bytes, limits: MediaLimits, abandoned: threading.Event) -> Deco
     file = io.BytesIO()
     with wave.open(file, "wb") as output:
         output.setparams((1, 2, transcoder.RATE, 0, "NONE", ""))
-        # One large copy would hold the interpreter's lock.
-        for start in range(0, len(samples), _PIECE):
-            output.writeframesraw(samples[start : start + _PIECE])
-    return Decoded(Media("audio", file.getvalue(), "audio/wav"), len(samples))
+        # One large copy would hold the GIL for too long.
+        for start in range(0, len(samples), _CHUNK_BYTES):
+            output.writeframesraw(samples[start : start + _CHUNK_BYTES])
+    return Decoded((Media("audio", file.getvalue(), "audio/wav"),), len(samples))

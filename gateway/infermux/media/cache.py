@@ -1,4 +1,4 @@
-"""Decoded media by its content, and what each fetched link held. For one thread only."""
+"""An LRU cache of decoded media, keyed by content or by link. It is not thread-safe."""
 
 import time
 from collections import OrderedDict
@@ -9,81 +9,72 @@ from msgspec import Struct
 from infermux.core.errors import InfermuxError
 from infermux.core.request import Media, Text
 
-# So that a flood of tiny items is bounded too.
-ENTRY_BYTES = 512
-# A decoder may only have been short of memory.
-REFUSAL_SECONDS = 60
+# Charged for every entry, so that the number of tiny entries is bounded too.
+ENTRY_OVERHEAD_BYTES = 512
+# How long a decoding error is cached. The decoder may only have been short of memory.
+ERROR_TTL_SECONDS = 60
 
 
 class Decoded(Struct, frozen=True):
-    media: Media
-    # What its pixels or samples take in memory.
-    size: int
-    # What the file had besides, by the names that the client is told.
-    left_out: tuple[str, ...] = ()
-
-    @property
-    def parts(self) -> tuple[Text | Media, ...]:
-        return (self.media,)
-
-
-class Extracted(Struct, frozen=True):
-    """What a video or a document holds."""
+    """The contents of one file: an image, a sound, or the text and images of a PDF or a video."""
 
     parts: tuple[Text | Media, ...]
-    size: int
+    # The memory that the parts take once they are unpacked to pixels or samples.
+    unpacked_bytes: int
+    # What the file had that `parts` lacks, by the names used in `x-infermux-left-out`.
     left_out: tuple[str, ...] = ()
 
 
-# A refusal is kept too, since an agent sends a damaged file again with every turn.
-Result = Decoded | Extracted | InfermuxError
+# Errors are cached too, since an agent sends a damaged file again with every turn.
+DecodeResult = Decoded | InfermuxError
 
 
 def held_bytes(parts: Iterable[Text | Media]) -> int:
     return sum(len(part.text if isinstance(part, Text) else part.data) for part in parts)
 
 
-class _Pointer(Struct, frozen=True):
-    content: Hashable
+class _Alias(Struct, frozen=True):
+    target: Hashable
     expires: float
 
 
-class Cache:
-    """Holds up to `capacity` bytes, and drops the least recently used first."""
-
-    def __init__(self, capacity: int, clock: Callable[[], float] = time.monotonic) -> None:
-        self._capacity = capacity
+class MediaCache:
+    def __init__(self, capacity_bytes: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._capacity_bytes = capacity_bytes
         self._clock = clock
-        self._entries: OrderedDict[Hashable, Result | _Pointer] = OrderedDict()
-        self._used = 0
+        self._entries: OrderedDict[Hashable, DecodeResult | _Alias] = OrderedDict()
+        self._used_bytes = 0
 
-    def get(self, key: Hashable) -> Result | None:
+    def get(self, key: Hashable) -> DecodeResult | None:
         if (entry := self._entries.get(key)) is None:
             return None
         self._entries.move_to_end(key)
-        if not isinstance(entry, _Pointer):
+        if not isinstance(entry, _Alias):
             return entry
-        return self.get(entry.content) if self._clock() < entry.expires else None
+        return self.get(entry.target) if self._clock() < entry.expires else None
 
-    def put(self, content: Hashable, decoded: Result) -> None:
-        if isinstance(decoded, InfermuxError):
-            self.point(content, content := (content, "refusal"), REFUSAL_SECONDS)
-        self._store(content, decoded)
+    def put(self, key: Hashable, result: DecodeResult) -> None:
+        if isinstance(result, InfermuxError):
+            # Only aliases expire, so an error is stored behind one.
+            error_key = (key, "error")
+            self.alias(key, error_key, ERROR_TTL_SECONDS)
+            key = error_key
+        self._store(key, result)
 
-    def point(self, link: Hashable, content: Hashable, seconds: float) -> None:
-        """For this long, `link` stands for `content`."""
-        self._store(link, _Pointer(content, self._clock() + seconds))
+    def alias(self, key: Hashable, target: Hashable, ttl_seconds: float) -> None:
+        """Make `key` return the entry of `target`, until `ttl_seconds` have passed."""
+        self._store(key, _Alias(target, self._clock() + ttl_seconds))
 
-    def _store(self, key: Hashable, entry: Result | _Pointer) -> None:
-        if _cost(entry) > self._capacity:
+    def _store(self, key: Hashable, entry: DecodeResult | _Alias) -> None:
+        if _entry_bytes(entry) > self._capacity_bytes:
             return
         if old := self._entries.pop(key, None):
-            self._used -= _cost(old)
+            self._used_bytes -= _entry_bytes(old)
         self._entries[key] = entry
-        self._used += _cost(entry)
-        while self._used > self._capacity:
-            self._used -= _cost(self._entries.popitem(last=False)[1])
+        self._used_bytes += _entry_bytes(entry)
+        while self._used_bytes > self._capacity_bytes:
+            self._used_bytes -= _entry_bytes(self._entries.popitem(last=False)[1])
 
 
-def _cost(entry: Result | _Pointer) -> int:
-    return ENTRY_BYTES + held_bytes(getattr(entry, "parts", ()))
+def _entry_bytes(entry: DecodeResult | _Alias) -> int:
+    return ENTRY_OVERHEAD_BYTES + held_bytes(entry.parts if isinstance(entry, Decoded) else ())

@@ -1,4 +1,4 @@
-"""Local files."""
+"""Reads the local files that requests name."""
 
 import os
 import stat
@@ -10,7 +10,7 @@ from infermux.system.files import open_without_links
 
 
 def read(path: Path, limit: int) -> bytes:
-    """The regular file at a path whose links have been resolved."""
+    """Read a regular file of up to `limit` bytes. `path` must have its symlinks resolved."""
     try:
         with open(path, "rb", opener=open_without_links) as file:
             status = os.fstat(file.fileno())

@@ -1,4 +1,4 @@
-"""The one place where a link is parsed. What is checked and what is fetched are the same parts."""
+"""The only parser of media links, so that the link that is checked is the link that is fetched."""
 
 import contextlib
 import ipaddress
@@ -15,10 +15,10 @@ from infermux.system.files import from_url
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
-LONGEST = 16_384
-LONGEST_PATH = 4096
-_PORTS = {"http": 80, "https": 443}
-# Parsers disagree about these, so a link that holds one has no single meaning.
+_MAX_LINK_CHARACTERS = 16_384
+_MAX_PATH_CHARACTERS = 4096
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+# URL parsers disagree about these characters, so a link that has one has no single meaning.
 _AMBIGUOUS = re.compile(r"[\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _AUTHORITY = re.compile(r"(\[[^\]]*\]|[^:\[\]]*)(?::([0-9]{0,5}))?")
 _NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
@@ -28,7 +28,7 @@ _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
 
 class WebLink(Struct, frozen=True):
     scheme: str
-    # As `canonical_host` returns it.
+    # In the form that `canonical_host` returns.
     host: str
     port: int
     path: str
@@ -37,28 +37,28 @@ class WebLink(Struct, frozen=True):
     @property
     def authority(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
-        return host if self.port == _PORTS[self.scheme] else f"{host}:{self.port}"
+        return host if self.port == _DEFAULT_PORTS[self.scheme] else f"{host}:{self.port}"
 
     def follow(self, location: str) -> "WebLink":
-        """Where a redirect from here leads."""
+        """Return the link that a redirect's Location header leads to."""
         _check_characters(location)
         here = parse.urlunsplit((self.scheme, self.authority, self.path, self.query, ""))
         try:
             link = parse_link(parse.urljoin(here, location))
         except ValueError:
-            raise _refusal("is malformed") from None
+            raise _bad_link("is malformed") from None
         if not isinstance(link, WebLink):
             raise MediaNotAllowed("the link leads to a local file.", "Link to the media itself.")
         return link
 
 
 def parse_link(text: str) -> WebLink | Path:
-    """An http, https or file URL."""
+    """Parse an http, https or file URL. Raise MediaNotAllowed for anything else."""
     _check_characters(text)
     try:
         parts = parse.urlsplit(text.strip(" "))
     except ValueError:
-        raise _refusal("is malformed") from None
+        raise _bad_link("is malformed") from None
     if parts.scheme == "file":
         path = parse.unquote(parts.path, errors="surrogateescape")
         if parts.netloc.lower() not in ("", "localhost") or path[:1] != "/" or "\0" in path:
@@ -66,30 +66,30 @@ def parse_link(text: str) -> WebLink | Path:
                 "the link does not name a local file by its absolute path.",
                 "Write it as file:///folder/name.",
             )
-        if len(path) > LONGEST_PATH:
-            raise _refusal(f"has a path longer than {LONGEST_PATH:,} characters")
+        if len(path) > _MAX_PATH_CHARACTERS:
+            raise _bad_link(f"has a path longer than {_MAX_PATH_CHARACTERS:,} characters")
         try:
             return from_url(path)
         except ValueError as error:
-            raise _refusal(str(error)) from None
-    if parts.scheme not in _PORTS:
+            raise _bad_link(str(error)) from None
+    if parts.scheme not in _DEFAULT_PORTS:
         raise MediaNotAllowed(
             "the link is not an http, https, data or file URL.",
             "Send one of those, such as data:image/png;base64,...",
         )
     if "@" in parts.netloc:
-        raise _refusal("holds a user name or password")
+        raise _bad_link("holds a user name or password")
     authority = _AUTHORITY.fullmatch(parts.netloc)
     if not authority or not (host := canonical_host(authority[1])):
-        raise _refusal("has no valid host")
-    port = int(authority[2] or _PORTS[parts.scheme])
+        raise _bad_link("has no valid host")
+    port = int(authority[2] or _DEFAULT_PORTS[parts.scheme])
     if not 0 < port < 2**16:
-        raise _refusal("has no valid port")
+        raise _bad_link("has no valid port")
     return WebLink(parts.scheme, host, port, _escape(parts.path or "/"), _escape(parts.query))
 
 
 def canonical_host(text: str) -> str | None:
-    """A lower-case ASCII name with no final dot, or an address with no brackets."""
+    """Return a lower-case ASCII name with no final dot, an address with no brackets, or None."""
     if len(text) > 255 or "%" in text:
         return None
     if text.startswith("[") and text.endswith("]"):
@@ -115,16 +115,16 @@ def as_address(host: str) -> Address | None:
 
 
 def _check_characters(text: str) -> None:
-    if len(text) > LONGEST:
-        raise _refusal(f"is longer than {LONGEST:,} characters")
+    if len(text) > _MAX_LINK_CHARACTERS:
+        raise _bad_link(f"is longer than {_MAX_LINK_CHARACTERS:,} characters")
     if _AMBIGUOUS.search(text):
-        raise _refusal("holds a backslash or a control character")
+        raise _bad_link("holds a backslash or a control character")
 
 
 def _escape(text: str) -> str:
-    """Leaves existing escapes as they are, since a signed URL depends on them."""
+    """Percent-encode `text`, but keep its existing escapes, on which a signed URL depends."""
     return parse.quote(text, safe=string.punctuation)
 
 
-def _refusal(fault: str) -> MediaNotAllowed:
+def _bad_link(fault: str) -> MediaNotAllowed:
     return MediaNotAllowed(f"the link {fault}.", "Correct it, or send the media as a data URL.")

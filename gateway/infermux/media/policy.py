@@ -13,38 +13,39 @@ from infermux.media.settings import MediaSettings
 T = TypeVar("T")
 Network = IPv4Network | IPv6Network
 
-_NEVER = {
-    ip_network(network): kind
-    for kind, networks in {
+# The networks that no setting can allow, each with the reason that an error gives.
+_FORBIDDEN = {
+    ip_network(network): why
+    for why, networks in {
         "link-local": "169.254.0.0/16 fe80::/10",
         "not the address of a host": "0.0.0.0/8 224.0.0.0/4 255.255.255.255 :: ff00::/8",
-        # Those that are outside the link-local range: AWS, Google, Alibaba and Azure.
+        # The metadata services outside the link-local range: AWS, Google, Alibaba and Azure.
         "a cloud metadata service": "fd00:ec2::254 fd20:ce::254 100.100.100.200 168.63.129.16",
     }.items()
     for network in networks.split()
 }
 _MAPPED = IPv6Network("::ffff:0:0/96")
 # Mapped, compatible, translated and NAT64 addresses end in the IPv4 address that they stand for.
-_WRAPPERS = (_MAPPED, *map(IPv6Network, ("::/96", "::ffff:0:0:0/96", "64:ff9b::/96")))
+_IPV4_WRAPPERS = (_MAPPED, *map(IPv6Network, ("::/96", "::ffff:0:0:0/96", "64:ff9b::/96")))
 _LOCAL_NAT64 = IPv6Network("64:ff9b:1::/48")
 _ISATAP_MARKS = (0x00005EFE, 0x02005EFE)
-# Some Python versions call the first global, and all call unassigned IPv6 space global.
+# Some Python versions call 192.0.0.0/24 global, and all call unassigned IPv6 space global.
 _PROTOCOL_ASSIGNMENTS = IPv4Network("192.0.0.0/24")
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
 
 
 class Policy:
     def __init__(self, settings: MediaSettings) -> None:
-        self._domains = frozenset(_entries(settings, "allowed_domains", _domain))
+        self._domains = frozenset(_parse_setting(settings, "allowed_domains", _parse_domain))
         self._suffixes = tuple(name[1:] for name in self._domains if name.startswith("*."))
-        self._networks = _entries(settings, "allowed_networks", _network)
-        self._folders = _entries(settings, "allowed_local_paths", _folder)
+        self._networks = _parse_setting(settings, "allowed_networks", _parse_network)
+        self._folders = _parse_setting(settings, "allowed_local_paths", _parse_folder)
 
     def check_host(self, host: str) -> None:
-        """Refuse a canonical host on what is known before it is resolved."""
+        """Raise MediaNotAllowed if a canonical host can be refused without resolving it."""
         address = as_address(host)
-        # No remedy should be offered for what no setting can allow.
-        if address and _never(address):
+        # Checked first, so that the error does not suggest a setting that cannot help.
+        if address and _why_forbidden(address):
             raise self._refusal(host, address)
         if not ("all" in self._domains or host in self._domains or host.endswith(self._suffixes)):
             raise MediaNotAllowed(
@@ -55,16 +56,16 @@ class Policy:
             self.usable(host, [address])
 
     def allows(self, address: Address) -> bool:
-        return not _never(address) and not self._unlisted(address)
+        return not _why_forbidden(address) and not self._unlisted(address)
 
     def usable(self, host: str, addresses: Sequence[Address]) -> list[Address]:
-        """Those of a host's addresses that may be dialled. Refuses the host if none may."""
+        """Return the host's addresses that may be dialled. Raise MediaNotAllowed if none may."""
         if allowed := [address for address in addresses if self.allows(address)]:
             return allowed
         raise self._refusal(host, addresses[0])
 
     def locate(self, path: Path) -> Path:
-        """`path` with its links resolved. The refusal doesn't tell whether the file exists."""
+        """Resolve an allowed path's symlinks. A refusal doesn't reveal whether the file exists."""
         try:
             real = Path(os.path.realpath(path)) if self._folders else None
         except (OSError, ValueError, RecursionError):
@@ -78,15 +79,15 @@ class Policy:
 
     def _unlisted(self, address: Address) -> list[Address]:
         return [
-            meant
-            for meant in _meanings(address)
-            if not _public(meant) and not any(meant in network for network in self._networks)
+            target
+            for target in _destinations(address)
+            if not _is_public(target) and not any(target in network for network in self._networks)
         ]
 
     def _refusal(self, host: str, address: Address) -> MediaNotAllowed:
-        if kind := _never(address):
+        if why := _why_forbidden(address):
             return MediaNotAllowed(
-                f"the host {quote(host)} is at {address}, which is {kind}.",
+                f"the host {quote(host)} is at {address}, which is {why}.",
                 "Not even `media.allowed_networks` can allow that. Send the media as a data URL.",
             )
         return MediaNotAllowed(
@@ -95,12 +96,12 @@ class Policy:
         )
 
 
-def _meanings(address: Address) -> tuple[Address, ...]:
-    """Every address that a connection to this one may reach. All must be allowed."""
+def _destinations(address: Address) -> tuple[Address, ...]:
+    """Return every address that a connection to `address` may reach. All must be allowed."""
     if isinstance(address, IPv4Address) or int(address) <= 1:
         return (address,)
     tail = IPv4Address(address.packed[-4:])
-    if any(address in wrapper for wrapper in _WRAPPERS):
+    if any(address in wrapper for wrapper in _IPV4_WRAPPERS):
         return (tail,)
     outer: tuple[Address, ...] = address.teredo or (address.sixtofour or address,)
     if address in _LOCAL_NAT64 or int.from_bytes(address.packed[8:12]) in _ISATAP_MARKS:
@@ -108,18 +109,18 @@ def _meanings(address: Address) -> tuple[Address, ...]:
     return outer
 
 
-def _never(address: Address) -> str | None:
-    meanings = _meanings(address)
-    return next((kind for net, kind in _NEVER.items() if any(m in net for m in meanings)), None)
+def _why_forbidden(address: Address) -> str | None:
+    targets = _destinations(address)
+    return next((why for net, why in _FORBIDDEN.items() if any(t in net for t in targets)), None)
 
 
-def _public(address: Address) -> bool:
+def _is_public(address: Address) -> bool:
     if isinstance(address, IPv6Address):
         return address.is_global and address in _GLOBAL_UNICAST
     return address.is_global and address not in _PROTOCOL_ASSIGNMENTS
 
 
-def _entries(settings: MediaSettings, key: str, parse: Callable[[str], T]) -> list[T]:
+def _parse_setting(settings: MediaSettings, key: str, parse: Callable[[str], T]) -> list[T]:
     parsed = []
     for index, entry in enumerate(getattr(settings, key)):
         try:
@@ -129,7 +130,7 @@ def _entries(settings: MediaSettings, key: str, parse: Callable[[str], T]) -> li
     return parsed
 
 
-def _domain(entry: str) -> str:
+def _parse_domain(entry: str) -> str:
     name = entry.removeprefix("*.")
     if host := canonical_host(name):
         if name == entry:
@@ -149,7 +150,7 @@ def _domain(entry: str) -> str:
     )
 
 
-def _network(entry: str) -> Network:
+def _parse_network(entry: str) -> Network:
     try:
         network = ip_network(entry, strict=False)
     except ValueError:
@@ -158,13 +159,13 @@ def _network(entry: str) -> Network:
         ) from None
     if isinstance(network, IPv6Network) and network.subnet_of(_MAPPED):
         network = IPv4Network((network.network_address.packed[-4:], network.prefixlen - 96))
-    for never, kind in _NEVER.items():
-        if network.network_address in never and network.broadcast_address in never:
-            raise ConfigError(f"{quote(entry)} is {kind}, which is never allowed.", "Remove it.")
+    for forbidden, why in _FORBIDDEN.items():
+        if network.network_address in forbidden and network.broadcast_address in forbidden:
+            raise ConfigError(f"{quote(entry)} is {why}, which is never allowed.", "Remove it.")
     return network
 
 
-def _folder(entry: str) -> Path:
+def _parse_folder(entry: str) -> Path:
     if "\0" in entry or not Path(entry).is_absolute():
         raise ConfigError(
             f"{quote(entry)} is not an absolute path.", 'Write a folder such as "/srv/pictures".'

@@ -19,6 +19,11 @@ class MediaSettings(Struct, frozen=True, kw_only=True):
     cache_time: Duration = Duration(600)
 
 
+def limit_values(limits: MediaLimits) -> dict[str, float]:
+    """Return the media keys of `limits`, which may be the whole `[limits]` table."""
+    return {name: getattr(limits, name) for name in MediaLimits.__struct_fields__}
+
+
 def check_size(size: int, limit: int) -> None:
     if size > limit:
         raise RequestTooLarge(

@@ -1,4 +1,4 @@
-"""How a conversation is adapted, one habit at a time."""
+"""How a conversation is adapted to each limitation that a template may have."""
 
 import copy
 from datetime import datetime, timedelta
@@ -7,7 +7,7 @@ import pytest
 
 from infermux.core.request import Tool
 from infermux.prompting.conversation import Conversation
-from infermux.prompting.conversation.clock import Clock
+from infermux.prompting.conversation.dates import ConversationDates
 from infermux.prompting.conversation.history import result_as_text
 from infermux.prompting.parsing import OutputParser
 from tests.prompting.support import (
@@ -209,7 +209,7 @@ def test_the_template_sees_a_date_without_a_time():
 
 def test_a_conversation_keeps_its_date_over_midnight():
     now = datetime(2030, 1, 1, 23, 59)
-    clock = Clock(lambda: now)
+    clock = ConversationDates(lambda: now)
     assert clock.day_of([HI]).day == 1
     now += timedelta(minutes=2)
     assert clock.day_of(exchange()).day == 1

@@ -1,4 +1,4 @@
-"""A prompt of megabytes is counted right, and is never in one long call."""
+"""A prompt of megabytes is counted correctly, and is never tokenized in one long call."""
 
 import pytest
 from jinja2.sandbox import SandboxedEnvironment

@@ -43,7 +43,7 @@ SHAPES = [
 
 
 def work(family, pieces, monkeypatch):
-    """Functions entered, and characters that a scanner had before it or copied."""
+    """Count the functions entered, and the characters that a scanner searched or copied."""
     steps = characters = 0
     feed, since = Scanner.feed, Scanner.since
 

@@ -66,7 +66,7 @@ GENERATIONS = {
     "MiniMax-M2": ("<minimax:tool_call>", "[e~["),
     "Cohere2MoE": ("<|START_ACTION|>", "<|END_OF_TURN_TOKEN|>"),
     "upstage-Solar-Open-100B": ("<|tool_calls|>", ""),
-    # It has no tools, so this is the generic prompt.
+    # This template has no tools, so it gets the generic prompt.
     "google-gemma-2-2b-it": ("<tool_call>", "<end_of_turn>"),
 }
 ONE_CALL = {"meta-llama-Llama-3.1-8B-Instruct", GPT_OSS}
@@ -93,7 +93,7 @@ def generated_calls(template):
     numbers = st.integers() | st.floats(allow_nan=False, allow_infinity=False)
     leaves = strings | numbers | st.booleans() | st.none()
     if template == "MiniMax-M3":
-        # It writes no nulls, and a nested value's type is known only from a schema.
+        # This template writes no nulls, and a nested value's type is known only from a schema.
         leaves = numbers | st.booleans()
     values = st.recursive(
         leaves,
@@ -129,7 +129,7 @@ def written(template, calls, tools):
 
 
 def exactly(calls):
-    """Python holds 1, 1.0 and True to be equal."""
+    """Make a value comparable by type too, since Python holds 1, 1.0 and True to be equal."""
     return json.dumps(calls, sort_keys=True)
 
 

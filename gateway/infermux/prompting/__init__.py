@@ -1,1 +1,1 @@
-"""Chat templates, tool syntaxes and grammars: text in, text out."""
+"""Renders requests as prompts, parses a model's output, and compiles JSON schemas to grammars."""

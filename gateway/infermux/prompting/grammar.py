@@ -1,4 +1,4 @@
-"""JSON schemas as llguidance grammars."""
+"""Compiles JSON schemas to llguidance grammars, and validates JSON text against them."""
 
 import itertools
 import json
@@ -9,11 +9,12 @@ from typing import Any
 from infermux.core.errors import InvalidRequest, quote
 
 # llguidance follows references by recursion, and a few thousand levels overflow its stack.
-_DEEPEST_REFERENCES = 2000
-# A small schema can make a check take for ever: by references that multiply, or by these keywords,
-# which run Python's patterns.
-_MOST_REFERENCES = 5000
-_SLOW = ("pattern", "patternProperties", "unevaluatedProperties", "unevaluatedItems")
+_MAX_REFERENCE_DEPTH = 2000
+# A small schema can make validation take for ever: through references that expand exponentially, or
+# through the keywords that run Python's regular expressions.
+_MAX_REFERENCES_FOLLOWED = 5000
+_SLOW_KEYWORDS = ("pattern", "patternProperties", "unevaluatedProperties", "unevaluatedItems")
+# Finds the keywords that `_first_error` skips, which leave the result of `fits` unsure.
 _UNSURE = re.compile(r'"(pattern|format)": "|"(patternProperties|unevaluated(Properties|Items))": ')
 
 
@@ -27,10 +28,10 @@ def invalid_schema(reason: str, tool: str | None = None) -> InvalidRequest:
 
 
 def json_grammar(schema: Mapping[str, Any], tool: str | None = None) -> str:
-    """The grammar of a schema, or an error that says which part cannot be enforced. Blocks."""
+    """Compile a schema, or raise an error that says which part cannot be enforced. Blocks."""
     from llguidance import LLMatcher
 
-    if _reference_depth(schema) > _DEEPEST_REFERENCES:
+    if _reference_depth(schema) > _MAX_REFERENCE_DEPTH:
         raise invalid_schema("it has too many $refs, or they nest too deeply", tool)
     # Free whitespace lets a weak model fill its whole reply with it.
     layout: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -45,24 +46,24 @@ def json_grammar(schema: Mapping[str, Any], tool: str | None = None) -> str:
 
 
 def violation(schema: Mapping[str, Any], text: str) -> str | None:
-    """How JSON text breaks a schema, as far as that can be judged quickly."""
+    """Describe how JSON text breaks a schema. Return None if a quick check finds no error."""
     try:
         return _first_error(schema, text)
-    except _Unjudged:
+    except _CannotValidate:
         return None
 
 
 def fits(schema: Mapping[str, Any], text: str, *, or_unsure: bool) -> bool:
-    """Whether JSON text matches a schema. `or_unsure` decides if that cannot be judged."""
+    """Whether JSON text matches a schema. If that cannot be checked, return `or_unsure`."""
     if not or_unsure and _UNSURE.search(json.dumps(schema)):
         return False
     try:
         return _first_error(schema, text) is None
-    except _Unjudged:
+    except _CannotValidate:
         return or_unsure
 
 
-class _Unjudged(Exception):
+class _CannotValidate(Exception):
     """The schema is in an older dialect, is broken, or would take too long."""
 
 
@@ -70,41 +71,40 @@ def _first_error(schema: Mapping[str, Any], text: str) -> str | None:
     import jsonschema
     import referencing
 
-    usual, followed = jsonschema.Draft202012Validator, itertools.count()
+    base, followed = jsonschema.Draft202012Validator, itertools.count()
 
     def reference(*arguments: Any) -> Any:
-        if next(followed) > _MOST_REFERENCES:
-            raise _Unjudged
-        return usual.VALIDATORS["$ref"](*arguments)
+        if next(followed) > _MAX_REFERENCES_FOLLOWED:
+            raise _CannotValidate
+        return base.VALIDATORS["$ref"](*arguments)
 
     def additional(validator: Any, allowed: Any, value: Any, node: Any) -> Any:
         if "patternProperties" in node:
             return None
-        return usual.VALIDATORS["additionalProperties"](validator, allowed, value, node)
+        return base.VALIDATORS["additionalProperties"](validator, allowed, value, node)
 
-    def undated(node: dict[str, Any]) -> dict[str, Any]:
-        """A part that names its dialect would get that dialect's own validator, with no limits."""
+    def without_dialect(node: dict[str, Any]) -> dict[str, Any]:
+        """Remove `$schema`, which would select that dialect's own validator, with no limits."""
         if isinstance(node.get("$schema"), str):
             del node["$schema"]
         return node
 
     keywords = {"$ref": reference, "$dynamicRef": reference, "additionalProperties": additional}
-    validator = jsonschema.validators.extend(
-        usual, keywords | dict.fromkeys(_SLOW, lambda *_: None)
-    )  # type: ignore[no-untyped-call]
+    keywords |= dict.fromkeys(_SLOW_KEYWORDS, lambda *_: None)
+    validator = jsonschema.validators.extend(base, keywords)  # type: ignore[no-untyped-call]
     try:
-        plain = json.loads(json.dumps(schema), object_hook=undated)
+        plain = json.loads(json.dumps(schema), object_hook=without_dialect)
         # An empty registry fetches no $ref.
         errors = validator(plain, registry=referencing.Registry()).iter_errors(json.loads(text))
         return next((str(error.message) for error in errors), None)
     except json.JSONDecodeError as error:
         return f"it is not JSON ({error})"
     except Exception:
-        raise _Unjudged from None
+        raise _CannotValidate from None
 
 
 def _reference_depth(schema: Mapping[str, Any]) -> int:
-    """How deep the schema would be if each reference led on to all the others."""
+    """Return how deep the schema would be if its references all formed one chain."""
     deepest: dict[str, int] = {}
     pending: list[tuple[object, int]] = [(schema, 1)]
     while pending:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from infermux.core.request import Infill
 
-# For the prefix, the suffix and the middle, and for the start of each file of a repository.
+# Each family's tokens for the prefix, the suffix and the middle, and those that may begin a file.
 _FAMILIES = (
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", ("<|file_sep|>", "<|file_separator|>")),
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>", ("<file_sep>",)),
@@ -20,7 +20,7 @@ _FAMILIES = (
     ("\u2581<PRE>", "\u2581<SUF>", "\u2581<MID>", ()),
     ("<PRE>", "<SUF>", "<MID>", ()),
 )
-# Codestral takes the suffix first, and goes straight on from the prefix.
+# Codestral takes the suffix first, and has no middle token: it continues from the prefix.
 _SUFFIX_FIRST = ("[PREFIX]", "[SUFFIX]")
 # Having filled the gap, a model may write one of these and go on to another file.
 _ENDS = (
@@ -36,11 +36,12 @@ class InfillTokens(NamedTuple):
     suffix: int
     middle: int | None = None
     file: int | None = None
+    # The id and text of each token that ends the reply.
     ends: tuple[tuple[int, str], ...] = ()
 
     @classmethod
     def among(cls, ids: Mapping[str, int]) -> "InfillTokens | None":
-        """`ids` has those of `MARKERS` that a vocabulary holds."""
+        """Find a family's tokens, given the id of each marker that a vocabulary has."""
         ends = tuple((ids[name], name.replace("\u2581", " ")) for name in _ENDS if name in ids)
         for prefix, suffix, middle, files in _FAMILIES:
             if {prefix, suffix, middle} <= ids.keys():
@@ -50,19 +51,22 @@ class InfillTokens(NamedTuple):
         return cls(ids[prefix], ids[suffix]) if {prefix, suffix} <= ids.keys() else None
 
     def layout(self, infill: Infill, begun: str) -> list[int | str]:
-        """What changes least between keystrokes comes first, so that it stays in the KV cache."""
+        """Return the prompt as token ids and texts. `begun` is the start of the middle.
+
+        What changes least between keystrokes comes first, so that it stays in the KV cache.
+        """
         files: list[int | str] = []
         for name, text in infill.files:
             files += [f"{name}\n{text}\n"] if self.file is None else [self.file, f"{name}\n{text}"]
         if files and self.file is not None:
             files += [self.file, "file\n"]
-        if self.middle is None:
-            return [*files, self.suffix, infill.suffix, self.prefix, infill.prefix + begun]
         before = infill.prefix + begun
+        if self.middle is None:
+            return [*files, self.suffix, infill.suffix, self.prefix, before]
         return [*files, self.prefix, before, self.suffix, infill.suffix, self.middle]
 
 
 def joined(layout: Iterable[int | str], encoded: Sequence[Sequence[int]]) -> list[int]:
-    """`encoded` has the tokens of each text of the layout, in order."""
+    """Flatten a layout to token ids. `encoded` has the tokens of each of its texts, in order."""
     texts = iter(encoded)
     return [t for part in layout for t in ([part] if isinstance(part, int) else next(texts))]

@@ -1,4 +1,4 @@
-"""From a request to a prompt, in which users' text can never become a marker."""
+"""Turns a request into a prompt, in which a user's text can never become a special token."""
 
 import contextlib
 import itertools
@@ -10,7 +10,6 @@ import msgspec
 from msgspec import structs
 
 from infermux.core.errors import InvalidRequest
-from infermux.core.jsontools import deeper_than
 from infermux.core.operations import Tokenize, Tokenized
 from infermux.core.prefixes import common_prefix
 from infermux.core.request import (
@@ -24,45 +23,51 @@ from infermux.core.request import (
     tool_definition,
 )
 from infermux.prompting.conversation import Conversation
+from infermux.prompting.conversation.history import parse_arguments
 from infermux.prompting.infill import MARKERS
 from infermux.prompting.parsing import OutputParser
 from infermux.prompting.parsing.lookup import Syntaxes
 from infermux.prompting.tokenizer import Tokenizer
 
-# Put inside any marker found in users' text. The prompt is cut here before it is tokenized, so the
-# marker is read as its letters. It is half of a surrogate pair, which no valid text contains.
+# Inserted into any marker (a special token's text) that a user wrote. The prompt is cut at each
+# seam before it is tokenized, so the marker is read as ordinary text. A seam is a lone surrogate,
+# which no valid text contains.
 SEAM = "\udfff"
-# Some of llama.cpp's tokenizers recurse on each character of a word, and a long one overflows the
-# stack. So an unbroken run is cut every few thousand characters.
-_RUN = 4096
-_LONG_RUN = re.compile(rf"(?<!\S)\S{{{_RUN},}}|(?<!\s)\s{{{_RUN},}}")
-_IS_MEDIA = re.compile(r"^[<\[].*(im(a?g)|audio|vision|video)", re.IGNORECASE)
-_HUGE_TEXT, _STRETCH = 2**20, 2**16
-_WORD_GAP = re.compile(r"(?<=\w) \w")
-_DEEPEST_ARGUMENTS = 64
-# Stands in a prompt's text for an image or a sound, and MEDIA_TOKEN does so among its tokens.
-MEDIA_MARK, MEDIA_TOKEN = "\udffc", -1
+# Placeholders for an image or a sound: in a prompt's text, and among its tokens.
+MEDIA_MARK = "\udffc"
+MEDIA_TOKEN = -1
 _NUMBERED_MARK = re.compile(f"{MEDIA_MARK}(\\d+){MEDIA_MARK}")
 _CUTS = re.compile(f"([{SEAM}{MEDIA_MARK}])")
-# A turn that starts as no real one does.
-_UNSEEN = "\ue000"
+_IS_MEDIA = re.compile(r"^[<\[].*(im(a?g)|audio|vision|video)", re.IGNORECASE)
+# Some of llama.cpp's tokenizers recurse on each character of a word, and a long one overflows the
+# stack. So an unbroken run is cut after this many characters.
+_MAX_RUN_LENGTH = 4096
+_LONG_RUN = re.compile(rf"(?<!\S)\S{{{_MAX_RUN_LENGTH},}}|(?<!\s)\s{{{_MAX_RUN_LENGTH},}}")
+# Regular expressions and tokenizers hold the GIL, so a huge text is processed in chunks.
+_HUGE_TEXT_LENGTH = 2**20
+_CHUNK_LENGTH = 2**16
+_WORD_GAP = re.compile(r"(?<=\w) \w")
+_NO_WINDOW = 2**31
+# The text of a stand-in turn. No real turn starts with this private-use character.
+_STAND_IN_TEXT = "\ue000"
 _RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
 
 
 class Prompt(msgspec.Struct, frozen=True):
     tokens: list[int]
-    # The same, for an engine that takes nothing else. A marker that a user wrote is visibly broken
-    # by a space.
+    # The prompt as text, for an engine that takes no tokens. Each marker that a user wrote is
+    # broken up by a space.
     text: str
     media: tuple[Media, ...] = ()
 
 
-class _Guard:
-    """Puts a seam into each of `markers`, anywhere in a JSON value."""
+class _MarkerGuard:
+    """Puts a seam into every occurrence of `markers`, anywhere in a JSON value."""
 
     def __init__(self, markers: Iterable[str]) -> None:
         self._markers = {marker for marker in markers if len(marker.strip()) > 1}
-        # Vocabularies have thousands of markers, too many for one pattern to be quick.
+        # One pattern for thousands of markers would be slow, so match only their first two
+        # characters, and then look up each length that a marker with that start has.
         self._lengths: dict[str, set[int]] = {}
         for marker in self._markers:
             self._lengths.setdefault(marker[:2], set()).add(len(marker))
@@ -70,34 +75,33 @@ class _Guard:
         self._starts = re.compile(starts or r"(?!)")
 
     def __call__(self, value: Any) -> Any:
+        if isinstance(value, str) and len(value) > _HUGE_TEXT_LENGTH:
+            return self._guard_in_chunks(value)
         if isinstance(value, str):
-            return (
-                self._starts.sub(self._seam, value)
-                if len(value) <= _HUGE_TEXT
-                else self._huge(value)
-            )
+            return self._starts.sub(self._add_seam, value)
         if isinstance(value, dict):
             return {self(key): self(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self(item) for item in value]
         return value
 
-    def _huge(self, text: str) -> str:
-        """A stretch at a time, since a pattern holds the interpreter's lock."""
+    def _guard_in_chunks(self, text: str) -> str:
         cuts = [0]
-        for start in range(0, len(text), _STRETCH):
-            # It looks one character ahead.
-            matches = self._starts.finditer(text, start, start + _STRETCH + 1)
-            cuts += [match.end() for match in matches if self._seam(match) != match[0]]
+        for start in range(0, len(text), _CHUNK_LENGTH):
+            # The pattern looks one character ahead.
+            matches = self._starts.finditer(text, start, start + _CHUNK_LENGTH + 1)
+            cuts += [match.end() for match in matches if self._add_seam(match) != match[0]]
         return SEAM.join(text[a:b] for a, b in itertools.pairwise([*cuts, len(text)]))
 
-    def _seam(self, match: re.Match[str]) -> str:
+    def _add_seam(self, match: re.Match[str]) -> str:
         text, at = match.string, match.start()
         found = any(text[at : at + n] in self._markers for n in self._lengths[text[at : at + 2]])
         return match[0] + SEAM if found else match[0]
 
 
 class Prompter:
+    """Builds one model's prompts, with its tokenizer and its chat template."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -109,23 +113,22 @@ class Prompter:
         self._template = template or ""
         self._conversation = Conversation(template, parser, among) if template else None
         vocabulary = tokenizer.vocabulary
-        markup = " ".join(
-            [self._template, *(self._conversation.markers if self._conversation else ())]
-        )
+        markers = self._conversation.markers if self._conversation else ()
+        markup = " ".join([self._template, *markers])
         used = {token for token in vocabulary.added if token in markup or _IS_MEDIA.search(token)}
         used |= vocabulary.added.intersection(MARKERS)
-        self._guard = _Guard(vocabulary.control | used)
-        # The model wrote tokens like <think> itself, and templates look for them in its turns.
-        self._guard_own = _Guard(vocabulary.control)
-        self._names = {
+        self._guard = _MarkerGuard(vocabulary.control | used)
+        # Guards only control tokens: templates look for the model's own <think> in its past turns.
+        self._guard_assistant = _MarkerGuard(vocabulary.control)
+        self._token_variables = {
             name: "" if token is None else tokenizer.piece(token).decode(errors="replace")
             for name, token in (("bos_token", vocabulary.bos), ("eos_token", vocabulary.eos))
         }
         self._newline = tokenizer.encode("\n")
+        self._bos = [vocabulary.bos] if vocabulary.add_bos and vocabulary.bos is not None else []
 
-    def prepare(self, request: Request, window: int = 2**31) -> Prompt:
-        """Counting stops early for a prompt that is many times too long for `window`."""
-        vocabulary = self._tokenizer.vocabulary
+    def prepare(self, request: Request, window: int = _NO_WINDOW) -> Prompt:
+        """Build the prompt. Tokenizing stops early if it is many times too long for `window`."""
         media: tuple[Media, ...] = ()
         if isinstance(request.prompt, tuple):
             tokens = list(request.prompt)
@@ -133,36 +136,35 @@ class Prompter:
         else:
             text, media = self._render(request) if request.prompt is None else (request.prompt, ())
             tokens = self._encode(text, window)
-            if vocabulary.add_bos and vocabulary.bos is not None and tokens[:1] != [vocabulary.bos]:
-                tokens.insert(0, vocabulary.bos)
-                text = self._names["bos_token"] + text
+            if self._lacks_bos(tokens):
+                tokens[:0] = self._bos
+                text = self._token_variables["bos_token"] + text
         if not tokens:
             raise InvalidRequest("The prompt is empty.", "Send some text.", param="prompt")
         return Prompt(tokens, text.replace(SEAM, " "), media)
 
     def counts(self, request: Request, window: int) -> Iterator[int]:
-        """These add up to as many tokens as `prepare` gives, which are never all held."""
+        """Yield token counts that add up to the prompt's length, without holding every token."""
         text = self._render(request)[0] if request.prompt is None else request.prompt
         if isinstance(text, tuple) or not text:
             yield len(self.prepare(request).tokens)
             return
-        vocabulary, runs = self._tokenizer.vocabulary, self._token_runs(text, window)
+        runs = self._token_runs(text, window)
         first = next(runs)
-        lacks_bos = vocabulary.bos is not None and first[:1] != [vocabulary.bos]
-        yield (vocabulary.add_bos and lacks_bos) + len(first)
+        yield self._lacks_bos(first) + len(first)
         yield from map(len, runs)
 
     def branch_points(self, request: Request, prompt: Prompt) -> list[int]:
-        """How many of a chat's tokens a new conversation will share, and the user's next turn.
+        """Return how many of the prompt's tokens a new conversation, and the next turn, will share.
 
-        Only the template knows, so it is given each. It may drop reasoning from earlier turns.
+        Both are rendered to find out, since a template may drop reasoning from earlier turns.
         """
         if request.prompt is not None:
             return []
         system = itertools.takewhile(lambda message: message.role == "system", request.messages)
-        reply, turn = (Message(role, (Text(_UNSEEN),)) for role in ("assistant", "user"))
-        # A start token that the template did not write was put there by `prepare`.
-        points, bos = [], self._names["bos_token"]
+        reply, turn = (Message(role, (Text(_STAND_IN_TEXT),)) for role in ("assistant", "user"))
+        # A BOS token that the template did not write was added by `prepare`.
+        points, bos = [], self._token_variables["bos_token"]
         for messages in (*system, turn), (*request.messages, reply, turn):
             with contextlib.suppress(InvalidRequest):
                 text, _ = self._render(structs.replace(request, messages=messages, prefill=""))
@@ -172,13 +174,13 @@ class Prompter:
         return points
 
     def _tokens_before(self, prompt: Prompt, start: str, rest: str) -> int:
-        """The tokens of `start` but the last, which might join what follows it."""
+        """Count the tokens of `start`, except the last, which might merge with what follows."""
         if len(start) < len(rest):
-            return max(len(self._encode(start, 2**31)) - 1, 0)
-        return max(len(prompt.tokens) - len(self._encode(SEAM + rest, 2**31)) - 1, 0)
+            return max(len(self._encode(start)) - 1, 0)
+        return max(len(prompt.tokens) - len(self._encode(SEAM + rest)) - 1, 0)
 
     def parser(self, request: Request, prompt: Prompt) -> OutputParser | None:
-        """A reader for the reply to a chat."""
+        """Create the parser for a chat's reply. A raw completion has none."""
         if request.prompt is not None or not self._conversation:
             return None
         tools = request.tools if request.tool_choice.mode != "none" else ()
@@ -186,11 +188,10 @@ class Prompter:
         return OutputParser(syntax, tools, prompt.text, self._template, prefilled=prefilled)
 
     def tokenize(self, task: Tokenize) -> Tokenized:
-        vocabulary = self._tokenizer.vocabulary
         texts = task.texts if task.parse_special else map(self.guarded, task.texts)
-        found = [self._encode(text, 2**31) for text in texts]
-        if task.add_special and vocabulary.add_bos and vocabulary.bos is not None:
-            found[0].insert(0, vocabulary.bos)
+        found = [self._encode(text) for text in texts]
+        if task.add_special and self._bos:
+            found[0][:0] = self._bos
         spelt = found if task.with_pieces else ()
         return Tokenized(found, [list(map(self._tokenizer.piece, tokens)) for tokens in spelt])
 
@@ -202,8 +203,8 @@ class Prompter:
         return str(self._guard(text))
 
     def continuation(self, text: str) -> Prompt:
-        """What to add to a prompt so that the reply begins with `text`, markers and all."""
-        return Prompt(self._encode(SEAM + text, 2**31), text.replace(SEAM, " "))
+        """Return what to append to a prompt so that the reply begins with `text`, unguarded."""
+        return Prompt(self._encode(SEAM + text), text.replace(SEAM, " "))
 
     def check_tokens(self, tokens: Iterable[int], param: str) -> None:
         size = self._tokenizer.vocabulary.size
@@ -215,23 +216,33 @@ class Prompter:
                     param=param,
                 )
 
-    def _encode(self, text: str, window: int) -> list[int]:
+    def _lacks_bos(self, tokens: list[int]) -> bool:
+        return bool(self._bos) and tokens[:1] != self._bos
+
+    def _encode(self, text: str, window: int = _NO_WINDOW) -> list[int]:
         return list(itertools.chain.from_iterable(self._token_runs(text, window)))
 
     def _token_runs(self, text: str, window: int) -> Iterator[list[int]]:
-        huge, count = len(text) > max(_HUGE_TEXT, 16 * window), 0
-        for at, (cut, part) in enumerate(_parts(text)):
+        huge, count = len(text) > max(_HUGE_TEXT_LENGTH, 16 * window), 0
+        for at, (cut, part) in enumerate(_segments(text)):
             if huge and count > window:
                 return
-            tokens = self._after_a_cut(part) if at else self._tokenizer.encode(part)
+            tokens = self._encode_after_cut(part) if at else self._tokenizer.encode(part)
             count += len(tokens)
             yield [MEDIA_TOKEN, *tokens] if cut == MEDIA_MARK else tokens
 
-    def _after_a_cut(self, text: str) -> list[int]:
-        """SentencePiece puts a space before any text, so let a newline take it."""
-        led = self._tokenizer.encode("\n" + text)
-        whole = led[: len(self._newline)] == self._newline
-        return led[len(self._newline) :] if whole else self._tokenizer.encode(text)
+    def _encode_after_cut(self, text: str) -> list[int]:
+        """Tokenize text behind a newline, which absorbs the space that SentencePiece prepends."""
+        tokens = self._tokenizer.encode("\n" + text)
+        separable = tokens[: len(self._newline)] == self._newline
+        return tokens[len(self._newline) :] if separable else self._tokenizer.encode(text)
+
+    def _guard_message(self, message: dict[str, Any]) -> dict[str, Any]:
+        guard_content = self._guard_assistant if message["role"] == "assistant" else self._guard
+        return {
+            key: guard_content(value) if key == "content" else self._guard(value)
+            for key, value in message.items()
+        }
 
     def _render(self, request: Request) -> tuple[str, tuple[Media, ...]]:
         if self._conversation is None:
@@ -246,23 +257,18 @@ class Prompter:
                 param="chat_template_kwargs",
             )
         media: list[Media] = []
-        messages = [
-            {
-                key: (self._guard_own if _is_own(item, key) else self._guard)(value)
-                for key, value in item.items()
-            }
-            for item in template_messages(request.messages, media)
-        ]
+        messages = [self._guard_message(m) for m in template_messages(request.messages, media)]
+        variables = self._guard(request.template_kwargs) | self._token_variables
         text = self._conversation.render(
             messages,
             self._guard([tool_definition(tool) for tool in request.tools if not tool.deferred]),
-            self._guard(request.template_kwargs) | self._names | {"add_generation_prompt": True},
+            variables | {"add_generation_prompt": True},
             request.thinking,
             request.reasoning_effort,
         )
         if request.prefill:
             parser = OutputParser(self._conversation.syntax, (), text, self._template)
-            text += parser.answering("") + self._guard_own(request.prefill)
+            text += parser.answering("") + self._guard_assistant(request.prefill)
         if not media:
             return text, ()
         order = [int(number) for number in _NUMBERED_MARK.findall(text)]
@@ -275,67 +281,60 @@ class Prompter:
         return _NUMBERED_MARK.sub(MEDIA_MARK, text), tuple(media[number] for number in order)
 
 
-def _is_own(item: dict[str, Any], key: str) -> bool:
-    return item["role"] == "assistant" and key == "content"
-
-
-def _stretches(text: str) -> Iterator[str]:
-    """A huge text in parts, since a pattern or a tokenizer holds the interpreter's lock.
-
-    Each ends just before a space between two words, where tokens part anyway.
-    """
+def _chunks(text: str) -> Iterator[str]:
+    """Split a huge text just before spaces between words, where tokens part anyway."""
     start = 0
-    while len(text) > _HUGE_TEXT and len(text) - start > 2 * _STRETCH:
-        gap = _WORD_GAP.search(text, start + _STRETCH, start + 2 * _STRETCH)
-        yield text[start : (start := gap.start() if gap else start + 2 * _STRETCH)]
+    while len(text) > _HUGE_TEXT_LENGTH and len(text) - start > 2 * _CHUNK_LENGTH:
+        gap = _WORD_GAP.search(text, start + _CHUNK_LENGTH, start + 2 * _CHUNK_LENGTH)
+        end = gap.start() if gap else start + 2 * _CHUNK_LENGTH
+        yield text[start:end]
+        start = end
     yield text[start:]
 
 
-def _parts(text: str) -> Iterator[tuple[str, str]]:
-    """What is tokenized apart, each after the mark that it was cut at."""
-    for stretch in _stretches(text):
-        pieces = _CUTS.split(_LONG_RUN.sub(lambda run: _cut(run[0], _RUN), stretch))
+def _segments(text: str) -> Iterator[tuple[str, str]]:
+    """Yield each segment that is tokenized separately, with the mark that precedes it, if any."""
+    for chunk in _chunks(text):
+        pieces = _CUTS.split(_LONG_RUN.sub(_cut_run, chunk))
         yield from zip(["", *pieces[1::2]], pieces[::2], strict=True)
 
 
-def _cut(text: str, size: int) -> str:
-    return SEAM.join(text[start : start + size] for start in range(0, len(text), size))
+def _cut_run(run: re.Match[str]) -> str:
+    text = run[0]
+    return SEAM.join(text[at : at + _MAX_RUN_LENGTH] for at in range(0, len(text), _MAX_RUN_LENGTH))
 
 
 def template_messages(messages: Iterable[Message], media: list[Media]) -> list[dict[str, Any]]:
-    """Messages as chat templates read them. Leading system messages merge; later ones stay.
+    """Convert messages to the dicts that templates read, and merge the leading system messages.
 
     Each image or sound is added to `media`, and its place in the text is marked with its number.
     """
     items: list[dict[str, Any]] = []
-    called: dict[str, str] = {}
     for message in messages:
-        item: dict[str, Any] = {"role": message.role, "content": _text(message.parts, media)}
+        item: dict[str, Any] = {"role": message.role, "content": _content(message.parts, media)}
         if message.name:
             item["name"] = message.name
-        answers = False
+        has_results = False
         for part in message.parts:
             match part:
                 case Reasoning():
                     item["reasoning_content"] = item.get("reasoning_content", "") + part.text
                 case ToolUse():
-                    called[part.id] = part.name
-                    function = {"name": part.name, "arguments": parsed_arguments(part.arguments)}
+                    function = {"name": part.name, "arguments": parse_arguments(part.arguments)}
                     call = {"id": part.id, "type": "function", "function": function}
                     item.setdefault("tool_calls", []).append(call)
                 case ToolResult():
-                    answers = True
-                    result = {"role": "tool", "content": _text(part.parts, media)}
-                    name = called.get(part.call_id, message.name or "")
-                    items.append(result | {"tool_call_id": part.call_id, "name": name})
+                    has_results = True
+                    result = {"role": "tool", "content": _content(part.parts, media)}
+                    items.append(result | {"tool_call_id": part.call_id})
         if len(items) == 1 and items[0]["role"] == item["role"] == "system":
             items[0]["content"] += "\n\n" + item["content"]
-        elif item["content"] or not answers:
+        elif item["content"] or not has_results:
             items.append(item)
     return items
 
 
-def _text(parts: Iterable[object], media: list[Media]) -> str:
+def _content(parts: Iterable[object], media: list[Media]) -> str:
     pieces: list[str] = []
     after_text = False
     for part in parts:
@@ -347,12 +346,3 @@ def _text(parts: Iterable[object], media: list[Media]) -> str:
             media.append(part)
             after_text = False
     return "".join(pieces)
-
-
-def parsed_arguments(text: str) -> dict[str, Any]:
-    """Templates need a mapping. A broken call in the history must not end the conversation."""
-    try:
-        arguments = msgspec.json.decode(text.strip() or "{}", type=dict[str, Any])
-    except (ValueError, RecursionError):
-        return {"arguments": text}
-    return {"arguments": text} if deeper_than(arguments, _DEEPEST_ARGUMENTS) else arguments

@@ -1,4 +1,4 @@
-"""Calls and reasoning that a server left in its text."""
+"""Parses the tool calls and reasoning that an upstream server left in its text."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -28,7 +28,7 @@ async def recovered(
                 found = [*parser.finish(event.reason == "length"), event]
             for each in found:
                 if isinstance(each, ToolCall):
-                    # A server that did not see its calls cannot have kept them to one.
+                    # A server that did not parse the calls cannot have limited them to one.
                     if called and not request.tool_choice.parallel:
                         continue
                     called = True

@@ -1,4 +1,4 @@
-"""JSON schemas as Zod, Pydantic and MCP servers write them, in a form that a grammar follows."""
+"""Rewrites JSON schemas from Zod, Pydantic and MCP servers so that a grammar can enforce them."""
 
 import copy
 import re
@@ -12,12 +12,13 @@ from infermux.core.record import Record
 from infermux.core.request import JsonFormat
 from infermux.prompting.grammar import json_grammar
 
-Schema = dict[str, Any]
-_ONE = ("items", "additionalItems", "additionalProperties")
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+JsonSchema = dict[str, Any]
+# The keywords whose value is one subschema, a mapping of subschemas, or a list of them.
+_SCHEMA_KEYS = ("items", "additionalItems", "additionalProperties")
+_MAPPING_KEYS = ("properties", "patternProperties", "$defs", "definitions")
+_LIST_KEYS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
 # Any other format is only an annotation.
-_FORMATS = (
+_ENFORCED_FORMATS = (
     "date-time",
     "time",
     "date",
@@ -29,7 +30,7 @@ _FORMATS = (
     "uuid",
     "uri",
 )
-# The values with which a keyword rules nothing out.
+# For each keyword, the values with which it constrains nothing.
 _VACUOUS: dict[str, tuple[Any, ...]] = {
     "propertyNames": (True, {}, {"type": "string"}),
     "uniqueItems": (False,),
@@ -41,34 +42,35 @@ _UNENFORCEABLE = (
     *("contains", "minContains", "maxContains", "unevaluatedProperties", "unevaluatedItems"),
     *("dependencies", "dependentRequired", "dependentSchemas"),
 )
-# Whether these can be enforced depends on their values, and on what is beside them.
-_DOUBTFUL = ("pattern", "multipleOf", "minProperties", "maxProperties", "patternProperties")
-_MOST_TRIALS = 256
+# Whether these keywords can be enforced depends on their values, and on their sibling keywords.
+_NEEDS_TRIAL = ("pattern", "multipleOf", "minProperties", "maxProperties", "patternProperties")
+_MAX_TRIAL_COMPILES = 256
 _ANY_TEXT = r'[^"\\\x00-\x1f]*'
-_CLASSES = {r"\d": "0-9", r"\w": "0-9A-Za-z_"}
+_CLASS_RANGES = {r"\d": "0-9", r"\w": "0-9A-Za-z_"}
 
 
-def subschemas(schema: object) -> Iterator[Schema]:
-    """Each before its own parts, so that it may be changed meanwhile."""
+def subschemas(schema: object) -> Iterator[JsonSchema]:
+    """Yield a schema and all its subschemas, parents first. The caller may edit each one."""
     if not isinstance(schema, dict):
         return
     yield schema
-    parts = [schema.get(key) for key in _ONE]
-    for key in _BY_NAME:
+    parts = [schema.get(key) for key in _SCHEMA_KEYS]
+    for key in _MAPPING_KEYS:
         parts += value.values() if isinstance(value := schema.get(key), dict) else ()
-    for key in _LISTS:
+    for key in _LIST_KEYS:
         parts += value if isinstance(value := schema.get(key), list) else ()
     for part in parts:
         yield from subschemas(part)
 
 
-def plain(schema: Schema) -> Schema:
-    """A copy that means the same."""
+def plain(schema: JsonSchema) -> JsonSchema:
+    """Return an equivalent schema, without the keywords that constrain nothing."""
     schema = copy.deepcopy(schema)
     for part in subschemas(schema):
-        for keyword in (k for k, vacuous in _VACUOUS.items() if k in part and part[k] in vacuous):
-            del part[keyword]
-        if "format" in part and part["format"] not in _FORMATS:
+        for keyword, vacuous in _VACUOUS.items():
+            if keyword in part and part[keyword] in vacuous:
+                del part[keyword]
+        if "format" in part and part["format"] not in _ENFORCED_FORMATS:
             del part["format"]
         # OpenAPI's way to allow null.
         if part.pop("nullable", None) is True and isinstance(kind := part.get("type"), str):
@@ -76,17 +78,17 @@ def plain(schema: Schema) -> Schema:
     return schema
 
 
-def relaxed(schema: Schema, dropped: Callable[[str], object] = str) -> Schema:
-    """Without the keywords that cannot be enforced, of which `dropped` is told. Blocks."""
+def relaxed(schema: JsonSchema, dropped: Callable[[str], object] = str) -> JsonSchema:
+    """Return a copy without the unenforceable keywords. `dropped` is called with each. Blocks."""
     if _compiles(schema := plain(schema)):
         return schema
     for part in subschemas(schema):
         for keyword in filter(part.__contains__, _UNENFORCEABLE):
             del part[keyword]
             dropped(keyword)
-    doubtful = [(part, key) for part in subschemas(schema) for key in _DOUBTFUL if key in part]
+    doubtful = [(part, key) for part in subschemas(schema) for key in _NEEDS_TRIAL if key in part]
     for trial, (part, keyword) in enumerate(doubtful):
-        if trial >= _MOST_TRIALS or not _compiles(_alone(part, keyword)):
+        if trial >= _MAX_TRIAL_COMPILES or not _compiles(_trial_schema(part, keyword)):
             del part[keyword]
             if keyword == "patternProperties":
                 part.pop("additionalProperties", None)
@@ -100,36 +102,36 @@ def relaxed(schema: Schema, dropped: Callable[[str], object] = str) -> Schema:
 
 
 def enforceable(wanted: JsonFormat, record: Record) -> JsonFormat:
-    """What every engine is given, so that a schema means the same on each. Blocks."""
+    """Return the format that every engine is given, so that it means the same on each. Blocks."""
     schema = plain(wanted.schema) if wanted.strict else relaxed(wanted.schema, record.leave_out)
     return structs.replace(wanted, schema=schema)
 
 
-def anchored(schema: Schema) -> Schema:
-    """A copy for an engine that matches a pattern against a whole string. JSON Schema searches."""
+def anchored(schema: JsonSchema) -> JsonSchema:
+    """Return a copy for an engine that matches `pattern` to a whole string, and not to a part."""
     schema = copy.deepcopy(schema)
     for part in subschemas(schema):
         if isinstance(pattern := part.get("pattern"), str):
             before = "" if pattern.startswith("^") else _ANY_TEXT
             after = "" if re.search(r"(?<!\\)(\\\\)*\$\Z", pattern) else _ANY_TEXT
             inner = pattern.removeprefix("^").removesuffix("" if after else "$")
-            part["pattern"] = f"^{before}({_spelt_out(inner)}){after}$"
+            part["pattern"] = f"^{before}({_expand_classes(inner)}){after}$"
     return schema
 
 
-def _spelt_out(pattern: str) -> str:
-    """llama-server knows no `\\d`."""
+def _expand_classes(pattern: str) -> str:
+    """Replace `\\d` and `\\w` with character ranges, since llama-server does not know `\\d`."""
 
     def piece(match: re.Match[str]) -> str:
         if match[0].startswith("["):
-            return re.sub(r"\\.", lambda escape: _CLASSES.get(escape[0], escape[0]), match[0])
-        return f"[{_CLASSES[match[0]]}]" if match[0] in _CLASSES else match[0]
+            return re.sub(r"\\.", lambda escape: _CLASS_RANGES.get(escape[0], escape[0]), match[0])
+        return f"[{_CLASS_RANGES[match[0]]}]" if match[0] in _CLASS_RANGES else match[0]
 
     return re.sub(r"\[(?:\\.|[^\]\\])*+\]|\\.", piece, pattern)
 
 
-def _alone(part: Schema, keyword: str) -> Schema:
-    """A keyword with what bears on it, and without the schemas below."""
+def _trial_schema(part: JsonSchema, keyword: str) -> JsonSchema:
+    """Build a minimal schema that tests whether one keyword of `part` can be compiled."""
     if keyword == "pattern":
         return {"type": "string", keyword: part[keyword]}
     if keyword == "multipleOf":
@@ -137,13 +139,13 @@ def _alone(part: Schema, keyword: str) -> Schema:
     own = {key: part[key] for key in (keyword, "required") if key in part}
     named = {
         key: dict.fromkeys(part[key], True)
-        for key in _BY_NAME[:2]
+        for key in ("properties", "patternProperties")
         if isinstance(part.get(key), dict)
     }
     return {"type": "object"} | own | named
 
 
-def _compiles(schema: Schema) -> bool:
+def _compiles(schema: JsonSchema) -> bool:
     try:
         json_grammar(schema)
     except InvalidRequest:

@@ -1,4 +1,4 @@
-"""Stop strings in text that arrives in pieces."""
+"""Finds stop strings in streamed text."""
 
 from collections.abc import Iterable
 
@@ -15,7 +15,7 @@ class StopScanner:
         self.found: str | None = None
 
     def feed(self, text: str) -> str:
-        """The text that is now safe to show. Once `found` is set, the reply is over."""
+        """Return the text that is safe to show. Once `found` is set, the reply is over."""
         if not self._stops:
             return text
         if self.found is not None:
@@ -26,17 +26,17 @@ class StopScanner:
             _, safe, self.found = min(hits)
             self._held = ""
         else:
-            safe = min(_possible_start(text, stop) for stop in self._stops)
+            safe = min(_partial_match_start(text, stop) for stop in self._stops)
             self._held = text[safe:]
         return text[:safe]
 
     def finish(self) -> str:
-        """What was held back, now that no more text will come."""
+        """Return the text that was held back. Call this when no more will come."""
         held, self._held = self._held, ""
         return held
 
 
-def _possible_start(text: str, stop: str) -> int:
+def _partial_match_start(text: str, stop: str) -> int:
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

@@ -14,7 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from infermux.core.errors import InvalidModel, InvalidRequest, quote
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training, and means nothing here."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
@@ -24,32 +24,33 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    """Replace Jinja's `tojson`, which sorts keys and escapes HTML, unlike any training data."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def _with_breaks(template: nodes.Template) -> nodes.Template:
-    """Many are written for a Jinja with no `break`, and search to the end for every message.
+    """Add a `break` to each loop that does nothing once a flag is set.
 
-    A loop that does nothing once a flag is set may as well stop there.
+    Many templates are written for a Jinja with no `break`, and scan to the end for every message.
     """
     for loop in template.find_all(nodes.For):
-        flag = _ending_flag(loop.body[0]) if len(loop.body) == 1 and not loop.else_ else None
-        holder = flag.node if isinstance(flag, nodes.Getattr) else None
-        named = isinstance(holder, nodes.Name) and isinstance(loop.target, nodes.Name)
-        # One that belongs to the item, or to the loop, may be false again for the next.
-        if named and getattr(holder, "name", "") not in ("loop", getattr(loop.target, "name", "")):
+        if len(loop.body) != 1 or loop.else_ or not isinstance(loop.target, nodes.Name):
+            continue
+        flag = _skip_condition(loop.body[0])
+        owner = flag.node if isinstance(flag, nodes.Getattr) else None
+        # An attribute of the item, or of `loop`, may be false again for the next item.
+        if isinstance(owner, nodes.Name) and owner.name not in ("loop", loop.target.name):
             loop.body.insert(0, nodes.If(flag, [nodes.Break()], [], []).set_lineno(loop.lineno))
     return template
 
 
-def _ending_flag(statement: nodes.Node) -> nodes.Node | None:
-    """What, if it is true, has the statement do nothing."""
+def _skip_condition(statement: nodes.Node) -> nodes.Node | None:
+    """Return the expression that, when true, makes the statement do nothing."""
     if not isinstance(statement, nodes.If):
         return None
     if not statement.body:
@@ -57,17 +58,17 @@ def _ending_flag(statement: nodes.Node) -> nodes.Node | None:
     test = statement.test
     while isinstance(test, nodes.And):
         test = test.left
-    alone = not (statement.elif_ or statement.else_)
-    return test.node if alone and isinstance(test, nodes.Not) else None
+    has_no_else = not (statement.elif_ or statement.else_)
+    return test.node if has_no_else and isinstance(test, nodes.Not) else None
 
 
 class ChatTemplate:
     def __init__(self, source: str) -> None:
         environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _refuse
+        environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
             self._template = environment.from_string(_with_breaks(environment.parse(source)))

@@ -19,19 +19,19 @@ class Vocabulary(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Tokenizer(Protocol):
-    """Its methods are called from several threads."""
+    """A model's tokenizer. Its methods are called from several threads."""
 
     vocabulary: Vocabulary
 
     def encode(self, text: str) -> list[int]:
-        """Tokens for text, with special tokens recognised and none added."""
+        """Tokenize text. Special tokens in it are recognised, and none is added."""
 
     def piece(self, token: int) -> bytes:
-        """The bytes of one token, special or not."""
+        """Return the bytes of one token, special or not."""
 
 
 def byte_alphabet() -> list[str]:
-    """The character that byte-level BPE writes for each byte."""
+    """Return the character that byte-level BPE writes for each byte."""
     spare = iter(range(256, 512))
     return [
         chr(byte if 32 < byte < 127 or (byte > 160 and byte != 173) else next(spare))

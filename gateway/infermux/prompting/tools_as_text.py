@@ -1,4 +1,4 @@
-"""Rewriting a request for a server whose template would leave out its tools or its past calls."""
+"""Rewrites a request for a server whose template would leave out its tools or its past calls."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -18,38 +18,38 @@ from infermux.core.request import (
     tool_definition,
 )
 from infermux.prompting.conversation.declarations import tool_prompt
-from infermux.prompting.conversation.history import result_as_text
+from infermux.prompting.conversation.history import parse_arguments, result_as_text
 from infermux.prompting.parsing.syntax import ToolSyntax
-from infermux.prompting.prompt import parsed_arguments
 from infermux.prompting.schemas import relaxed
 
 
 def with_tools_as_text(request: Request, syntax: ToolSyntax) -> Request:
-    """The same request with no `tools`, and with the generic tool prompt in their place."""
+    """Return the request with the generic tool prompt in place of `tools`."""
     messages = list(request.messages)
     if declared := [tool_definition(tool) for tool in request.tools if not tool.deferred]:
         leading = len([*itertools.takewhile(lambda message: message.role == "system", messages)])
         messages.insert(leading, Message("system", (Text(tool_prompt(declared, syntax)),)))
-    return structs.replace(request, messages=_merged(messages), tools=(), tool_choice=ToolChoice())
+    merged = _merge_roles(messages)
+    return structs.replace(request, messages=merged, tools=(), tool_choice=ToolChoice())
 
 
 def with_calls_as_text(request: Request, syntax: ToolSyntax) -> Request:
-    """The same request, with its past calls written out in the model's syntax."""
-    messages = tuple(_as_text(request.messages, syntax))
+    """Return the request with its past calls written as text, in the model's syntax."""
+    messages = tuple(_calls_as_text(request.messages, syntax))
     if messages == request.messages:
         return request
-    return structs.replace(request, messages=_merged(messages))
+    return structs.replace(request, messages=_merge_roles(messages))
 
 
-def _merged(messages: Iterable[Message]) -> tuple[Message, ...]:
-    """Many such templates refuse two turns of one role."""
+def _merge_roles(messages: Iterable[Message]) -> tuple[Message, ...]:
+    """Merge adjacent messages of one role, which many templates without tools refuse."""
     return tuple(
         Message(role, tuple(part for message in group for part in message.parts))
         for role, group in itertools.groupby(messages, lambda message: message.role)
     )
 
 
-def _as_text(messages: tuple[Message, ...], syntax: ToolSyntax) -> Iterator[Message]:
+def _calls_as_text(messages: tuple[Message, ...], syntax: ToolSyntax) -> Iterator[Message]:
     names: dict[str, str] = {}
     for message in messages:
         parts: list[Part] = []
@@ -57,7 +57,7 @@ def _as_text(messages: tuple[Message, ...], syntax: ToolSyntax) -> Iterator[Mess
         for part in message.parts:
             if isinstance(part, ToolUse):
                 names[part.id] = part.name
-                calls.append((part.name, parsed_arguments(part.arguments)))
+                calls.append((part.name, parse_arguments(part.arguments)))
             elif isinstance(part, ToolResult) and not syntax.calls_in_text:
                 text = "\n".join(one.text for one in part.parts if isinstance(one, Text))
                 parts += [one for one in part.parts if not isinstance(one, Text)]
@@ -70,9 +70,9 @@ def _as_text(messages: tuple[Message, ...], syntax: ToolSyntax) -> Iterator[Mess
 
 
 def call_format(request: Request) -> JsonFormat | None:
-    """A schema that holds a reply to a call that it must make, or to its `response_format`.
+    """Return a format that constrains the reply to a tool call, or to `response_format`.
 
-    `Hermes` reads a reply that is nothing but a call's JSON as that call.
+    The call needs no markers: `Hermes` parses a reply that is only a call's JSON as that call.
     """
     choice, wanted = request.tool_choice, request.response_format
     tools = [tool for tool in request.tools if choice.name in (None, tool.name)]
@@ -93,17 +93,18 @@ def call_format(request: Request) -> JsonFormat | None:
     if wanted and not forced:
         options.append({"$ref": f"#/$defs/s{len(schemas)}"})
         schemas.append(wanted.schema)
-    moved = {f"s{n}": _moved(schema, f"#/$defs/s{n}") for n, schema in enumerate(schemas)}
+    moved = {f"s{n}": _rebase_refs(schema, f"#/$defs/s{n}") for n, schema in enumerate(schemas)}
     strict = any(tool.strict for tool in tools) or bool(wanted and wanted.strict)
     return JsonFormat({"anyOf": options, "$defs": moved}, strict=strict)
 
 
-def _moved(node: Any, root: str) -> Any:
+def _rebase_refs(node: Any, root: str) -> Any:
+    """Return a copy of a schema, with its local `$ref`s rebased onto `root`."""
     if isinstance(node, list):
-        return [_moved(item, root) for item in node]
+        return [_rebase_refs(item, root) for item in node]
     if not isinstance(node, dict):
         return node
-    moved = {key: _moved(value, root) for key, value in node.items()}
+    moved = {key: _rebase_refs(value, root) for key, value in node.items()}
     if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
         moved["$ref"] = root + reference[1:]
     return moved

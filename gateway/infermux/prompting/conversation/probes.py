@@ -1,58 +1,58 @@
-"""Finds a template's capabilities by rendering small conversations, and seeing what comes out."""
+"""Finds a template's capabilities by rendering small conversations and inspecting the prompts."""
 
 import json
 import re
 from typing import Any
 
+from infermux.core.events import ToolCall
 from infermux.core.request import Tool
 from infermux.prompting.conversation.capabilities import TemplateCapabilities
-from infermux.prompting.conversation.renderer import Messages, Renderer, call_start
-from infermux.prompting.parsing.reply import Reply
-from infermux.prompting.parsing.scanner import Scanner
+from infermux.prompting.conversation.renderer import Messages, TemplateRenderer, call_start
+from infermux.prompting.parsing import OutputParser
 
-Message = dict[str, Any]
+_Json = dict[str, Any]
 
-# Each text in a probe is a word of this form, which no template has of its own.
+# Every text in a probe is a word of this form, which no template contains by itself.
 _WORD = re.compile(r"qz[a-z]+\d")
-_NAME = "probe_tool"
+_TOOL = "probe_tool"
 _THINKING = {"enable_thinking": True, "thinking": True}
 
 
-def _say(role: str, number: int = 1) -> Message:
+def _message(role: str, number: int = 1) -> _Json:
     return {"role": role, "content": f"qz{role}{number}"}
 
 
-def _round(*numbers: int, **fields: str) -> list[Message]:
-    """A message with a call for each number, and the results."""
+def _tool_round(*numbers: int, **fields: str) -> list[_Json]:
+    """Return an assistant's message with a call for each number, followed by the results."""
     calls = [
-        {"id": n, "function": {"name": _NAME, "arguments": {"key": f"qzargument{n}"}}}
+        {"id": n, "function": {"name": _TOOL, "arguments": {"key": f"qzargument{n}"}}}
         for n in numbers
     ]
-    results = [_say("tool", n) | {"tool_call_id": n} for n in numbers]
+    results = [_message("tool", n) | {"tool_call_id": n} for n in numbers]
     return [{"role": "assistant", **fields, "tool_calls": calls}, *results]
 
 
-def _tools(**properties: Any) -> list[Message]:
+def _tools(**properties: Any) -> list[_Json]:
     schema = {"key": {"type": "string", "description": "A key."}} | properties
     parameters = {"type": "object", "properties": schema, "required": ["key"]}
-    return [{"function": {"name": _NAME, "description": "A probe.", "parameters": parameters}}]
+    return [{"function": {"name": _TOOL, "description": "A probe.", "parameters": parameters}}]
 
 
-_SYSTEM, _USER, _ASSISTANT = _say("system"), _say("user"), _say("assistant")
-_LATE, _AGAIN = _say("system", 2), _say("user", 2)
+_SYSTEM, _USER, _ASSISTANT = _message("system"), _message("user"), _message("assistant")
+_SYSTEM_2, _USER_2 = _message("system", 2), _message("user", 2)
 
 
-def learn(renderer: Renderer, has_syntax: bool) -> TemplateCapabilities:
-    prober = _Prober(renderer)
-    prober.learn_turns()
+def probe_capabilities(renderer: TemplateRenderer, has_syntax: bool) -> TemplateCapabilities:
+    prober = _CapabilityProber(renderer)
+    prober.probe_turns()
     if has_syntax:
-        prober.learn_tools()
-    prober.learn_order()
+        prober.probe_tools()
+    prober.probe_order()
     return prober.caps
 
 
-class _Prober:
-    def __init__(self, renderer: Renderer) -> None:
+class _CapabilityProber:
+    def __init__(self, renderer: TemplateRenderer) -> None:
         self._renderer = renderer
         self._syntax = renderer.syntax
         self.caps = TemplateCapabilities(declares_tools=False, writes_calls=False)
@@ -60,135 +60,133 @@ class _Prober:
     def _render(self, messages: Messages, tools: Messages | None = None, **variables: Any) -> str:
         if tools is None:
             tools = _tools() if self.caps.declares_tools else ()
-        return self._renderer.attempt(self.caps, messages, tools, **variables)
+        return self._renderer.render_probe(self.caps, messages, tools, **variables)
 
-    def _shows(self, *messages: Message, **variables: Any) -> bool:
-        """Whether every word comes out once, in order."""
+    def _renders(self, *messages: _Json, **variables: Any) -> bool:
+        """Whether every probe word in the messages is rendered once, and in order."""
         words = _WORD.findall(json.dumps(messages))
         return _WORD.findall(self._render(messages, **variables)) == words
 
-    def _invites(self, *messages: Message) -> bool:
-        """Whether it shows them, and then asks for a reply as it does after the user's turn."""
+    def _prompts_reply(self, *messages: _Json) -> bool:
+        """Whether the messages are rendered, and get a generation prompt as a user's turn does."""
 
-        def asks(probe: Messages) -> bool:
+        def has_prompt(probe: Messages) -> bool:
             return self._render(probe) != self._render(probe, add_generation_prompt=False)
 
-        return self._shows(*messages) and asks(messages) == asks([_USER])
+        return self._renders(*messages) and has_prompt(messages) == has_prompt([_USER])
 
     def _set(self, **changes: Any) -> None:
         self.caps = self.caps._replace(**changes)
 
-    def _choose(self, options: list[dict[str, Any]], *messages: Message, **variables: Any) -> bool:
-        """Adopt the first of `options` under which the messages are shown."""
+    def _adopt_first(self, options: list[_Json], *messages: _Json, **variables: Any) -> bool:
+        """Adopt the first of `options` with which the messages render. Return whether one did."""
         before = self.caps
         for option in options:
             self.caps = before._replace(**option)
-            if self._shows(*messages, **variables):
+            if self._renders(*messages, **variables):
                 return True
         self.caps = before
         return False
 
-    def learn_turns(self) -> None:
-        self._choose([{}, {"content_parts": True}], _USER)
-        required = {"reasoning": "reasoning_content", "needs_reasoning": True}
-        self._choose([{}, required], _USER, _ASSISTANT, _AGAIN)
-        self._set(system=self._shows(_SYSTEM, _USER, _ASSISTANT, _AGAIN))
-        self._set(repeats=self._shows(_USER, _AGAIN, _ASSISTANT, _say("assistant", 2), _USER))
-        self._set(empty_turns=self._shows(_USER, {"role": "assistant", "content": ""}, _AGAIN))
+    def probe_turns(self) -> None:
+        self._adopt_first([{}, {"needs_content_parts": True}], _USER)
+        required = {"reasoning_key": "reasoning_content", "needs_reasoning": True}
+        self._adopt_first([{}, required], _USER, _ASSISTANT, _USER_2)
+        self._set(allows_system=self._renders(_SYSTEM, _USER, _ASSISTANT, _USER_2))
+        repeated = (_USER, _USER_2, _ASSISTANT, _message("assistant", 2), _USER)
+        self._set(allows_repeated_role=self._renders(*repeated))
+        empty = {"role": "assistant", "content": ""}
+        self._set(allows_empty_turns=self._renders(_USER, empty, _USER_2))
 
-    def learn_tools(self) -> None:
+    def probe_tools(self) -> None:
         self._set(declares_tools=True)
         declaration = self._render([_USER])
-        self._set(declares_tools=_NAME in declaration)
-        self._learn_calls()
-        taught = any(opener in declaration for opener in self._syntax.openers)
-        if not (self.caps.writes_calls or taught or self._syntax.calls_in_text):
+        self._set(declares_tools=_TOOL in declaration)
+        self._probe_calls()
+        shows_syntax = any(opener in declaration for opener in self._syntax.openers)
+        if not (self.caps.writes_calls or shows_syntax or self._syntax.calls_in_text):
             self._set(declares_tools=False)
         if self.caps.declares_tools:
-            self._learn_schemas()
+            self._probe_schemas()
 
-    def _learn_calls(self) -> None:
+    def _probe_calls(self) -> None:
         before = self.caps
+        self._set(writes_calls=True)
         found = []
         for as_text in (False, True):
             for null in (False, True):
-                self._set(writes_calls=True, arguments_as_text=as_text, null_content=null)
+                self._set(needs_arguments_as_text=as_text, needs_null_content=null)
                 if length := self._calls_length():
                     found.append((length, null, self.caps))
             if found:
                 break
-        # The wrong kind of empty content shows as "None", or as a turn of its own.
+        # The shortest prompt wins: the wrong kind of empty content adds "None", or a whole turn.
         self.caps = min(found)[2] if found else before
         if not found:
             return
-        self._set(parallel_calls=self._shows(_USER, *_round(1, 2)))
+        self._set(allows_parallel_calls=self._renders(_USER, *_tool_round(1, 2)))
         if self._syntax.counts_calls:
-            self._set(ids="counted")
-            if self._render([_USER, *_round(1), *_round(2)]).count(f"{_NAME}:1") == 1:
-                self._set(ids="indexed")
-        ways: list[dict[str, Any]] = [
-            {"call_text": way} for way in ("together", "spliced", "apart")
-        ]
-        with_text = (_USER, *_round(1, content="qztext1"), _ASSISTANT, _AGAIN)
-        if not self._choose(ways, *with_text):
+            self._set(call_ids="counted")
+            text = self._render([_USER, *_tool_round(1), *_tool_round(2)])
+            if text.count(f"{_TOOL}:1") == 1:
+                self._set(call_ids="indexed")
+        ways = [{"call_text": way} for way in ("together", "spliced", "apart")]
+        with_text = (_USER, *_tool_round(1, content="qztext1"), _ASSISTANT, _USER_2)
+        if not self._adopt_first(ways, *with_text):
             self.caps = before
 
     def _calls_length(self) -> int:
-        """The length of a prompt with two rounds of calls, if both are in the family's syntax."""
-        messages = (_USER, *_round(1), *_round(2))
+        """Return the length of a prompt with two rounds of calls, or 0 if either does not parse."""
+        messages = (_USER, *_tool_round(1), *_tool_round(2))
         text = self._render(messages)
         if _WORD.findall(text) != _WORD.findall(json.dumps(messages)) or "'qzargument1'" in text:
             return 0
         openers = set()
         for number in (1, 2):
-            named = text.rfind(_NAME, 0, text.find(f"qzargument{number}"))
+            named = text.rfind(_TOOL, 0, text.find(f"qzargument{number}"))
             start = call_start(text[:named], self._syntax)
             if start < 0:
                 start = text.rfind("{", 0, named)
             openers.add(re.sub(r"\d", "", text[start:named]))
-            if not self._is_call(text[start : text.find(f"qztool{number}")], number):
+            if not self._parses_as_call(text[start : text.find(f"qztool{number}")], number):
                 return 0
         return len(text) if len(openers) == 1 else 0
 
-    def _is_call(self, text: str, number: int) -> bool:
-        syntax = type(self._syntax)([Tool(_NAME)])
-        reply = Reply(has_tools=True)
-        scanner = Scanner(lambda s: syntax.read(s, reply))
-        scanner.feed(text)
-        scanner.end()
+    def _parses_as_call(self, text: str, number: int) -> bool:
+        parser = OutputParser(type(self._syntax), [Tool(_TOOL)])
+        events = parser.feed(text) + parser.finish()
         expected = json.dumps({"key": f"qzargument{number}"})
-        return any(getattr(event, "arguments", None) == expected for event in reply.events)
+        return any(isinstance(e, ToolCall) and e.arguments == expected for e in events)
 
-    def _learn_schemas(self) -> None:
+    def _probe_schemas(self) -> None:
         awkward = _tools(
             union={"anyOf": [{"type": "string", "enum": ["qzchoice1"]}, {"type": "integer"}]},
             optional={"type": ["string", "null"]},
             level={"type": "integer", "enum": [1, 2], "default": 1},
             anything={},
         )
-        self._set(any_schema="qzchoice1" in self._render([_USER], awkward))
+        self._set(allows_any_schema="qzchoice1" in self._render([_USER], awkward))
         keyword = _tools(type={"type": "string", "description": "qzkeyword1"})
         self._set(hides_keywords="qzkeyword1" not in self._render([_USER], keyword))
-        text = self._render([_USER, _ASSISTANT, _AGAIN])
-        self._set(moves_tools=text.find(_NAME) > text.find(_ASSISTANT["content"]) >= 0)
+        text = self._render([_USER, _ASSISTANT, _USER_2])
+        self._set(moves_tools=text.find(_TOOL) > text.find(_ASSISTANT["content"]) >= 0)
 
-    def learn_order(self) -> None:
-        calls = _round(1)
+    def probe_order(self) -> None:
+        calls = _tool_round(1)
+        if self.caps.writes_calls:
+            self._set(allows_user_after_tool=self._prompts_reply(_USER, *calls, _USER_2))
         self._set(
-            user_after_tool=not self.caps.writes_calls or self._invites(_USER, *calls, _AGAIN)
-        )
-        self._set(
-            late_system=self._invites(_SYSTEM, _USER, _ASSISTANT, _AGAIN, _LATE)
-            and self._invites(_USER, _ASSISTANT, _LATE, _AGAIN)
-            and self._invites(_USER, *calls, _LATE),
-            any_start=self._shows(_ASSISTANT, _USER)
-            and self._shows(*calls)
-            and self._invites(_SYSTEM),
+            allows_late_system=self._prompts_reply(_SYSTEM, _USER, _ASSISTANT, _USER_2, _SYSTEM_2)
+            and self._prompts_reply(_USER, _ASSISTANT, _SYSTEM_2, _USER_2)
+            and self._prompts_reply(_USER, *calls, _SYSTEM_2),
+            allows_any_start=self._renders(_ASSISTANT, _USER)
+            and self._renders(*calls)
+            and self._prompts_reply(_SYSTEM),
         )
         keys = ("reasoning_content", "thinking", "reasoning", "content")
-        fields: list[dict[str, Any]] = [{"reasoning": key} for key in keys]
+        fields = [{"reasoning_key": key} for key in keys]
         thought = {"reasoning_content": "qzthought1"}
-        if not self._choose(fields[:3], _USER, *_round(1, **thought), **_THINKING):
-            self._choose(fields[:3], _USER, thought | _ASSISTANT, **_THINKING)
-        if self.caps.reasoning is None and "[THINK]" in self._syntax.thoughts:
-            self._choose(fields[3:], _USER, thought | _ASSISTANT, _AGAIN)
+        if not self._adopt_first(fields[:3], _USER, *_tool_round(1, **thought), **_THINKING):
+            self._adopt_first(fields[:3], _USER, thought | _ASSISTANT, **_THINKING)
+        if self.caps.reasoning_key is None and "[THINK]" in self._syntax.thoughts:
+            self._adopt_first(fields[3:], _USER, thought | _ASSISTANT, _USER_2)

@@ -1,4 +1,4 @@
-"""From a model's raw output to text, reasoning and tool calls, as it is written."""
+"""Parses a model's streamed output into text, reasoning and tool calls."""
 
 from infermux.prompting.parsing.parser import OutputParser
 

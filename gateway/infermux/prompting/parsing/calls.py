@@ -1,29 +1,29 @@
-"""The shapes of a call that several families use."""
+"""Readers for the forms of a call that several families share.
+
+An envelope is a call written as one JSON object, with the tool's name and its arguments.
+"""
 
 import json
 import re
 from collections.abc import Callable, Container
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from infermux.prompting.parsing.arguments import Schema, encode, encode_unquoted, join
+from infermux.prompting.parsing.arguments import SchemaView, encode, encode_unquoted, json_object
 from infermux.prompting.parsing.reply import ParsedCall
 from infermux.prompting.parsing.scanner import Malformed, Read, Scanner
-from infermux.prompting.parsing.values import (
-    Value,
-    parse_value,
-    read_key,
-    read_members,
-    read_value,
-)
+from infermux.prompting.parsing.values import Value, parse_value, read_key, read_members, read_value
 
 NAME = re.compile(r"[\w.:/@$#+-]*")
-_CLOSERS = re.compile(r"(?:\s*</[^<>]+>)*\s*")
-_ARGUMENTS = ("arguments", "parameters")
-_FIELDS = frozenset({"name", *_ARGUMENTS, "id", "type", "function"})
+_ONLY_CLOSING_TAGS = re.compile(r"(?:\s*</[^<>]+>)*\s*")
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_ENVELOPE_KEYS = frozenset({"name", *_ARGUMENT_KEYS, "id", "type", "function"})
+# Reads the markup that ends a call. Its result is true if that markup was there.
+ReadCallEnd = Callable[[], Read[object]]
 
 
 def spellings(tag: str) -> tuple[str, ...]:
-    """A closing tag, and the ways in which models miswrite it."""
+    """Return a closing tag, and the ways in which models misspell it."""
     if not (tag.startswith("</") and tag.endswith(">")):
         return (tag,)
     forms = ("</{}>", "</ {}>", "</{} >", "</ {} >", "< /{}>", "</{}/>", "<{}/>", "<{} />")
@@ -38,8 +38,15 @@ def read_name(s: Scanner) -> Read[str]:
 
 
 def read_object(s: Scanner) -> Read[str]:
+    """Read an object, and return it as JSON text."""
     yield from s.expect("{")
-    return encode((yield from read_members(s, "}")), Schema())
+    return encode((yield from read_members(s, "}")), SchemaView())
+
+
+def object_follows(s: Scanner) -> Read[bool]:
+    """Skip white space, and return whether a JSON object begins next."""
+    yield from s.space()
+    return bool((yield from s.peek("{")))
 
 
 def envelope_opening(name: str | None, key: str) -> str:
@@ -49,38 +56,39 @@ def envelope_opening(name: str | None, key: str) -> str:
 
 
 def read_envelope(s: Scanner, known: Container[str] | None = None) -> Read[ParsedCall]:
-    """The rest of `{"name": ..., "arguments": ...}`, after its first brace.
+    """Read the rest of `{"name": ..., "arguments": ...}`, after its first brace.
 
-    With `known`, no marker vouches for the call, so it must name one of those and have arguments.
+    Pass `known` if no marker preceded the call. It must then have one of those names, and
+    arguments.
     """
     fields: dict[str, Value] = {}
     while True:
         key = yield from read_key(s)
         # Giving up early lets an answer that is ordinary JSON stream.
-        if key not in _FIELDS or key in fields:
+        if key not in _ENVELOPE_KEYS or key in fields:
             raise Malformed
         fields[key] = yield from read_value(s)
         if key == "name":
-            _name(fields, known)
+            _checked_name(fields, known)
         if not (yield from s.accept(",")):
             break
         yield from s.space()
         if (yield from s.peek("}")):
             break
     closed = yield from s.take("}")
-    if isinstance(function := fields.get("function"), dict) and function.keys() <= _FIELDS:
+    if isinstance(function := fields.get("function"), dict) and function.keys() <= _ENVELOPE_KEYS:
         fields = function
-    given = [fields[key] for key in _ARGUMENTS if key in fields]
+    given = [fields[key] for key in _ARGUMENT_KEYS if key in fields]
     if len(given) > 1 or (not given and (known is not None or not closed)):
         raise Malformed
     arguments = given[0] if given else {}
     parsed = parse_value(arguments or "{}") if isinstance(arguments, str) else arguments
     if not isinstance(parsed, dict):
         raise Malformed
-    return ParsedCall(_name(fields, known), encode(parsed, Schema()))
+    return ParsedCall(_checked_name(fields, known), encode(parsed, SchemaView()))
 
 
-def _name(fields: dict[str, Value], known: Container[str] | None) -> str:
+def _checked_name(fields: dict[str, Value], known: Container[str] | None) -> str:
     name = fields.get("name")
     if not isinstance(name, str) or not name:
         raise Malformed
@@ -92,7 +100,7 @@ def _name(fields: dict[str, Value], known: Container[str] | None) -> str:
 def read_envelopes(
     s: Scanner, first: str, known: Container[str] | None = None
 ) -> Read[list[ParsedCall]]:
-    """Envelopes in a row or in an array, after the `first` bracket or brace."""
+    """Read consecutive envelopes, or an array of them, after the `first` brace or bracket."""
     if first == "[":
         yield from s.expect("{")
     calls = [(yield from read_envelope(s, known))]
@@ -107,27 +115,31 @@ def read_envelopes(
     return calls
 
 
-# A parameter's name, and whether the family says that it is a string.
-Header = tuple[str, bool | None]
+class Header(NamedTuple):
+    """What the opening tag of an argument says."""
+
+    key: str
+    # None unless the family's markup says whether the value is a string.
+    is_string: bool | None = None
 
 
 @dataclass(frozen=True)
-class Tagged:
-    """Arguments that stand between tags, with nothing escaped."""
+class TagReader:
+    """Reads arguments whose values stand between tags, with nothing escaped."""
 
     start: str
-    # Reads from after `start` to the value. It must not read past the start of `end`.
+    # Reads from after `start` up to the value. It must not read past the start of `end`.
     header: Callable[[Scanner], Read[Header]]
     end: str
-    # Whether a line break on each side belongs to the tags.
+    # Whether a line break on each side of a value belongs to the tags.
     padded: bool = False
-    # Whether a string may be wrapped as XML's character data.
+    # Whether a string may be wrapped in XML's CDATA.
     cdata: bool = False
     # The tag that closes the call.
     call_end: str = ""
 
-    def read(self, s: Scanner, schema: Schema, finish: Callable[[], Read[bool]]) -> Read[str]:
-        """The arguments, up to and including the end of the call, which `finish` reads."""
+    def read(self, s: Scanner, schema: SchemaView, finish: ReadCallEnd) -> Read[str]:
+        """Read the arguments as JSON text, and the end of the call, which `finish` reads."""
         if not (yield from s.accept(self.start)):
             if not (yield from finish()):
                 raise Malformed
@@ -136,7 +148,7 @@ class Tagged:
         header: Header | None = yield from self.header(s)
         while header:
             key, is_string = header
-            text, header = yield from self._value(s, finish)
+            text, header = yield from self._read_value(s, finish)
             if self.padded:
                 text = text.removeprefix("\n").removesuffix("\n")
             if self.cdata and text.startswith("<![CDATA[") and text.endswith("]]>"):
@@ -144,12 +156,10 @@ class Tagged:
             value = encode_unquoted(text, schema.member(key), is_string)
             if members.setdefault(key, value) != value:
                 raise Malformed
-        return join(members)
+        return json_object(members)
 
-    def _value(
-        self, s: Scanner, finish: Callable[[], Read[bool]]
-    ) -> Read[tuple[str, Header | None]]:
-        """A closing tag ends the value only before another parameter or the end of the call."""
+    def _read_value(self, s: Scanner, finish: ReadCallEnd) -> Read[tuple[str, Header | None]]:
+        """Read a value and the next header. `end` counts only before a header or the call's end."""
         start = s.offset
         while closer := (yield from s.until(*spellings(self.end))):
             end = s.offset - len(closer)
@@ -161,14 +171,14 @@ class Tagged:
                 return s.since(start, end), header
             if (yield from s.exhausted()) or (yield from finish()):
                 return s.since(start, end), None
-        # The reply has ended, so if it closes the call, the last value can only end there.
+        # The reply ended with no tag after the last value, so accept the call's closing tag.
         text, found, rest = s.since(start).rpartition(self.call_end or self.end)
         marked = any(tag in text for tag in (self.start, found, *spellings(self.end)))
-        if found and not marked and _CLOSERS.fullmatch(rest):
+        if found and not marked and _ONLY_CLOSING_TAGS.fullmatch(rest):
             return text, None
         raise Malformed
 
 
 def call_id(number: int) -> str:
-    """Mistral's templates refuse any id but nine letters and digits."""
+    """Make an id of nine letters and digits, the only kind that Mistral's templates accept."""
     return f"c{number:08}"

@@ -1,27 +1,33 @@
-"""The markup around calls, as data: what a template was seen to write, or a family is known to."""
+"""Describes a family's call markup as data, so that it can be inferred from a template."""
 
-import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
 
-from infermux.prompting.parsing.arguments import Schema, encode
-from infermux.prompting.parsing.calls import NAME, Header, Tagged, read_name, read_object, spellings
+from infermux.prompting.parsing.arguments import SchemaView, encode
+from infermux.prompting.parsing.calls import (
+    NAME,
+    Header,
+    ReadCallEnd,
+    TagReader,
+    object_follows,
+    read_name,
+    read_object,
+    spellings,
+)
 from infermux.prompting.parsing.reply import ParsedCall
 from infermux.prompting.parsing.scanner import Malformed, Read, Scanner
 from infermux.prompting.parsing.values import Value, parse_value, read_key, read_members, read_value
 
-# Markup is compared piece by piece, with any white space between: a tag, a word or a sign.
+# Markup is compared a piece at a time, ignoring white space. A piece is a tag, a word or a symbol.
 PIECE = re.compile(r'</?[^<>\s="]+>?|\w+|\S')
 _CALL_ID = re.compile(r"c\d{8}")
 _KEY = re.compile(r'[^<>"\n]*')
-Finish = Callable[[], Read[bool]]
-Schemas = Callable[[str], Schema]
+SchemaLookup = Callable[[str], SchemaView]
 
 
 def read_markup(s: Scanner, markup: str) -> Read[bool]:
-    """Whether `markup` comes next. Any id will do where it has one."""
+    """Read `markup`, and return whether it was there. Any call id matches an id in it."""
     for piece in PIECE.findall(markup):
         if _CALL_ID.fullmatch(piece):
             yield from s.run(NAME)
@@ -35,25 +41,15 @@ def require_markup(s: Scanner, markup: str) -> Read[None]:
         raise Malformed
 
 
-class Body(Protocol):
-    """How one call gives its name and arguments."""
-
-    def read(self, s: Scanner, schemas: Schemas, finish: Finish) -> Read[ParsedCall]:
-        """`finish` reads the markup that ends a call, and says whether it was there."""
-
-    def opening(self, name: str | None) -> str:
-        """What leads to JSON arguments, or without a name, to the name."""
-
-
 @dataclass(frozen=True)
-class Envelope:
-    """One JSON object. With no `keys` for the name and the arguments, the name is the key."""
+class EnvelopeBody:
+    """A call as one JSON object, with `keys` for its name and arguments, or `{NAME: ARGUMENTS}`."""
 
     keys: tuple[str, str] | None = ("name", "arguments")
     before_name: str = '{"name": "'
     after_name: str = '", "arguments": '
 
-    def read(self, s: Scanner, schemas: Schemas, finish: Finish) -> Read[ParsedCall]:
+    def read(self, s: Scanner, schemas: SchemaLookup, finish: ReadCallEnd) -> Read[ParsedCall]:
         yield from s.expect("{")
         members: dict[str, Value] = {}
         while not members or (yield from s.accept(",")):
@@ -63,12 +59,14 @@ class Envelope:
         closed = yield from s.take("}")
         if self.keys:
             name, arguments = members.get(self.keys[0]), members.get(self.keys[1])
-            # Under another key, arguments would be lost.
+            # Any other key might hold the arguments, which would then be lost.
             others = members.keys() - {*self.keys, "id", "type"}
             if any(f'"{key}"' not in self.before_name for key in others):
                 raise Malformed
-            if isinstance(arguments, str) or (closed and arguments is None):
-                arguments = parse_value(arguments) if isinstance(arguments, str) else {}
+            if isinstance(arguments, str):
+                arguments = parse_value(arguments)
+            elif closed and arguments is None:
+                arguments = {}
         elif len(members) == 1:
             name, arguments = members.popitem()
         else:
@@ -76,25 +74,24 @@ class Envelope:
         named = isinstance(name, str) and name and NAME.fullmatch(name)
         if not (named and isinstance(arguments, dict) and (yield from finish())):
             raise Malformed
-        return ParsedCall(named[0], encode(arguments, Schema()))
+        return ParsedCall(named[0], encode(arguments, SchemaView()))
 
     def opening(self, name: str | None) -> str:
         return self.before_name + (name + self.after_name if name else "")
 
 
 @dataclass(frozen=True)
-class Named:
-    """A name, and then JSON. `tags` or `keywords` allow another form of arguments too."""
+class NamedBody:
+    """A call as a name, and then JSON. `tags` or `keywords` allow those forms of arguments too."""
 
     after_name: str
-    tags: Tagged | None = None
+    tags: TagReader | None = None
     keywords: bool = False
 
-    def read(self, s: Scanner, schemas: Schemas, finish: Finish) -> Read[ParsedCall]:
+    def read(self, s: Scanner, schemas: SchemaLookup, finish: ReadCallEnd) -> Read[ParsedCall]:
         name = yield from read_name(s)
         yield from require_markup(s, self.after_name)
-        yield from s.space()
-        as_json = yield from s.peek("{")
+        as_json = yield from object_follows(s)
         if self.tags and not as_json:
             return ParsedCall(name, (yield from self.tags.read(s, schemas(name), finish)))
         if self.keywords and not as_json:
@@ -111,31 +108,30 @@ class Named:
         return name + self.after_name if name else ""
 
 
-def tags(start: str, after_key: str, end: str, padded: bool = False, cdata: bool = False) -> Tagged:
+# The part of a call that has its name and its arguments.
+CallBody = EnvelopeBody | NamedBody
+
+
+def tagged_arguments(
+    start: str, after_key: str, end: str, padded: bool = False, cdata: bool = False
+) -> TagReader:
     def header(s: Scanner) -> Read[Header]:
         key = yield from s.run(_KEY)
         yield from require_markup(s, after_key)
-        return key, None
+        return Header(key)
 
-    return Tagged(start, header, end, padded, cdata)
-
-
-def as_keywords(arguments: Mapping[str, Any]) -> str:
-    def literal(value: Any) -> str:
-        return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
-
-    return ", ".join(f"{key}={literal(value)}" for key, value in arguments.items())
+    return TagReader(start, header, end, padded, cdata)
 
 
 @dataclass(frozen=True)
-class Frame:
-    """`first` BODY `close`, then `more` BODY `close` for each further call, then `last`.
+class CallFrame:
+    """The markup around calls: `first` BODY `close`, `more` BODY `close` for each other, `last`.
 
     Without `more`, each call has a `first` of its own.
     """
 
     first: str
-    body: Body
+    body: CallBody
     close: str = ""
     more: str = ""
     last: str = ""

@@ -1,4 +1,4 @@
-"""Finding a tool syntax by its name, or by a chat template."""
+"""Finds a tool syntax by its name, or by a chat template."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from infermux.core.errors import ConfigError, did_you_mean, quote
 from infermux.core.installed import installed_plugins
 from infermux.prompting.parsing.syntax import ToolSyntax
 
-# Those to choose from. With none, the installed ones are used.
+# The syntaxes to choose from. Empty means those of the installed plugins.
 Syntaxes = Sequence[type[ToolSyntax]]
 
 
@@ -19,7 +19,7 @@ def detect_syntax(template: str, among: Syntaxes = ()) -> type[ToolSyntax] | Non
 
 
 def syntax_named(name: str | None, among: Syntaxes = ()) -> type[ToolSyntax]:
-    """With no name, the one that has reasoning and no calls."""
+    """Find a syntax by name. None gives the base syntax, which has reasoning and no calls."""
     if name is None:
         return ToolSyntax
     known = {syntax.name: syntax for syntax in _or_installed(among)}

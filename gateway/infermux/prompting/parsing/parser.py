@@ -6,7 +6,7 @@ from infermux.core.events import Event
 from infermux.core.request import Tool
 from infermux.prompting.parsing.calls import NAME
 from infermux.prompting.parsing.lookup import syntax_named
-from infermux.prompting.parsing.reply import Reply
+from infermux.prompting.parsing.reply import ParsedReply
 from infermux.prompting.parsing.scanner import Scanner
 from infermux.prompting.parsing.syntax import ToolSyntax
 
@@ -14,9 +14,9 @@ from infermux.prompting.parsing.syntax import ToolSyntax
 class OutputParser:
     """Turns one reply into `TextDelta`, `ReasoningDelta` and complete `ToolCall` events.
 
-    `family` is a tool syntax, or its name. Feed it the model's text with special tokens spelled
-    out. `prompt` shows whether a thought or a call is open already. `template` matters only to
-    `opening`, where it settles the generation. `prefilled` says that the reply began in the prompt.
+    Feed it the model's text with special tokens spelled out. `family` is a tool syntax, or its
+    name. `prompt` shows whether a thought or a call is open already. `template` tells `opening`
+    which version of the syntax to write. `prefilled` says that the reply began in the prompt.
     """
 
     def __init__(
@@ -32,7 +32,7 @@ class OutputParser:
         self._syntax = syntax(tools, prompt, template)
         if prefilled:
             self._syntax.unmarked = ()
-        self._reply, self._scanner = _resume(self._syntax)
+        self._reply, self._scanner = _start_reader(self._syntax)
         self._finished = False
 
     @property
@@ -59,7 +59,7 @@ class OutputParser:
         return self._drain()
 
     def finish(self, truncated: bool = False) -> list[Event]:
-        """What was held back. `truncated` says that the model did not choose to end here."""
+        """Return the events that were held back. `truncated` means that the reply was cut off."""
         if not self._finished:
             self._finished = True
             self._reply.truncated = truncated
@@ -69,21 +69,21 @@ class OutputParser:
         return self._drain()
 
     def opening(self, name: str | None, after: str) -> str:
-        """What to append to `after`, so that the model writes a call's JSON arguments next.
+        """Return what to append to `after`, so that the model writes a call's arguments next.
 
-        With no name, it writes the tool's name next. `after` is the reply so far, with no call
-        open. If it is inside a thought, the opening closes that.
+        With no name, the model writes the tool's name next. `after` is the reply so far, with no
+        call open. If it ends inside a thought, the opening closes the thought.
         """
         lead = self._end_of_thought(after)
         return lead + self._syntax.opening(name, after + lead)
 
     def answering(self, after: str) -> str:
-        """What to append to `after`, so that the model writes its answer next."""
+        """Return what to append to `after`, so that the model writes its answer next."""
         lead = self._end_of_thought(after)
         return lead + self._syntax.begin_answer(after + lead)
 
     def _end_of_thought(self, after: str) -> str:
-        reply, scanner = _resume(self._syntax)
+        reply, scanner = _start_reader(self._syntax)
         scanner.feed(after)
         lead = self._syntax.end_thought() if reply.thinking else ""
         return lead.removeprefix("\n") if after.endswith("\n") else lead
@@ -102,11 +102,11 @@ class OutputParser:
         return events
 
 
-def _resume(syntax: ToolSyntax) -> tuple[Reply, Scanner]:
-    """A reader in the state in which the prompt leaves the model."""
+def _start_reader(syntax: ToolSyntax) -> tuple[ParsedReply, Scanner]:
+    """Start a reader inside any thought or call that the prompt left open."""
 
-    def start(written: str) -> tuple[Reply, Scanner]:
-        reply = Reply(bool(syntax.tools))
+    def start(written: str) -> tuple[ParsedReply, Scanner]:
+        reply = ParsedReply(bool(syntax.tools))
         scanner = Scanner(lambda s: syntax.read(s, reply), -len(written))
         scanner.feed(written)
         return reply, scanner
@@ -114,5 +114,5 @@ def _resume(syntax: ToolSyntax) -> tuple[Reply, Scanner]:
     reply, scanner = start(syntax.turn_so_far())
     if not reply.thinking and reply.call_start is None:
         return start("")
-    reply.forget()
+    reply.discard_output()
     return reply, scanner

@@ -1,4 +1,4 @@
-"""Where readers put what they find, and the rules for white space around markup."""
+"""Collects the events of one reply as it is parsed, and trims white space around markup."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,12 +11,12 @@ _BLANK = " \t\r\n"
 class ParsedCall(NamedTuple):
     name: str
     arguments: str
-    # Where it began, if that was after the start of the markup that it shares with others.
+    # The offset at which the call began, if it follows another inside the same markup.
     offset: int | None = None
 
 
-class Flow:
-    """Text of one kind. Blanks at its end wait until it is known whether markup follows."""
+class TextSink:
+    """Emits answer or reasoning text, holding back trailing white space in case markup follows."""
 
     def __init__(self, emit: Callable[[str], None], blank: str, trim: bool) -> None:
         self._emit = emit
@@ -49,7 +49,7 @@ class Flow:
         self._held.clear()
 
 
-class Reply:
+class ParsedReply:
     def __init__(self, has_tools: bool) -> None:
         self.events: list[Event] = []
         self.call_offsets: list[int] = []
@@ -57,7 +57,7 @@ class Reply:
         self.truncated = False
         # The offset of the markup that is being read as a call.
         self.call_start: int | None = None
-        self.answer = Flow(self._text, _BLANK if has_tools else "", trim=False)
+        self.answer = TextSink(self._text, _BLANK if has_tools else "", trim=False)
 
     def add_calls(self, calls: list[ParsedCall], start: int) -> None:
         for call in calls:
@@ -65,8 +65,8 @@ class Reply:
             self.call_offsets.append(max(0, start if call.offset is None else call.offset))
         self.answer.after_call = True
 
-    def forget(self) -> None:
-        """Discard what came of reading the prompt's own end."""
+    def discard_output(self) -> None:
+        """Discard the output that came from reading the end of the prompt."""
         self.events.clear()
         self.call_offsets.clear()
         self.answer.restart()
@@ -75,39 +75,39 @@ class Reply:
         self.events.append(TextDelta(text))
 
 
-class Thought(Flow):
-    """Reasoning. A call in it is a draft, unless the model ends its reply right there."""
+class ThoughtSink(TextSink):
+    """Emits reasoning. A call inside it is tentative, and counts only if the reply ends there."""
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: ParsedReply) -> None:
         super().__init__(lambda text: reply.events.append(ReasoningDelta(text)), "\n", trim=True)
         self._reply = reply
-        self._drafts: list[tuple[list[ParsedCall], int]] = []
+        self._tentative: list[tuple[list[ParsedCall], int]] = []
         self._markup: list[str] = []
 
-    def draft(self, calls: list[ParsedCall], start: int, markup: str) -> None:
-        self._drafts.append((calls, start))
-        self.keep(markup)
+    def add_tentative_calls(self, calls: list[ParsedCall], start: int, markup: str) -> None:
+        self._tentative.append((calls, start))
+        self.add_tentative_markup(markup)
 
-    def keep(self, markup: str) -> None:
+    def add_tentative_markup(self, markup: str) -> None:
         self._markup.append(markup)
         self.after_call = True
 
     def write(self, text: str) -> None:
-        if not self._drafts:
+        if not self._tentative:
             super().write(text)
         elif text.strip(_BLANK):
-            self._give_up()
+            self._emit_calls_as_text()
             super().write(text)
         else:
             self._markup.append(text)
 
     def end(self, closed: bool) -> None:
         if closed or self._reply.truncated:
-            self._give_up()
-        for calls, start in self._drafts:
+            self._emit_calls_as_text()
+        for calls, start in self._tentative:
             self._reply.add_calls(calls, start)
 
-    def _give_up(self) -> None:
+    def _emit_calls_as_text(self) -> None:
         super().write("".join(self._markup))
         self._markup.clear()
-        self._drafts.clear()
+        self._tentative.clear()

@@ -1,7 +1,7 @@
-"""Reads text that arrives in pieces as if it were all there.
+"""Lets a parser read streamed text as if all of it had arrived.
 
-A reader is a generator, which yields when it cannot go on without more text. It never sees where
-the text was cut, so its result cannot depend on that. It never goes back, so its work is linear.
+A reader is a generator, which yields when it needs more text. It never sees where the text was cut,
+so its result cannot depend on that. It never backtracks, so its work is linear.
 """
 
 import functools
@@ -22,18 +22,18 @@ class Malformed(Exception):
 
 @functools.cache
 def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """A pattern for the markers, and one that also finds the start of a marker at the end."""
+    """Compile a pattern for the markers, and one that also matches a partial marker at the end."""
     whole = [re.escape(marker) for marker in markers] or ["(?!)"]
     starts = sorted({marker[:n] for marker in markers for n in range(1, len(marker))})
-    begun = [rf"{re.escape(start)}\Z" for start in starts]
-    return re.compile("|".join(whole)), re.compile("|".join(whole + begun))
+    partial = [rf"{re.escape(start)}\Z" for start in starts]
+    return re.compile("|".join(whole)), re.compile("|".join(whole + partial))
 
 
 class Scanner:
     """Runs one reader. Among the markers given to a method, none may begin with another."""
 
     def __init__(self, reader: Callable[["Scanner"], Read[None]], start: int = 0) -> None:
-        self._log = io.StringIO(newline="")
+        self._all_text = io.StringIO(newline="")
         self._start = self._window_start = start
         self._window = ""
         self._at = 0
@@ -41,7 +41,7 @@ class Scanner:
         self._reader = reader(self)
 
     def feed(self, text: str) -> None:
-        self._log.write(text)
+        self._all_text.write(text)
         self._window_start += self._at
         self._window = self._window[self._at :] + text
         self._at = 0
@@ -56,17 +56,17 @@ class Scanner:
         return self._window_start + self._at
 
     def since(self, start: int, end: int | None = None) -> str:
-        """The text from one offset to another, or to here."""
-        self._log.seek(start - self._start)
-        text = self._log.read((self.offset if end is None else end) - start)
-        self._log.seek(0, io.SEEK_END)
+        """Return the text from the offset `start` to `end`, or to the current offset."""
+        self._all_text.seek(start - self._start)
+        text = self._all_text.read((self.offset if end is None else end) - start)
+        self._all_text.seek(0, io.SEEK_END)
         return text
 
     def until(self, *markers: str, sink: Callable[[str], None] | None = None) -> Read[str]:
         """Read through the first of `markers`, or to the end. What precedes it goes to `sink`."""
-        whole, begun = _patterns(markers)
+        whole, partial = _patterns(markers)
         while True:
-            match = (whole if self._ended else begun).search(self._window, self._at)
+            match = (whole if self._ended else partial).search(self._window, self._at)
             stop = match.start() if match else len(self._window)
             if sink and stop > self._at:
                 sink(self._window[self._at : stop])
@@ -79,7 +79,7 @@ class Scanner:
             yield
 
     def peek(self, *markers: str) -> Read[str]:
-        """The one of `markers` that comes next, if any."""
+        """Return the marker that comes next, without consuming it, or ""."""
         while True:
             left = len(self._window) - self._at
             possible = False
@@ -92,6 +92,7 @@ class Scanner:
             yield
 
     def take(self, *markers: str) -> Read[str]:
+        """Like `peek`, but consume the marker."""
         marker = yield from self.peek(*markers)
         self._at += len(marker)
         return marker
@@ -115,6 +116,7 @@ class Scanner:
         return (yield from self.take(*markers))
 
     def expect(self, *markers: str) -> Read[str]:
+        """Like `accept`, but raise `Malformed` if no marker comes next."""
         if marker := (yield from self.accept(*markers)):
             return marker
         raise Malformed

@@ -1,4 +1,4 @@
-"""What the tool syntaxes share: prose, with thoughts and calls between markers."""
+"""The base of every tool syntax: a reply is text, with reasoning and calls between markers."""
 
 import json
 import re
@@ -6,46 +6,52 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from infermux.core.request import Tool
-from infermux.prompting.parsing.arguments import Schema
+from infermux.prompting.parsing.arguments import SchemaView
 from infermux.prompting.parsing.calls import read_envelopes, spellings
-from infermux.prompting.parsing.reply import Flow, ParsedCall, Reply, Thought
+from infermux.prompting.parsing.reply import ParsedCall, ParsedReply, TextSink, ThoughtSink
 from infermux.prompting.parsing.scanner import Malformed, Read, Scanner
 
 _NEWLINES = re.compile(r"\n*")
 _TAG = re.compile(r"<[^<>\s=\"]{1,40}>|\[/?[A-Z_]{3,24}\]")
-# How much of the prompt's end is searched for an open thought or call.
-_TAIL = 4096
+# How many characters at the prompt's end are searched for an open thought or call.
+_PROMPT_TAIL_LENGTH = 4096
 
 
 class ToolSyntax:
-    """How a family of models writes a reply. By itself, it has thoughts and no calls."""
+    """How a family of models writes a reply. The base class parses reasoning, and no calls."""
 
     # What a variant's `parser` is set to.
     name = ""
-    # A chat template is in this syntax if it has all the patterns of any one row.
+    # Rows of regular expressions. A template is in this syntax if it matches all those of one row.
     signs: tuple[tuple[str, ...], ...] = ()
     # True if a call's id holds its tool's name and a count, as in "functions.read:0".
     counts_calls = False
-    # True if its templates may leave calls to a message's text, yet show tools and their results.
+    # True if the templates may render no past calls, but do render tools and their results. Past
+    # calls are then written into the message's text.
     calls_in_text = False
+    # The marker that opens a thought (a block of reasoning), and the one that closes it.
     thoughts: ClassVar[Mapping[str, str]] = {"<think>": "</think>"}
-    # A plain tag is a thought only at the start of a reply. Later, the model is talking about it.
+    # If False, a thought can only begin the reply. A later tag is the model talking about it.
     thinks_anywhere = False
+    # A word that follows a thought's opening marker, and is skipped.
     thought_label = ""
+    # What the gateway writes to close a thought.
     thought_end = "\n</think>\n\n"
     # Markers that begin a call.
     openers: tuple[str, ...] = ()
     # Ordinary text that may begin a call, at the start of a reply.
     bare: tuple[str, ...] = ()
-    # What a reply may begin with, if all of it is a call in JSON.
+    # How a reply may begin if the whole of it is a call in JSON, with no marker.
     unmarked: tuple[str, ...] = ("{", "[", "```")
     # Markers that close a group of calls.
     trailers: tuple[str, ...] = ()
-    # Markers that carry nothing, wherever they stand.
+    # Markers that are dropped from the answer, wherever they stand.
     noise: tuple[str, ...] = ()
-    # The rest of the markup of calls and results.
+    # The other markers of calls and results, which a user's text must not spell.
     inner: tuple[str, ...] = ()
+    # Markers that end the model's turn, and that the engine is given as stop strings.
     stops: tuple[str, ...] = ()
+    # The text of end-of-turn tokens, which is dropped from the end of a reply.
     ends: tuple[str, ...] = ()
 
     def __init__(self, tools: Iterable[Tool] = (), prompt: str = "", template: str = "") -> None:
@@ -58,22 +64,22 @@ class ToolSyntax:
         raise NotImplementedError
 
     def opening(self, name: str | None, after: str) -> str:
-        """What leads from `after` to a call's JSON arguments, or without a name, to the name."""
+        """Return what follows `after` up to a call's arguments, or with no name, up to the name."""
         return ""
 
     def closing(self) -> str:
-        """What follows the arguments of a call that stands alone."""
+        """Return what follows the arguments of a single call."""
         return ""
 
     def end_thought(self) -> str:
         return self.thought_end
 
     def begin_answer(self, after: str) -> str:
-        """What leads from `after`, where no thought is open, to the text of the answer."""
+        """Return what follows `after`, where no thought is open, up to the answer's text."""
         return ""
 
     def preamble(self, text: str) -> str:
-        """`text`, as the model would write it ahead of a call."""
+        """Return `text` as the model would write it ahead of a call."""
         return text
 
     def write(self, name: str, arguments: Mapping[str, Any]) -> str:
@@ -89,23 +95,23 @@ class ToolSyntax:
         )
 
     def shows(self, pattern: str) -> bool:
-        """Whether the template, or else the prompt, has this sign of a generation."""
+        """Whether the template, or else the prompt, matches a sign of one version of the syntax."""
         return re.search(pattern, self._template or self.prompt) is not None
 
-    def schema(self, name: str) -> Schema:
-        return Schema(self.tools.get(self.tool_named(name)))
+    def schema(self, name: str) -> SchemaView:
+        return SchemaView(self.tools.get(self.tool_named(name)))
 
     def tool_named(self, name: str) -> str:
-        """Models put a namespace before a name, as in "functions.read"."""
-        fits = [tool for tool in self.tools if name.endswith((f".{tool}", f":{tool}"))]
-        return fits[0] if len(fits) == 1 and name not in self.tools else name
+        """Return the tool that `name` means. Models add a namespace, as in "functions.read"."""
+        matches = [tool for tool in self.tools if name.endswith((f".{tool}", f":{tool}"))]
+        return matches[0] if len(matches) == 1 and name not in self.tools else name
 
     def resolved(self, calls: list[ParsedCall]) -> list[ParsedCall]:
         return [call._replace(name=self.tool_named(call.name)) for call in calls]
 
     def turn_so_far(self) -> str:
-        """The end of the prompt that may be the start of the reply."""
-        tail, markers = self.prompt[-_TAIL:], self.markers()
+        """Return the end of the prompt that may be the start of the reply."""
+        tail, markers = self.prompt[-_PROMPT_TAIL_LENGTH:], self.markers()
         for end in self.ends:
             tail = tail.rpartition(end)[2]
         for tag in reversed(list(_TAG.finditer(tail))):
@@ -118,11 +124,11 @@ class ToolSyntax:
                 return tail[at:]
         return tail
 
-    def read(self, s: Scanner, reply: Reply) -> Read[None]:
+    def read(self, s: Scanner, reply: ParsedReply) -> Read[None]:
         blank = yield from s.space()
         first = yield from s.take(*self.thoughts, *self.thoughts.values())
         if first in self.thoughts:
-            yield from self._thought(s, reply, first)
+            yield from self._read_thought(s, reply, first)
             # SmolLM3 sometimes closes a thought twice.
             if (yield from s.take(self.thoughts[first])):
                 yield from s.run(_NEWLINES)
@@ -131,14 +137,14 @@ class ToolSyntax:
         else:
             reply.answer.write(blank)
         if self.tools and (opener := (yield from self._bare_opener(s))):
-            yield from self._calls(s, reply, reply.answer, opener)
-        yield from self._prose(s, reply, reply.answer)
+            yield from self._try_calls(s, reply, reply.answer, opener)
+        yield from self._read_text(s, reply, reply.answer)
 
     def _bare_opener(self, s: Scanner) -> Read[str]:
         if opener := (yield from s.take(*self.bare)):
             return opener
         marked = yield from s.peek(*self.openers, *self.thoughts, *self.noise, *self.ends)
-        # Before the offset 0 is the prompt, which may end with the start of an answer.
+        # Negative offsets are in the prompt, which may end with the start of an answer.
         return "" if marked or s.offset < 0 else (yield from s.take(*self.unmarked))
 
     def _read_unmarked(self, s: Scanner, first: str) -> Read[list[ParsedCall]]:
@@ -153,54 +159,54 @@ class ToolSyntax:
             raise Malformed
         return calls
 
-    def _prose(self, s: Scanner, reply: Reply, flow: Flow) -> Read[None]:
+    def _read_text(self, s: Scanner, reply: ParsedReply, sink: TextSink) -> Read[None]:
         markers = [*self.stops, *self.ends]
-        if flow is reply.answer:
+        if sink is reply.answer:
             markers += [*self.noise, *(self.thoughts if self.thinks_anywhere else ())]
         if self.tools:
             markers += [*self.openers, *self.trailers]
-        while marker := (yield from s.until(*markers, sink=flow.write)):
+        while marker := (yield from s.until(*markers, sink=sink.write)):
             if marker in self.openers:
-                yield from self._calls(s, reply, flow, marker)
+                yield from self._try_calls(s, reply, sink, marker)
             elif marker in self.thoughts:
-                yield from self._thought(s, reply, marker)
+                yield from self._read_thought(s, reply, marker)
             elif marker in self.trailers:
-                if not flow.after_call:
-                    flow.write(marker)
-                elif isinstance(flow, Thought):
-                    flow.keep(marker)
+                if not sink.after_call:
+                    sink.write(marker)
+                elif isinstance(sink, ThoughtSink):
+                    sink.add_tentative_markup(marker)
             elif marker not in self.noise:
                 blank = yield from s.space()
                 follows = (*self.noise, *(self.openers if self.tools else ()))
                 if not ((yield from self.over(s)) or (yield from s.peek(*follows))):
-                    flow.write(marker + blank)
+                    sink.write(marker + blank)
 
-    def _calls(self, s: Scanner, reply: Reply, flow: Flow, opener: str) -> Read[None]:
+    def _try_calls(self, s: Scanner, reply: ParsedReply, sink: TextSink, opener: str) -> Read[None]:
         start = s.offset - len(opener)
-        if flow is reply.answer:
+        if sink is reply.answer:
             reply.call_start = start
         try:
             read = self.read_calls if opener in (*self.openers, *self.bare) else self._read_unmarked
             calls = self.resolved((yield from read(s, opener)))
         except Malformed:
-            flow.write(s.since(start))
+            sink.write(s.since(start))
         else:
-            if isinstance(flow, Thought):
-                flow.draft(calls, start, s.since(start))
+            if isinstance(sink, ThoughtSink):
+                sink.add_tentative_calls(calls, start, s.since(start))
             else:
                 reply.add_calls(calls, start)
         reply.call_start = None
 
-    def _thought(self, s: Scanner, reply: Reply, opener: str) -> Read[None]:
+    def _read_thought(self, s: Scanner, reply: ParsedReply, opener: str) -> Read[None]:
         reply.thinking = True
         yield from s.take(self.thought_label)
         yield from s.run(_NEWLINES)
         # The prompt opened the thought, and the model may open it again.
         if (yield from s.take(opener)):
             yield from s.take(self.thought_label)
-        thought = Thought(reply)
-        # With a scanner of its own, a broken draft of a call cannot run past the thought's end.
-        inside = Scanner(lambda inner: self._prose(inner, reply, thought), s.offset)
+        thought = ThoughtSink(reply)
+        # With a scanner of its own, a broken call cannot run past the thought's end.
+        inside = Scanner(lambda inner: self._read_text(inner, reply, thought), s.offset)
         closed = yield from s.until(self.thoughts[opener], sink=inside.feed)
         inside.end()
         thought.end(bool(closed))
@@ -212,7 +218,7 @@ class ToolSyntax:
         return bool((yield from s.exhausted()) or (yield from s.peek(*self.stops, *self.ends)))
 
     def close(self, s: Scanner, *closers: str) -> Read[bool]:
-        """Read a call's last marker, which models leave out before another call or the end."""
+        """Read a call's closing marker. Models may leave it out before another call or the end."""
         return bool(
             (yield from s.accept(*(form for closer in closers for form in spellings(closer))))
             or (yield from s.peek(*self.openers))

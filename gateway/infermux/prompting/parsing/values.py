@@ -9,7 +9,7 @@ from infermux.prompting.parsing.scanner import Malformed, Read, Scanner
 
 GEMMA_QUOTE = '<|"|>'
 # Arguments nested more deeply could not be given back to a template.
-DEEPEST = 64
+MAX_DEPTH = 64
 
 _QUOTED = {quote: re.compile(rf"(?:[^{quote}\\]++|\\.)*+", re.DOTALL) for quote in "\"'"}
 _WORD = re.compile(r"""[^,{}\[\]()<>"'\n]*""")
@@ -19,24 +19,24 @@ _ESCAPED = dict(zip("bfnrt\\/\"'", "\b\f\n\r\t\\/\"'", strict=True))
 
 
 @dataclass(frozen=True)
-class Word:
+class BareWord:
     """A value without quotes, whose type may depend on the tool's schema."""
 
     text: str
 
 
-Value: TypeAlias = "str | Word | list[Value] | dict[str, Value]"
+Value: TypeAlias = "str | BareWord | list[Value] | dict[str, Value]"
 
 
 def read_value(s: Scanner, depth: int = 0) -> Read[Value]:
     start = yield from s.accept('"', GEMMA_QUOTE, "{", "[", "'")
     if not start:
         if word := (yield from s.run(_WORD)).rstrip():
-            return Word(word)
+            return BareWord(word)
         raise Malformed
     if start not in "{[":
         return (yield from _read_string(s, start, ",}])"))
-    if depth >= DEEPEST:
+    if depth >= MAX_DEPTH:
         raise Malformed
     if start == "{":
         return (yield from read_members(s, "}", depth))
@@ -49,7 +49,7 @@ def read_value(s: Scanner, depth: int = 0) -> Read[Value]:
 
 
 def read_members(s: Scanner, close: str, depth: int = 0) -> Read[dict[str, Value]]:
-    """The rest of an object, or of a call's keyword arguments."""
+    """Read the rest of an object, or of a call's keyword arguments, through `close`."""
     members: dict[str, Value] = {}
     while not (yield from s.accept(close)):
         key = yield from read_key(s)
@@ -71,7 +71,7 @@ def read_key(s: Scanner) -> Read[str]:
 
 
 def parse_value(text: str) -> "Value | None":
-    """The value that is the whole of `text`, if it is one."""
+    """Parse the whole of `text` as one value. Return None if it is not one."""
     found: list[Value] = []
 
     def read(s: Scanner) -> Read[None]:
@@ -103,7 +103,7 @@ def _read_string(s: Scanner, quote: str, followers: str) -> Read[str]:
         yield from s.run(_QUOTED[quote])
         if (yield from s.character()) == quote:
             return _ESCAPE.sub(_unescape, s.since(start, s.offset - 1))
-        # That was a backslash at the end of a piece.
+        # The character was a backslash at the end of a chunk, so skip the one that it escapes.
         yield from s.character()
 
 

@@ -1,14 +1,14 @@
-"""Syntaxes that a `Frame` describes. Most are learnt, and these are the ones that cannot be."""
+"""Syntaxes that a `CallFrame` describes. Most are inferred from templates; these cannot be."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from infermux.prompting.parsing.frames import (
     PIECE,
-    Envelope,
-    Frame,
-    Named,
-    as_keywords,
+    CallFrame,
+    EnvelopeBody,
+    NamedBody,
     read_markup,
     require_markup,
 )
@@ -17,9 +17,9 @@ from infermux.prompting.parsing.scanner import Malformed, Read, Scanner
 from infermux.prompting.parsing.syntax import ToolSyntax
 
 
-class Framed(ToolSyntax):
-    frame: ClassVar[Frame]
-    # What leads to the text of an answer.
+class FramedSyntax(ToolSyntax):
+    frame: ClassVar[CallFrame]
+    # The markup that precedes the text of an answer.
     answer_start = ""
 
     def read_calls(self, s: Scanner, opener: str) -> Read[list[ParsedCall]]:
@@ -29,9 +29,9 @@ class Framed(ToolSyntax):
             if (yield from read_markup(s, frame.close)) or (yield from s.exhausted()):
                 return True
             # Between tags, what seems to begin another call may be part of a value.
-            return not (isinstance(frame.body, Named) and frame.body.tags) and (
-                yield from self.close(s)
-            )
+            if isinstance(frame.body, NamedBody) and frame.body.tags:
+                return False
+            return (yield from self.close(s))
 
         yield from require_markup(s, frame.first.partition(opener)[2])
         calls = [(yield from frame.body.read(s, self.schema, finish))]
@@ -56,27 +56,26 @@ class Framed(ToolSyntax):
 
     def closing(self) -> str:
         frame = self.frame
-        return "}" * isinstance(frame.body, Envelope) + frame.close + frame.last
+        return "}" * isinstance(frame.body, EnvelopeBody) + frame.close + frame.last
 
     def write_all(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
         frame = self.frame
         written = super().write_all(calls)
-        # No JSON string holds a raw line break.
-        return (
-            written.replace(f"{frame.last}\n{frame.first}", frame.more) if frame.more else written
-        )
+        # This cannot match inside the arguments, since no JSON string holds a raw line break.
+        boundary = f"{frame.last}\n{frame.first}"
+        return written.replace(boundary, frame.more) if frame.more else written
 
     def begin_answer(self, after: str) -> str:
         return "" if self.answer_start in after else self.answer_start
 
 
-class Lfm2(Framed):
-    """Its first templates write no calls, and none escapes a string."""
+class Lfm2(FramedSyntax):
+    """LFM2, whose first templates write no calls, and whose templates never escape a string."""
 
     name = "lfm2"
     signs = ((r"<\|tool_call_start\|>",), ("List of tools: ", r"<\|im_start\|>"))
-    frame = Frame(
-        "<|tool_call_start|>[", Named("(", keywords=True), more=", ", last="]<|tool_call_end|>"
+    frame = CallFrame(
+        "<|tool_call_start|>[", NamedBody("(", keywords=True), more=", ", last="]<|tool_call_end|>"
     )
     calls_in_text = True
     openers = ("<|tool_call_start|>",)
@@ -84,27 +83,31 @@ class Lfm2(Framed):
     ends = ("<|im_end|>",)
 
     def write(self, name: str, arguments: Mapping[str, Any]) -> str:
-        return f"{self.opening(name, '')}{as_keywords(arguments)}){self.closing()}"
+        def literal(value: Any) -> str:
+            return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
+
+        keywords = ", ".join(f"{key}={literal(value)}" for key, value in arguments.items())
+        return f"{self.opening(name, '')}{keywords}){self.closing()}"
 
 
-class Granite3(Framed):
-    """Its template says how to call, and writes no calls."""
+class Granite3(FramedSyntax):
+    """Granite 3, whose template explains how to call a tool, but writes no past calls."""
 
     name = "granite3"
     signs = ((r"<\|tool_call\|>", r"<\|start_of_role\|>"),)
-    frame = Frame("<|tool_call|>[", Envelope(), more=", ", last="]")
+    frame = CallFrame("<|tool_call|>[", EnvelopeBody(), more=", ", last="]")
     calls_in_text = True
     openers = ("<|tool_call|>",)
     noise = ("<response>", "</response>")
     ends = ("<|end_of_text|>",)
 
 
-class Apriel(Framed):
-    """Its reasoning is set off by words, which its templates do not write back."""
+class Apriel(FramedSyntax):
+    """Apriel, whose reasoning is delimited by phrases that its templates do not write back."""
 
     name = "apriel"
     signs = ((r"\[BEGIN FINAL RESPONSE\]", "<tool_calls>"),)
-    frame = Frame("<tool_calls>[", Envelope(), more=", ", last="]</tool_calls>")
+    frame = CallFrame("<tool_calls>[", EnvelopeBody(), more=", ", last="]</tool_calls>")
     thoughts: ClassVar[Mapping[str, str]] = {
         "Here are my reasoning steps:": "[BEGIN FINAL RESPONSE]"
     }

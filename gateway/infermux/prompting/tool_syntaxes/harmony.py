@@ -1,10 +1,10 @@
-"""gpt-oss: a reply is a row of messages, each with a header that gives its channel."""
+"""gpt-oss: a reply is a sequence of messages, each with a header that gives its channel."""
 
 from collections.abc import Mapping
 from typing import ClassVar
 
 from infermux.prompting.parsing.calls import NAME, read_object
-from infermux.prompting.parsing.reply import Flow, ParsedCall, Reply, Thought
+from infermux.prompting.parsing.reply import ParsedCall, ParsedReply, TextSink, ThoughtSink
 from infermux.prompting.parsing.scanner import Malformed, Read, Scanner
 from infermux.prompting.parsing.syntax import ToolSyntax
 
@@ -16,7 +16,7 @@ class Harmony(ToolSyntax):
     name = "gpt-oss"
     signs = ((r"<\|channel\|>", r"<\|message\|>"),)
     thoughts: ClassVar[Mapping[str, str]] = {}
-    # `opening` ends any message, whatever its channel.
+    # Empty, because `opening` and `begin_answer` close any open message, whatever its channel.
     thought_end = ""
     openers = (_START,)
     inner = (_CHANNEL, _MESSAGE, _END, "<|constrain|>")
@@ -26,7 +26,7 @@ class Harmony(ToolSyntax):
         last = self.prompt[max(0, self.prompt.rfind(_START)) :]
         return last.removeprefix(_ASSISTANT) if last.startswith(_ASSISTANT) else ""
 
-    def read(self, s: Scanner, reply: Reply) -> Read[None]:
+    def read(self, s: Scanner, reply: ParsedReply) -> Read[None]:
         first = ""
         while first or not (yield from s.exhausted()):
             start = s.offset - len(first)
@@ -34,13 +34,13 @@ class Harmony(ToolSyntax):
                 blank = yield from s.space()
                 if not (first := (yield from s.take(_START, _CHANNEL, "to="))):
                     reply.answer.write(blank)
-                    first = yield from self._body(s, reply, reply.answer)
+                    first = yield from self._read_body(s, reply, reply.answer)
                     continue
-            first = yield from self._message(s, reply, start, first)
+            first = yield from self._read_message(s, reply, start, first)
 
-    def _message(self, s: Scanner, reply: Reply, start: int, first: str) -> Read[str]:
+    def _read_message(self, s: Scanner, reply: ParsedReply, start: int, first: str) -> Read[str]:
         try:
-            header = yield from self._header(s, reply, start, first)
+            header = yield from self._read_header(s, reply, start, first)
             if "to=" in header:
                 if not self.tools or header.get(_START, "assistant") != "assistant":
                     raise Malformed
@@ -58,9 +58,12 @@ class Harmony(ToolSyntax):
         finally:
             reply.call_start = None
         reply.thinking = header.get(_CHANNEL) == "analysis"
-        return (yield from self._body(s, reply, Thought(reply) if reply.thinking else reply.answer))
+        sink = ThoughtSink(reply) if reply.thinking else reply.answer
+        return (yield from self._read_body(s, reply, sink))
 
-    def _header(self, s: Scanner, reply: Reply, start: int, key: str) -> Read[dict[str, str]]:
+    def _read_header(
+        self, s: Scanner, reply: ParsedReply, start: int, key: str
+    ) -> Read[dict[str, str]]:
         header: dict[str, str] = {}
         while key != _MESSAGE:
             if key == "to=" and self.tools:
@@ -73,9 +76,9 @@ class Harmony(ToolSyntax):
             key = yield from s.expect(_CHANNEL, "to=", "<|constrain|>", _MESSAGE)
         return header
 
-    def _body(self, s: Scanner, reply: Reply, flow: Flow) -> Read[str]:
-        """Read a message's text. The result is the start of the next header, if that ended it."""
-        marker = yield from s.until(_END, _START, _CHANNEL, *self.stops, sink=flow.write)
+    def _read_body(self, s: Scanner, reply: ParsedReply, sink: TextSink) -> Read[str]:
+        """Read a message's text. If the next header's first marker ends it, return that marker."""
+        marker = yield from s.until(_END, _START, _CHANNEL, *self.stops, sink=sink.write)
         if marker:
             reply.thinking = False
         return marker if marker in (_START, _CHANNEL) else ""

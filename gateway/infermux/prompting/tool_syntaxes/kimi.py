@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import ClassVar
 
-from infermux.prompting.parsing.calls import Header, Tagged, read_name, read_object
+from infermux.prompting.parsing.calls import Header, TagReader, read_name, read_object
 from infermux.prompting.parsing.reply import ParsedCall
 from infermux.prompting.parsing.scanner import Malformed, Read, Scanner
 from infermux.prompting.parsing.syntax import ToolSyntax
@@ -26,30 +26,27 @@ def _close(element: str) -> str:
     return f"<|close|>{element}<|sep|>"
 
 
-def _attribute(s: Scanner) -> Read[str]:
+def _read_attribute(s: Scanner) -> Read[str]:
     text = yield from s.run(_ATTRIBUTE)
     yield from s.expect('"')
     return text.replace("&quot;", '"').replace("&amp;", "&")
 
 
-def _header(s: Scanner) -> Read[Header]:
-    key = yield from _attribute(s)
-    kind = (yield from _attribute(s)) if (yield from s.accept('type="')) else None
+def _read_header(s: Scanner) -> Read[Header]:
+    key = yield from _read_attribute(s)
+    kind = (yield from _read_attribute(s)) if (yield from s.accept('type="')) else None
     yield from s.expect("<|sep|>")
-    return key, kind == "string" if kind else None
+    return Header(key, kind == "string" if kind else None)
 
 
-_TAGGED = Tagged('<|open|>argument key="', _header, _close("argument"))
+_TAGGED = TagReader('<|open|>argument key="', _read_header, _close("argument"))
 
 
 class Kimi(ToolSyntax):
     name = "kimi"
     signs = ((r"<\|tool_calls_section_begin\|>",), (r"<\|open\|>", r"<\|end_of_msg\|>"))
     counts_calls = True
-    thoughts: ClassVar[Mapping[str, str]] = {
-        "<think>": "</think>",
-        _open("think"): _close("think"),
-    }
+    thoughts: ClassVar[Mapping[str, str]] = {"<think>": "</think>", _open("think"): _close("think")}
     openers = (_SECTION, _CALL, _open("tools"), _ELEMENT)
     trailers = (_SECTION_END, _close("tools"))
     noise = (_open("response"), _close("response"))
@@ -61,7 +58,7 @@ class Kimi(ToolSyntax):
         if opener not in (_CALL, _ELEMENT):
             opener = yield from s.expect(_CALL, _ELEMENT)
         if opener == _ELEMENT:
-            return [(yield from self._element(s))]
+            return [(yield from self._read_element(s))]
         name = _INDEX.sub("", (yield from read_name(s))).removeprefix("functions.")
         if not name:
             raise Malformed
@@ -70,27 +67,25 @@ class Kimi(ToolSyntax):
         yield from self.require_close(s, _CALL_END, _SECTION_END)
         return [ParsedCall(name, arguments)]
 
-    def _element(self, s: Scanner) -> Read[ParsedCall]:
-        def finish() -> Read[bool]:
-            return bool((yield from s.take(_close("call"))))
-
+    def _read_element(self, s: Scanner) -> Read[ParsedCall]:
         name = yield from read_name(s)
         yield from s.expect('"')
         if (yield from s.accept('index="')):
-            yield from _attribute(s)
+            yield from _read_attribute(s)
         yield from s.expect("<|sep|>")
         if not (yield from s.accept(_JSON)):
-            return ParsedCall(name, (yield from _TAGGED.read(s, self.schema(name), finish)))
+            read = _TAGGED.read(s, self.schema(name), lambda: s.take(_close("call")))
+            return ParsedCall(name, (yield from read))
         arguments = yield from read_object(s)
         yield from s.accept(_close("json"))
         yield from self.require_close(s, _close("call"))
         return ParsedCall(name, arguments)
 
     def end_thought(self) -> str:
-        return _close("think") + _open("response") if self._elements() else "</think>"
+        return _close("think") + _open("response") if self._uses_elements() else "</think>"
 
     def opening(self, name: str | None, after: str) -> str:
-        if not self._elements():
+        if not self._uses_elements():
             lead = "" if after.rstrip().endswith(_CALL_END) else _SECTION
             number = self.prompt.count(_CALL) + after.count(_CALL)
             return f"{lead}{_CALL}functions." + (f"{name}:{number}{_ARGUMENTS}" if name else "")
@@ -102,9 +97,9 @@ class Kimi(ToolSyntax):
         return lead + _ELEMENT + rest
 
     def closing(self) -> str:
-        if self._elements():
+        if self._uses_elements():
             return _close("json") + _close("call") + _close("tools")
         return _CALL_END + _SECTION_END
 
-    def _elements(self) -> bool:
+    def _uses_elements(self) -> bool:
         return self.shows(r"<\|open\|>")

@@ -40,16 +40,16 @@ class Llama(ToolSyntax):
         if first == "{" or (first and (yield from s.peek("{"))):
             calls = yield from read_envelopes(s, first, None if marked else self.tools)
         else:
-            calls = [(yield from self._python(s, marked))]
+            calls = [(yield from self._read_python_call(s, marked))]
             while first:
                 offset = s.offset
                 if (yield from s.expect(",", "]")) == "]" or (yield from s.accept("]")):
                     break
-                calls.append((yield from self._python(s, marked))._replace(offset=offset))
+                calls.append((yield from self._read_python_call(s, marked))._replace(offset=offset))
         yield from self.require_close(s, "<|python_end|>")
         return calls
 
-    def _python(self, s: Scanner, marked: bool) -> Read[ParsedCall]:
+    def _read_python_call(self, s: Scanner, marked: bool) -> Read[ParsedCall]:
         name = yield from read_name(s)
         # Llama 3.1 writes `NAME.call(...)` for its built-in tools. Anything else may be a program.
         if name not in self.tools and not (marked and name.endswith(".call")):
@@ -59,7 +59,7 @@ class Llama(ToolSyntax):
         return ParsedCall(name, encode((yield from read_members(s, ")")), self.schema(name)))
 
     def opening(self, name: str | None, after: str) -> str:
-        if self._tagged():
+        if self._uses_function_tag():
             return _FUNCTION + (f"{name}>" if name else "")
         if not after.strip():
             lead = ""
@@ -70,7 +70,7 @@ class Llama(ToolSyntax):
         return lead + envelope_opening(name, "parameters")
 
     def closing(self) -> str:
-        return "</function>" if self._tagged() else "}"
+        return "</function>" if self._uses_function_tag() else "}"
 
-    def _tagged(self) -> bool:
+    def _uses_function_tag(self) -> bool:
         return self.shows(_FUNCTION)

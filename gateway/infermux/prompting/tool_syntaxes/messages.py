@@ -1,29 +1,29 @@
-"""Muse and Inkling: a reply is a row of messages, and each is a thought, a text or a call."""
+"""Muse and Inkling: a reply is a sequence of messages, each a thought, a text or a call."""
 
 from collections.abc import Mapping
 from typing import ClassVar
 
 from infermux.prompting.parsing.calls import read_name
 from infermux.prompting.parsing.frames import (
-    Envelope,
-    Named,
+    EnvelopeBody,
+    NamedBody,
     read_markup,
     require_markup,
-    tags,
+    tagged_arguments,
 )
-from infermux.prompting.parsing.reply import ParsedCall, Reply, Thought
+from infermux.prompting.parsing.reply import ParsedCall, ParsedReply, ThoughtSink
 from infermux.prompting.parsing.scanner import Malformed, Read, Scanner
 from infermux.prompting.parsing.syntax import ToolSyntax
 
 
-class _Messages(ToolSyntax):
-    """`openers[0]` begins a message. `read_calls` reads one that has no other header."""
+class _MessageSequence(ToolSyntax):
+    """`openers[0]` begins a message. A message with no thought or text header is a call."""
 
     thoughts: ClassVar[Mapping[str, str]] = {}
-    # `opening` ends any message.
+    # Empty, because `opening` and `begin_answer` close any open message.
     thought_end = ""
     thought_header: str
-    # The first is the answer's.
+    # The first header is the final answer's, and the last is for text ahead of a call.
     text_headers: tuple[str, ...]
     message_end: str
 
@@ -32,35 +32,33 @@ class _Messages(ToolSyntax):
         closed = any(end in last for end in (self.message_end, *self.stops))
         return last if last.startswith(self.openers[0]) and not closed else ""
 
-    def read(self, s: Scanner, reply: Reply) -> Read[None]:
+    def read(self, s: Scanner, reply: ParsedReply) -> Read[None]:
         while not (yield from s.exhausted()):
             start = s.offset
             opened = yield from s.accept(*self.openers)
             yield from s.space()
-            header = yield from s.take(
-                self.thought_header.strip(), *map(str.strip, self.text_headers)
-            )
+            header = yield from s.take(*map(str.strip, (self.thought_header, *self.text_headers)))
             if not (header or (yield from self.over(s))):
-                yield from self._call(s, reply, start)
+                yield from self._read_call(s, reply, start)
             elif not (header or opened):
                 reply.answer.write(s.since(start))
             reply.thinking = header == self.thought_header.strip()
-            flow = Thought(reply) if reply.thinking else reply.answer
-            if (yield from s.until(self.message_end, *self.stops, sink=flow.write)):
+            sink = ThoughtSink(reply) if reply.thinking else reply.answer
+            if (yield from s.until(self.message_end, *self.stops, sink=sink.write)):
                 reply.thinking = False
 
-    def _call(self, s: Scanner, reply: Reply, start: int) -> Read[None]:
+    def _read_call(self, s: Scanner, reply: ParsedReply, start: int) -> Read[None]:
         try:
             if not self.tools:
                 raise Malformed
-            # A text that the prompt began has no header either.
-            reply.call_start = None if self.prefilled() else start
+            # A text message that the prompt began has no header here either, and is not a call.
+            reply.call_start = None if self._prompt_began_text() else start
             reply.add_calls(self.resolved((yield from self.read_calls(s, ""))), start)
         except Malformed:
             reply.answer.write(s.since(start))
         reply.call_start = None
 
-    def prefilled(self) -> bool:
+    def _prompt_began_text(self) -> bool:
         return any(header in self.turn_so_far() for header in self.text_headers)
 
     def _new_message(self, after: str) -> str:
@@ -79,10 +77,10 @@ class _Messages(ToolSyntax):
 
 _CALLS, _INVOKE = "<atem:function_calls>", '<atem:invoke name="'
 _CALL_END = "</atem:invoke>\n</atem:function_calls>"
-_ATEM = Named('">\n', tags('<atem:parameter name="', '">', "</atem:parameter>"))
+_ATEM = NamedBody('">\n', tagged_arguments('<atem:parameter name="', '">', "</atem:parameter>"))
 
 
-class Muse(_Messages):
+class Muse(_MessageSequence):
     name = "muse"
     signs = ((_CALLS,),)
     openers = ("<|start|>assistant",)
@@ -99,13 +97,13 @@ class Muse(_Messages):
         calls: list[ParsedCall] = []
         offset = None
         while not calls or (yield from s.accept(_INVOKE)):
-            call = _ATEM.read(s, self.schema, lambda: self._end_call(s))
+            call = _ATEM.read(s, self.schema, lambda: self._read_call_end(s))
             calls.append((yield from call)._replace(offset=offset))
             offset = s.offset
         yield from self.require_close(s, "</atem:function_calls>")
         return calls
 
-    def _end_call(self, s: Scanner) -> Read[bool]:
+    def _read_call_end(self, s: Scanner) -> Read[bool]:
         return (yield from read_markup(s, "</atem:invoke>")) or (yield from s.exhausted())
 
     def opening(self, name: str | None, after: str) -> str:
@@ -119,10 +117,10 @@ class Muse(_Messages):
 
 
 _INVOKE_JSON = "<|content_invoke_tool_json|>"
-_ENVELOPE = Envelope(("name", "args"), '{"name":"', '","args":')
+_ENVELOPE = EnvelopeBody(("name", "args"), '{"name":"', '","args":')
 
 
-class Inkling(_Messages):
+class Inkling(_MessageSequence):
     name = "inkling"
     signs = ((r"<\|content_invoke_tool_json\|>",),)
     openers = ("<|message_model|>",)

@@ -4,17 +4,19 @@ import re
 from collections.abc import Mapping
 from typing import ClassVar
 
-from infermux.prompting.parsing.arguments import Schema, encode_unquoted, join
-from infermux.prompting.parsing.calls import read_name, read_object
+from infermux.prompting.parsing.arguments import SchemaView, encode_unquoted, json_object
+from infermux.prompting.parsing.calls import object_follows, read_name, read_object
 from infermux.prompting.parsing.reply import ParsedCall
 from infermux.prompting.parsing.scanner import Malformed, Read, Scanner
 from infermux.prompting.parsing.syntax import ToolSyntax
-from infermux.prompting.parsing.values import DEEPEST
+from infermux.prompting.parsing.values import MAX_DEPTH
 
 _TOKEN = "]<]minimax[>["
 _CALLS, _CALLS_END = f"{_TOKEN}<tool_call>", f"{_TOKEN}</tool_call>"
 _INVOKE, _INVOKE_END = f'{_TOKEN}<invoke name="', f"{_TOKEN}</invoke>"
 _TAG = re.compile(r"[^<>\n]*")
+# The name and the JSON text of each child of an element.
+_Children = list[tuple[str, str]]
 
 
 class MiniMaxM3(ToolSyntax):
@@ -32,13 +34,12 @@ class MiniMaxM3(ToolSyntax):
             yield from s.expect(_INVOKE)
         name = yield from read_name(s)
         yield from s.expect('">')
-        yield from s.space()
-        if (yield from s.peek("{")):
+        if (yield from object_follows(s)):
             arguments = yield from read_object(s)
             yield from self.require_close(s, _INVOKE_END)
         else:
-            _, children = yield from _content(s, "invoke", self.schema(name), 0)
-            arguments = _object(children)
+            _, children = yield from _read_element(s, "invoke", self.schema(name), 0)
+            arguments = _encode_object(children)
         return [ParsedCall(name, arguments)]
 
     def opening(self, name: str | None, after: str) -> str:
@@ -49,12 +50,12 @@ class MiniMaxM3(ToolSyntax):
         return f"{_INVOKE_END}\n{_CALLS_END}"
 
 
-def _content(
-    s: Scanner, tag: str, schema: Schema, depth: int
-) -> Read[tuple[str, list[tuple[str, str]]]]:
-    """An element's text, and its children's names and JSON, through its closing tag."""
-    children: list[tuple[str, str]] = []
-    while depth < DEEPEST:
+def _read_element(
+    s: Scanner, tag: str, schema: SchemaView, depth: int
+) -> Read[tuple[str, _Children]]:
+    """Read an element through its closing tag, and return its text and its children."""
+    children: _Children = []
+    while depth < MAX_DEPTH:
         start = s.offset
         if not (yield from s.until(f"{_TOKEN}<")):
             break
@@ -70,20 +71,21 @@ def _content(
             break
         listed = name == "item" and "array" in schema.types()
         inner = schema.item() if listed else schema.member(name)
-        children.append((name, _value(*(yield from _content(s, name, inner, depth + 1)), inner)))
+        inner_text, inner_children = yield from _read_element(s, name, inner, depth + 1)
+        children.append((name, _encode_element(inner_text, inner_children, inner)))
     raise Malformed
 
 
-def _value(text: str, children: list[tuple[str, str]], schema: Schema) -> str:
+def _encode_element(text: str, children: _Children, schema: SchemaView) -> str:
     types = schema.types()
     if not children and (text.strip() or "string" in types or not {"array", "object"} & {*types}):
         return encode_unquoted(text, schema)
     if all(name == "item" for name, _ in children) and ("array" in types or "object" not in types):
         return f"[{', '.join(value for _, value in children)}]"
-    return _object(children)
+    return _encode_object(children)
 
 
-def _object(children: list[tuple[str, str]]) -> str:
+def _encode_object(children: _Children) -> str:
     if len(members := dict(children)) < len(set(children)):
         raise Malformed
-    return join(members)
+    return json_object(members)

@@ -1,4 +1,4 @@
-"""Mistral: `[TOOL_CALLS]`, then a JSON array (to Small 3.1) or `NAME[ARGS]{...}` (since)."""
+"""Mistral: `[TOOL_CALLS]`, then a JSON array (up to Small 3.1) or `NAME[ARGS]{...}` (later)."""
 
 from collections.abc import Mapping
 from typing import ClassVar
@@ -38,17 +38,17 @@ class Mistral(ToolSyntax):
         return [ParsedCall(name, (yield from read_object(s)))]
 
     def opening(self, name: str | None, after: str) -> str:
-        if self._array():
+        if self._uses_array():
             continues = _CALLS in after and after.endswith("}")
             return (", " if continues else f"{_CALLS}[") + envelope_opening(name, "arguments")
         if name is None:
             return _CALLS
         number = self.prompt.count(_CALLS) + after.count(_CALLS)
-        identity = f"[CALL_ID]{call_id(number)}" if self.shows(r"\[CALL_ID\]") else ""
-        return f"{_CALLS}{name}{identity}[ARGS]"
+        id_markup = f"[CALL_ID]{call_id(number)}" if self.shows(r"\[CALL_ID\]") else ""
+        return f"{_CALLS}{name}{id_markup}[ARGS]"
 
     def closing(self) -> str:
-        return "}]" if self._array() else ""
+        return "}]" if self._uses_array() else ""
 
-    def _array(self) -> bool:
+    def _uses_array(self) -> bool:
         return self.shows(r"\[TOOL_CALLS\] ?\[") or not self.shows(r"\[(ARGS|SYSTEM_PROMPT)\]")

@@ -3,6 +3,7 @@
 import json
 import sys
 import threading
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,12 +11,12 @@ import tomli
 from safetensors.numpy import save_file
 from tqdm import TMonitor
 
-from infermux.core.errors import DownloadFailed
+from infermux.core.errors import Cancelled, DownloadFailed
 from infermux.sdk import Device, InvalidModel
 from infermux.testing import ScriptedProbe, run_gateway
-from infermux.weights.formats.finder import ModelFinder
+from infermux.weights.formats.finder import ModelFinder, OtherFormat
 from infermux.weights.library import obtain
-from infermux.weights.sources import blobs, patience
+from infermux.weights.sources import blobs
 from infermux.weights.sources.local import models_on_disk
 from infermux.weights.sources.source import HubSource
 from infermux_plugins import llama_server, openvino
@@ -116,7 +117,7 @@ def test_a_small_model_with_a_drafts_word_in_its_name_is_still_one(tmp_path):
 
 @pytest.mark.parametrize("serves_parts", [True, False])
 def test_a_file_that_only_the_hubs_client_can_fetch(hub, monkeypatch, serves_parts):
-    monkeypatch.setattr(blobs, "LARGEST", 1000)
+    monkeypatch.setattr(blobs, "MAX_HTTP_BYTES", 1000)
     hub.serves_parts, seen = serves_parts, []
     assert obtain(HubSource("org/ggufs"), ["gguf"], fetch=True, judge=seen.append).path.is_file()
     assert [bool(preview.weights) for preview in seen] == [serves_parts]
@@ -248,9 +249,37 @@ def test_too_many_requests_are_waited_out_as_told(hub, monkeypatch, headers, sec
         return headers if left[action] >= 0 else None
 
     hub.limit = limit
-    monkeypatch.setattr(patience, "time", type("Clock", (), {"sleep": waits.append}))
+    monkeypatch.setattr("tenacity.nap.time", type("Clock", (), {"sleep": waits.append}))
     assert obtain(HubSource("org/ggufs"), ["gguf"], fetch=True).path.is_file()
     assert waits == [seconds] * 3
+
+
+def test_the_waits_for_one_request_have_a_limit_in_total(hub, monkeypatch):
+    waits, hub.limit = [], {"resolve": {"retry-after": "400"}}.get
+    monkeypatch.setattr("tenacity.nap.time", type("Clock", (), {"sleep": waits.append}))
+    with pytest.raises(DownloadFailed, match="a wait of 400 s"):
+        obtain(HubSource("org/ggufs"), ["gguf"], fetch=True)
+    assert waits == [400, 400]
+
+
+@pytest.mark.parametrize(
+    ("error", "attempts"),
+    [(ValueError(), 4), (OSError(), 1), (Cancelled.by_admin(), 1), (KeyboardInterrupt(), 1)],
+)
+def test_which_failures_of_a_download_are_retried(tmp_path, monkeypatch, error, attempts):
+    monkeypatch.setattr(blobs, "_append", append := Mock(side_effect=error))
+    with pytest.raises(type(error)):
+        blobs.fetch_prefix("unused", tmp_path / "partial", 10, up_to=10)
+    assert append.call_count == attempts
+
+
+def test_a_refused_preview_names_the_repository_and_keeps_the_errors_fields(hub):
+    def refuse(preview):
+        raise OtherFormat.of(f"{preview.weights.path} is of no use.", "", ["onnx"])
+
+    with pytest.raises(OtherFormat, match=r"^org/ggufs.m\[1\]-Q4_K_M.gguf is of no") as raised:
+        obtain(HubSource("org/ggufs"), ["gguf"], fetch=True, judge=refuse)
+    assert raised.value.formats == ("onnx",)
 
 
 def test_a_wait_that_is_too_long_is_an_error_to_retry(hub):

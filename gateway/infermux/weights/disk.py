@@ -16,6 +16,10 @@ from infermux.system import files
 _MOVE = "or move the caches with HF_HOME and INFERMUX_HOME."
 
 
+def file_size(file: Path) -> int:
+    return file.stat().st_size if file.is_file() else 0
+
+
 def nearest_existing(folder: Path) -> Path:
     # Unlike Path's, this is false for what lies in a folder that cannot be entered.
     return next(filter(os.path.exists, (folder, *folder.parents)))

@@ -105,7 +105,7 @@ def _api_url(path: str) -> str:
 def _get(url: str, missing: str = "") -> httpx.Response:
     """`missing` is the release that does not exist if the answer is 404."""
     try:
-        with client_for(url, timeout=httpx.Timeout(60, connect=15)) as client:
+        with client_for(url) as client:
             response = client.get(url, headers=api_headers(url))
     except httpx.HTTPError as error:
         cause = f"llama.cpp's releases cannot be reached: {quote(str(error) or repr(error))}."

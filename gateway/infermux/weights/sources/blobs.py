@@ -1,9 +1,8 @@
-"""Large files of the hub cache, fetched so that a download resumes, and checked as they arrive.
+"""Downloading large files into the hub cache, with resumption and a SHA-256 check.
 
-The hub's own client throws a partial file away, and checks only the size of a whole one.
+huggingface_hub discards a partial file, and checks only the size of a complete one.
 """
 
-import functools
 import hashlib
 import re
 from collections.abc import Callable
@@ -13,12 +12,13 @@ import filelock
 
 from infermux.core.errors import DownloadFailed, InfermuxError
 from infermux.system import files
-from infermux.weights.sources.patience import patiently, status_of
+from infermux.weights.disk import file_size
+from infermux.weights.sources.retries import http_status, retry_if_rate_limited, retry_until_stalled
 
-# The hub serves anything larger only through its own protocol.
-LARGEST = 50 * 10**9
-_ATTEMPTS = 4
-_SILENCE_SECONDS = 60
+# The hub serves files of this size or more only through its own protocol, not over plain HTTP.
+MAX_HTTP_BYTES = 50 * 10**9
+_MAX_STALLED_ATTEMPTS = 4
+_TIMEOUT_SECONDS = 60
 
 
 def sha256_of(path: Path) -> str:
@@ -30,85 +30,84 @@ def is_digest(text: str) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{64}", text))
 
 
-def partial_of(blob: Path) -> Path:
+def _partial_path(blob: Path) -> Path:
     return blob.with_name(f"{blob.name}.infermux.incomplete")
 
 
 def fetched_bytes(blob: Path) -> int:
-    return _size(blob) or _size(partial_of(blob))
+    return file_size(blob) or file_size(_partial_path(blob))
 
 
 def _lock(blob: Path) -> filelock.BaseFileLock:
     blob.parent.mkdir(parents=True, exist_ok=True)
-    # Where the hub's client takes its own lock on the same file.
+    # huggingface_hub takes the same lock when it downloads this blob.
     locks = blob.parents[2] / ".locks" / blob.parents[1].name
     locks.mkdir(parents=True, exist_ok=True)
     return filelock.FileLock(locks / f"{blob.name}.lock")
 
 
-def fetch_start(
-    url: str, partial: Path, size: int, advance: Callable[[int], object] = int, *, up_to: int
+def fetch_prefix(
+    url: str, partial: Path, size: int, on_progress: Callable[[int], object] = int, *, up_to: int
 ) -> None:
-    """Add to `partial` until it has at least the first `up_to` of a file's `size` bytes."""
-    failures = 0
-    while (before := _size(partial)) < min(up_to, size):
-        try:
-            patiently(functools.partial(_append, url, partial, size, advance, up_to))
-        except InfermuxError:
-            raise
-        except Exception as error:
-            # The hub client's HTTP errors are OSErrors too, as the disk's are.
-            status = status_of(error)
-            failures = 0 if _size(partial) > before else failures + 1
-            lasting = status < 500 if status else isinstance(error, OSError)
-            if lasting or failures == _ATTEMPTS:
-                raise
-        else:
-            if _size(partial) <= before:
-                break
+    """Append to `partial` until it has at least the first `up_to` of a file's `size` bytes."""
+
+    def resume() -> None:
+        while (before := file_size(partial)) < min(up_to, size):
+            retry_if_rate_limited(lambda: _append(url, partial, size, on_progress, up_to))
+            if file_size(partial) <= before:
+                return
+
+    retry_until_stalled(resume, partial, _is_transient, _MAX_STALLED_ATTEMPTS)
 
 
-def begin_with(blob: Path, start: Path, count: int) -> None:
-    """Have a download go on from the first `count` bytes of `start`, unless it is further on."""
+def _is_transient(error: BaseException) -> bool:
+    # The status comes first, because huggingface_hub's HTTP errors are OSErrors too.
+    if status := http_status(error):
+        return status >= 500
+    return isinstance(error, Exception) and not isinstance(error, InfermuxError | OSError)
+
+
+def seed_download(blob: Path, start: Path, count: int) -> None:
+    """Reuse the first `count` bytes of `start` for a blob's download, unless that has more."""
     with _lock(blob), start.open("rb") as source:
         if fetched_bytes(blob) < count:
-            partial_of(blob).write_bytes(source.read(count))
+            _partial_path(blob).write_bytes(source.read(count))
 
 
-def fetch_blob(url: str, blob: Path, size: int, advance: Callable[[int], object]) -> None:
-    """Make `blob`, whose name is its SHA-256. `advance` is told of each change in its size."""
-    partial = partial_of(blob)
+def fetch_blob(url: str, blob: Path, size: int, on_progress: Callable[[int], object]) -> None:
+    """Download `blob`, whose name is its SHA-256. `on_progress` gets each change in its size."""
+    partial = _partial_path(blob)
     with _lock(blob):
         if blob.exists():
             return
-        fetch_start(url, partial, size, advance, up_to=size)
+        fetch_prefix(url, partial, size, on_progress, up_to=size)
         partial.touch()
         if sha256_of(partial) != blob.name:
             partial.unlink()
-            raise DownloadFailed(f"{url} arrived damaged: its checksum is wrong.", "Retry.")
+            raise damaged_download(url)
         files.replace(partial, blob)
 
 
-def _size(file: Path) -> int:
-    return file.stat().st_size if file.is_file() else 0
+def damaged_download(name: str) -> DownloadFailed:
+    return DownloadFailed(f"{name} arrived damaged: its checksum is wrong.", "Retry.")
 
 
 def _append(
-    url: str, partial: Path, size: int, advance: Callable[[int], object], up_to: int
+    url: str, partial: Path, size: int, on_progress: Callable[[int], object], up_to: int
 ) -> None:
     from huggingface_hub import get_session
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-    start = _size(partial)
-    start_to_end = f"{start}-{up_to - 1 if size >= LARGEST else ''}"
-    headers = build_hf_headers() | {"range": f"bytes={start_to_end}", "accept-encoding": "identity"}
-    options = {"follow_redirects": True, "timeout": _SILENCE_SECONDS}
-    with get_session().stream("GET", url, headers=headers, **options) as response:  # type: ignore[arg-type]
+    start = file_size(partial)
+    byte_range = f"{start}-{up_to - 1 if size >= MAX_HTTP_BYTES else ''}"
+    headers = build_hf_headers() | {"range": f"bytes={byte_range}", "accept-encoding": "identity"}
+    # This is the httpx2 client that hub.py configures. `hf_raise_for_status` needs its responses.
+    with get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT_SECONDS) as response:
         hf_raise_for_status(response)
         if response.status_code != 206:
-            advance(-start)
+            on_progress(-start)
         with partial.open("ab" if response.status_code == 206 else "wb") as file:
             for chunk in response.iter_bytes():
-                advance(file.write(chunk))
+                on_progress(file.write(chunk))
                 if file.tell() > size or up_to <= file.tell() < size:
                     return

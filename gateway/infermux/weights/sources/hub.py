@@ -3,10 +3,9 @@
 import functools
 import glob
 import os
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import httpx2
 
@@ -18,9 +17,9 @@ from infermux.weights.formats.finder import ModelFinder
 from infermux.weights.formats.types import Selection
 from infermux.weights.sources import blobs, previews, selecting
 from infermux.weights.sources.fetched import note_fetched
-from infermux.weights.sources.patience import patiently, status_of
-from infermux.weights.sources.progress import Tracker
-from infermux.weights.sources.proxies import UnusableProxy, proxied_client
+from infermux.weights.sources.progress import Tracker, redraw_interval_seconds
+from infermux.weights.sources.proxies import ProxyRouter, UnusableProxy
+from infermux.weights.sources.retries import http_status, retry_if_rate_limited
 from infermux.weights.sources.source import HubSource
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -31,30 +30,31 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import are_symlinks_supported
 from huggingface_hub.utils._http import hf_request_event_hook
 
-# The hub's own client, but for how it reads proxy settings. The hook enforces HF_HUB_OFFLINE.
+# huggingface_hub's default client, with our proxy handling. The hook enforces HF_HUB_OFFLINE.
 hub.set_client_factory(
-    lambda: proxied_client(httpx2, event_hooks={"request": [hf_request_event_hook]}, timeout=None)
+    lambda: httpx2.Client(
+        transport=cast(httpx2.BaseTransport, ProxyRouter(httpx2)),
+        event_hooks={"request": [hf_request_event_hook]},
+        follow_redirects=True,
+        timeout=None,
+    )
 )
 
-# Sees the small files of a safetensors model before the large ones are fetched, and may refuse.
-Vet = Callable[[Path], object]
-# Sees what would be fetched before any of it is, and may refuse.
-Judge = Callable[[previews.Preview], object]
-# How the hub client's bar for bytes on disk is named.
-_ON_DISK = "Reconstruct"
+# How the description of huggingface_hub's progress bar for bytes written to disk begins.
+_DISK_BAR_PREFIX = "Reconstruct"
 
 
 def cached_weights(source: HubSource, finder: ModelFinder) -> Weights | None:
-    """The model, if the cache has all of it. Uses no network."""
-    selection, folder = _listed(source, finder), _snapshot(source)
+    """Return the model if the cache has all of its files. Uses no network."""
+    selection, folder = _select_from_cached_tree(source, finder), _snapshot(source)
     names = selection.large_files + selection.side_files if selection else ()
     if selection and folder and all((folder / name).is_file() for name in names):
         return selecting.checked(source, finder, folder, selection)
     return None
 
 
-def _listed(source: HubSource, finder: ModelFinder) -> Selection | None:
-    """The model's files, if the cache has the repository's file list."""
+def _select_from_cached_tree(source: HubSource, finder: ModelFinder) -> Selection | None:
+    """Select the model's files from the repository's cached file list, if there is one."""
     try:
         tree = hub.get_cached_repo_tree(source.repo, revision=source.revision)
     except (errors.CachedRepoTreeNotFoundError, errors.HFValidationError):
@@ -67,7 +67,7 @@ def _listed(source: HubSource, finder: ModelFinder) -> Selection | None:
 
 
 def _select(source: HubSource, finder: ModelFinder, sizes: dict[str, int]) -> Selection:
-    """With the config and the index of a model that is a folder, once those have been fetched."""
+    """Select the model's files, using its config and index if those are in the cache."""
     found = selecting.select(source, finder, sizes)
     if _has_config(source, found):
         return selecting.select(source, finder, sizes, _snapshot(source))
@@ -79,12 +79,24 @@ def _has_config(source: HubSource, selection: Selection) -> bool:
 
 
 def download(
-    source: HubSource, finder: ModelFinder, vet: Vet, progress: Tracker, judge: Judge | None = None
+    source: HubSource,
+    finder: ModelFinder,
+    check_side_files: Callable[[Path], object],
+    progress: Tracker,
+    check_preview: Callable[[previews.Preview], object] | None = None,
 ) -> Weights:
-    """Fetch the files that the model needs, and no others."""
+    """Download the files that the model needs, and no others.
+
+    Either callback may raise to stop it. `check_preview` runs before anything is downloaded.
+    `check_side_files` gets a safetensors model's folder, once that has all but the weights.
+    """
     try:
         with disk_errors(Path(constants.HF_HUB_CACHE)):
-            return _download(source, finder, vet, progress, judge)
+            repo = _Repository(source, progress)
+            selection = previews.select_by_headers(
+                source, finder, repo.sizes, repo.blob_paths, check_preview
+            )
+            return _download_selection(repo, finder, selection, check_side_files)
     except UnusableProxy:
         if found := _cached_by_others(source, finder):
             return found
@@ -92,137 +104,139 @@ def download(
     except InfermuxError:
         raise
     except Exception as error:
-        # The hub client's network errors share no base class.
+        # huggingface_hub's network errors share no base class.
         if found := _cached_by_others(source, finder):
             return found
         raise _explain(source, error) from error
 
 
-def _previewed(
-    source: HubSource,
-    finder: ModelFinder,
-    sizes: dict[str, int],
-    blob_of: dict[str, Path],
-    judge: Judge | None,
-) -> Selection:
-    with tempfile.TemporaryDirectory() as folder:
-        headers = previews.Headers(source, sizes, Path(folder))
-        try:
-            selection, weights = headers.choose(finder)
-            if judge:
-                files = {name: sizes.get(name, 0) for name in selection.large_files}
-                judge(previews.Preview(files, weights))
-        except InvalidModel as error:
-            if folder not in str(error):
-                raise
-            # The message is about the repository's files, and not their stand-ins.
-            parts = (part.replace(folder, source.repo) for part in (error.cause, error.remedy))
-            raise type(error)(*parts) from None
-        for name in set(selection.large_files).intersection(headers.fetched, blob_of):
-            blobs.begin_with(blob_of[name], headers.folder / name, headers.fetched[name])
-    return selection
+class _Repository:
+    """Lists a repository's files on the hub, and downloads them into the cache."""
 
+    def __init__(self, source: HubSource, progress: Tracker) -> None:
+        self.source, self._progress = source, progress
+        list_tree = functools.partial(hub.HfApi().list_repo_tree, revision=source.revision)
+        tree = retry_if_rate_limited(lambda: list(list_tree(source.repo, recursive=True)))
+        files = [file for file in tree if isinstance(file, hub.RepoFile)]
+        self.sizes = {file.path: file.size for file in files}
+        self._lfs = {file.path: file.lfs for file in files if file.lfs}
+        # The files that `blobs` downloads. huggingface_hub downloads the rest.
+        self.blob_paths = {
+            name: _repo_folder(source) / "blobs" / lfs.sha256
+            for name, lfs in self._lfs.items()
+            if blobs.is_digest(lfs.sha256) and lfs.size < blobs.MAX_HTTP_BYTES
+        }
 
-def _download(
-    source: HubSource, finder: ModelFinder, vet: Vet, progress: Tracker, judge: Judge | None
-) -> Weights:
-    listing = functools.partial(hub.HfApi().list_repo_tree, revision=source.revision)
-    tree = patiently(lambda: list(listing(source.repo, recursive=True)))
-    files = {file.path: file for file in tree if isinstance(file, hub.RepoFile)}
-    sizes = {name: file.size for name, file in files.items()}
-    blob_of = {
-        name: _repo_folder(source) / "blobs" / lfs.sha256
-        for name, file in files.items()
-        if (lfs := file.lfs) and blobs.is_digest(lfs.sha256) and lfs.size < blobs.LARGEST
-    }
-    selection = _previewed(source, finder, sizes, blob_of, judge)
-
-    def fetch(names: Sequence[str], *, quietly: bool) -> Path:
+    def fetch(self, names: Sequence[str], *, are_weights: bool) -> Path:
+        """Download those of `names` that the cache lacks, and return the snapshot's folder."""
+        source, progress = self.source, self._progress
         progress.check()
-        have = _snapshot(source)
-        missing = [name for name in names if not (have and (have / name).is_file())]
-        large = {name: blob_of[name] for name in missing if name in blob_of}
+        cached = _snapshot(source)
+        missing = [name for name in names if not (cached and (cached / name).is_file())]
+        large = {name: self.blob_paths[name] for name in missing if name in self.blob_paths}
         new = [name for name in missing if not (name in large and large[name].exists())]
-        progress.total = sum(sizes.get(name, 0) for name in missing)
+        progress.total = sum(self.sizes.get(name, 0) for name in missing)
         progress.done = sum(map(blobs.fetched_bytes, large.values()))
         require_space(Path(constants.HF_HUB_CACHE), progress.total - progress.done)
         if large:
-            counts = {"initial": progress.done, "total": progress.total, "unit_scale": True}
-            bar = _progress_bar(source.repo, progress, shown=not quietly)
-            with bar(desc=_ON_DISK, unit="B", **counts) as shown:
-                for name, blob in large.items():
-                    url = hub.hf_hub_url(source.repo, name, revision=source.revision)
-                    blobs.fetch_blob(url, blob, sizes[name], shown.update)
-        links = are_symlinks_supported(_repo_folder(source))
-        snapshot = functools.partial(
+            self._fetch_blobs(large, show_bar=are_weights)
+        folder = self._fill_snapshot(names, large, show_bar=are_weights and bool(missing))
+        for name in (set(missing) - set(large)).intersection(self._lfs):
+            if blobs.sha256_of(folder / name) != self._lfs[name].sha256:
+                drop_damaged(source)
+                (folder / name).unlink(missing_ok=True)
+                raise blobs.damaged_download(name)
+        if are_weights:
+            note_fetched(source.repo, (folder / name for name in new))
+        return folder
+
+    def _fetch_blobs(self, large: dict[str, Path], *, show_bar: bool) -> None:
+        source, progress = self.source, self._progress
+        counts = {"initial": progress.done, "total": progress.total, "unit_scale": True}
+        bar_class = _progress_bar_class(source.repo, progress, shown=show_bar)
+        with bar_class(desc=_DISK_BAR_PREFIX, unit="B", **counts) as bar:
+            for name, blob in large.items():
+                url = hub.hf_hub_url(source.repo, name, revision=source.revision)
+                blobs.fetch_blob(url, blob, self.sizes[name], bar.update)
+
+    def _fill_snapshot(
+        self, names: Sequence[str], large: dict[str, Path], *, show_bar: bool
+    ) -> Path:
+        """Have huggingface_hub link the `large` blobs into the snapshot, and download the rest."""
+        source = self.source
+        has_symlinks = are_symlinks_supported(_repo_folder(source))
+        bar_class = _progress_bar_class(source.repo, self._progress, shown=show_bar and not large)
+        snapshot_download = functools.partial(
             hub.snapshot_download,
             source.repo,
             revision=source.revision,
-            allow_patterns=[glob.escape(name) for name in names],
-            # With no links, one thread may move away a blob that an identical file's is to copy.
-            max_workers=8 if links else 1,
-            tqdm_class=_progress_bar(
-                source.repo, progress, shown=bool(missing) and not (quietly or large)
-            ),
+            # Without symlinks, one thread may move a blob that another must copy for an equal file.
+            max_workers=8 if has_symlinks else 1,
+            tqdm_class=bar_class,
         )
-        if large and not links:
-            _move_in(large, Path(str(patiently(functools.partial(snapshot, allow_patterns=[])))))
-        folder = patiently(snapshot)
-        for name in set(missing) - set(large):
-            listed = files[name].lfs if name in files else None
-            if listed and blobs.sha256_of(Path(str(folder), name)) != listed.sha256:
-                drop_damaged(source)
-                Path(str(folder), name).unlink(missing_ok=True)
-                raise DownloadFailed(f"{name} arrived damaged: its checksum is wrong.", "Retry.")
-        weights = set(selection.large_files)
-        note_fetched(source.repo, (Path(str(folder), name) for name in new if name in weights))
-        return Path(str(folder))
 
-    if selection.side_files:
-        folder = fetch(selection.side_files, quietly=True)
+        def snapshot_with(patterns: list[str]) -> Path:
+            folder = retry_if_rate_limited(lambda: snapshot_download(allow_patterns=patterns))
+            return Path(str(folder))
+
+        if large and not has_symlinks:
+            _move_into_snapshot(large, snapshot_with([]))
+        return snapshot_with([glob.escape(name) for name in names])
+
+
+def _download_selection(
+    repo: _Repository,
+    finder: ModelFinder,
+    selection: Selection,
+    check_side_files: Callable[[Path], object],
+) -> Weights:
+    """Download the side files first, because the config and the index may change the selection."""
+    source = repo.source
+    if side_files := selection.side_files:
+        folder = repo.fetch(side_files, are_weights=False)
         if _has_config(source, selection):
-            first, selection = selection, _select(source, finder, sizes)
-            if rest := sorted(set(selection.side_files) - set(first.side_files)):
-                fetch(rest, quietly=True)
+            selection = _select(source, finder, repo.sizes)
+            if rest := sorted(set(selection.side_files) - set(side_files)):
+                repo.fetch(rest, are_weights=False)
         if selection.format == "safetensors":
-            vet(folder / selecting.folder_of(source, selection))
-    return selecting.checked(source, finder, fetch(selection.large_files, quietly=False), selection)
+            check_side_files(folder / selecting.folder_of(source, selection))
+    folder = repo.fetch(selection.large_files, are_weights=True)
+    return selecting.checked(source, finder, folder, selection)
 
 
-def _move_in(found: dict[str, Path], snapshot: Path) -> None:
-    """With no links, the hub client would keep each blob and a copy of it."""
-    for name, blob in found.items():
-        if (target := snapshot / name).resolve().is_relative_to(
-            snapshot.resolve()
-        ) and blob.exists():
+def _move_into_snapshot(blob_paths: dict[str, Path], snapshot: Path) -> None:
+    """Move blobs into a snapshot. Without symlinks, huggingface_hub would keep two copies."""
+    for name, blob in blob_paths.items():
+        target = snapshot / name
+        if target.resolve().is_relative_to(snapshot.resolve()) and blob.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
             replace(blob, target)
 
 
-def _progress_bar(label: str, progress: Tracker, *, shown: bool) -> type:
-    """One bar, of bytes on disk, where the hub client would draw three."""
+def _progress_bar_class(label: str, progress: Tracker, *, shown: bool) -> type:
+    """Create a tqdm class that shows only the disk bar, of the three that huggingface_hub draws."""
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]
-        # Each such class would start a thread that never ends.
+        # Otherwise each of these classes starts a monitor thread that never ends.
         monitor_interval = 0
 
         def __init__(self, *args: Any, **options: Any) -> None:
             options.pop("name", None)
-            self._counts = on_disk = str(options.get("desc")).startswith(_ON_DISK)
-            hidden = not (shown and on_disk) or constants.HF_HUB_DISABLE_PROGRESS_BARS
-            pace = 0.1 if os.isatty(2) else 5
-            options |= {"desc": f"Downloading {label}", "bar_format": None, "mininterval": pace}
-            options["disable"] = bool(hidden)
+            self._is_disk_bar = str(options.get("desc")).startswith(_DISK_BAR_PREFIX)
+            hidden = not (shown and self._is_disk_bar) or constants.HF_HUB_DISABLE_PROGRESS_BARS
+            options |= {"desc": f"Downloading {label}", "bar_format": None}
+            options |= {"mininterval": redraw_interval_seconds(), "disable": bool(hidden)}
             super().__init__(*args, **options)
 
         def update(self, n: float | None = 1) -> bool | None:
-            progress.done += int(n or 0) * self._counts
+            if self._is_disk_bar:
+                progress.done += int(n or 0)
             progress.check()
             return super().update(n)
 
         def set_description(self, *_: object, **__: object) -> None:
-            # The hub client renames the bar when it is done, and never closes it.
+            # huggingface_hub renames the bar when it is done, and never closes it.
             self.close()
 
         def set_postfix_str(self, *_: object, **__: object) -> None:
@@ -232,7 +246,7 @@ def _progress_bar(label: str, progress: Tracker, *, shown: bool) -> type:
 
 
 def cached_repos() -> list[tuple[str, Path]]:
-    """Each repository in the cache that has its main branch, with its folder."""
+    """List the id and snapshot folder of each repository whose main branch is cached."""
     names = (
         folder.name.split("--", 2) for folder in Path(constants.HF_HUB_CACHE).glob("models--*--*")
     )
@@ -241,7 +255,7 @@ def cached_repos() -> list[tuple[str, Path]]:
 
 
 def drop_damaged(source: HubSource) -> list[str]:
-    """Check the cached files that are named for their checksums, and remove any that fail."""
+    """Delete the cached files whose SHA-256 is wrong, and return their names."""
     folder, damaged = _snapshot(source), []
     for file in folder.rglob("*") if folder else ():
         name = file.readlink().name if file.is_symlink() and file.is_file() else ""
@@ -266,15 +280,15 @@ def _snapshot(source: HubSource) -> Path | None:
 
 
 def _cached_by_others(source: HubSource, finder: ModelFinder) -> Weights | None:
-    """A model that another program cached without the repository's file list."""
+    """Find a model that another program cached without the repository's file list."""
     if not (folder := _snapshot(source)):
         return None
     files = (file for file in folder.rglob("*") if file.is_file())
     names = {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
     try:
         selection = selecting.select(source, finder, names, folder)
-        listed = _listed(source, finder)
-        # With a file list, weights that are missing show a download that was cut short.
+        listed = _select_from_cached_tree(source, finder)
+        # Prefer the file list if there is one, since it shows up an incomplete download.
         if listed and listed.format == selection.format:
             selection = listed
         return selecting.checked(source, finder, folder, selection)
@@ -294,7 +308,7 @@ def _explain(source: HubSource, error: Exception) -> InvalidModel | DownloadFail
         return InvalidModel(
             f"{repo} has no revision {source.revision!r}.", "Give a branch, a tag or a commit."
         )
-    if status_of(error) in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+    if http_status(error) in (401, 403, 404) or isinstance(error, errors.HFValidationError):
         return InvalidModel(
             f"{repo} is not a local path, and the hub has no such repository or refused it.",
             f"Check the spelling. If it is private, {sign_in}",

@@ -1,7 +1,8 @@
-"""A hub's GGUF as sparse files with only their headers, which is enough to judge it by."""
+"""Checking a GGUF on the hub before downloading it, with sparse files that hold only headers."""
 
 import hashlib
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from msgspec import Struct
@@ -16,84 +17,114 @@ from infermux.weights.formats.gguf_header import has_whole_header, read_header
 from infermux.weights.formats.names import shard_names
 from infermux.weights.formats.types import Selection
 from infermux.weights.sources import blobs, selecting
-from infermux.weights.sources.patience import status_of
+from infermux.weights.sources.retries import http_status
 from infermux.weights.sources.source import HubSource
 
-# The largest vocabulary in use takes 15 MB.
-_STEPS = [2**power for power in range(18, 29, 2)]
+# How much of a file to fetch, in turn, until its header is complete. The largest vocabulary in use
+# takes 15 MB.
+_HEADER_FETCH_BYTES = [2**power for power in range(18, 29, 2)]
 
 
 class Preview(Struct, frozen=True):
     """What a download would fetch."""
 
-    # The sizes of its large files, by name.
+    # The size of each large file, by name.
     files: dict[str, int]
-    # For a GGUF. Its files are there only during the call that is given them.
+    # Set for a GGUF. The files hold only headers, and exist only while the callback runs.
     weights: Weights | None = None
 
 
+def select_by_headers(
+    source: HubSource,
+    finder: ModelFinder,
+    sizes: Mapping[str, int],
+    blob_paths: Mapping[str, Path],
+    check_preview: Callable[[Preview], object] | None,
+) -> Selection:
+    """Select the files to download, and pass a preview of them to `check_preview`. Blocks."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = _SparseCopy(source, sizes, Path(folder))
+        try:
+            selection, weights = copy.select(finder)
+            if check_preview:
+                files = {name: sizes.get(name, 0) for name in selection.large_files}
+                check_preview(Preview(files, weights))
+        except InvalidModel as error:
+            # Engines, third-party ones too, must get real paths and may quote them. The user knows
+            # these files by their repository.
+            error.cause = error.cause.replace(folder, source.repo)
+            error.remedy = error.remedy.replace(folder, source.repo)
+            raise error.fresh() from None
+        for name in set(selection.large_files).intersection(copy.fetched_bytes, blob_paths):
+            blobs.seed_download(blob_paths[name], copy.folder / name, copy.fetched_bytes[name])
+    return selection
+
+
 def without_rejects(source: HubSource, sizes: Mapping[str, int]) -> dict[str, int]:
-    """Less the files that are named like models, and whose headers showed that they are not."""
+    """Drop the GGUFs whose headers showed, in an earlier preview, that they are not models."""
     linked = shard_names(source.path or "")
     return {
         name: size
         for name, size in sizes.items()
         if name in linked
-        or not (name.lower().endswith(".gguf") and _mark(source, name, size).exists())
+        or not (name.lower().endswith(".gguf") and _rejection_marker(source, name, size).exists())
     }
 
 
-def _mark(source: HubSource, name: str, size: int) -> Path:
+def _rejection_marker(source: HubSource, name: str, size: int) -> Path:
     digest = hashlib.sha256(repr((source.repo, name, size)).encode()).hexdigest()[:32]
     return cache_dir("not-models", "v1", digest)
 
 
-class Headers:
-    """Stand-ins, in `folder`, for a repository's files. Its methods block."""
+class _SparseCopy:
+    """A repository's files in `folder`, each at its full size but holding only its header."""
 
     def __init__(self, source: HubSource, sizes: Mapping[str, int], folder: Path) -> None:
         self._source, self._sizes, self.folder = source, sizes, folder
-        # How many of each one's first bytes are real.
-        self.fetched: dict[str, int] = {}
+        # How many bytes at the start of each file are real.
+        self.fetched_bytes: dict[str, int] = {}
 
-    def choose(self, finder: ModelFinder) -> tuple[Selection, Weights | None]:
-        """Choose among the files, and for a GGUF check its headers."""
+    def select(self, finder: ModelFinder) -> tuple[Selection, Weights | None]:
+        """Select the model's files. For a GGUF, also check the headers and return the weights."""
         source, sizes = self._source, self._sizes
         while True:
             selection = selecting.select(source, finder, without_rejects(source, sizes))
             if selection.format != "gguf":
                 return selection, None
             first = selection.weights[0]
-            # No other file may take the place of one that was asked for.
+            # A file that the user named is never replaced by another.
             is_named = source.path in selection.weights or asks_for_a_draft(source.tag)
             try:
-                if is_named or not not_a_model(read_header(self._fetch(first))):
+                if is_named or not not_a_model(read_header(self._fetch_header(first))):
                     for name in selection.large_files:
-                        self._fetch(name)
+                        self._fetch_header(name)
                     return selection, finder.checked(self.folder, selection, immutable=True)
             except Exception as error:
-                # The hub may serve no part of a file that is only for its own protocol.
-                huge = any(sizes.get(name, 0) >= blobs.LARGEST for name in selection.large_files)
-                if huge and status_of(error) in (400, 403, 413, 416):
+                # The hub may refuse range requests for a file that is too large for plain HTTP.
+                huge = any(
+                    sizes.get(name, 0) >= blobs.MAX_HTTP_BYTES for name in selection.large_files
+                )
+                if huge and http_status(error) in (400, 403, 413, 416):
                     return selection, None
                 raise
-            (mark := _mark(source, first, sizes[first])).parent.mkdir(parents=True, exist_ok=True)
-            mark.touch()
+            marker = _rejection_marker(source, first, sizes[first])
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
 
-    def _fetch(self, name: str) -> Path:
+    def _fetch_header(self, name: str) -> Path:
         from huggingface_hub import hf_hub_url
 
         source, target = self._source, self.folder / name
         if name not in self._sizes or not target.resolve().is_relative_to(self.folder.resolve()):
             raise InvalidModel(f"{source.repo} has no {name}.", "Choose another quantisation.")
-        if name not in self.fetched:
+        if name not in self.fetched_bytes:
             target.parent.mkdir(parents=True, exist_ok=True)
             target.touch()
             url, size = hf_hub_url(source.repo, name, revision=source.revision), self._sizes[name]
-            for enough in _STEPS:
-                blobs.fetch_start(url, target, size, up_to=enough)
+            for up_to in _HEADER_FETCH_BYTES:
+                blobs.fetch_prefix(url, target, size, up_to=up_to)
                 if has_whole_header(target):
                     break
-            self.fetched[name] = min(target.stat().st_size, size)
+            self.fetched_bytes[name] = min(target.stat().st_size, size)
             resize_sparsely(target, size)
         return target

@@ -1,4 +1,4 @@
-"""How far a download has come."""
+"""The progress of a download, and progress bars."""
 
 import contextlib
 import math
@@ -17,16 +17,16 @@ if TYPE_CHECKING:
 
 
 class Progress(Struct):
-    """In bytes. The download's thread writes it, and anyone may read it."""
+    """Bytes downloaded. The download's thread writes them, and any thread may read them."""
 
     done: int = 0
     total: int = 0
 
 
 class Tracker(Progress):
-    """With what else its model has had to wait for, and a way to stop the download."""
+    """Adds the times of a model's download, conversion and load, and a flag to cancel them."""
 
-    # The latest of each, on the monotonic clock. One that goes on has no end.
+    # Each phase's latest start and end, on the monotonic clock. A running one ends at infinity.
     stages: dict[Phase, tuple[float, float]] = {}
     cancelled: bool = False
 
@@ -43,20 +43,26 @@ class Tracker(Progress):
         return next((name for name, (_, end) in self.stages.items() if end == math.inf), "load")
 
     def since(self, began: float) -> list[tuple[Phase, float, float]]:
+        """List each phase with its start and end, clipped to the time from `began` until now."""
         now = time.monotonic()
-        parts = [(name, max(a, began), min(b, now)) for name, (a, b) in self.stages.items()]
-        return sorted(parts, key=lambda part: part[1])
+        spans = self.stages.items()
+        clipped = [(name, max(start, began), min(end, now)) for name, (start, end) in spans]
+        return sorted(clipped, key=lambda span: span[1])
 
     def check(self) -> None:
         if self.cancelled:
             raise Cancelled.by_admin()
 
 
+def redraw_interval_seconds() -> float:
+    return 0.1 if os.isatty(2) else 5
+
+
 def progress_bar(label: str, total: int | None, unit: str, initial: int = 0) -> "tqdm[NoReturn]":
-    """A bar on standard error. Where that is no terminal, it is redrawn only now and then."""
+    """Create a progress bar on standard error."""
     from tqdm import tqdm
 
-    # Otherwise it starts a thread that never ends.
+    # Otherwise tqdm starts a monitor thread that never ends.
     tqdm.monitor_interval = 0
     counts = {"total": total, "initial": initial, "unit": unit, "unit_scale": unit == "B"}
-    return tqdm(desc=label, mininterval=0.1 if os.isatty(2) else 5, **counts)  # type: ignore[call-overload,no-any-return]
+    return tqdm(desc=label, mininterval=redraw_interval_seconds(), **counts)  # type: ignore[call-overload,no-any-return]

@@ -1,16 +1,15 @@
 """HTTP clients for downloads, which follow the user's proxy settings.
 
 httpx reads the same variables, but fails on any that it cannot parse, even one that no request
-would use. These clients choose a proxy for each request, and so for each redirect.
+would use. `ProxyRouter` chooses a proxy for each request, and so for each redirect.
 """
 
 import fnmatch
 import ipaddress
 import os
 import re
-from collections.abc import Mapping
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote, unquote
 from urllib.request import getproxies
 
@@ -19,15 +18,14 @@ from socksio import SOCKSError
 
 from infermux.core.errors import ConfigError
 
-# GNOME writes "socks" for SOCKS5. A SOCKS proxy is always given the host's name to resolve.
+# GNOME writes "socks" for SOCKS5. Host names are always resolved by the SOCKS proxy.
 _SCHEMES = {"": "http", "http": "http", "https": "https"} | dict.fromkeys(
     ("socks", "socks5", "socks5h"), "socks5"
 )
 _SETTING = re.compile(r"(?:(\w+)://)?(?:(.*)@)?(.*)", re.DOTALL)
 _HOST_AND_PORT = re.compile(r"(\[.*\]|[^:]*):(\d+)")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
-# The options of a client that httpx ignores once the client is given a transport.
-_TRANSPORT_OPTIONS = ("verify", "cert", "http1", "http2", "limits", "trust_env")
+_TIMEOUT = httpx.Timeout(60, connect=15)
 
 
 class UnusableProxy(ConfigError):
@@ -40,21 +38,14 @@ class Proxy(NamedTuple):
     url: str
 
 
-def client_for(url: str, **options: Any) -> httpx.Client:
-    """A client that downloads `url`, and follows redirects. `options` are those of `httpx.Client`.
+def client_for(url: str, timeout: httpx.Timeout = _TIMEOUT) -> httpx.Client:
+    """Create a client to download `url` with, which follows redirects.
 
     Raises `ConfigError` if the proxy for `url` cannot be used. A request raises the same for the
     proxy of a host that it is redirected to.
     """
     proxy_for(url)
-    client: httpx.Client = proxied_client(httpx, **options)
-    return client
-
-
-def proxied_client(library: ModuleType, **options: Any) -> Any:
-    """A client of `library`, which is httpx, or httpx2 for the hub's own client."""
-    own = {name: options.pop(name) for name in _TRANSPORT_OPTIONS if name in options}
-    return library.Client(transport=_Router(library, own), **{"follow_redirects": True} | options)
+    return httpx.Client(transport=ProxyRouter(), follow_redirects=True, timeout=timeout)
 
 
 def proxy_for(url: str) -> Proxy | None:
@@ -90,7 +81,7 @@ def _is_exempt(target: httpx.URL, entry: str) -> bool:
 
 
 def _proxy_url(setting: str, value: str, host: str) -> str:
-    """A setting in the form that httpx takes. Its password need not be percent-encoded."""
+    """Convert a proxy setting to a URL for httpx. The password need not be percent-encoded."""
     ((scheme, credentials, address), *_) = _SETTING.findall(value.strip())
     remedy = f"Write it like http://host:3128 or socks5://host:1080, or add {host} to NO_PROXY."
     if scheme.lower() not in _SCHEMES:
@@ -106,18 +97,19 @@ def _proxy_url(setting: str, value: str, host: str) -> str:
     raise UnusableProxy(f"The proxy in {setting} is not a host and a port.", remedy)
 
 
-class _Router(httpx.BaseTransport):
+class ProxyRouter(httpx.BaseTransport):
     """Sends each request through the transport of its proxy, which is made on first use."""
 
-    def __init__(self, library: ModuleType, options: Mapping[str, Any]) -> None:
-        self._library, self._options = library, options
+    def __init__(self, library: ModuleType = httpx) -> None:
+        """`library` is httpx2 for huggingface_hub, which accepts only that library's clients."""
+        self._library = library
         self._transports: dict[str | None, httpx.BaseTransport] = {}
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         library, proxy = self._library, proxy_for(str(request.url))
         url = proxy.url if proxy else None
         if url not in self._transports:
-            self._transports.setdefault(url, library.HTTPTransport(proxy=url, **self._options))
+            self._transports.setdefault(url, library.HTTPTransport(proxy=url))
         try:
             return self._transports[url].handle_request(request)
         except (library.ConnectError, library.ProxyError, SOCKSError) as error:

@@ -17,7 +17,7 @@ from infermux_plugins.llama_builds.pins import COMMIT, INSTALL, LIBRARY_ENGINE
 
 # The rest of the package is a high-level API, which needs more packages and which nothing uses.
 _MODULES = ("llama_cpp.py", "mtmd_cpp.py", "_ctypes_extensions.py")
-_FOLDER_VARIABLES = ("LLAMA_CPP_LIB_PATH", "MTMD_CPP_LIB")
+_LIBRARY_PATH_VARIABLES = ("LLAMA_CPP_LIB_PATH", "MTMD_CPP_LIB")
 _LOG_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
 
 
@@ -25,11 +25,11 @@ class Binding(NamedTuple):
     # The folder of the Python package, and that of llama.cpp's libraries.
     package: Path
     libraries: Path
-    # True if it must not be loaded into the gateway's own process.
+    # True if the libraries must not be loaded into the gateway's own process.
     needs_child: bool = False
 
 
-class Loaded(NamedTuple):
+class LoadedLibraries(NamedTuple):
     binding: Binding
     llama: Any
     mtmd: Any
@@ -58,22 +58,26 @@ def library_file(folder: Path, name: str) -> Path | None:
 
 
 def stamp_of(folder: Path) -> str:
-    """Changes when the user builds llama.cpp again in the same folder."""
+    """Return a value that changes when the user rebuilds llama.cpp in the same folder."""
     file = library_file(folder, "llama")
     return f"{file.stat().st_size}-{file.stat().st_mtime_ns}" if file else ""
 
 
 def chosen_binding() -> Binding | None:
-    """The installed build's, or else the one in this Python's environment."""
+    """Choose the installed build's binding, or else the one in this Python's environment.
+
+    The environment's binding comes first if LLAMA_CPP_LIB_PATH is set.
+    """
     spec = importlib.machinery.PathFinder.find_spec("llama_cpp")
     own = Path(spec.origin).parent if spec and spec.origin else None
-    if own and (named := os.environ.get(_FOLDER_VARIABLES[0])):
+    if own and (named := os.environ.get(_LIBRARY_PATH_VARIABLES[0])):
         return Binding(own, Path(named).absolute())
     found = installation(LIBRARY_ENGINE)
     if found and found.report and package_in(found).is_dir() and not was_rebuilt(found):
-        # The user may rebuild a folder at any time, and CMake has the libraries in a build folder
-        # look in the working folder for those that they need. Another commit may differ from the
-        # binding in a way that no test shows. Either should cost one model, and not the gateway.
+        # Two cases run in a child, so that a crash costs one model and not the gateway. The user's
+        # own folder may be rebuilt at any time, and CMake makes its libraries search the working
+        # folder for their dependencies. Another commit may differ from the binding in a way that no
+        # test shows.
         risky = bool(found.build.own_folder) or not is_pinned_commit(found.report.commit)
         return Binding(package_in(found), found.program("llama-server").parent, risky)
     return Binding(own, own / "lib") if own else None
@@ -85,28 +89,28 @@ def was_rebuilt(found: Installation) -> bool:
 
 
 def is_pinned_commit(commit: str) -> bool:
-    """git shortens a hash to seven digits or more."""
+    """Whether `commit` is the pinned one. git abbreviates a hash to seven digits or more."""
     return len(commit) >= 7 and (COMMIT.startswith(commit) or commit.startswith(COMMIT))
 
 
 def needs_child(binding: Binding) -> bool:
-    """A process cannot unload its libraries, so it runs any other build's models in a child."""
-    present = sys.modules.get("llama_cpp")
+    """Whether to load `binding` in a child process. A process can only ever load one build."""
+    imported = sys.modules.get("llama_cpp")
     return binding.needs_child or bool(
-        present and Path(str(present.__file__)).parent.resolve() != binding.package.resolve()
+        imported and Path(str(imported.__file__)).parent.resolve() != binding.package.resolve()
     )
 
 
 @functools.cache
-def loaded() -> Loaded:
-    """This process's llama.cpp, which is started on first use."""
+def loaded() -> LoadedLibraries:
+    """Return this process's llama.cpp, loading it on first use."""
     if not (binding := chosen_binding()):
         raise EngineFailed("llama.cpp is no longer installed.", f"Run {INSTALL}.")
     return load(binding)
 
 
-def load(binding: Binding) -> Loaded:
-    """Load and start llama.cpp, once in a process. Nothing comes from the working folder."""
+def load(binding: Binding) -> LoadedLibraries:
+    """Load and initialise llama.cpp, once per process, and never from the working folder."""
     folder = binding.libraries
     if sys.platform == "win32":
         # This also takes the working folder out of the search for the backends' own libraries.
@@ -125,7 +129,7 @@ def load(binding: Binding) -> Loaded:
     if not ggml.ggml_backend_reg_count():
         raise EngineFailed(f"None of llama.cpp's backends in {folder} loads.", f"Run {INSTALL}.")
     llama.llama_backend_init()
-    return Loaded(binding, llama, mtmd, ggml, ggml_base)
+    return LoadedLibraries(binding, llama, mtmd, ggml, ggml_base)
 
 
 def open_library(folder: Path, name: str) -> ctypes.CDLL:
@@ -135,17 +139,16 @@ def open_library(folder: Path, name: str) -> ctypes.CDLL:
 
 
 def import_package(binding: Binding) -> tuple[Any, Any]:
-    """The modules of libllama and libmtmd. Importing fails if a library lacks a function."""
+    """Import the modules for libllama and libmtmd. This fails if a library lacks a function."""
     # The binding reads these as it is imported. No child process should inherit them.
-    unset = [name for name in _FOLDER_VARIABLES if name not in os.environ]
-    before = {name: os.environ[name] for name in _FOLDER_VARIABLES if name not in unset}
-    os.environ.update(dict.fromkeys(_FOLDER_VARIABLES, str(binding.libraries)))
+    before = {name: os.environ[name] for name in _LIBRARY_PATH_VARIABLES if name in os.environ}
+    os.environ.update(dict.fromkeys(_LIBRARY_PATH_VARIABLES, str(binding.libraries)))
     try:
         if "llama_cpp" not in sys.modules:
             _import_from(binding.package)
         return sys.modules["llama_cpp"], importlib.import_module("llama_cpp.mtmd_cpp")
     finally:
-        for name in unset:
+        for name in set(_LIBRARY_PATH_VARIABLES) - set(before):
             del os.environ[name]
         os.environ.update(before)
 

@@ -1,7 +1,7 @@
-"""A program that shows whether the binding matches a build's libraries. A mismatch may crash it.
+"""A program that checks the binding against a build's libraries. A mismatch may crash it.
 
-Its arguments are the binding's package, the libraries' folder, and the tiny model. It prints the
-model's logits as JSON, or exits with the reason.
+Its arguments are the binding's package, the libraries' folder, and the tiny model. Its last line is
+JSON with either the model's `logits` or the `problem` that it found.
 """
 
 import ctypes
@@ -11,11 +11,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from infermux_plugins.llama_builds.binding import Binding, Loaded, library_file, load
+from infermux.sdk import EngineFailed
+from infermux_plugins.llama_builds.binding import Binding, LoadedLibraries, library_file, load
 from infermux_plugins.llama_builds.tiny_model import PROMPT
 
-_ROOM_BYTES, _UNWRITTEN = 1024, 0xA5
-# No call gives the size of a struct. A field that has been added or moved shifts these defaults.
+_BUFFER_BYTES = 1024
+_FILL_BYTE = 0xA5
+# The C API does not report struct sizes, but an added or moved field shifts these defaults.
 _DEFAULTS: dict[tuple[str, str], dict[str, object]] = {
     ("llama", "llama_model_default_params"): {
         "n_gpu_layers": -1,
@@ -55,59 +57,64 @@ _DEFAULTS: dict[tuple[str, str], dict[str, object]] = {
 }
 
 
-class _Roomy(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_uint8 * _ROOM_BYTES),)
+class _OversizedStruct(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_uint8 * _BUFFER_BYTES),)
 
 
-def layout_difference(library: Loaded) -> str | None:
+def layout_difference(library: LoadedLibraries) -> str | None:
     for (name, function), defaults in _DEFAULTS.items():
         struct = getattr(getattr(library, name), function).restype
-        own = ctypes.CDLL(str(library_file(library.binding.libraries, name)))
-        written, has_grown = _returned_by(getattr(own, function), ctypes.sizeof(struct))
+        dll = ctypes.CDLL(str(library_file(library.binding.libraries, name)))
+        written, has_grown = _returned_by(getattr(dll, function), ctypes.sizeof(struct))
         if has_grown:
             return f"{struct.__name__} has more fields"
         found = struct.from_buffer_copy(written)
-        for field in (field for field, usual in defaults.items() if getattr(found, field) != usual):
+        for field in (
+            field for field, default in defaults.items() if getattr(found, field) != default
+        ):
             return f"{struct.__name__}.{field} has moved or changed"
     return None
 
 
 def _returned_by(function: Any, size: int) -> tuple[bytes, bool]:
-    """The struct that a function returns, and whether it is known to be larger than `size`."""
+    """Return the bytes of a function's result struct, and whether it is known to exceed `size`."""
     if platform.machine().lower() not in ("x86_64", "amd64"):
-        function.restype = _Roomy
+        function.restype = _OversizedStruct
         return bytes(function()), False
-    # On x86-64 the caller passes the room for the struct as a first argument.
-    room = ctypes.create_string_buffer(bytes([_UNWRITTEN]) * _ROOM_BYTES, _ROOM_BYTES)
-    function(room)
-    return room.raw, set(room.raw[size:]) != {_UNWRITTEN}
+    # On x86-64 the caller passes the buffer for a returned struct as a hidden first argument.
+    buffer = ctypes.create_string_buffer(bytes([_FILL_BYTE]) * _BUFFER_BYTES, _BUFFER_BYTES)
+    function(buffer)
+    return buffer.raw, set(buffer.raw[size:]) != {_FILL_BYTE}
 
 
 def last_logits(llama: Any, path: str) -> list[float]:
     params, no_devices = llama.llama_model_default_params(), (ctypes.c_void_p * 1)()
     params.devices = ctypes.addressof(no_devices)
     if not (model := llama.llama_model_load_from_file(path.encode(), params)):
-        sys.exit("it could not load a model")
+        raise EngineFailed("it could not load a model")
     context = llama.llama_init_from_model(model, llama.llama_context_default_params())
     tokens = (llama.llama_token * len(PROMPT))(*PROMPT)
     if not context or llama.llama_decode(context, llama.llama_batch_get_one(tokens, len(PROMPT))):
-        sys.exit("it could not run a model")
+        raise EngineFailed("it could not run a model")
     size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
     return list(llama.llama_get_logits_ith(context, -1)[:size])
 
 
-def main(package: str, libraries: str, model: str) -> None:
-    try:
-        library = load(Binding(Path(package), Path(libraries)))
-    except Exception as error:
-        sys.exit(str(getattr(error, "cause", error)))
+def check(package: str, libraries: str, model: str) -> list[float]:
+    library = load(Binding(Path(package), Path(libraries)))
     silence = library.llama.llama_log_callback(lambda *_: None)
     library.llama.llama_log_set(silence, None)
-    if difference := layout_difference(library):
-        sys.exit(difference)
-    print(json.dumps(last_logits(library.llama, model)), flush=True)
-    library.llama.llama_log_set(library.llama.llama_log_callback(), None)
+    try:
+        if difference := layout_difference(library):
+            raise EngineFailed(difference)
+        return last_logits(library.llama, model)
+    finally:
+        library.llama.llama_log_set(library.llama.llama_log_callback(), None)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    try:
+        result: object = {"logits": check(*sys.argv[1:])}
+    except Exception as error:
+        result = {"problem": error.cause if isinstance(error, EngineFailed) else str(error)}
+    print(json.dumps(result), flush=True)

@@ -1,8 +1,7 @@
-"""The test that a build must pass before anything uses it. It runs only in child processes."""
+"""The test that a build must pass before anything uses it. The build runs in child processes."""
 
 import asyncio
 import json
-import re
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -39,23 +38,23 @@ from infermux_plugins.llama_builds.pins import INSTALL, LIBRARY_ENGINE, SERVER_E
 from infermux_plugins.llama_builds.program import Programs
 
 # A driver may first have to compile the kernels for its card.
-_START_SECONDS = 300
+_START_TIMEOUT_SECONDS = 300
 _COMPARED_TOKENS = 20
-_ANOTHER = "Install another build."
+_REMEDY = "Install another build."
 
 
 def examine(found: Installation, devices: Sequence[Device]) -> BuildReport:
-    """Blocks."""
+    """Test a build on the CPU and on each device that it lists, and report on it. Blocks."""
     server = found.program("llama-server")
     if not server.is_file():
-        raise EngineFailed(f"{found.build.label} has no {server.name} for this system.", _ANOTHER)
+        raise EngineFailed(f"{found.build.label} has no {server.name} for this system.", _REMEDY)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         expected = tiny_model.write_model(model := Path(folder, "tiny.gguf"))
         try:
             report = asyncio.run(_examine_server(str(server), model, expected, devices))
         except InfermuxError as error:
             cause = f"{found.build.label} does not work on this machine. {error.cause}"
-            raise EngineFailed(cause, _ANOTHER) from None
+            raise EngineFailed(cause, _REMEDY) from None
         report = structs.replace(report, source=found.build.origin, engines=(SERVER_ENGINE,))
         return _with_binding(found, report, model, expected)
 
@@ -69,7 +68,7 @@ async def _examine_server(
     if "CPU" not in report.backends:
         raise EngineFailed("None of its CPU backends loads, so it was built for another CPU.")
     for name in ("none", *listed):
-        logprobs = await _ask_server(server, model, name)
+        logprobs = await _server_logprobs(server, model, name)
         if not logprobs or not _agree(list(logprobs.values()), expected[list(logprobs)]):
             where = listed.get(name, "the CPU")
             raise EngineFailed(f"It gives wrong logits for a test model on {where}.")
@@ -80,8 +79,8 @@ def _agree(found: Sequence[float], expected: tiny_model.Array) -> bool:
     return bool(np.allclose(np.array(found, float), expected, rtol=0, atol=tiny_model.TOLERANCE))
 
 
-async def _ask_server(server: str, model: Path, device: str) -> dict[int, float]:
-    """The log probabilities of the likeliest next tokens, by their ids."""
+async def _server_logprobs(server: str, model: Path, device: str) -> dict[int, float]:
+    """Run the test prompt on `device`, and return the top tokens' log probabilities by id."""
     with private_workspace() as workspace:
         flags = {"--model": model, "--device": device, "--gpu-layers": 0 if device == "none" else 9}
         flags |= {"--host": "127.0.0.1", "--port": workspace.port, "--ctx-size": 256}
@@ -90,7 +89,7 @@ async def _ask_server(server: str, model: Path, device: str) -> dict[int, float]
         url, env = f"http://127.0.0.1:{workspace.port}", {"LLAMA_API_KEY": workspace.key}
         async with (
             supervise("llama-server", command, workspace, env=our_masks() | env) as process,
-            Upstream(url, api_key=workspace.key, timeout=_START_SECONDS) as client,
+            Upstream(url, api_key=workspace.key, timeout=_START_TIMEOUT_SECONDS) as client,
         ):
 
             async def is_ready() -> bool:
@@ -99,7 +98,7 @@ async def _ask_server(server: str, model: Path, device: str) -> dict[int, float]
                 except InfermuxError:
                     return False
 
-            await process.until_ready(is_ready, _START_SECONDS)
+            await process.until_ready(is_ready, _START_TIMEOUT_SECONDS)
             body = {"prompt": tiny_model.PROMPT, "n_predict": 1, "n_probs": _COMPARED_TOKENS}
             body["temperature"] = 0
             reply = await process.answer(client.call("POST", f"{url}/completion", body))
@@ -113,8 +112,9 @@ async def _ask_server(server: str, model: Path, device: str) -> dict[int, float]
 def _with_binding(
     found: Installation, report: BuildReport, model: Path, expected: tiny_model.Array
 ) -> BuildReport:
-    """The report, with whether the build can serve `llamacpp` too."""
-    libraries, server_only = found.program("llama-server").parent, "It serves only as llama-server"
+    """Add to the report whether the build can serve the `llamacpp` engine too."""
+    libraries = found.program("llama-server").parent
+    server_only = "It serves only as llama-server"
     if found.build.conda:
         return structs.replace(report, notes=(f"{server_only}: llamacpp needs {TAG}.",))
     if not library_file(libraries, "llama"):
@@ -122,21 +122,30 @@ def _with_binding(
     if not package_in(found).is_dir():
         note = f"{server_only}, since it lacks llamacpp's binding. Run {INSTALL} to fetch that."
         return structs.replace(report, notes=(note,), is_incomplete=True)
-    check = sys.executable, "-P", "-m", f"{__package__}.binding_check"
-    command = [*check, *map(str, (package_in(found), libraries, model))]
-    try:
-        logits = json.loads(output_of(command, for_our_python()).splitlines()[-1])
-        same_size = len(logits) == len(expected)
-        if same_size and _agree(tiny_model.log_softmax(np.array(logits)).tolist(), expected):
-            engines = SERVER_ENGINE, LIBRARY_ENGINE
-            return structs.replace(report, engines=engines, stamp=stamp_of(libraries))
-        reason = "it gives wrong logits"
-    except EngineFailed as error:
-        reason = re.sub(r"(?s)^.*? failed: |\. Its exit status was 1", "", error.cause).rstrip(".")
+    if not (reason := _binding_mismatch(package_in(found), libraries, model, expected)):
+        engines = SERVER_ENGINE, LIBRARY_ENGINE
+        return structs.replace(report, engines=engines, stamp=stamp_of(libraries))
     mismatch = f"llamacpp's binding is for {TAG}, and does not match its library ({reason})"
     claims_to_match = found.build.version == TAG or is_pinned_commit(report.commit)
-    # The user may have changed that commit on purpose.
+    # In their own folder, the user may have changed the pinned commit's code on purpose.
     if claims_to_match and not found.build.own_folder:
         cause = f"{found.build.label} is damaged, or is not what it claims to be: {mismatch}."
-        raise EngineFailed(cause, _ANOTHER)
+        raise EngineFailed(cause, _REMEDY)
     return structs.replace(report, notes=(f"{server_only}: {mismatch}.",))
+
+
+def _binding_mismatch(
+    package: Path, libraries: Path, model: Path, expected: tiny_model.Array
+) -> str | None:
+    """Run binding_check.py, and return why the binding does not work with these libraries."""
+    program = sys.executable, "-P", "-m", f"{__package__}.binding_check"
+    try:
+        output = output_of([*program, *map(str, (package, libraries, model))], for_our_python())
+    except EngineFailed as error:
+        return error.cause.rstrip(".")
+    result = json.loads(output.splitlines()[-1])
+    if "problem" in result:
+        return str(result["problem"]).rstrip(".") or "it failed"
+    logprobs = tiny_model.log_softmax(np.array(result["logits"])).tolist()
+    is_right = len(logprobs) == len(expected) and _agree(logprobs, expected)
+    return None if is_right else "it gives wrong logits"

@@ -6,7 +6,7 @@ from infermux.sdk import Device, NoDevice
 from infermux.sdk.unstable import BuildRequest, ConfigError, SourceUnavailable
 from infermux_plugins.llama_builds import compiling, github, offers
 from infermux_plugins.llama_builds.instructions import from_system_info
-from infermux_plugins.llama_builds.machine import Machine, choices
+from infermux_plugins.llama_builds.machine import Machine, usable_builds
 from infermux_plugins.llama_builds.pins import TAG, Asset, Release, pinned_release
 from tests.servers.releases import serving_releases
 
@@ -44,7 +44,7 @@ def suffixes(choice):
     ],
 )
 def test_the_archive_for_a_machine(machine, expected, drawback):
-    best = choices(pinned_release(), machine).usable[0]
+    best = usable_builds(pinned_release(), machine).usable[0]
     assert suffixes(best) == expected
     assert drawback in best.drawback if drawback else not best.drawback
 
@@ -61,7 +61,7 @@ def test_the_archive_for_a_machine(machine, expected, drawback):
 def test_a_later_release_has_its_own_toolkits(card, toolkit):
     names = [f"llama-b13000-bin-ubuntu-cuda-{each}-x64.tar.gz" for each in ("12.9", "13.5")]
     assets = tuple(Asset(prefix + name, "0" * 64) for name in names for prefix in ("", "cudart-"))
-    (best,) = choices(Release("b13000", assets), having(UBUNTU, card)).usable
+    (best,) = usable_builds(Release("b13000", assets), having(UBUNTU, card)).usable
     assert suffixes(best) == [f"ubuntu-cuda-{toolkit}-x64"] * 2
 
 

@@ -1,1 +1,1 @@
-"""Putting prebuilt engines in infermux's own folder. Only a command does this."""
+"""Installing prebuilt engines in infermux's own folder. Only CLI commands do this."""

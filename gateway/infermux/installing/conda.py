@@ -1,4 +1,4 @@
-"""An environment of conda-forge's packages, made with no conda. Each is checked by its SHA-256."""
+"""Creating an environment of conda-forge packages without conda. Each SHA-256 is checked."""
 
 import asyncio
 import os
@@ -10,20 +10,20 @@ from typing import Any
 from infermux.core.errors import ConfigError, DownloadFailed, SourceUnavailable, quote
 
 CHANNEL = "conda-forge"
-# Where conda and mamba look, with the last word last.
-_CONDARC = (
+# The config files that conda and mamba read. Later ones override earlier ones.
+_CONDARC_PATHS = (
     *("/etc/conda/.condarc", "/etc/conda/condarc", "~/.config/conda/.condarc"),
     *("~/.config/conda/condarc", "~/.conda/.condarc", "~/.condarc", "~/.mambarc"),
 )
 
 
 def install(specs: Sequence[str], folder: Path, downloads: Path, channel: str | None) -> None:
-    """Blocks."""
+    """Solve `specs` and install them in `folder`. `channel` is a mirror's URL or path. Blocks."""
     import rattler
     from rattler import exceptions
 
     async def run() -> None:
-        # pixi's mirrors, proxies and credentials.
+        # Use the mirrors, proxies and credentials in pixi's config.
         config = rattler.Config.load_from_default_locations("pixi")
         client = rattler.Client.from_config(config)
         gateway = rattler.Gateway(downloads / "index", client=client)
@@ -37,39 +37,39 @@ def install(specs: Sequence[str], folder: Path, downloads: Path, channel: str | 
 
     source = configured_channel() if channel is None else channel
     if channel is not None and "://" not in channel:
-        # Any other name would be taken for some stranger's channel.
+        # rattler would treat any other name as a third party's channel.
         if not Path(channel).expanduser().is_dir():
             raise ConfigError(f"There is no folder {quote(channel)}.", "Give a folder or a URL.")
         source = Path(channel).expanduser().resolve().as_uri()
     try:
         asyncio.run(run())
     except exceptions.SolverError as error:
-        cause = f"{CHANNEL} has no such build for this machine: {_reason(error)}."
+        cause = f"{CHANNEL} has no such build for this machine: {_redacted_message(error)}."
         raise SourceUnavailable(
             cause, "Install the engine another way, and put it on PATH."
         ) from None
     except (exceptions.ConfigError, exceptions.InvalidChannelError) as error:
-        cause = f"The channel or pixi's config cannot be used: {_reason(error)}."
+        cause = f"The channel or pixi's config cannot be used: {_redacted_message(error)}."
         raise ConfigError(cause, "Correct it.") from None
     except (exceptions.GatewayError, exceptions.InstallerError, exceptions.IoError) as error:
         raise DownloadFailed(
-            f"The packages could not be fetched and unpacked: {_reason(error)}.",
+            f"The packages could not be fetched and unpacked: {_redacted_message(error)}.",
             f"Check the network and the disk, and run this again. Or give a mirror of {CHANNEL},"
             " or a folder with a copy of it, as --channel.",
         ) from None
 
 
-def _reason(error: Exception) -> str:
-    """Without the password or the token that a mirror's address may have."""
+def _redacted_message(error: Exception) -> str:
+    """Return an error's text without the password or token that a mirror's URL may have."""
     text = re.sub(r"(?<=://)[^/@\s]+@|(?<=/t/)[^/\s]+", "", " ".join(str(error).split()))
     return quote(text, 400)
 
 
 def configured_channel() -> str:
-    """conda-forge, at the mirror that conda's or mamba's settings give it."""
+    """Return conda-forge's mirror from conda's or mamba's settings, or else the channel's name."""
     settings: dict[str, Any] = {}
-    for name in filter(None, (*_CONDARC, os.environ.get("CONDARC"))):
-        settings |= _condarc(Path(name).expanduser())
+    for name in filter(None, (*_CONDARC_PATHS, os.environ.get("CONDARC"))):
+        settings |= _read_condarc(Path(name).expanduser())
     try:
         if mirrors := (settings.get("mirrored_channels") or {}).get(CHANNEL):
             return str(mirrors[0])
@@ -82,11 +82,11 @@ def configured_channel() -> str:
         raise ConfigError(cause, "Correct them, or give --channel.") from None
 
 
-def _condarc(path: Path) -> dict[str, Any]:
+def _read_condarc(path: Path) -> dict[str, Any]:
     import yaml
 
     try:
         return dict(yaml.safe_load(path.read_bytes()) or {}) if os.path.isfile(path) else {}  # noqa: PTH113
     except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
-        cause = f"{path} cannot be read: {_reason(error)}."
+        cause = f"{path} cannot be read: {_redacted_message(error)}."
         raise ConfigError(cause, "Correct it, or give --channel.") from None

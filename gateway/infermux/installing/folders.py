@@ -1,4 +1,4 @@
-"""Making and removing an engine's folder, so that it is seen whole or not at all. All block."""
+"""Creating, activating and removing an engine's installations atomically. These block."""
 
 import contextlib
 import secrets
@@ -17,12 +17,12 @@ from infermux.installing import archives, conda, pip
 from infermux.system import files
 from infermux.weights.disk import disk_errors, require_space
 
-_FOLDERS = "[0-9a-f]" * 8
+_INSTALLATION_GLOB = "[0-9a-f]" * 8
 
 
 def fetch(build: Build, say: Callable[[str], object], channel: str | None) -> Installation:
     """Put a build's files in a new folder. No engine uses it until `activate` is called."""
-    new, downloads = Installation(build, secrets.token_hex(4)), _downloads(build.engine)
+    new, downloads = Installation(build, secrets.token_hex(4)), _downloads_folder(build.engine)
     require_space(new.folder, build.size)
     if build.conda:
         conda.install(build.conda, new.folder, downloads, channel)
@@ -40,14 +40,14 @@ def fetch(build: Build, say: Callable[[str], object], channel: str | None) -> In
 
 
 def activate(new: Installation, engines: Iterable[str]) -> None:
-    """Have these engines use the installation. Each one switches in a single step."""
-    unlocated = tuple(structs.replace(archive, location="") for archive in new.build.archives)
-    stored = structs.replace(new, build=structs.replace(new.build, archives=unlocated))
+    """Switch these engines to the installation, each one atomically."""
+    without_urls = tuple(structs.replace(archive, location="") for archive in new.build.archives)
+    stored = structs.replace(new, build=structs.replace(new.build, archives=without_urls))
     for engine in engines:
         engine_folder(engine).mkdir(exist_ok=True)
         with files.atomic_write(record_of(engine)) as partial:
             partial.write_bytes(msgspec.json.encode(stored))
-    shutil.rmtree(_downloads(new.build.engine), ignore_errors=True)
+    shutil.rmtree(_downloads_folder(new.build.engine), ignore_errors=True)
 
 
 def remove(owner: str, sharers: Iterable[str] = ()) -> bool:
@@ -61,21 +61,21 @@ def remove(owner: str, sharers: Iterable[str] = ()) -> bool:
             if engine != owner:
                 with contextlib.suppress(OSError):
                     engine_folder(engine).rmdir()
-        shutil.rmtree(_downloads(owner), ignore_errors=True)
-    if left := next(filter(Path.is_dir, engine_folder(owner).glob(_FOLDERS)), None):
+        shutil.rmtree(_downloads_folder(owner), ignore_errors=True)
+    if left := next(filter(Path.is_dir, engine_folder(owner).glob(_INSTALLATION_GLOB)), None):
         cause = f"{owner} is no longer used, but {left} could not be deleted."
         raise DiskError(cause, "Unload its models, check the permissions, and run this again.")
     return bool(found)
 
 
-def _downloads(engine: str) -> Path:
-    """Kept after a failure, so that the next attempt fetches only what is missing."""
+def _downloads_folder(engine: str) -> Path:
+    """Return the download cache. It survives a failure, so a retry fetches only what is missing."""
     return cache_dir("packages", engine)
 
 
 @contextlib.contextmanager
 def locked(engine: str) -> Iterator[None]:
-    """Before and after, what a killed, failed or replaced installation left is removed."""
+    """Hold the engine's install lock, and delete its unused installations before and after."""
     top = engine_folder(engine)
     with disk_errors(top.parent):
         top.parent.mkdir(parents=True, exist_ok=True)
@@ -85,23 +85,23 @@ def locked(engine: str) -> Iterator[None]:
             cause = f"Another command is installing or removing {engine}."
             raise InfermuxError(cause, "Wait for it to end.") from None
         with lock:
-            _sweep(engine)
+            _delete_unused(engine)
             try:
                 top.mkdir(exist_ok=True)
                 yield
             finally:
-                _sweep(engine)
+                _delete_unused(engine)
 
 
-def _sweep(owner: str) -> None:
+def _delete_unused(owner: str) -> None:
     """Delete the builds that no engine uses. Whatever else the user has put there stays."""
     top, records = engine_folder(owner), data_dir("engines").glob(f"*/{record_of(owner).name}")
     recorded = {record.parent.name: installation(record.parent.name) for record in records}
     in_use = {found.folder for found in recorded.values() if found}
-    # A record that cannot be read may be a later release's, and its folder in use.
-    for path in top.glob(_FOLDERS) if recorded.get(owner, True) else ():
+    # An unreadable record may be from a later infermux, whose installation must stay.
+    for path in top.glob(_INSTALLATION_GLOB) if recorded.get(owner, True) else ():
         if path.is_dir() and path not in in_use:
-            # Windows removes no program that is running. The next sweep will.
+            # Windows cannot delete a running program. A later call will.
             shutil.rmtree(path, ignore_errors=True)
     with contextlib.suppress(OSError):
         top.rmdir()

@@ -1,4 +1,4 @@
-"""Choosing among an engine's builds, and testing each before anything uses it. All block."""
+"""Choosing among an engine's builds, and testing each before anything uses it. These block."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -19,8 +19,8 @@ from infermux.core.errors import ConfigError, EngineFailed, InfermuxError, Sourc
 from infermux.installing import folders
 from infermux.runtime.process.oneshot import output_of
 
-# Each is faster than Vulkan on its kind of card.
-_MAKERS_BACKENDS = {"CUDA": "cuda", "ROCm": "rocm", "SYCL": "intel-gpu"}
+# The kind of card that each vendor's backend serves. Each is faster there than Vulkan.
+_VENDOR_BACKEND_KINDS = {"CUDA": "cuda", "ROCm": "rocm", "SYCL": "intel-gpu"}
 
 
 def examine(
@@ -42,39 +42,39 @@ class Installer:
     devices: Sequence[Device] = ()
     # A mirror of conda-forge.
     channel: str | None = None
-    # False if the user named no build, so that an engine which has a later one keeps it.
+    # False if the user named no build. An engine that has a newer build then keeps it.
     may_downgrade: bool = True
-    # The builds in use that infermux did not install. An installed one would come before them.
+    # The builds in use that infermux did not install. Installing one would override them.
     unmanaged: Sequence[BuildReport] = ()
 
     def install(self, builds: Sequence[Build]) -> Installation:
-        """The first of `builds` that can be had and that works. Until then an earlier one stays."""
+        """Install the first reachable build that works. Any earlier one serves until then."""
         with folders.locked(builds[0].engine):
-            present = self._working(builds[0].engine)
+            current = self._working_installations(builds[0].engine)
             unreachable: set[str] = set()
             failure: InfermuxError | None = None
             for position, build in enumerate(builds):
-                if same := self._already_installed(build, present):
+                if same := self._already_installed(build, current):
                     self.say(f"{same.build.label} is already installed.")
                     return same
-                if build.source in unreachable or self._is_needless(build, present):
+                if build.source in unreachable or self._is_needless_fallback(build, current):
                     continue
                 if failure:
                     self.say(f"{failure.cause} Trying the next build.")
                 self.say(f"Installing {build.label} ... {build.drawback}".rstrip())
                 try:
-                    return self._install(build, builds[position + 1 :], present)
+                    return self._install(build, builds[position + 1 :], current)
                 except (SourceUnavailable, EngineFailed) as error:
                     failure = error
                     if isinstance(error, SourceUnavailable) and build.source:
                         unreachable.add(build.source)
-            if failure or not present:
+            if failure or not current:
                 raise failure or SourceUnavailable("There is no build to install.")
-            self.say(f"No build that can be had is better than {present[0].build.label}.")
-            return present[0]
+            self.say(f"No build that can be had is better than {current[0].build.label}.")
+            return current[0]
 
-    def _working(self, owner: str) -> list[Installation]:
-        """The installations in use that pass their test now, each with its new report."""
+    def _working_installations(self, owner: str) -> list[Installation]:
+        """Test the installations in use, and return those that pass, each with a fresh report."""
         engines = self.maker.shared_by if self.maker else (owner,)
         working = []
         for found in {one.name: one for e in engines if (one := installation(e))}.values():
@@ -83,24 +83,24 @@ class Installer:
                 working.append(structs.replace(found, report=report, version=VERSION))
         return working
 
-    def _already_installed(self, build: Build, present: list[Installation]) -> Installation | None:
-        for found in present:
+    def _already_installed(self, build: Build, current: list[Installation]) -> Installation | None:
+        for found in current:
             assert found.report
-            # One that lacks a part, such as a binding that could not be fetched, is made again.
+            # An incomplete installation, such as one without its binding, is installed again.
             if found.build.has_same_files(build) and not found.report.is_incomplete:
-                folders.activate(found, self._takers(found.report))
+                folders.activate(found, self._engines_to_switch(found.report))
                 return found
         return None
 
-    def _is_needless(self, build: Build, present: list[Installation]) -> bool:
-        """A fallback is needless if a fast build already serves the cards that it would."""
-        report = present[0].report if present else None
+    def _is_needless_fallback(self, build: Build, current: list[Installation]) -> bool:
+        """Whether `build` is a fallback for cards that a fast installed build already serves."""
+        report = current[0].report if current else None
         if not (build.is_fallback and report) or report.missing_instructions:
             return False
-        return self._card_kinds(build.kinds) <= set(report.card_kinds)
+        return self._present_card_kinds(build.kinds) <= set(report.card_kinds)
 
     def _install(
-        self, build: Build, later: Sequence[Build], present: list[Installation]
+        self, build: Build, later: Sequence[Build], current: list[Installation]
     ) -> Installation:
         new = folders.fetch(build, self.say, self.channel)
         if self.maker:
@@ -108,7 +108,7 @@ class Installer:
             self.say("Testing it ...")
         report = examine(new, self.maker, self.devices)
         if self.maker:
-            unseen = self._card_kinds(build.kinds) - set(report.card_kinds)
+            unseen = self._present_card_kinds(build.kinds) - set(report.card_kinds)
             siblings = (other for other in later if other.origin == build.origin)
             has_another = any(unseen.intersection(other.kinds) for other in siblings)
             if has_another or (unseen and build.source == "archive"):
@@ -116,13 +116,12 @@ class Installer:
                     f"{build.label} sees no {' or '.join(sorted(unseen))} card.",
                     "Check the driver, and that the archive of its runtime lies beside it on disk.",
                 )
-            self._refuse_a_slower_build(build, report, present)
+            self._refuse_a_slower_build(build, report, current)
             new = structs.replace(new, report=report)
-        folders.activate(new, self._takers(report))
+        folders.activate(new, self._engines_to_switch(report))
         return new
 
-    def _takers(self, report: BuildReport) -> list[str]:
-        """The engines that are to switch to the build of this report."""
+    def _engines_to_switch(self, report: BuildReport) -> list[str]:
 
         def has_a_later_build(engine: str) -> bool:
             own = installation(engine)
@@ -131,38 +130,41 @@ class Installer:
         return [e for e in report.engines if self.may_downgrade or not has_a_later_build(e)]
 
     def _refuse_a_slower_build(
-        self, build: Build, report: BuildReport, present: list[Installation]
+        self, build: Build, report: BuildReport, current: list[Installation]
     ) -> None:
-        """One that fails its test now, as it may on a full card, counts as it was recorded."""
+        """Raise `ConfigError` if `build` would be slower than the build in use.
+
+        If the build in use fails its test, as it may on a full card, its stored report is used.
+        """
         earlier = installation(build.engine)
-        earlier = next((one for one in present if earlier and one.name == earlier.name), earlier)
+        earlier = next((one for one in current if earlier and one.name == earlier.name), earlier)
         for before in [earlier.report] if earlier and earlier.report else self.unmanaged:
-            if weakness := self._weakness(build, report, before):
+            if reason := self._why_slower(build, report, before):
                 remedy = (
                     f"To have it all the same, first run `infermux engines remove {build.engine}`."
                 )
                 if not earlier:
                     remedy = "To have infermux use that one, give its folder as --from."
-                rival = earlier.build.label if earlier else f"the build at {before.source}"
+                kept = earlier.build.label if earlier else f"the build at {before.source}"
                 raise ConfigError(
-                    f"{build.label} {weakness}, so it would be slower than {rival}, which stays"
+                    f"{build.label} {reason}, so it would be slower than {kept}, which stays"
                     " in use.",
                     remedy,
                 )
 
-    def _weakness(self, build: Build, report: BuildReport, before: BuildReport) -> str | None:
-        if lost := self._card_kinds(before.card_kinds) - set(report.card_kinds):
+    def _why_slower(self, build: Build, report: BuildReport, before: BuildReport) -> str | None:
+        if lost := self._present_card_kinds(before.card_kinds) - set(report.card_kinds):
             return f"sees no {' or '.join(sorted(lost))} card"
         # A user who names an archive or a folder has chosen its backend.
         if build.source not in ("archive", "folder"):
             for backend in set(before.backends) - set(report.backends):
-                if self._card_kinds([_MAKERS_BACKENDS.get(backend, "")]):
+                if self._present_card_kinds([_VENDOR_BACKEND_KINDS.get(backend, "")]):
                     return f"has no {backend} backend that works"
         gains_a_card = not before.card_kinds and bool(report.card_kinds)
         if report.missing_instructions and not (before.missing_instructions or gains_a_card):
             return f"does not use this CPU's {' or '.join(report.missing_instructions)}"
         return None
 
-    def _card_kinds(self, kinds: Sequence[str]) -> set[str]:
-        """Those of `kinds` that this machine has a card of."""
+    def _present_card_kinds(self, kinds: Sequence[str]) -> set[str]:
+        """Return the `kinds` that this machine has a card of."""
         return {device.kind for device in self.devices if device.kind != CPU}.intersection(kinds)

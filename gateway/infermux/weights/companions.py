@@ -1,4 +1,4 @@
-"""What a variant's config adds to its weights: a projector, and a checksum. These block."""
+"""Applying a variant's `projector` and `sha256` settings to its weights. These block."""
 
 import functools
 from pathlib import Path
@@ -22,7 +22,7 @@ def with_projector(weights: Weights, named: Path) -> Weights:
 
 def check_sha256(weights: Weights, expected: str) -> None:
     file = max(weights.files, key=lambda path: path.stat().st_size)
-    if (found := _sha256(file, edition_of(file))) != expected.lower():
+    if (found := _cached_sha256(file, edition_of(file))) != expected.lower():
         raise InvalidModel(
             f"{file} has the SHA-256 {found}, not the config's.",
             "Fetch it again or, if you trust it, correct `sha256`.",
@@ -30,5 +30,5 @@ def check_sha256(weights: Weights, expected: str) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _sha256(file: Path, changed: object) -> str:
+def _cached_sha256(file: Path, edition: object) -> str:
     return sha256_of(file)

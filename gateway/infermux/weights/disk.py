@@ -1,4 +1,4 @@
-"""Writing large files without leaving half of one behind."""
+"""Writing large files atomically, and reporting a full or read-only disk."""
 
 import contextlib
 import errno
@@ -13,7 +13,7 @@ from infermux.core.errors import DiskError
 from infermux.core.units import format_size
 from infermux.system import files
 
-_MOVE = "or move the caches with HF_HOME and INFERMUX_HOME."
+_OR_MOVE_CACHES = "or move the caches with HF_HOME and INFERMUX_HOME."
 
 
 def file_size(file: Path) -> int:
@@ -21,7 +21,7 @@ def file_size(file: Path) -> int:
 
 
 def nearest_existing(folder: Path) -> Path:
-    # Unlike Path's, this is false for what lies in a folder that cannot be entered.
+    # os.path.exists returns False inside an unreadable folder, where Path.exists raises.
     return next(filter(os.path.exists, (folder, *folder.parents)))
 
 
@@ -29,32 +29,35 @@ def require_space(folder: Path, size: int) -> None:
     if size > (free := shutil.disk_usage(nearest_existing(folder)).free):
         raise DiskError(
             f"The disk is full: {folder} needs {format_size(size)} and has {format_size(free)}.",
-            f"Free some space, {_MOVE}",
+            f"Free some space, {_OR_MOVE_CACHES}",
         )
 
 
 @contextlib.contextmanager
 def disk_errors(folder: Path) -> Iterator[None]:
-    """Explain a failure to write under `folder`."""
+    """Turn a failure to write under `folder` into a `DiskError` with a remedy."""
     try:
         yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise DiskError(f"The disk is full at {folder}.", f"Free some space, {_MOVE}") from None
+            raise DiskError(
+                f"The disk is full at {folder}.", f"Free some space, {_OR_MOVE_CACHES}"
+            ) from None
         if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
             raise DiskError(
-                f"{folder} cannot be written ({error.strerror}).", f"Make it writable, {_MOVE}"
+                f"{folder} cannot be written ({error.strerror}).",
+                f"Make it writable, {_OR_MOVE_CACHES}",
             ) from None
         raise
 
 
 def make_once(target: Path, write: Callable[[Path], None]) -> None:
-    """Have `write` make a file or folder unless it exists. Others see all of it or nothing."""
+    """Create a file or folder atomically by calling `write`, unless it exists."""
     if target.exists():
         return
     with disk_errors(target.parent):
         target.parent.mkdir(parents=True, exist_ok=True)
-        # The name is fixed so that the next attempt replaces what a killed one left.
+        # A fixed name lets the next attempt replace what a killed process left.
         partial = target.with_name(target.name + ".partial")
         with filelock.FileLock(target.with_name(target.name + ".lock")):
             if target.exists():
@@ -72,7 +75,7 @@ def make_once(target: Path, write: Callable[[Path], None]) -> None:
 
 @contextlib.contextmanager
 def scratch_beside(target: Path) -> Iterator[Path]:
-    """An empty folder on the target's disk. The next attempt replaces one that a kill has left."""
+    """Provide an empty folder on the target's disk, replacing any that a killed process left."""
     folder = target.absolute().with_name(target.name + ".scratch")
     remove(folder)
     folder.mkdir()

@@ -1,4 +1,4 @@
-"""Asking weights about themselves, through their format."""
+"""Reading a model's metadata through the format of its weights."""
 
 import functools
 from pathlib import Path
@@ -16,7 +16,7 @@ from infermux.weights.formats.types import Metadata
 
 
 def reader_of(weights: Weights) -> WeightsFormat:
-    """Weights that an engine has put together itself may name a format, and not carry it."""
+    """Return the weights' format. Weights that an engine built itself may have only its name."""
     carried: WeightsFormat | None = weights.reader
     if carried and carried.name == weights.format:
         return carried
@@ -24,7 +24,7 @@ def reader_of(weights: Weights) -> WeightsFormat:
 
 
 def read_metadata(weights: Weights) -> Metadata:
-    """Blocks for up to a second on a large vocabulary."""
+    """Read and validate a model's metadata. Blocks for up to a second on a large vocabulary."""
     try:
         # A damaged file can put a value of any type in any field.
         return msgspec.convert(
@@ -37,25 +37,23 @@ def read_metadata(weights: Weights) -> Metadata:
 
 
 def side_folder(weights: Weights) -> Path:
-    """Where the model's tokenizer and settings are."""
+    """Return the folder that has the model's tokenizer and settings."""
     return reader_of(weights).side_folder(weights)
 
 
 def sizes_of(weights: Weights) -> dict[str, int]:
-    """The sizes of its large files that are still there, by name. Blocks."""
+    """Return the size of each weights file and projector that still exists, by name. Blocks."""
     files = (*weights.files, *filter(None, [weights.projector]))
     top = weights.path if weights.path.is_dir() else None
-    return {
-        file.relative_to(top).as_posix()
-        if top and top in file.parents
-        else file.name: file.stat().st_size
-        for file in files
-        if file.is_file()
-    }
+    sizes = {}
+    for file in filter(Path.is_file, files):
+        name = file.relative_to(top).as_posix() if top and top in file.parents else file.name
+        sizes[name] = file.stat().st_size
+    return sizes
 
 
 def token_ids(weights: Weights, names: tuple[str, ...]) -> dict[str, int]:
-    """The ids of those of these special tokens that the model has. Blocks."""
+    """Return the id of each special token in `names` that the model has. Blocks."""
     try:
         return _token_ids(weights, names, edition_of(weights.files[0]))
     except (OSError, ValueError, InvalidModel):

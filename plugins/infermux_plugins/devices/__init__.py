@@ -1,4 +1,4 @@
-"""The device probes: CPU, NVIDIA, AMD, Intel, Apple, and others' through Vulkan."""
+"""The device probes: CPU, NVIDIA, AMD, Intel, Apple, and other GPUs through Vulkan."""
 
 from infermux.sdk import DeviceProbe, hookimpl
 from infermux_plugins.devices.amd import AmdProbe

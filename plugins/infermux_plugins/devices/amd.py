@@ -7,16 +7,16 @@ from msgspec import structs
 
 from infermux.sdk import Device
 from infermux_plugins.devices.common import (
-    Mask,
+    StickyMask,
     is_suspended,
-    number,
     numbered,
-    pairs,
     read,
-    scaled,
+    read_int,
+    read_pairs,
+    read_sensor,
 )
 
-# The third byte of gpu_metrics is its format, and integrated GPUs have their own.
+# The third byte of gpu_metrics is its format revision. These are for integrated GPUs.
 _APU_FORMATS = (b"\x02", b"\x03")
 
 
@@ -25,7 +25,7 @@ class AmdProbe:
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
-        self._mask = Mask()
+        self._mask = StickyMask()
         self.notes: list[str] = []
         self._integrated: dict[str, bool] = {}
 
@@ -42,7 +42,8 @@ class AmdProbe:
         # ROCm numbers the cards in the order of the compute driver's nodes.
         topology = self._root.glob("sys/class/kfd/kfd/topology/nodes/*")
         order = {
-            pairs(node / "properties").get("drm_render_minor"): int(node.name) for node in topology
+            read_pairs(node / "properties").get("drm_render_minor"): int(node.name)
+            for node in topology
         }
         minors = sorted(nodes, key=lambda minor: (order.get(str(minor), len(order) + 1), minor))
         cards = [card for minor in minors if (card := self._card(nodes[minor]))]
@@ -53,10 +54,10 @@ class AmdProbe:
             self.notes.append("An AMD card reports no memory. It needs the amdgpu driver.")
         if hidden := len(cards) - len(visible):
             self.notes.append(f"A *_VISIBLE_DEVICES variable hides {hidden} of {len(cards)} cards.")
-        return list(numbered("rocm", visible))
+        return numbered("rocm", visible)
 
     def _card(self, folder: Path) -> Device | None:
-        if not number(folder / "mem_info_vram_total"):
+        if not read_int(folder / "mem_info_vram_total"):
             return None
         pci = folder.resolve().name
         if pci not in self._integrated:
@@ -66,11 +67,11 @@ class AmdProbe:
             except OSError:
                 self._integrated[pci] = False
         total, used = (
-            {area: number(folder / f"mem_info_{area}_{figure}") or 0 for area in ("vram", "gtt")}
+            {area: read_int(folder / f"mem_info_{area}_{figure}") or 0 for area in ("vram", "gtt")}
             for figure in ("total", "used")
         )
-        # An integrated GPU's own memory is a slice that the firmware took. Unless that slice is the
-        # larger, models go into the system memory that the driver may map.
+        # An integrated GPU's VRAM is a part of system memory that the firmware reserved. Unless
+        # that is the larger, models go in the GTT: system memory that the driver can map.
         shared = self._integrated[pci] and total["gtt"] > total["vram"]
         area = "gtt" if shared else "vram"
         unique = read(folder / "unique_id")
@@ -84,12 +85,12 @@ class AmdProbe:
             uuid=f"GPU-{unique}" if unique.strip("0") else None,
         )
         if is_suspended(folder):
-            # Reading a sensor would wake it.
+            # Reading a sensor would wake the card.
             return card
         return structs.replace(
             card,
-            utilization=scaled(folder, "gpu_busy_percent", 100),
-            temperature=scaled(folder, "hwmon/*/temp1_input", 1000),
-            power=scaled(folder, "hwmon/*/power1_average", 10**6)
-            or scaled(folder, "hwmon/*/power1_input", 10**6),
+            utilization=read_sensor(folder, "gpu_busy_percent", 100),
+            temperature=read_sensor(folder, "hwmon/*/temp1_input", 1000),
+            power=read_sensor(folder, "hwmon/*/power1_average", 10**6)
+            or read_sensor(folder, "hwmon/*/power1_input", 10**6),
         )

@@ -1,17 +1,16 @@
-"""What several probes need."""
+"""Helpers for the probes: reading /proc and /sys, and applying visibility masks."""
 
 import errno
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import psutil
 from msgspec import structs
 
 from infermux.sdk import Device
 
 
 def read(path: Path) -> str:
-    """A /proc or /sys file, or nothing if it is absent or the kernel won't read it."""
+    """Read a /proc or /sys file. A missing or unreadable one gives an empty string."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError as error:
@@ -20,19 +19,19 @@ def read(path: Path) -> str:
         return ""
 
 
-def number(path: Path) -> int | None:
+def read_int(path: Path) -> int | None:
     text = read(path)
     return int(text) if text.isdecimal() else None
 
 
-def scaled(folder: Path, pattern: str, unit: int) -> float | None:
-    """The first sensor that matches, divided by `unit`."""
-    values = (number(path) for path in sorted(folder.glob(pattern)))
+def read_sensor(folder: Path, pattern: str, unit: int) -> float | None:
+    """Read the first sensor file that matches `pattern`, and divide its value by `unit`."""
+    values = (read_int(path) for path in sorted(folder.glob(pattern)))
     return next((value / unit for value in values if value is not None), None)
 
 
-def pairs(path: Path) -> dict[str, str]:
-    """A file of "key value" lines."""
+def read_pairs(path: Path) -> dict[str, str]:
+    """Read a file of "key value" lines."""
     lines = (line.split() for line in read(path).splitlines())
     return {words[0].rstrip(":"): words[1] for words in lines if len(words) > 1}
 
@@ -42,14 +41,10 @@ def is_suspended(device: Path) -> bool:
     return read(device / "power/runtime_status") == "suspended"
 
 
-def our_processes() -> list[psutil.Process]:
-    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+def _apply_mask(devices: Sequence[Device], mask: str | None) -> list[Device]:
+    """Return the devices that a variable such as CUDA_VISIBLE_DEVICES selects, in its order.
 
-
-def masked(devices: Sequence[Device], mask: str | None) -> list[Device]:
-    """The devices that a variable such as CUDA_VISIBLE_DEVICES leaves, in its order.
-
-    An entry is an index or the start of a UUID. The list ends at the first that matches nothing.
+    An entry is an index or a UUID prefix. The list ends at the first entry that matches nothing.
     """
     if mask is None:
         return list(devices)
@@ -67,13 +62,12 @@ def masked(devices: Sequence[Device], mask: str | None) -> list[Device]:
     return visible
 
 
-def numbered(kind: str, devices: Sequence[Device]) -> Iterator[Device]:
-    for index, device in enumerate(devices):
-        yield structs.replace(device, id=f"{kind}:{index}")
+def numbered(kind: str, devices: Iterable[Device]) -> list[Device]:
+    return [structs.replace(device, id=f"{kind}:{index}") for index, device in enumerate(devices)]
 
 
-class Mask:
-    """Applies masks once. Their indices would pick other cards after one had vanished."""
+class StickyMask:
+    """Remembers which cards the masks first chose, since indices shift if a card disappears."""
 
     def __init__(self) -> None:
         self._chosen: list[str | None] | None = None
@@ -84,6 +78,6 @@ class Mask:
         if self._chosen is None:
             visible = list(devices)
             for mask in masks:
-                visible = masked(visible, mask)
+                visible = _apply_mask(visible, mask)
             self._chosen = [device.uuid or device.pci for device in visible]
         return [d for chosen in self._chosen for d in devices if (d.uuid or d.pci) == chosen]

@@ -10,13 +10,13 @@ from pathlib import Path
 import psutil
 
 from infermux.sdk import Device
-from infermux_plugins.devices.common import number, our_processes, pairs, read, scaled
+from infermux_plugins.devices.common import read, read_int, read_pairs, read_sensor
 
 _FEATURES = (
     *("avx", "avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16"),
     *("amx_tile", "amx_int8", "amx_bf16", "asimd", "asimddp", "i8mm", "sve"),
 )
-_SENSORS = ("coretemp", "k10temp", "zenpower", "cpu_thermal")
+_TEMPERATURE_SENSORS = ("coretemp", "k10temp", "zenpower", "cpu_thermal")
 
 
 class CpuProbe:
@@ -24,7 +24,7 @@ class CpuProbe:
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
-        # The ticks that all processors had spent at the last probe: idle, and in all.
+        # The idle and total ticks of all processors at the last probe.
         self._ticks = (0, 0)
 
     def probe(self) -> list[Device]:
@@ -41,7 +41,7 @@ class CpuProbe:
                 memory=total,
                 used=total - available,
                 ours=_our_memory(),
-                cores=min([count, *self._quotas()]),
+                cores=min([count, *self._core_quotas()]),
                 sockets=len({socket for socket, _ in cores}) or 1,
                 features=tuple(feature for feature in _FEATURES if feature in flags),
                 utilization=self._utilization(),
@@ -50,7 +50,7 @@ class CpuProbe:
         ]
 
     def _utilization(self) -> float | None:
-        """The whole machine's, since the last probe."""
+        """Return the whole machine's CPU utilisation since the last probe, from 0 to 1."""
         ticks = [int(word) for word in read(self._root / "proc/stat").split()[1:9]]
         if not ticks and self._root == Path("/"):
             times = psutil.cpu_times()
@@ -60,12 +60,13 @@ class CpuProbe:
         return round(min(max(1 - idle / total, 0), 1), 3) if total > 0 else None
 
     def _temperature(self) -> float | None:
-        sensors = self._root.glob("sys/class/hwmon/*")
-        found = (scaled(s, "temp1_input", 1000) for s in sensors if read(s / "name") in _SENSORS)
+        hwmons = self._root.glob("sys/class/hwmon/*")
+        sensors = (folder for folder in hwmons if read(folder / "name") in _TEMPERATURE_SENSORS)
+        found = (read_sensor(folder, "temp1_input", 1000) for folder in sensors)
         return max(filter(None, found), default=None)
 
     def _processors(self) -> list[dict[str, str]]:
-        """The entries of /proc/cpuinfo for the processors that this process may run on."""
+        """Parse /proc/cpuinfo, keeping the processors that this process may run on."""
         allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
         found = []
         for block in read(self._root / "proc/cpuinfo").split("\n\n"):
@@ -76,17 +77,16 @@ class CpuProbe:
         return found
 
     def _memory(self) -> tuple[int, int]:
-        if "MemAvailable" in (info := pairs(self._root / "proc/meminfo")):
+        if "MemAvailable" in (info := read_pairs(self._root / "proc/meminfo")):
             total, available = (int(info[key]) * 1024 for key in ("MemTotal", "MemAvailable"))
         else:
             total, available = psutil.virtual_memory()[:2]
         for folder in self._cgroups("memory"):
-            limit = number(folder / "memory.max") or number(folder / "memory.limit_in_bytes")
+            limit = read_int(folder / "memory.max") or read_int(folder / "memory.limit_in_bytes")
             if limit and limit < total * 2:
-                usage = number(folder / "memory.current") or number(
-                    folder / "memory.usage_in_bytes"
-                )
-                stat = pairs(folder / "memory.stat")
+                usage = read_int(folder / "memory.current")
+                usage = usage or read_int(folder / "memory.usage_in_bytes")
+                stat = read_pairs(folder / "memory.stat")
                 # Cached files count as usage, but the kernel drops them when it needs the room.
                 cached = sum(
                     int(stat.get(f"total_{key}") or stat.get(key) or 0)
@@ -96,7 +96,7 @@ class CpuProbe:
                 available = min(available, limit - (usage or 0) + cached)
         return total, max(min(available, total), 0)
 
-    def _quotas(self) -> Iterator[int]:
+    def _core_quotas(self) -> Iterator[int]:
         for folder in self._cgroups("cpu"):
             quota, period = read(folder / "cpu.max").split() or (
                 read(folder / "cpu.cfs_quota_us"),
@@ -106,7 +106,7 @@ class CpuProbe:
                 yield math.ceil(int(quota) / int(period))
 
     def _cgroups(self, controller: str) -> Iterator[Path]:
-        """This process's control group and those above it, each of whose limits applies."""
+        """Yield this process's cgroup and its ancestors, since all their limits apply."""
         for line in read(self._root / "proc/self/cgroup").splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
@@ -116,9 +116,9 @@ class CpuProbe:
 
 
 def _our_memory() -> int:
-    """Without mapped files, which the kernel counts as available."""
+    """Sum the RSS of this process and its children, less mapped files, which count as available."""
     total = 0
-    for process in our_processes():
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
         with contextlib.suppress(psutil.Error):
             info = process.memory_info()
             total += info.rss - getattr(info, "shared", 0)

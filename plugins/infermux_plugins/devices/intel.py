@@ -12,7 +12,7 @@ from infermux_plugins.devices.common import numbered, read
 
 
 class IntelProbe:
-    """Asking OpenVINO takes a second, so it is asked only when the kernel's list has changed."""
+    """Queries OpenVINO only when the kernel's device list changes, since that takes a second."""
 
     name = "intel"
 
@@ -29,7 +29,7 @@ class IntelProbe:
             self._hardware, self._devices = hardware, msgspec.convert(found, list[Device])
         self.notes = []
         if hardware and hardware != ["dxg"] and not self._devices:
-            # This is no failure, since llama.cpp can use the GPU through Vulkan without OpenCL.
+            # This is a note, not an error: llama.cpp can use the GPU through Vulkan without OpenCL.
             self.notes.append(
                 "There is an Intel GPU or NPU that OpenVINO does not see. To use it with OpenVINO,"
                 " install its driver (intel-opencl-icd for a GPU), join the `render` group, and"
@@ -39,15 +39,16 @@ class IntelProbe:
 
     def _list_hardware(self) -> list[str]:
         if OS != "linux":
-            # Nothing lists them as quickly there, so OpenVINO is asked once.
-            return ["dxg"] * (OS == "windows")
+            # There is no quick device list here, so a fixed one has OpenVINO queried once on
+            # Windows.
+            return ["dxg"] if OS == "windows" else []
         nodes = (
             *self._root.glob("sys/class/drm/renderD*"),
             *self._root.glob("sys/class/accel/accel*"),
         )
         found = sorted(node.name for node in nodes if read(node / "device/vendor") == "0x8086")
         # WSL2 has one node for all GPUs, whoever made them.
-        return found or ["dxg"] * (self._root / "dev/dxg").exists()
+        return found or (["dxg"] if (self._root / "dev/dxg").exists() else [])
 
 
 def openvino_devices() -> Any:
@@ -82,7 +83,8 @@ def describe(core: Any) -> list[Device]:
                 handles={"openvino": handle},
             )
         )
-    # Level Zero can be told to number cards by address. A mask leaves only those that it names.
+    # Level Zero can be told to number cards by PCI address. With ZE_AFFINITY_MASK set, the cards
+    # found are those that the mask names.
     mask = os.environ.get("ZE_AFFINITY_MASK", "").split(",")
     for number, card in enumerate(sorted(found["intel-gpu"], key=lambda card: card.pci or "")):
         card.handles["level-zero"] = "".join(mask[number : number + 1]).strip() or str(number)

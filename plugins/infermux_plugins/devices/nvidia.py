@@ -12,7 +12,7 @@ import psutil
 from msgspec import structs
 
 from infermux.sdk import OS, Device, EngineFailed, call_in_child
-from infermux_plugins.devices.common import Mask, is_suspended, numbered, read
+from infermux_plugins.devices.common import StickyMask, is_suspended, numbered, read
 
 _CUDA_LIBRARY = "nvcuda.dll" if OS == "windows" else "libcuda.so.1"
 _CUDA_NO_DEVICE = 100
@@ -29,8 +29,8 @@ class NvidiaProbe:
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
         self.notes: list[str] = []
-        self._mask = Mask()
-        self._visible: str | None = None
+        self._mask = StickyMask()
+        self._visible_uuids: str | None = None
         self._addresses: list[Path] = []
         self._last_seen: _Cards = {}
 
@@ -58,15 +58,15 @@ class NvidiaProbe:
             return jetson
         count = len(cards)
         if mask is not None and not partitions:
-            cards = self._mask.apply(cards, self._resolved(mask, cards))
+            cards = self._mask.apply(cards, self._resolve_mask(mask, cards))
         if count > len(cards):
             self.notes.append(f"CUDA_VISIBLE_DEVICES hides {count - len(cards)} of {count} cards.")
-        return list(numbered("cuda", cards))
+        return numbered("cuda", cards)
 
     def _suspended(self) -> _Cards:
-        """The cards that the kernel has powered down, as last seen but with no readings.
+        """Return the cards that the kernel has powered down, as last seen but with no readings.
 
-        Any query wakes such a card, which drains a laptop's battery.
+        Any NVML query wakes such a card, which drains a laptop's battery.
         """
         addresses = sorted(self._root.glob("sys/bus/pci/drivers/nvidia/*.0"))
         if addresses != self._addresses:
@@ -101,7 +101,7 @@ class NvidiaProbe:
         seen: _Cards = {}
         for key in partitions or range(nvml.nvmlDeviceGetCount()):
             try:
-                seen[key] = suspended.get(key) or self._cards_at(nvml, key)
+                seen[key] = suspended.get(key) or self._devices_at(nvml, key)
             except nvml.NVMLError as error:
                 # A card that has fallen off the bus is still counted.
                 seen[key] = []
@@ -109,8 +109,8 @@ class NvidiaProbe:
         self._last_seen = seen
         return [card for found in seen.values() for card in found]
 
-    def _cards_at(self, nvml: Any, key: int | str) -> list[Device]:
-        """A card, or each of its MIG partitions."""
+    def _devices_at(self, nvml: Any, key: int | str) -> list[Device]:
+        """Read a card as one device, or as one for each of its MIG partitions."""
         if isinstance(key, str):
             part = nvml.nvmlDeviceGetHandleByUUID(key.strip())
             return [_card(nvml, part, nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(part))]
@@ -134,25 +134,29 @@ class NvidiaProbe:
         return found
 
     def _jetson(self) -> list[Device]:
-        """Its GPU is on no bus, and NVML knows little or nothing of it."""
+        """Detect a Jetson's GPU, which is not on the PCI bus and which NVML barely supports."""
         if "nvidia,tegra" not in read(self._root / "proc/device-tree/compatible"):
             return []
         name = read(self._root / "proc/device-tree/model").rstrip("\0") or "NVIDIA Jetson"
         return [Device(id="cuda:0", name=name, memory=psutil.virtual_memory().total, shared=True)]
 
-    def _resolved(self, mask: str, cards: list[Device]) -> str:
-        """NVML numbers cards by address and CUDA puts the fastest first, so mixed ones differ."""
+    def _resolve_mask(self, mask: str, cards: list[Device]) -> str:
+        """Convert the mask to UUIDs if NVML and CUDA may number the cards differently.
+
+        NVML orders cards by PCI address, and CUDA by default puts the fastest first.
+        """
         by_address = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-        if self._visible is None and not by_address and len({card.name for card in cards}) > 1:
-            self._visible = ",".join(call_in_child(cuda_uuids))
-        return mask if self._visible is None else self._visible
+        are_mixed = len({card.name for card in cards}) > 1
+        if self._visible_uuids is None and are_mixed and not by_address:
+            self._visible_uuids = ",".join(call_in_child(cuda_uuids))
+        return mask if self._visible_uuids is None else self._visible_uuids
 
 
 def _card(nvml: Any, handle: Any, whole: Any) -> Device:
-    """`whole` is the card that `handle` is, or is a partition of."""
+    """Describe `handle`. `whole` is the same handle, or the card that it is a MIG partition of."""
     pci = nvml.nvmlDeviceGetPciInfo(whole)
 
-    def reading(ask: Callable[[], _Value]) -> _Value | None:
+    def optional(ask: Callable[[], _Value]) -> _Value | None:
         with contextlib.suppress(nvml.NVMLError):
             return ask()
         return None
@@ -162,14 +166,14 @@ def _card(nvml: Any, handle: Any, whole: Any) -> Device:
         name=nvml.nvmlDeviceGetName(handle),
         uuid=nvml.nvmlDeviceGetUUID(handle),
         pci=f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0",
-        utilization=reading(lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100),
-        temperature=reading(lambda: nvml.nvmlDeviceGetTemperatureV(whole, _DIE_SENSOR))
+        utilization=optional(lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100),
+        temperature=optional(lambda: nvml.nvmlDeviceGetTemperatureV(whole, _DIE_SENSOR))
         # Older drivers have only this.
-        or reading(lambda: nvml.nvmlDeviceGetTemperature(whole, _DIE_SENSOR)),
-        power=reading(lambda: nvml.nvmlDeviceGetPowerUsage(whole) / 1000),
-        compute_capability=reading(lambda: nvml.nvmlDeviceGetCudaComputeCapability(whole)),
+        or optional(lambda: nvml.nvmlDeviceGetTemperature(whole, _DIE_SENSOR)),
+        power=optional(lambda: nvml.nvmlDeviceGetPowerUsage(whole) / 1000),
+        compute_capability=optional(lambda: nvml.nvmlDeviceGetCudaComputeCapability(whole)),
         # NVML writes CUDA 12.8 as 12080.
-        cuda_version=reading(lambda: divmod(nvml.nvmlSystemGetCudaDriverVersion() // 10, 100)),
+        cuda_version=optional(lambda: divmod(nvml.nvmlSystemGetCudaDriverVersion() // 10, 100)),
     )
     try:
         memory = nvml.nvmlDeviceGetMemoryInfo(handle)
@@ -178,12 +182,12 @@ def _card(nvml: Any, handle: Any, whole: Any) -> Device:
             raise
         # Chips such as the GB10 have no memory of their own.
         return structs.replace(card, memory=psutil.virtual_memory().total, shared=True)
-    # NVML lists processes by their ids outside any container, so it cannot say what is ours.
+    # `ours` stays unset: NVML reports the host's process ids, which differ in a container.
     return structs.replace(card, memory=memory.total, used=memory.total - memory.free)
 
 
 def cuda_uuids() -> list[str]:
-    """The cards that the CUDA driver shows to a program here, in its order."""
+    """List the UUIDs of the cards that the CUDA driver shows to this process, in CUDA's order."""
     cuda = ctypes.CDLL(_CUDA_LIBRARY)
     count, device, raw = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
     found = []

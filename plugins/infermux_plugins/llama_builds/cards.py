@@ -1,4 +1,4 @@
-"""Which kinds of card a llama-server lists."""
+"""Matching the devices that llama-server lists to infermux's kinds of card."""
 
 import re
 from collections.abc import Sequence
@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from infermux.sdk import Device
 from infermux_plugins.llama_builds.program import Listed
 
-# For each kind: its maker's backend, and how the maker is named in Vulkan's descriptions.
+# For each kind, two regexes: the vendor backend's device names, and the vendor's name in Vulkan's
+# descriptions.
 KINDS = {
     "cuda": ("CUDA", "nvidia"),
     "rocm": ("ROCm", "amd|radeon"),

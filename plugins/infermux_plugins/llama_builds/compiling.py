@@ -24,20 +24,20 @@ from infermux_plugins.llama_builds.pins import COMMIT, TAG
 
 _PROGRAMS = ("llama-server", "llama-quantize", "llama-fit-params", "ggml-rpc-server")
 _TOOLS = {"cmake": "cmake==4.5.2", "ninja": "ninja==1.13.2"}
-_BYTES_FOR_A_COMPILER = 2 * 2**30
+_MEMORY_BYTES_PER_JOB = 2 * 2**30
 _NINJA_STEP = re.compile(r"\[(\d+)/(\d+)\]")
 _FLAGS = {
     "CMAKE_BUILD_TYPE": "Release",
     "BUILD_SHARED_LIBS": "ON",
     "GGML_NATIVE": "ON",
     "GGML_RPC": "ON",
-    # The libraries then find each other, wherever their folder is moved.
+    # Lets the libraries find each other wherever their folder is moved.
     "CMAKE_INSTALL_RPATH": "@loader_path" if OS == "darwin" else "$ORIGIN",
     "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
-    # The source is no checkout, so git would name the commit of whatever checkout lies above it.
+    # The source is not a git checkout, so git would report the commit of any checkout above it.
     "GIT_EXE": "OFF",
     **dict.fromkeys(("LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_BUILD_APP"), "OFF"),
-    # The first would download a web page, and the second is only for downloading models.
+    # The first would download the web UI, and the second is only for downloading models.
     **dict.fromkeys(("LLAMA_USE_PREBUILT_UI", "LLAMA_OPENSSL"), "OFF"),
 }
 
@@ -48,7 +48,7 @@ def has_compiler() -> bool:
 
 
 def gpu_backends(cards: Sequence[Device]) -> tuple[list[str], tuple[str, ...]]:
-    """The backends for these cards whose compilers are on PATH, and the kinds that they serve."""
+    """Return the backends for `cards` whose compilers are on PATH, and the kinds they serve."""
     kinds = {card.kind for card in cards}
     if "metal" in kinds:
         return ["Metal"], ("metal",)
@@ -65,13 +65,13 @@ def compile_into(folder: Path, build: Build) -> None:
         "LLAMA_BUILD_NUMBER": build.version.removeprefix("b"),
         "LLAMA_BUILD_COMMIT": COMMIT if build.version == TAG else "unknown",
         **{f"GGML_{name.upper()}": "ON" for name in ("CUDA", "Vulkan") if name in backends},
-        "CMAKE_MAKE_PROGRAM": _tool("ninja"),
+        "CMAKE_MAKE_PROGRAM": _find_or_install("ninja"),
     }
     defines = [f"-D{name}={value}" for name, value in flags.items()]
     defines += shlex.split(os.environ.get("CMAKE_ARGS", ""))
-    cmake, tree = _tool("cmake"), folder / "build"
-    fitting = psutil.virtual_memory().available // _BYTES_FOR_A_COMPILER
-    jobs = max(min(os.cpu_count() or 1, fitting), 1)
+    cmake, tree = _find_or_install("cmake"), folder / "build"
+    jobs_that_fit = psutil.virtual_memory().available // _MEMORY_BYTES_PER_JOB
+    jobs = max(min(os.cpu_count() or 1, jobs_that_fit), 1)
     failures: list[str] = []
     with progress_bar("Compiling", None, " files") as bar:
 
@@ -95,8 +95,8 @@ def compile_into(folder: Path, build: Build) -> None:
     shutil.rmtree(tree)
 
 
-def _tool(name: str) -> str:
-    """The one on PATH, or else its makers' Python package."""
+def _find_or_install(name: str) -> str:
+    """Return a build tool's path: from PATH, or else from its official Python package."""
     if found := find_program(name):
         return found
     return str(tool_environment(_TOOLS[name], 2**27).with_name(name + PROGRAM_SUFFIX))

@@ -1,4 +1,4 @@
-"""llama.cpp's releases on GitHub: which there are, and where their files lie. All block."""
+"""Finding llama.cpp's releases on GitHub, and the URLs of their files. These block."""
 
 import os
 import re
@@ -16,9 +16,10 @@ from infermux_plugins.llama_builds.pins import TAG, Asset, Release, pinned_relea
 T = TypeVar("T")
 _GITHUB, _GITHUB_API = "https://github.com", "https://api.github.com"
 _REPOSITORY = "ggml-org/llama.cpp"
-# Each release lists dozens of files, and the latest few may still be getting theirs.
-_RELEASES_PER_PAGE, _MOST_PAGES = 10, 10
-_OFFLINE = "Check the network, or give a copy of the release's archive as --from."
+# Each release lists dozens of files, and the newest few may still be uploading theirs.
+_RELEASES_PER_PAGE = 10
+_MAX_PAGES = 10
+_OFFLINE_REMEDY = "Check the network, or give a copy of the release's archive as --from."
 
 
 class _Asset(msgspec.Struct):
@@ -33,44 +34,44 @@ class _Release(msgspec.Struct):
     draft: bool = False
 
     def with_checksums(self) -> Release:
-        """Only the files that are whole, and that GitHub has a SHA-256 of."""
+        """Keep only the files that are fully uploaded, and for which GitHub has a SHA-256."""
         digests = ((a, re.fullmatch(r"sha256:([0-9a-f]{64})", a.digest or "")) for a in self.assets)
         whole = (Asset(a.name, found[1]) for a, found in digests if found and a.state == "uploaded")
         return Release(self.tag_name, tuple(whole))
 
 
-def _site() -> str:
+def _base_url() -> str:
     return os.environ.get("INFERMUX_GITHUB_URL", "").rstrip("/") or _GITHUB
 
 
 def downloads_url() -> str:
-    """A release's file is at TAG/NAME below this."""
-    return f"{_site()}/{_REPOSITORY}/releases/download"
+    """Return the URL under which a release's file is at TAG/NAME."""
+    return f"{_base_url()}/{_REPOSITORY}/releases/download"
 
 
 def source_url(tag: str) -> str:
-    return f"{_site()}/{_REPOSITORY}/archive/refs/tags/{tag}.tar.gz"
+    return f"{_base_url()}/{_REPOSITORY}/archive/refs/tags/{tag}.tar.gz"
 
 
 def api_headers(url: str) -> dict[str, str]:
-    """The user's token goes only to GitHub itself."""
+    """Return the user's token as a header, but only for a URL of GitHub's own API."""
     token = os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN")
     signed = token and url.startswith(f"{_GITHUB_API}/")
     return {"authorization": f"Bearer {token}"} if signed else {}
 
 
 def find_release(version: str | None, suits: Callable[[Release], bool]) -> Release:
-    """`version` is what the user gave. "latest" is the latest build that `suits` accepts."""
+    """Find the release for --version. "latest" is the newest build that `suits` accepts."""
     if version and version.lower() == "latest":
         return _latest(suits)
     if (tag := build_tag(version)) == TAG:
         return pinned_release()
     response = _get(_api_url(f"releases/tags/{tag}"), missing=tag)
-    return _decoded(response, _Release).with_checksums()
+    return _decode(response, _Release).with_checksums()
 
 
 def build_tag(version: str | None) -> str:
-    """The bNNNN that a version stands for. A vX.Y.Z release holds only the name of its build."""
+    """Resolve a version to its bNNNN tag. A vX.Y.Z release holds only the name of its build."""
     version = (version or TAG).strip().lower()
     if re.fullmatch(r"v?\d+\.\d+\.\d+", version):
         named = f"v{version.removeprefix('v')}"
@@ -82,10 +83,10 @@ def build_tag(version: str | None) -> str:
 
 
 def _latest(suits: Callable[[Release], bool]) -> Release:
-    """What GitHub calls the latest is a vX.Y.Z, since every build is marked as a prerelease."""
-    for page in range(1, _MOST_PAGES + 1):
+    """Find the newest suitable build. Builds are prereleases, which GitHub's "latest" skips."""
+    for page in range(1, _MAX_PAGES + 1):
         response = _get(_api_url(f"releases?per_page={_RELEASES_PER_PAGE}&page={page}"))
-        listed = _decoded(response, list[_Release])
+        listed = _decode(response, list[_Release])
         builds = [r for r in listed if re.fullmatch(r"b[0-9]+", r.tag_name) and not r.draft]
         for build in sorted(builds, key=lambda build: -int(build.tag_name[1:])):
             if suits(release := build.with_checksums()):
@@ -97,34 +98,34 @@ def _latest(suits: Callable[[Release], bool]) -> Release:
 
 
 def _api_url(path: str) -> str:
-    """Any site but GitHub's own has its API where GitHub Enterprise does."""
-    api = _GITHUB_API if _site() == _GITHUB else f"{_site()}/api/v3"
+    """Build an API URL. Any site other than github.com is taken to be GitHub Enterprise."""
+    api = _GITHUB_API if _base_url() == _GITHUB else f"{_base_url()}/api/v3"
     return f"{api}/repos/{_REPOSITORY}/{path}"
 
 
 def _get(url: str, missing: str = "") -> httpx.Response:
-    """`missing` is the release that does not exist if the answer is 404."""
+    """GET a URL. A 404 is reported as the release `missing` not existing, if that is given."""
     try:
         with client_for(url) as client:
             response = client.get(url, headers=api_headers(url))
     except httpx.HTTPError as error:
         cause = f"llama.cpp's releases cannot be reached: {quote(str(error) or repr(error))}."
-        raise SourceUnavailable(cause, _OFFLINE) from None
+        raise SourceUnavailable(cause, _OFFLINE_REMEDY) from None
     if response.is_success:
         return response
     if response.status_code == httpx.codes.NOT_FOUND and missing:
         raise ConfigError(f"llama.cpp has no release {missing}.", "Give another --version.")
-    if (seconds := _seconds_limited(response)) is not None:
+    if (seconds := _rate_limit_wait_seconds(response)) is not None:
         raise SourceUnavailable(
             f"GitHub has had too many requests from here, and allows more in {seconds // 60 + 1}"
             " minutes.",
             "Retry then, or set GITHUB_TOKEN, which has a higher limit.",
         )
-    remedy = "Correct GITHUB_TOKEN." if response.status_code == 401 else _OFFLINE
+    remedy = "Correct GITHUB_TOKEN." if response.status_code == 401 else _OFFLINE_REMEDY
     raise SourceUnavailable(f"llama.cpp's releases answered HTTP {response.status_code}.", remedy)
 
 
-def _seconds_limited(response: httpx.Response) -> int | None:
+def _rate_limit_wait_seconds(response: httpx.Response) -> int | None:
     headers = response.headers
     if (after := headers.get("retry-after", "")).isdecimal():
         return int(after)
@@ -134,9 +135,9 @@ def _seconds_limited(response: httpx.Response) -> int | None:
     return None
 
 
-def _decoded(response: httpx.Response, shape: type[T]) -> T:
+def _decode(response: httpx.Response, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(response.content, type=shape)
     except ValueError as error:
         cause = f"The list of llama.cpp's releases is not as GitHub writes it ({error})."
-        raise SourceUnavailable(cause, _OFFLINE) from None
+        raise SourceUnavailable(cause, _OFFLINE_REMEDY) from None

@@ -1,4 +1,4 @@
-"""What both engines do for `infermux engines install` and `update`."""
+"""The `BuildMaker` behind `infermux engines install` and `update`, for both llama.cpp engines."""
 
 import shutil
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ from infermux_plugins.llama_builds.pins import LIBRARY_ENGINE, SERVER_ENGINE, TA
 
 
 class LlamaBuildMaker:
-    """A `BuildMaker`, whose docstrings describe these methods."""
+    """Implements `BuildMaker`, whose docstrings describe these methods."""
 
     shared_by: tuple[str, ...] = (SERVER_ENGINE, LIBRARY_ENGINE)
 
@@ -32,7 +32,10 @@ class LlamaBuildMaker:
         return offers.builds_for(this_machine(devices), wanted)
 
     def updates(self, present: Installation) -> list[BuildRequest]:
-        """The latest build may not match the binding, so `llamacpp` first gets the pinned one."""
+        """Request the latest build, after the pinned one if `llamacpp` has no binding yet.
+
+        The latest build may not match the binding.
+        """
         if folder := present.build.own_folder:
             return [BuildRequest(source=folder)]
         source = "source" if present.build.source == "source" else "release"
@@ -50,7 +53,7 @@ class LlamaBuildMaker:
                 unused = shutil.ignore_patterns("*.gguf.inp", "*.gguf.out")
                 shutil.copytree(source_package() / "vendor/llama.cpp", source, ignore=unused)
             compiling.compile_into(new.folder, build)
-        # The converter of the same version knows the same architectures.
+        # Keep the build's own converter, which knows the same architectures as the build.
         for checkout in (source, *(Path(build.own_folder).parents if build.own_folder else ())):
             if (checkout / CONVERTER_SCRIPT).is_file():
                 if build.version != TAG:

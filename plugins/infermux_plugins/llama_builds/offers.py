@@ -19,7 +19,7 @@ from infermux.sdk.unstable import (
     sha256_of,
 )
 from infermux_plugins.llama_builds import compiling, github
-from infermux_plugins.llama_builds.machine import CARD_KINDS, Machine, choices
+from infermux_plugins.llama_builds.machine import CARD_KINDS, Machine, usable_builds
 from infermux_plugins.llama_builds.pins import (
     CONDA_NUMBER,
     SERVER_ENGINE,
@@ -31,10 +31,10 @@ from infermux_plugins.llama_builds.pins import (
 
 _MIB, _GIB = 2**20, 2**30
 _ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar.xz", ".tar", ".zip")
-# Where the programs lie in a checkout, a build folder or an installation.
+# Where to look for the programs in a checkout, a build folder or an installation.
 _PROGRAM_FOLDERS = ("", "bin", "build/bin", "bin/Release", "build/bin/Release")
-# Its compressed kernels fail on an older driver.
-_CONDA_CUDA_DRIVER = (12, 4)
+# The compressed kernels of conda-forge's CUDA build fail on an older driver.
+_MIN_CONDA_CUDA_DRIVER = (12, 4)
 _CONDA_DRAWBACK = (
     f"This is conda-forge's b{CONDA_NUMBER}, which lacks later architectures and serves only as"
     " llama-server, without llamacpp's drafts. On Linux it has no AVX, so on the CPU it is 3 to 5"
@@ -49,17 +49,17 @@ def builds_for(machine: Machine, wanted: BuildRequest) -> list[Build]:
     if wanted == BuildRequest():
         return _with_fallbacks(machine)
     if source in (None, "release"):
-        return _published(machine, wanted, github.downloads_url(), "release")
+        return _from_release(machine, wanted, github.downloads_url(), "release")
     assert source
     if source == "conda":
-        _takes_none(wanted, "version", "sha256")
+        _reject_flags(version=wanted.version, sha256=wanted.sha256)
         return _from_conda(machine)
     if source == "source":
-        _takes_none(wanted, "sha256")
+        _reject_flags(sha256=wanted.sha256)
         return [_from_source(machine, wanted.version)]
     if re.match(r"https?://", source, re.IGNORECASE):
         if not urlsplit(source).path.lower().endswith(_ARCHIVE_ENDINGS):
-            return _published(machine, wanted, source.rstrip("/"), "mirror")
+            return _from_release(machine, wanted, source.rstrip("/"), "mirror")
         return [_from_archive(source, unquote(urlsplit(source).path.rpartition("/")[2]), wanted)]
     local = url2pathname(urlsplit(source).path) if source.startswith("file://") else source
     if (path := Path(local).expanduser().absolute()).is_file():
@@ -72,14 +72,17 @@ def builds_for(machine: Machine, wanted: BuildRequest) -> list[Build]:
     )
 
 
-def _takes_none(wanted: BuildRequest, *flags: str) -> None:
-    for flag in filter(lambda flag: getattr(wanted, flag), flags):
-        raise ConfigError(f"--{flag} means nothing with this --from.", "Leave it out.")
+def _reject_flags(**flags: str | None) -> None:
+    for flag, value in flags.items():
+        if value:
+            raise ConfigError(f"--{flag} means nothing with this --from.", "Leave it out.")
 
 
 def _with_fallbacks(machine: Machine) -> list[Build]:
-    """The pinned release, and then whatever else can be had. This uses no network."""
-    published, obstacle = _releases(machine, pinned_release(), github.downloads_url(), "release")
+    """List the pinned release's builds, then the conda and source fallbacks. Uses no network."""
+    published, obstacle = _release_builds(
+        machine, pinned_release(), github.downloads_url(), "release"
+    )
     others = _from_conda(machine)
     if compiling.has_compiler():
         native = _from_source(machine, None)
@@ -92,18 +95,20 @@ def _with_fallbacks(machine: Machine) -> list[Build]:
     ]
 
 
-def _published(machine: Machine, wanted: BuildRequest, base_url: str, source: str) -> list[Build]:
-    expected, obstacle = choices(pinned_release(), machine)
+def _from_release(
+    machine: Machine, wanted: BuildRequest, base_url: str, source: str
+) -> list[Build]:
+    expected, obstacle = usable_builds(pinned_release(), machine)
     if obstacle:
         raise NoDevice(obstacle, "Mend that, or use --from source or --from conda.")
 
     def suits(release: Release) -> bool:
-        """One whose archive for this machine's cards is still being uploaded is passed over."""
-        found = choices(release, machine).usable
-        return any(choice.card_kinds == expected[0].card_kinds for choice in found)
+        """Whether the archive for this machine's cards has been uploaded yet."""
+        found = usable_builds(release, machine).usable
+        return any(build.card_kinds == expected[0].card_kinds for build in found)
 
     release = github.find_release(wanted.version, suits)
-    builds, obstacle = _releases(machine, release, base_url, source)
+    builds, obstacle = _release_builds(machine, release, base_url, source)
     if not builds:
         raise SourceUnavailable(obstacle, "Give another --version, or use --from source.")
     if not wanted.sha256:
@@ -114,44 +119,45 @@ def _published(machine: Machine, wanted: BuildRequest, base_url: str, source: st
     ]
 
 
-def _releases(
+def _release_builds(
     machine: Machine, release: Release, base_url: str, source: str
 ) -> tuple[list[Build], str]:
-    """The builds of a release that suit the machine, or else why none does."""
+    """Return the builds of a release that suit the machine, and the reason if there are none."""
 
     def archive(asset: Asset) -> Archive:
         location = f"{base_url}/{release.tag}/{asset.name}"
         return Archive(name=asset.name, location=location, sha256=asset.sha256)
 
-    usable, obstacle = choices(release, machine)
+    usable, obstacle = usable_builds(release, machine)
+    converter_source = _source_archive(release.tag, for_converter=True)
     builds = [
         Build(
             engine=SERVER_ENGINE,
-            label=f"llama.cpp {release.tag} for {choice.backends}",
-            kinds=(*choice.card_kinds, "cpu"),
-            size=2 * _GIB if len(choice.assets) > 1 else 200 * _MIB,
+            label=f"llama.cpp {release.tag} for {build.backends}",
+            kinds=(*build.card_kinds, "cpu"),
+            size=2 * _GIB if len(build.assets) > 1 else 200 * _MIB,
             version=release.tag,
             source=source,
-            archives=(*map(archive, choice.assets), *_its_source(release.tag, for_converter=True)),
-            drawback=choice.drawback,
+            archives=(*map(archive, build.assets), *converter_source),
+            drawback=build.drawback,
         )
-        for choice in usable
+        for build in usable
     ]
     return builds, obstacle
 
 
-def _its_source(tag: str, *, for_converter: bool) -> tuple[Archive, ...]:
-    """The pinned build's source is in the binding's package. Another's has no checksum."""
+def _source_archive(tag: str, *, for_converter: bool) -> tuple[Archive, ...]:
+    """Return a tag's unchecksummed source. The pinned tag's is in the binding's package instead."""
     if tag == TAG:
         return ()
-    without = f"So safetensors will be converted as {TAG} converts them." if for_converter else ""
+    note = f"So safetensors will be converted as {TAG} converts them." if for_converter else ""
     name, location = f"llama.cpp-{tag}.tar.gz", github.source_url(tag)
-    return (Archive(name=name, location=location, sha256=None, into="source", if_missing=without),)
+    return (Archive(name=name, location=location, sha256=None, into="source", if_missing=note),)
 
 
 def _from_archive(location: str, name: str, wanted: BuildRequest) -> Build:
-    """One that has the name of a pinned archive must be that archive."""
-    _takes_none(wanted, "version")
+    """Describe a build from one archive. A pinned archive's name implies its pinned checksum."""
+    _reject_flags(version=wanted.version)
     pinned, is_remote = dict(pinned_release().assets), "://" in location
     if is_remote and not (wanted.sha256 or name in pinned):
         raise ConfigError(
@@ -162,10 +168,10 @@ def _from_archive(location: str, name: str, wanted: BuildRequest) -> Build:
     archives = [Archive(name=name, location=location, sha256=sha256)]
     if "-cuda-" in name:
         runtime = "cudart-" + (re.sub(r"-b\d+-", "-", name) if name.endswith(".zip") else name)
-        beside = location.replace(name, runtime)
-        if runtime in pinned if is_remote else Path(beside).is_file():
-            checksum = pinned.get(runtime) or sha256_of(Path(beside))
-            archives.append(Archive(name=runtime, location=beside, sha256=checksum))
+        runtime_location = location.replace(name, runtime)
+        if runtime in pinned if is_remote else Path(runtime_location).is_file():
+            checksum = pinned.get(runtime) or sha256_of(Path(runtime_location))
+            archives.append(Archive(name=runtime, location=runtime_location, sha256=checksum))
     return Build(
         engine=SERVER_ENGINE,
         label=f"llama.cpp from {name}",
@@ -176,7 +182,7 @@ def _from_archive(location: str, name: str, wanted: BuildRequest) -> Build:
 
 
 def _from_folder(path: Path, wanted: BuildRequest) -> Build:
-    _takes_none(wanted, "version", "sha256")
+    _reject_flags(version=wanted.version, sha256=wanted.sha256)
     program = f"llama-server{PROGRAM_SUFFIX}"
     for folder in (path / inner for inner in _PROGRAM_FOLDERS):
         if (folder / program).is_file():
@@ -200,30 +206,30 @@ def _from_source(machine: Machine, version: str | None) -> Build:
     idle = [card.id for card in machine.cards if card.kind not in kinds]
     return Build(
         engine=SERVER_ENGINE,
-        # With other flags it is another build, and so is compiled again.
-        label=f"llama.cpp {tag}, compiled here for {_with_the_cpu(backends)}"
+        # The flags are in the label so that changing them causes a new compilation.
+        label=f"llama.cpp {tag}, compiled here for {_backends_label(backends)}"
         + (f" with {flags}" if (flags := os.environ.get("CMAKE_ARGS")) else ""),
         kinds=(*kinds, "cpu"),
         size=_GIB,
         version=tag,
         source="source",
-        archives=_its_source(tag, for_converter=False),
+        archives=_source_archive(tag, for_converter=False),
         drawback="Compiling takes about ten minutes on two cores, and longer for a GPU."
         + f" It will not use {' or '.join(idle)}, for want of nvcc or Vulkan's glslc." * bool(idle),
     )
 
 
-def _with_the_cpu(backends: Sequence[str]) -> str:
+def _backends_label(backends: Sequence[str]) -> str:
     return " and ".join(filter(None, (", ".join(backends), "the CPU")))
 
 
 def _from_conda(machine: Machine) -> list[Build]:
-    """There is none for ROCm. Every build but the Mac's has Vulkan, which serves AMD's cards."""
+    """List conda-forge's builds. None has ROCm, but all except macOS's have Vulkan for AMD."""
 
     def build(backends: Sequence[str], kinds: tuple[str, ...], variant: str, size: int) -> Build:
         return Build(
             engine=SERVER_ENGINE,
-            label=f"llama.cpp b{CONDA_NUMBER} for {_with_the_cpu(backends)}",
+            label=f"llama.cpp b{CONDA_NUMBER} for {_backends_label(backends)}",
             kinds=(*kinds, "cpu"),
             conda=(f"llama.cpp =={CONDA_NUMBER} {variant}",),
             size=size,
@@ -235,7 +241,7 @@ def _from_conda(machine: Machine) -> list[Build]:
         return [build(["Metal"], ("metal",), "*", _GIB)]
     plain = build(["Vulkan"], CARD_KINDS, "cpu_*", _GIB)
     drivers = [card.cuda_version for card in machine.cards if card.kind == "cuda"]
-    if drivers and all(not driver or driver >= _CONDA_CUDA_DRIVER for driver in drivers):
+    if drivers and all(not driver or driver >= _MIN_CONDA_CUDA_DRIVER for driver in drivers):
         # Unlike CUDA 13, this runs on cards back to the GTX 900 series.
         return [build(["CUDA", "Vulkan"], CARD_KINDS, "cuda129_*", 3 * _GIB), plain]
     return [plain]

@@ -1,4 +1,4 @@
-"""The build of llama.cpp that the binding was written for, and its makers' archives of it."""
+"""The build of llama.cpp that the binding was written for, and its official archives."""
 
 from importlib import resources
 from typing import NamedTuple

@@ -1,1 +1,1 @@
-"""Which files make up a model, whether they are whole, and what they say of it."""
+"""Weights formats: selecting a model's files, validating them, and reading their metadata."""

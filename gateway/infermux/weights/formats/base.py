@@ -13,25 +13,26 @@ from infermux.weights.formats.types import Listing, Metadata, Selection, Tokeniz
 
 @dataclass(frozen=True)
 class WeightsFormat:
-    """A model in one file needs only `name`, `suffix` and `magic`.
+    """A file format for weights. A single-file format needs only `name`, `suffix` and `magic`.
 
-    It has no state, and its methods may block.
+    A format has no state, and its methods may block.
     """
 
-    # In `Engine.formats` and `Weights.format`.
+    # The name used in `Engine.formats` and `Weights.format`.
     name: ClassVar[str] = ""
-    # How its files' names end, in lower case and with the dot, and how their content begins.
+    # The file suffix, in lower case and with the dot, and the bytes that a file starts with.
     suffix: ClassVar[str] = ""
     magic: ClassVar[bytes] = b""
-    # What messages call it, if not by its suffix.
+    # The format's name in messages. The default is its suffix.
     title: ClassVar[str] = ""
-    # Of the formats that a source holds and an engine reads, the lowest is used.
+    # If a source has several formats that an engine reads, the lowest rank is used.
     rank: ClassVar[int] = 100
     # True if an engine is given the model's folder, and not its file.
     is_folder: ClassVar[bool] = False
     # True if a file is a graph that was compiled for one runtime.
     is_compiled: ClassVar[bool] = False
-    # Files that are often mistaken for it: by suffix, the rest of a sentence that says what one is.
+    # Suffixes of files that are often mistaken for this format. Each maps to the rest of a sentence
+    # that starts with the file's name and says what the file is.
     lookalikes: ClassVar[Mapping[str, str]] = {}
 
     def recognizes(self, start: bytes) -> bool:
@@ -39,21 +40,21 @@ class WeightsFormat:
         return bool(self.magic) and start.startswith(self.magic)
 
     def models(self, names: Iterable[str]) -> list[str]:
-        """The files that each stand for a whole model."""
+        """Return one file name for each model among `names`."""
         return files_ending(names, self.suffix) if self.suffix else []
 
     def models_in(self, listing: Listing) -> list[str]:
-        """The same, for a format that needs more than their names to tell."""
+        """Like `models`. Override this if the names alone do not show which files are models."""
         return self.models(listing.names)
 
     def select(self, listing: Listing) -> Selection | None:
-        """The fewest files that make one model, or None if there is none in this format."""
+        """Select the fewest files that make one model, or return None if there is none."""
         if not (found := self.models_in(listing)):
             return None
         return self.files_of(pick_build(found, listing.tag, listing.where), listing)
 
     def files_of(self, model: str, listing: Listing) -> Selection:
-        """One of `models`, with the files that it needs."""
+        """Select `model`, a name from `models`, and the files that it needs."""
         return Selection(self.name, (model,))
 
     def check(self, weights: Weights) -> Weights:
@@ -61,13 +62,13 @@ class WeightsFormat:
         return weights
 
     def fetch_tools(self) -> None:
-        """Fetch any program that running such a model needs, unless it is here."""
+        """Download any program that is needed to run such a model, and is missing."""
 
     def metadata(self, weights: Weights) -> Metadata:
         return Metadata()
 
     def side_folder(self, weights: Weights) -> Path:
-        """Where the model's tokenizer and settings are."""
+        """Return the folder that has the model's tokenizer and settings."""
         if self.is_folder:
             return weights.path
         near = weights.path.parents[:2]

@@ -41,6 +41,6 @@ class DiffusionIr(OpenVinoIr):
         return Metadata(
             architecture=read_json(weights.path / _INDEX).get("_class_name", ""),
             operation="generate_image",
-            # Of the layer that works on whole images.
+            # The channels of the VAE decoder's full-resolution block.
             hidden_size=widths[0] if widths else 128,
         )

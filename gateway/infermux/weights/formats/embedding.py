@@ -1,4 +1,4 @@
-"""What sentence-transformers keeps beside a model: its pooling, its prompts and its length."""
+"""Reading sentence-transformers' settings: pooling, prompts and maximum sequence length."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from msgspec import Struct
 from infermux.core.errors import InvalidModel, quote
 from infermux.weights.formats.side_files import read_json
 
-# Each way of pooling, in the order in which several are joined, with its switch in older files.
+# The pooling modes in the order that they are concatenated, each with its flag in older files.
 _POOLINGS = {
     "cls": "cls_token",
     "max": "max_tokens",
@@ -17,25 +17,25 @@ _POOLINGS = {
     "weightedmean": "weightedmean_tokens",
     "lasttoken": "lasttoken",
 }
-# What a tokenizer has for no limit is far above this.
-_LONGEST = 10**7
+# A tokenizer with no limit has a `model_max_length` far above this.
+_MAX_PLAUSIBLE_TOKENS = 10**7
 
 
 class Modules(Struct, frozen=True):
-    """What makes one vector of a model's output."""
+    """The steps that turn a model's output into one embedding."""
 
-    # Among "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean" and "lasttoken". It is
-    # empty if the files do not say.
+    # Any of "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean" and "lasttoken". Empty if
+    # the files do not say.
     pooling: tuple[str, ...]
     # Whether the tokens of a prompt are pooled with the text's.
     pools_prompt: bool
     lower_case: bool
-    # The folders of the dense layers that follow, with None for normalising.
+    # The steps after pooling: the folder of a dense layer, or None for normalisation.
     after: tuple[Path | None, ...]
 
 
 def read_modules(folder: Path) -> Modules:
-    """Raises `InvalidModel` for a module of another kind. Blocks."""
+    """Read modules.json, and raise `InvalidModel` for an unsupported module. Blocks."""
     after: list[Path | None] = []
     for module in read_json(folder / "modules.json", list):
         kind = str(module.get("type")).rpartition(".")[2]
@@ -57,7 +57,7 @@ def poolings(folder: Path) -> tuple[str, ...]:
 
 
 def prompts(folder: Path) -> dict[str, str]:
-    """By name, with the default under no name."""
+    """Return the model's prompts by name. The default prompt's name is the empty string."""
     given = read_json(folder / "config_sentence_transformers.json")
     found: dict[str, Any] = dict(given.get("prompts") or {})
     if default := given.get("default_prompt_name"):
@@ -66,7 +66,7 @@ def prompts(folder: Path) -> dict[str, str]:
 
 
 def trained_length(folder: Path) -> int | None:
-    """The tokens that it is meant to be given, which may be fewer than it has positions for."""
+    """Return the model's intended input length in tokens, which may be below its position limit."""
     length = read_json(folder / "sentence_bert_config.json").get("max_seq_length")
     length = length or read_json(folder / "tokenizer_config.json").get("model_max_length")
-    return length if isinstance(length, int) and 0 < length < _LONGEST else None
+    return length if isinstance(length, int) and 0 < length < _MAX_PLAUSIBLE_TOKENS else None

@@ -14,14 +14,14 @@ from infermux.weights.formats.gguf import VocabularyOnly
 from infermux.weights.formats.names import files_ending
 from infermux.weights.formats.types import Listing, Selection
 
-# All that are registered, best first. With none, the installed ones are used.
+# The registered formats, best first. If it is empty, the installed plugins' formats are used.
 Formats = Sequence[WeightsFormat]
-# Gemma's, the largest in use, takes 15 MB.
-_LARGEST_VOCABULARY = 64 * 2**20
+# Gemma's vocabulary, the largest in use, takes 15 MB.
+_MAX_VOCABULARY_BYTES = 64 * 2**20
 
 
 class OtherFormat(InvalidModel):
-    """A source that only an engine of other `formats` can use."""
+    """The source can be used only by an engine that reads one of `formats`."""
 
     formats: tuple[str, ...] = ()
 
@@ -33,7 +33,7 @@ class OtherFormat(InvalidModel):
 
 
 class NeedsEngine(OtherFormat):
-    """A source that could be converted. Its remedy names the one command that is missing."""
+    """The source could be converted. The remedy names the command that makes that possible."""
 
 
 def or_installed(known: Formats) -> Formats:
@@ -41,14 +41,17 @@ def or_installed(known: Formats) -> Formats:
 
 
 def folder_listing(folder: Path) -> Listing:
-    """Of the files directly in it. A folder that cannot be listed has none."""
-    # Unlike Path's, this is false for a link into a folder that cannot be entered.
+    """List the files directly in a folder. An unreadable folder gives an empty listing."""
+    # os.path.isfile returns False for a link into an unreadable folder, where Path.is_file raises.
     sizes = {file.name: file.stat().st_size for file in filter(os.path.isfile, folder.glob("*"))}
     return Listing(list(sizes), str(folder), sizes=sizes, folder=folder)
 
 
 class ModelFinder:
-    """Looks for the `readable` formats, by default all. The rest only explain a failure. Blocks."""
+    """Finds a model in one of the `readable` formats (by default, any). Its methods block.
+
+    The other `known` formats are used only to explain a failure.
+    """
 
     def __init__(
         self,
@@ -64,14 +67,14 @@ class ModelFinder:
     def select(
         self, names: Collection[str], tag: str | None, where: str, folder: Path | None = None
     ) -> Selection:
-        """The fewest of a repository's or folder's files that make one model.
+        """Select the fewest files of a repository or folder that make one model.
 
-        Where `names` maps each file to its size, a GGUF that is only a vocabulary is passed over.
+        If `names` maps each file to its size, a GGUF that is only a vocabulary is skipped.
         """
         sizes = dict(names) if isinstance(names, Mapping) else {}
-        hollow = self._vocabularies(sizes)
-        whole = [name for name in names if name not in hollow]
-        listing = Listing(whole, where, tag, hollow, sizes, folder, self._converts)
+        vocabularies = self._vocabulary_only_ggufs(sizes)
+        whole = [name for name in names if name not in vocabularies]
+        listing = Listing(whole, where, tag, vocabularies, sizes, folder, self._converts)
         for name in self._readable:
             if selection := self._known[name].select(listing):
                 return selection
@@ -83,10 +86,10 @@ class ModelFinder:
                 "Leave the tag out"
                 + (f", or take it from one of these: {builds}." if builds else "."),
             )
-        raise self._nothing_in(untagged)
+        raise self._no_model_error(untagged)
 
     def local(self, path: Path) -> Weights:
-        """The model in a file or folder. A file's content gives its format, whatever its name."""
+        """Find the model in a file or folder. A file's format is detected from its content."""
         if path.is_dir():
             return self._in_folder(path)
         if not path.is_file():
@@ -96,7 +99,7 @@ class ModelFinder:
             )
         with path.open("rb") as file:
             start = file.read(64)
-        # A folder's files have the weakest signs.
+        # Try folder formats last, since their files' signatures are the least specific.
         for each in sorted(self._known.values(), key=lambda each: each.is_folder):
             if each.recognizes(start):
                 return self._named_file(path, each)
@@ -130,12 +133,12 @@ class ModelFinder:
         try:
             return reader.check(weights)
         except VocabularyOnly as error:
-            if beside := self._compiled(child.name for child in files[0].parent.glob("*")):
+            if beside := self._compiled_models(child.name for child in files[0].parent.glob("*")):
                 raise InvalidModel(error.cause, f"The model is {beside[0]}.") from None
             raise
 
     def _in_folder(self, folder: Path) -> Weights:
-        os.scandir(folder).close()  # To say so, if it may not be read.
+        os.scandir(folder).close()  # Raises if the folder is unreadable.
         listing = folder_listing(folder)
         selection = self.select(listing.sizes, None, str(folder), folder)
         reader = self._known[selection.format]
@@ -165,7 +168,7 @@ class ModelFinder:
             )
         return weights
 
-    def _nothing_in(self, listing: Listing) -> OtherFormat:
+    def _no_model_error(self, listing: Listing) -> OtherFormat:
         others = [name for name, each in self._known.items() if each.select(listing)]
         usable = ", ".join(self._readable)
         causes = [f"{listing.where} holds no model in a format that can be used here ({usable})."]
@@ -179,16 +182,16 @@ class ModelFinder:
             remedy = f"Choose an engine that reads {' or '.join(others)}, which it does hold."
         return OtherFormat.of(" ".join(causes), remedy, others)
 
-    def _vocabularies(self, sizes: Mapping[str, int]) -> list[str]:
-        """The GGUFs that are far too small to be the same model as the build beside them.
+    def _vocabulary_only_ggufs(self, sizes: Mapping[str, int]) -> list[str]:
+        """List the GGUFs that are far too small to be the same model as a compiled one beside them.
 
         The hub offers llama.cpp commands for any repository with a GGUF, even one with no tensors.
         """
-        largest = max((sizes[name] for name in self._compiled(sizes)), default=0)
-        limit = min(largest // 10, _LARGEST_VOCABULARY)
+        largest = max((sizes[name] for name in self._compiled_models(sizes)), default=0)
+        limit = min(largest // 10, _MAX_VOCABULARY_BYTES)
         return [name for name in files_ending(sizes, ".gguf") if sizes[name] < limit]
 
-    def _compiled(self, names: Iterable[str]) -> list[str]:
+    def _compiled_models(self, names: Iterable[str]) -> list[str]:
         listed = list(names)
         return [n for each in self._known.values() if each.is_compiled for n in each.models(listed)]
 

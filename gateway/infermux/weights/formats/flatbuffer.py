@@ -1,6 +1,6 @@
-"""FlatBuffers by field number, since a header's few fields are not worth generated code.
+"""Reading FlatBuffers by field number, since a header's few fields are not worth generated code.
 
-The library imports numpy, so it is imported on use.
+The flatbuffers package imports numpy, so it is imported on first use.
 """
 
 from collections.abc import Iterator
@@ -9,9 +9,9 @@ from typing import Any
 
 
 class FlatTable:
-    """Fields go by their place in the schema, and a union takes two.
+    """A table whose fields are numbered in schema order. A union takes two numbers.
 
-    A `kind` is the library's name for a scalar, such as "Int64". Damaged input raises
+    A `kind` is the flatbuffers name for a scalar type, such as "Int64". Damaged input raises
     `struct.error`, `TypeError` or `ValueError`.
     """
 

@@ -17,11 +17,11 @@ from infermux.weights.formats.side_files import (
 from infermux.weights.formats.types import Listing, Metadata
 from infermux.weights.sizes import config_cache, unpacked_cache
 
-# By the word for its encoder in a model's files.
+# Each modality, by the word that a model's files use for its encoder.
 MODALITIES: dict[str, Modality] = {"vision": "image", "audio": "audio"}
 
 # The later GTE models are of the type "new".
-_ENCODERS = re.compile(r"bert|mpnet|electra|^new$")
+_ENCODER_MODEL_TYPES = re.compile(r"bert|mpnet|electra|^new$")
 
 _POOLINGS: dict[str, Literal["mean", "cls", "last"]] = {
     "cls": "cls",
@@ -29,14 +29,14 @@ _POOLINGS: dict[str, Literal["mean", "cls", "last"]] = {
     "mean": "mean",
 }
 # The architectures whose graphs weights/convert/ir builds.
-_OWN_GRAPHS = ("bert", "roberta", "xlm-roberta", "camembert", "mpnet", "whisper")
+_OWN_GRAPH_ARCHITECTURES = ("bert", "roberta", "xlm-roberta", "camembert", "mpnet", "whisper")
 
 
 class FolderFormat(WeightsFormat):
     is_folder = True
 
     def metadata(self, weights: Weights) -> Metadata:
-        return _from_folder(weights.path)
+        return _folder_metadata(weights.path)
 
 
 def top_files(listing: Listing) -> list[str]:
@@ -53,14 +53,15 @@ def operation_in(folder: Path) -> str:
         return "transcribe"
     if "ForSequenceClassification" in str(config.get("architectures")):
         return "rerank"
-    return "embed" if (folder / "modules.json").exists() or _ENCODERS.search(kind) else "generate"
+    is_embedder = (folder / "modules.json").exists() or _ENCODER_MODEL_TYPES.search(kind)
+    return "embed" if is_embedder else "generate"
 
 
 def has_own_graph(folder: Path) -> bool:
-    """Whether its safetensors can be converted to OpenVINO IR without torch."""
+    """Whether the model's safetensors can be converted to OpenVINO IR without torch."""
     config = read_json(folder / "config.json")
     return (
-        config.get("model_type") in _OWN_GRAPHS
+        config.get("model_type") in _OWN_GRAPH_ARCHITECTURES
         and config.get("hidden_act", config.get("activation_function", "gelu")) == "gelu"
         and config.get("position_embedding_type", "absolute") == "absolute"
         and not any(map(config.get, ("auto_map", "quantization_config", "scale_embedding")))
@@ -68,26 +69,26 @@ def has_own_graph(folder: Path) -> bool:
     )
 
 
-def is_exact(listing: Listing) -> bool:
-    """Whether its tag allows the export that keeps the weights as they were trained."""
+def allows_full_precision(listing: Listing) -> bool:
+    """Whether the source's tag, if any, allows the unquantised (F32) export."""
     return (listing.tag or "F32").upper() == "F32"
 
 
 def needs_shipped_graph(listing: Listing) -> bool:
-    """Whether to use the export that an embedder or a reranker has beside its other files.
+    """Whether to use the ONNX or OpenVINO export that comes with an embedder or a reranker.
 
-    Until its config has been fetched, that is so only if it has no safetensors.
+    Before config.json is downloaded, this is true only for a model without safetensors.
     """
     if not (listing.has("config.json") and listing.has("tokenizer.json")):
         return False
-    spare = not any(name.endswith(".safetensors") for name in top_files(listing))
+    lacks_safetensors = not any(name.endswith(".safetensors") for name in top_files(listing))
     if not (folder := listing.folder) or not (folder / "config.json").is_file():
-        return spare
-    wanted = spare or (listing.converts and not has_own_graph(folder))
+        return lacks_safetensors
+    wanted = lacks_safetensors or (listing.converts and not has_own_graph(folder))
     return wanted and operation_in(folder) in ("embed", "rerank")
 
 
-def _from_folder(folder: Path) -> Metadata:
+def _folder_metadata(folder: Path) -> Metadata:
     config = read_json(folder / "config.json")
     text = config.get("text_config") or config.get("llm_config") or config
     kind, operation = config.get("model_type", ""), operation_in(folder)
@@ -96,10 +97,10 @@ def _from_folder(folder: Path) -> Metadata:
         modalities = {"audio"}
     context = text.get("max_position_embeddings") or text.get("n_positions")
     if context and kind.endswith(("roberta", "mpnet", "camembert")):
-        context -= 2  # Their positions start after the padding token's.
+        context -= 2  # These models number positions from after the padding token's index.
     positions = context
     if operation in ("embed", "rerank") and (trained := embedding.trained_length(folder)):
-        # Nomic's reaches further than its `n_positions`.
+        # Nomic's models take more tokens than their `n_positions`.
         positions = positions if "max_position_embeddings" in text else max(positions or 0, trained)
         context = min(trained, positions or trained)
     return Metadata(
@@ -124,7 +125,7 @@ def _from_folder(folder: Path) -> Metadata:
 def pooling_in(folder: Path) -> Literal["mean", "cls", "last"]:
     for name in filter(_POOLINGS.__contains__, embedding.poolings(folder)):
         return _POOLINGS[name]
-    # An export seldom keeps that file.
-    if not _ENCODERS.search(str(read_json(folder / "config.json").get("model_type"))):
+    # An export seldom keeps the pooling config, so guess from the model's type and name.
+    if not _ENCODER_MODEL_TYPES.search(str(read_json(folder / "config.json").get("model_type"))):
         return "last"
     return "cls" if re.search(r"\bbge\b", str(folder).lower()) else "mean"

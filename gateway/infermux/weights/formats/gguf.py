@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 from msgspec import structs
@@ -18,7 +19,7 @@ from infermux.weights.formats.side_files import recommended_sampling
 from infermux.weights.formats.types import Listing, Metadata, Selection, TokenizerSpec
 from infermux.weights.sizes import gguf_cache
 
-# generation_config.json's name for each recommended setting, and GGUF's.
+# The GGUF field for each recommended setting in generation_config.json.
 SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
     "top_p": "general.sampling.top_p",
@@ -26,8 +27,10 @@ SAMPLING_KEYS = {
     "min_p": "general.sampling.min_p",
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
-# Where our converter keeps an embedder's prompts, as JSON.
+# The field in which our converter stores an embedder's prompts, as JSON.
 PROMPTS_KEY = "infermux.prompts"
+# llama.cpp's `pooling_type`.
+_POOLINGS: dict[int, Literal["cls", "last"]] = {2: "cls", 3: "last"}
 _RANK_POOLING = 4
 
 
@@ -46,18 +49,18 @@ class Gguf(WeightsFormat):
         return gguf_files.models_among(names, {})
 
     def models_in(self, listing: Listing) -> list[str]:
-        """Where the files are at hand, their headers have the last word."""
+        """List the models, judging by the header of each file that is on disk, or else by name."""
         named = gguf_files.models_among(listing.names, listing.sizes)
         if listing.folder is None:
             return named
         found = []
         for name in gguf_files.first_shards(listing.names):
             try:
-                header = read_header(listing.folder / name)
+                is_model = not gguf_files.not_a_model(read_header(listing.folder / name))
             except (InvalidModel, OSError):
-                found += [name] * (name in named)
-            else:
-                found += [name] * (not gguf_files.not_a_model(header))
+                is_model = name in named
+            if is_model:
+                found.append(name)
         return gguf_files.may_be_models(found) or found
 
     def select(self, listing: Listing) -> Selection | None:
@@ -69,7 +72,7 @@ class Gguf(WeightsFormat):
         return self.files_of(gguf_files.pick_quant(found, listing.tag, listing.where), listing)
 
     def files_of(self, model: str, listing: Listing) -> Selection:
-        # Reading the header of every model in a folder is slow, and is no use without a projector.
+        # `models_in` reads every header in the folder, so call it only if there is a projector.
         projector = gguf_files.projector_of(model, [], listing.names)
         if projector:
             projector = gguf_files.projector_of(model, self.models_in(listing), listing.names)
@@ -82,10 +85,10 @@ class Gguf(WeightsFormat):
         return weights
 
     def metadata(self, weights: Weights) -> Metadata:
-        return _from_gguf(weights)
+        return _gguf_metadata(weights)
 
     def side_folder(self, weights: Weights) -> Path:
-        """All of that is in the file."""
+        """Return the GGUF itself, which holds the tokenizer and the settings."""
         return weights.path
 
     def tokenizer(self, weights: Weights) -> TokenizerSpec:
@@ -94,23 +97,23 @@ class Gguf(WeightsFormat):
         bos, eos, *ends = (
             header.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos", "eot", "eom")
         )
-        usual = header.get("tokenizer.ggml.pre") in ("llama-bpe", "tekken")
+        adds_bos_by_default = header.get("tokenizer.ggml.pre") in ("llama-bpe", "tekken")
         return TokenizerSpec(
             text=msgspec.json.encode(tokenizer_json(header)).decode(),
             bos=bos,
             eos=eos,
             ends=tuple(ends),
-            add_bos=bool(header.get("tokenizer.ggml.add_bos_token", usual)),
+            add_bos=bool(header.get("tokenizer.ggml.add_bos_token", adds_bos_by_default)),
         )
 
 
 def projects_into(projector: Path, model: Path) -> bool:
-    """Whether it is a projector, and one of the model's width."""
+    """Whether `projector` is a projector whose output matches the model's embedding length."""
     header, width = read_header(projector), read_header(model).get("{arch}.embedding_length")
     widths = {header.get(f"clip.{tower}.projection_dim") for tower in ("vision", "audio")}
     # Older LLaVA projectors give the width of the vision tower's own head.
-    old = header.get("clip.has_llava_projector") or not any(widths)
-    return header.architecture == "clip" and bool(old or width in widths)
+    is_width_unknown = header.get("clip.has_llava_projector") or not any(widths)
+    return header.architecture == "clip" and bool(is_width_unknown or width in widths)
 
 
 def _check_gguf(files: Sequence[Path]) -> None:
@@ -124,18 +127,18 @@ def _check_gguf(files: Sequence[Path]) -> None:
     if not any(header.tensors for header in headers):
         cause = f"{first.path} holds a vocabulary but no weights."
         raise VocabularyOnly(cause, "Choose a GGUF of the whole model.")
-    # llama.cpp aborts on these, where it would return an error for most faults.
-    for key, most in (("block_count", 512), ("embedding_length", 2**20)):
-        if not isinstance(value := first.get(f"{{arch}}.{key}", 1), int) or not 0 < value <= most:
+    # llama.cpp returns an error for most faults, but aborts on these.
+    for key, limit in (("block_count", 512), ("embedding_length", 2**20)):
+        if not isinstance(value := first.get(f"{{arch}}.{key}", 1), int) or not 0 < value <= limit:
             raise InvalidModel(f"{first.path} has an impossible {key}.", "Fetch it again.")
-    # A draft may be what was asked for, so that is left to the engine.
-    if (what := gguf_files.not_a_model(first)) and "draft" not in what:
+    # The user may have asked for a draft model, so the engine decides whether to accept one.
+    if (what := gguf_files.not_a_model(first)) and what != gguf_files.DRAFT:
         raise InvalidModel(
             f"{first.path} is {what}, not a language model.", "Name the model's main GGUF."
         )
 
 
-def _from_gguf(weights: Weights) -> Metadata:
+def _gguf_metadata(weights: Weights) -> Metadata:
     header = read_header(weights.path)
     projector = read_header(weights.projector).fields if weights.projector else {}
     pooling = header.get("{arch}.pooling_type")
@@ -151,7 +154,7 @@ def _from_gguf(weights: Weights) -> Metadata:
     return Metadata(
         operation=operation,
         modalities=frozenset({"text", *encoders}),
-        pooling="cls" if pooling == 2 else "last" if pooling == 3 else "mean",
+        pooling=_POOLINGS.get(pooling, "mean"),
         prompts=msgspec.json.decode(header.get(PROMPTS_KEY) or "{}"),
         heads=max(heads) if isinstance(heads, list) else heads,
         architecture=header.architecture,

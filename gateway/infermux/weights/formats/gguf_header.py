@@ -1,7 +1,7 @@
-"""Reading and checking a GGUF header.
+"""Reading and validating a GGUF header.
 
 Engines trust these files, and a truncated one kills the process. The gguf package's reader takes
-seconds over a large vocabulary, so this one steps over arrays until they are asked for.
+seconds on a large vocabulary, so this one skips large arrays until they are asked for.
 """
 
 import functools
@@ -20,10 +20,10 @@ from infermux.system.files import edition_of
 MAGIC = b"GGUF"
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_LONGEST_STRING = 2**26
-_LONGEST_ARRAY = 2**22
-_MOST_ENTRIES = 2**17
-_SMALL_ARRAY = 1024
+_MAX_STRING_BYTES = 2**26
+_MAX_ARRAY_LENGTH = 2**22
+_MAX_ENTRIES = 2**17
+_MAX_EAGER_ARRAY_LENGTH = 1024
 
 
 class Tensor(Struct, frozen=True):
@@ -47,7 +47,7 @@ class GgufHeader(Struct, frozen=True):
         return str(self.fields.get("general.architecture", ""))
 
     def get(self, key: str, default: Any = None) -> Any:
-        """A field's value. `{arch}` in the key stands for the architecture."""
+        """Return a field's value. `{arch}` in the key stands for the architecture."""
         value = self.fields.get(key.replace("{arch}", self.architecture), default)
         if not isinstance(value, _LargeArray):
             return value
@@ -64,14 +64,14 @@ class _Reader:
         layout = f"<{count}{code}"
         return struct.unpack(layout, self.file.read(struct.calcsize(layout)))
 
-    def count(self, code: str, most: int) -> int:
+    def count(self, code: str, limit: int) -> int:
         value: int = self.numbers(code)[0]
-        if value > most:
+        if value > limit:
             raise ValueError(f"a count of {value} at byte {self.file.tell()}")
         return value
 
     def string(self) -> str:
-        length = self.count("Q", _LONGEST_STRING)
+        length = self.count("Q", _MAX_STRING_BYTES)
         data = self.file.read(length)
         if len(data) < length:
             raise struct.error
@@ -81,65 +81,66 @@ class _Reader:
         (kind,) = self.numbers("I")
         if kind == _ARRAY:
             return self.array(whole=False)
-        return self.string() if kind == _STRING else self.numbers(_scalar(kind))[0]
+        return self.string() if kind == _STRING else self.numbers(_struct_code(kind))[0]
 
     def array(self, *, whole: bool) -> list[Any] | _LargeArray:
         start = self.file.tell()
         (kind,) = self.numbers("I")
-        length = self.count("Q", _LONGEST_ARRAY)
-        if whole or length <= _SMALL_ARRAY:
+        length = self.count("Q", _MAX_ARRAY_LENGTH)
+        if whole or length <= _MAX_EAGER_ARRAY_LENGTH:
             if kind == _STRING:
                 return [self.string() for _ in range(length)]
-            return list(self.numbers(_scalar(kind), length))
+            return list(self.numbers(_struct_code(kind), length))
         if kind == _STRING:
             read, seek, unpack = self.file.read, self.file.seek, struct.Struct("<Q").unpack
             for _ in range(length):
                 seek(unpack(read(8))[0], os.SEEK_CUR)
         else:
-            self.file.seek(length * struct.calcsize("<" + _scalar(kind)), os.SEEK_CUR)
+            self.file.seek(length * struct.calcsize("<" + _struct_code(kind)), os.SEEK_CUR)
         return _LargeArray(start)
 
 
-def _scalar(kind: int) -> str:
+def _struct_code(kind: int) -> str:
     if kind not in _SCALARS:
         raise ValueError(f"a value of unknown type {kind}")
     return _SCALARS[kind]
 
 
 def read_header(path: Path) -> GgufHeader:
-    """The header of one file, whose tensors all lie within it."""
+    """Read one file's header, and check that the file is long enough for all its tensors."""
     return _read_header(path, edition_of(path))
 
 
 @functools.lru_cache(maxsize=16)
-def _read_header(path: Path, version: tuple[int, ...]) -> GgufHeader:
-    again = "Download or copy it again."
+def _read_header(path: Path, edition: tuple[int, ...]) -> GgufHeader:
+    remedy = "Download or copy it again."
     with path.open("rb") as file:
         if file.read(4) != MAGIC:
-            raise InvalidModel(f"{path} is not a GGUF file.", again)
+            raise InvalidModel(f"{path} is not a GGUF file.", remedy)
         try:
             header, end = _parse(path, _Reader(file))
         except struct.error:
-            raise InvalidModel(f"{path} is truncated: it ends inside its header.", again) from None
+            raise InvalidModel(f"{path} is truncated: it ends inside its header.", remedy) from None
         except (ValueError, OverflowError, OSError) as error:
-            raise InvalidModel(f"{path} is damaged: its header has {error}.", again) from None
+            raise InvalidModel(f"{path} is damaged: its header has {error}.", remedy) from None
         size = os.fstat(file.fileno()).st_size
     if size < end:
         raise InvalidModel(
             f"{path} is truncated: it has {format_size(size)} and lacks the last "
             f"{format_size(end - size)}.",
-            again,
+            remedy,
         )
     return header
 
 
 def _parse(path: Path, reader: _Reader) -> tuple[GgufHeader, int]:
+    """Parse what follows the magic. Returns the header, and the file size that it implies."""
     from gguf.constants import GGML_QUANT_SIZES
 
     sizes = {int(kind): (kind.name, *size) for kind, size in GGML_QUANT_SIZES.items()}
     if (version := reader.numbers("I")[0]) not in (2, 3):
         raise ValueError(f"version {version}, where 2 and 3 can be read")
-    tensor_count, field_count = (reader.count("Q", _MOST_ENTRIES) for _ in range(2))
+    tensor_count, field_count = (reader.count("Q", _MAX_ENTRIES) for _ in range(2))
     fields = {reader.string(): reader.value() for _ in range(field_count)}
     alignment = fields.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
@@ -160,7 +161,7 @@ def _parse(path: Path, reader: _Reader) -> tuple[GgufHeader, int]:
 
 
 def has_whole_header(path: Path) -> bool:
-    """Whether the start of a file is enough to read its header, or to see that it is damaged."""
+    """Whether enough of a partial file is there to read its header, or to see it is damaged."""
     with path.open("rb") as file:
         try:
             if file.read(4) == MAGIC:

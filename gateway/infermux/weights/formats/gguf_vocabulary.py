@@ -1,4 +1,4 @@
-"""A tokenizer.json's vocabulary, in the terms that GGUF uses."""
+"""Converting a vocabulary between tokenizer.json and GGUF's `tokenizer.ggml.*` fields."""
 
 import re
 from pathlib import Path
@@ -17,7 +17,7 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _DIGIT = r"\p{N}"
 
-# GGUF stores only a name for the patterns that cut text into words before merging.
+# The pre-tokenizer's regexes, by the name that a GGUF stores in their place.
 SPLIT_PATTERNS: dict[str, tuple[str, ...]] = {
     "gpt-2": (_GPT2,),
     "smollm": (_DIGIT, _GPT2),
@@ -29,31 +29,31 @@ SPLIT_PATTERNS: dict[str, tuple[str, ...]] = {
     ),
 }
 SPLIT_PATTERNS["deepseek-r1-qwen"] = SPLIT_PATTERNS["qwen2"]
-# These take a word that is in the vocabulary whole, without merging its way there.
-_WHOLE_WORDS = ("llama-bpe", "tekken")
+# These pre-tokenizers use a word that is in the vocabulary as it is, without applying merges.
+_IGNORE_MERGES = ("llama-bpe", "tekken")
 
 
 def gguf_vocabulary(folder: Path, size: int) -> dict[str, Any]:
-    """The `tokenizer.ggml.*` fields for a model folder, padded to `size` tokens."""
+    """Build the `tokenizer.ggml.*` fields for a model folder, padded to `size` tokens."""
     tokenizer = read_json(folder / "tokenizer.json")
     model = tokenizer.get("model", {})
     if model.get("type") != "BPE":
-        raise _unknown(folder, "has no tokenizer.json with a BPE vocabulary")
+        raise _unsupported(folder, "has no tokenizer.json with a BPE vocabulary")
     entries = {index: (token, NORMAL) for token, index in model["vocab"].items()}
     for added in tokenizer.get("added_tokens", ()):
-        # Some makers forget to mark their turn markers as special.
+        # Some models do not mark their turn markers as special.
         special = added["special"] or re.fullmatch(r"<[|\uff5c].*[|\uff5c]>", added["content"])
         entries[added["id"]] = (added["content"], CONTROL if special else USER_DEFINED)
     if max(entries) >= size:
-        raise _unknown(folder, f"has more tokens than the {size} that its config.json gives")
+        raise _unsupported(folder, f"has more tokens than the {size} that its config.json gives")
     tokens, types = zip(*(entries.get(i, (f"[PAD{i}]", UNUSED)) for i in range(size)), strict=True)
     merges = [m.split(" ") if isinstance(m, str) else m for m in model["merges"]]
     if model.get("byte_fallback"):
         return _sentencepiece(tokenizer, list(tokens), list(types), merges)
-    patterns = _patterns(tokenizer.get("pre_tokenizer") or {})
+    patterns = _split_patterns(tokenizer.get("pre_tokenizer") or {})
     name = next((name for name, known in SPLIT_PATTERNS.items() if known == patterns), None)
     if name is None:
-        raise _unknown(folder, "cuts text into words in a way that infermux cannot convert")
+        raise _unsupported(folder, "cuts text into words in a way that infermux cannot convert")
     return {
         "model": "gpt2",
         "pre": name,
@@ -84,10 +84,12 @@ def _sentencepiece(
     }
 
 
-def _patterns(step: dict[str, Any]) -> tuple[str, ...]:
+def _split_patterns(step: dict[str, Any]) -> tuple[str, ...]:
     match step.get("type"):
         case "Sequence":
-            return tuple(pattern for inner in step["pretokenizers"] for pattern in _patterns(inner))
+            return tuple(
+                pattern for inner in step["pretokenizers"] for pattern in _split_patterns(inner)
+            )
         case "ByteLevel" if not step.get("add_prefix_space"):
             return (_GPT2,) if step.get("use_regex", True) else ()
         case "Digits" if step.get("individual_digits"):
@@ -97,7 +99,7 @@ def _patterns(step: dict[str, Any]) -> tuple[str, ...]:
     return ("unknown",)
 
 
-def _unknown(folder: Path, problem: str) -> InvalidModel:
+def _unsupported(folder: Path, problem: str) -> InvalidModel:
     return InvalidModel(
         f"{folder} {problem}.", "Use a GGUF of this model, or llama.cpp's convert_hf_to_gguf.py."
     )
@@ -112,7 +114,7 @@ def has_tokenizer_json(header: GgufHeader) -> bool:
 
 
 def tokenizer_json(header: GgufHeader) -> dict[str, Any]:
-    """The other direction: a GGUF's byte-level vocabulary as a tokenizer.json."""
+    """Build a tokenizer.json from a GGUF's byte-level BPE vocabulary."""
     tokens, types, merges, name = (
         header.get(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type", "merges", "pre")
     )
@@ -138,6 +140,6 @@ def tokenizer_json(header: GgufHeader) -> dict[str, Any]:
             "type": "BPE",
             "vocab": {token: index for index, token in enumerate(tokens)},
             "merges": merges,
-            "ignore_merges": name in _WHOLE_WORDS,
+            "ignore_merges": name in _IGNORE_MERGES,
         },
     }

@@ -4,7 +4,7 @@ from pathlib import PurePosixPath
 
 from infermux.weights.formats.folder import (
     FolderFormat,
-    is_exact,
+    allows_full_precision,
     needs_shipped_graph,
     side_files,
     top_files,
@@ -18,12 +18,14 @@ class Onnx(FolderFormat):
     rank = 29
 
     def select(self, listing: Listing) -> Selection | None:
-        """A tag chooses another of its builds, as "int8" does onnx/model_int8.onnx."""
-        wanted = "model.onnx" if is_exact(listing) else f"model_{listing.tag}.onnx".lower()
+        """Select model.onnx, or the build that the tag names: "int8" is onnx/model_int8.onnx."""
+        wanted = (
+            "model.onnx" if allows_full_precision(listing) else f"model_{listing.tag}.onnx".lower()
+        )
         for names in (listing.within("onnx"), top_files(listing)):
             for graph in (name for name in names if PurePosixPath(name).name.lower() == wanted):
                 if needs_shipped_graph(listing):
-                    # Over 2 GB, its tensors are in files of their own.
+                    # An ONNX model over 2 GB keeps its tensors in separate files.
                     data = (
                         name
                         for name in names

@@ -8,7 +8,7 @@ from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
 from infermux.weights.formats.folder import (
     FolderFormat,
-    is_exact,
+    allows_full_precision,
     needs_shipped_graph,
     side_files,
     top_files,
@@ -17,9 +17,9 @@ from infermux.weights.formats.types import Listing, Selection
 
 # Where our converter puts an embedder's graph for CPUs.
 QUICK_GRAPH = "int8/openvino_model.xml"
-_MODELS = ("openvino_model.xml", "openvino_language_model.xml", "openvino_encoder_model.xml")
+_MAIN_GRAPHS = ("openvino_model.xml", "openvino_language_model.xml", "openvino_encoder_model.xml")
 # Where sentence-transformers puts its export.
-_SHIPPED = ("openvino/openvino_model.xml", "openvino/openvino_model.bin")
+_SHIPPED_EXPORT = ("openvino/openvino_model.xml", "openvino/openvino_model.bin")
 
 
 class OpenVinoIr(FolderFormat):
@@ -31,13 +31,13 @@ class OpenVinoIr(FolderFormat):
 
     def select(self, listing: Listing) -> Selection | None:
         top = top_files(listing)
-        if not any(name in top for name in _MODELS):
+        if not any(name in top for name in _MAIN_GRAPHS):
             if (
-                is_exact(listing)
-                and all(map(listing.has, _SHIPPED))
+                allows_full_precision(listing)
+                and all(map(listing.has, _SHIPPED_EXPORT))
                 and needs_shipped_graph(listing)
             ):
-                return Selection(self.name, _SHIPPED, side_files(listing))
+                return Selection(self.name, _SHIPPED_EXPORT, side_files(listing))
             return None
         if listing.tag:
             return None
@@ -52,16 +52,16 @@ class OpenVinoIr(FolderFormat):
 
 
 def _check_ir(graph: Path) -> None:
-    again = "Download or export the model again."
-    constants = []
+    remedy = "Download or export the model again."
+    constant_ends = []
     try:
         for _, node in ElementTree.iterparse(graph):
             if node.tag == "data" and "offset" in node.attrib and "size" in node.attrib:
-                constants.append(int(node.attrib["offset"]) + int(node.attrib["size"]))
-            # The whole tree is half a million objects, and Python's heap would not shrink again.
+                constant_ends.append(int(node.attrib["offset"]) + int(node.attrib["size"]))
+            # The whole tree is half a million objects, and Python would not give that memory back.
             node.clear()
     except (ElementTree.ParseError, ValueError) as error:
-        raise InvalidModel(f"{graph} is damaged ({error}).", again) from None
+        raise InvalidModel(f"{graph} is damaged ({error}).", remedy) from None
     data = graph.with_suffix(".bin")
-    if constants and (not data.is_file() or data.stat().st_size < max(constants)):
-        raise InvalidModel(f"{data} is missing or truncated.", again)
+    if constant_ends and (not data.is_file() or data.stat().st_size < max(constant_ends)):
+        raise InvalidModel(f"{data} is missing or truncated.", remedy)

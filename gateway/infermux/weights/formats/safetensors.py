@@ -28,29 +28,30 @@ class Safetensors(FolderFormat):
 
     def select(self, listing: Listing) -> Selection | None:
         top = top_files(listing)
-        if "config.json" not in top or not (shards := _indexed(listing) or _by_name(top)):
+        if "config.json" not in top or not (
+            shards := _shards_in_index(listing) or _shards_by_name(top)
+        ):
             return None
-        # A model's own code is run only where the config trusts it.
+        # The model's Python files are fetched too, but run only if the config trusts them.
         side = (*side_files(listing), *(name for name in top if name.endswith(".py")))
         return Selection(self.name, tuple(sorted(shards)), side)
 
 
-def _indexed(listing: Listing) -> set[str]:
-    """The files that the index names, if it is at hand."""
+def _shards_in_index(listing: Listing) -> set[str]:
+    """Return the files that the index names, if the index is on disk and is not stale."""
     if not listing.folder or _INDEX not in listing.names:
         return set()
-    places = read_json(listing.folder / _INDEX).get("weight_map")
-    named = set(map(str, places.values())) if isinstance(places, dict) else set()
+    weight_map = read_json(listing.folder / _INDEX).get("weight_map")
+    named = set(map(str, weight_map.values())) if isinstance(weight_map, dict) else set()
     if any(PurePath(name).anchor or ".." in PurePath(name).parts for name in named):
         cause = f"The index of {listing.where} names a file outside the model's folder."
         raise InvalidModel(cause, "Fetch the model again.")
-    # An index is often left behind by the model that another was made from.
-    return (
-        named if any(n in listing.names or (listing.folder / n).exists() for n in named) else set()
-    )
+    # A derived model often still has its base model's index, which names other files.
+    is_current = any(name in listing.names or (listing.folder / name).exists() for name in named)
+    return named if is_current else set()
 
 
-def _by_name(top: list[str]) -> set[str]:
+def _shards_by_name(top: list[str]) -> set[str]:
     # Some repositories hold the same weights twice, as consolidated.safetensors too.
     if shards := [name for name in top if re.fullmatch(r"model([-.].+)?\.safetensors", name)]:
         shards = [name for name in shards if not _OTHER_PRECISION.match(name)] or shards

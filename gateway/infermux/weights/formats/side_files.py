@@ -1,4 +1,4 @@
-"""The small files that come with a Transformers model, and with exports of one."""
+"""Side files: the config, tokenizer and template that come with a model's weights."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ _SIDE_FILES = re.compile(
     r"|\d_Dense/model\.safetensors"
 )
 
-_RECOMMENDED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 def is_side_file(name: str) -> bool:
@@ -30,7 +30,7 @@ def is_side_file(name: str) -> bool:
 
 
 def copy_side_files(folder: Path, target: Path) -> None:
-    """Those that a conversion in `target` lacks."""
+    """Copy the side files that the converted model in `target` lacks."""
     for file in (*folder.glob("*"), *folder.glob("[0-9]_*/*")):
         copy = target / (name := file.relative_to(folder).as_posix())
         if is_side_file(name) and not (name.endswith(".index.json") or copy.exists()):
@@ -43,7 +43,7 @@ def read_json(path: Path) -> dict[str, Any]: ...
 @overload
 def read_json(path: Path, kind: type[list[Any]]) -> list[Any]: ...
 def read_json(path: Path, kind: type = dict) -> Any:
-    """One of a model's JSON files, or nothing if it has no such file."""
+    """Read one of a model's JSON files. A missing file gives an empty dict or list."""
     try:
         value = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -73,9 +73,9 @@ def folder_sampling(folder: Path) -> Sampling:
 
 
 def recommended_sampling(given: dict[str, Any]) -> Sampling:
-    """The recommendations that are in range. A bad one should not keep a model from loading."""
+    """Keep the recommended settings that are valid, so that a bad one cannot stop a load."""
     usable = {}
-    for name in _RECOMMENDED:
+    for name in _SAMPLING_FIELDS:
         if given.get(name) is not None:
             with contextlib.suppress(msgspec.ValidationError):
                 msgspec.convert({name: given[name]}, Sampling)
@@ -84,7 +84,7 @@ def recommended_sampling(given: dict[str, Any]) -> Sampling:
 
 
 def folder_tokenizer(folder: Path) -> TokenizerSpec:
-    def named(token: object) -> str | None:
+    def token_text(token: object) -> str | None:
         content = token.get("content") if isinstance(token, dict) else token
         return content if isinstance(content, str) else None
 
@@ -92,15 +92,15 @@ def folder_tokenizer(folder: Path) -> TokenizerSpec:
     generation = read_json(folder / "generation_config.json") or read_json(folder / "config.json")
     ends = generation.get("eos_token_id")
     return TokenizerSpec(
-        bos=named(config.get("bos_token")),
-        eos=named(config.get("eos_token")),
+        bos=token_text(config.get("bos_token")),
+        eos=token_text(config.get("eos_token")),
         ends=tuple(ends) if isinstance(ends, list) else (ends,),
         add_bos=bool(config.get("add_bos_token")) or None,
     )
 
 
 def compile_tokenizer(text: str) -> tuple[Any, dict[int, Any]]:
-    """A tokenizer that neither pads nor truncates, and its added tokens."""
+    """Build a tokenizer that neither pads nor truncates. Returns it and its added tokens."""
     import tokenizers
 
     editable: Any = tokenizers.Tokenizer.from_str(text)
@@ -108,7 +108,7 @@ def compile_tokenizer(text: str) -> tuple[Any, dict[int, Any]]:
         editable.truncation = editable.padding = None
         compiled = editable.compile()
         return compiled, compiled.added_tokens
-    # Transformers holds the library below 1.0.
+    # This is the API of tokenizers before 1.0, which Transformers requires.
     editable.no_truncation()
     editable.no_padding()
     return editable, editable.get_added_tokens_decoder()

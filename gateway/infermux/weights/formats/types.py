@@ -1,4 +1,4 @@
-"""What a format of weights is given, and what it gives back."""
+"""The arguments and results of `WeightsFormat`'s methods."""
 
 from pathlib import Path
 from typing import Literal
@@ -12,30 +12,30 @@ class Listing(Struct, frozen=True):
     """The files of a repository or a folder, by their paths within it."""
 
     names: list[str]
-    # What to call the place in a message, and what the source has after its colon.
+    # The repository's or folder's name for messages, and the source's tag (after its colon).
     where: str
     tag: str | None = None
     # GGUFs that hold only a vocabulary. They are not among `names`.
     vocabularies: list[str] = []
-    # Their sizes, if those are known, and the folder that has some or all of them.
+    # The files' sizes, if known, and the local folder that has some or all of the files.
     sizes: dict[str, int] = {}
     folder: Path | None = None
-    # True if no engine would read safetensors as they are.
+    # True if safetensors would have to be converted, because no engine reads them as they are.
     converts: bool = False
 
     def has(self, name: str) -> bool:
-        """A local folder's `names` leave out what is in its subfolders."""
+        """Whether the file exists. Also looks on disk, since a folder's `names` omit subfolders."""
         return name in self.names or bool(self.folder and (self.folder / name).is_file())
 
     def within(self, subfolder: str) -> list[str]:
-        """The paths of the files directly in a subfolder."""
+        """List the paths of the files directly in a subfolder."""
         here = (self.folder / subfolder).glob("*") if self.folder else ()
         listed = (name for name in self.names if name.rpartition("/")[0] == subfolder)
         return sorted({*listed, *(f"{subfolder}/{file.name}" for file in here if file.is_file())})
 
 
 class Selection(Struct, frozen=True):
-    """Files of one format. `weights` are the large ones."""
+    """The files that make one model. `weights` are the large ones."""
 
     format: str
     weights: tuple[str, ...]
@@ -48,18 +48,18 @@ class Selection(Struct, frozen=True):
 
 
 class Metadata(Struct, frozen=True, kw_only=True):
-    """What a model's files say about it, in one shape for every format. 0 is for unknown."""
+    """What a model's files say about it, in one shape for every format. 0 means unknown."""
 
     architecture: str = ""
-    # What the weights are for, and what they take. An engine may manage less.
+    # The model's operation and input modalities. An engine may support fewer.
     operation: str = "generate"
     modalities: frozenset[Modality] = frozenset({"text"})
-    # How an embedding model makes one vector from its tokens'.
+    # How an embedding model combines its tokens' vectors into one.
     pooling: Literal["mean", "cls", "last"] = "last"
-    # What it expects before a text, by name. The one named "" is the default.
+    # The prefixes that an embedder expects before a text, by name. "" names the default.
     prompts: dict[str, str] = {}
     context: int | None = None
-    # The most that `context` can be raised to, if it was trained on fewer tokens than it can take.
+    # The upper limit for `context`, if the model was trained on fewer tokens than it can take.
     positions: int | None = None
     chat_template: str | None = None
     # The sampling that the model's makers recommend.
@@ -68,21 +68,21 @@ class Metadata(Struct, frozen=True, kw_only=True):
     hidden_size: int = 0
     layers: int = 0
     heads: int = 0
-    # The numbers that the KV cache keeps for a token, in layers of full attention and in those
-    # with a sliding `window`.
+    # KV cache elements per token, summed over the full-attention layers and over the layers with a
+    # sliding window. `window` is that window's length in tokens.
     kv_full: int = 0
     kv_sliding: int = 0
     window: int = 0
-    # The numbers of a sequence's recurrent state.
+    # Elements of recurrent state per sequence.
     state: int = 0
-    # With latent attention, `kv_full` for an engine that caches whole heads instead.
+    # For latent attention (MLA): `kv_full` in an engine that caches full heads instead.
     kv_unpacked: int = 0
 
 
 class TokenizerSpec(Struct, frozen=True, kw_only=True):
-    """What `JsonTokenizer` needs of a format. A token is its id, or its text."""
+    """What `JsonTokenizer` needs from a format. A token is given by its id or by its text."""
 
-    # A tokenizer.json, if the model has none in its side folder.
+    # The text of a tokenizer.json, if the model has none in its side folder.
     text: str | None = None
     bos: int | str | None = None
     eos: int | str | None = None
@@ -90,6 +90,6 @@ class TokenizerSpec(Struct, frozen=True, kw_only=True):
     ends: tuple[int | None, ...] = ()
     # None leaves it to the tokenizer.
     add_bos: bool | None = None
-    # Ids that may be an exporter's defaults, so that only a special token among them is believed.
+    # Ids that may be only an exporter's defaults. Each is used only if it is a special token.
     doubtful_bos: tuple[int, ...] = ()
     doubtful_ends: tuple[int, ...] = ()

@@ -1,4 +1,4 @@
-"""The files that infermux itself put in the hub cache, which other programs share."""
+"""Recording which files infermux downloaded into the hub cache, which other programs share."""
 
 import contextlib
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ VERSION = 1
 
 class Fetched(Struct, frozen=True):
     repo: str
-    # With these, a file that another program has fetched again is not taken for ours.
+    # The size and mtime (in ns) show whether another program has since replaced the file.
     size: int
     modified: int
 
@@ -23,32 +23,31 @@ def _store() -> JsonStore[Fetched]:
     return JsonStore(state_dir("fetched.json"), VERSION, "files", Fetched)
 
 
-def _facts(repo: str, file: Path) -> Fetched:
-    return Fetched(repo, (stat := file.stat()).st_size, stat.st_mtime_ns)
+def _describe(repo: str, file: Path) -> Fetched:
+    stat = file.stat()
+    return Fetched(repo, stat.st_size, stat.st_mtime_ns)
 
 
 def note_fetched(repo: str, files: Iterable[Path]) -> None:
     for file in files:
-        _store().put(str(file), _facts(repo, file))
+        _store().put(str(file), _describe(repo, file))
 
 
 def fetched_files() -> dict[Path, Fetched]:
-    """Those that are still there, by their paths in a snapshot."""
+    """Return the recorded files that still exist unchanged, by their paths in a snapshot."""
     found = {}
-    for name, then in _store().entries.items():
+    for name, recorded in _store().entries.items():
         with contextlib.suppress(OSError):
-            if _facts(then.repo, Path(name)) == then:
-                found[Path(name)] = then
+            if _describe(recorded.repo, Path(name)) == recorded:
+                found[Path(name)] = recorded
     return found
 
 
 def delete_fetched(file: Path) -> None:
-    """Its blob goes too, unless another revision has the same one."""
+    """Delete a snapshot's file, and its blob unless another revision links to that."""
     repo = next(folder for folder in file.parents if folder.name.startswith("models--"))
-    blob, real = (
-        repo / "blobs" / file.readlink().name if file.is_symlink() else None,
-        file.resolve(),
-    )
+    blob = repo / "blobs" / file.readlink().name if file.is_symlink() else None
+    real = file.resolve()
     file.unlink()
     if blob and not any(other.resolve() == real for other in (repo / "snapshots").rglob("*")):
         blob.unlink(missing_ok=True)

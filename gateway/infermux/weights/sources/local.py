@@ -11,38 +11,38 @@ from infermux.weights.formats.finder import ModelFinder, folder_listing, or_inst
 from infermux.weights.formats.types import Listing
 from infermux.weights.sources.source import HubSource, short_name
 
-_LM_STUDIO = ("~/.lmstudio/models", "~/.cache/lm-studio/models")
+_LM_STUDIO_FOLDERS = ("~/.lmstudio/models", "~/.cache/lm-studio/models")
 
 
-class Found(NamedTuple):
+class LocalModel(NamedTuple):
     name: str
     source: str
-    # Whose it is, in words.
+    # Where it was found, for the user to read, such as "LM Studio".
     origin: str
 
 
-def models_on_disk(folders: Iterable[Path]) -> Iterator[Found]:
-    """Candidates. Whether an engine can run one is for that engine to say."""
+def models_on_disk(folders: Iterable[Path]) -> Iterator[LocalModel]:
+    """Find models in `folders`, the hub cache and LM Studio, whether or not an engine runs them."""
     for folder in folders:
         yield from _in_folder(folder.absolute(), "your folder")
     yield from _in_hub_cache()
-    for name in _LM_STUDIO:
+    for name in _LM_STUDIO_FOLDERS:
         yield from _in_folder(Path(name).expanduser(), "LM Studio")
 
 
-def _in_folder(top: Path, origin: str) -> Iterator[Found]:
+def _in_folder(top: Path, origin: str) -> Iterator[LocalModel]:
     formats = [each for each in or_installed(()) if not each.is_folder]
     for parent, children, _ in os.walk(top):
         children[:] = sorted(name for name in children if not name.startswith("."))
         listing = folder_listing(Path(parent))
-        if _is_a_model(listing):
+        if _is_model_folder(listing):
             children.clear()
-            yield Found(short_name(Path(parent)), parent, origin)
+            yield LocalModel(short_name(Path(parent)), parent, origin)
         for name in sorted(name for each in formats for name in each.models_in(listing)):
-            yield Found(short_name(Path(name)), str(Path(parent, name)), origin)
+            yield LocalModel(short_name(Path(name)), str(Path(parent, name)), origin)
 
 
-def _is_a_model(listing: Listing) -> bool:
+def _is_model_folder(listing: Listing) -> bool:
     if listing.has("model_index.json"):
         return True
     graphs = (*listing.names, *listing.within("onnx"), *listing.within("openvino"))
@@ -51,7 +51,7 @@ def _is_a_model(listing: Listing) -> bool:
     )
 
 
-def _in_hub_cache() -> Iterator[Found]:
+def _in_hub_cache() -> Iterator[LocalModel]:
     from infermux.weights.sources import hub
 
     for repo, folder in hub.cached_repos():
@@ -62,6 +62,6 @@ def _in_hub_cache() -> Iterator[Found]:
             whole = whole or hub.cached_weights(HubSource(repo), ModelFinder(converts=True))
         for one in found:
             name = repo.partition("/")[2] if Path(one.source) == folder else one.name
-            # An id outlives a snapshot's path, but is only safe if it would fetch nothing more.
-            named = whole and whole.path == Path(one.source)
-            yield Found(name, repo if named else one.source, one.origin)
+            # A hub id outlives a snapshot's path, but is used only if it needs no more downloads.
+            is_repo_model = whole and whole.path == Path(one.source)
+            yield LocalModel(name, repo if is_repo_model else one.source, one.origin)

@@ -19,7 +19,7 @@ Sizes = Mapping[str, int]
 def select(
     source: HubSource, finder: ModelFinder, sizes: Sizes, snapshot: Path | None = None
 ) -> Selection:
-    """The model's files among `sizes`. `snapshot` holds those that have been fetched."""
+    """Select the model's files among `sizes`. `snapshot` has the files downloaded so far."""
     if not (path := source.path):
         return finder.select(sizes, source.tag, source.repo, snapshot)
     if not is_listed(path, sizes):
@@ -29,18 +29,18 @@ def select(
         # This raises the usual error if the engine reads no GGUF.
         finder.select(["model.gguf"], None, f"{source.repo}/{path}")
         return Gguf().files_of(path, Listing(list(sizes), source.repo, sizes=dict(sizes)))
-    root = _model_folder(path, sizes)
+    root = _model_root(path, sizes)
     inside = {name[len(root) :]: size for name, size in sizes.items() if name.startswith(root)}
     where = f"{source.repo}/{root}".rstrip("/")
     if not stands_for_folder(path):
-        return _under(root, _one_file(path[len(root) :], finder, inside, where))
+        return _with_prefix(root, _select_file(path[len(root) :], finder, inside, where))
     if not path.endswith("/") and files_ending(inside, ".safetensors"):
-        # A GGUF beside the safetensors is another model than the one that the link shows.
+        # The link is to the safetensors, so a GGUF in the same folder must not be chosen.
         others = set(files_ending(inside, Gguf.suffix))
         inside = {name: size for name, size in inside.items() if name not in others}
-    found = _under(root, finder.select(inside, None, where, snapshot and snapshot / root))
+    found = _with_prefix(root, finder.select(inside, None, where, snapshot and snapshot / root))
     if found.format == Gguf.name:
-        # Its projector may be outside the folder.
+        # Select again in the whole repository, since the projector may be outside the folder.
         return select(structs.replace(source, path=found.weights[0]), finder, sizes)
     return found
 
@@ -51,7 +51,7 @@ def is_listed(path: str, sizes: Sizes) -> bool:
 
 
 def folder_of(source: HubSource, selection: Selection) -> str:
-    """The subfolder that holds the whole of a linked model, with its slash. Else it is empty."""
+    """Return the subfolder (with its slash) that holds all of a linked model, or else ""."""
     folder = _parent(source.path or "")
     names = selection.large_files + selection.side_files
     return folder if all(name.startswith(folder) for name in names) else ""
@@ -60,7 +60,7 @@ def folder_of(source: HubSource, selection: Selection) -> str:
 def checked(
     source: HubSource, finder: ModelFinder, snapshot: Path, selection: Selection
 ) -> Weights:
-    """The weights that `select` chose, once `snapshot` has them."""
+    """Check the selected files, once they are in `snapshot`, and return them as weights."""
     root = folder_of(source, selection)
     within = Selection(
         selection.format,
@@ -74,31 +74,32 @@ def _parent(path: str) -> str:
     return path[: path.rfind("/") + 1]
 
 
-def _model_folder(path: str, sizes: Sizes) -> str:
-    """The folder of `path` if that is a model of its own, and not a part of the one at the top."""
+def _model_root(path: str, sizes: Sizes) -> str:
+    """Return the folder of `path` if that is a model, or "" if it is part of the top-level one."""
     folder = _parent(path)
     if "model_index.json" in sizes:
         return ""
     beside = [name for name in sizes if _parent(name) == folder]
     has_weights = any(name.endswith((".safetensors", ".xml")) for name in beside)
-    is_whole = has_weights and f"{folder}config.json" in sizes
-    return folder if is_whole or path.endswith(("/", ".safetensors")) else ""
+    is_model = has_weights and f"{folder}config.json" in sizes
+    return folder if is_model or path.endswith(("/", ".safetensors")) else ""
 
 
-def _one_file(name: str, finder: ModelFinder, sizes: Sizes, where: str) -> Selection:
-    """The model that has `name` among its weights, chosen as if the repository had no other."""
+def _select_file(name: str, finder: ModelFinder, sizes: Sizes, where: str) -> Selection:
+    """Select the model whose weights include `name`, ignoring the repository's other models."""
     suffixes = {each.suffix for each in or_installed(()) if each.suffix} | {".onnx"}
     if name.endswith((".xml", ".bin")):
         # An OpenVINO model is several graphs.
         suffixes.discard(".xml")
     endings = tuple(suffixes)
-    alone = {n: size for n, size in sizes.items() if n == name or not n.lower().endswith(endings)}
+    kept = {n: size for n, size in sizes.items() if n == name or not n.lower().endswith(endings)}
     if name.lower().endswith((*endings, ".xml", ".bin")):
-        # The ONNX format knows model_int8.onnx only by its tag. A Piper voice has its own settings.
+        # The ONNX format selects model_int8.onnx only by its tag. A file with a .onnx.json beside
+        # it is a Piper voice, which needs no tag.
         stem = Path(name).stem
         is_build = name.endswith(".onnx") and f"{name}.json" not in sizes
         tag = stem.removeprefix("model_") if is_build and stem.startswith("model_") else None
-        if name in (found := finder.select(alone, tag, where)).weights:
+        if name in (found := finder.select(kept, tag, where)).weights:
             return found
     raise InvalidModel(
         f"{name} in {where} is not a model that can be used here.",
@@ -106,7 +107,7 @@ def _one_file(name: str, finder: ModelFinder, sizes: Sizes, where: str) -> Selec
     )
 
 
-def _under(root: str, found: Selection) -> Selection:
+def _with_prefix(root: str, found: Selection) -> Selection:
     return structs.replace(
         found,
         weights=tuple(root + name for name in found.weights),

@@ -1,4 +1,4 @@
-"""What a `source` names: a server, a local path or a hub repository."""
+"""Parsing a `source`, which names a server, a local path or a hub repository."""
 
 import os
 import re
@@ -24,21 +24,21 @@ _HUB_LINK = re.compile(
     r"(?P<path>[^?#]*)(?:\?(?P<query>[^#]*))?(?:#.*)?",
     re.IGNORECASE,
 )
-# A revision is one segment of a link, but for the hub's own refs, such as a pull request's.
+# A revision is one path segment, except for the hub's own refs, such as refs/pr/1.
 _WITHIN_REPO = re.compile(
     r"(?P<repo>[^/]+/[^/]+)/(?P<view>tree|commit|blob|resolve|raw)"
     r"/(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)(?:/(?P<path>.+))?"
 )
-# The first segments of links that are not a model's owner, with what each leads to.
-_NOT_MODELS = {
+# First path segments that are not a model's owner, and what to call each in an error.
+_NON_MODEL_SECTIONS = {
     "datasets": "a dataset",
     "spaces": "a Space",
     "collections": "a collection",
 } | dict.fromkeys(
     ("api", "blog", "buckets", "docs", "organizations", "papers", "settings"), "a page on the hub"
 )
-# The start of a file's name that does not say which model it is.
-_GENERIC = re.compile(r"(ggml-|openvino_)?model\b[-.]?|(ggml-)?model_|(?=(i?q|b?f)\d)", re.I)
+# A file name prefix that does not identify the model, as in "model-Q4_0" or "Q4_0".
+_GENERIC_PREFIX = re.compile(r"(ggml-|openvino_)?model\b[-.]?|(ggml-)?model_|(?=(i?q|b?f)\d)", re.I)
 
 
 class HubSource(Struct, frozen=True):
@@ -57,14 +57,14 @@ Source = HubSource | UrlSource | Path
 
 
 def parse_source(text: str, base: Path, known: Formats = ()) -> Source:
-    """Read a source. A path that exists, starting at `base`, wins over a hub id."""
+    """Parse a source. An existing path, relative to `base`, takes precedence over a hub id."""
     link, hub = _HUB_LINK.fullmatch(text.strip()), _HUB_ID.fullmatch(text)
     if link and ("://" in text or not os.path.exists(base / text)):  # noqa: PTH110
-        return _linked(link["path"].strip("/"), link["query"] or "")
+        return _parse_hub_link(link["path"].strip("/"), link["query"] or "")
     if text.startswith("hf://"):
-        return _linked(text.removeprefix("hf://").strip("/"), "")
+        return _parse_hub_link(text.removeprefix("hf://").strip("/"), "")
     if "://" in text:
-        return _url(text)
+        return _parse_url(text)
     try:
         path = base / Path(text).expanduser()
         if not hub or path.exists():
@@ -78,10 +78,10 @@ def parse_source(text: str, base: Path, known: Formats = ()) -> Source:
     return HubSource(hub["repo"], hub["tag"] or hub["late_tag"], hub["revision"])
 
 
-def _linked(address: str, query: str) -> HubSource:
-    """The model at `address`, which is what a link to the hub has after its host."""
+def _parse_hub_link(address: str, query: str) -> HubSource:
+    """Parse a link to the hub, given its path (`address`) and its query string."""
     remedy = 'Give the link of a model or of one of its files, or write "org/name:Q4_K_M".'
-    if what := _NOT_MODELS.get(address.partition("/")[0].lower()):
+    if what := _NON_MODEL_SECTIONS.get(address.partition("/")[0].lower()):
         raise InvalidModel(f"The link to {quote(address)} is {what}, not a model.", remedy)
     within = _WITHIN_REPO.fullmatch(address)
     hub = _HUB_ID.fullmatch(
@@ -90,7 +90,7 @@ def _linked(address: str, query: str) -> HubSource:
     path = parse.unquote(within["path"] or "") if within else ""
     if path and within and within["view"] == "tree":
         path += "/"
-    # A repository's page has this in its link while it shows the details of one file.
+    # The hub adds this parameter while a repository's page shows the details of one file.
     if shown := re.search(r"(?:^|&)show_file_info=([^&]+)", query):
         path = parse.unquote(shown[1])
     tag = hub and (hub["tag"] or hub["late_tag"])
@@ -119,7 +119,7 @@ def is_link(text: str) -> bool:
 
 
 def as_written(text: str, base: Path) -> str:
-    """A source as a config keeps it. A link to a repository becomes its hub id."""
+    """Return a source as it should be saved in a config. A repository's link becomes its id."""
     source = parse_source(text, base)
     if not isinstance(source, HubSource) or not is_link(text):
         return text
@@ -129,11 +129,11 @@ def as_written(text: str, base: Path) -> str:
         return f"hf.co/{source.repo}/{view}/{place}"
     tag, revision = source.tag and f":{source.tag}", source.revision and f"@{source.revision}"
     hub_id = f"{source.repo}{tag or ''}{revision or ''}"
-    # A folder of the same name would win over the id.
+    # Keep the link if a local folder has the same name as the id, and would shadow it.
     return hub_id if parse_source(hub_id, base) == source else text
 
 
-def _url(text: str) -> UrlSource:
+def _parse_url(text: str) -> UrlSource:
     try:
         httpx.URL(text)
         url = urlsplit(text)
@@ -154,9 +154,9 @@ def _url(text: str) -> UrlSource:
 
 
 def short_name(source: Source, known: Formats = ()) -> str:
-    """The name that a model gets when it is served without a config."""
+    """Return the name that a model gets when it is served without a config."""
     if isinstance(source, HubSource) and source.path:
-        return _linked_name(source, source.path)
+        return _name_from_link(source, source.path)
     if isinstance(source, HubSource):
         return source.repo.partition("/")[2] + (f":{source.tag}" if source.tag else "")
     if isinstance(source, UrlSource):
@@ -166,18 +166,18 @@ def short_name(source: Source, known: Formats = ()) -> str:
     return re.sub(rf"(-\d{{5}}-of-\d{{5}})?({suffixes})$", "", name, flags=re.IGNORECASE)
 
 
-def _linked_name(source: HubSource, path: str) -> str:
-    """A file's own name, unless it is as plain as model.gguf. Then it is the repository's."""
+def _name_from_link(source: HubSource, path: str) -> str:
+    """Name a model after its file, or after its repository if that is generic (model.gguf)."""
     if stands_for_folder(path):
         label = PurePosixPath(path.rpartition("/")[0]).name
     else:
         label = PurePosixPath(SHARD.sub("", path)).stem
-        if not (generic := _GENERIC.match(label)):
+        if not (generic := _GENERIC_PREFIX.match(label)):
             return label
         label = label[generic.end() :]
     return short_name(HubSource(source.repo, label))
 
 
 def model_suffixes(known: Formats = ()) -> tuple[str, ...]:
-    """How the files end that are each a whole model."""
+    """Return the file suffixes of the formats that keep a whole model in one file."""
     return tuple(each.suffix for each in or_installed(known) if each.suffix and not each.is_folder)

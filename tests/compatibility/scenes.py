@@ -58,7 +58,7 @@ def dated_copy(source, target):
 
 def snapshots_of(file):
     weights = Weights(format="safetensors", path=file.parent, files=(file,), immutable=True)
-    return Snapshots().shelf(weights, SETTINGS, ON_DISK)
+    return Snapshots().for_model(weights, SETTINGS, ON_DISK)
 
 
 # Two names hold a hash of the model's path, so version 1's rule for each is written out here.

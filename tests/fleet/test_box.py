@@ -257,7 +257,7 @@ def test_a_cards_measured_footprint_is_remembered(tmp_path, monkeypatch):
     with box({"m": {"engine": "gpu"}}) as b:
         b.gpu.capabilities = Capabilities(memory=memory)
         assert (b.where("m"), reserved(b)) == ("cuda:1", {"cuda:1": 9 * GIB})
-    assert json.loads((tmp_path / "state/measurements.json").read_text())["version"] == 1
+    assert json.loads((tmp_path / "state/measurements.json").read_text())["version"] == 2
 
 
 def test_a_footprint_on_the_cpu_allows_for_what_is_yet_to_fill(tmp_path, monkeypatch):

@@ -1,6 +1,9 @@
 import pytest
 
 from infermux.fleet import crashes
+from infermux.fleet.measurements import VariantKey
+
+KEY = VariantKey("new", "old")
 
 
 @pytest.fixture(autouse=True)
@@ -8,17 +11,17 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("INFERMUX_HOME", str(tmp_path))
 
 
-def test_a_load_that_is_under_way_is_no_crash():
-    with crashes.marked("key"):
-        assert crashes.marker("key").exists()
-        assert not crashes.crashed_before("key")
-    assert not crashes.crashed_before("key")
-    crashes.marker("key").touch()
-    assert crashes.crashed_before("key")
+def test_a_load_that_is_under_way_is_no_crash(tmp_path):
+    with crashes.marked(KEY):
+        (marker,) = tmp_path.glob("state/loading/v2/*")
+        assert not crashes.left_by_crash(KEY)
+    assert not crashes.left_by_crash(KEY)
+    marker.touch()
+    assert crashes.left_by_crash(KEY) == [marker]
 
 
 def test_a_crash_is_remembered_where_no_lock_can_be_made(tmp_path):
     (tmp_path / "state/loading").mkdir(parents=True)
     (tmp_path / "state/loading/locks").touch()
-    with crashes.marked("key"):
-        assert crashes.crashed_before("key")
+    with crashes.marked(KEY):
+        assert crashes.left_by_crash(KEY)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from infermux.fleet.measurements import measurements
+from infermux.fleet.measurements import Measurements
 from infermux.scheduling.state import ScheduledVariant
 from infermux.testing import ScriptedEngine, run_gateway, wait_until
 from tests.support import error_of, free_port, infermux, serving, text_of

@@ -43,7 +43,7 @@ HOOK = "from infermux.sdk import hookimpl\n@hookimpl\n"
         ("raise SystemExit(3)", "SystemExit"),
         (HOOK + "def infermux_engine(): pass", "unknown hook"),
         (HOOK + "def infermux_engines(): 1 / 0", "ZeroDivisionError"),
-        (HOOK + "def infermux_engines(): return [object()]", "has no `name`"),
+        (HOOK + "def infermux_engines(): return [object()]", "must return instances of sdk.Engine"),
     ],
 )
 def test_a_broken_plugin_does_not_stop_the_rest(tmp_path, monkeypatch, code, reason):

@@ -9,7 +9,7 @@ from msgspec import Struct
 from infermux.config.schema import VariantConfig
 from infermux.config.tables import convert, key_error
 from infermux.core.devices import Device
-from infermux.core.engine import Engine, hosting_of
+from infermux.core.engine import Engine
 from infermux.core.errors import ConfigError, InvalidModel, did_you_mean
 from infermux.isolation.engine import Isolated
 from infermux.registry import Plugins
@@ -124,7 +124,7 @@ def _hosted(
 ) -> Engine:
     """The engine, in a child process if the variant needs one."""
     needs_one = bool(config.env or config.python)
-    if hosting_of(engine) != "thread" or not (needs_one or config.isolation == "process"):
+    if engine.hosting != "thread" or not (needs_one or config.isolation == "process"):
         return engine
     if config.isolation == "none":
         cause = "`env` and `python` apply only to a process of its own."

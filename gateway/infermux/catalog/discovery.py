@@ -12,7 +12,7 @@ from infermux.catalog.resolver import Resolver
 from infermux.config.presets import spellings
 from infermux.config.schema import Config, ModelConfig, RemoteConfig, VariantConfig
 from infermux.config.tables import child_key, key_error
-from infermux.core.engine import Discoverer, Variant
+from infermux.core.engine import Engine, Variant
 from infermux.core.errors import ConfigError, InfermuxError
 from infermux.registry import Plugins
 
@@ -80,14 +80,15 @@ class Remotes:
             log.warning("a remote's models were not all listed", remote=name, reason=problem)
         self.problems[name] = problem
 
-    def _lister(self, config: Config, name: str) -> tuple[Discoverer, Variant]:
+    def _lister(self, config: Config, name: str) -> tuple[Engine, Variant]:
         key, remote = child_key("remotes", name), config.remotes[name]
         try:
             if "model" in remote.options:
                 raise key_error(f"{key}.options.model", "every model is taken.", "Use `only`.")
             written = _variant(name, remote, "")
             candidates = candidates_for(written, key, config.base, self._plugins, tuple)
-            if not isinstance(engine := candidates.engines[0][0], Discoverer):
+            engine, _ = candidates.engines[0]
+            if not engine.can_discover:
                 raise key_error(f"{key}.engine", "it cannot list models.", "Leave this key out.")
         except ConfigError as error:
             raise ConfigError(f"{config.origin}: {error.cause}", error.remedy) from None

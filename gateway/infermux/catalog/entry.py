@@ -9,7 +9,7 @@ from msgspec import structs
 
 from infermux.catalog.resolver import Resolver
 from infermux.config.schema import VariantConfig
-from infermux.core.backoff import Backoff
+from infermux.core.backoff import Backoff, backed_off
 from infermux.core.engine import Variant, VariantId
 from infermux.core.errors import Cancelled, InfermuxError, InvalidModel, quote
 from infermux.prompting.infill import InfillTokens
@@ -36,14 +36,13 @@ class CatalogEntry:
         self.variant: Variant | None = None
         # Why the last attempt at that failed.
         self.problem: InfermuxError | None = None
-        # Set by a request that failed here. Until it ends, other variants are tried first.
-        self.cooling: Backoff | None = None
-        # True once the config no longer has it.
+        # Set when a request fails here. Until the backoff ends, other variants are tried first.
+        self.backoff: Backoff | None = None
+        # True once the config no longer has the variant.
         self.retired = False
-        # True if its last instance crashed, or lost its device.
+        # True if the last instance crashed or lost its device, and no other has loaded since.
         self.lost = False
-        # Instances that died, and have not been replaced.
-        self.deaths = 0
+        self._unreplaced_deaths = 0
         # What its server's tokenizer has for filling in the middle, once that has been asked.
         self.infill_tokens: InfillTokens | None = None
         self._paused_until = 0.0
@@ -67,8 +66,25 @@ class CatalogEntry:
         partial = self.fetching and progress.done < progress.total
         return Progress(progress.done, progress.total) if partial else None
 
-    def is_cooling(self, now: float) -> bool:
-        return self.cooling is not None and now < self.cooling.until
+    def is_backing_off(self, now: float) -> bool:
+        return self.backoff is not None and now < self.backoff.until
+
+    def back_off(self, error: InfermuxError) -> None:
+        self.backoff = backed_off(self.backoff, error.fresh(), time.monotonic())
+
+    def clear_backoff(self) -> None:
+        self.backoff = None
+
+    def note_loaded(self) -> bool:
+        """Return True if the new instance replaces one that died."""
+        self.lost = False
+        is_restart = self._unreplaced_deaths > 0
+        self._unreplaced_deaths -= is_restart
+        return is_restart
+
+    def note_unloaded(self, reason: str | None) -> None:
+        self.lost = reason in ("died", "device_lost")
+        self._unreplaced_deaths += reason == "died"
 
     def same_instance(self, other: Resolver) -> bool:
         """Whether an instance loaded for this variant would do for the other too."""

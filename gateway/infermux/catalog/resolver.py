@@ -12,7 +12,7 @@ from infermux.catalog.adapters import with_usable_adapters
 from infermux.catalog.candidates import Candidates
 from infermux.config.schema import VariantConfig
 from infermux.core.builds import own_python, unavailable
-from infermux.core.engine import Engine, GgufJudge, PlannedGguf, Variant, Weights, hosting_of
+from infermux.core.engine import Engine, PlannedGguf, Variant, Weights
 from infermux.core.errors import InfermuxError, InvalidModel, NotAccepted
 from infermux.core.request import Modality
 from infermux.isolation.engine import Isolated, with_child
@@ -220,7 +220,7 @@ class Resolver:
         for engine, options in readers:
             if reason := reasons[engine.name]:
                 missing.append(_unavailable(engine.name, reason))
-            elif self.config.python or not isinstance(engine, GgufJudge):
+            elif self.config.python:
                 return
             elif refusal := await engine.refuses_gguf(self.describe(options), planned):
                 refusals.append(refusal)
@@ -253,13 +253,13 @@ class Resolver:
 
     def _isolates(self, engine: Engine, asks: bool, python: Path | None) -> str | None:
         """Its origin, if it has another Python, or asks for a process and the config allows."""
-        wanted = (python or (asks and not self.config.isolation)) and hosting_of(engine) == "thread"
+        wanted = (python or (asks and not self.config.isolation)) and engine.hosting == "thread"
         return self._plugins.origins.get(engine.name) if wanted else None
 
     def _preference(self, engine: Engine, weights_format: str) -> tuple[bool, int, bool, bool]:
         rank = engine.formats.index(weights_format)
         on_card = self._can_use_a_card(engine)
-        return engine.last_resort, rank, not on_card, hosting_of(engine) == "server"
+        return engine.last_resort, rank, not on_card, engine.hosting == "server"
 
     def _can_use_a_card(self, engine: Engine) -> bool:
         return bool(self._has_card and self._has_card(engine.name, self.config.devices))

@@ -14,7 +14,8 @@ from infermux.core.errors import ConfigError, InfermuxError, did_you_mean, quote
 
 if TYPE_CHECKING:
     from infermux.control_plane.gateway import Gateway
-    from infermux.core.builds import BuildReport, BuildRequest, Installable
+    from infermux.core.builds import BuildReport, BuildRequest
+    from infermux.core.engine import Engine
     from infermux.fleet.inventory import Inventory
     from infermux.registry import Plugins
 
@@ -129,15 +130,15 @@ def install_engine(
 
 async def _unmanaged_builds(names: tuple[str, ...], plugins: "Plugins") -> list["BuildReport"]:
     """What these engines run now, where infermux did not install that."""
-    from infermux.core.builds import BuildDescriber, installation
+    from infermux.core.builds import installation
 
     found = []
     for engine in (plugins.engines[name] for name in names if not installation(name)):
-        if not engine.unavailable() and isinstance(engine, BuildDescriber):
+        if not engine.unavailable():
             with contextlib.suppress(InfermuxError):
                 found.append(await engine.describe_build())
     # One that does not say what it uses cannot be compared.
-    return [report for report in found if report.backends]
+    return [report for report in found if report and report.backends]
 
 
 def _inventory(plugins: "Plugins") -> "Inventory":
@@ -198,10 +199,8 @@ def _sharers(name: str, plugins: "Plugins") -> tuple[str, ...]:
     return engine.shared_by if isinstance(engine, BuildMaker) else (name,)
 
 
-def _installable(name: str, plugins: "Plugins") -> tuple[str, "Installable"]:
-    from infermux.core.builds import Installable
-
-    known = {n: engine for n, engine in plugins.engines.items() if isinstance(engine, Installable)}
+def _installable(name: str, plugins: "Plugins") -> tuple[str, "Engine"]:
+    known = {n: engine for n, engine in plugins.engines.items() if engine.is_installable}
     if (name := name.lower()) in known:
         return name, known[name]
     if name in plugins.engines:

@@ -122,8 +122,8 @@ def _why_not(entry: CatalogEntry, search: VariantSearch, decision: Decision) -> 
         return str(search.ruled_out[entry])
     if any(busy.id == entry.id for busy in decision.busy):
         return "The room that it needs is in use."
-    if entry.cooling and (left := entry.cooling.until - time.monotonic()) > 0:
-        return f"It is cooling down for {left:.0f} s more, after: {entry.cooling.error}"
+    if entry.backoff and (left := entry.backoff.until - time.monotonic()) > 0:
+        return f"It is cooling down for {left:.0f} s more, after: {entry.backoff.error}"
     if entry.variant is None:
         return "It has not been fetched, and an earlier variant will do."
     return "An earlier variant will do."

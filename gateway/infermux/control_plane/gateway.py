@@ -16,7 +16,7 @@ from infermux.catalog.names import Route
 from infermux.config.schema import Config
 from infermux.control_plane.served_configs import note_served
 from infermux.control_plane.upkeep import Upkeep
-from infermux.core.engine import ServerAddress, hosting_of
+from infermux.core.engine import ServerAddress
 from infermux.core.errors import InvalidRequest
 from infermux.core.events import Event
 from infermux.core.operations import Task
@@ -38,7 +38,6 @@ from infermux.request_path.counting import Counter
 from infermux.request_path.forwarding_loops import Hops
 from infermux.request_path.tenants import Salts
 from infermux.request_path.tokenizing import BY_TASK
-from infermux.runtime.snapshots.sealed import sealing_key
 
 if TYPE_CHECKING:
     from infermux.observability.tracing import Tracer
@@ -98,10 +97,9 @@ class Gateway:
         self._is_running = True
         note_served(self.catalog.written)
         async with contextlib.AsyncExitStack() as stack:
-            self.fleet.snapshot_memory.sealing_key = stack.enter_context(sealing_key())
             stack.push_async_callback(self._stop_tracing)
             stack.push_async_callback(self.media.aclose)
-            stack.push_async_callback(self.fleet.scheduler_loop.close)
+            await stack.enter_async_context(self.fleet.running())
             await stack.enter_async_context(self.upkeep.running())
             yield
 
@@ -167,8 +165,8 @@ class Gateway:
         _, entries = self._route(model, record)
         if servers := [entry for entry in entries if _may_be_server(entry)]:
             async with dispatch.leased(self.fleet, servers, record) as loaded:
-                if address := getattr(loaded, "address", None):
-                    yield address
+                if loaded.address:
+                    yield loaded.address
                     return
         raise InvalidRequest(
             "This model's engine is not a server.", "Give it one that is, such as llama-server."
@@ -179,8 +177,8 @@ class Gateway:
         name = await local_name(model or "tts-1", "speak", record.caller, self.catalog, self.fleet)
         _, entries = self._route(model if name == "tts-1" else name, record)
         async with dispatch.leased(self.fleet, entries, record, "speak") as loaded:
-            if ask := getattr(loaded, "voices", None):
-                return await ask()
+            if (listed := await loaded.voices()) is not None:
+                return listed
         variant = next(entry.variant for entry in entries if entry.name == record.variant)
         return {"voices": variant.capabilities.voices if variant else ()}
 
@@ -225,4 +223,4 @@ class Gateway:
 def _may_be_server(entry: CatalogEntry) -> bool:
     engines = entry.resolver.engines
     possible = [engines[entry.variant.engine]] if entry.variant else engines.values()
-    return any(hosting_of(engine) in ("server", "remote") for engine in possible)
+    return any(engine.hosting in ("server", "remote") for engine in possible)

@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from infermux.catalog.entry import CatalogEntry
 from infermux.control_plane.gateway import Gateway
-from infermux.core.builds import BuildDescriber, BuildReport, installation, unavailable
+from infermux.core.builds import BuildReport, installation, unavailable
 from infermux.core.devices import Device
 from infermux.core.engine import Engine
 from infermux.core.errors import InfermuxError
@@ -135,7 +135,9 @@ def devices(gateway: Gateway) -> Devices:
                 DeviceReport(known.device, known.budget, pool.reserved, free, able, known.refusals)
             )
     advice = for_idle_cards(inventory)
-    return Devices(reports, inventory.errors, str(advice) if advice else None, inventory.notes())
+    return Devices(
+        reports, inventory.errors, str(advice) if advice else None, gateway.plugins.probe_notes()
+    )
 
 
 async def engines(gateway: Gateway) -> Engines:
@@ -164,11 +166,10 @@ async def engines(gateway: Gateway) -> Engines:
 async def _build_of(engine: Engine) -> BuildReport | None:
     own = installation(engine.name)
     try:
-        if isinstance(engine, BuildDescriber):
-            found = await engine.describe_build()
-        elif own:
+        found = await engine.describe_build()
+        if own and not found:
             found = BuildReport(version=", ".join(own.build.pip or own.build.conda))
-        else:
+        if not found:
             packages = (re.split(r"[^\w.-]", wanted)[0] for wanted in engine.libraries.values())
             versions = ", ".join(f"{name}=={metadata.version(name)}" for name in packages)
             return BuildReport(version=versions, source=sys.prefix) if versions else None
@@ -219,7 +220,7 @@ def variant(gateway: Gateway, entry: CatalogEntry) -> VariantReport:
             base = max(scheduled.learned.values(), default=estimated_base(scheduled))
             report.memory = base + memory.host + memory.per_token * pool
             report.measured = bool(scheduled.learned)
-        waits = (entry.cooling, *scheduled.backoff.values())
+        waits = (entry.backoff, *scheduled.backoff.values())
         problem = next((w.error for w in waits if w and time.monotonic() < w.until), problem)
     states = {instance.state for instance in scheduled.instances} if scheduled else set()
     if "ready" in states:

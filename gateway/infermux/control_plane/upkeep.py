@@ -12,7 +12,6 @@ from infermux.catalog.catalog import Catalog
 from infermux.catalog.entry import CatalogEntry
 from infermux.config.watch import changes
 from infermux.core.devices import CPU
-from infermux.core.engine import hosting_of
 from infermux.core.errors import Cancelled, ConfigError, InfermuxError
 from infermux.core.interrupts import Interrupt, interruptible
 from infermux.fleet.fleet import Fleet
@@ -33,6 +32,7 @@ class Upkeep:
         self.settled = asyncio.Event()
         self.preload_errors: dict[str, InfermuxError] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._restoring: set[CatalogEntry] = set()
         # The loads that no request is waiting for, each with its variants.
         self.loads: dict[Interrupt, Sequence[CatalogEntry]] = {}
 
@@ -158,18 +158,18 @@ class Upkeep:
         if models := self._reloads.notice_installs():
             self._spawn(self._preload(models))
         for entry in self._catalog.entries():
-            if entry.lost and entry.config.pinned:
-                entry.lost = False
+            if entry.lost and entry.config.pinned and entry not in self._restoring:
+                self._restoring.add(entry)
                 self._spawn(self._restore(entry))
 
     async def _restore(self, entry: CatalogEntry) -> None:
-        """Load a pinned variant that was lost, through no wish of the user's."""
+        """Load a pinned variant again after a crash. If that fails, the next check tries again."""
         try:
-            ticket, _ = await VariantSearch(self._fleet, [entry], Demands()).lease()
-        except InfermuxError:
-            entry.lost = True
-        else:
-            self._fleet.scheduler_loop.release(ticket)
+            with contextlib.suppress(InfermuxError):
+                ticket, _ = await VariantSearch(self._fleet, [entry], Demands()).lease()
+                self._fleet.scheduler_loop.release(ticket)
+        finally:
+            self._restoring.remove(entry)
 
     async def _check_servers(self) -> None:
         """A server that was down is used again as soon as it answers, however long its back-off."""
@@ -184,10 +184,10 @@ class Upkeep:
 
     def _is_unreachable(self, entry: CatalogEntry) -> bool:
         """Whether it is a server elsewhere that could not be connected to."""
-        if any(hosting_of(engine) != "remote" for engine in entry.resolver.engines.values()):
+        if any(engine.hosting != "remote" for engine in entry.resolver.engines.values()):
             return False
         scheduled = self._fleet.scheduled(entry)
-        failed = entry.cooling or (scheduled and scheduled.backoff)
+        failed = entry.backoff or (scheduled and scheduled.backoff)
         return bool(failed) and not self._fleet.instances_of(entry)
 
     async def _expire_stored(self) -> None:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from infermux.core.devices import Device
-from infermux.core.engine import Engine, hosting_of, not_on
+from infermux.core.engine import Engine
 from infermux.core.paths import data_dir
 from infermux.system import OS, descriptors
 from infermux.system.processes import PROGRAM_SUFFIX, conda_program, venv_program
@@ -130,15 +130,7 @@ class Installation(Struct, frozen=True):
 
 
 @runtime_checkable
-class Installable(Protocol):
-    """An engine that `infermux engines install` can fetch."""
-
-    def builds(self, devices: Sequence[Device]) -> Sequence[Build]:
-        """Those that suit these devices, best first. With none, raise to say what to do."""
-
-
-@runtime_checkable
-class BuildMaker(Installable, Protocol):
+class BuildMaker(Protocol):
     """An installable engine with several sources and versions, which tests its own builds.
 
     Only the `engines` and `doctor` commands call these methods, and they may block.
@@ -158,14 +150,6 @@ class BuildMaker(Installable, Protocol):
 
     def examine(self, found: Installation, devices: Sequence[Device]) -> BuildReport:
         """Run the build in child processes, and raise `EngineFailed` if it does not work."""
-
-
-@runtime_checkable
-class BuildDescriber(Protocol):
-    """An engine that can say which build it would run, whoever installed that."""
-
-    async def describe_build(self) -> BuildReport:
-        """Called for `engines` and `doctor`, and only while the engine is available."""
 
 
 def engine_folder(engine: str) -> Path:
@@ -193,13 +177,13 @@ def installation(engine: str) -> Installation | None:
 
 def own_python(engine: Engine) -> Path | None:
     """For a library, the Python of the environment that infermux made for it."""
-    found = installation(engine.name) if hosting_of(engine) in ("thread", "child") else None
+    found = installation(engine.name) if engine.hosting in ("thread", "child") else None
     return found.program("python") if found and found.build.pip else None
 
 
 def unsupported(engine: Engine) -> str | None:
     """Why it does not exist on this operating system."""
-    return not_on(engine).get(OS)
+    return engine.not_on.get(OS)
 
 
 def unavailable(engine: Engine) -> str | None:

@@ -1,11 +1,11 @@
 """The contract between the gateway and an engine plugin."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Collection, Mapping
-from contextlib import AbstractAsyncContextManager, aclosing
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Literal, NewType, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, NewType
 
 from msgspec import Struct
 
@@ -13,9 +13,27 @@ from infermux.core.devices import CPU, Device
 from infermux.core.errors import EngineFailed, InvalidRequest
 from infermux.core.events import Event
 from infermux.core.offload import Offload, Split
-from infermux.core.operations import DETOKENIZE, TOKENIZE, Task
+from infermux.core.operations import (
+    Detokenize,
+    Embed,
+    Embeddings,
+    GenerateImage,
+    Images,
+    Rerank,
+    Scores,
+    Speak,
+    Speech,
+    Tokenize,
+    Tokenized,
+    Transcribe,
+    Transcript,
+    Translate,
+)
 from infermux.core.request import Feature, Modality, Request
 from infermux.core.snapshot_room import SnapshotRoom
+
+if TYPE_CHECKING:
+    from infermux.core.builds import Build, BuildReport
 
 # Where a model runs: on a thread of the gateway, in an isolated child, in a server that the gateway
 # starts, or in one that runs elsewhere.
@@ -204,115 +222,8 @@ class ServerAddress(Struct, frozen=True):
     headers: dict[str, str] = {}
 
 
-class Model(Protocol):
-    """A loaded variant. Subclass it to inherit the defaults."""
-
-    # True if its text may still hold tool calls and thoughts, which the gateway is to find.
-    leaves_markup: bool = False
-    # For such a model: the chat template that its server renders, if that is known. It gives the
-    # tool syntax, unless the config names a `parser`, and shows what the server would leave out.
-    chat_template: str | None = None
-    # The latest output of its process, if it has one, for /admin/logs.
-    process_log: Collection[str] | None = None
-    # Its server, if it has one, for /upstream.
-    address: ServerAddress | None = None
-
-    def generate(self, request: Request) -> AsyncGenerator[Event, None]:
-        """Yield `Started`, content and `Finish`. Closing the generator must stop the work."""
-        raise InvalidRequest("This model does not generate text.", "Choose a chat model.")
-
-    async def run_operation(self, name: str, task: Task) -> Any:
-        """Do an operation other than generating, through the method that has its name."""
-        if not (method := getattr(self, name, None)):
-            if name in (TOKENIZE, DETOKENIZE):
-                cause = "This model's engine does not share its tokenizer."
-                raise InvalidRequest(cause, "Choose another model.", param="model")
-            raise EngineFailed(f"This model's engine cannot {name}.", "Correct its `task`.")
-        return await method(task)
-
-    async def stream_operation(self, name: str, task: Task) -> AsyncGenerator[Any, None]:
-        """Its answer in pieces, from the generator `NAME_stream`. Without one, it comes whole."""
-        if method := getattr(self, f"{name}_stream", None):
-            async with aclosing(method(task)) as pieces:
-                async for piece in pieces:
-                    yield piece
-        else:
-            yield await run_operation(self, name, task)
-
-    async def died(self) -> str:
-        """Return, with the reason, once the model can no longer serve."""
-        never: asyncio.Future[str] = asyncio.Future()
-        return await never
-
-    def use_threads(self, count: int) -> None:
-        """A hint to use no more CPU threads than this for now, since other models are at work."""
-        return
-
-
-class Engine(Protocol):
-    """A way to run models. Subclass it to inherit the defaults."""
-
-    name: str
-    # What it reads, best first: names of weights formats, such as "gguf", or "url". An engine that
-    # lists none gets `source` as written, and is used only where the config names it.
-    formats: tuple[str, ...] = ()
-    # True if, unless the config names it, it gets only what no other engine can read or convert.
-    last_resort: bool = False
-    # Why it does not exist on an operating system, by "linux", "darwin" or "windows".
-    not_on: Mapping[str, str] = MappingProxyType({})
-    # The schema of a variant's `options` table.
-    options: type[Struct] = Struct
-    # The kinds of device that it runs on, best first. None, for a server that runs elsewhere.
-    device_kinds: tuple[str, ...] = (CPU,)
-    # Where its models run. One with no kind of device is "remote", whatever this says.
-    hosting: Hosting = "thread"
-
-    # The modules that it imports on use, each with the package to install. `doctor` tries them.
-    libraries: Mapping[str, str] = MappingProxyType({})
-
-    def unavailable(self) -> str | None:
-        """Why the engine cannot run here, with the command that fixes it. Imports nothing big."""
-        return None
-
-    async def refuses(self, device: Device) -> str | None:
-        """Why it cannot use a device of one of its kinds, with the command that fixes it."""
-        return None
-
-    async def inspect(self, variant: Variant) -> Capabilities:
-        """Describe a variant without loading it, or raise `InvalidModel`."""
-
-    def open(self, variant: Variant, placement: Placement) -> AbstractAsyncContextManager[Model]:
-        """Load the variant. Leaving the context unloads it and returns its memory."""
-
-
-# The first release's engines and models need subclass nothing, so they may lack a later member.
-
-
-def hosting_of(engine: Engine) -> Hosting:
-    return getattr(engine, "hosting", Engine.hosting) if engine.device_kinds else "remote"
-
-
-def not_on(engine: Engine) -> Mapping[str, str]:
-    return getattr(engine, "not_on", Engine.not_on)
-
-
-async def run_operation(model: Model, name: str, task: Task) -> Any:
-    return await getattr(type(model), "run_operation", Model.run_operation)(model, name, task)
-
-
-def stream_operation(model: Model, name: str, task: Task) -> AsyncGenerator[Any, None]:
-    return getattr(type(model), "stream_operation", Model.stream_operation)(model, name, task)
-
-
-@runtime_checkable
-class TokenCounter(Protocol):
-    """An engine that can measure a prompt without loading the model."""
-
-    async def count_tokens(self, variant: Variant, request: Request) -> int: ...
-
-
 class PlannedGguf(Struct, frozen=True, kw_only=True):
-    """A GGUF that safetensors could be converted to, before any weights have been fetched."""
+    """A GGUF that safetensors could be converted to, described before any weights are fetched."""
 
     # Its quantization, such as "Q4_K_M".
     precision: str
@@ -323,29 +234,243 @@ class PlannedGguf(Struct, frozen=True, kw_only=True):
     has_projector: bool = False
 
 
-@runtime_checkable
-class GgufJudge(Protocol):
-    """An engine that reads GGUF, and can tell before a conversion whether it would run the result.
+class Model:
+    """A loaded variant, as `Engine.open` yields it. Override only what the model can do.
 
-    Any other engine that reads GGUF is assumed to run it.
+    The gateway calls every method on its event loop, so no method may block. Calls for different
+    requests overlap, up to `Placement.slots` at once. The gateway calls an operation's method only
+    if `Capabilities.operations` lists the operation. For an operation that a plugin adds, define an
+    async method of that name, and `NAME_stream` too if its answer comes in pieces.
     """
 
+    # True if the generated text may still hold tool calls and reasoning for the gateway to parse.
+    leaves_markup: bool = False
+    # The chat template that the model's server renders, if it is known. The gateway reads it for
+    # each request with tools, to find the tool syntax and what the server would leave out.
+    chat_template: str | None = None
+    # The latest lines that the model's process printed, for /admin/logs. Read once, after loading.
+    process_log: Collection[str] | None = None
+    # The model's HTTP server, to which /upstream relays requests.
+    address: ServerAddress | None = None
+    # True if `limit_snapshots` applies: the model's saved KV caches are in another process.
+    has_own_snapshot_memory: bool = False
+
+    @property
+    def tokens_written(self) -> int | None:
+        """A count that rises while the model works, or None if the model keeps none.
+
+        An isolated model's process reads it four times a second during a reply, to tell a long
+        prefill or tool call from a hang.
+        """
+        return None
+
+    def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        """Yield `Started`, then the reply's content, then `Finish`. Called once for each choice.
+
+        Raise before `Started` if the request is wrong. The gateway closes the generator when the
+        client leaves, and that must stop the work.
+        """
+        raise InvalidRequest("This model does not generate text.", "Choose a chat model.")
+
+    async def embed(self, task: Embed) -> Embeddings:
+        """Return a vector for each input. Called for a request to embed."""
+        raise unsupported_operation("embed")
+
+    async def rerank(self, task: Rerank) -> Scores:
+        """Return a score for each document. Called for a request to rerank."""
+        raise unsupported_operation("rerank")
+
+    async def transcribe(self, task: Transcribe) -> Transcript:
+        """Return the audio's whole text. Called for a transcription that is not streamed."""
+        raise unsupported_operation("transcribe")
+
+    async def transcribe_stream(self, task: Transcribe) -> AsyncGenerator[Transcript, None]:
+        """Yield the audio's text in pieces. Called for a streamed transcription."""
+        yield await self.transcribe(task)
+
+    async def translate(self, task: Translate) -> Transcript:
+        """Return the audio's text in English. Called for a translation that is not streamed."""
+        raise unsupported_operation("translate")
+
+    async def translate_stream(self, task: Translate) -> AsyncGenerator[Transcript, None]:
+        """Yield the audio's text in English, in pieces. Called for a streamed translation."""
+        yield await self.translate(task)
+
+    async def speak(self, task: Speak) -> Speech:
+        """Return the text as a whole audio file. Called by the default `speak_stream`."""
+        raise unsupported_operation("speak")
+
+    async def speak_stream(self, task: Speak) -> AsyncGenerator[Speech, None]:
+        """Yield the audio file's bytes as they are made. Called for a request for speech."""
+        yield await self.speak(task)
+
+    async def voices(self) -> object | None:
+        """Return the JSON for GET /v1/audio/voices, or None to list `Capabilities.voices`."""
+        return None
+
+    async def generate_image(self, task: GenerateImage) -> Images:
+        """Return the images for a prompt. Called for a request for images."""
+        raise unsupported_operation("generate_image")
+
+    async def texts_to_tokens(self, task: Tokenize) -> Tokenized:
+        """Tokenize texts. Called on any model, for /tokenize and for filling in the middle."""
+        raise _no_tokenizer()
+
+    async def tokens_to_text(self, task: Detokenize) -> str:
+        """Turn token ids into text. Called on any model, for /detokenize."""
+        raise _no_tokenizer()
+
+    async def count_prompt_tokens(self, variant: Variant, request: Request) -> int | None:
+        """Return what `Engine.count_tokens` would, or None.
+
+        Called only if the engine's `hosting` is "child", so that counting starts no second process.
+        """
+        return None
+
+    async def sleep(self) -> None:
+        """Give up most of the devices' memory, in a way that is quicker to undo than a load.
+
+        The scheduler calls this on an idle model in place of unloading it, if `Capabilities.sleep`
+        is set. If it raises, the model is unloaded.
+        """
+        raise NotImplementedError
+
+    async def wake(self) -> None:
+        """Undo `sleep`. The scheduler calls this before it gives the model another request."""
+        raise NotImplementedError
+
+    async def died(self) -> str:
+        """Wait until the model can no longer serve, and return the reason.
+
+        The gateway awaits this for as long as the model is loaded, and unloads it on a return.
+        """
+        return await asyncio.Future[str]()
+
+    def use_threads(self, count: int) -> None:
+        """Take a hint to use at most `count` CPU threads from now on.
+
+        Called whenever a model on the CPU starts or stops work, to share out the cores.
+        """
+
+    async def limit_snapshots(self, size_bytes: int) -> None:
+        """Drop saved KV caches from memory until they fit in `size_bytes`.
+
+        Called before each load and after each probe of the devices, if `has_own_snapshot_memory`.
+        """
+
+
+def unsupported_operation(name: str) -> EngineFailed:
+    return EngineFailed(f"This model's engine cannot {name}.", "Correct its `task`.")
+
+
+def _no_tokenizer() -> InvalidRequest:
+    cause = "This model's engine does not share its tokenizer."
+    return InvalidRequest(cause, "Choose another model.", param="model")
+
+
+class Engine:
+    """A way to run models. A subclass must set `name`, and define `inspect` and `open`.
+
+    A plugin makes one instance, which serves all variants. The gateway calls every method on its
+    event loop, so no method may block, unless its docstring says otherwise.
+    """
+
+    # What a variant's `engine` is set to in a config. Stored measurements are keyed by it.
+    name: str = ""
+    # What the engine reads, best first: names of weights formats, such as "gguf", or "url". With
+    # none, the engine gets `source` as it was written, and is used only where the config names it.
+    formats: tuple[str, ...] = ()
+    # True if the engine is to get only what no other can read, unless the config names it.
+    last_resort: bool = False
+    # Why the engine does not exist on an operating system, by "linux", "darwin" or "windows".
+    not_on: Mapping[str, str] = MappingProxyType({})
+    # The schema of a variant's `options` table. `Variant.options` is an instance of it.
+    options: type[Struct] = Struct
+    # The kinds of device that the engine runs on, best first. A remote server has none.
+    device_kinds: tuple[str, ...] = (CPU,)
+    # Where the engine's models run. The registry makes this "remote" if `device_kinds` is empty.
+    hosting: Hosting = "thread"
+    # The modules that the engine imports on use, each with its package. `doctor` tries them.
+    libraries: Mapping[str, str] = MappingProxyType({})
+
+    async def inspect(self, variant: Variant) -> Capabilities:
+        """Say what the engine can do with a variant, and how much memory that takes.
+
+        Called once the weights are on disk, for listings and before each load. It must not load
+        the model. Raise `InvalidModel` to pass the variant on to the next engine.
+        """
+        raise NotImplementedError
+
+    def open(self, variant: Variant, placement: Placement) -> AbstractAsyncContextManager[Model]:
+        """Load the variant on entering the context, and unload it on leaving.
+
+        Called once the scheduler has reserved `placement.memory`, which it gives to others as soon
+        as the context has ended. Raise `OutOfMemory` to be called again with more room.
+        """
+        raise NotImplementedError
+
+    def unavailable(self) -> str | None:
+        """Return why the engine cannot run here, with the command that fixes it, or None.
+
+        Called often, and by an idle gateway, so it must be quick and import no large library.
+        """
+        return None
+
+    async def refuses(self, device: Device) -> str | None:
+        """Return why the engine cannot use a device, with the command that fixes it, or None.
+
+        Called for each device of the engine's kinds, when the device appears and after an install.
+        """
+        return None
+
     async def refuses_gguf(self, variant: Variant, planned: PlannedGguf) -> str | None:
-        """Why it could not run the model, as a sentence. `variant` has no weights yet."""
+        """Return why the engine could not run a GGUF that is yet to be made, or None.
 
+        Called for an engine that reads GGUF, before safetensors are fetched to be converted.
+        `variant` has no weights yet.
+        """
+        return None
 
-@runtime_checkable
-class Sleeper(Protocol):
-    """A model that can give up most of its devices' memory, and resume sooner than it loads."""
+    async def count_tokens(self, variant: Variant, request: Request) -> int | None:
+        """Return the prompt's exact length without loading the model, or None if that is unknown.
 
-    async def sleep(self) -> None: ...
-
-    async def wake(self) -> None: ...
-
-
-@runtime_checkable
-class Discoverer(Protocol):
-    """An engine that can list the models of a server."""
+        Called by the routes that count tokens, and before a load for a prompt that may not fit.
+        """
+        return None
 
     async def discover(self, variant: Variant) -> list[str]:
-        """The names that `options.model` may take."""
+        """List the models of the server at `variant.source`, as values for `options.model`.
+
+        Called for each of the config's `[remotes]`, at start-up and every `probe_interval`.
+        """
+        raise NotImplementedError
+
+    def builds(self, devices: Sequence[Device]) -> Sequence["Build"]:
+        """List the builds that suit these devices, best first. If none does, raise with a remedy.
+
+        Called by `infermux engines install`, and by the gateway to suggest that command.
+        """
+        raise NotImplementedError
+
+    async def describe_build(self) -> "BuildReport | None":
+        """Describe the build that the engine would run, or return None to report its packages.
+
+        Called for `infermux engines` and `infermux doctor`, only while the engine is available.
+        """
+        return None
+
+    @property
+    def can_count_tokens(self) -> bool:
+        return type(self).count_tokens is not Engine.count_tokens
+
+    @property
+    def can_discover(self) -> bool:
+        return type(self).discover is not Engine.discover
+
+    @property
+    def is_installable(self) -> bool:
+        return type(self).builds is not Engine.builds
+
+
+def hosting_of(engine: Engine) -> Hosting:
+    return engine.hosting

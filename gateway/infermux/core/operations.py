@@ -3,7 +3,7 @@
 Each has one answer. Streamed, that comes in pieces of its own type, which are joined in order.
 """
 
-from typing import Any, Literal, Protocol, get_args, runtime_checkable
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
@@ -166,18 +166,3 @@ class Detokenize(Task, frozen=True, kw_only=True):
 
 # The methods of a model that take these two. Any model may have them, whatever it is for.
 TOKENIZE, DETOKENIZE = "texts_to_tokens", "tokens_to_text"
-
-
-@runtime_checkable
-class Embedder(Protocol):
-    async def embed(self, task: Embed) -> Embeddings: ...
-
-
-@runtime_checkable
-class Reranker(Protocol):
-    async def rerank(self, task: Rerank) -> Scores: ...
-
-
-@runtime_checkable
-class Transcriber(Protocol):
-    async def transcribe(self, task: Transcribe) -> Transcript: ...

@@ -3,9 +3,8 @@
 import contextlib
 from typing import NamedTuple
 
-from infermux.core.builds import Installable, installation
+from infermux.core.builds import installation
 from infermux.core.devices import CPU
-from infermux.core.engine import hosting_of
 from infermux.core.errors import InfermuxError
 from infermux.fleet.inventory import Inventory
 
@@ -38,14 +37,14 @@ def for_idle_cards(inventory: Inventory) -> Advice | None:
     ]
     offers = []
     for engine in engines.values() if idle else ():
-        if isinstance(engine, Installable):
+        if engine.is_installable:
             with contextlib.suppress(InfermuxError):
                 build = engine.builds(inventory.devices())[0]
                 served = [device.id for device in idle if device.kind in build.kinds]
                 present = installation(build.engine)
                 if served and not (present and present.build.has_same_files(build)):
                     # Of two engines that share a build, the one that will serve is named.
-                    is_server = hosting_of(engine) == "server"
+                    is_server = engine.hosting == "server"
                     offers.append(
                         (-len(served), build.size, is_server, Advice(engine.name, served))
                     )

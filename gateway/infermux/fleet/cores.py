@@ -9,8 +9,8 @@ from infermux.core.devices import CPU
 from infermux.core.engine import Model
 from infermux.scheduling.state import LOW, Instance
 
-# A model that works alone may have been given more threads than there are cores.
-_ALL = 512
+# For a model that works alone, whose config may give it more threads than there are cores.
+_UNLIMITED = 512
 
 
 class Cores:
@@ -21,7 +21,7 @@ class Cores:
         self._background: list[Instance] = []
 
     def share(self) -> None:
-        """Call this whenever a lease begins or ends."""
+        """Tell each busy model its number of threads. Called whenever a lease begins or ends."""
         working = [i for i in self._models if i.leases and i.kind == CPU]
         background = [i for i in working if i.by_rank[LOW] == i.leases]
         if background == working:
@@ -34,6 +34,5 @@ class Cores:
         share, spare = divmod(max(self.count - len(background), 0), len(others) or 1)
         counts = {instance: share + (at < spare) for at, instance in enumerate(others)}
         for instance in working:
-            # A plugin's model need not subclass ours.
-            if hint := getattr(self._models[instance], "use_threads", None):
-                hint(max(counts.get(instance, 1), 1) if len(working) > 1 else _ALL)
+            threads = max(counts.get(instance, 1), 1) if len(working) > 1 else _UNLIMITED
+            self._models[instance].use_threads(threads)

@@ -1,7 +1,9 @@
-"""Remembering that a load took the whole gateway down, so that a restart doesn't repeat it."""
+"""Remembering that a load took the whole gateway down, so that a restart doesn't repeat it.
+
+A marker file exists during each load. Version 2 of its folder changed only how keys are made.
+"""
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,43 +11,46 @@ from pathlib import Path
 import filelock
 
 from infermux.core.paths import state_dir
+from infermux.fleet.measurements import VariantKey
 
 
-def marker(key: str) -> Path:
-    return state_dir("loading", "v1", key)
+def left_by_crash(key: VariantKey) -> list[Path]:
+    """Return the markers that earlier loads of this variant left behind."""
+    markers = state_dir("loading", "v2", key.current), state_dir("loading", "v1", key.v1)
+    return [marker for marker in markers if _is_abandoned(marker)]
 
 
-def crashed_before(key: str) -> bool:
-    """Whether a load left its marker behind. Under a held lock, it is another gateway's."""
-    # Unlike Path's, this is false in a folder that cannot be entered.
-    exists = functools.partial(os.path.exists, marker(key))
-    if not exists():
+def _is_abandoned(marker: Path) -> bool:
+    # Unlike `Path.exists`, this does not raise in a folder that cannot be entered.
+    exists = os.path.exists
+    if not exists(marker):
         return False
     try:
-        with _lock(key):
-            return exists()
+        with _lock(marker):
+            return exists(marker)
     except OSError as error:
+        # If the lock is held, another gateway is loading the variant right now.
         return not isinstance(error, filelock.Timeout)
 
 
 @contextlib.contextmanager
-def marked(key: str) -> Iterator[None]:
+def marked(key: VariantKey) -> Iterator[None]:
     """Keep a marker on disk during a load. With nowhere to keep it, the load goes ahead."""
+    marker = state_dir("loading", "v2", key.current)
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
-            stack.enter_context(_lock(key))
+            stack.enter_context(_lock(marker))
         with contextlib.suppress(OSError):
-            marker(key).parent.mkdir(parents=True, exist_ok=True)
-            stack.callback(forget, key)
-            marker(key).touch()
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            stack.callback(forget, marker)
+            marker.touch()
         yield
 
 
-def forget(key: str) -> None:
+def forget(marker: Path) -> None:
     with contextlib.suppress(OSError):
-        marker(key).unlink()
+        marker.unlink()
 
 
-def _lock(key: str) -> filelock.BaseFileLock:
-    """Taking one that is held raises a `TimeoutError`, which is an `OSError`."""
-    return filelock.FileLock(state_dir("loading", "locks", key), blocking=False)
+def _lock(marker: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(state_dir("loading", "locks", marker.name), blocking=False)

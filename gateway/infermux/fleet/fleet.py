@@ -8,25 +8,28 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import structlog
+from msgspec import structs
 
 from infermux.catalog.entry import CatalogEntry
-from infermux.config.schema import DeviceConfig
+from infermux.config.schema import Config, DeviceConfig
 from infermux.core.devices import CPU
 from infermux.core.engine import (
     Engine,
     Model,
     Placement,
+    SealingKey,
     SnapshotBudget,
     Variant,
     VariantId,
-    hosting_of,
 )
-from infermux.core.errors import InvalidModel, NoDevice, OutOfMemory
+from infermux.core.errors import InvalidModel, NoDevice, OutOfMemory, QueueFull
+from infermux.core.record import Caller
 from infermux.core.shares import KeyShares
 from infermux.fleet import crashes
+from infermux.fleet.budgets import DeviceBudgets
 from infermux.fleet.cores import Cores
-from infermux.fleet.inventory import DISABLED, Inventory
-from infermux.fleet.measurements import measurements, variant_key
+from infermux.fleet.inventory import Inventory
+from infermux.fleet.measurements import Measurements, variant_key
 from infermux.fleet.meter import MemoryMeter
 from infermux.fleet.shortfalls import Shortfalls
 from infermux.fleet.snapshot_memory import SnapshotMemory
@@ -35,72 +38,102 @@ from infermux.isolation.engine import Isolated
 from infermux.observability.journal import Journal
 from infermux.observability.metrics import Metrics
 from infermux.registry import Plugins
+from infermux.registry.engine_check import checked_model
+from infermux.runtime.snapshots.sealed import sealing_key
 from infermux.scheduling import messages
 from infermux.scheduling.scheduler import Scheduler
 from infermux.scheduling.scheduler_loop import Outdated, SchedulerLoop
-from infermux.scheduling.state import ANY_ENGINE, DeviceBudget, Instance, LoadSpec, ScheduledVariant
+from infermux.scheduling.state import (
+    ANY_ENGINE,
+    Instance,
+    LoadSpec,
+    ScheduledVariant,
+    Ticket,
+)
 from infermux.system import descriptors
 
 # A server that is down must not hold up a listing.
 INSPECT_SECONDS = 3
-_STRIKES = 3
-_WATCHER_STEPS = 10
+# An instance is replaced once this many requests in a row have failed on it.
+_MAX_FAILURES_IN_A_ROW = 3
+# Enough turns of the event loop for the task that watches `Model.died` to report a death.
+_TURNS_TO_NOTICE_DEATH = 10
+
 log = structlog.get_logger()
 
 
 class Fleet:
+    """Joins the catalog's entries to the scheduler. Only its own methods assign its fields."""
+
     def __init__(self, plugins: Plugins, metrics: Metrics) -> None:
         self._origins = plugins.origins
         self.operations = plugins.operations
-        self.inventory = inventory = Inventory(plugins)
+        self.metrics = metrics
+        self.journal = Journal()
+        self.inventory = Inventory(plugins)
         self.scheduler = Scheduler()
         self.scheduler_loop = SchedulerLoop(
             self.scheduler, lambda one: self._open(one, self.entry_of(one.variant))
         )
         self.cores = Cores(self.scheduler_loop.models)
-        self.journal = Journal()
-        self.settings: Mapping[str, DeviceConfig] = {}
-        self.snapshots = SnapshotBudget()
         self.snapshot_memory = SnapshotMemory(self.scheduler.ledger, self.scheduler_loop.models)
-        # The kind of device that was measured to be fastest, by model and variant.
-        self.best_kinds: Mapping[tuple[str, str], str] = {}
-        # Requests that are waiting for a download, and are not yet in the scheduler's queue.
-        self.fetching = KeyShares()
-        self.metrics = metrics
+        self._snapshot_budget = SnapshotBudget()
+        self._sealing_key: SealingKey | None = None
+        self._device_settings: Mapping[str, DeviceConfig] = {}
+        # The kind of device that `infermux tune` found to be fastest, by model and variant.
+        self._best_kinds: Mapping[tuple[str, str], str] = {}
+        # Requests that are waiting for a download, and so are not yet in the scheduler's queue.
+        self._fetching = KeyShares()
         # Weak, so that a variant that has left the config is freed after its last request.
         self._entries: WeakValueDictionary[VariantId, CatalogEntry] = WeakValueDictionary()
         self._scheduled: WeakKeyDictionary[CatalogEntry, ScheduledVariant] = WeakKeyDictionary()
-        self._measurements, self._shortfalls = measurements(), Shortfalls()
-        self._meter = MemoryMeter(self.scheduler, inventory, self.probe)
-        # What other programs held on each device at the last probe.
-        self._others: dict[str, int] = {}
-        # How many requests in a row have failed on an instance.
-        self._strikes: Counter[Instance] = Counter()
+        self._measurements = Measurements()
+        self._shortfalls = Shortfalls()
+        self._meter = MemoryMeter(self.scheduler, self.inventory, self.probe)
+        self._budgets = DeviceBudgets(self.inventory, self.scheduler.ledger)
+        self._failures_in_a_row: Counter[Instance] = Counter()
         self._tasks: set[asyncio.Task[None]] = set()
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Models may be loaded within this context, whose end unloads them all."""
+        with sealing_key() as self._sealing_key:
+            try:
+                yield
+            finally:
+                await self.scheduler_loop.close()
+
+    def configure(self, config: Config, best_kinds: Mapping[tuple[str, str], str]) -> None:
+        self._device_settings = config.devices
+        self._best_kinds = best_kinds
+        self._snapshot_budget = config.snapshots.budget
+        self.scheduler.queue_limit = config.limits.waiting
+        self.scheduler.grace = config.server.swap_grace
+        self.scheduler.turns.patience = config.server.priority_patience
 
     def entry_of(self, scheduled: ScheduledVariant) -> CatalogEntry:
         return self._entries[scheduled.id]
 
     def scheduled(self, entry: CatalogEntry) -> ScheduledVariant | None:
-        """The scheduler's view of a variant, once it has been told of it."""
+        """Return the scheduler's view of a variant, or None until `register` has been called."""
         return self._scheduled.get(entry)
 
     def instances_of(self, entry: CatalogEntry) -> list[Instance]:
         return scheduled.instances if (scheduled := self._scheduled.get(entry)) else []
 
     def register(self, entry: CatalogEntry, variant: Variant) -> ScheduledVariant:
-        """Tell the scheduler of a variant that has been resolved, unless it knows of it."""
+        """Return the scheduler's view of a resolved variant, which the first call creates."""
         if (scheduled := self._scheduled.get(entry)) is None:
             scheduled = self.unregistered(entry, variant)
             key = variant_key(variant, entry.resolver.engine_of(variant), scheduled.spec)
             if scheduled.spec.memory.measurable:
-                scheduled.learned = dict(self._measurements.entries.get(key, {}))
+                scheduled.learned = self._measurements.get(key)
             scheduled.caps = self._shortfalls.caps(key, self.inventory.devices())
             self._scheduled[entry], self._entries[entry.id] = scheduled, entry
         return scheduled
 
     def unregistered(self, entry: CatalogEntry, variant: Variant) -> ScheduledVariant:
-        """The scheduler's view of a variant, for a dry run."""
+        """Return a view of the variant that the fleet does not keep, for a dry run."""
         spec, policy = self._spec(entry, variant), policy_of(entry.config)
         return ScheduledVariant(entry.id, _label(entry), spec, policy, retired=entry.retired)
 
@@ -115,6 +148,16 @@ class Fleet:
 
         await asyncio.gather(*map(resolve, entries))
 
+    async def fetch(self, entry: CatalogEntry, caller: Caller) -> Variant:
+        """Wait for a variant's weights. The request counts against `limits.waiting` meanwhile."""
+        self._fetching.add(caller, 1)
+        try:
+            if self._fetching.is_over(caller, self.scheduler.queue_limit):
+                raise QueueFull.of(self._fetching.total - 1)
+            return await entry.resolve()
+        finally:
+            self._fetching.add(caller, -1)
+
     def reconfigure(self, entry: CatalogEntry) -> None:
         """Tell the scheduler what a reload has made of a variant."""
         if (scheduled := self._scheduled.get(entry)) is None:
@@ -128,16 +171,17 @@ class Fleet:
             )
 
     def clear_backoff(self, entry: CatalogEntry) -> None:
-        entry.cooling = None
+        entry.clear_backoff()
         if scheduled := self._scheduled.get(entry):
             self.scheduler_loop.send(messages.BackoffCleared(scheduled))
 
     def _spec(self, entry: CatalogEntry, variant: Variant) -> LoadSpec:
-        best = self.best_kinds.get((entry.model, entry.name))
-        return spec_of(entry, variant, snapshots=self.snapshots != SnapshotBudget(), best_kind=best)
+        best_kind = self._best_kinds.get((entry.model, entry.name))
+        keeps_snapshots = self._snapshot_budget != SnapshotBudget()
+        return spec_of(entry, variant, snapshots=keeps_snapshots, best_kind=best_kind)
 
     def no_device(self, entry: CatalogEntry) -> NoDevice | None:
-        """Why none of a variant's possible engines has a device. This needs no weights."""
+        """Return an error if none of the variant's possible engines has a device."""
         resolver = entry.resolver
         found = [
             self.scheduler.ledger.tiers(
@@ -152,32 +196,14 @@ class Fleet:
 
     async def probe(self) -> None:
         """Probe the devices again, and tell the scheduler."""
-        # An instance may exit while a probe runs, and its memory must not count as someone else's.
-        before = {name: pool.reserved for name, pool in self.scheduler.ledger.pools.items()}
-        await self.inventory.refresh(self.settings)
+        budgets = await self._budgets.probe(self._device_settings)
         if cpu := self.inventory.known.get(CPU):
             self.cores.count = max(cpu.device.cores, 1)
-        devices = []
-        for name, known in self.inventory.known.items():
-            device, pool = known.device, self.scheduler.ledger.pools.get(name)
-            ours = max(before.get(name, 0), pool.reserved if pool else 0)
-            if device.ours is not None:
-                ours = device.ours + (self._on_shared_devices() if name == CPU else 0)
-            others = max((device.used or 0) - ours, 0)
-            if pool and any(instance.state == "loading" for instance in pool.instances):
-                # Its reservation is not all in use yet, and would hide what others hold.
-                others = max(others, self._others.get(name, 0))
-            self._others[name] = others
-            capacity = max(min(known.budget, device.memory - others), 0)
-            refusals = known.refusals | ({} if known.enabled else {ANY_ENGINE: DISABLED})
-            devices.append(
-                DeviceBudget(name, device.kind, known.budget, capacity, device.shared, refusals)
-            )
-        self.scheduler_loop.send(messages.Probed(devices))
+        self.scheduler_loop.send(messages.Probed(budgets))
         await self.snapshot_memory.share()
 
     def memory(self) -> Iterator[tuple[str, str, int]]:
-        """Each device's total, budgeted, reserved and used bytes."""
+        """Yield the samples of the memory metric: a device's id, a kind of figure, and bytes."""
         for name, known in self.inventory.known.items():
             pool = self.scheduler.ledger.pools.get(name)
             yield name, "total", known.device.memory
@@ -186,13 +212,9 @@ class Fleet:
             if known.device.used is not None:
                 yield name, "used", known.device.used
 
-    def _on_shared_devices(self) -> int:
-        """System memory that drivers hold for us, and that no process is charged with."""
-        ledger = self.scheduler.ledger
-        return sum(ledger.pools[name].reserved for name, s in ledger.devices.items() if s.shared)
-
     @contextlib.asynccontextmanager
     async def _open(self, instance: Instance, entry: CatalogEntry) -> AsyncIterator[Model]:
+        """Load an instance where the scheduler placed it, and unload it when the context ends."""
         scheduled = instance.variant
         # The files may have changed since they were last checked.
         variant = await entry.resolve()
@@ -201,38 +223,30 @@ class Fleet:
             raise Outdated
         if not self.inventory.known.keys() >= set(instance.devices):
             raise NoDevice("Its device has just vanished.", "Retry.")
-        placement = Placement(
-            devices=tuple(self.inventory.known[name].device for name in instance.devices),
-            memory=tuple(instance.claims[name] for name in instance.devices),
-            context=instance.context,
-            slots=spec.slots,
-            threads=entry.config.threads or self.cores.count,
-            snapshots=self.snapshot_memory.within(self.snapshots),
-            split=instance.split,
-        )
+        placement = self._placement(instance, entry)
         await self.snapshot_memory.share()
         await self._meter.loading(instance)
         route = entry.model, entry.name, variant.engine
         began, where = time.monotonic(), ",".join(instance.devices)
         try:
             async with contextlib.AsyncExitStack() as stack:
-                stack.callback(self._strikes.pop, instance, None)
+                stack.callback(self._failures_in_a_row.pop, instance, None)
                 with (
                     entry.resolver.progress.stage("load"),
                     self._guarded(scheduled, variant, entry.resolver.engine_of(variant)) as engine,
                 ):
-                    model = await stack.enter_async_context(engine.open(variant, placement))
+                    opened = await stack.enter_async_context(engine.open(variant, placement))
+                model = checked_model(engine, opened)
                 seconds = round(time.monotonic() - began, 3)
                 self.metrics.load_time.labels(*route).observe(seconds)
                 log.info("loaded", variant=scheduled.name, device=where, seconds=seconds)
                 self.journal.note(
                     f"{scheduled.name} loaded on {where or 'its server'} in {seconds} s."
                 )
-                if entry.deaths:
-                    entry.deaths -= 1
+                if entry.note_loaded():
                     self.metrics.restarts.labels(*route).inc()
-                if (lines := getattr(model, "process_log", None)) is not None:
-                    stack.callback(setattr, self.journal.follow(route, lines), "running", False)
+                if model.process_log is not None:
+                    stack.enter_context(self.journal.following(route, model.process_log))
                 await self._meter.loaded(instance)
                 if scheduled.retries:
                     await asyncio.to_thread(self._keep_shortfalls, entry, variant, placement)
@@ -244,13 +258,28 @@ class Fleet:
                 # Another program has probably taken memory since the last probe.
                 await self.probe()
             raise
-        entry.lost = instance.leaving in ("died", "device_lost")
-        entry.deaths += instance.leaving == "died"
+        entry.note_unloaded(instance.leaving)
         self.journal.note(
             f"{scheduled.name} was unloaded: {instance.death_reason or instance.leaving}"
         )
         self.metrics.unloads.labels(*route, instance.leaving or "died").inc()
         log.info("unloaded", variant=scheduled.name, device=where, reason=instance.leaving)
+
+    def _placement(self, instance: Instance, entry: CatalogEntry) -> Placement:
+        budget = self._snapshot_budget
+        return Placement(
+            devices=tuple(self.inventory.known[name].device for name in instance.devices),
+            memory=tuple(instance.claims[name] for name in instance.devices),
+            context=instance.context,
+            slots=instance.variant.spec.slots,
+            threads=entry.config.threads or self.cores.count,
+            snapshots=structs.replace(
+                budget,
+                room=self.snapshot_memory.room if budget.memory else None,
+                sealing_key=self._sealing_key if budget.disk else None,
+            ),
+            split=instance.split,
+        )
 
     def _keep_shortfalls(self, entry: CatalogEntry, variant: Variant, placement: Placement) -> None:
         scheduled = self._scheduled[entry]
@@ -263,11 +292,11 @@ class Fleet:
     def _guarded(
         self, scheduled: ScheduledVariant, variant: Variant, engine: Engine
     ) -> Iterator[Engine]:
-        """The engine to load with: in a child, if its last load took the gateway down."""
+        """Yield the engine to load with: an isolated one, if the last load crashed the gateway."""
         key = variant_key(variant, engine, scheduled.spec)
-        if hosting_of(engine) != "thread":
+        if engine.hosting != "thread":
             yield engine
-        elif not crashes.crashed_before(key):
+        elif not (markers := crashes.left_by_crash(key)):
             with crashes.marked(key):
                 yield engine
         elif origin := self._origins.get(engine.name):
@@ -275,41 +304,53 @@ class Fleet:
                 "the gateway ended during its last load, so it is isolated", variant=scheduled.name
             )
             yield Isolated(engine, origin)
-            crashes.forget(key)
+            for marker in markers:
+                crashes.forget(marker)
         else:
             cause = "The gateway ended while it was last loading this model."
-            raise InvalidModel(cause, f"Delete {crashes.marker(key)} to try again.")
+            raise InvalidModel(cause, f"Delete {markers[0]} to try again.")
 
     def model_of(self, entry: CatalogEntry) -> Model | None:
-        """One that is loaded, and is staying."""
+        """Return a loaded model of this variant that is not about to be unloaded, if any."""
         ready = (i for i in self.instances_of(entry) if i.state == "ready" and not i.leaving)
         return next((self.scheduler_loop.models[instance] for instance in ready), None)
 
     def loaded(self) -> Iterator[tuple[str, str, int]]:
-        """Each variant's model, name, and number of instances that are ready."""
+        """Yield the samples of a metric: a model, a variant, and its ready instances."""
         for entry, scheduled in self._scheduled.items():
             if scheduled.instances or not entry.retired:
                 ready = sum(instance.state == "ready" for instance in scheduled.instances)
                 yield entry.model, entry.name, ready
 
     async def failed(self, instance: Instance) -> None:
-        """Replace an instance that fails every request, however healthy it looks."""
+        """Count a failed request, and replace an instance that fails every one."""
         if descriptors.scarce():
             return
-        self._strikes[instance] += 1
-        # If it has died, its watcher is about to say so.
-        for _ in range(_WATCHER_STEPS):
+        self._failures_in_a_row[instance] += 1
+        for _ in range(_TURNS_TO_NOTICE_DEATH):
             await asyncio.sleep(0)
-        if self._strikes[instance] >= _STRIKES and instance.devices and not instance.leaving:
+        if (
+            self._failures_in_a_row[instance] >= _MAX_FAILURES_IN_A_ROW
+            and instance.devices
+            and not instance.leaving
+        ):
             log.error("model keeps failing, and is replaced", variant=instance.variant.name)
             self.scheduler_loop.send(messages.Died(instance, "it failed every request"))
 
-    def using(self, instance: Instance) -> None:
-        self._meter.working(instance)
-        self.cores.share()
+    @contextlib.contextmanager
+    def using(self, ticket: Ticket, instance: Instance) -> Iterator[Model]:
+        """Yield the model of a lease that was just granted, and release the lease at the end."""
+        try:
+            self._meter.working(instance)
+            self.cores.share()
+            yield self.scheduler_loop.models[instance]
+        finally:
+            self.scheduler_loop.release(ticket)
+            self.cores.share()
 
     def answered(self, instance: Instance) -> None:
-        self._strikes.pop(instance, None)
+        """Note a request that succeeded. After an instance's first, its footprint is measured."""
+        self._failures_in_a_row.pop(instance, None)
         if self._meter.watches(instance):
             task = asyncio.create_task(self._record_size(instance, self.entry_of(instance.variant)))
             self._tasks.add(task)

@@ -132,9 +132,7 @@ class Inventory:
         return self._refusals[key]
 
     def notes(self) -> dict[str, list[str]]:
-        """Why hardware that is there is not among the devices, by probe."""
-        found = {probe.name: list(getattr(probe, "notes", ())) for probe in self.plugins.probes}
-        return {name: notes for name, notes in found.items() if notes}
+        return self.plugins.probe_notes()
 
     def devices(self) -> list[Device]:
         return [known.device for known in self.known.values()]

@@ -1,23 +1,84 @@
 """Memory footprints that have been measured, kept between runs."""
 
+import functools
 import hashlib
+from importlib import resources
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct, structs
 
 from infermux.core.engine import Engine, Variant
 from infermux.core.json_store import JsonStore
 from infermux.core.paths import state_dir
 from infermux.scheduling.state import LoadSpec
 
-VERSION = 1
+# Version 2 changed only how keys are made. A file keeps its version 1 keys, which are still read.
+VERSION = 2
 
 
-def measurements() -> JsonStore[dict[str, int]]:
-    """Bytes, without the context, by variant key and then by kind of device."""
-    return JsonStore(state_dir("measurements.json"), VERSION, "sizes", dict[str, int])
+class VariantKey(NamedTuple):
+    """A hash of all that decides a variant's footprint, except the context, which is linear."""
+
+    current: str
+    # What version 1 of the stored formats called the same variant.
+    v1: str
 
 
-def variant_key(variant: Variant, engine: Engine, spec: LoadSpec) -> str:
-    """Changes with anything that changes the footprint, but for the context, which is linear."""
-    files = variant.weights.files if variant.weights else ()
-    facts = (spec.engine, variant.source, [str(f) for f in files], spec.slots, spec.memory.fixed)
-    hosting = type(engine).__name__, variant.python, variant.task, spec.memory.host
-    return hashlib.sha256(repr((facts, hosting, variant.options)).encode()).hexdigest()[:32]
+class _V1Engine(Struct):
+    """The Python names of a built-in engine that version 1 hashed into its keys."""
+
+    engine_class: str
+    options: list[str]
+
+
+class Measurements:
+    """Bytes without the context, by variant and then by kind of device. Its methods block."""
+
+    def __init__(self) -> None:
+        self._store = JsonStore(state_dir("measurements.json"), VERSION, "sizes", dict[str, int])
+
+    def get(self, key: VariantKey) -> dict[str, int]:
+        entries = self._store.entries
+        return entries.get(key.v1, {}) | entries.get(key.current, {})
+
+    def put(self, key: VariantKey, bytes_by_kind: dict[str, int]) -> None:
+        self._store.put(key.current, bytes_by_kind)
+
+
+def variant_key(variant: Variant, engine: Engine, spec: LoadSpec) -> VariantKey:
+    """`engine` is the one that opens the variant, so it is an `Isolated` for one in a child."""
+    files = [str(file) for file in variant.weights.files] if variant.weights else []
+    model = spec.engine, variant.source, files, spec.slots, spec.memory.fixed
+    process = variant.python, variant.task, spec.memory.host
+    options = structs.asdict(variant.options)
+    # Options at their defaults are left out, so that a new option keeps the measurements.
+    changed = sorted(
+        (field.name, repr(options[field.name]))
+        for field in structs.fields(variant.options)
+        if options[field.name] != _default_of(field)
+    )
+    current = repr((model, engine.hosting, process, changed))
+
+    engine_class, v1_options = type(engine).__name__, repr(variant.options)
+    if v1 := _v1_engines().get(engine.name):
+        engine_class = v1.engine_class
+        values = ", ".join(f"{name}={options.get(name)!r}" for name in v1.options)
+        v1_options = f"Options({values})"
+    if engine.hosting == "child":
+        engine_class = "Isolated"
+    return VariantKey(_hash(current), _hash(f"({model}, {(engine_class, *process)}, {v1_options})"))
+
+
+def _default_of(field: structs.FieldInfo) -> object:
+    return field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+
+
+@functools.cache
+def _v1_engines() -> dict[str, _V1Engine]:
+    table = resources.files(__package__).joinpath("v1_engines.json").read_bytes()
+    return msgspec.json.decode(table, type=dict[str, _V1Engine])
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -18,10 +18,12 @@ log = structlog.get_logger()
 
 
 class Reloads:
-    """`taken` is told of each config that comes into force."""
+    """Calls `on_configured` with each config that comes into force, the first one too."""
 
-    def __init__(self, catalog: Catalog, fleet: Fleet, taken: Callable[[Config], None]) -> None:
-        self._catalog, self._fleet, self._taken = catalog, fleet, taken
+    def __init__(
+        self, catalog: Catalog, fleet: Fleet, on_configured: Callable[[Config], None]
+    ) -> None:
+        self._catalog, self._fleet, self._on_configured = catalog, fleet, on_configured
         # Why the last edit of the config was not taken.
         self.error: str | None = None
         self.edition = secrets.token_hex(4)
@@ -102,10 +104,5 @@ class Reloads:
         return [name for name, model in catalog.config.models.items() if model != before.get(name)]
 
     def _apply(self) -> None:
-        config, fleet = self._catalog.config, self._fleet
-        fleet.settings, fleet.best_kinds = config.devices, self._catalog.best_kinds
-        fleet.snapshots = config.snapshots.budget
-        fleet.scheduler.queue_limit = config.limits.waiting
-        fleet.scheduler.grace = config.server.swap_grace
-        fleet.scheduler.turns.patience = config.server.priority_patience
-        self._taken(config)
+        self._fleet.configure(self._catalog.config, self._catalog.best_kinds)
+        self._on_configured(self._catalog.config)

@@ -9,10 +9,12 @@ from msgspec import Struct
 from infermux.core.devices import Device
 from infermux.core.json_store import JsonStore
 from infermux.core.paths import state_dir
+from infermux.fleet.measurements import VariantKey
 
-VERSION = 1
+# As in measurements.json, version 2 changed only how keys are made.
+VERSION = 2
 # The cause may have been a program that no probe sees, so the whole card is tried again in time.
-_SECONDS = 7 * 24 * 3600
+_EXPIRY_SECONDS = 7 * 24 * 3600
 
 
 class _Shortfall(Struct):
@@ -21,17 +23,24 @@ class _Shortfall(Struct):
 
 
 class Shortfalls:
-    """By a variant's key in the measurements. Its methods block."""
+    """Its methods block."""
 
     def __init__(self) -> None:
         self._store = JsonStore(state_dir("shortfalls.json"), VERSION, "cards", _Shortfall)
 
-    def caps(self, variant: str, devices: Iterable[Device]) -> dict[str, int]:
-        found = {device.id: self._store.entries.get(_key(variant, device)) for device in devices}
-        return {name: one.size for name, one in found.items() if one and time.time() < one.until}
+    def caps(self, variant: VariantKey, devices: Iterable[Device]) -> dict[str, int]:
+        """Return the limits in bytes that have not expired, by device id."""
+        caps = {}
+        for device in devices:
+            for key in (variant.v1, variant.current):
+                found = self._store.entries.get(_key(key, device))
+                if found and time.time() < found.until:
+                    caps[device.id] = found.size
+        return caps
 
-    def note(self, variant: str, device: Device, size: int) -> None:
-        self._store.put(_key(variant, device), _Shortfall(size, time.time() + _SECONDS))
+    def note(self, variant: VariantKey, device: Device, size_bytes: int) -> None:
+        shortfall = _Shortfall(size_bytes, time.time() + _EXPIRY_SECONDS)
+        self._store.put(_key(variant.current, device), shortfall)
 
 
 def _key(variant: str, device: Device) -> str:

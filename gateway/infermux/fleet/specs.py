@@ -2,7 +2,7 @@
 
 from infermux.catalog.entry import CatalogEntry
 from infermux.config.schema import VariantConfig
-from infermux.core.engine import MemoryEstimate, Variant, hosting_of
+from infermux.core.engine import MemoryEstimate, Variant
 from infermux.scheduling.state import LoadSpec, Policy
 
 LOCAL_SLOTS, SERVER_SLOTS = 4, 64
@@ -26,7 +26,7 @@ def spec_of(
         variant.capabilities,
     )
     local = bool(engine.device_kinds)
-    is_server = hosting_of(engine) in ("server", "remote")
+    is_server = engine.hosting in ("server", "remote")
     context = capabilities.context
     if local and variant.weights:
         context = min(context or LEAST_CONTEXT, MOST_CONTEXT)

@@ -1,4 +1,4 @@
-"""The child's side. Each connection is one call, and closing it cancels the call."""
+"""The process that runs an isolated engine. A connection is one call; closing it cancels that."""
 
 import asyncio
 import contextlib
@@ -6,29 +6,22 @@ import faulthandler
 import importlib.metadata
 import os
 import traceback
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from msgspec import structs
 
 from infermux import __version__
 from infermux.core.devices import Device
-from infermux.core.engine import (
-    Capabilities,
-    Engine,
-    Model,
-    Placement,
-    TokenCounter,
-    Variant,
-    run_operation,
-    stream_operation,
-)
+from infermux.core.engine import Capabilities, Engine, Model, Placement, Variant
 from infermux.core.errors import EngineFailed, InfermuxError, InvalidModel, OutOfMemory, quote
 from infermux.core.operations import Task
 from infermux.core.request import Request
 from infermux.core.snapshot_room import SnapshotRoom
-from infermux.isolation.frames import PULSE, receive, send
+from infermux.isolation.frames import PULSE, Call, receive, send
 from infermux.registry import GROUP, Plugins
+from infermux.registry.engine_check import checked_model
+from infermux.registry.operations import run_operation, stream_operation
 from infermux.system import loop, sockets
 
 _PULSE_SECONDS = 0.25
@@ -57,17 +50,26 @@ class Child:
                 call.cancel()
                 await asyncio.gather(call, return_exceptions=True)
 
-    async def _call(self, writer: asyncio.StreamWriter, name: str, *arguments: Any) -> None:
-        answer: object = None
+    async def _call(self, writer: asyncio.StreamWriter, name: Call, *arguments: Any) -> None:
+        """Make one call, and send its result or its error. A stream's items are sent first."""
+        calls: dict[Call, Callable[..., Awaitable[object]]] = {
+            "choose": self._choose,
+            "inspect": self._inspect,
+            "count_tokens": lambda variant, request: self._engine.count_tokens(variant, request),
+            "open": self._open,
+            "generate": lambda request: self._generate(writer, request),
+            "run_operation": lambda operation, task: run_operation(self._model, operation, task),
+            "stream_operation": lambda operation, task: self._stream(writer, operation, task),
+            "voices": lambda: self._model.voices(),
+            "sleep": lambda: self._model.sleep(),
+            "wake": lambda: self._model.wake(),
+            "died": lambda: self._model.died(),
+            "use_threads": self._use_threads,
+            "limit_snapshots": self._limit_snapshots,
+            "quit": self._quit,
+        }
         try:
-            if name == "generate":
-                await self._generate(writer, *arguments)
-            elif name == "stream_operation":
-                async with contextlib.aclosing(stream_operation(self._model, *arguments)) as pieces:
-                    async for piece in pieces:
-                        await send(writer, piece)
-            else:
-                answer = await (getattr(self, name, None) or getattr(self._model, name))(*arguments)
+            answer = await calls[name](*arguments)
         except InfermuxError as error:
             answer = error.fresh()
         except MemoryError:
@@ -87,15 +89,20 @@ class Child:
         finally:
             pulsing.cancel()
 
+    async def _stream(self, writer: asyncio.StreamWriter, operation: str, task: Task) -> None:
+        async with contextlib.aclosing(stream_operation(self._model, operation, task)) as pieces:
+            async for piece in pieces:
+                await send(writer, piece)
+
     async def _pulse(self, writer: asyncio.StreamWriter) -> None:
-        """A long prefill has no event, and a tool call only one. Neither is a hang."""
+        """Report progress that makes no event, as in a long prefill, so that it is not a hang."""
         with contextlib.suppress(ConnectionError):
-            while (before := getattr(self._model, "tokens_written", None)) is not None:
+            while (before := self._model.tokens_written) is not None:
                 await asyncio.sleep(_PULSE_SECONDS)
-                if getattr(self._model, "tokens_written", None) != before:
+                if self._model.tokens_written != before:
                     await send(writer, PULSE)
 
-    async def choose(self, version: str, origin: str, name: str) -> None:
+    async def _choose(self, version: str, origin: str, name: str) -> None:
         if version != __version__:
             cause = f"That environment has infermux {__version__}, and the gateway is {version}."
             raise InvalidModel(cause, "Install the same version in both.")
@@ -104,37 +111,31 @@ class Child:
         if reason := self._engine.unavailable():
             raise InvalidModel(f"The {name} engine is unavailable in that environment: {reason}")
 
-    async def inspect(self, variant: Variant, devices: Sequence[Device]) -> Capabilities:
-        """Only this environment's build knows which of the devices it can use."""
+    async def _inspect(self, variant: Variant, devices: Sequence[Device]) -> Capabilities:
+        """Inspect the variant, and ask this environment's build which devices it can use."""
         found = await self._engine.inspect(variant)
         reasons = [(device.kind, await self._engine.refuses(device)) for device in devices]
         usable = {kind for kind, reason in reasons if not reason}
         refusals = {kind: reason for kind, reason in reasons if reason and kind not in usable}
         return structs.replace(found, refusals=refusals | found.refusals)
 
-    async def run_operation(self, name: str, task: Task) -> Any:
-        return await run_operation(self._model, name, task)
-
-    async def count_tokens(self, variant: Variant, request: Request) -> int:
-        assert isinstance(self._engine, TokenCounter)
-        return await self._engine.count_tokens(variant, request)
-
-    async def limit_snapshots(self, size: int) -> None:
+    async def _limit_snapshots(self, size_bytes: int) -> None:
         if room := self._snapshot_room:
-            room.size = size
+            room.size = size_bytes
             await asyncio.to_thread(room.trim)
 
-    async def quit(self) -> None:
+    async def _quit(self) -> None:
         self._stopped.set()
 
-    async def use_threads(self, count: int) -> None:
+    async def _use_threads(self, count: int) -> None:
         self._model.use_threads(count)
 
-    async def open(self, variant: Variant, placement: Placement) -> bool:
-        """Gives the model's `leaves_markup`."""
+    async def _open(self, variant: Variant, placement: Placement) -> bool:
+        """Load the model, and return its `leaves_markup`."""
         self._snapshot_room = placement.snapshots.room
-        self._model = await self._loaded.enter_async_context(self._engine.open(variant, placement))
-        return getattr(self._model, "leaves_markup", False)
+        model = await self._loaded.enter_async_context(self._engine.open(variant, placement))
+        self._model = checked_model(self._engine, model)
+        return self._model.leaves_markup
 
 
 def main(socket: str) -> None:

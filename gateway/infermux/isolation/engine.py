@@ -1,7 +1,8 @@
-"""The gateway's side: an engine that passes every call to the real one, in a child."""
+"""An engine and a model that forward every call to the real ones, in a child process."""
 
 import asyncio
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
@@ -18,27 +19,25 @@ from infermux.core.engine import (
     Engine,
     Model,
     Placement,
-    TokenCounter,
     Variant,
-    not_on,
 )
 from infermux.core.errors import EngineFailed, InfermuxError, InvalidModel
 from infermux.core.events import Event, Started
-from infermux.core.operations import Task
+from infermux.core.operations import DETOKENIZE, TOKENIZE, Task
 from infermux.core.paths import cache_dir
 from infermux.core.request import Request
-from infermux.isolation.frames import PULSE, receive, send
+from infermux.isolation.frames import PULSE, Call, receive, send
 from infermux.runtime.process.environment import our_masks
 from infermux.runtime.process.supervisor import Process, Workspace, private_workspace, supervise
 from infermux.system import sockets
 from infermux.system.processes import SIGNALS_ARE_SURE
 
-# A second interpreter, with the sdk imported.
+# The memory of a second interpreter that has imported the sdk.
 _CHILD_BYTES = 70 * 2**20
 _START_SECONDS, _LOAD_SECONDS = 120, 900
 # A model may have gigabytes of state to save as it unloads.
 _STOP_SECONDS, _TRIM_SECONDS = 30, 5
-# Another environment's own packages come first. With the same Python, ours make up for the rest.
+# The child imports from its own environment first, and from ours if the Python version is the same.
 _BOOTSTRAP = """
 import sys
 socket, version, *ours = sys.argv[1:]
@@ -50,13 +49,13 @@ main(socket)
 
 
 def with_child(found: Capabilities) -> Capabilities:
-    """With the memory that the process itself takes."""
+    """Add the memory that the child process itself takes."""
     memory = structs.replace(found.memory, host=found.memory.host + _CHILD_BYTES)
     return structs.replace(found, memory=memory)
 
 
 def _portable(variant: Variant) -> Variant:
-    """Without the classes that the child may be unable to import. It then uses its own plugins'."""
+    """Drop the classes that the child may be unable to import. It finds its own instead."""
     if not variant.python:
         return structs.replace(
             variant, tool_syntaxes=tuple(filter(_importable, variant.tool_syntaxes))
@@ -73,7 +72,7 @@ def _importable(kind: type) -> bool:
 
 
 class Isolated(Engine):
-    """`origin` is the plugin's entry point, and `devices` lists what the gateway sees."""
+    """Wraps `engine`. The child imports `origin`, and `devices` lists what the gateway sees."""
 
     hosting = "child"
 
@@ -82,11 +81,17 @@ class Isolated(Engine):
     ) -> None:
         self.name, self.formats = engine.name, engine.formats
         self.options, self.device_kinds = engine.options, engine.device_kinds
-        self.last_resort, self.not_on = engine.last_resort, not_on(engine)
-        self.unavailable = engine.unavailable  # type: ignore[method-assign]
-        self.counts_tokens = isinstance(engine, TokenCounter)
+        self.last_resort, self.not_on = engine.last_resort, engine.not_on
+        self._engine = engine
         self._origin = origin
         self._devices = devices
+
+    @property
+    def can_count_tokens(self) -> bool:
+        return self._engine.can_count_tokens
+
+    def unavailable(self) -> str | None:
+        return self._engine.unavailable()
 
     async def inspect(self, variant: Variant) -> Capabilities:
         # For the gateway's own environment, the inventory has already asked about each device.
@@ -94,19 +99,22 @@ class Isolated(Engine):
         async with self._child(variant) as child:
             return with_child(await child.load("inspect", _portable(variant), devices))
 
-    async def count_apart(self, variant: Variant, request: Request) -> int:
+    async def count_tokens(self, variant: Variant, request: Request) -> int | None:
+        if not self.can_count_tokens:
+            return None
         async with self._child(variant) as child:
-            return await child.count_apart(variant, request)
+            return await child.count_prompt_tokens(variant, request)
 
     @contextlib.asynccontextmanager
     async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
         async with self._child(variant) as child:
-            child.snapshot_budget = placement.snapshots.memory
+            child.snapshot_budget_bytes = placement.snapshots.memory
+            child.forward_operations(variant.capabilities.operations - {"generate"})
             child.leaves_markup = await child.load("open", _portable(variant), placement)
             yield child
 
     @contextlib.asynccontextmanager
-    async def _child(self, variant: Variant) -> AsyncIterator["_Child"]:
+    async def _child(self, variant: Variant) -> AsyncIterator["_ChildModel"]:
         python = str(variant.python or sys.executable)
         if not os.access(python, os.X_OK):
             raise InvalidModel(f"{python} is not a program that can be run.", "Correct `python`.")
@@ -126,7 +134,7 @@ class Isolated(Engine):
             async with supervise(
                 f"The {self.name} process", command, workspace, env=env, stop_timeout=_STOP_SECONDS
             ) as process:
-                child = _Child(workspace, process, variant.hang_timeout)
+                child = _ChildModel(workspace, process, variant.hang_timeout)
                 await process.until_ready(child.listens, _START_SECONDS)
                 await child.load("choose", __version__, self._origin, self.name)
                 try:
@@ -136,51 +144,63 @@ class Isolated(Engine):
                         await child.quit()
 
 
-class _Child(Model):
+class _ChildModel(Model):
+    has_own_snapshot_memory = True
+
     def __init__(self, workspace: Workspace, process: Process, hang_timeout: float) -> None:
         self._socket = workspace.socket
         self.process, self.process_log = process, process.log
         self._hang_timeout = hang_timeout
         self._threads = 0
-        # The most memory that its snapshots may ever take, and what it was last told.
-        self.snapshot_budget, self._snapshot_room = 0, -1
-        self._telling: asyncio.Task[None] | None = None
+        self._sending_threads: asyncio.Task[None] | None = None
+        # The config's limit on snapshots in memory, and the limit that the child was last sent.
+        self.snapshot_budget_bytes = 0
+        self._snapshot_limit_bytes = -1
+
+    def forward_operations(self, names: Iterable[str]) -> None:
+        """Give this model a method for each operation, since plugins may add any names."""
+        for name in (*names, TOKENIZE, DETOKENIZE):
+            setattr(self, name, functools.partial(self._call, "run_operation", name))
+            setattr(self, f"{name}_stream", functools.partial(self._stream_operation, name))
 
     def use_threads(self, count: int) -> None:
-        async def tell() -> None:
-            told = 0
+        async def send_latest() -> None:
+            sent = 0
             with contextlib.suppress(InfermuxError):
-                while told != self._threads:
-                    await self._aside("use_threads", told := self._threads)
+                while sent != self._threads:
+                    await self._call_untimed("use_threads", sent := self._threads)
 
         changed, self._threads = count != self._threads, count
-        if changed and (self._telling is None or self._telling.done()):
-            self._telling = asyncio.create_task(tell())
+        if changed and (self._sending_threads is None or self._sending_threads.done()):
+            self._sending_threads = asyncio.create_task(send_latest())
 
-    async def limit_snapshots(self, size: int) -> None:
-        """One that is hung must not hold up another's load."""
-        if (
-            self.snapshot_budget
-            and (size := min(size, self.snapshot_budget)) != self._snapshot_room
-        ):
+    async def limit_snapshots(self, size_bytes: int) -> None:
+        limit = min(size_bytes, self.snapshot_budget_bytes)
+        if self.snapshot_budget_bytes and limit != self._snapshot_limit_bytes:
+            # A child that hangs must not hold up another model's load.
             with contextlib.suppress(InfermuxError, TimeoutError):
                 async with asyncio.timeout(_TRIM_SECONDS):
-                    await self._aside("limit_snapshots", size)
-                self._snapshot_room = size
+                    await self._call_untimed("limit_snapshots", limit)
+                self._snapshot_limit_bytes = limit
 
-    async def count_apart(self, variant: Variant, request: Request) -> int:
-        return int(await self._aside("count_tokens", _portable(variant), request))
+    async def count_prompt_tokens(self, variant: Variant, request: Request) -> int | None:
+        count: int | None = await self._call_untimed("count_tokens", _portable(variant), request)
+        return count
 
-    async def _aside(self, *call: object) -> Any:
-        """A call whose answer does not show that the model is making progress."""
-        async with contextlib.aclosing(self._replies(*call)) as replies:
+    async def voices(self) -> object | None:
+        listed: object = await self._call_untimed("voices")
+        return listed
+
+    async def _call_untimed(self, name: Call, *arguments: object) -> Any:
+        """Make a call that the check for hangs ignores, since it shows no progress in the model."""
+        async with contextlib.aclosing(self._replies(name, *arguments)) as replies:
             return await anext(replies)
 
     async def quit(self) -> None:
-        """Have it save its state and end."""
+        """Have the child save its snapshots and exit."""
         with contextlib.suppress(InfermuxError, TimeoutError):
             async with asyncio.timeout(_STOP_SECONDS):
-                await self._aside("quit")
+                await self._call_untimed("quit")
                 await asyncio.shield(self.process.ended)
 
     async def listens(self) -> bool:
@@ -191,16 +211,16 @@ class _Child(Model):
         writer.close()
         return True
 
-    async def load(self, *call: object) -> Any:
-        """A call before the model is ready, whose failure is reported with the log."""
+    async def load(self, name: Call, *arguments: object) -> Any:
+        """Make a call before the model is ready. A failure is reported with the child's log."""
         watching = asyncio.create_task(self.process.died(max(self._hang_timeout, _LOAD_SECONDS)))
         try:
-            return await self._ask(*call)
+            return await self._call(name, *arguments)
         except InfermuxError as error:
             if self.process.ended.done():
                 raise await self.process.failure("did not load the model") from None
             if type(error) is EngineFailed and self.process.log:
-                # A native library often says why only there.
+                # A native library often gives its reason only in the log.
                 raise EngineFailed(f"{error.cause} {self.process.tail()}", error.remedy) from None
             raise
         finally:
@@ -226,10 +246,7 @@ class _Child(Model):
                 if event != PULSE:
                     yield event
 
-    async def run_operation(self, name: str, task: Task) -> Any:
-        return await self._ask("run_operation", name, task)
-
-    async def stream_operation(self, name: str, task: Task) -> AsyncGenerator[Any, None]:
+    async def _stream_operation(self, name: str, task: Task) -> AsyncGenerator[Any, None]:
         replies = self._replies("stream_operation", name, task)
         async with self.process.working(), contextlib.aclosing(replies):
             while (piece := await anext(replies)) is not None:
@@ -237,20 +254,20 @@ class _Child(Model):
                 yield piece
 
     async def sleep(self) -> None:
-        await self._ask("sleep")
+        await self._call("sleep")
 
     async def wake(self) -> None:
-        await self._ask("wake")
+        await self._call("wake")
 
-    async def _ask(self, *call: object) -> Any:
-        async with contextlib.aclosing(self._replies(*call)) as replies:
+    async def _call(self, name: Call, *arguments: object) -> Any:
+        async with contextlib.aclosing(self._replies(name, *arguments)) as replies:
             return await self.process.answer(anext(replies))
 
-    async def _replies(self, *call: object) -> AsyncGenerator[Any, None]:
+    async def _replies(self, name: Call, *arguments: object) -> AsyncGenerator[Any, None]:
         try:
             reader, writer = await sockets.connect(self._socket)
             with contextlib.closing(writer):
-                await send(writer, call)
+                await send(writer, (name, *arguments))
                 while not isinstance(reply := await receive(reader), InfermuxError):
                     yield reply
         except (OSError, EOFError) as error:

@@ -6,10 +6,27 @@ socket is in a folder that only our user can enter.
 
 import asyncio
 import pickle
-from typing import Any
+from typing import Any, Literal
 
 _LENGTH_BYTES = 8
-# Sent between a reply's events, while the model writes what is not yet one.
+# All that the gateway may ask of its child. "choose" names the engine, and comes first.
+Call = Literal[
+    "choose",
+    "inspect",
+    "count_tokens",
+    "open",
+    "generate",
+    "run_operation",
+    "stream_operation",
+    "voices",
+    "sleep",
+    "wake",
+    "died",
+    "use_threads",
+    "limit_snapshots",
+    "quit",
+]
+# The child sends this between a reply's events, to show that the model is making progress.
 PULSE = "pulse"
 
 

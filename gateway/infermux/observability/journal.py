@@ -1,8 +1,9 @@
 """What has happened to the models, and the latest output of each one's process."""
 
+import contextlib
 import time
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from msgspec import Struct, structs
 
@@ -32,12 +33,16 @@ class Journal:
     def note(self, text: str) -> None:
         self._events.append((time.time(), text))
 
-    def follow(self, route: Iterable[str], lines: Collection[str]) -> EngineLog:
-        """Keep a process's output, which outlives it: that is when it is wanted."""
+    @contextlib.contextmanager
+    def following(self, route: Iterable[str], lines: Collection[str]) -> Iterator[None]:
+        """List a process as running within the context, and keep its output afterwards too."""
         model, variant, engine = route
-        self._engines.insert(0, EngineLog(model, variant, engine, True, lines))
+        self._engines.insert(0, followed := EngineLog(model, variant, engine, True, lines))
         self._engines = [e for at, e in enumerate(self._engines) if e.running or at < _PROCESSES]
-        return self._engines[0]
+        try:
+            yield
+        finally:
+            followed.running = False
 
     def report(self) -> Logs:
         engines = [structs.replace(log, lines=list(log.lines)) for log in self._engines]

@@ -4,7 +4,6 @@ import contextlib
 
 from infermux.catalog.catalog import Catalog
 from infermux.catalog.entry import CatalogEntry
-from infermux.core.engine import hosting_of
 from infermux.core.errors import ModelNotFound
 from infermux.core.record import Caller
 from infermux.fleet.fleet import Fleet
@@ -43,7 +42,7 @@ def _does(entry: CatalogEntry, operation: str, word: str) -> bool:
         return entry.config.task == operation or word in entry.config.source.casefold()
     operations = entry.variant.capabilities.operations
     # A server with no `task` claims every operation, and a chat server must not be sent audio.
-    is_guess = "generate" in operations and hosting_of(entry.resolver.engine_of(entry.variant)) in (
+    is_guess = "generate" in operations and entry.resolver.engine_of(entry.variant).hosting in (
         "server",
         "remote",
     )

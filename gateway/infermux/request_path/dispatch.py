@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import ExitStack, aclosing, asynccontextmanager
 from typing import TypeVar, cast
 
 import structlog
@@ -34,10 +34,11 @@ from infermux.request_path.checks import checked_answer, checked_events, checked
 from infermux.request_path.counting import Counter
 from infermux.request_path.demands import Demands, check_size
 from infermux.request_path.infill import as_tokens
-from infermux.request_path.priorities import MOST_RESTARTS, Preempted, held_back
+from infermux.request_path.priorities import MOST_RESTARTS, held_back
 from infermux.request_path.search import VariantSearch
 from infermux.request_path.tokenizing import BY_TASK
 from infermux.request_path.turn_markers import may_ban_openers, without_turn_openers
+from infermux.scheduling.scheduler_loop import Preempted
 from infermux.scheduling.state import Instance, Ticket
 
 T = TypeVar("T")
@@ -194,9 +195,9 @@ async def _dispatch(
         entry, leased = fleet.entry_of(instance.variant), time.monotonic()
         running = metrics.series(metrics.running, record.model)
         running.inc()
+        lease = ExitStack()
         try:
-            fleet.using(instance)
-            written = run(fleet.scheduler_loop.models[instance], entry)
+            written = run(lease.enter_context(fleet.using(ticket, instance)), entry)
             items = watched = written
             if not instance.devices and len(search.entries) - len(search.ruled_out) > 1:
                 items = watched = _unless_dead(written, instance, fleet)
@@ -225,7 +226,7 @@ async def _dispatch(
                             yield cast(T, tenants.uncounted(item))
                             continue
                     yield item
-            entry.cooling = None
+            entry.clear_backoff()
             fleet.answered(instance)
             return
         except Preempted:
@@ -256,8 +257,7 @@ async def _dispatch(
                 del search.ruled_out[entry]
         finally:
             running.dec()
-            fleet.scheduler_loop.release(ticket)
-            fleet.cores.share()
+            lease.close()
 
 
 async def _unless_dead(
@@ -285,12 +285,10 @@ async def leased(
     running = fleet.metrics.series(fleet.metrics.running, record.model)
     running.inc()
     try:
-        fleet.using(instance)
-        yield fleet.scheduler_loop.models[instance]
+        with fleet.using(ticket, instance) as model:
+            yield model
     finally:
         running.dec()
-        fleet.scheduler_loop.release(ticket)
-        fleet.cores.share()
 
 
 async def _lease(fleet: Fleet, search: VariantSearch, record: Record) -> tuple[Ticket, Instance]:

@@ -6,7 +6,6 @@ from typing import TypeVar
 
 from infermux.core.errors import InvalidRequest, did_you_mean, quote
 from infermux.core.events import Started
-from infermux.core.interrupts import interruptible
 from infermux.core.record import Caller, Record
 from infermux.core.request import RANKS, Priority
 from infermux.scheduling import messages
@@ -17,10 +16,6 @@ T = TypeVar("T")
 HEADER = "x-infermux-priority"
 # A long reply might otherwise never fit between two of an agent's turns.
 MOST_RESTARTS = 3
-
-
-class Preempted(Exception):
-    """The request must give up its lease, and queue again."""
 
 
 def priority_of(caller: Caller, asked: str) -> Priority:
@@ -40,20 +35,14 @@ async def held_back(
 
     Until then this may raise `Preempted`.
     """
-    if ticket.preempted:
-        raise Preempted
     held, first_token = [], None
-    try:
-        async with interruptible() as interrupt:
-            scheduler_loop.interrupts[ticket] = lambda: interrupt(Preempted())
-            async for item in items:
-                held.append(item)
-                if not isinstance(item, Started):
-                    first_token = first_token or time.monotonic()
-                    if record.streamed:
-                        break
-    finally:
-        del scheduler_loop.interrupts[ticket]
+    async with scheduler_loop.until_preempted(ticket):
+        async for item in items:
+            held.append(item)
+            if not isinstance(item, Started):
+                first_token = first_token or time.monotonic()
+                if record.streamed:
+                    break
     scheduler_loop.send(messages.Committed(ticket))
     if held and isinstance(held[0], Started):
         record.first_token = record.first_token or first_token

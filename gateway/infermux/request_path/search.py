@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from infermux.catalog.entry import CatalogEntry
-from infermux.core.backoff import backed_off
 from infermux.core.engine import Capabilities, Variant
 from infermux.core.errors import (
     Cancelled,
@@ -21,7 +20,7 @@ from infermux.core.record import Caller, Phase, Record
 from infermux.core.request import RANKS, Request
 from infermux.fleet.advice import for_idle_cards
 from infermux.fleet.fleet import Fleet
-from infermux.request_path.counting import Counter, own_counter
+from infermux.request_path.counting import Counter
 from infermux.request_path.demands import Demands, conversation_key, most_tokens, unmet
 from infermux.request_path.refusal import combined
 from infermux.scheduling.decision import windows
@@ -72,9 +71,9 @@ class VariantSearch:
         """A ticket for the variants that remain. One is fetched only if none before it will do."""
         now = time.monotonic()
         self._avoided = {
-            entry: self._unmet(entry.variant) or entry.cooling.error
+            entry: self._unmet(entry.variant) or entry.backoff.error
             for entry in self.entries
-            if entry.cooling and entry.is_cooling(now)
+            if entry.backoff and entry.is_backing_off(now)
         }
         # Variants that are cooling down are tried only if no other remains.
         for cooling in (False, True):
@@ -83,7 +82,7 @@ class VariantSearch:
             could_serve = False
             for entry in self.entries:
                 could_serve |= entry in self._busy
-                if entry in self.ruled_out or entry.is_cooling(now) != cooling:
+                if entry in self.ruled_out or entry.is_backing_off(now) != cooling:
                     continue
                 if (variant := entry.variant) is None:
                     if self._rule_out_unfetched(entry):
@@ -180,7 +179,7 @@ class VariantSearch:
             # The server is only busy, which is no reason to send anyone's prompt elsewhere.
             self._busy.add(entry)
             return
-        entry.cooling = backed_off(entry.cooling, error.fresh(), time.monotonic())
+        entry.back_off(error)
 
     def _unmet(self, variant: Variant | None) -> InfermuxError | None:
         if variant is None:
@@ -202,21 +201,14 @@ class VariantSearch:
         return refusal is not None
 
     async def _fetch(self, entry: CatalogEntry) -> Variant | None:
-        fleet = self._fleet
         caller = self._record.caller if self._record else Caller()
-        fleet.fetching.add(caller, 1)
-        if fleet.fetching.is_over(caller, fleet.scheduler.queue_limit):
-            fleet.fetching.add(caller, -1)
-            raise QueueFull.of(fleet.fetching.total)
         try:
             with self._waiting([entry], entry.resolver.progress.current):
-                return await entry.resolve()
-        except Cancelled:
+                return await self._fleet.fetch(entry, caller)
+        except (Cancelled, QueueFull):
             raise
         except InfermuxError as error:
             self.failed(entry, error)
-        finally:
-            fleet.fetching.add(caller, -1)
         return None
 
     async def _count(self, entry: CatalogEntry, scheduled: ScheduledVariant) -> None:
@@ -227,9 +219,9 @@ class VariantSearch:
         sizes = windows(scheduled, self._fleet.scheduler.ledger)
         if sizes and self.most_tokens >= min(sizes):
             try:
-                count = await counter.measure(entry, request) or 0
+                count, is_exact = await counter.measure(entry, request)
                 # Another program may render the template a little differently.
-                sure = own_counter(entry) or count * 0.9 >= max(sizes)
+                sure = is_exact or count * 0.9 >= max(sizes)
                 self.tokens[entry] = count if sure else int(count * 0.9)
             except Exception:
                 # The engine will meet the same problem with the model loaded, and report it.

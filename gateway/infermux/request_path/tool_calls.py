@@ -40,9 +40,9 @@ class _ServerTemplate(NamedTuple):
 
 
 def needs_help(model: Model, variant: Variant, request: Request) -> bool:
-    is_known = variant.parser or getattr(model, "chat_template", None)
+    is_known = variant.parser or model.chat_template
     is_forced = request.tool_choice.mode == "required"
-    leaves_markup = getattr(model, "leaves_markup", False)
+    leaves_markup = model.leaves_markup
     return variant.capabilities.needs_tool_prompt or bool(leaves_markup and (is_known or is_forced))
 
 
@@ -50,7 +50,7 @@ async def helped(
     ask: Ask, model: Model, variant: Variant, request: Request
 ) -> AsyncGenerator[Event, None]:
     """The reply to a chat. `ask` gives the server's own reply to a request."""
-    source = getattr(model, "chat_template", None) or ""
+    source = model.chat_template or ""
     settings = variant.parser, variant.tool_syntaxes, variant.capabilities.needs_tool_prompt
     template = await asyncio.to_thread(_probed, source, *settings)
     if not (template.lists_tools and template.writes_calls):

@@ -4,10 +4,9 @@ import contextlib
 import functools
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from infermux.core.engine import Model
-from infermux.core.errors import ContextLengthExceeded
 from infermux.core.operations import (
     Embed,
     Embeddings,
@@ -32,29 +31,15 @@ class TaskBackend:
     may be cancelled, and others have their turns. `abandoned` is set once nobody is waiting.
     """
 
-    def embed(self, item: str | tuple[int, ...]) -> tuple[list[float], int]:
-        """A vector, and the input's length. Raise `ContextLengthExceeded` rather than cut it."""
-        raise NotImplementedError
-
-    def score(self, query: str, document: str) -> tuple[float, int]:
-        """A relevance from 0 to 1, and the pair's length."""
-        raise NotImplementedError
-
-    def transcribe(self, task: Transcribe, abandoned: threading.Event) -> Transcript:
-        raise NotImplementedError
-
     def embeddings(self, task: Embed) -> Iterator[Embeddings]:
-        for vector, count in _each(self.embed, task.inputs, "input"):
-            yield Embeddings([vector], count)
+        raise NotImplementedError
 
     def scores(self, task: Rerank) -> Iterator[Scores]:
-        score = functools.partial(self.score, task.query)
-        for value, count in _each(score, task.documents, "documents"):
-            yield Scores([value], count)
+        raise NotImplementedError
 
     def transcripts(self, task: Transcribe, abandoned: threading.Event) -> Iterator[Transcript]:
-        """For a `Translate` too."""
-        yield self.transcribe(task, abandoned)
+        """Also called with a `Translate`."""
+        raise NotImplementedError
 
     def speech(self, task: Speak) -> Iterator[Speech]:
         raise NotImplementedError
@@ -67,14 +52,6 @@ class TaskBackend:
 
     def close(self) -> None:
         pass
-
-
-def _each(work: Callable[[Any], T], items: tuple[Any, ...], param: str) -> Iterator[T]:
-    for index, item in enumerate(items):
-        try:
-            yield work(item)
-        except ContextLengthExceeded as error:
-            raise error.of_item(param, index) from None
 
 
 class _Keeper:

@@ -1,4 +1,4 @@
-"""The asyncio shell around the scheduler: it reports events and obeys commands."""
+"""Runs the scheduler on asyncio: sends it events, and carries out its commands."""
 
 import asyncio
 import contextlib
@@ -9,15 +9,15 @@ from contextlib import AbstractAsyncContextManager
 
 import structlog
 
-from infermux.core.engine import Model, Sleeper
+from infermux.core.engine import Model
 from infermux.core.errors import Cancelled, EngineFailed, InfermuxError, OutOfMemory, quote
 from infermux.core.interrupts import Interrupt, interruptible
 from infermux.scheduling import messages as m
 from infermux.scheduling.scheduler import Scheduler
 from infermux.scheduling.state import Instance, ScheduledVariant, Ticket
 
-SLEEP_SECONDS = 300
-# It is called as soon as the scheduler orders the load.
+SLEEP_TIMEOUT_SECONDS = 300
+# Called as soon as the scheduler orders a load. The context loads and unloads the model.
 Opener = Callable[[Instance], AbstractAsyncContextManager[Model]]
 
 log = structlog.get_logger()
@@ -31,7 +31,11 @@ class Refused(Exception):
 
 
 class Outdated(Exception):
-    """Raised by an opener whose variant has changed size. It is planned again."""
+    """An opener raises this if the variant's size has changed, to have the load planned again."""
+
+
+class Preempted(Exception):
+    """The request must give up its lease, and queue again."""
 
 
 class SchedulerLoop:
@@ -40,12 +44,12 @@ class SchedulerLoop:
         self.models: dict[Instance, Model] = {}
         self._open = opener
         self._answers: dict[Ticket, asyncio.Future[m.Grant | m.Refuse]] = {}
-        # What to call when a lease is preempted. One that has nothing here yet checks its ticket.
-        self.interrupts: dict[Ticket, Callable[[], object]] = {}
         self._orders: dict[Instance, asyncio.Queue[m.Stop | m.Doze | m.Wake]] = {}
-        # The loads in progress, and the waits that end if their instance dies.
+        # How to interrupt each load in progress, `until_preempted` block and `while_alive` block.
         self._loads: dict[Instance, Interrupt] = {}
-        self._mourners: dict[Interrupt, Instance] = {}
+        self._preemptible: dict[Ticket, Interrupt] = {}
+        self._needing_instance: dict[Interrupt, Instance] = {}
+        # The task that runs each instance, from its load to its exit.
         self._hosts: dict[Instance, asyncio.Task[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
@@ -74,18 +78,30 @@ class SchedulerLoop:
             await asyncio.wait(hosts)
 
     def abort_load(self, instance: Instance) -> None:
-        """A request that is still waiting for it starts another."""
+        """Cancel a load in progress. A request that is still waiting for it will start another."""
         if interrupt := self._loads.get(instance):
             interrupt(Cancelled.by_admin())
 
     @contextlib.asynccontextmanager
     async def while_alive(self, instance: Instance) -> AsyncIterator[None]:
+        """Raise `EngineFailed` in the block if the instance dies."""
         async with interruptible() as interrupt:
-            self._mourners[interrupt] = instance
+            self._needing_instance[interrupt] = instance
             try:
                 yield
             finally:
-                del self._mourners[interrupt]
+                del self._needing_instance[interrupt]
+
+    @contextlib.asynccontextmanager
+    async def until_preempted(self, ticket: Ticket) -> AsyncIterator[None]:
+        """Raise `Preempted` in the block if the scheduler takes the ticket's lease back."""
+        if ticket.preempted:
+            raise Preempted
+        async with interruptible() as self._preemptible[ticket]:
+            try:
+                yield
+            finally:
+                del self._preemptible[ticket]
 
     async def close(self) -> None:
         self._closed = True
@@ -104,8 +120,8 @@ class SchedulerLoop:
                     if not (answer := self._answers.pop(ticket)).cancelled():
                         answer.set_result(command)
                 case m.Preempt(ticket):
-                    if interrupt := self.interrupts.get(ticket):
-                        interrupt()
+                    if interrupt := self._preemptible.get(ticket):
+                        interrupt(Preempted())
                 case m.Load(instance):
                     self._orders[instance] = asyncio.Queue()
                     self._hosts[instance] = asyncio.create_task(
@@ -126,7 +142,7 @@ class SchedulerLoop:
         self.send(m.Tick())
 
     async def _host(self, instance: Instance, opening: AbstractAsyncContextManager[Model]) -> None:
-        """An instance's whole life."""
+        """Load an instance, follow the scheduler's orders for it, and unload it."""
         error: InfermuxError | None = None
         began = time.monotonic()
         try:
@@ -140,7 +156,7 @@ class SchedulerLoop:
                 self.send(m.Loaded(instance, time.monotonic() - began))
                 watching = asyncio.create_task(self._watch(instance, model))
                 try:
-                    await self._obey(instance, model)
+                    await self._follow_orders(instance, model)
                 finally:
                     watching.cancel()
         except (Outdated, Cancelled):
@@ -156,13 +172,12 @@ class SchedulerLoop:
             del self._orders[instance], self._hosts[instance]
         self.send(m.Exited(instance, error))
 
-    async def _obey(self, instance: Instance, model: Model) -> None:
-        """Sleep and wake until told to stop. A model that fails to is just unloaded."""
+    async def _follow_orders(self, instance: Instance, model: Model) -> None:
+        """Put the model to sleep and wake it, until it is to stop or fails at either."""
         while not isinstance(order := await self._orders[instance].get(), m.Stop):
             dozing = isinstance(order, m.Doze)
             try:
-                assert isinstance(model, Sleeper)
-                async with asyncio.timeout(SLEEP_SECONDS):
+                async with asyncio.timeout(SLEEP_TIMEOUT_SECONDS):
                     await (model.sleep() if dozing else model.wake())
             except Exception as error:
                 name = instance.variant.name
@@ -179,7 +194,7 @@ class SchedulerLoop:
         log.error("model died", variant=instance.variant.name, reason=reason)
         if instance.leaving != "died":
             self.send(m.Died(instance, reason))
-        for interrupt in [one for one, its in self._mourners.items() if its is instance]:
+        for interrupt in [one for one, its in self._needing_instance.items() if its is instance]:
             interrupt(EngineFailed(f"The server stopped answering: {reason}"))
 
 

@@ -1,18 +1,7 @@
-"""Everything that a plugin may import: `contract` and `toolkit`. Each name keeps working."""
-
-from typing import TYPE_CHECKING
+"""The stable names that a plugin may import: all of `contract` and of `toolkit`."""
 
 from infermux.sdk import contract, toolkit
+from infermux.sdk.contract import *  # noqa: F403
+from infermux.sdk.toolkit import *  # noqa: F403
 
-if TYPE_CHECKING:
-    from infermux.sdk.contract import *  # noqa: F403
-    from infermux.sdk.toolkit import *  # noqa: F403
-else:
-    # A plugin imports this module, so the names that come from plugins must wait for their use.
-    globals().update(
-        (name, value)
-        for part in (contract, toolkit)
-        for name, value in vars(part).items()
-        if name in (*part.__all__, "__getattr__")
-    )
-    __all__ = [*contract.__all__, *toolkit.__all__]
+__all__ = [*contract.__all__, *toolkit.__all__]

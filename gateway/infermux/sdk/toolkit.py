@@ -1,18 +1,12 @@
 """The rest of the sdk: optional protocols, and what engines are built from."""
 
-from importlib.metadata import entry_points
-from typing import TYPE_CHECKING, Any
-
-from infermux.core.builds import Build, Installable, installation
+from infermux.core.builds import Build, installation
 from infermux.core.dialect import CountCall, LoadCall, PieceWriter, Resource, StreamCall
 from infermux.core.engine import (
-    Discoverer,
     Hosting,
     ServerAddress,
     Sleep,
-    Sleeper,
     SnapshotBudget,
-    TokenCounter,
 )
 from infermux.core.errors import NoDevice, did_you_mean, quote
 from infermux.core.events import GenerationStats, Logprob
@@ -20,13 +14,11 @@ from infermux.core.offload import Layer, Offload, Split
 from infermux.core.operations import (
     Detokenize,
     Embed,
-    Embedder,
     Embeddings,
     GenerateImage,
     Images,
     Operation,
     Rerank,
-    Reranker,
     Scores,
     Segment,
     Speak,
@@ -34,7 +26,6 @@ from infermux.core.operations import (
     Tokenize,
     Tokenized,
     Transcribe,
-    Transcriber,
     Transcript,
     Translate,
     operations_for,
@@ -85,11 +76,13 @@ from infermux.runtime.tokens.model import (
     open_token_model,
 )
 from infermux.runtime.tokens.sampler import Sampler
-from infermux.runtime.tokens.serial import SerialBackend, StepSampler, StepSamplers
+from infermux.runtime.tokens.serial import SerialBackend
+from infermux.runtime.tokens.step import StepSampler, StepSamplers
 from infermux.runtime.upstream.model import Upstream
 from infermux.runtime.upstream.reply import error_message
 from infermux.runtime.upstream.request import request_body
 from infermux.runtime.upstream.tasks import sigmoid
+from infermux.sdk.protocols import Discoverer, Installable, Sleeper, TokenCounter
 from infermux.system import OS
 from infermux.system.allocator import release_memory
 from infermux.system.environment import inherited as inherited_environment
@@ -125,16 +118,12 @@ __all__ = [
     "UNIX_SOCKETS",
     "Batcher",
     "Build",
-    "Bundle",
-    "Choice",
-    "Choices",
     "CountCall",
     "Decoder",
     "Detokenize",
     "Discoverer",
     "Duration",
     "Embed",
-    "Embedder",
     "Embeddings",
     "EncoderBackend",
     "FlatTable",
@@ -165,11 +154,9 @@ __all__ = [
     "Piece",
     "PieceWriter",
     "Priority",
-    "Program",
     "PromptCounter",
     "Proposer",
     "Rerank",
-    "Reranker",
     "Resource",
     "Sampler",
     "Scores",
@@ -180,9 +167,6 @@ __all__ = [
     "ServerEngine",
     "ServerModel",
     "ServerOptions",
-    "Shelf",
-    "Shortcuts",
-    "Site",
     "Size",
     "Sleep",
     "Sleeper",
@@ -207,7 +191,6 @@ __all__ = [
     "TokenizerSpec",
     "Tokens",
     "Transcribe",
-    "Transcriber",
     "Transcript",
     "Translate",
     "Upstream",
@@ -249,13 +232,11 @@ __all__ = [
     "output_of",
     "pixels",
     "quote",
-    "read_bundle",
     "read_envelopes",
     "read_header",
     "read_json",
     "read_metadata",
     "read_modules",
-    "read_program",
     "recommended_sampling",
     "release_memory",
     "request_body",
@@ -267,23 +248,3 @@ __all__ = [
     "tool_environment",
     "violation",
 ]
-
-# Their names in the first release.
-Shortcuts = GenerationStats
-Shelf = ModelSnapshots
-Site = Workspace
-Choice = StepSampler
-Choices = StepSamplers
-
-if TYPE_CHECKING:
-    Bundle: Any
-    Program: Any
-    read_bundle: Any
-    read_program: Any
-else:
-
-    def __getattr__(name: str) -> Any:
-        """A released name that belongs to one engine, whose package names it in an entry point."""
-        for entry in entry_points(group="infermux.sdk", name=name) if name in __all__ else ():
-            return entry.load()
-        raise AttributeError(f"infermux.sdk has no attribute {name!r}")

@@ -2,17 +2,17 @@
 
 from infermux.core.builds import (
     Archive,
-    BuildDescriber,
     BuildMaker,
     BuildReport,
     BuildRequest,
     Installation,
 )
-from infermux.core.engine import GgufJudge, PlannedGguf
+from infermux.core.engine import PlannedGguf
 from infermux.core.errors import ConfigError, DownloadFailed, SourceUnavailable
 from infermux.core.prefixes import UNSTORED_SALT, is_unstored
 from infermux.prompting.template import ChatTemplate
 from infermux.runtime.process.supervisor import private_workspace, supervise
+from infermux.runtime.tokens.step import ReplyWriter
 from infermux.system.environment import for_our_python
 from infermux.system.processes import PROGRAM_SUFFIX
 from infermux.weights.convert.export import run as run_tool
@@ -31,16 +31,15 @@ __all__ = [
     "SOURCE_PACKAGE_FILE",
     "UNSTORED_SALT",
     "Archive",
-    "BuildDescriber",
     "BuildMaker",
     "BuildReport",
     "BuildRequest",
     "ChatTemplate",
     "ConfigError",
     "DownloadFailed",
-    "GgufJudge",
     "Installation",
     "PlannedGguf",
+    "ReplyWriter",
     "SourceUnavailable",
     "client_for",
     "copy_converter",

@@ -25,6 +25,7 @@ from infermux.sdk import (
     read_metadata,
     side_folder,
 )
+from infermux.sdk.unstable import ReplyWriter
 from infermux_plugins.executorch.adb import Abandoned, Phone
 from infermux_plugins.executorch.options import Options
 from infermux_plugins.executorch.program import read_program
@@ -97,8 +98,8 @@ class PhoneBackend(SerialBackend[None]):
             file = Path(scratch, _PROMPT)
             file.write_bytes(struct.pack(f"<{len(job.tokens)}Q", *job.tokens))
             self._phone.push(file, f"{folder}/{_PROMPT}")
-        length, temperature = len(job.tokens) + job.max_tokens, job.sampling.temperature
-        flags = {"--seq_len": length, "--temperature": 1.0 if temperature is None else temperature}
+        length = len(job.tokens) + job.max_tokens
+        flags = {"--seq_len": length, "--temperature": 0.0 if job.is_greedy else job.temperature}
         script = (
             f"cd {folder} && echo $$ > pid && "
             f"export LD_LIBRARY_PATH={self._runtime} ADSP_LIBRARY_PATH={self._runtime} && "
@@ -114,8 +115,9 @@ class PhoneBackend(SerialBackend[None]):
         # The runner's count leaves out the token that the prompt itself yields.
         counted = re.search(r'"generated_tokens":\s*(\d+)', report)
         count = int(counted[1]) + 1 if counted else len(self.tokenizer.encode(text))
-        job.emit_text(text[:end], min(count, job.max_tokens))
-        job.finish("length" if end is None and count >= job.max_tokens else "stop")
+        reply = ReplyWriter(job, self.tokenizer)
+        reply.write_text(text[:end], count)
+        reply.end(None if end is None else "stop")
 
     def close(self) -> None:
         """The files stay on the phone, for the next load."""

@@ -24,6 +24,7 @@ from infermux.sdk import (
     quote,
     samples,
 )
+from infermux.sdk.unstable import ReplyWriter
 from infermux_plugins.litert.bundle import read_bundle
 from infermux_plugins.litert.info import Info
 from infermux_plugins.litert.messages import VERBATIM, Channels, media_marker, message
@@ -38,10 +39,9 @@ _POLL_SECONDS = 0.05
 
 
 @dataclass
-class _Task:
+class _Prepared:
     # The prompt, without the token that the runtime begins with.
     text: str
-    max_tokens: int
     constraint: Constraint | None
 
 
@@ -55,7 +55,7 @@ class _Session:
     media: list[int] = field(default_factory=list)
 
 
-class Backend(SerialBackend[_Task]):
+class Backend(SerialBackend[_Prepared]):
     def __init__(self, engine: Any, weights: Weights, info: Info, context: int) -> None:
         super().__init__()
         self._engine, self._info, self._context = engine, info, context
@@ -74,7 +74,7 @@ class Backend(SerialBackend[_Task]):
             size = len(samples(media)) // _SAMPLES_A_TOKEN
         return MediaTokens([content_token(media)] * (size + _MARKER_TOKENS), size + _MARKER_TOKENS)
 
-    def prepare(self, job: Job) -> _Task:
+    def prepare(self, job: Job) -> _Prepared:
         if (job.sampling.repetition_penalty or 1) < 1:
             cause = "LiteRT-LM takes no `repetition_penalty` below 1."
             raise InvalidRequest(cause, "Raise it.", param="repetition_penalty")
@@ -86,9 +86,10 @@ class Backend(SerialBackend[_Task]):
         if size >= self._context:
             raise ContextLengthExceeded.of(size, self._context)
         constraint = None if job.schema is None else Constraint(job.schema)
-        return _Task(text, min(job.max_tokens, self._context - size), constraint)
+        job.max_tokens = min(job.max_tokens, self._context - size)
+        return _Prepared(text, constraint)
 
-    def serve(self, job: Job, prepared: _Task) -> None:
+    def serve(self, job: Job, prepared: _Prepared) -> None:
         reply = None
         try:
             session, pending = self._resume(job, prepared)
@@ -104,10 +105,10 @@ class Backend(SerialBackend[_Task]):
             session.text = prepared.text + reply
             session.media = [content_token(item) for item in job.media]
 
-    def _resume(self, job: Job, task: _Task) -> tuple[_Session, str]:
+    def _resume(self, job: Job, task: _Prepared) -> tuple[_Session, str]:
         """A conversation, and the text that it has yet to prefill."""
         sampling, session = job.sampling, self._session
-        drawing = sampling.temperature, sampling.top_k, sampling.top_p, bool(task.constraint)
+        drawing = job.is_greedy, job.temperature, sampling.top_k, job.top_p, bool(task.constraint)
         settings = drawing, job.cache_salt
         # A seed takes effect only in a new conversation.
         if session and session.settings == settings and sampling.seed is None:
@@ -123,7 +124,7 @@ class Backend(SerialBackend[_Task]):
             chat_template=VERBATIM,
             automatic_tool_calling=False,
             filter_channel_content_from_kv_cache=False,
-            sampler_config=self._sampler(sampling),
+            sampler_config=self._sampler(job),
             constrained_decoding_config=held if task.constraint else None,
             # A drafter knows nothing of the grammar.
             enable_speculative_decoding=False if task.constraint else None,
@@ -134,37 +135,36 @@ class Backend(SerialBackend[_Task]):
         self._session = _Session(conversation, settings)
         return self._session, task.text
 
-    def _sampler(self, sampling: Sampling) -> Any:
-        temperature = 1.0 if sampling.temperature is None else sampling.temperature
-        top_p = 1.0 if sampling.top_p is None else sampling.top_p
-        if temperature < 1e-4 or not top_p:
+    def _sampler(self, job: Job) -> Any:
+        sampling = job.sampling
+        if job.is_greedy:
             return litert_lm.SamplerConfig(top_k=1, top_p=1.0, temperature=1.0, seed=0)
         top_k = sampling.top_k if sampling.top_k and sampling.top_k > 0 else _TOP_K
         return litert_lm.SamplerConfig(
             top_k=min(top_k, self.tokenizer.vocabulary.size),
-            top_p=top_p,
-            temperature=temperature,
+            top_p=job.top_p,
+            temperature=job.temperature,
             seed=secrets.randbits(31) if sampling.seed is None else sampling.seed % 2**31,
         )
 
-    def _write(self, job: Job, task: _Task, session: _Session, pending: str) -> str | None:
+    def _write(self, job: Job, task: _Prepared, session: _Session, pending: str) -> str | None:
         """The reply, if the conversation's cache holds exactly that and can go on."""
         conversation, constraint = session.conversation, task.constraint
         media = job.media[len(session.media) :]
         job.cached = conversation.token_count if session.text else 0
         chunks = conversation.send_message_async(
             message(pending, media, self._markers),
-            max_output_tokens=task.max_tokens,
+            max_output_tokens=job.max_tokens,
             repetition_penalty_config=_penalties(job.sampling),
             response_format=constraint and litert_lm.ResponseFormat.json(constraint.schema),
         )
-        channels, reply, sent = Channels(self._channels, pending), "", 0
+        channels, reply = Channels(self._channels, pending), ""
+        writer = ReplyWriter(job, self.tokenizer)
         with self._watching(job, conversation):
             for text in filter(None, map(channels.text_of, chunks)):
                 reply += text
                 if not constraint or constraint.streams:
-                    job.emit_text(constraint.restore(text) if constraint else text)
-                    sent += 1
+                    writer.write_text(constraint.restore(text) if constraint else text)
         if not self.wanted(job):
             return None
         total, last = conversation.token_count, conversation.get_benchmark_info()
@@ -172,14 +172,14 @@ class Backend(SerialBackend[_Task]):
         if media:
             job.measured = total - last.last_decode_token_count
         written = total - job.measured
-        cut = written >= task.max_tokens or total >= self._context
+        cut = written >= job.max_tokens or total >= self._context
         if constraint and not cut:
             constraint.check(constraint.restore(reply))
         # A chunk may hold several tokens, and the last token has none.
         rest = constraint.restore(reply) if constraint and not constraint.streams else ""
-        if rest or written > sent:
-            job.emit_text(rest, min(written, task.max_tokens) - sent)
-        job.finish("length" if cut else "stop")
+        if rest or written > writer.num_tokens:
+            writer.write_text(rest, written - writer.num_tokens)
+        writer.end("length" if cut else "stop")
         whole = not (cut or constraint) and len(self.tokenizer.encode(reply)) + 1 == written
         return reply if whole else None
 

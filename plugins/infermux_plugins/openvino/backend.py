@@ -4,7 +4,6 @@ import itertools
 import random
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -24,11 +23,12 @@ from infermux.sdk import (
     encoder_pixels,
     invalid_schema,
 )
+from infermux.sdk.unstable import ReplyWriter
 from infermux_plugins.openvino.schemas import SchemaChecker, for_xgrammar, mismatch, without_ignored
 from infermux_plugins.openvino.support import takes_only_text
 from infermux_plugins.openvino.vision import image_counter
 
-_GREEDY_BELOW = 1e-4
+# When a schema allows no token at all, OpenVINO writes token 0 for ever.
 _STUCK = [0] * 16
 
 
@@ -74,28 +74,34 @@ class Inputs:
         return re.sub(MEDIA_MARK, lambda _: f"<ov_genai_image_{next(numbers)}>", text)
 
 
-@dataclass(eq=False)
-class Task:
-    job: Job
-    prompt: Any
-    config: Any
-    images: list[Any]
-    reply: list[int] = field(default_factory=list)
+class PipelineRequest:
+    """A job in the form that a pipeline takes, and the tokens that it has generated."""
+
+    def __init__(self, job: Job, inputs: Inputs, config: Any) -> None:
+        self.job = job
+        self.config = config
+        self.prompt = inputs.prompt(job.tokens, job.text)
+        self.images = [openvino.Tensor(encoder_pixels(media)[None]) for media in job.media]
+        self.generated: list[int] = []
+        self._tokenizer = inputs.tokenizer
+        self.reply = ReplyWriter(job, inputs.tokenizer, self._check_schema)
 
     @property
-    def over(self) -> bool:
-        """Whether nobody is listening any more."""
-        return self.job.cancelled or self._stuck()
+    def is_over(self) -> bool:
+        return self.job.cancelled or self.reply.has_ended
 
-    def _stuck(self) -> bool:
-        """When the schema allows no token at all, OpenVINO writes the first one for ever."""
-        return self.job.schema is not None and self.reply[-len(_STUCK) :] == _STUCK
+    def write(self, token: int, logprob: float | None = None) -> None:
+        self.generated.append(token)
+        if self.job.schema is not None and self.generated[-len(_STUCK) :] == _STUCK:
+            self.reply.fail(invalid_schema("OpenVINO cannot spell one of its characters as bytes"))
+        self.reply.write(Token(token, logprob))
 
-    def emit(self, token: int, logprob: float | None = None) -> None:
-        self.reply.append(token)
-        if self._stuck():
-            self.job.fail(invalid_schema("OpenVINO cannot spell one of its characters as bytes"))
-        self.job.emit(Token(token, None if self.job.logprobs is None else logprob))
+    def _check_schema(self) -> None:
+        if self.job.schema is not None:
+            ends = self._tokenizer.vocabulary.ends
+            pieces = (self._tokenizer.piece(token) for token in self.generated if token not in ends)
+            if error := mismatch(self.job.schema, b"".join(pieces)):
+                raise error
 
 
 class Backend:
@@ -103,7 +109,7 @@ class Backend:
         self._pipeline = pipeline
         self._inputs = inputs
         self.tokenizer = inputs.tokenizer
-        self._queue: JobQueue[Task] = JobQueue()
+        self._queue: JobQueue[PipelineRequest] = JobQueue()
         self._schemas = SchemaChecker()
 
     def submit(self, job: Job) -> None:
@@ -114,8 +120,7 @@ class Backend:
             config.structured_output_config = genai.StructuredOutputConfig(
                 json_schema=for_xgrammar(job.schema)
             )
-        images = [openvino.Tensor(encoder_pixels(media)[None]) for media in job.media]
-        self._queue.put(Task(job, self._inputs.prompt(job.tokens, job.text), config, images))
+        self._queue.put(PipelineRequest(job, self._inputs, config))
 
     def media_tokens(self, media: Media) -> MediaTokens:
         assert self._inputs.count_image
@@ -141,11 +146,9 @@ class Backend:
         config.presence_penalty = settings.presence_penalty or 0.0
         config.frequency_penalty = settings.frequency_penalty or 0.0
         config.repetition_penalty = settings.repetition_penalty or 1.0
-        temperature = 1.0 if settings.temperature is None else settings.temperature
-        top_p = 1.0 if settings.top_p is None else settings.top_p
-        config.do_sample = min(temperature, top_p) >= _GREEDY_BELOW and settings.min_p != 1
+        config.do_sample = not job.is_greedy
         if config.do_sample:
-            config.temperature, config.top_p = temperature, top_p
+            config.temperature, config.top_p = job.temperature, job.top_p
             config.min_p = settings.min_p or 0.0
             if 0 < (settings.top_k or 0) < self.tokenizer.vocabulary.size:
                 config.top_k = settings.top_k
@@ -153,15 +156,3 @@ class Backend:
             seed = random.getrandbits(32) if settings.seed is None else settings.seed
             config.rng_seed = seed % 2**64
         return config
-
-    def _finish(self, task: Task) -> None:
-        job, reply, ends = task.job, task.reply, self.tokenizer.vocabulary.ends
-        if len(reply) >= job.max_tokens and reply[-1] not in ends:
-            job.finish("length")
-            return
-        if job.schema is not None:
-            text = b"".join(self.tokenizer.piece(token) for token in reply if token not in ends)
-            if error := mismatch(job.schema, text):
-                job.fail(error)
-                return
-        job.finish("stop")

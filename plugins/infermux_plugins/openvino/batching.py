@@ -23,7 +23,7 @@ from typing import Any
 import openvino_genai as genai
 
 from infermux.sdk import EngineFailed, InvalidRequest, Job, Placement, tagged
-from infermux_plugins.openvino.backend import Backend, Inputs, Streamer, Task
+from infermux_plugins.openvino.backend import Backend, Inputs, PipelineRequest, Streamer
 from infermux_plugins.openvino.prefixes import PrefixTracker
 from infermux_plugins.openvino.support import native_message
 
@@ -44,9 +44,9 @@ class BatchingBackend(Backend):
         self._capacity = placement.context
         self._slots = placement.slots
         self._prefixes = prefixes
-        self._handles: dict[Task, Any] = {}
+        self._handles: dict[PipelineRequest, Any] = {}
         # The primer, while it is a real request, and the tokens of those that have ended.
-        self._first: Task | None = None
+        self._first: PipelineRequest | None = None
         self._first_done: deque[list[int]] = deque()
         self._ids = itertools.count(1)  # The primer is request 0.
 
@@ -101,84 +101,79 @@ class BatchingBackend(Backend):
         finally:
             joined.set()
             left = list(self._handles)
-            for task in left:
-                self._handles.pop(task).cancel()
+            for request in left:
+                self._handles.pop(request).cancel()
         error = spell.exception()
         if self._first:
             cause = native_message(error) if isinstance(error, Exception) else "its cache is full"
-            self._first.job.fail(EngineFailed(f"OpenVINO failed on an image: {cause}.", "Retry."))
+            self._first.reply.fail(EngineFailed(f"OpenVINO failed on an image: {cause}.", "Retry."))
             self._first = None
         # Only cancelled requests remain, so these steps compute nothing.
         while self._pipeline.has_non_finished_requests():
             self._pipeline.step()
-        for task in reversed(left):
-            if error or task.reply:
+        for request in reversed(left):
+            if error or request.generated:
                 cause = native_message(error) if isinstance(error, Exception) else "it was dropped"
-                task.job.fail(EngineFailed(f"OpenVINO failed in a step: {cause}.", "Retry."))
+                request.reply.fail(EngineFailed(f"OpenVINO failed in a step: {cause}.", "Retry."))
             else:
-                self._queue.waiting.appendleft(task)
+                self._queue.waiting.appendleft(request)
         return error if isinstance(error, Exception) else None
 
-    def _relay(self, task: Task, tokens: list[int]) -> bool:
+    def _relay(self, request: PipelineRequest, tokens: list[int]) -> bool:
         """Pass on the tokens of a request that is the primer. Returns whether it goes on."""
         for token in tokens if self._first else ():
-            task.emit(token)
-            ended = (
-                token in self.tokenizer.vocabulary.ends or len(task.reply) >= task.job.max_tokens
-            )
-            if ended:
-                self._finish(task)
-            if ended or task.over or self._queue.closed:
+            request.write(token)
+            if request.is_over or self._queue.closed:
                 self._first = None
-                self._first_done.append(_known_as(task.job) + task.reply[:-1])
+                self._first_done.append(_known_as(request.job) + request.generated[:-1])
                 break
         return self._first is not None
 
     def _admit(self) -> None:
         waiting = self._queue.waiting
         while waiting and not self._queue.closed:
-            task, first = waiting[0], self._first
+            request, first = waiting[0], self._first
             running = [*self._handles, *([first] if first else ())]
-            held = sum(len(other.job.tokens) + len(other.reply) for other in running)
-            full = len(running) >= self._slots or held + len(task.job.tokens) >= self._capacity
-            if (task.images or (running and full)) and not task.job.cancelled:
+            held = sum(len(other.job.tokens) + len(other.generated) for other in running)
+            full = len(running) >= self._slots or held + len(request.job.tokens) >= self._capacity
+            if (request.images or (running and full)) and not request.job.cancelled:
                 return
             waiting.popleft()
-            if task.job.cancelled:
+            if request.job.cancelled:
                 continue
-            task.job.cached = self._prefixes.cached(_known_as(task.job))
+            request.job.cached = self._prefixes.cached(_known_as(request.job))
             images: tuple[list[Any], ...] = ([],) if self._inputs.only_text else ()
             try:
-                self._handles[task] = self._pipeline.add_request(
-                    next(self._ids), task.prompt, *images, task.config
+                self._handles[request] = self._pipeline.add_request(
+                    next(self._ids), request.prompt, *images, request.config
                 )
             except RuntimeError as error:
-                task.job.fail(InvalidRequest(f"OpenVINO refused it: {native_message(error)}."))
+                request.reply.fail(InvalidRequest(f"OpenVINO refused it: {native_message(error)}."))
 
     def _collect(self) -> None:
         while self._first_done:
             self._prefixes.add(self._first_done.popleft())
-        for task, handle in list(self._handles.items()):
+        for request, handle in list(self._handles.items()):
             # The status turns to FINISHED before the last token is queued, so it cannot be the cue.
             ended = False
             while handle.can_read():
                 for output in handle.read().values():
-                    if not task.reply:
-                        self._prefixes.add(_known_as(task.job))
+                    if not request.generated:
+                        self._prefixes.add(_known_as(request.job))
                     for pair in zip(output.generated_ids, output.generated_log_probs, strict=True):
-                        task.emit(*pair)
+                        request.write(*pair)
                     ended = output.finish_reason != genai.GenerationFinishReason.NONE
             if handle.get_status() == genai.GenerationStatus.IGNORED:
-                task.job.fail(EngineFailed("OpenVINO's cache is full.", "Raise `context`."))
+                request.reply.fail(EngineFailed("OpenVINO's cache is full.", "Raise `context`."))
             elif ended:
-                self._finish(task)
-            elif task.over or self._queue.closed:
+                request.reply.end()
+            elif request.is_over or self._queue.closed:
                 handle.cancel()
             else:
                 continue
-            del self._handles[task]
-            if task.reply:
-                self._prefixes.add(_known_as(task.job) + task.reply[:-1])
+            del self._handles[request]
+            if request.generated:
+                self._prefixes.add(_known_as(request.job) + request.generated[:-1])
 
 
 def _known_as(job: Job) -> list[int]:

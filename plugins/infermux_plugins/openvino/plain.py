@@ -1,7 +1,7 @@
 """The plain pipeline, which an NPU needs: one request at a time, and no logprobs."""
 
 from infermux.sdk import EngineFailed, InvalidRequest, Job
-from infermux_plugins.openvino.backend import Backend, Streamer, Task
+from infermux_plugins.openvino.backend import Backend, PipelineRequest, Streamer
 from infermux_plugins.openvino.support import native_message
 
 
@@ -15,23 +15,26 @@ class PlainBackend(Backend):
 
     def run(self) -> None:
         while self._queue.wait():
-            task = self._queue.waiting.popleft()
-            if not task.job.cancelled:
-                self._generate(task)
+            request = self._queue.waiting.popleft()
+            if not request.job.cancelled:
+                self._generate(request)
 
-    def _generate(self, task: Task) -> None:
+    def _generate(self, request: PipelineRequest) -> None:
         def on_tokens(tokens: list[int]) -> bool:
             for token in tokens:
-                task.emit(token)
-            return not (task.over or self._queue.closed)
+                request.write(token)
+            return not (request.is_over or self._queue.closed)
 
-        images = {"images": task.images} if task.images else {}
+        images = {"images": request.images} if request.images else {}
         try:
             self._pipeline.generate(
-                task.prompt, generation_config=task.config, streamer=Streamer(on_tokens), **images
+                request.prompt,
+                generation_config=request.config,
+                streamer=Streamer(on_tokens),
+                **images,
             )
         except RuntimeError as error:
-            task.job.fail(EngineFailed(f"OpenVINO failed: {native_message(error)}.", "Retry."))
+            request.reply.fail(EngineFailed(f"OpenVINO failed: {native_message(error)}.", "Retry."))
         else:
             if not self._queue.closed:
-                self._finish(task)
+                request.reply.end()

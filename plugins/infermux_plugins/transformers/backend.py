@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from infermux.sdk import (
     EngineFailed,
-    InfermuxError,
     InvalidModel,
     InvalidRequest,
     Job,
@@ -70,20 +69,15 @@ class Backend(SerialBackend[StepSampler]):
 
 
 class _Reply:
-    def __init__(self, backend: Backend, job: Job, choice: StepSampler) -> None:
-        self._backend, self._job, self._choice = backend, job, choice
+    def __init__(self, backend: Backend, job: Job, sampler: StepSampler) -> None:
+        self._backend, self._job, self._sampler = backend, job, sampler
 
     def prefilling(self, cached: int) -> bool:
         self._job.cached = cached
         return self._backend.wanted(self._job)
 
     def choose(self, logits: NDArray[np.float32]) -> int | None:
-        try:
-            return self._choice(logits) if self._backend.wanted(self._job) else None
-        except InfermuxError as error:
-            # Other processes may be waiting to hear that the reply is over.
-            self._job.fail(error.fresh())
-            return None
+        return self._sampler(logits) if self._backend.wanted(self._job) else None
 
 
 def _load_tokenizer(variant: Variant) -> JsonTokenizer:

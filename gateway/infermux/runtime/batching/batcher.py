@@ -16,6 +16,7 @@ from infermux.runtime.snapshots.store import ModelSnapshots
 from infermux.runtime.tokens.job import Job, JobQueue
 from infermux.runtime.tokens.model import MediaTokens
 from infermux.runtime.tokens.sampler import Logits, Sampler
+from infermux.runtime.tokens.step import StepSampler
 
 # A prompt waits for one in prefill if that saves it this many tokens.
 _WORTH_WAITING = 32
@@ -48,7 +49,6 @@ class Batcher:
         self._turns = Turns()
         # After the cache has overflowed, nothing new starts until a reply has ended.
         self._crowded = False
-        self.steps = 0
 
     def submit(self, job: Job) -> None:
         matcher = None if job.schema is None else self._decoder.matcher(job.schema)
@@ -67,7 +67,8 @@ class Batcher:
             model = None if pieces or job.adapter else self._draft
             drafter = Drafter(model, *self._costs, replays=self._decoder.recurrent)
         branches = job.branch_points() if self._checkpoints else ()
-        sampler, rank = Sampler(job, matcher), RANKS[job.priority]
+        sampler = StepSampler(job, Sampler(job, matcher), self.tokenizer)
+        rank = RANKS[job.priority]
         self._queue.put(Task(job, sampler, tokens, pieces, drafter, branches, rank=rank))
 
     def media_tokens(self, media: Media) -> MediaTokens:
@@ -87,7 +88,6 @@ class Batcher:
             self._admit()
             if busy := self._slots.busy():
                 self._serve(busy)
-                self.steps += 1
         # Not after a failure, which may have left the cache in any state.
         self._slots.put_away()
 
@@ -144,6 +144,9 @@ class Batcher:
         before, slots = self._turns.adapter, self._turns.next(busy)
         if self._turns.adapter != before:
             self._decoder.use_adapter(self._turns.adapter)
+        for slot in slots:
+            assert slot.task
+            slot.task.job.steps += 1
         self._read_media(slots)
         if ready := [slot for slot in slots if slot.ready]:
             self._step(ready)
@@ -226,19 +229,11 @@ class Batcher:
         """Add a token to a slot's reply. Returns whether the reply goes on."""
         task = slot.task
         assert task
-        try:
-            token = task.sampler.sample(logits)
-        except InfermuxError as error:
-            task.job.fail(error)
+        if (token := task.sampler(logits)) is None:
             self._release(slot)
             return False
-        task.tokens.append(token.id)
-        task.job.emit(token)
-        ended = token.id in self.tokenizer.vocabulary.ends
-        if ended or task.generated >= task.job.max_tokens:
-            task.job.finish("stop" if ended else "length")
-            self._release(slot)
-        return slot.task is not None
+        task.tokens.append(token)
+        return True
 
     def _make_room(self, tried: int) -> int:
         """Free some of the cache. Returns the batch size to try next, or 0 to plan afresh."""

@@ -11,7 +11,7 @@ from infermux.runtime.batching.decoder import Decoder, Piece
 from infermux.runtime.batching.drafting import Drafter
 from infermux.runtime.snapshots.store import SHORTEST_SNAPSHOT, ModelSnapshots, Snapshot
 from infermux.runtime.tokens.job import Job
-from infermux.runtime.tokens.sampler import Sampler
+from infermux.runtime.tokens.step import StepSampler
 
 # A snapshot is restored if it holds this many more of a prompt's tokens than any slot does.
 _WORTH_RESTORING = 48
@@ -20,7 +20,7 @@ _WORTH_RESTORING = 48
 @dataclass(eq=False)
 class Task:
     job: Job
-    sampler: Sampler
+    sampler: StepSampler
     # The prompt, `tagged` with its adapter and salt, then the reply so far.
     tokens: list[int]
     # What each negative token stands for.

@@ -91,9 +91,6 @@ class Snapshots:
         enabled = bool(reserved) or budget != SnapshotBudget()
         return ModelSnapshots(self, key, enabled=enabled, reserved=reserved)
 
-    # Its name in the first release.
-    shelf = for_model
-
     def held(self) -> int:
         """The memory that they take, but for what is reserved."""
         return sum(s.size for s in tuple(self._all) if s.state and s.key not in self._reserved)

@@ -12,6 +12,8 @@ from msgspec import Struct
 from infermux.core.events import FinishReason
 from infermux.core.request import Media, Priority, Sampling
 
+_GREEDY_BELOW = 1e-4
+
 
 class Token(Struct, frozen=True):
     id: int
@@ -50,6 +52,10 @@ class Job:
         # Already clamped to the room left in the context.
         self.max_tokens = max_tokens
         self.sampling = sampling
+        # The settings that every backend needs, with their defaults filled in.
+        self.temperature = 1.0 if sampling.temperature is None else sampling.temperature
+        self.top_p = 1.0 if sampling.top_p is None else sampling.top_p
+        self.is_greedy = min(self.temperature, self.top_p) < _GREEDY_BELOW or sampling.min_p == 1
         self.logit_bias = logit_bias or {}
         self.logprobs = logprobs
         self.schema = schema
@@ -70,6 +76,8 @@ class Job:
         self.drafted = self.accepted = 0
         # The prompt's length, from an engine that can measure it only by its prefill.
         self.measured: int | None = None
+        # The engine may count its forward passes, so that a long prefill is not taken for a hang.
+        self.steps = 0
         # Once this is true nobody is listening, and the engine must drop the job.
         self.cancelled = False
         self.results: asyncio.Queue[Token | FinishReason | Exception] = asyncio.Queue()

@@ -98,11 +98,11 @@ class _TokenModel(Model):
         self._context = context
         self._defaults = defaults
         self._tokens_written = 0
+        self._running_jobs: set[Job] = set()
 
     @property
     def tokens_written(self) -> int:
-        """Shows that it is at work while no event does, as during a prefill or a tool call."""
-        return self._tokens_written + int(getattr(self._backend, "steps", 0))
+        return self._tokens_written + sum(job.steps for job in self._running_jobs)
 
     async def died(self) -> str:
         return await self._thread.died()
@@ -208,9 +208,12 @@ class _TokenModel(Model):
         def orphaned(ended: "asyncio.Future[str]") -> None:
             job.fail(EngineFailed(f"The engine stopped: {ended.result()}.", "Retry."))
 
+        self._running_jobs.add(job)
         self._thread.ended.add_done_callback(orphaned)
         try:
             yield
         finally:
             job.cancelled = True
+            self._running_jobs.remove(job)
+            self._tokens_written += job.steps
             self._thread.ended.remove_done_callback(orphaned)

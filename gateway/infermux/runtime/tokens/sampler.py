@@ -14,7 +14,12 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 Logits: TypeAlias = "NDArray[np.float32]"
-_GREEDY_BELOW = 1e-4
+
+
+def not_a_number() -> EngineFailed:
+    return EngineFailed(
+        "The model's output is not a number.", "Check its weights, or use a wider data type."
+    )
 
 
 class Sampler:
@@ -38,6 +43,8 @@ class Sampler:
 
         from infermux.runtime.tokens.drawing import largest
 
+        if not np.isfinite(logits.max()):
+            raise not_a_number()
         token = self._choose(self._adjust(logits))
         self._counts[token] = self._counts.get(token, 0) + 1
         if self._matcher and not self._matcher.consume_token(token):
@@ -79,15 +86,14 @@ class Sampler:
     def _choose(self, logits: Logits) -> int:
         from infermux.runtime.tokens.drawing import draw, largest
 
-        settings, tokens = self._job.sampling, None
-        temperature = 1.0 if settings.temperature is None else settings.temperature
-        if temperature < _GREEDY_BELOW:
+        job, tokens = self._job, None
+        if job.is_greedy:
             return int(logits.argmax())
-        if 0 < (top_k := settings.top_k or 0) < len(logits):
+        if 0 < (top_k := job.sampling.top_k or 0) < len(logits):
             logits = logits[tokens := largest(logits, top_k)]
-        top_p = 1.0 if settings.top_p is None else settings.top_p
-        if (at := draw(logits, temperature, settings.min_p or 0, top_p, self._random)) is None:
-            raise EngineFailed("The model gave no usable logits.", "Check its weights.")
+        at = draw(logits, job.temperature, job.sampling.min_p or 0, job.top_p, self._random)
+        if at is None:
+            raise not_a_number()
         return at if tokens is None else int(tokens[at])
 
     @staticmethod

@@ -85,7 +85,7 @@ def test_inline_tables_and_a_config_that_is_not_there_yet(config):
     assert models_in(config) == {"b": {"source": "org/b"}}
     config.unlink()
     with pytest.MonkeyPatch.context() as patch:
-        # The default port is not ours to call.
+        # Skip the reload, which would call whatever listens on the default port.
         patch.setattr("infermux.cli.models._reload", str)
         run("add", "org/c")
     assert models_in(config) == {"c": {"source": "org/c"}}

@@ -9,38 +9,38 @@ from infermux.control_plane.gateway import Gateway
 from infermux.core.engine import hosting_of
 from infermux.system.processes import SHELL_VARIABLE, shell_word
 
-QUESTION = "What is the capital of France?"
-# A request to try, for each operation in order of preference: its route, and its fields.
+_QUESTION = "What is the capital of France?"
+# The route and the fields of an example request for each operation, in order of preference.
 _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
-    "generate": ("chat/completions", {"messages": [{"role": "user", "content": QUESTION}]}),
-    "embed": ("embeddings", {"input": QUESTION}),
-    "rerank": ("rerank", {"query": QUESTION, "documents": ["Rome is old.", "It is Paris."]}),
-    "speak": ("audio/speech", {"input": QUESTION}),
+    "generate": ("chat/completions", {"messages": [{"role": "user", "content": _QUESTION}]}),
+    "embed": ("embeddings", {"input": _QUESTION}),
+    "rerank": ("rerank", {"query": _QUESTION, "documents": ["Rome is old.", "It is Paris."]}),
+    "speak": ("audio/speech", {"input": _QUESTION}),
     "generate_image": ("images/generations", {"prompt": "A lighthouse at dusk"}),
     "transcribe": ("audio/transcriptions", {}),
 }
 
 
 @dataclass
-class Survey:
-    # With their operations.
+class ModelStatus:
+    # The operations of each model that works.
     working: dict[str, set[str]] = field(default_factory=dict)
-    # Those that are fetched or reached only when they are first asked for.
+    # Models that are downloaded or contacted only when a request first names them.
     untried: list[str] = field(default_factory=list)
     problems: dict[str, str] = field(default_factory=dict)
 
 
-async def survey(gateway: Gateway) -> Survey:
-    """Nothing is downloaded or loaded for it, and no other server is waited for."""
-    found, models = Survey(), dict(gateway.catalog.models)
+async def check_models(gateway: Gateway) -> ModelStatus:
+    """Find which models work, without downloading, loading, or waiting for another server."""
+    found, models = ModelStatus(), dict(gateway.catalog.models)
     await gateway.fleet.resolve_local(filter(_is_local, gateway.catalog.entries()))
     for name in models:
         variants = [reports.variant(gateway, entry) for entry in models[name]]
         usable = [variant for variant in variants if not variant.problem]
-        if failure := gateway.upkeep.preload_errors.get(name) or (
-            not usable and variants[0].problem
-        ):
+        if failure := gateway.upkeep.preload_errors.get(name):
             found.problems[name] = str(failure)
+        elif not usable:
+            found.problems[name] = str(variants[0].problem)
         elif operations := {name for variant in usable for name in variant.operations}:
             found.working[name] = operations
         else:
@@ -52,7 +52,7 @@ def _is_local(entry: CatalogEntry) -> bool:
     return any(hosting_of(engine) != "remote" for engine in entry.resolver.engines.values())
 
 
-def text(gateway: Gateway, url: str, found: Survey) -> str:
+def render(gateway: Gateway, url: str, found: ModelStatus) -> str:
     lines = ["", "infermux is ready.", f"  base_url: {url}/v1"]
     routes = gateway.catalog.names.routes
     for label, models in (("models:  ", found.working), ("untried: ", found.untried)):
@@ -64,16 +64,17 @@ def text(gateway: Gateway, url: str, found: Survey) -> str:
     tries = ((name, kind) for name in preloaded_first for kind in _EXAMPLES if kind in able[name])
     if example := next(tries, None):
         settings = config.server
-        keyed = bool(settings.api_keys or settings.admin_keys) and not settings.allow_anonymous
-        lines += ["", _curl(url, *example, keyed=keyed)]
+        needs_key = bool(settings.api_keys or settings.admin_keys) and not settings.allow_anonymous
+        lines += ["", _curl(url, *example, needs_key=needs_key)]
     return "\n".join([*lines, ""])
 
 
-def _curl(url: str, model: str, operation: str, *, keyed: bool) -> str:
+def _curl(url: str, model: str, operation: str, *, needs_key: bool) -> str:
     route, fields = _EXAMPLES[operation]
     words = ["curl", shell_word(f"{url}/v1/{route}")]
     words += ["-H", shell_word("Content-Type: application/json")] * bool(fields)
-    words += [f'-H "Authorization: Bearer {SHELL_VARIABLE.format("INFERMUX_API_KEY")}"'] * keyed
+    if needs_key:
+        words.append(f'-H "Authorization: Bearer {SHELL_VARIABLE.format("INFERMUX_API_KEY")}"')
     if fields:
         words += ["-d", shell_word(json.dumps({"model": model, **fields}))]
     else:

@@ -2,15 +2,20 @@
 
 import asyncio
 import contextlib
-import json
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import msgspec
 import rich_click as click
 
-from infermux.cli.choosing import changed, chosen, config_option, only_variant, variant_option
-from infermux.cli.display import plain, say, table
+from infermux.cli.choosing import (
+    config_option,
+    json_option,
+    only_variant,
+    variant_configs,
+    variant_option,
+    with_variant_keys,
+)
+from infermux.cli.display import plain, print_json, say, table
 from infermux.core.builds import unavailable
 from infermux.core.errors import ConfigError, DiskError
 from infermux.core.units import format_size
@@ -25,7 +30,7 @@ _COUNT = click.IntRange(1)
 def _timing_command(runs: int) -> Callable[[Callable[..., None]], click.Command]:
     def decorate(function: Callable[..., None]) -> click.Command:
         for option in (
-            click.option("--json", "as_json", is_flag=True, help="Print JSON."),
+            json_option,
             click.option("--runs", type=_COUNT, default=runs, show_default=True),
             click.option("--output-tokens", "output", type=_COUNT, default=256, show_default=True),
             click.option("--prompt-tokens", "prompt", type=_COUNT, default=1024, show_default=True),
@@ -46,7 +51,7 @@ def bench(
     """Time each variant of MODEL, which is a name in the config or a source."""
     from infermux.cli.trial import Workload
 
-    trials = _run(chosen(config_file, model, variant), Workload(**sizes))
+    trials = _run_trials(variant_configs(config_file, model, variant), Workload(**sizes))
     _show(trials, as_json)
 
 
@@ -59,52 +64,49 @@ def tune(
     from infermux.cli.trial import Workload
 
     workload, trials, winners = Workload(**sizes), [], []
-    for config in chosen(config_file, model, variant):
-        trials += (own := _run(asyncio.run(_choices(config)), workload))
-        if timed := [trial for trial in own if trial.token_seconds and not trial.error]:
-            winners.append(best := min(timed, key=lambda trial: _seconds(trial, workload)))
+    for config in variant_configs(config_file, model, variant):
+        results = _run_trials(asyncio.run(_candidates(config)), workload)
+        trials += results
+        if timed := [trial for trial in results if trial.token_seconds and not trial.error]:
+            best = min(timed, key=lambda trial: _workload_seconds(trial, workload))
+            winners.append(best)
             winner = Winner(best.engine or "", (best.device or "").partition(":")[0], best.threads)
             if not tuning().put(tuning_key(config, only_variant(config)[1]), winner):
                 raise DiskError("The winner could not be saved.", "Set INFERMUX_HOME.")
     _show(trials, as_json, winners)
 
 
-def _seconds(trial: "Trial", workload: "Workload") -> float:
-    """For the whole workload, even if its reply ended early."""
+def _workload_seconds(trial: "Trial", workload: "Workload") -> float:
+    """Estimate the time for the whole workload, even if the trial's reply ended early."""
     return (trial.first_token_seconds or 0) + (trial.token_seconds or 0) * (workload.output - 1)
 
 
-async def _choices(config: "Config") -> list["Config"]:
-    """The variant, with each way of making the choices that it leaves open."""
+async def _candidates(config: "Config") -> list["Config"]:
+    """Return a config for each engine, device and thread count that the variant leaves open."""
     from infermux.control_plane.gateway import Gateway
     from infermux.registry import Plugins
 
-    (name, variant), plugins, found = only_variant(config), Plugins(), []
-    await (fleet := Gateway(config, plugins).fleet).probe()
+    name, variant = only_variant(config)
+    plugins, found = Plugins(), []
+    fleet = Gateway(config, plugins).fleet
+    await fleet.probe()
+    cores, inventory = fleet.cores.count, fleet.inventory
+    thread_counts = sorted({cores, max(cores * 3 // 4, 1), max(cores // 2, 1)}, reverse=True)
     for engine in plugins.engines.values():
         if variant.engine != engine.name and (
             variant.engine or not engine.formats or unavailable(engine)
         ):
             continue
-        usable = (
-            d for d in fleet.inventory.devices() if engine.name in fleet.inventory.engines_for(d.id)
-        )
-        # Another installation may use devices that ours cannot.
-        kinds = [d.kind for d in (fleet.inventory.devices() if variant.python else usable)]
-        listed = (
-            [variant.devices]
-            if variant.devices
-            else [(k,) for k in engine.device_kinds if k in kinds]
-        )
-        for devices in listed:
-            cores = fleet.cores.count
-            counts = (
-                {cores, max(cores * 3 // 4, 1), max(cores // 2, 1)} if devices == ("cpu",) else ()
-            )
-            tried = sorted(counts, reverse=True) if counts and not variant.threads else None
-            for threads in tried or (variant.threads,):
-                candidate = changed(config, engine=engine.name, devices=devices, threads=threads)
-                # Such an engine does not read this source, or know these options.
+        usable = (d for d in inventory.devices() if engine.name in inventory.engines_for(d.id))
+        # The engine in a variant's own `python` may use devices that ours cannot.
+        kinds = [device.kind for device in (inventory.devices() if variant.python else usable)]
+        placements = [(kind,) for kind in engine.device_kinds if kind in kinds]
+        for devices in [variant.devices] if variant.devices else placements:
+            tries_threads = devices == ("cpu",) and not variant.threads
+            for threads in thread_counts if tries_threads else [variant.threads]:
+                keys = {"engine": engine.name, "devices": devices, "threads": threads}
+                candidate = with_variant_keys(config, **keys)
+                # Skip an engine that does not read this source, or does not know these options.
                 with contextlib.suppress(ConfigError):
                     Gateway(candidate, plugins)
                     found.append(candidate)
@@ -115,14 +117,14 @@ async def _choices(config: "Config") -> list["Config"]:
     return found
 
 
-def _run(configs: Iterable["Config"], workload: "Workload") -> list["Trial"]:
+def _run_trials(configs: Iterable["Config"], workload: "Workload") -> list["Trial"]:
     from infermux.cli.trial import run_trial
 
     trials: list[Trial] = []
     for config in configs:
         name, variant = only_variant(config)
         place = variant.name, variant.engine, ",".join(variant.devices) or None
-        # Fewer threads won't mend what failed with more.
+        # Skip the other thread counts of an engine and device that have already failed.
         if not any(t.error and (t.variant, t.engine, t.device) == place for t in trials):
             words = (*dict.fromkeys(place), variant.threads and f"{variant.threads} threads")
             click.echo(plain(f"Timing {name}: {', '.join(filter(None, words))}"), err=True)  # type: ignore[arg-type]
@@ -132,8 +134,7 @@ def _run(configs: Iterable["Config"], workload: "Workload") -> list["Trial"]:
 
 def _show(trials: list["Trial"], as_json: bool, winners: list["Trial"] | None = None) -> None:
     if as_json:
-        answer: Any = {"trials": trials} | ({} if winners is None else {"winners": winners})
-        click.echo(json.dumps(msgspec.to_builtins(answer), indent=2))
+        print_json({"trials": trials} | ({} if winners is None else {"winners": winners}))
     else:
         _table([trial for trial in trials if not trial.error])
         for trial in trials:
@@ -156,10 +157,8 @@ def _table(trials: list["Trial"]) -> None:
         return [
             *(t.variant, t.engine, t.device, t.threads, f"{t.prompt_tokens} + {t.output_tokens}"),
             *(shown(seconds, "s", digits=2) for seconds in (t.load_seconds, t.first_token_seconds)),
-            *(
-                shown(rate, "tok/s")
-                for rate in (t.prefill_tokens_per_second, t.decode_tokens_per_second)
-            ),
+            shown(t.prefill_tokens_per_second, "tok/s"),
+            shown(t.decode_tokens_per_second, "tok/s"),
             *(shown(seconds, "ms", 1000) for seconds in (t.token_seconds, t.slow_token_seconds)),
             memory,
         ]

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import rich_click as click
 
-from infermux.cli.choosing import config_option
+from infermux.cli.choosing import config_option, json_option
+from infermux.cli.display import as_json_values, print_json
 from infermux.core.errors import ConfigError, InfermuxError
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from infermux.config.schema import Config, Server
     from infermux.control_plane.gateway import Gateway
 
-Local = Callable[["Gateway"], Awaitable[object]]
+LocalQuery = Callable[["Gateway"], Awaitable[object]]
 
 
 class Client:
@@ -35,7 +36,7 @@ class Client:
 
     @functools.cached_property
     def _server(self) -> "Server | None":
-        """The config's settings, unless --url names another gateway."""
+        """The config's `[server]` table, or None if --url names another gateway."""
         from infermux.config.load import find_config, load_server
 
         return None if self._url else load_server(find_config(self._config_file))
@@ -50,10 +51,10 @@ class Client:
         return url if "://" in url else f"http://{url}"
 
     def key(self, *, admin: bool) -> str | None:
-        """The one that was given, or else the config's first."""
+        """Return the key that the user gave, or else the config's first."""
         keys = self._server and (self._server.admin_keys if admin else self._server.api_keys)
         own = keys[0].key if keys else None
-        # An agent's key is often in the environment, and would never open /admin.
+        # INFERMUX_API_KEY often holds an agent's ordinary key, which cannot open /admin.
         ordinary = self._server and any(k.key == self._api_key for k in self._server.api_keys)
         return own if own and admin and ordinary else self._api_key or own
 
@@ -64,7 +65,7 @@ class Client:
 
         key, trust = self.key(admin=admin), ssl.create_default_context()
         if self._server and self._server.tls_cert:
-            # The config's own certificate is proof enough, whatever name it is for.
+            # Trust the config's own certificate, whatever host name it is for.
             trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
             trust.check_hostname = False
             trust.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
@@ -73,16 +74,16 @@ class Client:
         return httpx.Client(
             base_url=self.url,
             headers={"authorization": f"Bearer {key}"} if key else {},
-            # A load takes as long as its download.
+            # No read timeout, since a load may include a download.
             timeout=httpx.Timeout(10, read=None),
             verify=trust,
             trust_env=False,
         )
 
-    def call(self, route: str, body: object = None, *, otherwise: Local | None = None) -> Any:
-        """A route's answer: an admin one, unless it is a whole path.
+    def call(self, route: str, body: object = None, *, otherwise: LocalQuery | None = None) -> Any:
+        """Call a route, and return its JSON. A `route` with no leading slash is under /admin.
 
-        With no gateway running, `otherwise` works it out here.
+        If no gateway is running, `otherwise` computes the answer in this process.
         """
         import httpx
 
@@ -93,10 +94,8 @@ class Client:
                 response = http.request("GET" if body is None else "POST", path, json=body)
             answer = response.json()
             if response.status_code != 200:
-                message = answer["error"]["message"]
-                raise (ConfigError if response.status_code in (400, 404) else InfermuxError)(
-                    message
-                )
+                kind = ConfigError if response.status_code in (400, 404) else InfermuxError
+                raise kind(answer["error"]["message"])
         except httpx.ConnectError:
             if self._url or otherwise is None:
                 raise InfermuxError(
@@ -111,7 +110,7 @@ class Client:
         return answer
 
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
-        """The chunks of a streamed reply."""
+        """Yield the chunks of a streamed reply."""
         import httpx
 
         data = json.dumps(body | {"stream": True})
@@ -120,11 +119,9 @@ class Client:
                 self.http(admin=False) as http,
                 http.stream("POST", path, content=data) as response,
             ):
-                lines = (
-                    response.iter_lines()
-                    if response.is_success
-                    else [f"data: {response.read().decode()}"]
-                )
+                lines = response.iter_lines()
+                if not response.is_success:
+                    lines = iter([f"data: {response.read().decode()}"])
                 for chunk in (json.loads(line[6:]) for line in lines if line.startswith("data: {")):
                     if "error" in chunk:
                         raise InfermuxError(chunk["error"]["message"])
@@ -133,10 +130,8 @@ class Client:
             cause = f"The connection to {self.url} failed ({type(error).__name__})."
             raise InfermuxError(cause, "Check that the gateway is running.") from None
 
-    def locally(self, ask: Local) -> Any:
-        """What an idle gateway with this config would answer."""
-        import msgspec
-
+    def locally(self, ask: LocalQuery) -> Any:
+        """Run `ask` on an idle gateway in this process, and return its answer as JSON values."""
         from infermux.control_plane.gateway import Gateway
         from infermux.observability.logs import configure_logging
         from infermux.registry import Plugins
@@ -148,7 +143,7 @@ class Client:
             return await ask(gateway)
 
         configure_logging(quiet=True)
-        return msgspec.json.decode(msgspec.json.encode(asyncio.run(run())))
+        return as_json_values(asyncio.run(run()))
 
 
 def client_options(function: Callable[..., None]) -> Callable[..., None]:
@@ -167,7 +162,7 @@ def client_options(function: Callable[..., None]) -> Callable[..., None]:
 def client_command(
     show: Callable[[Any], None], *, group: bool = False
 ) -> Callable[[Callable[..., Any]], click.Command]:
-    """A command whose function gets a `Client`, and whose result is shown or printed as JSON.
+    """Make a command that gets a `Client`, and whose result goes to `show` or is printed as JSON.
 
     A `group` runs only when none of its subcommands is named.
     """
@@ -175,14 +170,14 @@ def client_command(
     def decorate(function: Callable[..., Any]) -> click.Command:
         @(click.group(invoke_without_command=True) if group else click.command())
         @client_options
-        @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+        @json_option
         @functools.wraps(function)
         def command(client: Client, as_json: bool, **own: Any) -> None:
             if (context := click.get_current_context()) and context.invoked_subcommand:
                 return
             answer = function(client, **own)
             if as_json:
-                click.echo(json.dumps(answer, indent=2))
+                print_json(answer)
             else:
                 show(answer)
             if answer.get("action") == "refuse":

@@ -37,8 +37,8 @@ def models(client: Client) -> Any:
     return client.call("models", otherwise=_models)
 
 
-def described(client: Client, name: str) -> Any:
-    """A model's report, and the preset's if that is what was named."""
+def find_model(client: Client, name: str) -> Any:
+    """Return the report of the model with this name, and of the preset if it names one."""
     from infermux.config.presets import spellings
 
     known = {
@@ -57,7 +57,7 @@ def described(client: Client, name: str) -> Any:
 @click.argument("model")
 def show(client: Client, model: str) -> Any:
     """Describe a model or a preset: its weights, window, defaults and what it can do."""
-    return described(client, model)
+    return find_model(client, model)
 
 
 @client_command(display.instances)
@@ -98,7 +98,7 @@ def explain(client: Client, **question: Any) -> Any:
     return client.call("explain", question, otherwise=locally)
 
 
-async def _checked(gateway: "Gateway") -> object:
+async def _check_config(gateway: "Gateway") -> object:
     from infermux.config.upgrading import changed_defaults
 
     warnings = list(changed_defaults(gateway.catalog.written))
@@ -116,7 +116,7 @@ async def _checked(gateway: "Gateway") -> object:
 def check(config_file: str | None) -> None:
     """Check a config. What only this machine lacks is a warning. Nothing is fetched or loaded."""
     client = Client(None, None, config_file)
-    report, warnings = client.locally(_checked)
+    report, warnings = client.locally(_check_config)
     for warning in warnings:
         display.say(f"warning: {warning}")
     for model in report["models"]:

@@ -1,5 +1,6 @@
-"""The admin routes' answers, for a terminal."""
+"""Printing for a terminal: tables, and the admin routes' answers."""
 
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,13 +19,22 @@ _ACTIONS = {
 
 
 def plain(value: object) -> str:
-    """Names come from models and servers, and must not carry terminal escapes."""
+    """Escape unprintable characters: a name from a model or a server may hold terminal escapes."""
     text = "-" if value in (None, "") else str(value)
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def say(text: str) -> None:
     click.echo(plain(text))
+
+
+def as_json_values(value: object) -> Any:
+    """Convert a report to what a client would decode from its admin route."""
+    return msgspec.json.decode(msgspec.json.encode(value))
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -43,7 +53,7 @@ def _memory(claims: dict[str, int]) -> str:
 
 
 def _split(place: Any) -> str | None:
-    """Where the layers are, for an instance or an explanation."""
+    """Describe where the layers are, given the report of an instance or an explanation."""
     if not (split := place.get("split")):
         return None
     counts = zip(split["gpu_layers"], place["devices"], strict=True)

@@ -10,7 +10,7 @@ from infermux.cli.choosing import config_option
 from infermux.cli.display import plain
 from infermux.core.errors import ConfigError, InfermuxError
 
-_LARGEST = 2**20
+_MAX_FILE_BYTES = 2**20
 
 
 @click.command("import")
@@ -34,7 +34,7 @@ def import_file(file: Path, name: str | None, config_file: str | None) -> None:
 
     folder = file.absolute().parent
     try:
-        if file.stat().st_size > _LARGEST:
+        if file.stat().st_size > _MAX_FILE_BYTES:
             raise ConfigError("it is over 1 MiB.", "For weights, run `infermux add`.")
         text = read_text(file)
         if is_modelfile(text) and file.suffix.lower() not in (".yaml", ".yml"):

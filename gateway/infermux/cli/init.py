@@ -24,9 +24,9 @@ _STARTER = """\
 [models.smol]
 source = "HuggingFaceTB/SmolLM2-135M-Instruct"
 """
-# For a small Intel GPU, on the engine that is always there.
-_FOR_OPENVINO = "OpenVINO/gemma-4-E2B-it-int4-ov"
-_OLLAMA = "http://localhost:11434/v1"
+# The model to suggest for a small Intel GPU. It runs on OpenVINO, which is always installed.
+_INTEL_GPU_SOURCE = "OpenVINO/gemma-4-E2B-it-int4-ov"
+_OLLAMA_URL = "http://localhost:11434/v1"
 
 
 @click.command()
@@ -41,7 +41,7 @@ def init(folders: tuple[Path, ...], output: Path | None, force: bool) -> None:
     printing = str(output) == "-"
     if not (printing or force) and output.exists():
         raise ConfigError(f"{output} already exists.", "Give --force, or another --output.")
-    found = _find(folders)
+    found = _find_models(folders)
     devices, variants = asyncio.run(_inspect(found))
     if advice := _install_advice(devices, variants):
         click.echo(plain(advice), err=True)
@@ -51,13 +51,10 @@ def init(folders: tuple[Path, ...], output: Path | None, force: bool) -> None:
     for name in usable:
         for what in found[name].left:
             click.echo(plain(f"{name}: not carried over: {what}"), err=True)
-    tables = (
-        _table(name, found[name], variants[name])
-        for name in sorted(found, key=lambda n: n not in usable)
-    )
-    text = "\n".join(
-        [*_head(devices), *tables, *[_STARTER] * (not usable), *_suggestion(devices, found)]
-    )
+    usable_first = sorted(found, key=lambda name: name not in usable)
+    tables = [_table(name, found[name], variants[name]) for name in usable_first]
+    starter = [] if usable else [_STARTER]
+    text = "\n".join([*_header(devices), *tables, *starter, *_suggestion(devices, found)])
     if printing:
         click.echo(text, nl=False)
         return
@@ -72,23 +69,26 @@ def init(folders: tuple[Path, ...], output: Path | None, force: bool) -> None:
 
 
 class Candidate(NamedTuple):
-    # As the config is to write them.
+    """A model that was found on this machine."""
+
+    # The model's table in the config.
     keys: dict[str, Any]
-    # Whose it is, in words, and what could not be carried over from there.
+    # Where the model was found, such as "Ollama".
     origin: str
+    # Settings that could not be carried over from there.
     left: Sequence[str] = ()
     problem: str | None = None
 
 
-def _find(folders: tuple[Path, ...]) -> dict[str, Candidate]:
-    """Ollama's come first, since clients already ask for them by name."""
+def _find_models(folders: tuple[Path, ...]) -> dict[str, Candidate]:
+    """Find the models on disk. Ollama's are named first, since clients already use those names."""
     from infermux.config.importing.ollama import not_carried, sharing_weights, table_of
     from infermux.config.load import literal, unused_name
     from infermux.weights.sources.local import models_on_disk
     from infermux.weights.sources.ollama import ollama_models
 
-    theirs = {model.name.casefold(): model for model in reversed([*ollama_models()])}
-    models = sorted(theirs.values(), key=lambda model: model.name)
+    by_name = {model.name.casefold(): model for model in reversed([*ollama_models()])}
+    models = sorted(by_name.values(), key=lambda model: model.name)
     tables = {model.name: table_of(model) for model in models}
     shared = sharing_weights({m.name: tables[m.name][0] for m in models if not m.problem})
     for name, table in shared.items():
@@ -109,7 +109,7 @@ def _find(folders: tuple[Path, ...]) -> dict[str, Candidate]:
 
 
 def _install_advice(devices: "Devices", variants: dict[str, "VariantReport"]) -> str | None:
-    """A sentence that names the engine to install: for an idle card, or else for most models."""
+    """Say which engine to install: one for an unused GPU, or else the one that most models need."""
     if devices.advice:
         return devices.advice
     named = Counter(filter(None, (engine_named_in(v.problem or "") for v in variants.values())))
@@ -126,9 +126,9 @@ def _suggestion(devices: "Devices", found: Collection[str]) -> Iterator[str]:
     cards = {report.device.kind for report in devices.devices} - {"cpu", "npu", "adb"}
     name, source, needs = row.name, row.source, " It needs `infermux engines install llamacpp`."
     if not row.memory and cards == {"intel-gpu"}:
-        name, source, needs = "gemma-4-e2b", _FOR_OPENVINO, ""
+        name, source, needs = "gemma-4-e2b", _INTEL_GPU_SOURCE, ""
     if name not in found:
-        # With only a CPU it is slow, and so is left for the user to choose.
+        # The model is slow on a CPU, so without a GPU its table is commented out.
         off = "" if cards else "# "
         yield (
             f"# Recommended for this machine, and fetched when a request first names it.{needs}\n"
@@ -137,7 +137,7 @@ def _suggestion(devices: "Devices", found: Collection[str]) -> Iterator[str]:
 
 
 async def _inspect(found: dict[str, Candidate]) -> tuple["Devices", dict[str, "VariantReport"]]:
-    """What a gateway would make of each model, without fetching, converting or loading any."""
+    """Report on the devices and on each model, without fetching, converting or loading any."""
     from infermux.config.load import parse_config
     from infermux.control_plane import reports
     from infermux.control_plane.gateway import Gateway
@@ -160,7 +160,7 @@ async def _inspect(found: dict[str, Candidate]) -> tuple["Devices", dict[str, "V
     return reports.devices(gateway), variants
 
 
-def _head(devices: "Devices") -> Iterator[str]:
+def _header(devices: "Devices") -> Iterator[str]:
     yield "# Written by `infermux init`. Saving it reloads a running gateway.\n"
     yield "version = 1\n"
     yield '[server]\nhost = "127.0.0.1"    # beyond loopback, set api_keys too\nport = 8080\n'
@@ -178,11 +178,10 @@ def _table(name: str, found: Candidate, variant: "VariantReport") -> str:
     lines = table_text(heading, found.keys).split("\n")[:-1]
     if variant.problem:
         if found.origin == "Ollama":
-            remote = f'{{ source = "{_OLLAMA}", options.model = {json.dumps(name)} }}'
+            remote = f'{{ source = "{_OLLAMA_URL}", options.model = {json.dumps(name)} }}'
             lines.append(f"While Ollama runs, this would serve it instead: variants = [{remote}]")
-        return "".join(
-            f"# {line}\n" for line in (plain(f"From {found.origin}. {variant.problem}"), *lines)
-        )
+        reason = plain(f"From {found.origin}. {variant.problem}")
+        return "".join(f"# {line}\n" for line in (reason, *lines))
     facts = "It is converted on first use."
     if variant.memory:
         uses = " and ".join(variant.operations), ", ".join(variant.modalities)

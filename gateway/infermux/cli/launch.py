@@ -19,7 +19,7 @@ from infermux.core.units import format_size
 from infermux.system import files
 from infermux.system.processes import find_program, replace_with
 
-_SPELLINGS = {"claude-code": "claude", "hermes-agent": "hermes"}
+_AGENT_ALIASES = {"claude-code": "claude", "hermes-agent": "hermes"}
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -32,7 +32,7 @@ def launch(
     client: Client, agent: str, arguments: tuple[str, ...], model: str | None, only_print: bool
 ) -> None:
     """Start a coding agent against the gateway: claude, codex, hermes, openclaw, opencode or pi."""
-    name = _SPELLINGS.get(agent.lower(), agent.lower())
+    name = _AGENT_ALIASES.get(agent.lower(), agent.lower())
     if name not in AGENTS:
         raise ConfigError(f"There is no agent named {agent!r}.", did_you_mean(agent, AGENTS))
     if not (only_print or find_program(name)):
@@ -41,11 +41,10 @@ def launch(
     if not only_print or card["context_length"] is None:
         _load(client, card["id"])
         card = model_card(client, card["id"])
-    context = _context(card, name)
+    context = _check_model(card, name)
     folder = state_dir("agents", name)
-    target = Target(
-        client.url, card["id"], context, "image" in card["modalities"], folder, Path.cwd()
-    )
+    has_vision = "image" in card["modalities"]
+    target = Target(client.url, card["id"], context, has_vision, folder, Path.cwd())
     setup = AGENTS[name].setup(target)
     command = [name, *setup.args, *arguments]
     if only_print:
@@ -54,7 +53,7 @@ def launch(
     try:
         files.make_private(folder)
         for path, text in setup.files.items():
-            # Another launch may be reading it.
+            # Atomic, since another launch may be reading the file.
             with files.atomic_write(path) as partial:
                 partial.write_text(text, "utf-8")
     except OSError as error:
@@ -78,7 +77,10 @@ def model_card(client: Client, model: str | None) -> Any:
 
 
 def _load(client: Client, model: str) -> None:
-    """Through a request, which needs no admin key. Agents give up on a slow first reply."""
+    """Load the model and show the progress, since agents give up on a slow first reply.
+
+    This sends a one-token request, which unlike /admin/load needs no admin key.
+    """
     from rich.console import Console
     from rich.text import Text
 
@@ -105,7 +107,8 @@ def _load(client: Client, model: str) -> None:
     done.result()
 
 
-def _context(card: Any, agent: str) -> int:
+def _check_model(card: Any, agent: str) -> int:
+    """Warn if the model does not suit the agent, and return the context length to tell it."""
     context: int = card["context_length"] or USUAL_CONTEXT
     least, model, warnings = AGENTS[agent].least_context, plain(card["id"]), []
     if card["context_length"] is None:

@@ -8,7 +8,7 @@ from typing import Any
 import rich_click as click
 
 from infermux.cli.client import Client, client_options
-from infermux.cli.control import described
+from infermux.cli.control import find_model
 from infermux.cli.display import say
 
 _POLL_SECONDS = 0.5
@@ -20,11 +20,11 @@ _POLL_SECONDS = 0.5
 @client_options
 def logs(client: Client, model: str | None, follow: bool) -> None:
     """Print the latest loads and failures, and the engines' own output: all, or one MODEL's."""
-    name = model and described(client, model)["model"]["name"]
+    name = model and find_model(client, model)["model"]["name"]
     seen: dict[str, list[str]] = {}
     with contextlib.suppress(KeyboardInterrupt):
         while True:
-            for label, lines in _sources(client.call("logs"), name):
+            for label, lines in _labelled_logs(client.call("logs"), name):
                 for line in new_lines(seen.get(label, []), lines):
                     say(f"{label}: {line}")
                 seen[label] = lines
@@ -33,7 +33,7 @@ def logs(client: Client, model: str | None, follow: bool) -> None:
             time.sleep(_POLL_SECONDS)
 
 
-def _sources(report: Any, model: str | None) -> Iterator[tuple[str, list[str]]]:
+def _labelled_logs(report: Any, model: str | None) -> Iterator[tuple[str, list[str]]]:
     yield "gateway", [line for line in report["gateway"] if not model or f" {model}/" in line]
     outputs: dict[str, list[str]] = {}
     for log in reversed(report["engines"]):
@@ -43,7 +43,7 @@ def _sources(report: Any, model: str | None) -> Iterator[tuple[str, list[str]]]:
 
 
 def new_lines(before: list[str], now: list[str]) -> list[str]:
-    """The gateway keeps only the latest lines, so the two overlap somewhere."""
+    """Return the lines added since `before`. Both lists are the tail of one log, so may overlap."""
     for start in range(len(before)):
         if before[start:] == now[: len(before) - start]:
             return now[len(before) - start :]

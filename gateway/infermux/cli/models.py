@@ -1,15 +1,15 @@
 """`infermux add`, `rm` and `disk`, which work on this machine's config and files."""
 
 import contextlib
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
 import rich_click as click
 
 from infermux.cli import display
-from infermux.cli.choosing import config_option
+from infermux.cli.choosing import config_option, json_option
 from infermux.cli.client import Client
 from infermux.cli.display import say
 from infermux.core.errors import ConfigError, InfermuxError
@@ -49,12 +49,12 @@ def add(source: str, name: str | None, config_file: str | None, **keys: object) 
             cause = f"{source} is not a model of the config's, a hub id or a file."
             raise ConfigError(cause, 'Check it. A hub id is like "org/name:Q4_K_M".')
         given = str(parsed) if isinstance(parsed, Path) else source
-        written = as_written(given, _file(config_file).absolute().parent)
+        written = as_written(given, _config_path(config_file).absolute().parent)
         edit.add(chosen := name or short_name(parsed), literal({"source": written} | table))
         return chosen
 
     added = _edit(config_file, change)
-    say(f"Added {added} to {_file(config_file)}. {_reload(config_file)}")
+    say(f"Added {added} to {_config_path(config_file)}. {_reload(config_file)}")
 
 
 @click.command()
@@ -66,50 +66,48 @@ def rm(model: str, keep_weights: bool, yes: bool, config_file: str | None) -> No
     """Take MODEL out of the config, and offer to delete what infermux fetched or made for it."""
     used = set() if keep_weights else {one.path for one in _stored(config_file) if one.used_by}
     name = _edit(config_file, lambda edit: edit.remove(model))
-    say(f"Removed {name} from {_file(config_file)}. {_reload(config_file)}")
+    say(f"Removed {name} from {_config_path(config_file)}. {_reload(config_file)}")
     if used:
         freed = [one for one in _stored(config_file) if one.prunable and one.path in used]
-        _offer(freed, yes, config_file)
+        _offer_to_delete(freed, yes, config_file)
 
 
 @click.command()
 @click.option("--prune", is_flag=True, help="Delete what infermux fetched or made, if unused.")
 @_yes_option
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 @config_option
 def disk(prune: bool, yes: bool, as_json: bool, config_file: str | None) -> None:
     """List the weights, caches and engines on disk, and the models that use each."""
-    import msgspec
-
     found = _stored(config_file)
     unused = [one for one in found if one.prunable]
     if prune and unused:
-        _offer(unused, yes, config_file)
+        _offer_to_delete(unused, yes, config_file)
     elif prune:
         say("Nothing that infermux fetched or made is unused.")
     elif as_json:
-        click.echo(json.dumps({"files": msgspec.to_builtins(found)}, indent=2))
+        display.print_json({"files": found})
     else:
         rows = (
             (format_size(s.size), s.kind, ", ".join(s.used_by) or "nothing" * s.prunable, s.path)
             for s in found
         )
         display.table(("size", "kind", "used by", "path"), rows)
-        spare = f" `infermux disk --prune` would free {_total(unused)}." * bool(unused)
-        say(f"{_total(found)} in all.{spare}")
+        spare = f" `infermux disk --prune` would free {_total_size(unused)}." if unused else ""
+        say(f"{_total_size(found)} in all.{spare}")
 
 
-def _file(config_file: str | None) -> Path:
+def _config_path(config_file: str | None) -> Path:
     from infermux.config.load import find_config
 
     return find_config(config_file) or user_config()
 
 
 def _other_config(config_file: str | None) -> str | None:
-    """A sentence, if the gateway at this config's address serves another."""
+    """Return a warning if the gateway at this config's address serves a different config."""
     with contextlib.suppress(InfermuxError):
         theirs = Client(None, None, config_file).call("models").get("config_file")
-        if not theirs or Path(theirs).resolve() != _file(config_file).resolve():
+        if not theirs or Path(theirs).resolve() != _config_path(config_file).resolve():
             return f"The running gateway serves {theirs or 'no config file'}, and not this one."
     return None
 
@@ -120,11 +118,12 @@ def _edit(config_file: str | None, change: Callable[["ConfigEdit"], str]) -> str
     from infermux.config.saving import edit_config
     from infermux.registry import Plugins
 
-    return edit_config(_file(config_file), ANY_HOST, lambda new: Catalog(new, Plugins()), change)
+    path = _config_path(config_file)
+    return edit_config(path, ANY_HOST, lambda new: Catalog(new, Plugins()), change)
 
 
 def _reload(config_file: str | None) -> str:
-    """A gateway would notice by itself, but the next command should already find the change."""
+    """Reload a running gateway, so that the next command sees the change. Return the outcome."""
     if other := _other_config(config_file):
         return other
     try:
@@ -135,18 +134,16 @@ def _reload(config_file: str | None) -> str:
 
 
 def _stored(config_file: str | None) -> list["Stored"]:
-    import msgspec
-
     from infermux.control_plane.storage import Stored, stored
 
     return msgspec.convert(Client(None, None, config_file).locally(stored), list[Stored])
 
 
-def _total(files: list["Stored"]) -> str:
+def _total_size(files: list["Stored"]) -> str:
     return format_size(sum(one.size for one in files))
 
 
-def _offer(files: list["Stored"], yes: bool, config_file: str | None) -> None:
+def _offer_to_delete(files: list["Stored"], yes: bool, config_file: str | None) -> None:
     if not files:
         return
     if other := _other_config(config_file):
@@ -155,7 +152,7 @@ def _offer(files: list["Stored"], yes: bool, config_file: str | None) -> None:
         say(f"{format_size(one.size):>9}  {one.path}")
     if not yes:
         with contextlib.suppress(click.Abort):
-            unused = f"No config that has been served here uses these {_total(files)}."
+            unused = f"No config that has been served here uses these {_total_size(files)}."
             yes = click.confirm(f"{display.plain(unused)} Delete them?")
     if not yes:
         say("They stay. `infermux disk --prune` deletes them later.")
@@ -165,4 +162,4 @@ def _offer(files: list["Stored"], yes: bool, config_file: str | None) -> None:
             one.delete()
         except OSError as error:
             raise InfermuxError(f"{one.path} cannot be deleted ({error.strerror}).") from None
-    say(f"Deleted {_total(files)}.")
+    say(f"Deleted {_total_size(files)}.")

@@ -54,9 +54,9 @@ def serve(
         log.warning("a plugin did not load", plugin=name, reason=reason)
     server = Server(config, plugins)
     tune_for_serving()
-    problems = loop.run(_run(server, needs_one=bool(sources)))
+    problems = loop.run(_run(server, needs_a_model=bool(sources)))
     if problems and offer_install(" ".join(problems), has_been_shown=True):
-        # A new process, since this one has chosen its engines and cannot stop its threads.
+        # Restart, since this process has already chosen its engines and cannot stop its threads.
         replace_with([sys.executable, "-P", "-m", "infermux", *sys.argv[1:]], os.environ)
     sys.stdout.flush()
     sys.stderr.flush()
@@ -74,8 +74,8 @@ def _config(sources: tuple[str, ...], config_file: str | None, flags: "Flags") -
     return parse_config({"models": sources_config(sources)}, "the command line", flags=flags)
 
 
-async def _run(server: "Server", *, needs_one: bool) -> list[str]:
-    """Serve until told to stop. If it stops for want of a model that works, gives the reasons."""
+async def _run(server: "Server", *, needs_a_model: bool) -> list[str]:
+    """Serve until told to stop. If `needs_a_model` and none works, stop and return the reasons."""
     from infermux.cli import banner
     from infermux.fleet.advice import for_idle_cards
     from infermux.system.allocator import collect_regularly
@@ -89,13 +89,13 @@ async def _run(server: "Server", *, needs_one: bool) -> list[str]:
     async def announce() -> list[str]:
         gateway = server.gateway
         await gateway.upkeep.settled.wait()
-        found = await banner.survey(gateway)
+        found = await banner.check_models(gateway)
         for name, problem in found.problems.items():
             click.echo(f"error: {name}: {problem}", err=True)
-        if needs_one and not (found.working or found.untried):
+        if needs_a_model and not (found.working or found.untried):
             server.should_exit = True
             return list(found.problems.values())
-        click.echo(banner.text(gateway, server.url, found))
+        click.echo(banner.render(gateway, server.url, found))
         sys.stdout.flush()
         if advice := for_idle_cards(gateway.fleet.inventory):
             click.echo(f"note: {advice}", err=True)

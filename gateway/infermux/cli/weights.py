@@ -6,11 +6,10 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import msgspec
 import rich_click as click
 
 from infermux.cli import display
-from infermux.cli.choosing import chosen, config_option, only_variant, variant_option
+from infermux.cli.choosing import config_option, only_variant, variant_configs, variant_option
 from infermux.cli.display import say
 from infermux.cli.engines import offer_install
 from infermux.core.errors import ConfigError, InfermuxError, NotAccepted
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
     from infermux.core.engine import Weights
 
 # The GGUF type of each of Optimum's precisions.
-_PRECISIONS = {"int4": "Q4_0", "int8": "Q8_0", "fp16": "F16", "fp32": "F32"}
+_GGUF_TYPES = {"int4": "Q4_0", "int8": "Q8_0", "fp16": "F16", "fp32": "F32"}
 
 
 @click.command()
@@ -32,7 +31,7 @@ _PRECISIONS = {"int4": "Q4_0", "int8": "Q8_0", "fp16": "F16", "fp32": "F32"}
 def pull(model: str, config_file: str | None, variant: str | None) -> None:
     """Fetch and check MODEL, a name in the config or a source. An interrupted pull resumes."""
     failed = ready = False
-    for config in chosen(config_file, model, variant):
+    for config in variant_configs(config_file, model, variant):
         name, one = only_variant(config)
         try:
             say(f"{name}/{one.name}: {_pull_or_offer_an_engine(config)}")
@@ -71,18 +70,18 @@ async def _pull(config: "Config") -> str:
             say(f"{name} was damaged, and has been removed.")
     await gateway.fleet.probe()
 
-    async def say_what_would_run() -> bool:
-        """False if that shows only once it has been fetched."""
+    async def explain_load() -> bool:
+        """Print how the model would load. Return False if that is not known before the download."""
         answer = await explain(gateway, Question(entry.model))
-        if told := answer.fits is not None or entry.variant is not None:
-            display.explanation(msgspec.json.decode(msgspec.json.encode(answer)))
-        return told
+        if explained := answer.fits is not None or entry.variant is not None:
+            display.explanation(display.as_json_values(answer))
+        return explained
 
-    # One that does not fit is still fetched, since it may be for another machine.
-    told = await say_what_would_run()
+    # A model that does not fit is still fetched, since it may be for another machine.
+    explained = await explain_load()
     variant = await entry.resolve()
-    if not told:
-        await say_what_would_run()
+    if not explained:
+        await explain_load()
     assert variant.weights
     size = format_size(sum(sizes_of(variant.weights).values()))
     return (
@@ -96,7 +95,7 @@ async def _pull(config: "Config") -> str:
 @click.option(
     "--weights",
     "precision",
-    type=click.Choice(list(_PRECISIONS)),
+    type=click.Choice(list(_GGUF_TYPES)),
     default="int8",
     show_default=True,
 )
@@ -138,7 +137,7 @@ def convert(
         with tempfile.TemporaryDirectory(prefix=".converting-", dir=output.parent) as folder:
             partial = Path(folder, output.name)
             if target == "gguf":
-                _to_gguf(weights, _PRECISIONS[precision], partial, python)
+                _to_gguf(weights, _GGUF_TYPES[precision], partial, python)
             else:
                 _to_openvino(weights, ["--weight-format", precision, *flags], partial, python)
             for made in sorted(Path(folder).iterdir(), key=lambda path: path == partial):
@@ -151,10 +150,8 @@ def _optimum_flags(target: str, precision: str, tuning: dict[str, Any]) -> list[
     for name, value in tuning.items():
         if value is None or value is False:
             continue
-        flag, takes = (
-            f"--{name.replace('_', '-')}",
-            ("int4", "int8") if name == "sym" else ("int4",),
-        )
+        flag = f"--{name.replace('_', '-')}"
+        takes = ("int4", "int8") if name == "sym" else ("int4",)
         if target != "openvino" or precision not in takes:
             raise ConfigError(
                 f"{flag} is only for --to openvino with {' or '.join(takes)} weights.",

@@ -12,14 +12,17 @@ from openai.types.chat import ChatCompletionContentPartParam
 from openai.types.responses import ResponseInputItemParam
 from typing_extensions import is_typeddict
 
+from infermux.core.history import latest_turn_start
 from infermux.runtime.upstream.request import request_body
 from infermux.sdk import Capabilities, Media, ToolCall
-from tests.api.support import CHAT, HELLO, MESSAGES, RESPONSES, ok, post
+from tests.api.support import CHAT, DIALECTS, HELLO, MESSAGES, RESPONSES, ok, post
 from tests.support import EVERYTHING, error_of, image_part, picture, scripted
 
 PNG = base64.b64encode(picture()).decode()
 SCREENSHOT = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PNG}}
 PDF = {"type": "document", "source": {"type": "file", "file_id": "f"}, "title": "a.pdf"}
+UNKNOWN = {"type": "hologram"}
+REPLY = {"role": "assistant", "content": "Hi."}
 BLIND = Capabilities(features=EVERYTHING.features)
 
 
@@ -30,7 +33,7 @@ def served():
 
 
 def seen(served, path, **fields):
-    """The roles, and the whole conversation as text."""
+    """Post a request, and return the roles and the text of what the engine got."""
     gateway, engine = served
     ok(post(gateway, path, **fields))
     messages = request_body(engine.requests[-1], "")["messages"]
@@ -43,6 +46,64 @@ def turn(role, *blocks):
 
 def result(*blocks):
     return {"type": "tool_result", "tool_use_id": "c", "content": list(blocks)}
+
+
+def conversation(path, *messages):
+    return {"input" if path == RESPONSES else "messages": list(messages)}
+
+
+@pytest.mark.parametrize(
+    ("roles", "start"),
+    [
+        ("", 0),
+        ("system user", 1),
+        ("user assistant", 2),
+        ("user assistant user user system", 2),
+        ("user assistant system", 3),
+        ("assistant tool", 2),
+        ("assistant tool user", 3),
+        ("assistant tool user user", 3),
+        ("assistant tool system user", 3),
+    ],
+)
+def test_where_the_latest_turn_starts(roles, start):
+    assert latest_turn_start(roles.split()) == start
+
+
+@pytest.mark.parametrize("path", DIALECTS)
+@pytest.mark.parametrize("role", ["user", "system"])
+def test_every_message_of_the_latest_turn_is_a_demand(served, path, role):
+    first, last = turn("user", UNKNOWN), {"role": role, "content": "Be brief."}
+    error_of(post(served[0], path, **conversation(path, first, last)), 400, "invalid_request")
+    answered = post(served[0], path, **conversation(path, first, REPLY, last))
+    assert answered.headers["x-infermux-left-out"] == "hologram"
+
+
+@pytest.mark.parametrize("path", DIALECTS)
+def test_a_system_prompt_is_not_part_of_the_users_turn(served, path):
+    assert (
+        "hologram" in seen(served, path, **conversation(path, turn("system", UNKNOWN), *HELLO))[1]
+    )
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES])
+def test_a_prefill_does_not_make_the_users_turn_history(served, path):
+    messages = [turn("user", UNKNOWN), REPLY]
+    reply = post(served[0], path, messages=messages, continue_final_message=True)
+    error_of(reply, 400, "invalid_request")
+
+
+@pytest.mark.parametrize("block", [PDF, UNKNOWN])
+def test_only_the_message_straight_after_a_result_counts_as_part_of_it(served, block):
+    ok(post(served[0], MESSAGES, messages=[turn("user", result()), turn("user", block)]))
+    messages = [turn("user", result(), block), turn("user", block), *HELLO]
+    message = error_of(post(served[0], MESSAGES, messages=messages), 400, "invalid_request")
+    assert message.startswith("`messages[1]")
+
+
+def test_a_result_of_any_type_in_the_last_message_is_history(served):
+    found = result("walrus") | {"type": "mcp_tool_result"}
+    assert "walrus" in seen(served, MESSAGES, messages=[turn("user", found)])[1]
 
 
 @pytest.mark.parametrize("content", [{"ok": 41}, [{"ok": 41}], 41, [41], {"type": "x", "ok": 41}])
@@ -185,9 +246,8 @@ BLOCKS = st.builds(
 def histories(block):
     """The block in every place that is history, by dialect."""
     for role in ("system", "user", "assistant"):
-        yield CHAT, {"messages": [turn(role, block), *HELLO]}
-        yield MESSAGES, {"messages": [turn(role, block), *HELLO]}
-        yield RESPONSES, {"input": [turn(role, block), *HELLO]}
+        for path in DIALECTS:
+            yield path, conversation(path, turn(role, block), REPLY, *HELLO)
     yield CHAT, {"messages": [*HELLO, turn("tool", block)]}
     yield CHAT, {"messages": [*HELLO, {"role": "assistant", "tool_calls": [block]}]}
     yield MESSAGES, {"messages": [*HELLO, turn("user", result(block), block)]}

@@ -33,7 +33,7 @@ def served():
 
 @pytest.fixture(params=["whole", "streamed"])
 def ask(request, served):
-    """Gives the reply to a script, and the request that the engine got."""
+    """A function that runs a script, and returns the reply and the engine's request."""
     _, engine, client = served
 
     def ask(script, **fields):
@@ -75,6 +75,11 @@ def test_thinking_text_parallel_calls_and_their_results(ask):
         Message("user", (Text("Go on."),)),
     )
     assert request.thinking is False
+
+
+def test_a_call_with_empty_arguments_has_an_empty_input(ask):
+    reply, _ = ask([ToolCall("a", "read", "")], tools=[READ])
+    assert reply.content[0].input == {}
 
 
 def test_input_tokens_leave_out_the_cached_ones(ask):

@@ -37,7 +37,7 @@ def test_a_conversation_goes_on_after_a_kill(tmp_path, database):
         file = config_file(tmp_path, {"m": {"source": f"{far.url}/v1"}}, **KEYS)
         name = None
         for text in ("One.", "Two."):
-            # Leaving this kills the process.
+            # Leaving the `with` block kills the gateway's process.
             with serving("--config", file) as (gateway, _):
                 name = said(gateway, text, after=name)
     assert texts(engine.requests[-1]) == ["One.", "Hi.", "Two."]

@@ -42,7 +42,7 @@ def served():
 
 @pytest.fixture(params=["whole", "streamed"])
 def ask(request, served):
-    """Gives the response to a script, and the request that the engine got."""
+    """A function that runs a script, and returns the response and the engine's request."""
     _, engine, client = served
 
     def ask(script, **fields):

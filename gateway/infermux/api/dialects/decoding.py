@@ -1,21 +1,24 @@
-"""Checks that every dialect makes."""
+"""Checks and conversions that the dialects' decoders share."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
+import msgspec
+
+from infermux.api.dialects import Json
 from infermux.core.errors import InvalidRequest, did_you_mean, quote
 from infermux.core.extras import ENGINE_DEMANDS
 from infermux.core.limits import Limits
 from infermux.core.request import Infill, Media, Message, Sampling, Text, Tool, ToolChoice
 
 # Claude Code begins its system prompt with a line that differs on every request.
-_CACHE_BUSTER = re.compile(r"x-anthropic-billing-header:[^\n]*\n*")
+_BILLING_HEADER = re.compile(r"x-anthropic-billing-header:[^\n]*\n*")
 _LINK = re.compile(r" {0,64}[A-Za-z]{1,16}:")
 _SWITCHES = {"true": True, "1": True, "on": True, "false": False, "0": False, "off": False}
 
 
-def check_length(messages: Sequence[object], limits: Limits, param: str) -> None:
+def check_message_count(messages: Sequence[object], limits: Limits, param: str) -> None:
     if len(messages) > limits.messages:
         raise InvalidRequest(
             f"The request has more than {limits.messages} messages.",
@@ -25,37 +28,48 @@ def check_length(messages: Sequence[object], limits: Limits, param: str) -> None
 
 
 def output_cap(tokens: int | None) -> int | None:
+    """Return a `Request.max_tokens`. A client's 0 or negative number sets no cap."""
     return min(tokens, 2**31 - 1) if tokens and tokens > 0 else None
 
 
 def turned_off(cap: float | None, stop: object = None, seed: float | None = None) -> frozenset[str]:
-    """For `Request.turned_off`: a negative cap, an empty list of stops, and the seed -1."""
+    """Name the settings that are turned off by a negative cap, `stop: []` or the seed -1."""
     settings = {"max_tokens": (cap or 0) < 0, "stop": stop == [], "seed": seed == -1}
     return frozenset(name for name, is_off in settings.items() if is_off)
 
 
+def stop_strings(given: str | list[str] | None) -> tuple[str, ...]:
+    return tuple(filter(None, [given] if isinstance(given, str) else given or ()))
+
+
+def arguments_text(given: str | Json | None) -> str:
+    """Return an earlier tool call's arguments as text. Some clients send an object."""
+    arguments = given or {}
+    return arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+
+
 def sampling_of(body: Sampling) -> Sampling:
-    """A body's sampling settings, without its other fields."""
+    """Copy a body's sampling settings, without its other fields."""
     return Sampling(**{name: getattr(body, name) for name in Sampling.__struct_fields__})
 
 
-def switch(given: object) -> bool | None:
-    """A hint, so a value that is neither on nor off is ignored."""
+def parse_switch(given: object) -> bool | None:
+    """Parse an on/off hint. Any other value gives None, since a hint never fails a request."""
     return _SWITCHES.get(str(given).strip().lower())
 
 
-def refuse_any(raw: dict[str, Any], remedies: Mapping[str, str]) -> None:
-    """These fields would change the reply, and nothing here can do what they ask."""
+def refuse_any(raw: Json, remedies: Mapping[str, str]) -> None:
+    """Raise if the request sets an unsupported field. `remedies` has the advice for each."""
     for name in filter(raw.get, remedies):
         raise InvalidRequest(f"`{name}` is not supported.", remedies[name], param=name)
 
 
-def engine_fields(raw: dict[str, Any]) -> dict[str, Any]:
-    """For `Request.extra`, in a dialect whose other unknown fields are no engine's."""
+def engine_fields(raw: Json) -> Json:
+    """Pick the engines' own fields for `Request.extra`, and drop all other unknown fields."""
     return {name: value for name, value in raw.items() if name in ENGINE_DEMANDS}
 
 
-def checked_choice(
+def check_tool_choice(
     mode: Literal["auto", "none", "required"],
     name: str | None,
     parallel: bool,
@@ -72,19 +86,19 @@ def checked_choice(
     return ToolChoice(mode, name, parallel)
 
 
-def without_cache_busters(messages: Iterable[Message]) -> tuple[Message, ...]:
-    """The messages, less what is known to change a prompt's start on every turn."""
+def strip_billing_header(messages: Iterable[Message]) -> tuple[Message, ...]:
+    """Remove Claude Code's billing line, which would make every request miss the prompt cache."""
     first, *rest = messages
     head = first.parts[0] if first.role == "system" and first.parts else None
-    if not (isinstance(head, Text) and (found := _CACHE_BUSTER.match(head.text))):
+    if not (isinstance(head, Text) and (found := _BILLING_HEADER.match(head.text))):
         return (first, *rest)
-    left = head.text[found.end() :]
-    parts = (*([Text(left)] if left else ()), *first.parts[1:])
+    remainder = head.text[found.end() :]
+    parts = (Text(remainder), *first.parts[1:]) if remainder else first.parts[1:]
     return (Message("system", parts, first.name), *rest) if parts or not rest else (*rest,)
 
 
 def split_prefill(messages: tuple[Message, ...]) -> tuple[tuple[Message, ...], str]:
-    """The conversation, and the text of a last assistant message that is to be continued."""
+    """Split off a final assistant message that has only text, for the model to continue."""
     *earlier, last = messages
     texts = [part.text for part in last.parts if isinstance(part, Text)]
     if earlier and last.role == "assistant" and len(texts) == len(last.parts):
@@ -92,8 +106,8 @@ def split_prefill(messages: tuple[Message, ...]) -> tuple[tuple[Message, ...], s
     return messages, ""
 
 
-def prompted(prompt: str | tuple[int, ...], suffix: str | None) -> dict[str, Any]:
-    """The fields of a raw request, which with a suffix fills in the middle."""
+def raw_prompt_fields(prompt: str | tuple[int, ...], suffix: str | None) -> Json:
+    """Return the `Request` fields of a raw completion, or of fill-in-the-middle with a suffix."""
     if not suffix:
         return {"prompt": prompt}
     if not isinstance(prompt, str):
@@ -101,7 +115,7 @@ def prompted(prompt: str | tuple[int, ...], suffix: str | None) -> dict[str, Any
     return {"prompt": "", "infill": Infill(prompt, suffix)}
 
 
-def attached(content: str, name: str | None, param: str) -> Media:
-    """A file. Clients put a link, a data URL or bare base64 in the same field."""
+def document_part(content: str, name: str | None, param: str) -> Media:
+    """Wrap an attached file. `content` may be a link, a data URL or bare base64."""
     link, encoded = (content, None) if _LINK.match(content) else (None, content)
     return Media("document", link=link, base64=encoded, param=param, name=name or "")

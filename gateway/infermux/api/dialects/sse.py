@@ -1,16 +1,17 @@
 """Writing server-sent events."""
 
-from typing import Any
-
 import msgspec
 
+from infermux.api.dialects import Json
+
 EVENT_STREAM = "text/event-stream; charset=utf-8"
+DONE = b"data: [DONE]\n\n"
 
 
-def named_event(data: dict[str, Any]) -> bytes:
-    """A server-sent event that is named for its `type`."""
+def named_event(data: Json) -> bytes:
+    """Encode an event whose name is its `type`."""
     return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), msgspec.json.encode(data))
 
 
-def plain_event(data: dict[str, Any]) -> bytes:
+def plain_event(data: object) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(data)

@@ -1,26 +1,25 @@
 """OpenAI's request bodies to `Request`s."""
 
-from typing import Any
-
-import msgspec
-
+from infermux.api.dialects import Json
 from infermux.api.dialects.chat import wire
 from infermux.api.dialects.chat.encode import ChatWriter, TextWriter
-from infermux.api.dialects.chat.mending import mended
+from infermux.api.dialects.chat.normalize import normalize
 from infermux.api.dialects.decoding import (
-    attached,
-    check_length,
-    checked_choice,
+    arguments_text,
+    check_message_count,
+    check_tool_choice,
+    document_part,
     output_cap,
-    prompted,
+    parse_switch,
+    raw_prompt_fields,
     refuse_any,
     sampling_of,
     split_prefill,
-    switch,
+    stop_strings,
+    strip_billing_header,
     turned_off,
-    without_cache_busters,
 )
-from infermux.api.dialects.history import note, parse_mended
+from infermux.api.dialects.normalize import left_out_note, parse_leniently
 from infermux.core.dialect import GenerateCall
 from infermux.core.errors import InvalidRequest
 from infermux.core.limits import Limits
@@ -41,7 +40,7 @@ from infermux.core.request import (
 )
 
 # OpenAI's default for /v1/completions, where a base model would otherwise run to the window's end.
-COMPLETION_TOKENS = 16
+_DEFAULT_MAX_TOKENS = 16
 REFUSED = {
     "functions": "Use `tools`.",
     "function_call": "Use `tool_choice`.",
@@ -50,24 +49,24 @@ REFUSED = {
 }
 
 
-def decode_chat(raw: dict[str, Any], limits: Limits, record: Record) -> GenerateCall:
-    body = parse_mended(raw, wire.ChatBody, lambda: mended(raw, record))
-    check_length(body.messages, limits, "messages")
+def decode_chat(raw: Json, limits: Limits, record: Record) -> GenerateCall:
+    body = parse_leniently(raw, wire.ChatBody, lambda: normalize(raw, record))
+    check_message_count(body.messages, limits, "messages")
     refuse_any(raw, REFUSED)
     if raw.get("web_search_options") is not None:
         record.leave_out("web_search")
-    tools, choice = _tool_choice(body, tools_of(body.tools or [], record))
+    tools, choice = _tool_choice(body, parse_tools(body.tools or [], record))
     kwargs = body.chat_template_kwargs or {}
-    messages = without_cache_busters(
+    messages = strip_billing_header(
         _message(item, index, record) for index, item in enumerate(body.messages)
     )
     messages, prefill = split_prefill(messages) if body.continue_final_message else (messages, "")
-    named = ((name, switch(kwargs.get(name))) for name in ("enable_thinking", "thinking"))
+    named = ((name, parse_switch(kwargs.get(name))) for name in ("enable_thinking", "thinking"))
     switches = {name: value for name, value in named if value is not None}
-    caps = body.max_completion_tokens, body.max_tokens or _n_predict(body)
-    cap = output_cap(caps[0]) or caps[1] or caps[0]
+    preferred = body.max_completion_tokens
+    cap = output_cap(preferred) or body.max_tokens or _n_predict(body) or preferred
     request = Request(
-        **_common(body, raw),
+        **_settings(body, raw),
         messages=messages,
         prefill=prefill,
         tools=tools,
@@ -75,34 +74,31 @@ def decode_chat(raw: dict[str, Any], limits: Limits, record: Record) -> Generate
         max_tokens=output_cap(cap),
         turned_off=turned_off(cap, body.stop),
         logprobs=(body.top_logprobs or 0) if body.logprobs or body.top_logprobs else None,
-        thinking=next(iter(switches.values()), switch(body.enable_thinking)),
+        thinking=next(iter(switches.values()), parse_switch(body.enable_thinking)),
         reasoning_effort=body.reasoning_effort,
         template_kwargs={key: value for key, value in kwargs.items() if key not in switches},
     )
-    n = _choices(body, 1, limits)
+    n = _num_choices(body, 1, limits)
     writer = ChatWriter(record, n, _wants_usage(body), request.logprobs is not None)
     return GenerateCall((request,), n, bool(body.stream), writer)
 
 
-def decode_completion(raw: dict[str, Any], limits: Limits, record: Record) -> GenerateCall:
-    body = parse_mended(raw, wire.CompletionBody, dict)
-    prompts = prompts_of(body.prompt, "prompt")
-    n = _choices(body, len(prompts), limits)
+def decode_completion(raw: Json, limits: Limits, record: Record) -> GenerateCall:
+    body = parse_leniently(raw, wire.CompletionBody)
+    prompts = parse_prompts(body.prompt, "prompt")
+    n = _num_choices(body, len(prompts), limits)
     echoes = [prompt for prompt in prompts if isinstance(prompt, str)] if body.echo else []
-    unsupported = {
-        "best_of": (body.best_of or 1) > n,
-        "echo": body.echo and (body.logprobs is not None or len(echoes) < len(prompts)),
-    }
-    for name, asked in unsupported.items():
-        if asked:
-            detail = " with `logprobs` or token ids" if name == "echo" else ""
-            raise InvalidRequest(f"`{name}` is not supported{detail}.", "Leave it out.", param=name)
+    if (body.best_of or 1) > n:
+        raise InvalidRequest("`best_of` is not supported.", "Leave it out.", param="best_of")
+    if body.echo and (body.logprobs is not None or len(echoes) < len(prompts)):
+        cause = "`echo` is not supported with `logprobs` or token ids."
+        raise InvalidRequest(cause, "Leave it out.", param="echo")
     asked_for = _n_predict(body) if body.max_tokens is None else body.max_tokens
-    common = _common(body, raw)
+    common = _settings(body, raw)
     common["turned_off"] = turned_off(asked_for, body.stop)
-    cap = COMPLETION_TOKENS if asked_for is None else output_cap(asked_for)
+    common["max_tokens"] = _DEFAULT_MAX_TOKENS if asked_for is None else output_cap(asked_for)
     requests = tuple(
-        Request(**common, **prompted(prompt, body.suffix), max_tokens=cap, logprobs=body.logprobs)
+        Request(**common, **raw_prompt_fields(prompt, body.suffix), logprobs=body.logprobs)
         for prompt in prompts
     )
     writer = TextWriter(record, n * len(prompts), _wants_usage(body), body.logprobs is not None)
@@ -111,12 +107,12 @@ def decode_completion(raw: dict[str, Any], limits: Limits, record: Record) -> Ge
 
 
 def _n_predict(body: wire.GenerationBody) -> int | None:
-    """To llama-server, -2 means until the window is full."""
+    """Read llama-server's -2 (until the window is full) as -1 (no cap)."""
     return body.n_predict and max(body.n_predict, -1)
 
 
-def _common(body: wire.GenerationBody, raw: dict[str, Any]) -> dict[str, Any]:
-    stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
+def _settings(body: wire.GenerationBody, raw: Json) -> Json:
+    """Return the `Request` fields that chat and plain completions share."""
     try:
         bias = {int(token): value for token, value in (body.logit_bias or {}).items()}
     except ValueError:
@@ -136,7 +132,7 @@ def _common(body: wire.GenerationBody, raw: dict[str, Any]) -> dict[str, Any]:
     return {
         "model": body.model or "",
         "sampling": sampling,
-        "stop": tuple(stop for stop in stops if stop),
+        "stop": stop_strings(body.stop),
         "logit_bias": bias,
         "response_format": JsonFormat(schema) if schema else _response_format(body.response_format),
         "extra": extra,
@@ -147,7 +143,7 @@ def _wants_usage(body: wire.GenerationBody) -> bool:
     return bool(body.stream_options and body.stream_options.include_usage)
 
 
-def _choices(body: wire.GenerationBody, prompts: int, limits: Limits) -> int:
+def _num_choices(body: wire.GenerationBody, prompts: int, limits: Limits) -> int:
     n = body.n or 1
     if n * prompts > limits.choices:
         raise InvalidRequest(
@@ -158,7 +154,8 @@ def _choices(body: wire.GenerationBody, prompts: int, limits: Limits) -> int:
     return n
 
 
-def prompts_of(given: str | list[str | int | list[int]], param: str) -> list[str | tuple[int, ...]]:
+def parse_prompts(given: wire.Prompts, param: str) -> list[str | tuple[int, ...]]:
+    """Parse one prompt or a list of prompts, each of them text or token ids."""
     if isinstance(given, str):
         return [given]
     ids = tuple(item for item in given if isinstance(item, int))
@@ -187,7 +184,7 @@ def _response_format(given: wire.ResponseFormat | None) -> JsonFormat | None:
     )
 
 
-def tools_of(given: list[wire.ToolSpec], record: Record) -> tuple[Tool, ...]:
+def parse_tools(given: list[wire.ToolSpec], record: Record) -> tuple[Tool, ...]:
     tools = []
     for index, spec in enumerate(given):
         if function := spec.function:
@@ -209,15 +206,15 @@ def _tool_choice(
 ) -> tuple[tuple[Tool, ...], ToolChoice]:
     parallel, chosen = body.parallel_tool_calls is not False, body.tool_choice or "auto"
     if isinstance(chosen, str):
-        return tools, checked_choice(chosen, None, parallel, tools)
+        return tools, check_tool_choice(chosen, None, parallel, tools)
     if allowed := chosen.allowed_tools:
         names = {one.function.name for one in allowed.tools if one.function}
         tools = tuple(tool for tool in tools if tool.name in names)
-        return tools, checked_choice(allowed.mode, None, parallel, tools)
+        return tools, check_tool_choice(allowed.mode, None, parallel, tools)
     if not chosen.function:
         remedy = 'Send {"type": "function", "function": {"name": ...}}.'
         raise InvalidRequest("`tool_choice` names no function.", remedy, param="tool_choice")
-    return tools, checked_choice("required", chosen.function.name, parallel, tools)
+    return tools, check_tool_choice("required", chosen.function.name, parallel, tools)
 
 
 def _message(given: wire.ChatMessage, index: int, record: Record) -> Message:
@@ -229,20 +226,17 @@ def _message(given: wire.ChatMessage, index: int, record: Record) -> Message:
     if given.refusal:
         content += (Text(given.refusal),)
     if given.audio:
-        content += (Text(note({"type": "audio", "audio": given.audio}, record)),)
+        content += (Text(left_out_note({"type": "audio", "audio": given.audio}, record)),)
     if given.function_call:
-        given.tool_calls = [*(given.tool_calls or ()), wire.PastCall(given.function_call)]
+        given.tool_calls = [*(given.tool_calls or ()), wire.InputToolCall(given.function_call)]
     if given.role == "tool":
         return Message("tool", (ToolResult(given.tool_call_id or "", content),), given.name)
     role = "system" if given.role == "developer" else given.role
     reasoning = given.reasoning_content or given.reasoning
-    if not (reasoning or given.tool_calls):
-        return Message(role, content, given.name)
     parts: list[Part] = [Reasoning(reasoning), *content] if reasoning else [*content]
     for call in given.tool_calls or ():
-        arguments = call.function.arguments or {}
-        text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
-        parts.append(ToolUse(call.id or "", call.function.name, text))
+        arguments = arguments_text(call.function.arguments)
+        parts.append(ToolUse(call.id or "", call.function.name, arguments))
     return Message(role, tuple(parts), given.name)
 
 
@@ -261,4 +255,4 @@ def _part(part: wire.ContentPart, param: str) -> Text | Media:
         case wire.VideoPart(video_url=link):
             return Media("video", link=link if isinstance(link, str) else link.url, param=param)
         case wire.FilePart(file=file):
-            return attached(file.content, file.filename, param)
+            return document_part(file.content, file.filename, param)

@@ -9,19 +9,24 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from infermux.api.dialects.chat import wire
+from infermux.api.dialects.encoding import BaseWriter, join_reasoning, join_text
+from infermux.api.dialects.sse import DONE, plain_event
 from infermux.core.errors import InfermuxError
 from infermux.core.events import Event, Finish, Logprob, ReasoningDelta, TextDelta, ToolCall
 from infermux.core.record import Record
 
-_encode = msgspec.json.Encoder().encode
-
 
 def error_body(error: InfermuxError) -> bytes:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
-    return _encode(wire.ErrorBody(wire.ErrorDetail(kind, error.code, error.message, error.param)))
+    detail = wire.ErrorDetail(kind, error.code, error.message, error.param)
+    return msgspec.json.encode(wire.ErrorBody(detail))
 
 
-class _Writer(ABC):
+def error_event(error: InfermuxError) -> bytes:
+    return b"data: %b\n\n" % error_body(error)
+
+
+class _Writer(BaseWriter, ABC):
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -35,37 +40,38 @@ class _Writer(ABC):
         self._logprobs = logprobs
 
     @abstractmethod
-    def _fold(self, index: int, events: Sequence[Event]) -> wire.Choice: ...
+    def _fold(self, index: int, events: Sequence[Event]) -> wire.Choice:
+        """Build one choice of an unstreamed reply from its events."""
 
     def whole(self, events: Sequence[Event]) -> bytes:
         grouped: list[list[Event]] = [[] for _ in range(self._choices)]
         for event in events:
             grouped[event.index].append(event)
         choices = [self._fold(index, group) for index, group in enumerate(grouped)]
-        return self._json(self.whole_object, choices, self._usage())
+        return msgspec.json.encode(self._completion(self.whole_object, choices, self._usage()))
 
     def end(self) -> bytes:
-        usage = self._json(self.chunk_object, [], self._usage()) if self._stream_usage else None
-        return (b"data: %b\n\n" % usage if usage else b"") + b"data: [DONE]\n\n"
+        if not self._stream_usage:
+            return DONE
+        return plain_event(self._completion(self.chunk_object, [], self._usage())) + DONE
 
     def error(self, error: InfermuxError) -> bytes:
-        return b"data: %b\n\n" % error_body(error)
+        return error_event(error)
 
     def _chunk(self, choice: wire.Choice) -> bytes:
-        return b"data: %b\n\n" % self._json(self.chunk_object, [choice], UNSET)
+        return plain_event(self._completion(self.chunk_object, [choice], UNSET))
 
-    def _json(
+    def _completion(
         self, kind: str, choices: list[wire.Choice], usage: wire.TokenUsage | UnsetType
-    ) -> bytes:
-        model = self._record.model
-        return _encode(wire.Completion(self._id, kind, self._created, model, choices, usage))
+    ) -> wire.Completion:
+        return wire.Completion(self._id, kind, self._created, self._record.model, choices, usage)
 
     def _usage(self) -> wire.TokenUsage:
         usage = self._record.usage
         total = usage.prompt + usage.completion
         cached = wire.CachedTokens(usage.cached)
-        thought = wire.ReasoningTokens(usage.reasoning) if usage.reasoning else UNSET
-        return wire.TokenUsage(usage.prompt, usage.completion, total, cached, thought)
+        reasoning = wire.ReasoningTokens(usage.reasoning) if usage.reasoning else UNSET
+        return wire.TokenUsage(usage.prompt, usage.completion, total, cached, reasoning)
 
 
 class ChatWriter(_Writer):
@@ -75,16 +81,14 @@ class ChatWriter(_Writer):
         super().__init__(record, choices, usage, logprobs)
         self._calls: Counter[int] = Counter()
         self._finished: set[int] = set()
-        self._opened = False
-
-    def begin(self) -> bytes:
-        return b""
+        self._sent_roles = False
 
     def _chunk(self, choice: wire.Choice) -> bytes:
-        """The roles wait for the first token: load tools time a prefill by the first chunk."""
-        if self._opened:
+        """Send the role chunks with the first token: benchmarks time prefill by the first chunk."""
+        if self._sent_roles:
             return super()._chunk(choice)
-        self._opened, role = True, wire.AssistantMessage("assistant", "")
+        self._sent_roles = True
+        role = wire.AssistantMessage("assistant", "")
         roles = (wire.Choice(index, delta=role) for index in range(self._choices))
         return b"".join(map(super()._chunk, (*roles, choice)))
 
@@ -113,9 +117,9 @@ class ChatWriter(_Writer):
         return self._chunk(choice)
 
     def _fold(self, index: int, events: Sequence[Event]) -> wire.Choice:
-        whole = _joined(events)
+        whole = join_text(events)
         calls = [_call(event, UNSET) for event in events if isinstance(event, ToolCall)]
-        reasoning = "".join(event.text for event in events if isinstance(event, ReasoningDelta))
+        reasoning = join_reasoning(events)
         content = whole.text or (None if calls else "")
         choice = wire.Choice(
             index,
@@ -125,9 +129,7 @@ class ChatWriter(_Writer):
         return _finish(choice, events)
 
     def _chat_logprobs(self, logprobs: Iterable[Logprob]) -> wire.ChatLogprobs | None:
-        if not self._logprobs:
-            return None
-        return wire.ChatLogprobs([_token(t, [_token(r, UNSET) for r in t.top]) for t in logprobs])
+        return wire.ChatLogprobs(list(map(token_logprob, logprobs))) if self._logprobs else None
 
 
 class TextWriter(_Writer):
@@ -142,9 +144,6 @@ class TextWriter(_Writer):
     def begin(self) -> bytes:
         return b"".join(self._chunk(wire.Choice(i, text=t)) for i, t in enumerate(self.echoes))
 
-    def keep_alive(self) -> bytes:
-        return b": keep-alive\n\n"
-
     def event(self, event: Event) -> bytes:
         if isinstance(event, TextDelta):
             return self._chunk(self._text(event.index, event))
@@ -153,7 +152,7 @@ class TextWriter(_Writer):
         return b""
 
     def _fold(self, index: int, events: Sequence[Event]) -> wire.Choice:
-        whole = _joined(events)
+        whole = join_text(events)
         choice = self._text(index, whole)
         choice.text = (self.echoes[index] if self.echoes else "") + whole.text
         return _finish(choice, events)
@@ -163,19 +162,13 @@ class TextWriter(_Writer):
             return wire.Choice(index, text=delta.text)
         logprobs = wire.TextLogprobs([], [], [], [])
         for item in delta.logprobs:
-            logprobs.tokens.append(_spelling(item))
+            logprobs.tokens.append(_token_text(item))
             logprobs.token_logprobs.append(item.logprob)
-            logprobs.top_logprobs.append({_spelling(t): t.logprob for t in (*item.top, item)})
+            logprobs.top_logprobs.append({_token_text(t): t.logprob for t in (*item.top, item)})
             logprobs.text_offset.append(self._offsets[index])
-            # A character counts where its first byte is.
+            # Offsets are in characters, so UTF-8 continuation bytes are not counted.
             self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in item.token)
         return wire.Choice(index, text=delta.text, logprobs=logprobs)
-
-
-def _joined(events: Sequence[Event]) -> TextDelta:
-    deltas = [event for event in events if isinstance(event, TextDelta)]
-    logprobs = tuple(item for delta in deltas for item in delta.logprobs)
-    return TextDelta("".join(delta.text for delta in deltas), logprobs)
 
 
 def _finish(choice: wire.Choice, events: Sequence[Event]) -> wire.Choice:
@@ -184,13 +177,14 @@ def _finish(choice: wire.Choice, events: Sequence[Event]) -> wire.Choice:
     return choice
 
 
-def _call(call: ToolCall, index: int | UnsetType) -> wire.NewCall:
-    return wire.NewCall(call.id, wire.FunctionCall(call.name, call.arguments), index=index)
+def _call(call: ToolCall, index: int | UnsetType) -> wire.OutputToolCall:
+    return wire.OutputToolCall(call.id, wire.FunctionCall(call.name, call.arguments), index=index)
 
 
-def _spelling(item: Logprob) -> str:
+def _token_text(item: Logprob) -> str:
     return item.token.decode(errors="backslashreplace")
 
 
-def _token(item: Logprob, top: list[wire.TokenLogprob] | UnsetType) -> wire.TokenLogprob:
-    return wire.TokenLogprob(_spelling(item), item.logprob, list(item.token), top)
+def token_logprob(item: Logprob) -> wire.TokenLogprob:
+    top = [wire.TokenLogprob(_token_text(one), one.logprob, list(one.token)) for one in item.top]
+    return wire.TokenLogprob(_token_text(item), item.logprob, list(item.token), top)

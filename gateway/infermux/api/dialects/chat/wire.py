@@ -6,10 +6,12 @@ from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from infermux.core.request import Sampling
 
-Alternatives = Annotated[int, Meta(ge=0, le=20)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 # Some clients send -1 or 0 for no cap.
 OutputCap = Annotated[int, Meta(ge=-1)]
 Stop = Annotated[str, Meta(max_length=1024)]
+Stops = Annotated[list[Stop], Meta(max_length=64)]
+Prompts = str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
 Name = Annotated[str, Meta(min_length=1)]
 
 
@@ -71,7 +73,7 @@ class FunctionCall(Struct):
     arguments: str | dict[str, Any] | None = None
 
 
-class PastCall(Struct):
+class InputToolCall(Struct):
     function: FunctionCall
     id: str | None = None
 
@@ -82,7 +84,7 @@ class ChatMessage(Struct):
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[PastCall] | None = None
+    tool_calls: list[InputToolCall] | None = None
     tool_call_id: str | None = None
     refusal: str | None = None
     function_call: FunctionCall | None = None
@@ -124,7 +126,7 @@ class JsonSchema(Struct):
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
-    # llama.cpp's clients put it here.
+    # Where llama.cpp's clients put the schema.
     schema: dict[str, Any] | None = None
 
 
@@ -137,11 +139,11 @@ class GenerationBody(Sampling, frozen=True, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: Annotated[int, Meta(ge=1)] | None = None
-    stop: Stop | Annotated[list[Stop], Meta(max_length=64)] | None = None
+    stop: Stop | Stops | None = None
     max_tokens: OutputCap | None = None
     logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     response_format: ResponseFormat | None = None
-    # llama-server's and vLLM's names for what OpenAI has too.
+    # llama-server's and vLLM's names for `max_tokens`, the repetition penalty and the schema.
     n_predict: Annotated[int, Meta(ge=-2)] | None = None
     repeat_penalty: Annotated[float, Meta(ge=0, le=100)] | None = None
     json_schema: dict[str, Any] | None = None
@@ -152,7 +154,7 @@ class ChatBody(GenerationBody, frozen=True, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
     max_completion_tokens: OutputCap | None = None
     logprobs: bool | None = None
-    top_logprobs: Alternatives | None = None
+    top_logprobs: TopLogprobs | None = None
     tools: list[ToolSpec] | None = None
     tool_choice: Literal["auto", "none", "required"] | NamedChoice | None = None
     parallel_tool_calls: bool | None = None
@@ -164,8 +166,8 @@ class ChatBody(GenerationBody, frozen=True, kw_only=True):
 
 
 class CompletionBody(GenerationBody, frozen=True, kw_only=True):
-    prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
-    logprobs: Alternatives | None = None
+    prompt: Prompts
+    logprobs: TopLogprobs | None = None
     echo: bool | None = None
     suffix: str | None = None
     best_of: int | None = None
@@ -205,7 +207,7 @@ class TextLogprobs(Struct):
     text_offset: list[int]
 
 
-class NewCall(Struct):
+class OutputToolCall(Struct):
     id: str
     function: FunctionCall
     type: str = "function"
@@ -216,7 +218,7 @@ class AssistantMessage(Struct):
     role: str | UnsetType = UNSET
     content: str | UnsetType | None = UNSET
     reasoning_content: str | UnsetType = UNSET
-    tool_calls: list[NewCall] | UnsetType = UNSET
+    tool_calls: list[OutputToolCall] | UnsetType = UNSET
 
 
 class Choice(Struct):
@@ -228,7 +230,7 @@ class Choice(Struct):
     text: str | UnsetType = UNSET
     logprobs: Any = None
     finish_reason: str | None = None
-    # The stop string that ended it, under vLLM's name, for a gateway in front of this one.
+    # The stop string that ended the reply, under vLLM's name. A gateway in front of this reads it.
     stop_reason: str | UnsetType = UNSET
 
 

@@ -14,7 +14,7 @@ EDITORS = Dialect(
             decode=infill.decode_infill,
             stream_type=EVENT_STREAM,
             body=infill.InfillBody,
-            reply=infill.Filled,
+            reply=infill.InfillReply,
         ),
         Endpoint(
             name="tokenize",

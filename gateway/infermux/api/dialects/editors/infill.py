@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct, structs
 
-from infermux.api.dialects.chat.encode import error_body
-from infermux.api.dialects.chat.wire import Stop
-from infermux.api.dialects.decoding import output_cap, sampling_of, turned_off
+from infermux.api.dialects.chat.encode import error_event
+from infermux.api.dialects.chat.wire import Stops
+from infermux.api.dialects.decoding import output_cap, sampling_of, stop_strings, turned_off
+from infermux.api.dialects.encoding import BaseWriter, join_text
 from infermux.core.dialect import GenerateCall, parse_body
 from infermux.core.errors import InfermuxError, InvalidRequest
 from infermux.core.events import Event, Finish, TextDelta
@@ -17,7 +18,7 @@ from infermux.core.limits import Limits
 from infermux.core.record import Record
 from infermux.core.request import Infill, JsonFormat, Request, Sampling
 
-# Editors send these to end a suggestion early, and a whole one still serves them.
+# Editors send these to end a suggestion early. A full suggestion is still of use to them.
 _HINTS = ("n_indent", "t_max_predict_ms")
 _UNSUPPORTED = ("grammar", "n_probs", "logit_bias", "lora", "ignore_eos")
 
@@ -31,13 +32,13 @@ class InfillBody(Sampling, frozen=True, kw_only=True):
     input_prefix: str
     input_suffix: str
     input_extra: list[File] | None = None
-    # What has been typed of the middle.
+    # The start of the middle, which the user has already typed.
     prompt: str | None = None
     model: str | None = None
     n_predict: int | None = None
     max_tokens: int | None = None
     repeat_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    stop: Annotated[list[Stop], Meta(max_length=64)] | None = None
+    stop: Stops | None = None
     json_schema: dict[str, Any] | None = None
     stream: bool | None = None
 
@@ -52,7 +53,7 @@ class Timings(Struct):
     predicted_per_second: float
 
 
-class Filled(Struct, omit_defaults=True):
+class InfillReply(Struct, omit_defaults=True):
     content: str
     stop: bool
     model: str | None = None
@@ -67,9 +68,9 @@ class Filled(Struct, omit_defaults=True):
 
 def decode_infill(raw: dict[str, Any], limits: Limits, record: Record) -> GenerateCall:
     body = parse_body(raw, InfillBody)
-    for name in (name for name in _UNSUPPORTED if raw.get(name)):
+    for name in filter(raw.get, _UNSUPPORTED):
         raise InvalidRequest(f"`{name}` is not supported here.", "Leave it out.", param=name)
-    for name in (name for name in _HINTS if raw.get(name)):
+    for name in filter(raw.get, _HINTS):
         record.leave_out(name)
     cap = body.max_tokens if body.n_predict is None else body.n_predict
     files = tuple((file.filename, file.text) for file in body.input_extra or ())
@@ -82,59 +83,49 @@ def decode_infill(raw: dict[str, Any], limits: Limits, record: Record) -> Genera
             repetition_penalty=body.repetition_penalty or body.repeat_penalty,
             seed=None if body.seed == -1 else body.seed,
         ),
-        # An editor asks for no tokens in order to have the prompt cached.
+        # An editor asks for 0 tokens to warm the prompt cache. One is generated, and hidden.
         max_tokens=1 if cap == 0 else output_cap(cap),
         turned_off=turned_off(cap, body.stop, body.seed),
-        stop=tuple(filter(None, body.stop or ())),
+        stop=stop_strings(body.stop),
         response_format=JsonFormat(body.json_schema) if body.json_schema else None,
     )
     return GenerateCall((request,), 1, bool(body.stream), _Writer(record, silent=cap == 0))
 
 
-class _Writer:
+class _Writer(BaseWriter):
     def __init__(self, record: Record, *, silent: bool) -> None:
         self._record, self._silent = record, silent
 
     def whole(self, events: Sequence[Event]) -> bytes:
-        texts = (e.text for e in events if isinstance(e, TextDelta) and not self._silent)
-        filled = Filled("".join(texts), False)
+        reply = InfillReply("" if self._silent else join_text(events).text, stop=False)
         if isinstance(last := events[-1], Finish):
-            self._finish(filled, last)
-        return msgspec.json.encode(filled)
-
-    def begin(self) -> bytes:
-        return b""
+            self._finish(reply, last)
+        return msgspec.json.encode(reply)
 
     def event(self, event: Event) -> bytes:
-        return (
-            b"data: %b\n\n" % self.whole([event]) if isinstance(event, TextDelta | Finish) else b""
-        )
-
-    def keep_alive(self) -> bytes:
-        return b": keep-alive\n\n"
-
-    def end(self) -> bytes:
-        return b""
+        is_sent = isinstance(event, TextDelta | Finish)
+        return b"data: %b\n\n" % self.whole([event]) if is_sent else b""
 
     def error(self, error: InfermuxError) -> bytes:
-        return b"data: %b\n\n" % error_body(error)
+        return error_event(error)
 
-    def _finish(self, filled: Filled, finish: Finish) -> None:
+    def _finish(self, reply: InfillReply, finish: Finish) -> None:
         record, usage, now = self._record, finish.usage, time.monotonic()
-        first, fresh = record.first_token or now, usage.prompt - usage.cached
+        first = record.first_token or now
+        prefilled = usage.prompt - usage.cached
         prefill, decode = max(first - (record.leased or first), 1e-6), max(now - first, 1e-6)
         ending = "word" if finish.stop_string else "eos"
-        filled.stop, filled.model, filled.truncated = True, record.model, False
-        filled.stop_type = "limit" if finish.reason == "length" else ending
-        filled.stopping_word = finish.stop_string or ""
-        filled.tokens_predicted = written = 0 if self._silent else usage.completion
-        filled.tokens_evaluated, filled.tokens_cached = usage.prompt, usage.cached
-        filled.timings = Timings(
-            usage.cached,
-            fresh,
-            prefill * 1e3,
-            fresh / prefill,
-            written,
-            decode * 1e3,
-            written / decode,
+        reply.stop, reply.model, reply.truncated = True, record.model, False
+        reply.stop_type = "limit" if finish.reason == "length" else ending
+        reply.stopping_word = finish.stop_string or ""
+        reply.tokens_predicted = written = 0 if self._silent else usage.completion
+        reply.tokens_evaluated, reply.tokens_cached = usage.prompt, usage.cached
+        reply.timings = Timings(
+            cache_n=usage.cached,
+            prompt_n=prefilled,
+            prompt_ms=prefill * 1e3,
+            prompt_per_second=prefilled / prefill,
+            predicted_n=written,
+            predicted_ms=decode * 1e3,
+            predicted_per_second=written / decode,
         )

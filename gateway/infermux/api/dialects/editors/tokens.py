@@ -14,7 +14,7 @@ from infermux.core.record import Record
 
 class TokenizeBody(Struct):
     content: str | None = None
-    # vLLM's name for it.
+    # vLLM's name for `content`.
     prompt: str | None = None
     model: str | None = None
     add_special: bool = False
@@ -29,7 +29,7 @@ class DetokenizeBody(Struct):
 
 class Piece(Struct):
     id: int
-    # Its bytes, where it is only part of a character.
+    # The token's text, or its bytes if they are not whole UTF-8 characters.
     piece: str | list[int]
 
 
@@ -53,7 +53,7 @@ def decode_tokenize(raw: dict[str, Any], limits: Limits, record: Record) -> Task
     def render(answer: Tokenized) -> bytes:
         if not body.with_pieces:
             return msgspec.json.encode(TokenList([*answer.ids[0]]))
-        pieces = map(Piece, answer.ids[0], map(_spelt, answer.pieces[0]))
+        pieces = map(Piece, answer.ids[0], map(_text_or_bytes, answer.pieces[0]))
         return msgspec.json.encode(TokenList([*pieces]))
 
     task = Tokenize(
@@ -72,7 +72,7 @@ def decode_detokenize(raw: dict[str, Any], limits: Limits, record: Record) -> Ta
     return TaskCall(task, lambda text: msgspec.json.encode(Content(text)))
 
 
-def _spelt(piece: bytes) -> str | list[int]:
+def _text_or_bytes(piece: bytes) -> str | list[int]:
     try:
         return piece.decode()
     except UnicodeDecodeError:

@@ -1,22 +1,23 @@
-"""Tools that a client runs, but sends only by type, because Claude was trained on their schemas."""
+"""Schemas for the tools that clients declare only by type, because Claude was trained on them."""
 
-from typing import Any
+from infermux.api.dialects import Json
 
-_TEXT, _NUMBER = {"type": "string"}, {"type": "integer"}
-_PAIR = {"type": "array", "items": _NUMBER, "minItems": 2, "maxItems": 2}
-_EDITS = {
+_TEXT = {"type": "string"}
+_INTEGER = {"type": "integer"}
+_PAIR = {"type": "array", "items": _INTEGER, "minItems": 2, "maxItems": 2}
+_EDIT_PROPERTIES = {
     **dict.fromkeys(("path", "file_text", "old_str", "new_str", "insert_text"), _TEXT),
-    "insert_line": _NUMBER,
+    "insert_line": _INTEGER,
     "view_range": _PAIR,
 }
-_COMMANDS = ["view", "create", "str_replace", "insert"]
+_EDIT_COMMANDS = ["view", "create", "str_replace", "insert"]
 _ACTIONS = [
     *("screenshot", "left_click", "right_click", "middle_click", "double_click", "triple_click"),
     *("mouse_move", "left_click_drag", "scroll", "type", "key", "wait", "cursor_position"),
 ]
 
 
-def _object(properties: dict[str, Any], *required: str) -> dict[str, Any]:
+def _object(properties: Json, *required: str) -> Json:
     return {"type": "object", "properties": properties, "required": list(required)}
 
 
@@ -27,12 +28,12 @@ _TOOLS = {
     ),
     "text_editor": (
         "View a file or a folder, create a file, replace text that occurs once, or insert lines.",
-        _object({"command": {"enum": _COMMANDS}, **_EDITS}, "command", "path"),
+        _object({"command": {"enum": _EDIT_COMMANDS}, **_EDIT_PROPERTIES}, "command", "path"),
     ),
     "memory": (
         "Keep notes between conversations, in files under /memories.",
         _object(
-            {"command": {"enum": [*_COMMANDS, "delete", "rename"]}, **_EDITS}
+            {"command": {"enum": [*_EDIT_COMMANDS, "delete", "rename"]}, **_EDIT_PROPERTIES}
             | dict.fromkeys(("old_path", "new_path"), _TEXT),
             "command",
         ),
@@ -45,7 +46,7 @@ _TOOLS = {
                 **dict.fromkeys(("coordinate", "start_coordinate"), _PAIR),
                 "text": _TEXT,
                 "scroll_direction": {"enum": ["up", "down", "left", "right"]},
-                **dict.fromkeys(("scroll_amount", "duration"), _NUMBER),
+                **dict.fromkeys(("scroll_amount", "duration"), _INTEGER),
             },
             "action",
         ),
@@ -53,6 +54,6 @@ _TOOLS = {
 }
 
 
-def client_tool(kind: str) -> tuple[str, dict[str, Any]] | None:
-    """The description and the schema for a type such as "bash_20250124"."""
+def client_tool(kind: str) -> tuple[str, Json] | None:
+    """Return the description and the schema for a type such as "bash_20250124"."""
     return _TOOLS.get(kind.rpartition("_")[0])

@@ -1,29 +1,32 @@
 """Anthropic's request bodies to `Request`s."""
 
+import functools
 import json
-from collections.abc import Iterator
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Literal, TypeVar
 
 import msgspec
 from msgspec import structs
 
+from infermux.api.dialects import Json
 from infermux.api.dialects.decoding import (
-    attached,
-    check_length,
-    checked_choice,
+    check_message_count,
+    check_tool_choice,
+    document_part,
     engine_fields,
     output_cap,
     refuse_any,
     sampling_of,
     split_prefill,
+    stop_strings,
+    strip_billing_header,
     turned_off,
-    without_cache_busters,
 )
-from infermux.api.dialects.history import as_text, legible, note, parse_mended
 from infermux.api.dialects.messages import wire
 from infermux.api.dialects.messages.client_tools import client_tool
 from infermux.api.dialects.messages.encode import MessagesWriter
-from infermux.api.dialects.messages.mending import mended
+from infermux.api.dialects.messages.normalize import history_length, normalize
+from infermux.api.dialects.normalize import as_text, left_out_note, parse_leniently, strip_opaque
 from infermux.core.dialect import CountCall, GenerateCall
 from infermux.core.errors import InvalidRequest
 from infermux.core.limits import Limits
@@ -41,40 +44,35 @@ from infermux.core.request import (
     ToolUse,
 )
 
+B = TypeVar("B")
 _MODES: dict[str, Literal["auto", "none"]] = {"auto": "auto", "none": "none"}
 REFUSED = {"compaction": "Ask the model for a summary.", "thread": "Send the whole conversation."}
 
 
-def decode_messages(raw: dict[str, Any], limits: Limits, record: Record) -> GenerateCall:
-    body = _parsed(raw, record)
-    request = structs.replace(_request(body, limits, record), extra=engine_fields(raw))
-    return GenerateCall(
-        (request,), 1, bool(body.stream), MessagesWriter(record, bool(request.thinking))
-    )
-
-
-def decode_count(raw: dict[str, Any], limits: Limits, record: Record) -> CountCall:
-    request = _request(_parsed(raw, record), limits, record)
-    return CountCall(request, lambda count: msgspec.json.encode(wire.TokenCount(count)))
-
-
-def _parsed(raw: dict[str, Any], record: Record) -> wire.MessagesBody:
+def decode_messages(raw: Json, limits: Limits, record: Record) -> GenerateCall:
     refuse_any(raw, REFUSED)
     if raw.get("mcp_servers"):
         record.leave_out("mcp_servers")
-    return parse_mended(raw, wire.MessagesBody, lambda: mended(raw, record))
+    body = parse_leniently(raw, wire.MessagesBody, lambda: normalize(raw, record))
+    request = _request(raw, body, limits, record)
+    writer = MessagesWriter(record, bool(request.thinking))
+    return GenerateCall((request,), 1, bool(body.stream), writer)
 
 
-def _request(body: wire.MessagesBody, limits: Limits, record: Record) -> Request:
-    check_length(body.messages, limits, "messages")
-    reader = _Reader(_tools(body.tools or [], record), record)
-    system = [wire.TextBlock(body.system)] if isinstance(body.system, str) else body.system
-    found = (
-        [Message("system", tuple(Text(b.text) for b in system))] if body.system and system else []
-    )
+def decode_count(raw: Json, limits: Limits, record: Record) -> CountCall:
+    request = structs.replace(decode_messages(raw, limits, record).requests[0], extra={})
+    return CountCall(request, lambda count: msgspec.json.encode(wire.TokenCount(count)))
+
+
+def _request(raw: Json, body: wire.MessagesBody, limits: Limits, record: Record) -> Request:
+    check_message_count(body.messages, limits, "messages")
+    reader = _TurnReader(raw["messages"], _tools(body.tools or [], record), record)
+    found = []
+    if body.system:
+        found.append(Message("system", tuple(Text(block.text) for block in _blocks(body.system))))
     for index, turn in enumerate(body.messages):
-        found += reader.messages(turn, f"messages[{index}]", is_last=turn is body.messages[-1])
-    messages, prefill = split_prefill(without_cache_busters(found))
+        found += reader.messages(turn, index)
+    messages, prefill = split_prefill(strip_billing_header(found))
     choice, output = body.tool_choice or wire.ToolChoiceParam("auto"), body.output_config
     name = choice.name if choice.type == "tool" else None
     tools = reader.tools(name)
@@ -85,21 +83,22 @@ def _request(body: wire.MessagesBody, limits: Limits, record: Record) -> Request
         messages=messages,
         prefill=prefill,
         tools=tools,
-        tool_choice=checked_choice(_MODES.get(choice.type, "required"), name, parallel, tools),
+        tool_choice=check_tool_choice(_MODES.get(choice.type, "required"), name, parallel, tools),
         sampling=sampling_of(body),
         max_tokens=output_cap(body.max_tokens),
         turned_off=turned_off(body.max_tokens, body.stop_sequences),
-        stop=tuple(stop for stop in body.stop_sequences or () if stop),
+        stop=stop_strings(body.stop_sequences),
         response_format=JsonFormat(wanted.schema) if wanted else None,
         # In this API, a model thinks only when it is asked to.
         thinking=body.thinking is not None and body.thinking.type != "disabled",
         reasoning_effort=output.effort if output else None,
+        extra=engine_fields(raw),
     )
 
 
 def _tools(given: list[wire.ToolDefinition], record: Record) -> dict[str, Tool]:
-    # With the search for tools left out, a deferred tool could never be found.
-    searches = not any((spec.type or "").startswith("tool_search") for spec in given)
+    # A hosted tool search is left out, so the tools that it would find must not be deferred.
+    may_defer = not any((spec.type or "").startswith("tool_search") for spec in given)
     tools = {}
     for index, spec in enumerate(given):
         if spec.input_schema is None and spec.name and (known := client_tool(spec.type or "")):
@@ -109,62 +108,68 @@ def _tools(given: list[wire.ToolDefinition], record: Record) -> dict[str, Tool]:
         elif spec.name is None:
             raise InvalidRequest(f"`tools[{index}]` has no name.", "Add one.", param="tools")
         else:
-            flags = bool(spec.strict), bool(spec.defer_loading) and searches
-            tools[spec.name] = Tool(
-                spec.name, spec.description or "", spec.input_schema or {}, *flags
-            )
+            description, schema = spec.description or "", spec.input_schema or {}
+            deferred = may_defer and bool(spec.defer_loading)
+            tools[spec.name] = Tool(spec.name, description, schema, bool(spec.strict), deferred)
     return tools
 
 
-class _Reader:
-    def __init__(self, tools: dict[str, Tool], record: Record) -> None:
-        self._tools, self._record = tools, record
-        # True in a turn that a user has just written, where nothing may be left out.
-        self._is_demand = False
+def _blocks(content: str | list[B]) -> Sequence[B | wire.TextBlock]:
+    return [wire.TextBlock(content)] if isinstance(content, str) else content
+
+
+class _TurnReader:
+    """Decodes a body's turns, and notes which deferred tools they describe."""
+
+    def __init__(self, raw_turns: list[Json], tools: dict[str, Tool], record: Record) -> None:
+        self._raw_turns, self._tools, self._record = raw_turns, tools, record
         self._described: set[str] = set()
 
+    @functools.cached_property
+    def _history_length(self) -> int:
+        return history_length(self._raw_turns)
+
     def tools(self, forced: str | None) -> tuple[Tool, ...]:
-        """Those that the model knows of, once the messages have been read."""
+        """Return the tools that the model knows of. Call this after reading every turn."""
         return tuple(
             tool if name in self._described else structs.replace(tool, deferred=False)
             for name, tool in self._tools.items()
             if not tool.deferred or name in self._described or name == forced
         )
 
-    def messages(self, turn: wire.InputMessage, param: str, *, is_last: bool) -> Iterator[Message]:
-        """Results come in a user's turn here, and are messages of their own elsewhere."""
+    def messages(self, turn: wire.InputMessage, index: int) -> Iterator[Message]:
+        """Decode one turn. Each tool result in it becomes a message of its own."""
         parts: list[Part] = []
-        answers = False
-        blocks = [wire.TextBlock(turn.content)] if isinstance(turn.content, str) else turn.content
-        results = is_last and any(isinstance(block, wire.ToolResultBlock) for block in blocks)
-        self._is_demand = is_last and turn.role == "user" and not results
-        for block in blocks:
+        has_results = False
+        for block in _blocks(turn.content):
             match block:
                 case wire.ToolResultBlock():
                     # A hosted tool's result is in the same turn as its call.
                     if turn.role == "assistant" and parts:
                         yield Message("assistant", tuple(parts))
                         parts = []
-                    answers = True
-                    yield Message("tool", (self._result(block, param),))
+                    has_results = True
+                    yield Message("tool", (self._result(block, index),))
                 case wire.ToolUseBlock():
                     arguments = json.dumps(block.input or {}, ensure_ascii=False)
                     parts.append(ToolUse(block.id, block.name, arguments))
                 case wire.ThinkingBlock():
-                    parts += [Reasoning(block.thinking)] * bool(block.thinking)
+                    parts += [Reasoning(block.thinking)] if block.thinking else []
                 case wire.RedactedThinking():
-                    parts.append(Reasoning(note({"type": "redacted_thinking"}, self._record)))
+                    note = left_out_note({"type": "redacted_thinking"}, self._record)
+                    parts.append(Reasoning(note))
                 case _:
-                    parts.append(self._content(block, param))
-        if parts or not answers:
+                    parts.append(self._content(block, index))
+        if parts or not has_results:
             yield Message(turn.role, tuple(parts))
 
-    def _result(self, block: wire.ToolResultBlock, param: str) -> ToolResult:
-        given = [wire.TextBlock(block.content)] if isinstance(block.content, str) else block.content
-        parts = [self._content(item, param) for item in given or ()]
-        return ToolResult(block.tool_use_id, (*[Text("Error:")] * bool(block.is_error), *parts))
+    def _result(self, block: wire.ToolResultBlock, index: int) -> ToolResult:
+        blocks = () if block.content is None else _blocks(block.content)
+        parts = tuple(self._content(item, index) for item in blocks)
+        return ToolResult(block.tool_use_id, (Text("Error:"), *parts) if block.is_error else parts)
 
-    def _content(self, block: wire.Content, param: str) -> Text | Media:
+    def _content(self, block: wire.Content, index: int) -> Text | Media:
+        param = f"messages[{index}]"
         match block:
             case wire.TextBlock():
                 return Text(block.text)
@@ -175,19 +180,18 @@ class _Reader:
             case wire.DocumentBlock(source=wire.DocumentSource("text", data)):
                 return Text(f"{block.title}\n{data}" if block.title else data)
             case wire.DocumentBlock(source=wire.DocumentSource("content", _, content)):
-                return Text("\n".join(filter(None, (block.title, as_text(legible(content))))))
+                return Text("\n".join(filter(None, (block.title, as_text(strip_opaque(content))))))
             case wire.DocumentBlock(source=wire.DocumentSource("base64" | "url") as source):
-                return attached(source.data or source.url, block.title, param)
+                return document_part(source.data or source.url, block.title, param)
             case wire.ToolReference(name):
                 return Text(self._describe(name))
-        if not self._is_demand:
-            facts = {"type": "document", "title": getattr(block, "title", None)}
-            return Text(note(facts, self._record))
+            case wire.DocumentBlock(title=title) if index < self._history_length:
+                return Text(left_out_note({"type": "document", "title": title}, self._record))
         cause = f"`{param}` has a document that is stored elsewhere."
         raise InvalidRequest(cause, "Send it as base64, text or a URL.", param=param)
 
     def _describe(self, name: str) -> str:
-        """In place, since adding it to the declared tools would change the prompt's start."""
+        """Describe a deferred tool inline. Declaring it would change the cached prompt prefix."""
         if (tool := self._tools.get(name)) is None:
             return f"The tool {name} is not available."
         self._described.add(name)

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
+from infermux.api.dialects import Json
+from infermux.api.dialects.encoding import arguments_object
 from infermux.api.dialects.sse import named_event
 from infermux.core.errors import InfermuxError
 from infermux.core.events import Event, Finish, ReasoningDelta, TextDelta, ToolCall
@@ -19,14 +20,14 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
-_REASONS = {"length": "max_tokens", "tool_calls": "tool_use", "content_filter": "refusal"}
+_STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use", "content_filter": "refusal"}
 # Claude Code counts pings as progress for only ten minutes.
 _PING_SECONDS = 240
 
 
-def _error(error: InfermuxError) -> dict[str, Any]:
-    usual = "invalid_request_error" if error.status < 500 else "api_error"
-    kind = _ERROR_TYPES.get(error.status, usual)
+def _error(error: InfermuxError) -> Json:
+    default = "invalid_request_error" if error.status < 500 else "api_error"
+    kind = _ERROR_TYPES.get(error.status, default)
     return {"type": "error", "error": {"type": kind, "code": error.code, "message": error.message}}
 
 
@@ -38,39 +39,39 @@ class MessagesWriter:
     def __init__(self, record: Record, thinking: bool) -> None:
         self._record = record
         self._thinking = thinking
-        # The kind of block that is open, and how many have been opened.
-        self._open: str | None = None
-        self._blocks = 0
+        self._open_type: str | None = None
+        self._num_blocks = 0
         self._finish = Finish("stop")
-        self._quiet_since = record.arrived
+        self._last_event_at = record.arrived
 
     def whole(self, events: Sequence[Event]) -> bytes:
-        runs: list[tuple[dict[str, Any], list[str]]] = []
+        # Each content block, with the pieces of its text.
+        runs: list[tuple[Json, list[str]]] = []
         for event in events:
             if isinstance(event, Finish):
                 self._finish = event
             elif isinstance(event, ToolCall):
-                runs.append((_tool_use(event, _input(event)), []))
+                runs.append((_tool_use(event, arguments_object(event)), []))
             elif isinstance(event, TextDelta | ReasoningDelta) and event.text:
                 kind = "text" if isinstance(event, TextDelta) else "thinking"
                 if not runs or runs[-1][0]["type"] != kind:
-                    runs.append((_empty(kind), []))
+                    runs.append((_empty_block(kind), []))
                 runs[-1][1].append(event.text)
         content = [b | {b["type"]: "".join(texts)} if texts else b for b, texts in runs]
-        return msgspec.json.encode(self._message(content) | self._ending())
+        return msgspec.json.encode(self._message(content) | self._stop_fields())
 
     def begin(self) -> bytes:
         return named_event({"type": "message_start", "message": self._message([])})
 
     def event(self, event: Event) -> bytes:
-        self._quiet_since = time.monotonic()
+        self._last_event_at = time.monotonic()
         match event:
             case TextDelta(text) if text:
                 return self._text("text", text)
             case ReasoningDelta(text):
                 return self._text("thinking", text)
             case ToolCall():
-                arguments = msgspec.json.encode(_input(event)).decode()
+                arguments = msgspec.json.encode(arguments_object(event)).decode()
                 opened = self._begin_block(_tool_use(event, {}))
                 delta = self._delta({"type": "input_json_delta", "partial_json": arguments})
                 return opened + delta + self._end_block()
@@ -79,40 +80,39 @@ class MessagesWriter:
         return b""
 
     def keep_alive(self) -> bytes:
-        """An empty thought, where the client expects thoughts or would otherwise give up."""
-        overdue = time.monotonic() - self._quiet_since > _PING_SECONDS
-        if overdue or self._open == "thinking" or (self._thinking and not self._open):
+        """Send a ping, or an empty thinking delta if thinking is due or the pings have run out."""
+        overdue = time.monotonic() - self._last_event_at > _PING_SECONDS
+        if overdue or self._open_type == "thinking" or (self._thinking and not self._open_type):
             return self._text("thinking", "")
         return named_event({"type": "ping"})
 
     def end(self) -> bytes:
-        last = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        last = {"type": "message_delta", "delta": self._stop_fields(), "usage": self._usage()}
         return self._end_block() + named_event(last) + named_event({"type": "message_stop"})
 
     def error(self, error: InfermuxError) -> bytes:
         return named_event(_error(error))
 
     def _text(self, kind: str, text: str) -> bytes:
-        opened = b"" if self._open == kind else self._begin_block(_empty(kind))
+        opened = b"" if self._open_type == kind else self._begin_block(_empty_block(kind))
         return opened + self._delta({"type": f"{kind}_delta", kind: text})
 
-    def _begin_block(self, block: dict[str, Any]) -> bytes:
-        closed, index = self._end_block(), self._blocks
-        self._open, self._blocks = block["type"], index + 1
+    def _begin_block(self, block: Json) -> bytes:
+        closed, index = self._end_block(), self._num_blocks
+        self._open_type, self._num_blocks = block["type"], index + 1
         start = {"type": "content_block_start", "index": index, "content_block": block}
         return closed + named_event(start)
 
-    def _delta(self, delta: dict[str, Any]) -> bytes:
-        return named_event(
-            {"type": "content_block_delta", "index": self._blocks - 1, "delta": delta}
-        )
+    def _delta(self, delta: Json) -> bytes:
+        index = self._num_blocks - 1
+        return named_event({"type": "content_block_delta", "index": index, "delta": delta})
 
     def _end_block(self) -> bytes:
-        was_open, self._open = self._open, None
-        stop = {"type": "content_block_stop", "index": self._blocks - 1}
+        was_open, self._open_type = self._open_type, None
+        stop = {"type": "content_block_stop", "index": self._num_blocks - 1}
         return named_event(stop) if was_open else b""
 
-    def _message(self, content: list[dict[str, Any]]) -> dict[str, Any]:
+    def _message(self, content: list[Json]) -> Json:
         return {
             "id": f"msg_{self._record.id}",
             "type": "message",
@@ -124,36 +124,27 @@ class MessagesWriter:
             "usage": self._usage(),
         }
 
-    def _ending(self) -> dict[str, Any]:
+    def _stop_fields(self) -> Json:
         stop = self._finish.stop_string
-        reason = _REASONS.get(self._finish.reason, "stop_sequence" if stop else "end_turn")
+        reason = _STOP_REASONS.get(self._finish.reason, "stop_sequence" if stop else "end_turn")
         return {"stop_reason": reason, "stop_sequence": stop}
 
-    def _usage(self) -> dict[str, Any]:
+    def _usage(self) -> Json:
         usage = self._record.usage
-        return {
+        counts: Json = {
             "input_tokens": max(usage.prompt - usage.cached, 0),
             "cache_read_input_tokens": usage.cached,
             "cache_creation_input_tokens": 0,
             "output_tokens": usage.completion,
-        } | (
-            {"output_tokens_details": {"thinking_tokens": usage.reasoning}}
-            if usage.reasoning
-            else {}
-        )
+        }
+        if usage.reasoning:
+            counts["output_tokens_details"] = {"thinking_tokens": usage.reasoning}
+        return counts
 
 
-def _empty(kind: str) -> dict[str, Any]:
+def _empty_block(kind: str) -> Json:
     return {"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {})
 
 
-def _tool_use(call: ToolCall, arguments: dict[str, Any]) -> dict[str, Any]:
+def _tool_use(call: ToolCall, arguments: Json) -> Json:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
-
-
-def _input(call: ToolCall) -> dict[str, Any]:
-    """It must be an object. If a server's is not, the tool will say so, and the model can retry."""
-    try:
-        return msgspec.json.decode(call.arguments, type=dict[str, Any])
-    except (ValueError, RecursionError):
-        return {"arguments": call.arguments}

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from infermux.api.dialects.chat.wire import Name, OutputCap, Stop
+from infermux.api.dialects.chat.wire import Name, OutputCap, Stops
 from infermux.core.request import Sampling
 
 
@@ -45,7 +45,7 @@ class ThinkingBlock(Struct, tag="thinking"):
 
 
 class RedactedThinking(Struct, tag="redacted_thinking"):
-    """Another maker's model wrote it, and only that one can read it."""
+    """Encrypted reasoning, which only the provider that wrote it can read."""
 
 
 class ToolUseBlock(Struct, tag="tool_use"):
@@ -106,7 +106,7 @@ class MessagesBody(Sampling, frozen=True, kw_only=True):
     system: str | list[TextBlock] | None = None
     max_tokens: OutputCap | None = None
     stream: bool | None = None
-    stop_sequences: Annotated[list[Stop], Meta(max_length=64)] | None = None
+    stop_sequences: Stops | None = None
     tools: list[ToolDefinition] | None = None
     tool_choice: ToolChoiceParam | None = None
     thinking: Thinking | None = None

@@ -1,6 +1,7 @@
 """/api/generate's `context`: the conversation so far, as numbers that the client sends back.
 
-Ollama's are token ids. Ours spell the messages, three bytes to a number, so any engine can go on.
+Ollama's numbers are token ids. Ours hold the messages as JSON, three bytes to a number, so that any
+engine can continue the conversation.
 """
 
 from collections.abc import Iterable
@@ -10,12 +11,12 @@ import msgspec
 from infermux.core.request import Media, Message, Part, Role, Text
 
 _WIDTH = 3
-# Above any token id, which tells ours from Ollama's.
+# This bit is above any token id, and so tells our numbers from Ollama's.
 _MARK = 1 << 8 * _WIDTH
 _LOST_IMAGE = "[An image was left out: `context` holds only text.]\n"
 
 
-def packed(messages: Iterable[Message]) -> list[int]:
+def encode_context(messages: Iterable[Message]) -> list[int]:
     turns = [(m.role, "".join(map(_text_of, m.parts))) for m in messages]
     data = msgspec.json.encode(turns)
     data += b" " * (-len(data) % _WIDTH)
@@ -23,7 +24,7 @@ def packed(messages: Iterable[Message]) -> list[int]:
 
 
 def _text_of(part: Part) -> str:
-    """An image would be millions of numbers, so a note takes its place."""
+    """Return a part's text. An image would be millions of numbers, so it becomes a note."""
     return part.text if isinstance(part, Text) else _LOST_IMAGE * isinstance(part, Media)
 
 
@@ -31,8 +32,8 @@ def has_lost_image(message: Message) -> bool:
     return any(isinstance(part, Text) and _LOST_IMAGE in part.text for part in message.parts)
 
 
-def unpacked(context: list[int]) -> list[Message] | None:
-    """None for one that this gateway did not make."""
+def decode_context(context: list[int]) -> list[Message] | None:
+    """Return the messages in a context, or None if infermux did not make it."""
     try:
         data = b"".join((number ^ _MARK).to_bytes(_WIDTH) for number in context)
         turns = msgspec.json.decode(data, type=list[tuple[Role, str]])

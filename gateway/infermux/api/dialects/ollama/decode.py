@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-import msgspec
-
-from infermux.api.dialects.chat.decode import tools_of
+from infermux.api.dialects import Json
+from infermux.api.dialects.chat.decode import parse_tools
 from infermux.api.dialects.decoding import (
-    check_length,
+    arguments_text,
+    check_message_count,
     output_cap,
-    prompted,
+    parse_switch,
+    raw_prompt_fields,
     split_prefill,
-    switch,
+    stop_strings,
     turned_off,
 )
 from infermux.api.dialects.ollama import wire
-from infermux.api.dialects.ollama.context import has_lost_image, unpacked
+from infermux.api.dialects.ollama.context import decode_context, has_lost_image
 from infermux.api.dialects.ollama.encode import ChatWriter, GenerateWriter, LineWriter
 from infermux.core.dialect import GenerateCall, LoadCall, parse_body
 from infermux.core.errors import InvalidRequest, quote
@@ -41,23 +41,23 @@ _ROLES: dict[str, Role] = {"system": "system", "developer": "system", "assistant
 _LOST_CONTEXT = "[The conversation so far was with another server, and cannot be read here.]"
 
 
-def decode_chat(raw: dict[str, Any], limits: Limits, record: Record) -> GenerateCall | LoadCall:
+def decode_chat(raw: Json, limits: Limits, record: Record) -> GenerateCall | LoadCall:
     body = parse_body(raw, wire.ChatBody)
-    record.keep_alive, writer = keep_alive_of(body), ChatWriter(record, body.model)
+    record.keep_alive, writer = parse_keep_alive(body), ChatWriter(record, body.model)
     if not body.messages:
-        return _load(body, record, writer)
-    check_length(body.messages, limits, "messages")
+        return _load_call(body, record, writer)
+    check_message_count(body.messages, limits, "messages")
     messages, prefill = split_prefill(tuple(_messages(body.messages)))
-    tools = tools_of(body.tools or [], record)
-    request = Request(**_common(body, record), messages=messages, prefill=prefill, tools=tools)
+    tools = parse_tools(body.tools or [], record)
+    request = Request(**_settings(body, record), messages=messages, prefill=prefill, tools=tools)
     return GenerateCall((request,), 1, body.stream is not False, writer)
 
 
-def decode_generate(raw: dict[str, Any], limits: Limits, record: Record) -> GenerateCall | LoadCall:
+def decode_generate(raw: Json, limits: Limits, record: Record) -> GenerateCall | LoadCall:
     body = parse_body(raw, wire.GenerateBody)
-    record.keep_alive, writer = keep_alive_of(body), GenerateWriter(record, body.model)
+    record.keep_alive, writer = parse_keep_alive(body), GenerateWriter(record, body.model)
     if not (body.prompt or body.suffix or body.images):
-        return _load(body, record, writer)
+        return _load_call(body, record, writer)
     if body.template:
         raise InvalidRequest(
             "`template` is not supported, since models here have Jinja templates.",
@@ -69,47 +69,46 @@ def decode_generate(raw: dict[str, Any], limits: Limits, record: Record) -> Gene
             if getattr(body, name):
                 cause = f"`{name}` cannot go with `{'raw' if body.raw else 'suffix'}`."
                 raise InvalidRequest(cause, "Leave one out.", param=name)
-        fields = prompted(body.prompt or "", body.suffix)
+        fields = raw_prompt_fields(body.prompt or "", body.suffix)
     else:
         writer.history = messages = _conversation(body, record)
-        check_length(messages, limits, "context")
+        check_message_count(messages, limits, "context")
         fields = {"messages": messages}
-    request = Request(**_common(body, record), **fields)
+    request = Request(**_settings(body, record), **fields)
     return GenerateCall((request,), 1, body.stream is not False, writer)
 
 
-def keep_alive_of(body: wire.Body) -> float | None:
-    """Seconds, or a duration such as "1h30m". A negative one is for ever."""
+def parse_keep_alive(body: wire.Body) -> float | None:
+    """Parse seconds, or a duration such as "1h30m". A negative value means for ever."""
     if (given := body.keep_alive) in (None, ""):
         return None
+    unsigned = given.strip().lstrip("+-") if isinstance(given, str) else abs(given or 0)
     try:
-        seconds = Duration.parse(
-            given.strip().lstrip("+-") if isinstance(given, str) else abs(given or 0)
-        )
+        seconds = Duration.parse(unsigned)
     except ValueError as error:
         raise InvalidRequest(f"`keep_alive`: {str(error)[:200]}.", param="keep_alive") from None
     return math.inf if seconds and str(given).strip().startswith("-") else float(seconds)
 
 
-def _load(body: wire.Body, record: Record, writer: LineWriter) -> LoadCall:
+def _load_call(body: wire.Body, record: Record, writer: LineWriter) -> LoadCall:
     unload = record.keep_alive == 0
-    return LoadCall(body.model or "", unload, lambda: writer.only("unload" if unload else "load"))
+    reason = "unload" if unload else "load"
+    return LoadCall(body.model or "", unload, lambda: writer.empty_reply(reason))
 
 
-def _common(body: wire.GenerationBody, record: Record) -> dict[str, Any]:
+def _settings(body: wire.GenerationBody, record: Record) -> Json:
     options = body.options or wire.Options()
     for name, neutral in (("typical_p", 1), ("mirostat", 0)):
         if getattr(options, name) not in (None, neutral):
             record.leave_out(name)
-    stops = [options.stop] if isinstance(options.stop, str) else options.stop or []
-    thinking = None if body.think in (None, "") else switch(body.think)
+    thinking = parse_switch(body.think)
     effort = body.think if isinstance(body.think, str) and thinking is None else None
     return {
         "model": body.model or "",
         "sampling": _sampling(options),
         "max_tokens": output_cap(int(options.num_predict or 0)),
         "turned_off": turned_off(options.num_predict, options.stop, options.seed),
-        "stop": tuple(stop for stop in stops if stop),
+        "stop": stop_strings(options.stop),
         "response_format": _format(body.format),
         "thinking": thinking,
         "reasoning_effort": effort or None,
@@ -126,7 +125,7 @@ def _sampling(options: wire.Options) -> Sampling:
     return parse_body(given, Sampling)
 
 
-def _format(given: str | dict[str, Any] | None) -> JsonFormat | None:
+def _format(given: str | Json | None) -> JsonFormat | None:
     if isinstance(given, dict):
         return JsonFormat(given or {"type": "object"})
     if given and given != "json":
@@ -136,7 +135,7 @@ def _format(given: str | dict[str, Any] | None) -> JsonFormat | None:
 
 
 def _conversation(body: wire.GenerateBody, record: Record) -> tuple[Message, ...]:
-    earlier = unpacked(body.context) if body.context else []
+    earlier = decode_context(body.context) if body.context else []
     asked = _content(body.prompt, body.images, "images")
     if earlier is None:
         record.leave_out("context")
@@ -162,7 +161,7 @@ def _content(
 
 
 def _messages(given: Sequence[wire.Message]) -> Iterator[Message]:
-    """Calls and results often have no ids, so a result answers the oldest call that it can."""
+    """Decode the messages. A tool result with no id is paired with the oldest call that fits."""
     unanswered: list[ToolUse] = []
     for index, item in enumerate(given):
         role = item.role.lower()
@@ -176,12 +175,11 @@ def _messages(given: Sequence[wire.Message]) -> Iterator[Message]:
             continue
         parts: list[Part] = [Reasoning(item.thinking), *content] if item.thinking else [*content]
         unanswered = [
-            ToolUse(call.id or f"call_{index}_{at}", call.function.name, _text(call.function))
-            for at, call in enumerate(item.tool_calls or ())
+            _tool_use(call, f"call_{index}_{at}") for at, call in enumerate(item.tool_calls or ())
         ]
         yield Message(_ROLES.get(role, "user"), (*parts, *unanswered))
 
 
-def _text(function: wire.Function) -> str:
-    arguments = function.arguments or {}
-    return arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+def _tool_use(call: wire.Call, default_id: str) -> ToolUse:
+    arguments = arguments_text(call.function.arguments)
+    return ToolUse(call.id or default_id, call.function.name, arguments)

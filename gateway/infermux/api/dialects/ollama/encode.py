@@ -4,13 +4,14 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
 
 import msgspec
 from msgspec import UNSET
 
+from infermux.api.dialects.chat.wire import TokenLogprob
+from infermux.api.dialects.encoding import BaseWriter, arguments_object, join_reasoning, join_text
 from infermux.api.dialects.ollama import wire
-from infermux.api.dialects.ollama.context import packed
+from infermux.api.dialects.ollama.context import encode_context
 from infermux.core.errors import InfermuxError
 from infermux.core.events import Event, Finish, Logprob, ReasoningDelta, TextDelta, ToolCall
 from infermux.core.record import Record
@@ -28,61 +29,46 @@ def json_line(value: object) -> bytes:
 
 
 def nanoseconds(seconds: float) -> int:
-    """Never 0, since clients divide by it."""
+    """Convert a duration. The result is at least 1, since clients divide by it."""
     return max(round(seconds * 1e9), 1)
 
 
-class LineWriter(ABC):
-    def __init__(self, record: Record, asked: str | None) -> None:
-        self._record, self._asked = record, asked
+class LineWriter(BaseWriter, ABC):
+    def __init__(self, record: Record, model: str | None) -> None:
+        self._record, self._requested_model = record, model
 
     @abstractmethod
-    def _fill(
-        self, line: wire.Line, text: str, thinking: str, calls: Sequence[ToolCall]
-    ) -> None: ...
+    def _fill(self, line: wire.Line, events: Sequence[Event]) -> None:
+        """Put the events' text, reasoning and tool calls in this route's fields of the line."""
 
     def whole(self, events: Sequence[Event]) -> bytes:
-        return self._line(events)
-
-    def begin(self) -> bytes:
-        return b""
+        line = self._blank_line()
+        line.logprobs = [_logprob(item) for item in join_text(events).logprobs] or None
+        if events and isinstance(last := events[-1], Finish):
+            self._finish(line, last)
+        self._fill(line, events)
+        return json_line(line)
 
     def event(self, event: Event) -> bytes:
         shown = isinstance(event, TextDelta | ReasoningDelta | ToolCall | Finish)
-        return self._line([event]) if shown else b""
+        return self.whole([event]) if shown else b""
 
     def keep_alive(self) -> bytes:
-        return self._line([])
-
-    def end(self) -> bytes:
-        return b""
+        return self.whole([])
 
     def error(self, error: InfermuxError) -> bytes:
         return error_body(error) + b"\n"
 
-    def only(self, reason: str) -> bytes:
-        """The reply to a request that generated nothing."""
-        line = self._blank()
-        self._fill(line, "", "", ())
+    def empty_reply(self, reason: str) -> bytes:
+        """Encode the reply to a request that only loads or unloads a model."""
+        line = self._blank_line()
+        self._fill(line, ())
         line.done, line.done_reason = True, reason
         return json_line(line)
 
-    def _blank(self) -> wire.Line:
+    def _blank_line(self) -> wire.Line:
         now = datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
-        return wire.Line(self._asked or self._record.model, now, False)
-
-    def _line(self, events: Sequence[Event]) -> bytes:
-        line, texts = self._blank(), [event for event in events if isinstance(event, TextDelta)]
-        line.logprobs = [_logprob(item) for delta in texts for item in delta.logprobs] or None
-        if events and isinstance(last := events[-1], Finish):
-            self._finish(line, last)
-        self._fill(
-            line,
-            "".join(delta.text for delta in texts),
-            "".join(event.text for event in events if isinstance(event, ReasoningDelta)),
-            [event for event in events if isinstance(event, ToolCall)],
-        )
-        return json_line(line)
+        return wire.Line(self._requested_model or self._record.model, now, False)
 
     def _finish(self, line: wire.Line, finish: Finish) -> None:
         record, now = self._record, time.monotonic()
@@ -96,40 +82,34 @@ class LineWriter(ABC):
 
 
 class ChatWriter(LineWriter):
-    _calls = 0
+    _num_calls = 0
 
-    def _fill(self, line: wire.Line, text: str, thinking: str, calls: Sequence[ToolCall]) -> None:
+    def _fill(self, line: wire.Line, events: Sequence[Event]) -> None:
+        text, thinking = join_text(events).text, join_reasoning(events)
+        calls = (event for event in events if isinstance(event, ToolCall))
         made = [
-            wire.Call(wire.Function(call.name, _arguments(call.arguments), index), call.id)
-            for index, call in enumerate(calls, self._calls)
+            wire.Call(wire.Function(call.name, arguments_object(call), index), call.id)
+            for index, call in enumerate(calls, self._num_calls)
         ]
-        self._calls += len(made)
+        self._num_calls += len(made)
         line.message = wire.Message("assistant", text, thinking or UNSET, tool_calls=made or UNSET)
 
 
 class GenerateWriter(LineWriter):
-    def __init__(self, record: Record, asked: str | None) -> None:
-        super().__init__(record, asked)
-        # What the reply follows, unless its prompt was raw.
+    def __init__(self, record: Record, model: str | None) -> None:
+        super().__init__(record, model)
+        # The messages before the reply, for `context`. Empty if the prompt was raw.
         self.history: tuple[Message, ...] = ()
-        self._said: list[str] = []
+        self._texts: list[str] = []
 
-    def _fill(self, line: wire.Line, text: str, thinking: str, calls: Sequence[ToolCall]) -> None:
-        line.response, line.thinking = text, thinking or None
-        self._said.append(text)
+    def _fill(self, line: wire.Line, events: Sequence[Event]) -> None:
+        line.response, line.thinking = join_text(events).text, join_reasoning(events) or None
+        self._texts.append(line.response)
         if line.done and self.history:
-            reply = Message("assistant", (Text("".join(self._said)),))
-            line.context = packed((*self.history, reply))
+            reply = Message("assistant", (Text("".join(self._texts)),))
+            line.context = encode_context((*self.history, reply))
 
 
-def _arguments(text: str) -> dict[str, Any]:
-    """Clients take only an object, so anything else goes inside one."""
-    try:
-        return msgspec.json.decode(text.strip() or "{}", type=dict[str, Any])
-    except (ValueError, RecursionError):
-        return {"arguments": text}
-
-
-def _logprob(item: Logprob) -> wire.TokenLogprob:
-    spelt, rivals = item.token.decode(errors="replace"), [_logprob(one) for one in item.top]
-    return wire.TokenLogprob(spelt, item.logprob, list(item.token), rivals or UNSET)
+def _logprob(item: Logprob) -> TokenLogprob:
+    text, top = item.token.decode(errors="replace"), [_logprob(one) for one in item.top]
+    return TokenLogprob(text, item.logprob, list(item.token), top or UNSET)

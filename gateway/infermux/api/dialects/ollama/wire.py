@@ -4,11 +4,11 @@ from typing import Annotated, Any
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from infermux.api.dialects.chat.wire import Alternatives, Stop, ToolSpec
+from infermux.api.dialects.chat.wire import Stop, Stops, TokenLogprob, ToolSpec, TopLogprobs
 
 
 class Options(Struct):
-    """Go reads 40.0 as a whole number, so clients send both."""
+    """Counts are floats here, since Ollama accepts 40.0 for 40 and clients send both."""
 
     num_predict: float | None = None
     temperature: float | None = None
@@ -19,8 +19,8 @@ class Options(Struct):
     repeat_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    stop: Stop | Annotated[list[Stop], Meta(max_length=64)] | None = None
-    # Samplers that no engine is given. They are listed under `left_out`.
+    stop: Stop | Stops | None = None
+    # No engine is given these two samplers. They are listed under `left_out`.
     typical_p: float | None = None
     mirostat: float | None = None
 
@@ -57,7 +57,7 @@ class GenerationBody(Body, kw_only=True):
     options: Options | None = None
     think: bool | str | None = None
     logprobs: bool | None = None
-    top_logprobs: Alternatives | None = None
+    top_logprobs: TopLogprobs | None = None
 
 
 class ChatBody(GenerationBody, kw_only=True):
@@ -83,13 +83,6 @@ class EmbedBody(Body, kw_only=True):
 
 class EmbeddingsBody(Body, kw_only=True):
     prompt: str | None = None
-
-
-class TokenLogprob(Struct):
-    token: str
-    logprob: float
-    bytes: list[int]
-    top_logprobs: list["TokenLogprob"] | UnsetType = UNSET
 
 
 class Line(Struct, omit_defaults=True):

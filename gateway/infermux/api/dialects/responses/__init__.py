@@ -3,8 +3,8 @@
 import functools
 
 from infermux.api.dialects.responses.decode import decode_compact, decode_count, decode_response
+from infermux.api.dialects.responses.resources import resources
 from infermux.api.dialects.responses.store import Store
-from infermux.api.dialects.responses.stored import resources
 from infermux.api.dialects.responses.wire import ResponsesBody
 from infermux.api.dialects.sse import EVENT_STREAM
 from infermux.core.dialect import Dialect, Endpoint

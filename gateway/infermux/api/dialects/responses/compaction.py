@@ -1,39 +1,38 @@
 """Compaction: the model's own summary of a conversation, as an item that stands for it."""
 
 import base64
-from typing import Any
 
 from msgspec import structs
 
+from infermux.api.dialects import Json
 from infermux.core.request import Message, Request, Text, ToolChoice
 
-# The item is only encoded, so that it can be read after a restart, and by another gateway.
-_MARK = "infermux.v1."
+# The summary is base64, not encrypted, so it can be read after a restart or by another gateway.
+_PREFIX = "infermux.v1."
 _INSTRUCTION = (
     "This conversation is about to be replaced by your summary of it. Write that summary: what was"
     " asked for, what has been done and learnt, the names of any files, and what remains to do."
 )
 
 
-def summarizing(request: Request) -> Request:
-    """The tools stay declared, so that the prompt's start is still cached."""
+def summary_request(request: Request) -> Request:
+    """Ask for a summary. The tools stay declared, so that the prompt prefix is still cached."""
     messages = (*request.messages, Message("user", (Text(_INSTRUCTION),)))
     return structs.replace(
         request, messages=messages, tool_choice=ToolChoice("none"), response_format=None
     )
 
 
-def sealed(summary: str) -> str:
-    return _MARK + base64.b64encode(summary.encode()).decode()
+def encode_summary(summary: str) -> str:
+    return _PREFIX + base64.b64encode(summary.encode()).decode()
 
 
-def summary_in(item: dict[str, Any]) -> str | None:
-    """None for another provider's."""
-    if not (
-        isinstance(content := item.get("encrypted_content"), str) and content.startswith(_MARK)
-    ):
+def decode_summary(item: Json) -> str | None:
+    """Return a compaction item's summary, or None if another provider made the item."""
+    content = item.get("encrypted_content")
+    if not (isinstance(content, str) and content.startswith(_PREFIX)):
         return None
     try:
-        return base64.b64decode(content.removeprefix(_MARK)).decode()
+        return base64.b64decode(content.removeprefix(_PREFIX)).decode()
     except ValueError:
         return None

@@ -2,32 +2,31 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import msgspec
 import structlog
 
-from infermux.api.dialects.chat.wire import AudioPart
-from infermux.api.dialects.chat.wire import RefusalPart as Refusal
+from infermux.api.dialects import Json
+from infermux.api.dialects.chat.wire import AudioPart, RefusalPart
 from infermux.api.dialects.decoding import (
-    attached,
-    check_length,
-    checked_choice,
+    check_message_count,
+    check_tool_choice,
+    document_part,
     engine_fields,
     output_cap,
     refuse_any,
     sampling_of,
+    strip_billing_header,
     turned_off,
-    without_cache_busters,
 )
-from infermux.api.dialects.history import parse_mended
+from infermux.api.dialects.normalize import parse_leniently
 from infermux.api.dialects.responses import wire
-from infermux.api.dialects.responses.compaction import summarizing
-from infermux.api.dialects.responses.echo import echoed
+from infermux.api.dialects.responses.compaction import summary_request
+from infermux.api.dialects.responses.echo import echo_fields
 from infermux.api.dialects.responses.encode import CompactionWriter, ResponsesWriter
-from infermux.api.dialects.responses.mending import mended
+from infermux.api.dialects.responses.normalize import normalize
+from infermux.api.dialects.responses.resources import listed_item
 from infermux.api.dialects.responses.store import Store, not_stored
-from infermux.api.dialects.responses.stored import listed
 from infermux.api.dialects.responses.toolbox import Toolbox
 from infermux.core.dialect import CountCall, GenerateCall
 from infermux.core.errors import DiskError, InvalidRequest
@@ -47,7 +46,7 @@ from infermux.core.request import (
     ToolUse,
 )
 
-_TRIGGER = {"type": "compaction_trigger"}
+_COMPACTION_TRIGGER = {"type": "compaction_trigger"}
 REFUSED = {
     **dict.fromkeys(("background", "moderation"), "Leave it out."),
     "conversation": "Use `previous_response_id`.",
@@ -57,17 +56,13 @@ REFUSED = {
 log = structlog.get_logger()
 
 
-async def decode_response(
-    store: Store, raw: dict[str, Any], limits: Limits, record: Record
-) -> GenerateCall:
-    body = parse_mended(raw, wire.ResponsesBody, dict)
+async def decode_response(store: Store, raw: Json, limits: Limits, record: Record) -> GenerateCall:
+    body = parse_leniently(raw, wire.ResponsesBody)
     refuse_any(raw, REFUSED)
     given, num_earlier = await _whole_input(body, store, limits, record)
-    if compacts := bool(given) and given[-1]["type"] == _TRIGGER["type"]:
+    if compacts := bool(given) and given[-1]["type"] == _COMPACTION_TRIGGER["type"]:
         given.pop()
-    items = parse_mended(
-        {"input": given}, wire.Input, lambda: {"input": mended(given, record)}
-    ).input
+    items = parse_leniently({"input": given}, wire.Input, lambda: normalize(given, record)).input
     toolbox = Toolbox(body.tools or (), record)
     for item in items:
         if isinstance(item, wire.AdditionalTools):
@@ -77,10 +72,10 @@ async def decode_response(
     messages += _messages(items, toolbox)
     if not messages:
         raise InvalidRequest("`input` is empty.", "Send a message.", param="input")
-    tools, choice = _choice(body, toolbox)
+    tools, choice = _tool_choice(body, toolbox)
     request = Request(
         model=body.model or "",
-        messages=without_cache_busters(messages),
+        messages=strip_billing_header(messages),
         tools=tools,
         tool_choice=choice,
         sampling=sampling_of(body),
@@ -91,113 +86,104 @@ async def decode_response(
         logprobs=(body.top_logprobs or 0) if logprobs else None,
         extra=engine_fields(raw),
     )
-
-    finished: list[dict[str, Any]] = []
+    writer_type = CompactionWriter if compacts else ResponsesWriter
+    writer = writer_type(record, toolbox, echo_fields(raw, body))
 
     async def save() -> None:
-        """A reply that cannot be stored is still sent."""
-        items = [*([] if compacts else given[num_earlier:]), *finished[-1]["output"]]
+        """Store the response. If that fails, the reply is still sent."""
+        response = writer.final_response
+        items = [*([] if compacts else given[num_earlier:]), *response["output"]]
         parent = None if compacts else body.previous_response_id or None
         try:
-            await store.put(
-                record.caller, finished[-1], items, parent, int(limits.stored_responses)
-            )
+            await store.put(record.caller, response, items, parent, int(limits.stored_responses))
         except DiskError as error:
             log.warning("a response was not stored", id=record.id, reason=str(error))
             record.leave_out("store")
 
-    writer = (CompactionWriter if compacts else ResponsesWriter)(
-        record, toolbox, echoed(raw, body), finished.append
-    )
-    # A socket's `generate: false` only warms the cache.
+    # On a WebSocket, `generate: false` only warms the cache.
     is_stored = body.store is not False and raw.get("generate") is not False
-    asked = summarizing(request) if compacts else request
+    asked = summary_request(request) if compacts else request
     return GenerateCall((asked,), 1, bool(body.stream), writer, save if is_stored else None)
 
 
-async def decode_count(
-    store: Store, raw: dict[str, Any], limits: Limits, record: Record
-) -> CountCall:
+async def decode_count(store: Store, raw: Json, limits: Limits, record: Record) -> CountCall:
     def render(count: int) -> bytes:
         return msgspec.json.encode({"object": "response.input_tokens", "input_tokens": count})
 
     return CountCall((await decode_response(store, raw, limits, record)).requests[0], render)
 
 
-async def decode_compact(
-    store: Store, raw: dict[str, Any], limits: Limits, record: Record
-) -> GenerateCall:
-    """The user's own messages are kept beside the summary."""
-    given, _ = await _whole_input(
-        parse_mended(raw, wire.ResponsesBody, dict), store, limits, record
-    )
-    changed = {"input": [*given, _TRIGGER], "previous_response_id": None, "stream": False}
-    call = await decode_response(store, raw | changed | {"store": False}, limits, record)
+async def decode_compact(store: Store, raw: Json, limits: Limits, record: Record) -> GenerateCall:
+    """Decode a request for a summary. Its reply also repeats the user's pending messages."""
+    given, _ = await _whole_input(parse_leniently(raw, wire.ResponsesBody), store, limits, record)
+    items = [*given, _COMPACTION_TRIGGER]
+    changed = {"input": items, "previous_response_id": None, "stream": False, "store": False}
+    call = await decode_response(store, raw | changed, limits, record)
     assert isinstance(call.writer, CompactionWriter)
     asked = (item for item in given if item.get("role") == "user")
-    call.writer.kept = [listed(item, f"msg_{record.id}_{at}") for at, item in enumerate(asked)]
+    call.writer.kept = [listed_item(item, f"msg_{record.id}_{n}") for n, item in enumerate(asked)]
     return call
 
 
 async def _whole_input(
     body: wire.ResponsesBody, store: Store, limits: Limits, record: Record
-) -> tuple[list[dict[str, Any]], int]:
-    """The conversation's items, with stored ones in place of ids, and how many came before it."""
-    earlier: list[dict[str, Any]] | None = []
-    if name := body.previous_response_id:
-        earlier = await store.conversation(record.caller, name)
+) -> tuple[list[Json], int]:
+    """Return all the items, with references resolved, and how many are from earlier responses."""
+    previous = body.previous_response_id or ""
+    earlier = await store.conversation(record.caller, previous) if previous else []
     if earlier is None:
-        raise not_stored(name or "", "previous_response_id")
+        raise not_stored(previous, "previous_response_id")
     given = body.input
     if isinstance(given, str):
         given = [{"role": "user", "content": given}] if given else []
-    check_length([*earlier, *given], limits, "input")
-    items = [item | {"type": _kind(item)} for item in given]
-    names = [str(item.get("id")) for item in items if item["type"] == "item_reference"]
-    # A few bytes must not stand for a large item many times over.
-    if len(set(names)) < len(names):
+    check_message_count([*earlier, *given], limits, "input")
+    items = [item | {"type": _item_type(item)} for item in given]
+    ids = [str(item.get("id")) for item in items if item["type"] == "item_reference"]
+    # Repeated references would let a small body expand to many copies of a large item.
+    if len(set(ids)) < len(ids):
         raise InvalidRequest("`input` has an item twice.", "Send it once.", param="input")
-    stored = await store.output_items(record.caller, set(names)) if names else {}
+    stored = await store.output_items(record.caller, set(ids)) if ids else {}
     for at, item in enumerate(items):
         if item["type"] == "item_reference":
             items[at] = stored.get(str(item.get("id")), {"type": "lost_item"})
     return [*earlier, *items], len(earlier)
 
 
-def _kind(item: dict[str, Any]) -> str:
-    said = "role" in item or "content" in item
-    return str(item.get("type") or ("message" if said else "item_reference"))
+def _item_type(item: Json) -> str:
+    is_message = "role" in item or "content" in item
+    return str(item.get("type") or ("message" if is_message else "item_reference"))
 
 
 def _messages(items: Iterable[wire.Item], toolbox: Toolbox) -> Iterator[Message]:
-    """A run of the model's own items is one message."""
-    own: list[Part] = []
+    """Decode the items. Consecutive items that the model wrote become one assistant message."""
+    pending: list[Part] = []
     for index, item in enumerate(items):
         param, message = f"input[{index}]", None
         match item:
             case wire.MessageItem("assistant"):
-                own += _content(item.content, param)
+                pending += _content(item.content, param)
             case wire.MessageItem(role):
                 role = "user" if role == "user" else "system"
                 message = Message(role, _content(item.content, param))
             case wire.ReasoningItem():
                 words = "\n\n".join(part.text for part in item.content or item.summary or ())
-                own += [Reasoning(words)] * bool(words)
+                pending += [Reasoning(words)] if words else []
             case wire.FunctionCallItem():
                 name = toolbox.flat_name(item.namespace, item.name)
-                own.append(ToolUse(item.call_id, name, item.arguments))
+                pending.append(ToolUse(item.call_id, name, item.arguments))
             case wire.CustomCallItem():
                 name = toolbox.flat_name(item.namespace, item.name)
                 arguments = json.dumps({"input": item.input}, ensure_ascii=False)
-                own.append(ToolUse(item.call_id, name, arguments))
+                pending.append(ToolUse(item.call_id, name, arguments))
             case wire.FunctionOutput():
                 message = Message("tool", (ToolResult(item.call_id, _content(item.output, param)),))
         if message:
-            yield from [Message("assistant", tuple(own))] * bool(own)
+            if pending:
+                yield Message("assistant", tuple(pending))
             yield message
-            own = []
-    if own:
-        yield Message("assistant", tuple(own))
+            pending = []
+    if pending:
+        yield Message("assistant", tuple(pending))
 
 
 def _content(given: str | list[wire.Content] | None, param: str) -> tuple[Text | Media, ...]:
@@ -207,25 +193,25 @@ def _content(given: str | list[wire.Content] | None, param: str) -> tuple[Text |
         if isinstance(item, wire.InputVideo):
             return Media("video", link=item.video_url, param=param)
         if isinstance(item, wire.InputFile):
-            return attached(item.content, item.filename, param)
+            return document_part(item.content, item.filename, param)
         if isinstance(item, AudioPart):
             return Media("audio", base64=item.input_audio.data, param=param)
-        return Text(item.refusal if isinstance(item, Refusal) else item.text)
+        return Text(item.refusal if isinstance(item, RefusalPart) else item.text)
 
     return (Text(given),) if isinstance(given, str) else tuple(map(part, given or ()))
 
 
-def _choice(body: wire.ResponsesBody, toolbox: Toolbox) -> tuple[tuple[Tool, ...], ToolChoice]:
+def _tool_choice(body: wire.ResponsesBody, toolbox: Toolbox) -> tuple[tuple[Tool, ...], ToolChoice]:
     tools, parallel = tuple(toolbox.tools), body.parallel_tool_calls is not False
     chosen = body.tool_choice or "auto"
     if isinstance(chosen, str):
-        return tools, checked_choice(chosen, None, parallel, tools)
+        return tools, check_tool_choice(chosen, None, parallel, tools)
     if chosen.type == "allowed_tools":
         names = {toolbox.flat_name(one.namespace, one.name or "") for one in chosen.tools or ()}
         tools = tuple(tool for tool in tools if tool.name in names)
-        return tools, checked_choice(chosen.mode, None, parallel, tools)
+        return tools, check_tool_choice(chosen.mode, None, parallel, tools)
     name = toolbox.flat_name(chosen.namespace, chosen.name or chosen.type)
-    return tools, checked_choice("required", name, parallel, tools)
+    return tools, check_tool_choice("required", name, parallel, tools)
 
 
 def _format(given: wire.TextFormat | None) -> JsonFormat | None:

@@ -1,12 +1,9 @@
-"""What a response repeats of its request. Open Responses requires every one of these."""
+"""The request fields that a response repeats. The Open Responses spec requires all of them."""
 
-from typing import Any
-
+from infermux.api.dialects import Json
 from infermux.api.dialects.responses.wire import ResponsesBody
 
-Json = dict[str, Any]
-# With the value for each that was left out.
-_SETTINGS: Json = {
+_DEFAULTS: Json = {
     **dict.fromkeys(("instructions", "previous_response_id", "max_output_tokens")),
     **dict.fromkeys(("temperature", "top_p"), 1),
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "top_logprobs"), 0),
@@ -14,20 +11,20 @@ _SETTINGS: Json = {
     "metadata": {},
 }
 _HINTS = ("max_tool_calls", "safety_identifier", "prompt_cache_key")
-# Whatever was asked for, this is what happens.
+# These are the same in every response, whatever the request said.
 _FIXED = {"truncation": "disabled", "background": False, "service_tier": "default"}
-_FUNCTION = dict.fromkeys(("description", "parameters", "strict"))
+_TOOL_DEFAULTS = dict.fromkeys(("description", "parameters", "strict"))
 
 
-def echoed(raw: Json, body: ResponsesBody) -> Json:
-    given = {key: value for key in _SETTINGS if (value := getattr(body, key)) is not None}
-    tools = [_FUNCTION | t if t["type"] == "function" else t for t in raw.get("tools") or ()]
+def echo_fields(raw: Json, body: ResponsesBody) -> Json:
+    given = {key: value for key in _DEFAULTS if (value := getattr(body, key)) is not None}
+    tools = [_TOOL_DEFAULTS | t if t["type"] == "function" else t for t in raw.get("tools") or ()]
     text = raw.get("text") or {}
     wanted = text.get("format") or {"type": "text"}
     if "schema" in wanted:
         wanted = {"name": "reply", "description": None, "strict": False} | wanted
     return {
-        **_SETTINGS,
+        **_DEFAULTS,
         **given,
         **{key: raw.get(key) for key in _HINTS},
         **_FIXED,

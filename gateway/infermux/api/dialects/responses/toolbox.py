@@ -10,7 +10,7 @@ from infermux.core.errors import InvalidRequest
 from infermux.core.record import Record
 from infermux.core.request import Tool
 
-_FREE_TEXT = {
+_FREE_TEXT_SCHEMA = {
     "type": "object",
     "properties": {"input": {"type": "string", "description": "The tool's whole input, as text."}},
     "required": ["input"],
@@ -18,11 +18,13 @@ _FREE_TEXT = {
 
 
 class Origin(NamedTuple):
+    """How the client declared a tool that the model sees as a flat function."""
+
     namespace: str | None
     name: str
     custom: bool = False
-    # True for the search for more tools, which the client runs.
-    searches: bool = False
+    # True for `tool_search`, which the client runs to find more tools.
+    is_search: bool = False
 
 
 class Toolbox:
@@ -37,7 +39,7 @@ class Toolbox:
     ) -> None:
         for spec in specs:
             grouped = spec.type == "namespace"
-            # A group's description is said once, with its first tool.
+            # A namespace's description is given once, with its first tool.
             preface = spec.description if grouped else None
             for member in spec.tools or () if grouped else (spec,):
                 if member.type in ("function", "custom"):
@@ -55,9 +57,9 @@ class Toolbox:
             raise InvalidRequest("A tool has no `name`.", "Put it beside `type`.", param="tools")
         if (namespace, spec.name) in self._flat:
             return
-        flat = usual = self.flat_name(namespace, spec.name)
+        flat = default = self.flat_name(namespace, spec.name)
         if flat in self._origins:
-            flat = f"{usual}_{len(self._origins)}"
+            flat = f"{default}_{len(self._origins)}"
         while flat in self._origins:
             flat += "_"
         custom = spec.type == "custom"
@@ -68,18 +70,17 @@ class Toolbox:
             notes.append(
                 f"Its input follows this {spec.format.syntax} grammar:\n{spec.format.definition}"
             )
-        parameters = _FREE_TEXT if custom else spec.parameters or {}
+        parameters = _FREE_TEXT_SCHEMA if custom else spec.parameters or {}
         strict = custom or bool(spec.strict)
-        self.tools.append(
-            Tool(flat, "\n\n".join(filter(None, notes)), parameters, strict, described)
-        )
+        description = "\n\n".join(filter(None, notes))
+        self.tools.append(Tool(flat, description, parameters, strict, described))
 
     def flat_name(self, namespace: str | None, name: str) -> str:
-        usual = f"{namespace.removesuffix('__')}__{name}" if namespace else name
-        return self._flat.get((namespace or None, name), usual)
+        default = f"{namespace.removesuffix('__')}__{name}" if namespace else name
+        return self._flat.get((namespace or None, name), default)
 
     def origin(self, flat: str) -> Origin:
-        """Models often leave a namespace out, which is clear enough if only one has the name."""
+        """Find the tool that a model called. A name without its namespace works if it is unique."""
         if flat in self._origins:
             return self._origins[flat]
         alike = [origin for origin in self._origins.values() if origin.name == flat]

@@ -5,12 +5,12 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from infermux.api.dialects.chat.wire import (
-    Alternatives,
     AudioPart,
     File,
     Name,
     OutputCap,
     RefusalPart,
+    TopLogprobs,
 )
 from infermux.core.request import Sampling
 
@@ -93,7 +93,7 @@ class ResponsesTool(Struct):
 
 class AdditionalTools(Struct, tag="additional_tools"):
     tools: list[ResponsesTool]
-    # True if a search's result has described them.
+    # True if a tool search's result has already described these tools to the model.
     described: bool = False
 
 
@@ -151,4 +151,4 @@ class ResponsesBody(Sampling, frozen=True, kw_only=True):
     reasoning: ReasoningSettings | None = None
     metadata: Any = None
     include: list[str] | None = None
-    top_logprobs: Alternatives | None = None
+    top_logprobs: TopLogprobs | None = None

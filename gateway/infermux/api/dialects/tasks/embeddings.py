@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from infermux.api.dialects.chat.decode import prompts_of
+from infermux.api.dialects.chat.decode import parse_prompts
+from infermux.api.dialects.chat.wire import Prompts
 from infermux.core.dialect import Endpoint, OperationSpec, TaskCall, parse_body
 from infermux.core.errors import InvalidRequest
 from infermux.core.limits import Limits
@@ -19,7 +20,7 @@ Truncation = Annotated[int, Meta(ge=-1)] | None
 
 
 class EmbeddingBody(Struct):
-    input: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+    input: Prompts
     model: str | None = None
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, Meta(ge=1)] | None = None
@@ -46,7 +47,7 @@ class EmbeddingList(Struct):
     object: str = "list"
 
 
-def check_count(count: int, limits: Limits, param: str) -> None:
+def check_inputs(count: int, limits: Limits, param: str) -> None:
     if count > limits.inputs:
         raise InvalidRequest(
             f"`{param}` has more than {limits.inputs} items.",
@@ -55,8 +56,8 @@ def check_count(count: int, limits: Limits, param: str) -> None:
         )
 
 
-def truncation(tokens: int | None) -> dict[str, Any]:
-    """A task's fields for `truncate_prompt_tokens`."""
+def truncation_fields(tokens: int | None) -> dict[str, Any]:
+    """Convert `truncate_prompt_tokens` to a task's fields."""
     if tokens == 0:
         cause, name = "`truncate_prompt_tokens` is 0.", "truncate_prompt_tokens"
         raise InvalidRequest(cause, "Send -1 for the model's limit.", param=name)
@@ -64,7 +65,7 @@ def truncation(tokens: int | None) -> dict[str, Any]:
 
 
 def unit_vectors(answer: Embeddings, dimensions: int | None) -> Any:
-    """An array of 32-bit floats, shortened and then normalised."""
+    """Cut the vectors to `dimensions` and normalise them, as an array of float32."""
     import numpy as np
 
     vectors = np.array(answer.vectors, np.float64)
@@ -78,21 +79,21 @@ def unit_vectors(answer: Embeddings, dimensions: int | None) -> Any:
 
 def decode_embeddings(raw: dict[str, Any], limits: Limits, record: Record) -> TaskCall:
     body = parse_body(raw, EmbeddingBody)
-    inputs = prompts_of(body.input, "input")
-    check_count(len(inputs), limits, "input")
+    inputs = parse_prompts(body.input, "input")
+    check_inputs(len(inputs), limits, "input")
     task = Embed(
         model=body.model or "",
-        # Engines are promised no empty input, and most tokenizers drop a space.
+        # An engine is never given an empty input. Most tokenizers drop the space.
         inputs=tuple(item or " " for item in inputs),
         prompt_name=body.prompt_name,
         input_type=body.input_type,
-        **truncation(body.truncate_prompt_tokens),
+        **truncation_fields(body.truncate_prompt_tokens),
     )
 
     def render(answer: Embeddings) -> bytes:
-        packed = body.encoding_format == "base64"
+        as_base64 = body.encoding_format == "base64"
         data = [
-            Vector(index, base64.b64encode(row.tobytes()).decode() if packed else row.tolist())
+            Vector(index, base64.b64encode(row.tobytes()).decode() if as_base64 else row.tolist())
             for index, row in enumerate(unit_vectors(answer, body.dimensions))
         ]
         usage = InputUsage(answer.tokens, answer.tokens)

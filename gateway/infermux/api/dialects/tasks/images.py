@@ -30,7 +30,7 @@ class ImagesBody(Struct):
     output_compression: Annotated[int, Meta(ge=0, le=100)] | None = None
     background: Literal["auto", "opaque", "transparent"] | None = None
     stream: bool | None = None
-    # What diffusion servers add. A seed of -1 is for a random one.
+    # Fields that diffusion servers add. The seed -1 means a random seed.
     seed: Annotated[int, Meta(ge=-1, le=2**62)] | None = None
     negative_prompt: Prompt | None = None
     num_inference_steps: Count | None = None
@@ -38,14 +38,14 @@ class ImagesBody(Struct):
     guidance_scale: Annotated[float, Meta(ge=0, le=100)] | None = None
 
 
-class Picture(Struct):
+class ImageData(Struct):
     b64_json: str | UnsetType = UNSET
     url: str | UnsetType = UNSET
 
 
-class PictureList(Struct):
+class ImageList(Struct):
     created: int
-    data: list[Picture]
+    data: list[ImageData]
     output_format: str
 
 
@@ -58,7 +58,7 @@ def decode_images(raw: dict[str, Any], limits: Limits, record: Record) -> TaskCa
         prompt=body.prompt,
         negative_prompt=body.negative_prompt or None,
         count=body.n or 1,
-        size=_size(body.size),
+        size=_parse_size(body.size),
         seed=None if body.seed == -1 else body.seed,
         steps=body.num_inference_steps or body.steps,
         guidance=body.guidance_scale,
@@ -69,21 +69,21 @@ def decode_images(raw: dict[str, Any], limits: Limits, record: Record) -> TaskCa
     def render(answer: Images) -> bytes:
         created, found = int(time.time()), []
         for image in answer.images:
-            data, size = _converted(image, kind, body.output_compression, task)
+            data, size = _convert(image, kind, body.output_compression, task)
             found.append((base64.b64encode(data).decode(), size))
         if body.stream:
-            return b"".join(_completed(data, size, kind, created) for data, size in found)
+            return b"".join(_completed_event(data, size, kind, created) for data, size in found)
         linked = body.response_format == "url"
         pictures = [
-            Picture(url=f"data:image/{kind};base64,{data}") if linked else Picture(data)
+            ImageData(url=f"data:image/{kind};base64,{data}") if linked else ImageData(data)
             for data, _ in found
         ]
-        return msgspec.json.encode(PictureList(created, pictures, kind))
+        return msgspec.json.encode(ImageList(created, pictures, kind))
 
     return TaskCall(task, render, EVENT_STREAM if body.stream else "application/json")
 
 
-def _size(given: str | None) -> tuple[int, int] | None:
+def _parse_size(given: str | None) -> tuple[int, int] | None:
     if not given or given.lower() == "auto":
         return None
     if not (found := _SIZE.fullmatch(given)):
@@ -99,15 +99,13 @@ def _check_limits(task: GenerateImage, limits: Limits) -> None:
         ("size", width * height, "generated_pixels", "pixels"),
         ("num_inference_steps", task.steps or 0, "image_steps", "steps"),
     ):
-        if asked > (most := getattr(limits, key)):
-            cause = f"`{param}` asks for more than {most:,} {unit}."
+        if asked > (limit := getattr(limits, key)):
+            cause = f"`{param}` asks for more than {limit:,} {unit}."
             raise InvalidRequest(cause, f"Ask for less, or raise `limits.{key}`.", param=param)
 
 
-def _converted(
-    data: bytes, kind: str, quality: int | None, task: GenerateImage
-) -> tuple[bytes, str]:
-    """A model's image in the format that was asked for, and its size."""
+def _convert(data: bytes, kind: str, quality: int | None, task: GenerateImage) -> tuple[bytes, str]:
+    """Convert a model's image to the requested format. Return it, and its size as "WxH"."""
     from PIL import Image
 
     try:
@@ -125,7 +123,7 @@ def _converted(
         raise EngineFailed("The model's reply is not an image.", "Check its log.") from None
 
 
-def _completed(data: str, size: str, kind: str, created: int) -> bytes:
+def _completed_event(data: str, size: str, kind: str, created: int) -> bytes:
     usage: dict[str, object] = dict.fromkeys(("input_tokens", "output_tokens", "total_tokens"), 0)
     usage["input_tokens_details"] = {"image_tokens": 0, "text_tokens": 0}
     facts = {"size": size, "output_format": kind, "quality": "auto", "background": "opaque"}
@@ -146,7 +144,7 @@ GENERATE_IMAGE = OperationSpec(
             decode=decode_images,
             stream_type=EVENT_STREAM,
             body=ImagesBody,
-            reply=PictureList,
+            reply=ImageList,
         ),
     ),
 )

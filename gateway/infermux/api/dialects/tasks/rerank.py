@@ -6,7 +6,12 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from infermux.api.dialects.tasks.embeddings import InputUsage, Truncation, check_count, truncation
+from infermux.api.dialects.tasks.embeddings import (
+    InputUsage,
+    Truncation,
+    check_inputs,
+    truncation_fields,
+)
 from infermux.core.dialect import Endpoint, OperationSpec, TaskCall, parse_body
 from infermux.core.limits import Limits
 from infermux.core.operations import Rerank, Scores
@@ -41,7 +46,7 @@ class Ranking(Struct):
 
 def decode_rerank(raw: dict[str, Any], limits: Limits, record: Record) -> TaskCall:
     body = parse_body(raw, RerankBody)
-    check_count(len(body.documents), limits, "documents")
+    check_inputs(len(body.documents), limits, "documents")
     texts = tuple(item if isinstance(item, str) else item.text for item in body.documents)
 
     def render(answer: Scores) -> bytes:
@@ -57,7 +62,7 @@ def decode_rerank(raw: dict[str, Any], limits: Limits, record: Record) -> TaskCa
         model=body.model or "",
         query=body.query,
         documents=tuple(text or " " for text in texts),
-        **truncation(body.truncate_prompt_tokens),
+        **truncation_fields(body.truncate_prompt_tokens),
     )
     return TaskCall(task, render)
 
@@ -80,7 +85,7 @@ RERANK = OperationSpec(
             body=RerankBody,
             reply=Ranking,
         )
-        # llama-server's other spelling, and Cohere's second version.
+        # /v1/reranking is llama-server's alias, and /v2/rerank is Cohere's second version.
         for path in ("/v1/rerank", "/v1/reranking", "/v2/rerank")
     ),
 )

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from infermux.api.dialects.chat.encode import error_body
+from infermux.api.dialects.chat.encode import error_event
 from infermux.api.dialects.sse import EVENT_STREAM, plain_event
 from infermux.core.dialect import Endpoint, OperationSpec, StreamCall, parse_body
 from infermux.core.errors import InfermuxError, InvalidRequest
@@ -28,7 +28,7 @@ class SpeechBody(Struct):
     stream_format: Literal["audio", "sse"] | None = None
 
 
-class _File:
+class _AudioWriter:
     def piece(self, answer: Speech) -> bytes:
         return answer.data
 
@@ -39,7 +39,7 @@ class _File:
         return None
 
 
-class _Events:
+class _EventWriter:
     def piece(self, answer: Speech) -> bytes:
         audio = base64.b64encode(answer.data).decode()
         return plain_event({"type": "speech.audio.delta", "audio": audio}) if audio else b""
@@ -49,7 +49,7 @@ class _Events:
         return plain_event({"type": "speech.audio.done", "usage": usage})
 
     def error(self, error: InfermuxError) -> bytes:
-        return b"data: %b\n\n" % error_body(error)
+        return error_event(error)
 
 
 def decode_speech(raw: dict[str, Any], limits: Limits, record: Record) -> StreamCall:
@@ -69,8 +69,9 @@ def decode_speech(raw: dict[str, Any], limits: Limits, record: Record) -> Stream
         instructions=body.instructions or None,
     )
     if body.stream_format == "sse":
-        return StreamCall(task, _Events(), EVENT_STREAM)
-    return StreamCall(task, _File(), f"audio/{'mpeg' if task.format == 'mp3' else task.format}")
+        return StreamCall(task, _EventWriter(), EVENT_STREAM)
+    subtype = "mpeg" if task.format == "mp3" else task.format
+    return StreamCall(task, _AudioWriter(), f"audio/{subtype}")
 
 
 SPEAK = OperationSpec(

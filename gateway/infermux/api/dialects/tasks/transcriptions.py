@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from infermux.api.dialects.chat.encode import error_body
+from infermux.api.dialects.chat.encode import error_event
 from infermux.api.dialects.sse import EVENT_STREAM, plain_event
 from infermux.core.dialect import Endpoint, OperationSpec, StreamCall, TaskCall, parse_body
 from infermux.core.errors import InfermuxError, InvalidRequest, quote
@@ -18,14 +18,12 @@ from infermux.core.operations import Segment, Transcribe, Transcript, Translate
 from infermux.core.record import Record
 from infermux.core.request import Media
 
-_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
+_TEXT_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 # Subtitles have two digits for hours, and a server's times may not even be finite.
-_LATEST = 100 * 3600 - 1
+_MAX_SUBTITLE_SECONDS = 100 * 3600 - 1
 
-# OpenAI's client requires these of a segment, even from an engine that does not report them.
-_UNMEASURED: dict[str, object] = {"tokens": []} | dict.fromkeys(
-    ("seek", "avg_logprob", "no_speech_prob"), 0
-)
+# OpenAI's client requires these fields, even from an engine that does not report them.
+_SEGMENT_DEFAULTS = {"tokens": [], "seek": 0, "avg_logprob": 0, "no_speech_prob": 0}
 
 
 class TranscriptionForm(Struct):
@@ -43,8 +41,8 @@ class Transcription(Struct):
     text: str
 
 
-class _Deltas:
-    """An event for each segment, and then one with the whole text."""
+class _DeltaWriter:
+    """Writes an event for each segment, and then one with the whole text."""
 
     def __init__(self) -> None:
         self._sent: list[str] = []
@@ -61,7 +59,7 @@ class _Deltas:
         return plain_event({"type": "transcript.text.done", "text": "".join(self._sent)})
 
     def error(self, error: InfermuxError) -> bytes:
-        return b"data: %b\n\n" % error_body(error)
+        return error_event(error)
 
 
 def _wants_words(raw: dict[str, Any], form: TranscriptionForm) -> bool:
@@ -95,7 +93,7 @@ def decode(
     if form.stream:
         if task.timestamps:
             raise InvalidRequest(f"{style} is not streamed.", "Ask for json.", param="stream")
-        return StreamCall(task, _Deltas(), EVENT_STREAM)
+        return StreamCall(task, _DeltaWriter(), EVENT_STREAM)
 
     def render(answer: Transcript) -> bytes:
         text = answer.text.strip()
@@ -103,7 +101,9 @@ def decode(
             return msgspec.json.encode({"text": text} | answer.details)
         if style != "verbose_json":
             return (f"{text}\n" if style == "text" else _subtitles(answer.segments, style)).encode()
-        segments = [_verbose(one, n, task.temperature) for n, one in enumerate(answer.segments)]
+        segments = [
+            _segment_json(one, n, task.temperature) for n, one in enumerate(answer.segments)
+        ]
         spoken = answer.language or task.language or ""
         facts = {"task": "transcribe", "language": spoken, "duration": record.audio_seconds}
         if kind is Translate:
@@ -112,19 +112,18 @@ def decode(
             facts["words"] = _timed_words(answer)
         return msgspec.json.encode({**answer.details, **facts, "text": text, "segments": segments})
 
-    sent_as = f"{_TYPES[style]}; charset=utf-8" if style in _TYPES else "application/json"
-    return TaskCall(task, render, sent_as)
+    if style in _TEXT_TYPES:
+        return TaskCall(task, render, f"{_TEXT_TYPES[style]}; charset=utf-8")
+    return TaskCall(task, render)
 
 
-def _verbose(segment: Segment, number: int, temperature: float) -> dict[str, object]:
+def _segment_json(segment: Segment, number: int, temperature: float) -> dict[str, Any]:
     data = segment.text.encode()
     # Whisper's own measure of how much a text repeats itself.
-    figures = {
-        "compression_ratio": len(data) / len(zlib.compress(data)),
-        "temperature": temperature,
-    }
+    ratio = len(data) / len(zlib.compress(data))
+    figures = {"compression_ratio": ratio, "temperature": temperature}
     timed = {"id": number, "start": segment.start, "end": segment.end, "text": segment.text}
-    return timed | _UNMEASURED | figures | segment.details
+    return timed | _SEGMENT_DEFAULTS | figures | segment.details
 
 
 def _timed_words(answer: Transcript) -> list[dict[str, object]]:
@@ -137,8 +136,8 @@ def _timed_words(answer: Transcript) -> list[dict[str, object]]:
 
 
 def _subtitles(segments: list[Segment], style: str) -> str:
-    def moment(seconds: float) -> str:
-        whole, part = divmod(round(min(max(0, seconds), _LATEST) * 1000), 1000)
+    def timestamp(seconds: float) -> str:
+        whole, part = divmod(round(min(max(0, seconds), _MAX_SUBTITLE_SECONDS) * 1000), 1000)
         point = "," if style == "srt" else "."
         return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{point}{part:03}"
 
@@ -148,7 +147,7 @@ def _subtitles(segments: list[Segment], style: str) -> str:
         text = " ".join(segment.text.split())
         text = html.escape(text, quote=False) if style == "vtt" else text.replace("-->", "-- >")
         label = f"{number}\n" if style == "srt" else ""
-        cues.append(f"{label}{moment(segment.start)} --> {moment(segment.end)}\n{text}\n\n")
+        cues.append(f"{label}{timestamp(segment.start)} --> {timestamp(segment.end)}\n{text}\n\n")
     return "".join(cues)
 
 

@@ -1,15 +1,16 @@
 """Reading and deleting a stored response, and listing its input."""
 
+import re
 from collections.abc import Mapping
-from typing import Any
 
+from infermux.api.dialects import Json
 from infermux.api.dialects.responses.store import Store, not_stored
 from infermux.core.dialect import Resource
 from infermux.core.errors import InvalidRequest, NotStored, quote
 from infermux.core.record import Caller
 
-Json = dict[str, Any]
-_PAGE, _LARGEST_PAGE = 20, 100
+_DEFAULT_PAGE_ITEMS = 20
+_MAX_PAGE_ITEMS = 100
 
 
 def resources(store: Store) -> tuple[Resource, ...]:
@@ -31,8 +32,8 @@ def resources(store: Store) -> tuple[Resource, ...]:
     async def inputs(name: str, query: Mapping[str, str], caller: Caller) -> Json:
         written = len((await read(name, {}, caller))["output"])
         whole = await store.conversation(caller, name) or []
-        given = whole[: len(whole) - written]
-        return _page([listed(item, f"item_{name}_{at}") for at, item in enumerate(given)], query)
+        given = enumerate(whole[: len(whole) - written])
+        return _page([listed_item(item, f"item_{name}_{at}") for at, item in given], query)
 
     path = "/v1/responses/{id}"
     return (
@@ -44,9 +45,9 @@ def resources(store: Store) -> tuple[Resource, ...]:
     )
 
 
-def listed(item: Json, usual_id: str) -> Json:
-    """With what a request may leave out of an item, and a list may not."""
-    item = {"status": "completed"} | item | {"id": item.get("id") or usual_id}
+def listed_item(item: Json, default_id: str) -> Json:
+    """Fill in the fields that are optional in a request, but required when an item is listed."""
+    item = {"status": "completed"} | item | {"id": item.get("id") or default_id}
     if item["type"] == "message" and isinstance(text := item.get("content"), str):
         own = {"type": "output_text", "annotations": [], "logprobs": []}
         part = own if item.get("role") == "assistant" else {"type": "input_text"}
@@ -55,13 +56,11 @@ def listed(item: Json, usual_id: str) -> Json:
 
 
 def _page(items: list[Json], query: Mapping[str, str]) -> Json:
-    limit, order, after = query.get("limit", str(_PAGE)), query.get("order"), query.get("after")
-    if not (
-        limit.isascii() and limit.isdecimal() and len(limit) < 9 and 0 < int(limit) <= _LARGEST_PAGE
-    ):
-        raise InvalidRequest(f"`limit` must be from 1 to {_LARGEST_PAGE}.", param="limit")
-    items = items if order == "asc" else items[::-1]
-    if after:
+    limit = query.get("limit", str(_DEFAULT_PAGE_ITEMS))
+    if not (re.fullmatch("[0-9]{1,8}", limit) and 0 < int(limit) <= _MAX_PAGE_ITEMS):
+        raise InvalidRequest(f"`limit` must be from 1 to {_MAX_PAGE_ITEMS}.", param="limit")
+    items = items if query.get("order") == "asc" else items[::-1]
+    if after := query.get("after"):
         if after not in (ids := [item["id"] for item in items]):
             raise InvalidRequest(f"The response has no input {quote(after)}.", param="after")
         items = items[ids.index(after) + 1 :]

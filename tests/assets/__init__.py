@@ -13,7 +13,7 @@ import filelock
 import gguf
 import platformdirs
 
-from infermux.weights.convert import export, source_package
+from infermux.weights.convert import source_package, tools
 from infermux.weights.library import obtain
 from infermux.weights.sources.source import HubSource
 
@@ -94,7 +94,7 @@ def smollm3_gguf(precision):
 def export_env():
     """An environment with torch, for the makers' own converters."""
 
-    return cached("export-env-1", export.install_environment) / "bin"
+    return cached("export-env-1", tools.install_environment) / "bin"
 
 
 def overlay(name, *packages):

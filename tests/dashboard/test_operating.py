@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from infermux.sdk import Device, EngineFailed, MemoryEstimate, ReasoningDelta, Text
 from infermux.testing import ScriptedEngine, ScriptedProbe, run_gateway, wait_until
-from infermux.weights.convert.choice import ToGguf
+from infermux.weights.convert.gguf_conversion import ToGguf
 from tests.dashboard.browser import chromium, dashboard
 from tests.dashboard.test_dashboard import KEYS, say
 from tests.support import (

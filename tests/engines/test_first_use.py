@@ -8,7 +8,7 @@ import pytest
 
 from infermux.sdk import read_header
 from infermux.testing import run_gateway
-from infermux.weights.convert import export
+from infermux.weights.convert import tools
 from tests import assets
 from tests.assets import llama_cpp
 from tests.support import QUESTION, error_of, image_part, text_of
@@ -21,7 +21,7 @@ def home(tmp_path, monkeypatch):
     (home / "cache").mkdir(parents=True)
     llama_cpp.install_into(home)
     (home / "cache/converters").symlink_to(assets.CACHE / "home/cache/converters")
-    monkeypatch.setattr(export, "converters_python", lambda: assets.export_env() / "python")
+    monkeypatch.setattr(tools, "converters_python", lambda: assets.export_env() / "python")
     return home
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from infermux.testing import run_gateway
-from infermux.weights.convert import export
+from infermux.weights.convert import tools
 from tests import assets
 from tests.api.support import ok
 from tests.engines.test_multimodal import llama_server
@@ -136,7 +136,7 @@ def test_scores_agree_and_do_not_depend_on_the_others(gateway, expected, model):
 
 def test_other_architectures_poolings_and_prompts(monkeypatch):
     """Only the last needs torch."""
-    monkeypatch.setattr(export, "converters_python", lambda: assets.export_env() / "python")
+    monkeypatch.setattr(tools, "converters_python", lambda: assets.export_env() / "python")
     folder, names = assets.tiny_encoders(), ("xlm-roberta", "mpnet", "electra")
     *usual, asked, scores = reference(
         *({"model": folder / name} for name in names),

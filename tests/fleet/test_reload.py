@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from infermux.fleet.measurements import Measurements
+from infermux.fleet.measurements import Measurements, VariantKey
 from infermux.scheduling.state import ScheduledVariant
 from infermux.testing import ScriptedEngine, run_gateway, wait_until
 from tests.support import error_of, free_port, infermux, serving, text_of
@@ -107,7 +107,7 @@ def test_commands_with_no_gateway_running(config):
     ("stored", "recalled", "kept"),
     [
         ('{"version":1,"sizes":{"key":{"cpu":5}}}', {"cpu": 5}, False),
-        ('{"version":2,"other":[]}', {}, True),
+        ('{"version":3,"other":[]}', {}, True),
         ('{"version":1,"siz', {}, False),
     ],
 )
@@ -115,8 +115,8 @@ def test_stored_measurements(tmp_path, monkeypatch, stored, recalled, kept):
     monkeypatch.setenv("INFERMUX_HOME", str(tmp_path))
     (path := tmp_path / "state/measurements.json").parent.mkdir()
     path.write_text(stored)
-    measurements().put("new", {"cuda": 1})
-    assert measurements().entries.get("key", {}) == recalled
+    Measurements().put(VariantKey("new", ""), {"cuda": 1})
+    assert Measurements().get(VariantKey("renamed", "key")) == recalled
     assert (path.read_text() == stored) == kept
 
 

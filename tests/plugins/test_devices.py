@@ -247,7 +247,7 @@ def test_each_mig_partition_is_a_device(nvml):
     asyncio.run(inventory.refresh({}))
     found = [(card.id, card.uuid, card.memory) for card in inventory.devices()]
     assert found == [("cuda:0", "MIG-a", 20 * GIB), ("cuda:1", "MIG-b", 20 * GIB)]
-    assert "Card 1 is in MIG mode" in inventory.notes()["nvidia"][0]
+    assert "Card 1 is in MIG mode" in inventory.plugins.probe_notes()["nvidia"][0]
 
 
 @pytest.mark.parametrize("lacking", ["nvmlInitWithFlags", "nvmlDeviceGetPciInfo_v3"])

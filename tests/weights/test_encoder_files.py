@@ -5,10 +5,10 @@ import json
 import pytest
 
 from infermux.core.errors import InvalidModel
-from infermux.weights.convert.choice import conversion_for
 from infermux.weights.formats.finder import ModelFinder
 from infermux.weights.metadata import sizes_of
 from infermux.weights.sources.local import models_on_disk
+from infermux_plugins.openvino.converter import IrConverter
 
 SIDE = ["config.json", "tokenizer.json"]
 ONNX = ["onnx/model.onnx", "onnx/model_int8.onnx"]
@@ -57,7 +57,7 @@ def test_what_cannot_be_used_is_named(names, tag, said):
 def test_an_embedder_is_not_made_a_gguf_that_nothing_would_run(tmp_path):
     folder = folder_of(tmp_path, SIDE, model_type="bert")
     with pytest.raises(InvalidModel, match="install the llamacpp"):
-        conversion_for(folder, ["openvino", "gguf"], "F16", "it", gguf_embeds=False)
+        IrConverter().plan(folder, "F16", "it", gguf_embeds=False)
 
 
 def test_models_with_subfolders_are_found_and_weighed_whole(tmp_path):

@@ -119,7 +119,9 @@ def test_a_small_model_with_a_drafts_word_in_its_name_is_still_one(tmp_path):
 def test_a_file_that_only_the_hubs_client_can_fetch(hub, monkeypatch, serves_parts):
     monkeypatch.setattr(blobs, "MAX_HTTP_BYTES", 1000)
     hub.serves_parts, seen = serves_parts, []
-    assert obtain(HubSource("org/ggufs"), ["gguf"], fetch=True, judge=seen.append).path.is_file()
+    assert obtain(
+        HubSource("org/ggufs"), ["gguf"], fetch=True, check_preview=seen.append
+    ).path.is_file()
     assert [bool(preview.weights) for preview in seen] == [serves_parts]
 
 
@@ -278,7 +280,7 @@ def test_a_refused_preview_names_the_repository_and_keeps_the_errors_fields(hub)
         raise OtherFormat.of(f"{preview.weights.path} is of no use.", "", ["onnx"])
 
     with pytest.raises(OtherFormat, match=r"^org/ggufs.m\[1\]-Q4_K_M.gguf is of no") as raised:
-        obtain(HubSource("org/ggufs"), ["gguf"], fetch=True, judge=refuse)
+        obtain(HubSource("org/ggufs"), ["gguf"], fetch=True, check_preview=refuse)
     assert raised.value.formats == ("onnx",)
 
 

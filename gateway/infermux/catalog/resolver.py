@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 from infermux.catalog.adapters import with_usable_adapters
 from infermux.catalog.candidates import Candidates
 from infermux.config.schema import VariantConfig
-from infermux.core.builds import own_python, unavailable
+from infermux.core.builds import own_python, unavailable, unsupported
 from infermux.core.engine import Engine, PlannedGguf, Variant, Weights
 from infermux.core.errors import InfermuxError, InvalidModel, NotAccepted
 from infermux.core.request import Modality
@@ -20,19 +20,19 @@ from infermux.registry import Plugins
 from infermux.runtime.threads import in_background
 from infermux.system.processes import find_program
 from infermux.weights.companions import with_projector
-from infermux.weights.convert.export import ToolNotInstalled
+from infermux.weights.convert.tools import ToolNotInstalled
 from infermux.weights.formats.finder import NeedsEngine, OtherFormat
 from infermux.weights.library import obtain
 from infermux.weights.sources.previews import Preview
 from infermux.weights.sources.progress import Tracker
 from infermux.weights.sources.source import HubSource, UrlSource
 
-# Whether an engine can use a card of this machine, among any of a variant's `devices`.
+# Takes an engine's name and a variant's `devices`, and says if that engine can use a card here.
 HasCard = Callable[[str, Collection[str]], bool]
 
 
-class _Seen(InfermuxError):
-    """Ends a download that was only to be looked at."""
+class _Previewed(InfermuxError):
+    """Stops a download once `preview` has what it wants."""
 
     files: dict[str, int]
     variant: Variant | None
@@ -60,13 +60,13 @@ class Resolver:
 
     @property
     def modalities(self) -> frozenset[Modality] | None:
-        """What the config limits the variant to, if anything."""
+        """The kinds of input that the config limits the variant to, if it does."""
         listed = self.config.modalities
         return None if listed is None else frozenset(listed) | {"text"}
 
     @property
     def own_program(self) -> bool:
-        """Whether it names another installation, of which the installed engine knows nothing."""
+        """Whether the config names its own Python or command, in place of the installed engine."""
         config = self.config
         return bool(config.python or config.options.get("command") or "PATH" in config.env)
 
@@ -74,7 +74,7 @@ class Resolver:
         return None if self.own_program else unavailable(engine)
 
     def describe(self, options: Struct | None = None, weights: Weights | None = None) -> Variant:
-        """The variant as an engine is first shown it."""
+        """Make the `Variant` that `Engine.inspect` gets."""
         config = self.config
         return Variant(
             model=self.model,
@@ -94,64 +94,65 @@ class Resolver:
         )
 
     def engine_of(self, variant: Variant) -> Engine:
-        """What opens a variant that `resolve` gave."""
+        """Return the engine that opens a resolved variant, isolated if it must be."""
         engine = self.engines[variant.engine]
-        origin = self._isolates(engine, variant.capabilities.isolate, variant.python)
+        origin = self._isolated_origin(engine, variant.capabilities.isolate, variant.python)
         return Isolated(engine, origin) if origin else engine
 
     async def preview(self) -> tuple[dict[str, int], Variant | None] | None:
-        """The files that a download would fetch, and for a GGUF the variant that they would make.
+        """Return the files that a download would fetch, and for a GGUF the variant they make.
 
-        None if there is nothing to download. Only a list of files and their headers are fetched.
+        Return None if there is nothing to download. Only a listing and headers are fetched.
         """
         try:
             if isinstance(self._candidates.source, HubSource):
-                await self.resolve(fetch=False, looking=True)
-        except _Seen as seen:
+                await self.resolve(fetch=False, previewing=True)
+        except _Previewed as seen:
             return seen.files, seen.variant
         return None
 
-    async def resolve(self, *, fetch: bool, looking: bool = False) -> Variant | None:
-        """Without `fetch`, gives None rather than download or convert anything."""
+    async def resolve(self, *, fetch: bool, previewing: bool = False) -> Variant | None:
+        """Find the weights and the engine. Without `fetch`, return None if work is needed first."""
         engines = self._candidates.engines
         try:
-            return await self._resolve_among(engines, fetch=fetch, looking=looking)
+            return await self._resolve_among(engines, fetch=fetch, previewing=previewing)
         except (InvalidModel, ToolNotInstalled):
-            # The best files were of no use, and the source may hold others that are.
+            # No engine could use the preferred files, but the source may hold another format.
             compiled = {each.name for each in self._plugins.formats if each.is_compiled}
-            spare = [
+            fallbacks = [
                 (engine, options)
                 for engine, options in engines
-                if (engine.last_resort and not self._tagged)
+                if (engine.last_resort and not self._has_tag)
                 or compiled.intersection(engine.formats)
             ]
-            if 0 < len(spare) < len(engines):
+            if 0 < len(fallbacks) < len(engines):
                 with contextlib.suppress(InvalidModel):
-                    return await self._resolve_among(spare, fetch=fetch, looking=looking)
+                    return await self._resolve_among(fallbacks, fetch=fetch, previewing=previewing)
             raise
 
     @property
-    def _tagged(self) -> bool:
-        """A tag asks for a quantisation, which the weights as they are would not be."""
+    def _has_tag(self) -> bool:
+        """Whether the source asks for a quantization, which rules out unconverted weights."""
         source = self._candidates.source
         return isinstance(source, HubSource) and bool(source.tag)
 
     async def _resolve_among(
-        self, engines: list[tuple[Engine, Struct]], *, fetch: bool, looking: bool
+        self, engines: list[tuple[Engine, Struct]], *, fetch: bool, previewing: bool
     ) -> Variant | None:
         reasons = {engine.name: self.unavailable(engine) for engine, _ in engines}
         if all(reasons.values()):
-            raise NotAccepted(" ".join(_unavailable(*pair) for pair in reasons.items()))
+            error = NotAccepted(" ".join(_unavailable(*pair) for pair in reasons.items()))
+            raise error.fixed_by_installing(self._first_installable(reasons))
         source, known = self._candidates.source, self._plugins.formats
         loop = asyncio.get_running_loop()
 
-        def judge(preview: Preview) -> None:
-            seen = _Seen("")
+        def check_preview(preview: Preview) -> None:
+            seen = _Previewed("")
             seen.files, seen.variant = preview.files, None
             if preview.weights:
                 choosing = self._choose(engines, reasons, preview.weights, None)
                 seen.variant = asyncio.run_coroutine_threadsafe(choosing, loop).result()
-            if looking:
+            if previewing:
                 raise seen
 
         def check_runnable(planned: PlannedGguf) -> None:
@@ -161,7 +162,13 @@ class Resolver:
         weights: Weights | None = None
         if source is not None and not isinstance(source, UrlSource):
             obtaining = functools.partial(
-                self._obtain, source, reasons, judge, check_runnable, fetch=fetch, looking=looking
+                self._obtain,
+                source,
+                reasons,
+                check_preview,
+                check_runnable,
+                fetch=fetch,
+                previewing=previewing,
             )
             if (weights := await in_background(obtaining)) is None:
                 return None
@@ -183,21 +190,22 @@ class Resolver:
         weights: Weights | None,
         draft: Weights | None,
     ) -> Variant:
-        """The best engine that accepts these weights."""
+        """Return the variant on the most preferred engine that accepts these weights."""
         if weights:
             found = weights = await in_background(functools.partial(self._with_projector, weights))
             engines = [pair for pair in engines if found.format in pair[0].formats]
             engines.sort(key=lambda pair: self._preference(pair[0], found.format))
-        refusals, missing, slow = [], [], None
+        missing = {e.name: reason for e, _ in engines if (reason := reasons[e.name])}
+        refusals: list[InvalidModel] = []
+        slow = None
         for engine, options in engines:
-            if reason := reasons[engine.name]:
-                missing.append(_unavailable(engine.name, reason))
+            if engine.name in missing:
                 continue
             try:
                 variant = structs.replace(self.describe(options, weights), draft=draft)
                 variant = await self._accepted_by(engine, variant)
             except InvalidModel as error:
-                refusals.append(str(error))
+                refusals.append(error.fresh())
                 continue
             if variant.capabilities.slow_on_cpu and not self._can_use_a_card(engine):
                 slow = slow or variant
@@ -205,7 +213,10 @@ class Resolver:
                 return variant
         if slow:
             return slow
-        raise NotAccepted(" ".join(dict.fromkeys(refusals + missing)))
+        causes = [*map(str, refusals), *(_unavailable(*pair) for pair in missing.items())]
+        named = (each.engine_to_install for each in refusals if each.engine_to_install)
+        to_install = next(named, self._first_installable(missing))
+        raise NotAccepted(" ".join(dict.fromkeys(causes))).fixed_by_installing(to_install)
 
     async def _check_runnable(
         self,
@@ -218,8 +229,8 @@ class Resolver:
         readers.sort(key=lambda pair: self._preference(pair[0], "gguf"))
         refusals, missing = [], []
         for engine, options in readers:
-            if reason := reasons[engine.name]:
-                missing.append(_unavailable(engine.name, reason))
+            if reasons[engine.name]:
+                missing.append(engine.name)
             elif self.config.python:
                 return
             elif refusal := await engine.refuses_gguf(self.describe(options), planned):
@@ -227,12 +238,18 @@ class Resolver:
             else:
                 return
         cause = "No installed engine could run this model once it was converted to a GGUF."
-        raise NeedsEngine.of(" ".join((cause, *refusals)), "".join(missing[:1]), ["safetensors"])
+        remedy = _unavailable(missing[0], reasons[missing[0]]) if missing else ""
+        error = NeedsEngine.of(" ".join((cause, *refusals)), remedy, ["safetensors"])
+        raise error.fixed_by_installing(self._first_installable(missing[:1]))
+
+    def _first_installable(self, names: Iterable[str]) -> str | None:
+        engines = (self.engines[name] for name in names)
+        return next((e.name for e in engines if e.is_installable and not unsupported(e)), None)
 
     async def _accepted_by(self, engine: Engine, variant: Variant) -> Variant:
         if not variant.python and (self.config.isolation != "none" or engine.unavailable()):
             variant = structs.replace(variant, python=own_python(engine))
-        if origin := self._isolates(engine, False, variant.python):
+        if origin := self._isolated_origin(engine, False, variant.python):
             engine = Isolated(engine, origin)
         found = await engine.inspect(variant)
         if variant.draft and not found.drafts:
@@ -244,15 +261,15 @@ class Resolver:
             raise InvalidModel(f"It cannot use {' or '.join(kinds)}:", " ".join(reasons))
         allowed = found.modalities & (self.modalities or found.modalities)
         found = structs.replace(found, modalities=allowed)
-        if self._isolates(engine, found.isolate, None):
+        if self._isolated_origin(engine, found.isolate, None):
             found = with_child(found)
         variant = structs.replace(variant, engine=engine.name, capabilities=found)
         if variant.adapters:
             return await asyncio.to_thread(with_usable_adapters, variant, self.config.adapter)
         return variant
 
-    def _isolates(self, engine: Engine, asks: bool, python: Path | None) -> str | None:
-        """Its origin, if it has another Python, or asks for a process and the config allows."""
+    def _isolated_origin(self, engine: Engine, asks: bool, python: Path | None) -> str | None:
+        """Return the entry point to import in a child process, if the engine is to run in one."""
         wanted = (python or (asks and not self.config.isolation)) and engine.hosting == "thread"
         return self._plugins.origins.get(engine.name) if wanted else None
 
@@ -274,13 +291,13 @@ class Resolver:
         self,
         source: HubSource | Path,
         reasons: dict[str, str | None],
-        judge: Callable[[Preview], None],
+        check_preview: Callable[[Preview], None],
         check_runnable: Callable[[PlannedGguf], None],
         *,
         fetch: bool,
-        looking: bool,
+        previewing: bool,
     ) -> Weights | None:
-        """Weights for an engine that is available. `reasons` says why each is not."""
+        """Get weights that an available engine reads. `reasons` says why others are unavailable."""
 
         def get(engines: list[Engine]) -> Weights | None:
             readable = {name for engine in engines for name in engine.formats}
@@ -291,7 +308,8 @@ class Resolver:
                 progress=self.progress if fetch else None,
                 sha256=self.config.sha256,
                 known=self._plugins.formats,
-                judge=judge if fetch or looking else None,
+                converters=self._plugins.converters,
+                check_preview=check_preview if fetch or previewing else None,
                 gguf_embeds=any(engine.formats[:1] == ("gguf",) for engine in engines),
                 check_runnable=check_runnable,
                 converts_projector=self.modalities != frozenset({"text"})
@@ -305,13 +323,16 @@ class Resolver:
         except OtherFormat as error:
             readers = [e for e in among if set(e.formats).intersection(error.formats)]
             if (
-                spare := [engine for engine in readers if engine in available]
-            ) and not self._tagged:
-                return get(spare)
+                fallbacks := [engine for engine in readers if engine in available]
+            ) and not self._has_tag:
+                return get(fallbacks)
             if isinstance(error, NeedsEngine):
-                raise NotAccepted(error.cause, error.remedy) from None
-            missing = (_unavailable(e.name, why) for e in readers if (why := reasons[e.name]))
-            raise NotAccepted(error.cause, " ".join((error.remedy, *missing))) from None
+                refusal = NotAccepted(error.cause, error.remedy)
+                raise refusal.fixed_by_installing(error.engine_to_install) from None
+            missing = [engine.name for engine in readers if reasons[engine.name]]
+            remedies = error.remedy, *(_unavailable(name, reasons[name]) for name in missing)
+            refusal = NotAccepted(error.cause, " ".join(remedies))
+            raise refusal.fixed_by_installing(self._first_installable(missing)) from None
 
 
 def _does_as_much(variant: Variant, other: Variant) -> bool:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from infermux.catalog.entry import CatalogEntry
 from infermux.control_plane import reports
 from infermux.control_plane.gateway import Gateway
-from infermux.core.engine import hosting_of
 from infermux.system.processes import SHELL_VARIABLE, shell_word
 
 _QUESTION = "What is the capital of France?"
@@ -28,6 +27,8 @@ class ModelStatus:
     # Models that are downloaded or contacted only when a request first names them.
     untried: list[str] = field(default_factory=list)
     problems: dict[str, str] = field(default_factory=dict)
+    # An engine that would fix one of the problems.
+    engine_to_install: str | None = None
 
 
 async def check_models(gateway: Gateway) -> ModelStatus:
@@ -45,11 +46,13 @@ async def check_models(gateway: Gateway) -> ModelStatus:
             found.working[name] = operations
         else:
             found.untried.append(name)
+    errors = (entry.problem for name in found.problems for entry in models[name] if entry.problem)
+    found.engine_to_install = next(filter(None, (e.engine_to_install for e in errors)), None)
     return found
 
 
 def _is_local(entry: CatalogEntry) -> bool:
-    return any(hosting_of(engine) != "remote" for engine in entry.resolver.engines.values())
+    return any(engine.hosting != "remote" for engine in entry.resolver.engines.values())
 
 
 def render(gateway: Gateway, url: str, found: ModelStatus) -> str:

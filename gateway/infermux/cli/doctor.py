@@ -13,7 +13,7 @@ import rich_click as click
 
 from infermux.cli.choosing import config_option
 from infermux.cli.display import say
-from infermux.core.builds import BuildMaker, installation, unavailable
+from infermux.core.builds import installation, unavailable
 from infermux.core.errors import ConfigError, EngineFailed, InfermuxError
 from infermux.core.paths import cache_dir, state_dir
 from infermux.core.units import format_size
@@ -122,9 +122,9 @@ def _engines(gateway: "Gateway", found: "Engines") -> Iterator[Finding]:
 
 def _slow_build(gateway: "Gateway", name: str, slowness: str) -> Finding:
     engine, remedy = gateway.plugins.engines[name], ""
-    if isinstance(engine, BuildMaker):
+    if maker := engine.build_maker:
         better = engine.builds(gateway.fleet.inventory.devices())[0]
-        command = f"`infermux engines install {engine.shared_by[-1]}`"
+        command = f"`infermux engines install {maker.shared_by[-1]}`"
         remedy = f" {command} replaces it with {better.label}." * (not better.conda)
     return Finding("absent", f"speed of {name}", slowness + remedy)
 
@@ -134,8 +134,7 @@ def _managed(gateway: "Gateway", engine: str, devices: list[str]) -> Finding:
 
     subject, found = f"engine {engine}", installation(engine)
     assert found
-    plugin = gateway.plugins.engines[engine]
-    maker = plugin if isinstance(plugin, BuildMaker) else None
+    maker = gateway.plugins.engines[engine].build_maker
     try:
         report = examine(found, maker, gateway.fleet.inventory.devices())
         if engine not in report.engines:

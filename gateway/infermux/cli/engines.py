@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +17,6 @@ if TYPE_CHECKING:
     from infermux.core.engine import Engine
     from infermux.fleet.inventory import Inventory
     from infermux.registry import Plugins
-
-_INSTALL_COMMAND = re.compile(r"`infermux engines install ([\w-]+)`")
 
 
 async def _engines(gateway: "Gateway") -> object:
@@ -59,22 +56,20 @@ def install(
 @click.argument("name", required=False)
 def update(name: str | None) -> None:
     """Install the latest build of the engine NAME, or of every engine that `install` put there."""
-    from infermux.core.builds import BuildMaker, BuildRequest, installation
+    from infermux.core.builds import BuildRequest, installation
     from infermux.registry import Plugins
 
     plugins = Plugins()
     names = [_installable(name, plugins)[0]] if name else plugins.engines
-    owners = dict.fromkeys(_sharers(name, plugins)[0] for name in names)
+    owners = dict.fromkeys(_sharing_engines(name, plugins)[0] for name in names)
     if not (present := {owner: found for owner in owners if (found := installation(owner))}):
         cause = f"infermux has not installed {name or 'any engine'}."
         raise ConfigError(cause, f"Run `infermux engines install {name or 'NAME'}`.")
     failed = False
     for owner, found in present.items():
-        engine = plugins.engines[owner]
+        maker = plugins.engines[owner].build_maker
         try:
-            for wanted in (
-                engine.updates(found) if isinstance(engine, BuildMaker) else [BuildRequest()]
-            ):
+            for wanted in maker.updates(found) if maker else [BuildRequest()]:
                 install_engine(owner, wanted, may_downgrade=False)
         except InfermuxError as error:
             failed = True
@@ -90,7 +85,7 @@ def remove(name: str) -> None:
     from infermux.registry import Plugins
 
     name, _ = _installable(name, plugins := Plugins())
-    owner, *others = _sharers(name, plugins)
+    owner, *others = _sharing_engines(name, plugins)
     if not folders.remove(owner, others):
         raise ConfigError(f"infermux has not installed {name}.", "`infermux engines` lists them.")
     display.say(f"Removed {' and '.join((owner, *others))}.")
@@ -103,7 +98,7 @@ def install_engine(
     *,
     may_downgrade: bool = True,
 ) -> None:
-    from infermux.core.builds import BuildMaker, BuildRequest, unsupported
+    from infermux.core.builds import BuildRequest, unsupported
     from infermux.installing.installer import Installer
     from infermux.observability.logs import configure_logging
     from infermux.registry import Plugins
@@ -113,7 +108,7 @@ def install_engine(
     if reason := unsupported(plugins.engines[name]):
         raise ConfigError(reason)
     devices, wanted = _inventory(plugins).devices(), wanted or BuildRequest()
-    maker, is_plain = engine if isinstance(engine, BuildMaker) else None, wanted == BuildRequest()
+    maker, is_plain = engine.build_maker, wanted == BuildRequest()
     if maker:
         only_conda = BuildRequest(source="conda") if channel and is_plain else None
         builds = maker.builds_for(devices, only_conda or wanted)
@@ -122,14 +117,14 @@ def install_engine(
     else:
         cause = f"{name} has one pinned build, so it takes no --from, --version or --sha256."
         raise ConfigError(cause, "For another, name its environment in a variant's `python`.")
-    unmanaged = asyncio.run(_unmanaged_builds(_sharers(name, plugins), plugins))
+    unmanaged = asyncio.run(_unmanaged_builds(_sharing_engines(name, plugins), plugins))
     may_downgrade = may_downgrade and not is_plain
     Installer(display.say, maker, devices, channel, may_downgrade, unmanaged).install(builds)
-    _say_what_is_installed(_sharers(name, plugins), _inventory(plugins))
+    _say_what_is_installed(_sharing_engines(name, plugins), _inventory(plugins))
 
 
 async def _unmanaged_builds(names: tuple[str, ...], plugins: "Plugins") -> list["BuildReport"]:
-    """What these engines run now, where infermux did not install that."""
+    """Describe the builds that these engines run now, if infermux did not install them."""
     from infermux.core.builds import installation
 
     found = []
@@ -137,7 +132,7 @@ async def _unmanaged_builds(names: tuple[str, ...], plugins: "Plugins") -> list[
         if not engine.unavailable():
             with contextlib.suppress(InfermuxError):
                 found.append(await engine.describe_build())
-    # One that does not say what it uses cannot be compared.
+    # A build that does not list its backends cannot be compared with a new one.
     return [report for report in found if report and report.backends]
 
 
@@ -168,16 +163,11 @@ def _say_what_is_installed(names: tuple[str, ...], inventory: "Inventory") -> No
         display.say(note)
 
 
-def engine_named_in(text: str) -> str | None:
-    """The first engine that a message tells the user to install."""
-    return found[1] if (found := _INSTALL_COMMAND.search(text)) else None
-
-
-def offer_install(problem: str, *, has_been_shown: bool = False) -> bool:
-    """On a terminal, offer to install the engine that a message names. True if that was done."""
-    if not ((name := engine_named_in(problem)) and sys.stdin.isatty() and sys.stderr.isatty()):
+def offer_install(name: str | None, problem: str = "") -> bool:
+    """On a terminal, show `problem` and offer to install an engine. Return True if it was done."""
+    if not (name and sys.stdin.isatty() and sys.stderr.isatty()):
         return False
-    if not has_been_shown:
+    if problem:
         click.echo(display.plain(problem), err=True)
     try:
         if not click.confirm(f"Run `infermux engines install {name}` now?", default=True, err=True):
@@ -191,12 +181,10 @@ def offer_install(problem: str, *, has_been_shown: bool = False) -> bool:
     return True
 
 
-def _sharers(name: str, plugins: "Plugins") -> tuple[str, ...]:
-    """The engines that one installation serves. The first one's folder holds it."""
-    from infermux.core.builds import BuildMaker
-
-    engine = plugins.engines[name]
-    return engine.shared_by if isinstance(engine, BuildMaker) else (name,)
+def _sharing_engines(name: str, plugins: "Plugins") -> tuple[str, ...]:
+    """Return the engines that share this one's installation, with its owner first."""
+    maker = plugins.engines[name].build_maker
+    return maker.shared_by if maker else (name,)
 
 
 def _installable(name: str, plugins: "Plugins") -> tuple[str, "Engine"]:

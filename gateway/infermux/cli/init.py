@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import rich_click as click
 
 from infermux.cli.display import plain, say
-from infermux.cli.engines import engine_named_in, offer_install
+from infermux.cli.engines import offer_install
 from infermux.core.errors import ConfigError
 from infermux.core.paths import user_config
 from infermux.core.units import format_size
 from infermux.system.processes import shell_word
 
 if TYPE_CHECKING:
+    from infermux.control_plane.gateway import Gateway
     from infermux.control_plane.reports import Devices, VariantReport
+    from infermux.fleet.advice import InstallAdvice
 
 _STARTER = """\
 # No model was found, so here is a starter: a 270 MB download that runs anywhere, and knows little.
@@ -42,11 +44,11 @@ def init(folders: tuple[Path, ...], output: Path | None, force: bool) -> None:
     if not (printing or force) and output.exists():
         raise ConfigError(f"{output} already exists.", "Give --force, or another --output.")
     found = _find_models(folders)
-    devices, variants = asyncio.run(_inspect(found))
-    if advice := _install_advice(devices, variants):
-        click.echo(plain(advice), err=True)
-        if not printing and offer_install(advice, has_been_shown=True):
-            devices, variants = asyncio.run(_inspect(found))
+    devices, variants, advice = asyncio.run(_inspect(found))
+    if advice:
+        click.echo(plain(str(advice)), err=True)
+        if not printing and offer_install(advice.engine):
+            devices, variants, _ = asyncio.run(_inspect(found))
     usable = [name for name in found if not variants[name].problem]
     for name in usable:
         for what in found[name].left:
@@ -108,14 +110,16 @@ def _find_models(folders: tuple[Path, ...]) -> dict[str, Candidate]:
     return found
 
 
-def _install_advice(devices: "Devices", variants: dict[str, "VariantReport"]) -> str | None:
+def _install_advice(gateway: "Gateway") -> "InstallAdvice | None":
     """Say which engine to install: one for an unused GPU, or else the one that most models need."""
-    if devices.advice:
-        return devices.advice
-    named = Counter(filter(None, (engine_named_in(v.problem or "") for v in variants.values())))
-    for engine, count in named.most_common(1):
-        what = f"No installed engine reads {count} of the models found."
-        return f"{what} Run `infermux engines install {engine}`."
+    from infermux.fleet.advice import InstallAdvice, for_idle_cards
+
+    if advice := for_idle_cards(gateway.fleet.inventory):
+        return advice
+    problems = (entry.problem for entry in gateway.catalog.entries() if entry.problem)
+    needed = Counter(filter(None, (problem.engine_to_install for problem in problems)))
+    for engine, count in needed.most_common(1):
+        return InstallAdvice(engine, f"No installed engine reads {count} of the models found.")
     return None
 
 
@@ -136,7 +140,9 @@ def _suggestion(devices: "Devices", found: Collection[str]) -> Iterator[str]:
         )
 
 
-async def _inspect(found: dict[str, Candidate]) -> tuple["Devices", dict[str, "VariantReport"]]:
+async def _inspect(
+    found: dict[str, Candidate],
+) -> tuple["Devices", dict[str, "VariantReport"], "InstallAdvice | None"]:
     """Report on the devices and on each model, without fetching, converting or loading any."""
     from infermux.config.load import parse_config
     from infermux.control_plane import reports
@@ -157,7 +163,7 @@ async def _inspect(found: dict[str, Candidate]) -> tuple["Devices", dict[str, "V
             if resolved and route.adapter:
                 variant.problem = variant.problem or resolved.capabilities.adapters[route.adapter]
         variants[name] = variant
-    return reports.devices(gateway), variants
+    return reports.devices(gateway), variants, _install_advice(gateway)
 
 
 def _header(devices: "Devices") -> Iterator[str]:

@@ -12,6 +12,7 @@ from infermux.system import loop
 from infermux.system.processes import replace_with
 
 if TYPE_CHECKING:
+    from infermux.cli.banner import ModelStatus
     from infermux.config.load import Flags
     from infermux.config.schema import Config
     from infermux.http_server import Server
@@ -54,14 +55,14 @@ def serve(
         log.warning("a plugin did not load", plugin=name, reason=reason)
     server = Server(config, plugins)
     tune_for_serving()
-    problems = loop.run(_run(server, needs_a_model=bool(sources)))
-    if problems and offer_install(" ".join(problems), has_been_shown=True):
+    failure = loop.run(_run(server, needs_a_model=bool(sources)))
+    if failure and offer_install(failure.engine_to_install):
         # Restart, since this process has already chosen its engines and cannot stop its threads.
         replace_with([sys.executable, "-P", "-m", "infermux", *sys.argv[1:]], os.environ)
     sys.stdout.flush()
     sys.stderr.flush()
     # The hub client's threads cannot be stopped, and Python would wait for a download to finish.
-    os._exit(2 if problems else 0)
+    os._exit(2 if failure else 0)
 
 
 def _config(sources: tuple[str, ...], config_file: str | None, flags: "Flags") -> "Config":
@@ -74,8 +75,8 @@ def _config(sources: tuple[str, ...], config_file: str | None, flags: "Flags") -
     return parse_config({"models": sources_config(sources)}, "the command line", flags=flags)
 
 
-async def _run(server: "Server", *, needs_a_model: bool) -> list[str]:
-    """Serve until told to stop. If `needs_a_model` and none works, stop and return the reasons."""
+async def _run(server: "Server", *, needs_a_model: bool) -> "ModelStatus | None":
+    """Serve until told to stop. If `needs_a_model` and none works, stop and return why."""
     from infermux.cli import banner
     from infermux.fleet.advice import for_idle_cards
     from infermux.system.allocator import collect_regularly
@@ -86,7 +87,7 @@ async def _run(server: "Server", *, needs_a_model: bool) -> list[str]:
         click.echo("Finishing the requests in progress. Interrupt again to quit now.", err=True)
         server.should_exit = True
 
-    async def announce() -> list[str]:
+    async def announce() -> "ModelStatus | None":
         gateway = server.gateway
         await gateway.upkeep.settled.wait()
         found = await banner.check_models(gateway)
@@ -94,12 +95,12 @@ async def _run(server: "Server", *, needs_a_model: bool) -> list[str]:
             click.echo(f"error: {name}: {problem}", err=True)
         if needs_a_model and not (found.working or found.untried):
             server.should_exit = True
-            return list(found.problems.values())
+            return found
         click.echo(banner.render(gateway, server.url, found))
         sys.stdout.flush()
         if advice := for_idle_cards(gateway.fleet.inventory):
             click.echo(f"note: {advice}", err=True)
-        return []
+        return None
 
     loop.on_interrupt(stop)
     loop.on_terminate(stop)
@@ -113,4 +114,4 @@ async def _run(server: "Server", *, needs_a_model: bool) -> list[str]:
     )
     await server.run_until_stopped()
     collecting.cancel()
-    return announcing.result() if announcing.done() else []
+    return announcing.result() if announcing.done() else None

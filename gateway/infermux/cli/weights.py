@@ -48,7 +48,7 @@ def _pull_or_offer_an_engine(config: "Config") -> str:
     try:
         return asyncio.run(_pull(config))
     except NotAccepted as error:
-        if not offer_install(error.message):
+        if not offer_install(error.engine_to_install, error.message):
             raise
     return asyncio.run(_pull(config))
 
@@ -164,13 +164,12 @@ def _optimum_flags(target: str, precision: str, tuning: dict[str, Any]) -> list[
 def _to_openvino(
     weights: "Weights", flags: list[object], output: Path, python: Path | None
 ) -> None:
-    from infermux.weights.convert import export
-    from infermux.weights.metadata import read_metadata
+    from infermux.registry import Plugins
 
-    metadata = read_metadata(weights)
+    if not (converter := Plugins().converters.get("openvino")):
+        raise ConfigError("The openvino plugin did not load.", "`infermux engines` says why.")
     click.echo("Exporting with Optimum Intel ...", err=True)
-    purpose = "see" if "image" in metadata.modalities else metadata.operation
-    export.to_openvino(weights.path, purpose, flags, output, python)
+    converter.export(weights, flags, output, python)
 
 
 def _to_gguf(weights: "Weights", kind: str, output: Path, python: Path | None) -> None:

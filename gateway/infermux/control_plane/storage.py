@@ -13,8 +13,8 @@ from infermux.control_plane.gateway import Gateway
 from infermux.control_plane.served_configs import other_configs
 from infermux.core.errors import ConfigError, InvalidModel
 from infermux.core.paths import cache_dir, data_dir
-from infermux.weights.convert.export import is_converter
 from infermux.weights.convert.gguf_conversion import PROJECTOR_ENDING
+from infermux.weights.convert.tools import is_converter
 from infermux.weights.disk import remove
 from infermux.weights.library import CONVERTED_VERSION, converted_label
 from infermux.weights.sources.fetched import delete_fetched, fetched_files

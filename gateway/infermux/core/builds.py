@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 import msgspec
 from msgspec import Struct
@@ -129,9 +129,8 @@ class Installation(Struct, frozen=True):
         return Path(self.build.own_folder or self.folder / "bin", name + PROGRAM_SUFFIX)
 
 
-@runtime_checkable
 class BuildMaker(Protocol):
-    """An installable engine with several sources and versions, which tests its own builds.
+    """Installs an engine that has several sources and versions, and tests its builds.
 
     Only the `engines` and `doctor` commands call these methods, and they may block.
     """

@@ -33,7 +33,7 @@ from infermux.core.request import Feature, Modality, Request
 from infermux.core.snapshot_room import SnapshotRoom
 
 if TYPE_CHECKING:
-    from infermux.core.builds import Build, BuildReport
+    from infermux.core.builds import Build, BuildMaker, BuildReport
 
 # Where a model runs: on a thread of the gateway, in an isolated child, in a server that the gateway
 # starts, or in one that runs elsewhere.
@@ -452,6 +452,11 @@ class Engine:
         """
         raise NotImplementedError
 
+    @property
+    def build_maker(self) -> "BuildMaker | None":
+        """What installs the engine, if `builds` is not enough. Its type is in `sdk.unstable`."""
+        return None
+
     async def describe_build(self) -> "BuildReport | None":
         """Describe the build that the engine would run, or return None to report its packages.
 
@@ -470,7 +475,3 @@ class Engine:
     @property
     def is_installable(self) -> bool:
         return type(self).builds is not Engine.builds
-
-
-def hosting_of(engine: Engine) -> Hosting:
-    return engine.hosting

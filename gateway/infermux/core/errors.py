@@ -19,8 +19,10 @@ class InfermuxError(Exception):
     code: ClassVar[str] = "internal_error"
     status: ClassVar[int] = 500
     headers: Mapping[str, str] = MappingProxyType({})
-    # What a caller who is not an admin is told instead, if the cause may describe the machine.
+    # Set if only an admin may see the cause and the remedy. Other callers are told this instead.
     public_cause: str | None = None
+    # The engine that `infermux engines install` could add to fix this, if there is one.
+    engine_to_install: str | None = None
 
     def __init__(self, cause: str, remedy: str = "", *, param: str | None = None) -> None:
         super().__init__(f"{cause} {remedy}".strip())
@@ -30,17 +32,21 @@ class InfermuxError(Exception):
 
     @property
     def message(self) -> str:
-        """Its text, fit for JSON: it may quote a file name that is not valid Unicode."""
+        """The error's text as valid Unicode, which a quoted file name may not be."""
         return str(self).encode(errors="backslashreplace").decode()
 
     def fresh(self) -> Self:
-        """A copy to keep or raise again. A traceback holds on to whatever its frames held."""
+        """Return a copy with no traceback, whose frames would keep a request's data alive."""
         copy = type(self)(self.cause, self.remedy)
         vars(copy).update(vars(self))
         return copy
 
+    def fixed_by_installing(self, engine: str | None) -> Self:
+        self.engine_to_install = engine
+        return self
+
     def for_guest(self, request_id: str = "") -> Self:
-        """A copy with no path, engine log or other model's name, for a caller who is no admin."""
+        """Return a copy for a caller who is no admin, with no path, engine log or other model."""
         cause, remedy = (_FILE_PATH.sub("[a path]", text) for text in (self.cause, self.remedy))
         if self.public_cause is not None:
             cause = self.public_cause
@@ -79,6 +85,7 @@ class ContextLengthExceeded(InvalidRequest):
     code = "context_length_exceeded"
     # The prompt's length and the window, if they are known.
     tokens = context = 0
+    _general_remedy: str | None = None
 
     @classmethod
     def of(cls, tokens: int, context: int) -> "ContextLengthExceeded":
@@ -91,14 +98,16 @@ class ContextLengthExceeded(InvalidRequest):
         return error
 
     def of_item(self, param: str, index: int) -> "ContextLengthExceeded":
-        """The same, for one of the texts that were to be embedded or ranked."""
+        """Return this error for one of the texts that were to be embedded or ranked."""
+        # An engine may have named the item already, but by its index in one batch of the request.
+        general = self.remedy if self._general_remedy is None else self._general_remedy
         remedy = (
-            f"Shorten or split `{param}[{index}]`. To have it cut, send "
+            f"{general} Shorten or split `{param}[{index}]`. To have it cut, send "
             "`truncate_prompt_tokens: -1`, or set `truncate = true` for the model."
         )
-        # One that already names an item names it by its place in a part of the request.
-        known = self.remedy.partition("Shorten or split `")[0].strip()
-        return ContextLengthExceeded(self.cause, f"{known} {remedy}".strip(), param=param)
+        error = ContextLengthExceeded(self.cause, remedy.strip(), param=param)
+        error._general_remedy = general
+        return error
 
 
 class ModelTooLarge(InfermuxError):
@@ -114,11 +123,11 @@ class InvalidModel(InfermuxError):
 
 
 class NotAccepted(InvalidModel):
-    """No installed engine takes the variant. One config may suit many boxes, so it is no fault."""
+    """No installed engine takes the variant. That is normal in a config for several machines."""
 
 
 class LoopDetected(InfermuxError):
-    """Not an `InvalidRequest`, so that the gateway before this one tries its next variant."""
+    """A forwarding loop. It is no `InvalidRequest`, so the sender tries its next variant."""
 
     code, status = "loop_detected", 400
     public_cause = "The model's server leads back to this gateway."
@@ -193,7 +202,7 @@ class EngineFailed(InfermuxError):
 
 
 class OutOfMemory(EngineFailed):
-    """Raised by a load, it has the gateway make more room and try once more."""
+    """If a load raises this, the gateway makes more room and tries once more."""
 
 
 class DownloadFailed(InfermuxError):
@@ -215,7 +224,7 @@ class ShuttingDown(InfermuxError):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `known`, or else lists them."""
+    """Return a sentence that suggests the nearest of `known`, or else lists them."""
     names = {name.casefold(): name for name in known}
     if close := difflib.get_close_matches(word[:200].casefold(), names, n=1):
         return f"Did you mean {names[close[0]]!r}?"
@@ -226,5 +235,5 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def quote(text: str, limit: int = 200) -> str:
-    """Someone else's text, fit for a message: on one line, with no control characters."""
+    """Quote untrusted text for a message: shortened, on one line, with no control characters."""
     return repr(text[:limit]) + ("..." if len(text) > limit else "")

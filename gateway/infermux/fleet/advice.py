@@ -1,4 +1,4 @@
-"""The one command that would put an idle card to work."""
+"""Suggesting which engine to install."""
 
 import contextlib
 from typing import NamedTuple
@@ -9,20 +9,19 @@ from infermux.core.errors import InfermuxError
 from infermux.fleet.inventory import Inventory
 
 
-class Advice(NamedTuple):
+class InstallAdvice(NamedTuple):
     engine: str
-    devices: list[str]
+    reason: str
+    # The devices that the engine would put to work.
+    devices: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return (
-            f"No installed engine can use {' or '.join(self.devices)}. "
-            f"Run `infermux engines install {self.engine}`."
-        )
+        return f"{self.reason} Run `infermux engines install {self.engine}`."
 
 
-def for_idle_cards(inventory: Inventory) -> Advice | None:
-    """Of the builds that are not installed, the smallest among those that serve most cards."""
-    # Not those that run only someone's own server, or a model that was compiled for them.
+def for_idle_cards(inventory: Inventory) -> InstallAdvice | None:
+    """Suggest the build that would use the most idle cards. Among equals, suggest the smallest."""
+    # Only general engines count: not those for a user's own server, or for compiled models.
     plugins = inventory.plugins
     common = {each.name for each in plugins.formats if not each.is_compiled}
     engines = {
@@ -45,7 +44,7 @@ def for_idle_cards(inventory: Inventory) -> Advice | None:
                 if served and not (present and present.build.has_same_files(build)):
                     # Of two engines that share a build, the one that will serve is named.
                     is_server = engine.hosting == "server"
-                    offers.append(
-                        (-len(served), build.size, is_server, Advice(engine.name, served))
-                    )
+                    reason = f"No installed engine can use {' or '.join(served)}."
+                    advice = InstallAdvice(engine.name, reason, tuple(served))
+                    offers.append((-len(served), build.size, is_server, advice))
     return min(offers)[-1] if offers else None

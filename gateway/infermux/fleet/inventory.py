@@ -131,9 +131,6 @@ class Inventory:
                 return f"it could not be asked ({error})."
         return self._refusals[key]
 
-    def notes(self) -> dict[str, list[str]]:
-        return self.plugins.probe_notes()
-
     def devices(self) -> list[Device]:
         return [known.device for known in self.known.values()]
 

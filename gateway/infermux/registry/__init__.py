@@ -15,6 +15,7 @@ from infermux.prompting.parsing.syntax import ToolSyntax
 from infermux.registry import checks
 from infermux.registry.engine_check import check_engine
 from infermux.sdk import hookspecs
+from infermux.weights.convert.conversion import Converter
 from infermux.weights.formats.base import WeightsFormat
 
 GROUP = "infermux"
@@ -38,6 +39,8 @@ class Plugins:
         self.tool_syntaxes: tuple[type[ToolSyntax], ...] = ()
         # Best first.
         self.formats: list[WeightsFormat] = []
+        # By the format that each makes.
+        self.converters: dict[str, Converter] = {}
         self.broken: dict[str, str] = {}
         # By engine name: the entry point from which a child process can import the engine.
         self.origins: dict[str, str] = {}
@@ -82,6 +85,7 @@ class Plugins:
         operations = _results(hooks.infermux_operations, OperationSpec)
         dialects = _results(hooks.infermux_dialects, Dialect)
         formats = _results(hooks.infermux_formats, WeightsFormat)
+        converters = _results(hooks.infermux_converters, Converter)
         syntaxes = _results(hooks.infermux_tool_syntaxes)
         endpoints = [e for owner in (*dialects, *operations) for e in owner.endpoints]
 
@@ -99,6 +103,7 @@ class Plugins:
         checks.check_new("a format", [each.name for each in formats], known_formats)
         known_syntaxes = [known.name for known in self.tool_syntaxes]
         checks.check_new("a tool syntax", [each.name for each in syntaxes], known_syntaxes)
+        checks.check_new("a converter", [each.format for each in converters], self.converters)
         checks.check_operations(operations, self.operations.values())
 
         self.engines |= {engine.name: engine for engine in engines}
@@ -111,6 +116,7 @@ class Plugins:
         self.endpoints |= {endpoint.path: endpoint for endpoint in endpoints}
         self.tool_syntaxes = (*syntaxes, *self.tool_syntaxes)
         self.formats += formats
+        self.converters |= {converter.format: converter for converter in converters}
 
 
 def _results(hook: pluggy.HookCaller, kind: type = object) -> list[Any]:

@@ -8,6 +8,7 @@ from infermux.core.devices import DeviceProbe
 from infermux.core.dialect import Dialect, OperationSpec
 from infermux.core.engine import Engine
 from infermux.prompting.parsing.syntax import ToolSyntax
+from infermux.weights.convert.conversion import Converter
 from infermux.weights.formats.base import WeightsFormat
 
 hookspec = pluggy.HookspecMarker("infermux")
@@ -47,4 +48,10 @@ def infermux_tool_syntaxes() -> Iterable[type[ToolSyntax]]:
 @hookspec
 def infermux_formats() -> Iterable[WeightsFormat]:
     """Return the formats of weights that this plugin adds."""
+    raise NotImplementedError
+
+
+@hookspec
+def infermux_converters() -> Iterable[Converter]:
+    """Return this plugin's converters from safetensors. `Converter` is in `sdk.unstable`."""
     raise NotImplementedError

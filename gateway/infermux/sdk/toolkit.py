@@ -89,7 +89,7 @@ from infermux.system.environment import inherited as inherited_environment
 from infermux.system.files import MAPPED_FILES_CAN_CHANGE, link
 from infermux.system.processes import DETACHED, find_program
 from infermux.system.sockets import LOOPBACK_INTERFACE, UNIX_SOCKETS
-from infermux.weights.convert.export import tool_environment
+from infermux.weights.convert.tools import tool_environment
 from infermux.weights.formats.embedding import Modules, read_modules
 from infermux.weights.formats.flatbuffer import FlatTable
 from infermux.weights.formats.gguf_files import not_a_model

@@ -15,11 +15,17 @@ from infermux.runtime.process.supervisor import private_workspace, supervise
 from infermux.runtime.tokens.step import ReplyWriter
 from infermux.system.environment import for_our_python
 from infermux.system.processes import PROGRAM_SUFFIX
-from infermux.weights.convert.export import run as run_tool
+from infermux.weights.convert.conversion import Conversion, Converter
 from infermux.weights.convert.llama_cpp import CONVERTER_SCRIPT, copy_converter
 from infermux.weights.convert.source_package import FILE_NAME as SOURCE_PACKAGE_FILE
 from infermux.weights.convert.source_package import VERSION as BINDING_VERSION
 from infermux.weights.convert.source_package import source_package
+from infermux.weights.convert.tools import converters_python
+from infermux.weights.convert.tools import run as run_tool
+from infermux.weights.disk import require_space
+from infermux.weights.formats.finder import OtherFormat
+from infermux.weights.formats.folder import has_plain_layers, operation_in
+from infermux.weights.formats.side_files import compile_tokenizer, copy_side_files
 from infermux.weights.sources.blobs import sha256_of
 from infermux.weights.sources.progress import progress_bar
 from infermux.weights.sources.proxies import client_for
@@ -36,17 +42,26 @@ __all__ = [
     "BuildRequest",
     "ChatTemplate",
     "ConfigError",
+    "Conversion",
+    "Converter",
     "DownloadFailed",
     "Installation",
+    "OtherFormat",
     "PlannedGguf",
     "ReplyWriter",
     "SourceUnavailable",
     "client_for",
+    "compile_tokenizer",
+    "converters_python",
     "copy_converter",
+    "copy_side_files",
     "for_our_python",
+    "has_plain_layers",
     "is_unstored",
+    "operation_in",
     "private_workspace",
     "progress_bar",
+    "require_space",
     "run_tool",
     "sha256_of",
     "source_package",

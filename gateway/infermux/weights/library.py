@@ -3,8 +3,9 @@
 import functools
 import hashlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from types import MappingProxyType
 
 import structlog
 from msgspec import structs
@@ -14,11 +15,11 @@ from infermux.core.errors import InvalidModel
 from infermux.core.paths import cache_dir
 from infermux.core.units import format_size
 from infermux.weights.companions import check_sha256
-from infermux.weights.convert.choice import ToIr, conversion_for
+from infermux.weights.convert.conversion import Conversion, Converter
 from infermux.weights.convert.gguf_conversion import PROJECTOR_ENDING, ToGguf
 from infermux.weights.disk import make_once, require_space
-from infermux.weights.formats.finder import Formats, ModelFinder
-from infermux.weights.formats.folder import has_own_graph
+from infermux.weights.formats.finder import Formats, ModelFinder, OtherFormat
+from infermux.weights.formats.folder import has_plain_layers, operation_in
 from infermux.weights.formats.types import Selection
 from infermux.weights.sources.previews import Preview
 from infermux.weights.sources.progress import Tracker
@@ -38,20 +39,23 @@ def obtain(
     progress: Tracker | None = None,
     sha256: str | None = None,
     known: Formats = (),
-    judge: Callable[[Preview], object] | None = None,
+    converters: Mapping[str, Converter] = MappingProxyType({}),
+    check_preview: Callable[[Preview], object] | None = None,
     gguf_embeds: bool = True,
     check_runnable: Callable[[PlannedGguf], object] = id,
     converts_projector: bool = True,
 ) -> Weights | None:
-    """Weights in one of the `readable` formats. Blocks.
+    """Return weights in one of the `readable` formats. Blocks.
 
-    Without `fetch`, gives None rather than download or convert anything. `judge` sees what
-    a download would fetch, even then, and may raise to stop it. `gguf_embeds` is false if the
-    engines that read a GGUF can only generate from one. `check_runnable` is shown the GGUF that a
-    conversion would make, before the weights are fetched, and raises if no engine could run it.
+    Without `fetch`, return None rather than download or convert anything.
+
+    `check_preview` is called with what a download would fetch, even without `fetch`.
+    `check_runnable` is called with the GGUF that a conversion would make, before the weights are
+    fetched. Either may raise to stop. `gguf_embeds` is false if no engine could embed with a GGUF.
     """
     readable, progress = set(readable), progress or Tracker()
-    converts = bool(readable & {"gguf", "openvino"}) and "safetensors" not in readable
+    converts = bool(readable & {"gguf", *converters}) and "safetensors" not in readable
+    gguf_embeds = gguf_embeds and "gguf" in readable
     finder = ModelFinder(
         {*readable, "safetensors"} if converts else readable, known, converts=converts
     )
@@ -61,31 +65,38 @@ def obtain(
     download_bytes: int | None = None
 
     @functools.cache
-    def conversion_of(folder: Path) -> ToGguf | ToIr:
-        found = conversion_for(folder, readable, tag, name, gguf_embeds=gguf_embeds)
-        if isinstance(found, ToGguf):
-            found.check_runnable, found.progress = check_runnable, progress
-            found.wants_projector = converts_projector
-        return found
+    def conversion_of(folder: Path) -> Conversion:
+        for converter in (each for each in converters.values() if each.format in readable):
+            if conversion := converter.plan(folder, tag, name, gguf_embeds=gguf_embeds):
+                return conversion
+        if "gguf" not in readable:
+            raise OtherFormat.of(
+                f"{name} holds safetensors, which this engine does not read.",
+                f"Export it with `infermux convert --to {min(readable & converters.keys())}`, "
+                "or leave `engine` out.",
+                ["safetensors"],
+            )
+        precision = tag or ("Q8_0" if operation_in(folder) == "generate" else "F16")
+        return ToGguf(folder, precision, name, check_runnable, progress, converts_projector)
 
     @functools.cache
-    def get_ready(folder: Path, weights_bytes: int) -> None:
-        """Say what the conversion takes, and fail now if it would fail later."""
+    def check_conversion(folder: Path, weights_bytes: int) -> None:
+        """Log the disk space that the conversion takes, and fail now if it would fail later."""
         (conversion := conversion_of(folder)).check()
         if fetch and isinstance(conversion, ToGguf):
             _announce(conversion, weights_bytes, downloads=download_bytes is not None)
             with progress.stage("conversion"):
-                conversion.rehearse()
+                conversion.dry_run()
 
-    def preview(seen: Preview) -> None:
+    def on_preview(seen: Preview) -> None:
         nonlocal download_bytes
         download_bytes = sum(seen.files.values())
-        if judge:
-            judge(seen)
+        if check_preview:
+            check_preview(seen)
 
-    def vet(folder: Path) -> None:
+    def check_side_files(folder: Path) -> None:
         if converts:
-            get_ready(folder, download_bytes or 0)
+            check_conversion(folder, download_bytes or 0)
 
     try:
         if isinstance(source, Path):
@@ -94,9 +105,9 @@ def obtain(
             from infermux.weights.sources import hub
 
             weights = hub.cached_weights(source, finder)
-            if weights is None and (fetch or judge):
+            if weights is None and (fetch or check_preview):
                 with progress.stage("download"):
-                    weights = hub.download(source, finder, vet, progress, preview)
+                    weights = hub.download(source, finder, check_side_files, progress, on_preview)
         if weights and sha256:
             check_sha256(weights, sha256)
         if weights and fetch:
@@ -106,11 +117,11 @@ def obtain(
         conversion = conversion_of(weights.path)
         path_of = functools.partial(_converted_path, short_name(source, known), weights)
         target = path_of(conversion.ending)
-        sees = isinstance(conversion, ToGguf) and conversion.has_projector
-        projector = path_of(PROJECTOR_ENDING) if sees else None
+        has_projector = isinstance(conversion, ToGguf) and conversion.has_projector
+        projector = path_of(PROJECTOR_ENDING) if has_projector else None
         if not (target.exists() and (not projector or projector.exists())):
             size = sum(file.stat().st_size for file in weights.files)
-            get_ready(weights.path, size if download_bytes is None else download_bytes)
+            check_conversion(weights.path, size if download_bytes is None else download_bytes)
             if not fetch:
                 return None
             log.info(f"converting to {conversion.title}", source=name, weights=conversion.precision)
@@ -131,7 +142,7 @@ def obtain(
 
 
 def _make_projector(conversion: ToGguf, weights: Weights, target: Path) -> None:
-    """Without one the model still serves text, and a request with an image is told that."""
+    """Convert the projector. If that fails, the model still serves text."""
     try:
         if conversion.has_projector:
             make_once(target, functools.partial(conversion.write_projector, weights.files))
@@ -157,17 +168,17 @@ def _announce(conversion: ToGguf, weights_bytes: int, *, downloads: bool) -> Non
 
 
 def converted_label(name: str) -> str:
-    """How the name of a converted file begins."""
+    """Return how the name of this model's converted files begins."""
     return re.sub(r"[^\w.-]", "_", name.partition(":")[0])[:80]
 
 
 def _converted_path(name: str, weights: Weights, ending: str) -> Path:
-    """A path that changes whenever an input does."""
+    """Return the result's path in the cache, which changes whenever an input file does."""
     digest = hashlib.sha256()
     side_files = [file for file in weights.path.iterdir() if file.suffix in (".json", ".jinja")]
-    if not ending.endswith(".gguf") or has_own_graph(weights.path):
+    if not ending.endswith(".gguf") or has_plain_layers(weights.path):
         side_files += weights.path.glob("[0-9]_*/*")
-    # A hub snapshot is named by its commit, and other programs add files to it.
+    # Skip a hub snapshot's side files: its path has the commit, and other programs add files.
     for file in sorted(weights.files if weights.immutable else (*weights.files, *side_files)):
         stat = file.stat()
         changed = 0 if weights.immutable else stat.st_mtime_ns

@@ -141,7 +141,8 @@ def _check_runs_here(weights: Weights, program: Program) -> None:
         cause = f"{weights.path} has no `forward` method that takes tokens and their position."
         raise InvalidModel(cause, "Export it with a KV cache (`use_kv_cache`).")
     if not _is_installed():
-        raise InvalidModel(f"To run {weights.path.name} on this machine, {_INSTALL}")
+        error = InvalidModel(f"To run {weights.path.name} on this machine, {_INSTALL}")
+        raise error.fixed_by_installing("executorch")
 
 
 @hookimpl

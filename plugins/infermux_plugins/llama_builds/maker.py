@@ -8,6 +8,7 @@ from infermux.sdk import Build, Device, installation
 from infermux.sdk.unstable import (
     CONVERTER_SCRIPT,
     SOURCE_PACKAGE_FILE,
+    BuildMaker,
     BuildReport,
     BuildRequest,
     DownloadFailed,
@@ -24,6 +25,10 @@ class LlamaBuildMaker:
     """Implements `BuildMaker`, whose docstrings describe these methods."""
 
     shared_by: tuple[str, ...] = (SERVER_ENGINE, LIBRARY_ENGINE)
+
+    @property
+    def build_maker(self) -> BuildMaker:
+        return self
 
     def builds(self, devices: Sequence[Device]) -> list[Build]:
         return self.builds_for(devices, BuildRequest())

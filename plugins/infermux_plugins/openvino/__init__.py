@@ -32,6 +32,7 @@ from infermux.sdk import (
     read_modules,
 )
 from infermux.sdk.unstable import PlannedGguf
+from infermux_plugins.openvino.converter import IrConverter
 from infermux_plugins.openvino.memory import estimate, estimate_for_task, is_mapped
 from infermux_plugins.openvino.options import Options
 from infermux_plugins.openvino.support import check_readable, planned_problem
@@ -149,3 +150,8 @@ def _for_task(task: str, variant: Variant, metadata: Metadata) -> Capabilities:
 @hookimpl
 def infermux_engines() -> list[Engine]:
     return [OpenVinoEngine()]
+
+
+@hookimpl
+def infermux_converters() -> list[IrConverter]:
+    return [IrConverter()]

@@ -15,7 +15,7 @@ from infermux.core.errors import InvalidModel
 from infermux.weights.convert.to_gguf import tensor_type
 from infermux.weights.disk import require_space
 from infermux.weights.formats.embedding import prompts, read_modules
-from infermux.weights.formats.folder import has_own_graph, operation_in, pooling_in
+from infermux.weights.formats.folder import has_plain_layers, operation_in, pooling_in
 from infermux.weights.formats.gguf import PROMPTS_KEY
 from infermux.weights.formats.side_files import read_json
 
@@ -25,7 +25,9 @@ _MARKERS = {"bos": "[CLS]", "eos": "[SEP]", "sep": "[SEP]", "unk": "[UNK]", "pad
 
 def takes(folder: Path, weight_type: str) -> bool:
     """llama.cpp's WordPiece is always in lower case, and it pools in only three plain ways."""
-    if read_json(folder / "config.json").get("model_type") != "bert" or not has_own_graph(folder):
+    if read_json(folder / "config.json").get("model_type") != "bert" or not has_plain_layers(
+        folder
+    ):
         return False
     tokenizer, modules = read_json(folder / "tokenizer.json"), read_modules(folder)
     return (

@@ -5,11 +5,11 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
 
 from infermux.core.engine import PlannedGguf
 from infermux.core.errors import InvalidModel, did_you_mean, quote
-from infermux.weights.convert import export, llama_cpp
+from infermux.weights.convert import llama_cpp, tools
+from infermux.weights.convert.conversion import Conversion
 from infermux.weights.disk import require_space, scratch_beside
 from infermux.weights.formats.finder import NeedsEngine, OtherFormat
 from infermux.weights.formats.side_files import read_json
@@ -45,10 +45,8 @@ _ELSEWHERE = 'use a GGUF of it ("org/name-GGUF:Q4_K_M"), or an engine that reads
 
 
 @dataclass
-class ToGguf:
-    """All of its methods block."""
-
-    title: ClassVar[str] = "GGUF"
+class ToGguf(Conversion):
+    title = "GGUF"
     folder: Path
     precision: str
     # What messages call the model.
@@ -66,14 +64,13 @@ class ToGguf:
 
     @property
     def has_projector(self) -> bool:
-        """Until llama.cpp's converter has been fetched, this assumes that it can make one."""
+        """Until llama.cpp's converter has been fetched, assume that it can make a projector."""
         config = read_json(self.folder / "config.json")
         if not (self.wants_projector and any(map(config.get, _ENCODERS))):
             return False
         return not llama_cpp.converter_is_here() or llama_cpp.support_for(config).projector
 
     def check(self) -> None:
-        """Raise if the conversion is sure to be in vain. It reads no weights, and is quick."""
         if self.precision not in BITS_PER_WEIGHT:
             tag = quote(self.precision)
             cause = f"{self.name} holds safetensors, which cannot be converted to {tag}."
@@ -83,9 +80,10 @@ class ToGguf:
         self.check_runnable(self._planned(self._own_converter))
         if self._needs_quantizer and not llama_cpp.find_quantizer():
             cause = f"Making a {self.precision} of {self.name} needs llama.cpp's quantizer."
-            raise NeedsEngine.of(cause, "Run `infermux engines install llamacpp`.", [])
+            error = NeedsEngine.of(cause, "Run `infermux engines install llamacpp`.", [])
+            raise error.fixed_by_installing("llamacpp")
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         """Fetch llama.cpp's converter if it is needed, and try it without the weights."""
         if self._own_converter:
             return
@@ -102,12 +100,12 @@ class ToGguf:
         return int(weights_bytes * BITS_PER_WEIGHT[self.precision] / bits)
 
     def scratch_bytes(self, weights_bytes: int) -> int:
-        """The room that it takes besides, until it is done."""
+        """Return the disk space for the unquantized GGUF, which is deleted afterwards."""
         return weights_bytes if self._needs_quantizer else 0
 
     def tool_bytes(self) -> int:
-        """The room for tools that it has yet to install."""
-        return 0 if self._own_converter or self.python else export.converters_bytes_to_fetch()
+        """Return the disk space for tools that are yet to be installed."""
+        return 0 if self._own_converter or self.python else tools.converters_bytes_to_fetch()
 
     def write(self, shards: Sequence[Path], target: Path) -> None:
         size = sum(shard.stat().st_size for shard in shards)
@@ -118,11 +116,11 @@ class ToGguf:
             return
         with scratch_beside(target) as scratch:
             self._convert(shards, self._unquantized, whole := scratch / "whole.gguf")
-            with self._shown(f"Quantizing to {self.precision}") as advance:
+            with self._progress(f"Quantizing to {self.precision}") as advance:
                 llama_cpp.quantize(whole, target, self.precision, advance)
 
     def write_projector(self, shards: Sequence[Path], target: Path) -> None:
-        with self._shown("Converting its projector") as advance:
+        with self._progress("Converting its projector") as advance:
             flags = "--mmproj", "--outtype", "f16"
             llama_cpp.convert(self.folder, shards, target, flags, advance, self.python)
 
@@ -132,7 +130,7 @@ class ToGguf:
         if self._own_converter == "bert":
             bert_to_gguf.convert(self.folder, shards, precision, target)
             return
-        with self._shown(f"Converting to {precision}") as advance:
+        with self._progress(f"Converting to {precision}") as advance:
             if self._own_converter:
                 to_gguf.convert(self.folder, shards, precision, target, advance)
             else:
@@ -160,7 +158,7 @@ class ToGguf:
 
     @property
     def _unquantized(self) -> str:
-        """The type that loses nothing of a model's 16 bits."""
+        """The 16-bit type that holds the model's weights without loss."""
         config = read_json(self.folder / "config.json")
         return "F16" if "float16" in (config.get("dtype"), config.get("torch_dtype")) else "BF16"
 
@@ -188,7 +186,7 @@ class ToGguf:
         return OtherFormat.of(cause, remedy, ["safetensors"])
 
     @contextlib.contextmanager
-    def _shown(self, label: str) -> Iterator[llama_cpp.Advance]:
+    def _progress(self, label: str) -> Iterator[llama_cpp.Advance]:
         with progress_bar(f"{self.name}: {label}", 100, "%") as bar:
 
             def advance(share: float) -> None:

@@ -14,14 +14,14 @@ from infermux.core.builds import Installation, installation
 from infermux.system.environment import inherited
 from infermux.system.files import link
 from infermux.system.processes import find_program
-from infermux.weights.convert import export, source_package
+from infermux.weights.convert import source_package, tools
 from infermux.weights.disk import scratch_beside
 from infermux.weights.formats.gguf_header import read_header
 
 CONVERTER_SCRIPT = "convert_hf_to_gguf.py"
 # The types that the converter writes itself. The quantizer makes any other from 16 bits.
 DIRECT_TYPES = ("Q8_0", "F16", "BF16", "F32")
-# Takes the share of the work that is done, and may raise to stop it.
+# A progress callback. It gets the share of the work that is done, and may raise to cancel.
 Advance = Callable[[float], object]
 _INSTALLED_AS = "llama-server"
 _CONVERTER_PARTS = ("conversion", "gguf-py/gguf", "models/templates")
@@ -32,14 +32,14 @@ _WRITING, _TENSOR_COUNT = re.compile(r"Writing: +(\d+)%"), re.compile(r"\[ *(\d+
 
 
 class Support(NamedTuple):
-    """What the converter can make of a model."""
+    """Whether the converter can make a model's GGUF, and its projector."""
 
     model: bool
     projector: bool
 
 
 def copy_converter(checkout: Path, new: Installation) -> None:
-    """Keep a checkout's converter with a build, whose architectures it then matches."""
+    """Copy a checkout's converter into an installation, so that both know the same models."""
     target = new.folder / "converter"
     for part in filter(lambda part: (checkout / part).is_dir(), _CONVERTER_PARTS):
         shutil.copytree(checkout / part, target / part)
@@ -59,7 +59,7 @@ def _installed_converter() -> Path | None:
 
 
 def _converter() -> Path:
-    """The folder of the installed build's converter, or else of the pinned build's."""
+    """Return the folder of the installed build's converter, or else of the pinned build's."""
     return _installed_converter() or source_package.source_package() / "vendor/llama.cpp"
 
 
@@ -71,7 +71,7 @@ def find_quantizer() -> Path | None:
 
 
 def class_names(config: dict[str, Any]) -> list[str]:
-    """The names by which the converter may know a model."""
+    """List the class names by which the converter may know a model."""
     inner = (config.get(key) for key in ("text_config", "vision_config"))
     parts = [config, *(part for part in inner if isinstance(part, dict))]
     listed = [part.get("architectures") for part in parts]
@@ -80,7 +80,7 @@ def class_names(config: dict[str, Any]) -> list[str]:
 
 
 def support_for(config: dict[str, Any]) -> Support:
-    """Read from the converter's text, since importing it would need torch."""
+    """Search the converter's source for the model, since importing it would need torch."""
     models, projectors, everything = _registered_names(_converter())
     quantization = config.get("quantization_config")
     method = quantization.get("quant_method") if isinstance(quantization, dict) else None
@@ -93,7 +93,7 @@ def support_for(config: dict[str, Any]) -> Support:
 
 @functools.cache
 def _registered_names(folder: Path) -> tuple[str, str, str]:
-    """The text that names its models, the text that names its projectors, and all of its text."""
+    """Return the source of the converter's table of models, of projectors, and all its source."""
     files = (folder / CONVERTER_SCRIPT, *folder.glob("conversion/*.py"))
     everything = "".join(file.read_text("utf-8") for file in files)
     maps = re.search(r"(?s)TEXT_MODEL_MAP\b(.*?\n\}).*?MMPROJ_MODEL_MAP\b(.*?\n\})", everything)
@@ -118,14 +118,14 @@ def convert(
     def on_line(line: str) -> None:
         advance(int(found[1]) / 100 if (found := _WRITING.search(line)) else 0)
 
-    python = python or export.converters_python()
+    python = python or tools.converters_python()
     with _without_code(folder, shards, target) as (scratch, model):
         # The converter would otherwise fetch code from any repository that a config names.
         env = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(scratch), "HF_HUB_CACHE": str(scratch)}
-        # It renames a projector, and reads braces in a name as a pattern.
+        # The converter renames a projector without this prefix, and treats braces as a pattern.
         output = scratch / "mmproj-converted.gguf"
         command = python, _converter() / CONVERTER_SCRIPT, model, "--outfile", output, *flags
-        export.run(*command, env=inherited() | env, cwd=scratch, on_line=on_line)
+        tools.run(*command, env=inherited() | env, cwd=scratch, on_line=on_line)
         output.replace(target)
 
 
@@ -133,17 +133,17 @@ def quantize(source: Path, target: Path, precision: str, advance: Advance) -> No
     def on_line(line: str) -> None:
         advance(int(found[1]) / int(found[2]) if (found := _TENSOR_COUNT.match(line)) else 0)
 
-    # It loads whatever looks like a backend from its working folder.
+    # The quantizer loads whatever looks like a backend from its working folder.
     with tempfile.TemporaryDirectory() as empty:
         command = find_quantizer(), source.absolute(), target.absolute(), precision
-        export.run(*command, env=inherited(), cwd=Path(empty), on_line=on_line)
+        tools.run(*command, env=inherited(), cwd=Path(empty), on_line=on_line)
 
 
 @contextlib.contextmanager
 def _without_code(
     folder: Path, shards: Sequence[Path], target: Path
 ) -> Iterator[tuple[Path, Path]]:
-    """A scratch folder, and in it the model's files. The converter runs any code that it finds."""
+    """Yield a scratch folder, and the model in it without code, which the converter would run."""
     with scratch_beside(target) as scratch:
         (model := scratch / "model").mkdir()
         for file in (*folder.glob("*"), *folder.glob("[0-9]_*/*")):
@@ -157,15 +157,15 @@ def _without_code(
 
 
 def _without_auto_map(file: Path) -> bytes:
-    """Without the names of a model's own classes, Transformers uses the ones that it has."""
+    """Drop `auto_map` from a config, so that Transformers uses only its built-in classes."""
     data = file.read_bytes()
     if not file.name.endswith("config.json"):
         return data
     with contextlib.suppress(ValueError, RecursionError):
-        settings = json.loads(data, object_hook=lambda node: _lacking(node, "auto_map"))
+        settings = json.loads(data, object_hook=lambda node: _without_key(node, "auto_map"))
         return json.dumps(settings).encode()
     return b"{}"
 
 
-def _lacking(node: dict[str, Any], key: str) -> dict[str, Any]:
+def _without_key(node: dict[str, Any], key: str) -> dict[str, Any]:
     return {name: value for name, value in node.items() if name != key}

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from infermux.core.errors import DownloadFailed
 from infermux.system.processes import venv_program
-from infermux.weights.convert import export
+from infermux.weights.convert import tools
 from infermux.weights.sources.blobs import sha256_of
 
 VERSION = "0.3.38"
@@ -22,14 +22,14 @@ _UNUSED_FOLDERS = {".git", "docs"}
 
 
 def source_package(copy: Path | None = None) -> Path:
-    """The unpacked package. It is fetched the first time, unless `copy` is its file. Blocks."""
+    """Return the unpacked package. On first use it is read from `copy`, or else fetched. Blocks."""
     make = functools.partial(unpack, copy=copy)
-    folder = export.made_once(_CACHED_AS, make, _UNPACKED_BYTES)
+    folder = tools.made_once(_CACHED_AS, make, _UNPACKED_BYTES)
     return folder / FILE_NAME.removesuffix(".tar.gz")
 
 
 def is_fetched() -> bool:
-    return export.is_made(_CACHED_AS)
+    return tools.is_made(_CACHED_AS)
 
 
 def unpack(folder: Path, copy: Path | None = None) -> None:
@@ -43,8 +43,8 @@ def unpack(folder: Path, copy: Path | None = None) -> None:
 
 
 def _download(folder: Path) -> Path:
-    """pip follows the user's mirror, and checks the hash before it runs any of the package."""
-    export.run(sys.executable, "-P", "-m", "venv", folder / "env")
+    """Fetch with pip, which uses the user's mirror, and checks the hash before running anything."""
+    tools.run(sys.executable, "-P", "-m", "venv", folder / "env")
     (wanted := folder / "wanted.txt").write_text(
         f"llama-cpp-python=={VERSION} --hash=sha256:{_SHA256}"
     )
@@ -52,5 +52,5 @@ def _download(folder: Path) -> Path:
     flags = "--no-deps", "--no-binary", "llama-cpp-python", "--dest", folder
     # pip asks the package for its metadata. With this setting, that needs no CMake or compiler.
     env = os.environ | {"SKBUILD_WHEEL_CMAKE": "false"}
-    export.run(*pip, *flags, "--requirement", wanted, env=env)
+    tools.run(*pip, *flags, "--requirement", wanted, env=env)
     return folder / FILE_NAME

@@ -29,7 +29,7 @@ _POOLINGS: dict[str, Literal["mean", "cls", "last"]] = {
     "mean": "mean",
 }
 # The architectures whose graphs weights/convert/ir builds.
-_OWN_GRAPH_ARCHITECTURES = ("bert", "roberta", "xlm-roberta", "camembert", "mpnet", "whisper")
+_PLAIN_ARCHITECTURES = ("bert", "roberta", "xlm-roberta", "camembert", "mpnet", "whisper")
 
 
 class FolderFormat(WeightsFormat):
@@ -57,11 +57,11 @@ def operation_in(folder: Path) -> str:
     return "embed" if is_embedder else "generate"
 
 
-def has_own_graph(folder: Path) -> bool:
-    """Whether the model's safetensors can be converted to OpenVINO IR without torch."""
+def has_plain_layers(folder: Path) -> bool:
+    """Whether this is a BERT-like or Whisper model that a converter can build without torch."""
     config = read_json(folder / "config.json")
     return (
-        config.get("model_type") in _OWN_GRAPH_ARCHITECTURES
+        config.get("model_type") in _PLAIN_ARCHITECTURES
         and config.get("hidden_act", config.get("activation_function", "gelu")) == "gelu"
         and config.get("position_embedding_type", "absolute") == "absolute"
         and not any(map(config.get, ("auto_map", "quantization_config", "scale_embedding")))
@@ -84,7 +84,7 @@ def needs_shipped_graph(listing: Listing) -> bool:
     lacks_safetensors = not any(name.endswith(".safetensors") for name in top_files(listing))
     if not (folder := listing.folder) or not (folder / "config.json").is_file():
         return lacks_safetensors
-    wanted = lacks_safetensors or (listing.converts and not has_own_graph(folder))
+    wanted = lacks_safetensors or (listing.converts and not has_plain_layers(folder))
     return wanted and operation_in(folder) in ("embed", "rerank")
 
 

@@ -1,4 +1,4 @@
-"""The makers' own converters, in an environment of their own, since they need torch. All block."""
+"""Installing and running converters and other tools, outside our environment. All of it blocks."""
 
 import collections
 import os
@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from importlib import resources
 from pathlib import Path
 
@@ -20,23 +20,14 @@ from infermux.core.units import format_size
 from infermux.system import OS
 from infermux.system.processes import ending_of, venv_program
 from infermux.weights.disk import disk_errors, require_space
-from infermux.weights.formats.side_files import copy_side_files
 
-# Raise it with the pins.
+# Raise the number whenever export-requirements.txt changes, so that it is installed again.
 _ENVIRONMENT = "export-1"
 # On Linux, the published torch brings NVIDIA's libraries with it.
 _ENVIRONMENT_BYTES = (6 if OS == "linux" else 2) * 2**30
 
-# Without the address of a file, which may hold a password.
+# Matches pip's progress. The groups leave out a file's URL, which may hold a password.
 _PIP_STEP = re.compile(r"(Downloading|Installing collected packages)(?: (?:\S*/)?(\S+ \(.*\)))?")
-# An export of a folder, unlike one of a hub id, must be told what the model is for.
-_TASKS = {
-    "generate": "text-generation-with-past",
-    "see": "image-text-to-text",
-    "embed": "feature-extraction",
-    "rerank": "text-classification",
-    "transcribe": "automatic-speech-recognition-with-past",
-}
 
 log = structlog.get_logger()
 
@@ -89,12 +80,12 @@ def install_environment(folder: Path) -> None:
     pip = venv_program(folder, "python"), "-P", "-m", "pip", "install"
     with resources.as_file(resources.files(__package__) / "export-requirements.txt") as pins:
         run(*pip, "--requirement", pins)
-    # It asks for torchvision, which no export needs.
+    # optimum-intel depends on torchvision, which no export needs.
     run(*pip, "--no-deps", "optimum-intel==2.2.0")
 
 
 def converters_bytes_to_fetch() -> int:
-    """Roughly the disk space that the converters' environment has yet to take."""
+    """Estimate the disk space that the converters' environment has yet to take."""
     return 0 if is_made(_ENVIRONMENT) else _ENVIRONMENT_BYTES
 
 
@@ -102,21 +93,10 @@ def converters_python() -> Path:
     return venv_program(made_once(_ENVIRONMENT, install_environment, _ENVIRONMENT_BYTES), "python")
 
 
-def to_openvino(
-    folder: Path, purpose: str, flags: Sequence[object], output: Path, python: Path | None = None
-) -> None:
-    """`purpose` is an operation, or "see" for a vision model."""
-    command = python or converters_python(), "-P", "-m", "optimum.commands.optimum_cli", "export"
-    source = "--model", folder, "--library", "transformers", "--task", _TASKS[purpose]
-    run(*command, "openvino", *source, *flags, output)
-    # The export leaves out an image model's settings, and how an embedding model pools.
-    copy_side_files(folder, output)
-
-
 def tool_environment(package: str, size: int) -> Path:
-    """The Python of an environment with one pinned wheel, which is fetched the first time.
+    """Return the Python of an environment with one pinned wheel, installed on first use.
 
-    What the wheel depends on is left out. `size` is roughly the bytes that it takes.
+    The wheel's dependencies are left out. `size` is roughly the bytes that it takes.
     """
 
     def install(folder: Path) -> None:
@@ -137,7 +117,7 @@ def is_made(name: str) -> bool:
 
 
 def made_once(name: str, make: Callable[[Path], None], size: int) -> Path:
-    """A tool's folder in the cache, which `make` fills the first time."""
+    """Return a tool's folder in the cache. On first use, `make` fills it."""
     folder = cache_dir("converters", name)
     with disk_errors(folder.parent):
         folder.parent.mkdir(parents=True, exist_ok=True)

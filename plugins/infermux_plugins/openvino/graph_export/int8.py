@@ -11,8 +11,8 @@ import openvino
 from numpy.typing import NDArray
 from openvino import opset13 as op
 
-from infermux.weights.convert.ir.layers import Checkpoint, Node, gelu
-from infermux.weights.formats.side_files import compile_tokenizer
+from infermux.sdk.unstable import compile_tokenizer
+from infermux_plugins.openvino.graph_export.layers import Checkpoint, Node, gelu
 
 Array = NDArray[np.float32]
 # AVX2 adds two products in 16 bits, which weights of more than seven would overflow.

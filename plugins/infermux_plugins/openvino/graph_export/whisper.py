@@ -8,7 +8,7 @@ import openvino
 from openvino import opset13 as op
 from openvino.op.util import Variable, VariableInfo
 
-from infermux.weights.convert.ir.layers import (
+from infermux_plugins.openvino.graph_export.layers import (
     Checkpoint,
     Node,
     attention,
@@ -19,7 +19,7 @@ from infermux.weights.convert.ir.layers import (
     size_of,
     split_heads,
 )
-from infermux.weights.convert.ir.tokenizer import write_tokenizer
+from infermux_plugins.openvino.graph_export.tokenizer import write_tokenizer
 
 _EPSILON = 1e-5
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from openvino import opset13 as op
 
-from infermux.weights.convert.ir import int8
-from infermux.weights.convert.ir.layers import (
+from infermux.sdk import QUICK_GRAPH
+from infermux_plugins.openvino.graph_export import int8
+from infermux_plugins.openvino.graph_export.layers import (
     Checkpoint,
     Node,
     attention,
@@ -20,7 +21,6 @@ from infermux.weights.convert.ir.layers import (
     size_of,
     split_heads,
 )
-from infermux.weights.formats.openvino import QUICK_GRAPH
 
 # A layer's query, key, value, output and first norm.
 _BERT = ("self.query", "self.key", "self.value", "output.dense", "output.LayerNorm")

@@ -6,7 +6,7 @@ import openvino
 from openvino.preprocess import PrePostProcessor
 from openvino_tokenizers import tokenizer_pipeline as steps
 
-from infermux.weights.formats.side_files import read_json
+from infermux.sdk import read_json
 
 
 def write_tokenizer(folder: Path, target: Path) -> None:

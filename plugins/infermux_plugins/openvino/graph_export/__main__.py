@@ -3,10 +3,10 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from infermux.weights.convert.ir.bert import write_encoder
-from infermux.weights.convert.ir.layers import Checkpoint
-from infermux.weights.convert.ir.whisper import write_whisper
-from infermux.weights.formats.side_files import read_json
+from infermux.sdk import read_json
+from infermux_plugins.openvino.graph_export.bert import write_encoder
+from infermux_plugins.openvino.graph_export.layers import Checkpoint
+from infermux_plugins.openvino.graph_export.whisper import write_whisper
 
 exact = sys.argv[1] == "F32"
 folder, target, *shards = map(Path, sys.argv[2:])

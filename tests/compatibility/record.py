@@ -2,7 +2,7 @@
 
     python -m tests.compatibility.record NAME
 
-Run it once for each release, on that release's commit. What it wrote is never edited.
+Run it once for each release, on that release's commit.
 """
 
 import contextlib
@@ -24,6 +24,7 @@ from infermux.fleet.shortfalls import Shortfalls
 from infermux.sdk import byte_alphabet
 from infermux.testing import wait_until
 from infermux.weights.sources.fetched import note_fetched
+from tests.assets import ROOT
 from tests.compatibility import scenes, surface
 
 RELEASES = Path(__file__).parent / "releases"
@@ -68,7 +69,7 @@ def record_state(home, target):
         gateway.chat().raise_for_status()
         wait_until((home / "state/measurements.json").exists)
     subprocess.run([sys.executable, "-c", _TUNE], check=True)
-    Shortfalls().note("variant", scenes.CARD, 20 * scenes.GIB)
+    Shortfalls().note(scenes.VARIANT_KEY, scenes.CARD, 20 * scenes.GIB)
     (target / "cache-salt.txt").write_text(scenes.cache_salt())
     shutil.copytree(home / "state/cache-secret", target / "cache-secret")
     for name in ("measurements.json", "tuning.json", "shortfalls.json"):
@@ -100,14 +101,19 @@ def record_installation(target):
     (target / "installed.json").write_bytes(msgspec.json.encode(Installation(scenes.BUILD, "env")))
 
 
+def write_table(file, entries):
+    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in sorted(entries.items()))
+    file.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 def main(name):
     target = RELEASES / name
     target.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as home:
         os.environ["INFERMUX_HOME"] = home
         for part, describe in surface.PARTS.items():
-            lines = (f"{json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(describe().items()))
-            (target / f"{part}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            found = surface.documented(describe(), ROOT) if part == "python_names" else describe()
+            write_table(target / f"{part}.json", found)
         record_state(Path(home), target)
         record_cache(Path(home), target)
         record_installation(target)

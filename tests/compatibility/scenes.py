@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 
+from infermux.fleet.measurements import VariantKey
 from infermux.sdk import (
     Build,
     Capabilities,
@@ -22,6 +23,7 @@ TOKENS, STATE = list(range(1000, 1200)), bytes(range(256))
 SETTINGS, ON_DISK = ("engine", 1), SnapshotBudget(disk=2**20)
 CARD = Device(id="cuda:0", memory=24 * GIB, used=0)
 BUILD = Build(engine="scripted", label="Scripted", kinds=("cpu",), pip=("scripted==1",))
+VARIANT_KEY = VariantKey(current="current", v1="variant")
 MODIFIED = 1_700_000_000 * 10**9
 
 

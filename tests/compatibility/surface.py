@@ -1,4 +1,4 @@
-"""Everything that a program written against a release may rely on, as JSON."""
+"""What the installed version offers to programs, as JSON, and the part that its docs show."""
 
 import dis
 import importlib
@@ -98,6 +98,27 @@ def python_names():
     return found | {f"infermux.sdk.{name}": {} for name in _BY_SYSTEM if hasattr(sdk, name)}
 
 
+def documented(names, checkout):
+    """Cut `python_names()` down to what the checkout's docs and example plugin show."""
+    pages = "".join(page.read_text() for page in sorted(checkout.glob("docs/*.md")))
+    spans = re.findall(r"```python.*?```|```.*?```|`[^`]+`", pages, re.DOTALL)
+    code = " ".join(span for span in spans if not re.match(r"```(?!python)", span))
+    code += "".join(file.read_text() for file in sorted(checkout.glob("examples/plugin/**/*.py")))
+    words, called = set(re.findall(r"\w+", code)), set(re.findall(r"(\w+)\(", code))
+
+    def shown(name, facts):
+        kept = {key: value for key, value in facts.items() if key != "signature" or name in called}
+        if "members" in kept:
+            members = kept["members"].items()
+            kept["members"] = {own: shown(own, inner) for own, inner in members if own in words}
+            if name in called and "__init__" in facts["members"]:
+                kept["members"]["__init__"] = facts["members"]["__init__"]
+        return kept
+
+    last = {name: name.rpartition(".")[2] for name in names}
+    return {name: shown(last[name], facts) for name, facts in names.items() if last[name] in words}
+
+
 def commands():
     def parameter(p):
         choices = dict.fromkeys(getattr(p.type, "choices", ()), True)
@@ -167,18 +188,11 @@ def config_keys():
     return _keys(msgspec.inspect.type_info(ConfigFile))
 
 
-def _usual_options(engine):
-    required = (field.name for field in msgspec.structs.fields(engine.options) if field.required)
-    return engine.options(**dict.fromkeys(required))
-
-
 def engines():
     return {
         name: {
             "options": _keys(msgspec.inspect.type_info(engine.options)),
             "formats": dict.fromkeys(engine.formats, True),
-            # Both are hashed into the keys of measurements.json.
-            "stored as": [type(engine).__name__, repr(_usual_options(engine))],
         }
         for name, engine in Plugins().engines.items()
     }

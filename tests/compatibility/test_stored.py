@@ -1,5 +1,6 @@
 """What a release stored opens whole."""
 
+import contextlib
 import json
 import shutil
 import subprocess
@@ -7,11 +8,18 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import tomli
+from msgspec import defstruct, structs
 
+from infermux.config.load import parse_config
 from infermux.core.builds import installation
+from infermux.core.errors import ConfigError
 from infermux.fleet import shortfalls
-from infermux.sdk import read_header, read_metadata
-from infermux.testing import run_gateway
+from infermux.fleet.measurements import variant_key
+from infermux.isolation.engine import Isolated
+from infermux.registry import Plugins
+from infermux.sdk import MemoryEstimate, Variant, read_header, read_metadata
+from infermux.testing import ScriptedEngine, run_gateway
 from infermux.weights.sources.fetched import fetched_files
 from tests.compatibility import scenes
 from tests.compatibility.scenes import GIB
@@ -37,12 +45,82 @@ def test_config(release, home, monkeypatch):
     assert done.stdout.endswith("is valid, with 3 models.\n")
 
 
+def settings(table, path=()):
+    """Each value in a config, with the keys and the list indices that lead to it."""
+    for key, value in table.items() if isinstance(table, dict) else enumerate(table):
+        has_tables = isinstance(value, list) and any(isinstance(one, dict) for one in value)
+        if (value and isinstance(value, dict)) or has_tables:
+            yield from settings(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
 def test_the_config_has_every_key(release):
+    paths = [path for path, _ in settings(tomli.loads((release / "config.toml").read_text()))]
+
+    def is_set(key):
+        words = key.split(".")
+        # A model's own keys are those of a variant, so either place will do.
+        places = words, [*words[:2], *words[4:]], [*words[:2], "variants", "*", *words[2:]]
+        return any(
+            len(path) >= len(place)
+            and all(a in ("*", b) for a, b in zip(place, path, strict=False))
+            for place in (places if words[0] == "models" else places[:1])
+            for path in paths
+            if place[2:] or words[0] != "models"
+        )
+
+    keys = json.loads((release / "config_keys.json").read_text())
+    assert [key for key in keys if not is_set(key)] == []
+
+
+def test_no_key_of_the_config_is_ignored(release, monkeypatch):
+    """A key that is accepted but no longer read would pass `check`."""
+    monkeypatch.setenv("ATTIC", "http://attic.example")
     text = (release / "config.toml").read_text()
-    keys = {
-        key.rpartition(".")[2] for key in json.loads((release / "config_keys.json").read_text())
-    }
-    assert [key for key in keys if f"{key} = " not in text] == []
+
+    def parsed(without=None):
+        table = whole = tomli.loads(text)
+        if without:
+            for key in without[:-1]:
+                table = table[key]
+            del table[without[-1]]
+        with contextlib.suppress(ConfigError):
+            return parse_config(whole, base=release)
+
+    complete = parsed()
+    assert complete
+    paths = [path for path, _ in settings(tomli.loads(text))]
+    at_their_defaults = [("version",), ("remotes", "attic", "engine")]
+    assert [path for path in paths if parsed(without=path) == complete] == at_their_defaults
+
+
+def test_the_built_in_engines_find_their_version_1_measurements(release):
+    """The keys were made by that release, for each engine with its default options."""
+    keys = json.loads((release / "variant_keys.json").read_text())
+    engines, found = Plugins().engines, {}
+    for name in keys:
+        engine = engines[name.removeprefix("isolated ")]
+        required = [field.name for field in structs.fields(engine.options) if field.required]
+        variant = Variant(
+            model="m", name="v", source="s", options=engine.options(**dict.fromkeys(required))
+        )
+        spec = SimpleNamespace(engine=engine.name, slots=4, memory=MemoryEstimate(fixed=5, host=6))
+        opener = engine if name == engine.name else Isolated(engine, "")
+        found[name] = variant_key(variant, opener, spec).v1
+    assert found == keys
+
+
+def test_a_key_outlasts_a_renamed_class_and_a_new_option():
+    def key(class_name, fields, **options):
+        engine = type(class_name, (ScriptedEngine,), {})()
+        variant = Variant(model="m", name="v", options=defstruct("Options", fields)(**options))
+        spec = SimpleNamespace(engine=engine.name, slots=4, memory=MemoryEstimate())
+        return variant_key(variant, engine, spec).current
+
+    batch, added = ("batch", int, 512), ("added", bool, False)
+    assert key("Old", [batch], batch=8) == key("New", [batch, added], batch=8)
+    assert key("Old", [batch], batch=8) != key("Old", [batch])
 
 
 def test_measurements(release, home):
@@ -91,7 +169,7 @@ def test_shortfalls(later_release, home, monkeypatch):
     put(later_release / "shortfalls.json", home / "state")
     # They expire.
     monkeypatch.setattr(shortfalls, "time", SimpleNamespace(time=lambda: 0))
-    assert shortfalls.Shortfalls().caps("variant", [scenes.CARD]) == {"cuda:0": 20 * GIB}
+    assert shortfalls.Shortfalls().caps(scenes.VARIANT_KEY, [scenes.CARD]) == {"cuda:0": 20 * GIB}
 
 
 def test_the_list_of_fetched_weights(later_release, home, monkeypatch):

@@ -3,11 +3,17 @@
 import pytest
 
 from benchmarks import memory
+from tests import assets
 
 
 def test_the_engines_take_turns_under_traffic_and_no_request_fails():
-    _, replies = memory.swap(6)
-    assert replies > 6
+    sizes, replies = memory.swap(6)
+    for model, texts in replies.items():
+        # Six swaps take at least three loads of each model, and each load serves a request.
+        assert len(texts) >= 3, model
+        assert [text for text in texts if "Paris" not in text] == []
+    # If unloading either model kept its memory, each round would add at least its weights.
+    assert sizes[-1] - sizes[0] < assets.smol_gguf().stat().st_size, sizes
 
 
 # OpenVINO takes minutes over SmolLM2's prompts, so tests/heavy has those.

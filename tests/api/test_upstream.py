@@ -10,6 +10,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
+from infermux.sdk import UNIX_SOCKETS
 from infermux.testing import run_gateway, wait_until
 from tests.support import alive, echo_server, error_of, free_port, instances, scripted
 
@@ -70,6 +71,17 @@ def test_a_redirect_is_passed_on_and_not_followed(gateway, to, location):
     assert (response.status_code, response.headers["location"]) == (302, location)
 
 
+def test_a_malformed_redirect_is_passed_on_too(gateway):
+    assert as_written(gateway, "/upstream/open/moved?to=http://x.invalid:port/")[0] == 302
+
+
+def test_only_the_clients_own_headers_are_sent(gateway):
+    _, body = as_written(gateway, "/upstream/open/", ADMIN | {"x-mine": "é".encode()})
+    headers = json.loads(body)["headers"]
+    assert headers["x-mine"] == "é"
+    assert not {"accept", "user-agent", "content-type", "content-length"} & set(headers)
+
+
 def test_it_is_open_as_admin_is_unless_the_model_opts_in(gateway):
     def status(model, key):
         return as_written(gateway, f"/upstream/{model}/", {"x-api-key": key})[0]
@@ -106,6 +118,21 @@ def test_a_websocket(gateway):
             socket_at(gateway, f"/upstream/org/echo/{path}", headers),
         ):
             pass
+
+
+@pytest.mark.skipif(not UNIX_SOCKETS, reason="The server cannot listen on a named pipe.")
+def test_a_server_on_a_private_socket():
+    with run_gateway({"models": {"m": echo_server("{socket}")}}) as gateway:
+        assert gateway.http.get("/upstream/m/a").json()["path"] == "/a"
+        with socket_at(gateway, "/upstream/m/socket", {}) as ws:
+            ws.send("hi")
+            assert ws.recv() == "HI"
+
+
+def test_a_websocket_follows_a_redirect_within_its_server(gateway):
+    with socket_at(gateway, "/upstream/open/moved?to=/socket") as ws:
+        ws.send("hi")
+        assert ws.recv() == "HI"
 
 
 def test_a_websocket_follows_no_redirect_to_another_server(gateway):

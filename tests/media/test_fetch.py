@@ -58,6 +58,13 @@ def test_without_an_injected_resolver(host):
         assert load(url.replace("cdn.test", host), allowed_domains=(host,), resolver=None)
 
 
+def test_a_name_or_a_path_that_httpx_would_refuse_or_tidy():
+    with site() as (url, seen):
+        link = url.replace("cdn.test", "xn--a.test") + "/a/../b"
+        assert load(link, allowed_domains=("xn--a.test",))
+    assert (seen[0].headers["host"], seen[0].path) == (urlsplit(link).netloc, "/a/../b")
+
+
 def test_a_refusal_names_the_host_and_the_setting():
     with untouched() as port:
         link = f"http://cdn.test:{port}/?token"
@@ -156,6 +163,23 @@ def test_tls_is_verified_against_the_name(certified, trusted, works):
         with pytest.raises(MediaFetchFailed, match="certificate"):
             loop.run(run())
     assert asked == ["cdn.test"]
+
+
+def test_a_server_that_does_not_speak_tls():
+    async def answer(reader, writer):
+        await reader.read(1)
+        writer.write(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+        writer.close()
+
+    async def run():
+        async with (
+            await asyncio.start_server(answer, "127.0.0.1", 0) as listener,
+            opened() as loader,
+        ):
+            await loader.load([source(f"https://cdn.test:{listener.sockets[0].getsockname()[1]}/")])
+
+    with pytest.raises(MediaFetchFailed, match="TLS handshake"):
+        loop.run(run())
 
 
 def endless(request):

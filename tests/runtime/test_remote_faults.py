@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import gzip
 import json
 import socket
 import struct
@@ -54,6 +55,16 @@ def test_a_stream_may_begin_with_a_byte_order_mark():
         assert text_of(gateway.chat()) == "One two"
 
 
+def test_a_stream_may_be_compressed_though_that_was_not_asked_for():
+    def answer(request):
+        read(request)
+        request.answer(200, gzip.compress(STREAM), {"content-encoding": "gzip"})
+
+    with remote(answer) as (gateway, posts):
+        assert text_of(gateway.chat()) == "One two"
+    assert posts[0].headers["accept-encoding"] == "identity"
+
+
 @pytest.mark.parametrize("reset", [False, True])
 def test_a_post_that_may_have_been_read_is_not_sent_again(reset):
     def answer(request):
@@ -88,7 +99,7 @@ def test_a_request_that_a_server_sits_on_goes_to_the_next_variant(prompt):
     assert "Spare" in reply.text or ("Timeout" in reply.text and "too small" in reply.text)
 
 
-def test_so_it_does_once_the_server_fails_its_health_checks():
+def test_a_request_goes_to_the_next_variant_once_its_server_fails_health_checks():
     over, begun = threading.Event(), threading.Event()
 
     def answer(_):

@@ -35,4 +35,6 @@ async def handle(request):
 
 app = web.Application()
 app.router.add_route("*", "/{path:.*}", handle)
-web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), shutdown_timeout=0.01)
+place = sys.argv[1]
+address = {"host": "127.0.0.1", "port": int(place)} if place.isdigit() else {"path": place}
+web.run_app(app, **address, shutdown_timeout=0.01)

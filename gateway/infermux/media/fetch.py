@@ -1,4 +1,4 @@
-"""Downloads. Each hop is checked, resolved once, and dialled at the addresses that passed."""
+"""Downloading media. Each hop is checked, resolved once, and reached only at allowed addresses."""
 
 import asyncio
 import ipaddress
@@ -8,19 +8,18 @@ import ssl
 import zlib
 from collections.abc import Awaitable, Callable, Sequence
 
-import aiohttp
-from aiohttp.abc import AbstractResolver, ResolveResult
-from yarl import URL
+import httpx
 
 from infermux.core.errors import MediaFetchFailed, MediaNotAllowed, quote
 from infermux.media.links import Address, WebLink, as_address
 from infermux.media.policy import Policy
 from infermux.media.settings import MediaSettings, check_size
+from infermux.system.http_client import AiohttpTransport, HttpClient, TlsError
 
 Resolver = Callable[[str], Awaitable[Sequence[str]]]
 
 _REDIRECTS = (301, 302, 303, 307, 308)
-_HEADERS = {"user-agent": "infermux", "accept-encoding": "identity"}
+_HEADERS = {"user-agent": "infermux", "accept": "*/*", "accept-encoding": "identity"}
 
 
 async def system_resolver(host: str) -> list[str]:
@@ -78,53 +77,49 @@ async def _resolve(link: WebLink, resolver: Resolver) -> list[Address]:
 async def _get(
     link: WebLink, addresses: list[Address], limit: int, tls: ssl.SSLContext | None
 ) -> bytes | str:
-    """The body, or the location of a redirect."""
-    url = URL.build(
-        scheme=link.scheme,
-        authority=link.authority,
-        path=link.path,
-        query_string=link.query,
-        encoded=True,
-    )
-    # A connection that is never reused cannot outlive the check of its address.
-    connector = aiohttp.TCPConnector(
-        resolver=_Pinned(addresses), use_dns_cache=False, force_close=True, ssl=tls or True
-    )
-    session = aiohttp.ClientSession(
-        connector=connector,
-        headers=_HEADERS,
-        cookie_jar=aiohttp.DummyCookieJar(),
-        timeout=aiohttp.ClientTimeout(),
-        auto_decompress=False,
-        trust_env=False,
-    )
-    # aiohttp's messages hold the whole URL, so none is passed on.
+    """Return the body, or the location of a redirect."""
+    # Each hop has a client of its own, so no connection outlives the check of its address.
+    transport = AiohttpTransport(addresses=addresses, tls=tls)
     try:
-        async with session, session.get(url, allow_redirects=False) as response:
-            if response.status in _REDIRECTS and (location := response.headers.get("location")):
+        async with (
+            HttpClient(transport, timeout=httpx.Timeout(None)) as client,
+            client.stream(
+                "GET",
+                f"{link.scheme}://{link.authority}",
+                # Left to derive this, httpx refuses a name that is not valid IDNA.
+                headers=_HEADERS | {"host": link.authority},
+                extensions={"target": f"{link.path}?{link.query}".encode()},
+            ) as response,
+        ):
+            if response.status_code in _REDIRECTS and (location := _header(response, b"location")):
                 return location
-            if response.status not in (200, 203):
-                raise _failed(link, f"answered with status {response.status}")
+            if response.status_code not in (200, 203):
+                raise _failed(link, f"answered with status {response.status_code}")
             return await _body(response, limit)
-    except aiohttp.ClientConnectorCertificateError as error:
-        reason = getattr(error.certificate_error, "verify_message", "unknown reason")
-        raise _failed(link, f"has a certificate that is not trusted: {quote(reason)}") from None
-    except aiohttp.ClientSSLError:
+    except TlsError as error:
+        if reason := error.certificate_fault:
+            raise _failed(link, f"has a certificate that is not trusted: {quote(reason)}") from None
         raise _failed(link, "did not complete a TLS handshake") from None
-    except aiohttp.ClientConnectorError:
+    except httpx.ConnectError:
         raise _failed(link, f"cannot be reached on port {link.port}") from None
-    except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, zlib.error):
+    except (httpx.HTTPError, zlib.error):
         raise _failed(link, "sent a reply that is damaged or incomplete") from None
 
 
-async def _body(response: aiohttp.ClientResponse, limit: int) -> bytes:
-    check_size(response.content_length or 0, limit)
+def _header(response: httpx.Response, name: bytes) -> str:
+    """Return a header's first value, or "". httpx would join repeats, and guess the encoding."""
+    values = (value for key, value in response.headers.raw if key.lower() == name)
+    return next(values, b"").decode(errors="surrogateescape")
+
+
+async def _body(response: httpx.Response, limit: int) -> bytes:
+    check_size(int(_header(response, b"content-length") or 0), limit)
     received = bytearray()
-    async for chunk in response.content.iter_any():
+    async for chunk in response.aiter_raw():
         received += chunk
         check_size(len(received), limit)
     # Object stores send a file as it was stored, whichever encoding was asked for.
-    if response.headers.get("content-encoding", "").lower() in ("gzip", "x-gzip", "deflate"):
+    if _header(response, b"content-encoding").lower() in ("gzip", "x-gzip", "deflate"):
         inflater = zlib.decompressobj(zlib.MAX_WBITS + 32)
         data = await asyncio.to_thread(inflater.decompress, received, limit + 1)
         check_size(len(data), limit)
@@ -132,31 +127,6 @@ async def _body(response: aiohttp.ClientResponse, limit: int) -> bytes:
             raise zlib.error
         return data
     return bytes(received)
-
-
-class _Pinned(AbstractResolver):
-    """Gives aiohttp the checked addresses. It still verifies TLS against the name."""
-
-    def __init__(self, addresses: list[Address]) -> None:
-        self._addresses = addresses
-
-    async def resolve(
-        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_UNSPEC
-    ) -> list[ResolveResult]:
-        return [
-            ResolveResult(
-                hostname=host,
-                host=str(address),
-                port=port,
-                family=socket.AF_INET if address.version == 4 else socket.AF_INET6,
-                proto=socket.IPPROTO_TCP,
-                flags=socket.AI_NUMERICHOST | socket.AI_NUMERICSERV,
-            )
-            for address in self._addresses
-        ]
-
-    async def close(self) -> None:
-        pass
 
 
 def _failed(

@@ -6,29 +6,25 @@ import sys
 import tempfile
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from infermux.system.files import make_private
 
-if TYPE_CHECKING:
-    import aiohttp
-
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
-# Whether other people's servers can be expected to listen on one.
+# Whether third-party servers can be expected to listen on a private socket.
 UNIX_SOCKETS = sys.platform != "win32"
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 Connected = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 if sys.platform == "win32":
-    _CONNECTOR = "NamedPipeConnector"
 
     def private_folder() -> Path:
         make_private(folder := Path(tempfile.mkdtemp(prefix="infermux-")))
         return folder
 
     def private_address(folder: Path) -> Path:
-        """No one can take the name first, and by default only its user can write to a pipe."""
+        """A random name, which no one can take first. Only a pipe's owner can write to it."""
         return Path(rf"\\.\pipe\infermux-{secrets.token_hex(16)}")
 
     async def listen(path: str, connected: Connected) -> None:
@@ -37,21 +33,19 @@ if sys.platform == "win32":
             lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader(), connected), path
         )
 
-    async def connect(path: Path) -> Streams:
+    async def connect_protocol(path: Path, protocol: asyncio.Protocol) -> Any:
         loop: Any = asyncio.get_running_loop()
-        protocol = asyncio.StreamReaderProtocol(reader := asyncio.StreamReader())
         transport, _ = await loop.create_pipe_connection(lambda: protocol, str(path))
-        return reader, asyncio.StreamWriter(transport, protocol, reader, loop)
+        return transport
 
 else:
-    _CONNECTOR = "UnixConnector"
     # A socket's whole path must fit in 104 bytes.
-    _LONGEST_TEMP_DIR = 60
+    _MAX_TEMP_DIR_LENGTH = 60
 
     def private_folder() -> Path:
-        """A new one, whose path is short enough to hold a socket."""
+        """Create a private folder whose path is short enough to hold a socket."""
         parent = tempfile.gettempdir()
-        short = parent if len(parent) <= _LONGEST_TEMP_DIR else "/tmp"
+        short = parent if len(parent) <= _MAX_TEMP_DIR_LENGTH else "/tmp"
         return Path(tempfile.mkdtemp(prefix="infermux-", dir=short))
 
     def private_address(folder: Path) -> Path:
@@ -60,13 +54,15 @@ else:
     async def listen(path: str, connected: Connected) -> None:
         await asyncio.start_unix_server(connected, path)
 
-    async def connect(path: Path) -> Streams:
-        return await asyncio.open_unix_connection(path)
+    async def connect_protocol(path: Path, protocol: asyncio.Protocol) -> Any:
+        """Connect `protocol` to the socket at `path`, and return its transport."""
+        loop = asyncio.get_running_loop()
+        transport, _ = await loop.create_unix_connection(lambda: protocol, str(path))
+        return transport
 
 
-def http_connector(path: Path | None, **options: Any) -> "aiohttp.BaseConnector":
-    """To the socket at `path`, or else over TCP."""
-    import aiohttp
-
-    kind: Callable[..., aiohttp.BaseConnector] = getattr(aiohttp, _CONNECTOR)
-    return kind(str(path), **options) if path else aiohttp.TCPConnector(**options)
+async def connect(path: Path) -> Streams:
+    reader = asyncio.StreamReader()
+    protocol = asyncio.StreamReaderProtocol(reader)
+    transport = await connect_protocol(path, protocol)
+    return reader, asyncio.StreamWriter(transport, protocol, reader, asyncio.get_running_loop())

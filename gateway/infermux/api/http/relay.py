@@ -1,46 +1,50 @@
 """Passing one request, or one WebSocket, to a server and back."""
 
 import asyncio
-import contextlib
-import io
-from collections.abc import AsyncIterator
 from typing import Any
 
-import aiohttp
+import httpx
 from litestar.types import Receive, Scope, Send
+from websockets.asyncio.client import ClientConnection
+from websockets.client import ClientProtocol
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+from websockets.uri import WebSocketURI
 from yarl import URL
 
 from infermux.core.engine import ServerAddress
 from infermux.core.errors import EngineFailed
 from infermux.core.record import Record
-from infermux.system.sockets import http_connector
+from infermux.system.http_client import CONNECT_SECONDS, AiohttpTransport, HttpClient
+from infermux.system.sockets import connect_protocol
 
-_HOP = (
+# In these lists, a name that ends in a dash stands for every header that begins with it.
+_HOP_BY_HOP = (
     *("connection", "keep-alive", "proxy-", "te", "trailer", "transfer-encoding", "upgrade"),
     "sec-websocket-",
 )
-# The gateway's key, and what it has already judged. A server would refuse an origin not its own.
+# The gateway's key, and headers that it has already acted on. A server would refuse our `origin`.
 _NOT_SENT = (
-    *_HOP,
+    *_HOP_BY_HOP,
     *("host", "content-length", "expect", "authorization", "x-api-key"),
     *("origin", "referer", "sec-fetch-", "via", "traceparent", "tracestate", "x-infermux-"),
 )
-# These would speak for the gateway's whole origin.
+# A browser would apply most of these to the gateway's whole origin.
 _NOT_RETURNED = (
-    *_HOP,
+    *_HOP_BY_HOP,
     *("date", "x-request-id", "access-control-", "service-worker-allowed", "clear-site-data"),
     *("strict-transport-security", "alt-svc"),
 )
-_CONNECT_SECONDS = 10
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MAX_REDIRECTS = 10
 
 
-def _among(name: str, listed: tuple[str, ...]) -> bool:
-    """A name that ends in a dash stands for all that begin with it."""
+def _is_listed(header: bytes, listed: tuple[str, ...]) -> bool:
+    name = header.decode("latin-1")
     return any(name.startswith(one) if one.endswith("-") else name == one for one in listed)
 
 
 class Relay:
-    """`root` is where the server appears on the gateway. `added` go with its reply's headers."""
+    """`root` is the server's path on the gateway. `added` are extra headers for its reply."""
 
     def __init__(
         self, scope: Scope, root: str, path: str, added: list[tuple[bytes, bytes]]
@@ -49,39 +53,36 @@ class Relay:
         self._root, self._path, self._added = root, path, added
 
     async def http(self, address: ServerAddress, record: Record, body: bytes, send: Send) -> None:
-        async with (
-            self._session(address, record) as session,
-            session.request(
-                self._scope["method"],
-                self._url(address),
-                data=io.BytesIO(body) if body else None,
-                allow_redirects=False,
-            ) as response,
-        ):
-            headers = [
-                (name, self._moved(value, address) if name == b"location" else value)
-                for name, value in ((n.lower(), v) for n, v in response.raw_headers)
-                if not _among(name.decode("latin-1"), _NOT_RETURNED)
-            ]
-            headers += self._added
-            await send(
-                {"type": "http.response.start", "status": response.status, "headers": headers}
-            )
-            async for chunk in response.content.iter_any():
-                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        transport = AiohttpTransport(socket_path=address.socket)
+        target = self._path.encode("latin-1") + b"?" + self._scope["query_string"]
+        headers = self._request_headers(address, record)
+        try:
+            async with (
+                HttpClient(transport, timeout=httpx.Timeout(None, connect=CONNECT_SECONDS)) as http,
+                http.stream(
+                    self._scope["method"],
+                    address.origin,
+                    headers=httpx.Headers(headers, encoding="utf-8"),
+                    content=body,
+                    extensions={"target": target},
+                ) as response,
+            ):
+                status, returned = response.status_code, self._reply_headers(response, address)
+                await send({"type": "http.response.start", "status": status, "headers": returned})
+                async for chunk in response.aiter_raw():
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        except httpx.HTTPError as error:
+            raise _failed(str(error)) from None
         await send({"type": "http.response.body", "body": b"", "more_body": False})
 
     async def websocket(
-        self, address: ServerAddress, record: Record, receive: Receive, send: Send, largest: int
+        self, address: ServerAddress, record: Record, receive: Receive, send: Send, max_bytes: int
     ) -> None:
-        options = {"protocols": self._scope["subprotocols"], "max_msg_size": largest}
-        async with (
-            self._session(address, record) as session,
-            session.ws_connect(self._url(address), **options) as server,
-        ):
-            await send({"type": "websocket.accept", "subprotocol": server.protocol, "headers": []})
-            ways = _to_server(receive, server), _to_client(server, send)
-            pumps = [asyncio.create_task(way) for way in ways]
+        async with await self._open_websocket(address, record, max_bytes) as server:
+            subprotocol = server.subprotocol
+            await send({"type": "websocket.accept", "subprotocol": subprotocol, "headers": []})
+            directions = _to_server(receive, server), _to_client(server, send)
+            pumps = [asyncio.create_task(direction) for direction in directions]
             try:
                 await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -89,83 +90,121 @@ class Relay:
                     pump.cancel()
                 await asyncio.gather(*pumps, return_exceptions=True)
 
-    @contextlib.asynccontextmanager
-    async def _session(
-        self, address: ServerAddress, record: Record
-    ) -> AsyncIterator[aiohttp.ClientSession]:
-        given = (
-            (n.decode("latin-1"), v.decode(errors="replace")) for n, v in self._scope["headers"]
-        )
-        kept = [(name, value) for name, value in given if not _among(name, _NOT_SENT)]
-        try:
-            async with aiohttp.ClientSession(
-                connector=http_connector(address.socket, force_close=True),
-                headers=[*kept, *record.relay.items(), *address.headers.items()],
-                skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
-                timeout=aiohttp.ClientTimeout(connect=_CONNECT_SECONDS),
-                cookie_jar=aiohttp.DummyCookieJar(),
-                auto_decompress=False,
-                middlewares=(_within(URL(address.origin)),),
-            ) as session:
-                yield session
-        except aiohttp.ClientError as error:
-            status = getattr(error, "status", 0)
-            what = f"it answered HTTP {status}" if status else type(error).__name__
-            cause = f"The request to the model's server failed ({what})."
-            raise EngineFailed(cause, "Check the path, and see `infermux logs`.") from None
-
-    def _url(self, address: ServerAddress) -> URL:
-        """Built from parts, so that no path can name another host."""
+    async def _open_websocket(
+        self, address: ServerAddress, record: Record, max_bytes: int
+    ) -> ClientConnection:
+        """Open a WebSocket to the server, following redirects only within that server."""
         origin, query = URL(address.origin), self._scope["query_string"].decode("latin-1")
-        return URL.build(
+        url = URL.build(
             scheme=origin.scheme,
             authority=origin.raw_authority,
             path=self._path,
             query_string=query,
             encoded=True,
         )
+        headers, offered = self._request_headers(address, record), self._scope["subprotocols"]
+        for _ in range(_MAX_REDIRECTS):
+            if (url.host, url.port) != (origin.host, origin.port):
+                cause = "The model's server redirects to another."
+                raise EngineFailed(cause, "Call that one itself.")
+            uri = WebSocketURI(
+                secure=origin.scheme == "https",
+                host=origin.raw_host or "",
+                port=origin.port or 0,
+                path=url.raw_path,
+                query=url.raw_query_string,
+            )
+            protocol = ClientProtocol(uri, subprotocols=offered or None, max_size=max_bytes)
+            try:
+                return await _handshake(protocol, address, headers)
+            except InvalidStatus as error:
+                status = error.response.status_code
+                locations = error.response.headers.get_all("location")
+                if status not in _REDIRECTS or not locations:
+                    raise _failed(f"it answered HTTP {status}") from None
+            except (WebSocketException, OSError, ValueError) as error:
+                raise _failed(type(error).__name__) from None
+            try:
+                url = url.join(URL(locations[0]))
+            except ValueError:
+                raise _failed("its redirect is malformed") from None
+        raise _failed("TooManyRedirects")
 
-    def _moved(self, location: bytes, address: ServerAddress) -> bytes:
-        """A redirect within the server stays within it."""
+    def _request_headers(self, address: ServerAddress, record: Record) -> list[tuple[str, str]]:
+        kept = [
+            (name.decode("latin-1"), value.decode(errors="replace"))
+            for name, value in self._scope["headers"]
+            if not _is_listed(name, _NOT_SENT)
+        ]
+        return [*kept, *record.relay.items(), *address.headers.items()]
+
+    def _reply_headers(
+        self, response: httpx.Response, address: ServerAddress
+    ) -> list[tuple[bytes, bytes]]:
+        headers = [
+            (name, self._rebase(value, address) if name == b"location" else value)
+            for name, value in ((n.lower(), v) for n, v in response.headers.raw)
+            if not _is_listed(name, _NOT_RETURNED)
+        ]
+        return headers + self._added
+
+    def _rebase(self, location: bytes, address: ServerAddress) -> bytes:
+        """Rewrite a redirect within the server, so that it goes through the gateway too."""
         path = location.removeprefix(address.origin.encode())
         is_own = path.startswith(b"/") and not path.startswith(b"//")
         return self._root.encode("latin-1") + path if is_own else location
 
 
-def _within(origin: URL) -> aiohttp.ClientMiddlewareType:
-    """aiohttp follows a WebSocket's redirects, and cannot be told not to."""
-
-    async def check(
-        request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
-    ) -> aiohttp.ClientResponse:
-        if (request.url.host, request.url.port) != (origin.host, origin.port):
-            raise EngineFailed("The model's server redirects to another.", "Call that one itself.")
-        return await handler(request)
-
-    return check
+def _failed(reason: str) -> EngineFailed:
+    cause = f"The request to the model's server failed ({reason})."
+    return EngineFailed(cause, "Check the path, and see `infermux logs`.")
 
 
-async def _to_server(receive: Receive, server: aiohttp.ClientWebSocketResponse) -> None:
+async def _handshake(
+    protocol: ClientProtocol, address: ServerAddress, headers: list[tuple[str, str]]
+) -> ClientConnection:
+    """Connect and upgrade. `websockets.connect` cannot use a named pipe, and follows redirects."""
+    server, uri = ClientConnection(protocol, ping_interval=None), protocol.uri
+    async with asyncio.timeout(CONNECT_SECONDS):
+        if address.socket:
+            await connect_protocol(address.socket, server)
+        else:
+            loop = asyncio.get_running_loop()
+            await loop.create_connection(lambda: server, uri.host, uri.port, ssl=uri.secure or None)
+    try:
+        await server.handshake(headers, user_agent_header=None)
+    except BaseException:
+        server.transport.abort()
+        raise
+    return server
+
+
+async def _to_server(receive: Receive, server: ClientConnection) -> None:
     while True:
         message: Any = await receive()
         if message["type"] == "websocket.disconnect":
-            await server.close(code=_sendable(message.get("code")))
+            await server.close(_sendable_code(message.get("code")))
             return
         if message.get("text") is not None:
-            await server.send_str(message["text"])
+            await server.send(message["text"])
         elif message.get("bytes") is not None:
-            await server.send_bytes(message["bytes"])
+            await server.send(message["bytes"])
 
 
-async def _to_client(server: aiohttp.ClientWebSocketResponse, send: Send) -> None:
-    async for message in server:
-        if message.type is aiohttp.WSMsgType.TEXT:
-            await send({"type": "websocket.send", "text": message.data, "bytes": None})
-        elif message.type is aiohttp.WSMsgType.BINARY:
-            await send({"type": "websocket.send", "bytes": message.data, "text": None})
-    await send({"type": "websocket.close", "code": _sendable(server.close_code), "reason": ""})
+async def _to_client(server: ClientConnection, send: Send) -> None:
+    try:
+        while True:
+            data = await server.recv()
+            if isinstance(data, str):
+                await send({"type": "websocket.send", "text": data, "bytes": None})
+            else:
+                await send({"type": "websocket.send", "bytes": data, "text": None})
+    except ConnectionClosed as closed:
+        frame = closed.rcvd or closed.sent
+        code = _sendable_code(frame.code if frame else server.close_code)
+        await send({"type": "websocket.close", "code": code, "reason": ""})
 
 
-def _sendable(code: int | None) -> int:
-    """Two codes only describe a close that had none: an orderly one, and a lost connection."""
+def _sendable_code(code: int | None) -> int:
+    """Replace the close codes that may not be sent: 1005 (no code) and 1006 (connection lost)."""
     return {1005: 1000, 1006: 1011}.get(code or 1005, code or 1000)

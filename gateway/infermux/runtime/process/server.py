@@ -36,7 +36,7 @@ from infermux.prompting.prompt import Prompter
 from infermux.runtime.process.supervisor import Process, Workspace, private_workspace, supervise
 from infermux.runtime.threads import in_background
 from infermux.runtime.tokens.json_tokenizer import JsonTokenizer
-from infermux.runtime.upstream.model import LOOKUP_TIMEOUT, Upstream
+from infermux.runtime.upstream.model import LOOKUP_SECONDS, Upstream
 from infermux.system import sockets
 from infermux.system.processes import find_program
 from infermux.weights.metadata import read_metadata
@@ -108,7 +108,7 @@ class ServerModel(Upstream):
 
     async def ready(self) -> bool:
         try:
-            async with asyncio.timeout(LOOKUP_TIMEOUT):
+            async with asyncio.timeout(LOOKUP_SECONDS):
                 if self._ready_path:
                     await self.call("GET", self.origin + self._ready_path)
                 else:

@@ -1,8 +1,9 @@
-"""The one client for OpenAI-style servers, whether we started them or not."""
+"""A model behind any OpenAI-style server, whether the gateway started that server or not."""
 
 import asyncio
 import contextlib
 import functools
+import math
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -43,12 +44,16 @@ from infermux.core.request import Request
 from infermux.media.speech import wav_as
 from infermux.runtime.encoders import check_own_ids
 from infermux.runtime.upstream import tasks, tokens
-from infermux.runtime.upstream.reply import ReplyReader, unless_a_page, upstream_error
+from infermux.runtime.upstream.reading import read_body, read_lines, refuse_html, safe_header
+from infermux.runtime.upstream.reply import ReplyReader, upstream_error
 from infermux.runtime.upstream.request import request_body
 from infermux.runtime.upstream.sse import EventReader
 
-LOOKUP_TIMEOUT = 15.0
-MAX_DOCUMENT_BYTES = 64 * 2**20
+LOOKUP_SECONDS = 15.0
+# How long to wait for a stream's end after `[DONE]`, so that its connection can be reused.
+_DRAIN_SECONDS = 0.5
+# A server that compresses a stream holds its chunks back.
+_HEADERS = {"user-agent": "infermux", "accept": "*/*", "accept-encoding": "identity"}
 
 
 class _Templates(msgspec.Struct):
@@ -63,11 +68,11 @@ class Upstream(Model):
     within a reply. A subclass may override `adapt` and `error` for its server's quirks.
     """
 
-    # Whether it reranks with a classifier's raw output. Otherwise the first use shows that.
+    # Whether the server's rerank scores are raw logits. If False, the first rerank finds out.
     scores_are_logits = False
-    # Whether the server puts the model's prompt before an embedder's input, given its name.
+    # Whether the server itself puts the prompt named by `prompt_name` before an input to embed.
     adds_prompts = False
-    # Whether it keeps its prefix cache apart by vLLM's `cache_salt`.
+    # Whether the server partitions its prefix cache by vLLM's `cache_salt`.
     takes_cache_salt = False
     # Second names under which fields are sent. A server of unknown kind gets both usual spellings.
     field_aliases: Mapping[str, str] = MappingProxyType({"repetition_penalty": "repeat_penalty"})
@@ -82,66 +87,70 @@ class Upstream(Model):
         timeout: float = 900,
         socket: Path | None = None,
     ) -> None:
-        # aiohttp is a fifth of the time that a command or an isolated engine would take to start.
-        from infermux.runtime.upstream.transport import StreamingTransport
+        # At the top, this import would be a fifth of a command's or an isolated engine's start-up.
+        from infermux.system.http_client import CONNECT_SECONDS, AiohttpTransport, HttpClient
 
         self.model = model
         # The server's window, if it is known.
         self.context: int | None = None
-        # The tokens that its tokenizer puts around an input, once it has said.
+        # The special tokens that the server's tokenizer puts around an input, once known.
         self._markers: list[int] | None = None
         self._scale_known = False
         self.base_url = base_url.rstrip("/")
-        self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        auth = {"authorization": f"Bearer {api_key}"} if api_key else {}
         url = httpx.URL(base_url)
-        self.address = ServerAddress(f"{url.scheme}://{url.netloc.decode()}", socket, self._headers)
-        # httpx's client would add cookies, redirects and proxies, at a fifth of a request's cost.
-        self._transport = StreamingTransport(timeout, socket)
+        self.address = ServerAddress(f"{url.scheme}://{url.netloc.decode()}", socket, auth)
+        read_seconds = None if math.isinf(timeout) else timeout
+        self._client = HttpClient(
+            AiohttpTransport(socket_path=socket, keep_alive=True, decompress=True),
+            timeout=httpx.Timeout(None, connect=CONNECT_SECONDS, read=read_seconds),
+        )
+        self._headers = _HEADERS | auth
         self._url = functools.cache(lambda path: httpx.URL(self.base_url + path))
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._transport.aclose()
+        await self._client.aclose()
 
     def adapt(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
-        """The fields to send to `path` in place of `body`. Raise for what cannot be sent."""
+        """Return the fields to send to `path` in place of `body`. Raise for what cannot be sent."""
         return body
 
     def model_for(self, request: Request) -> str:
-        """The name to ask the server for, which may depend on the request's adapter."""
+        """Return the model name to send, which may depend on the request's adapter."""
         return self.model
 
     def error(self, status: int, body: bytes) -> InfermuxError:
-        """Our error for one of the server's."""
+        """Convert the server's error reply to one of our errors."""
         return upstream_error(status, body)
 
     def heard(self) -> None:
-        """Called for each chunk after a reply's first, even one whose call is held until whole."""
+        """Called for each chunk after a reply's first, even part of a tool call with no event."""
 
     def stats(self, chunk: bytes) -> GenerationStats | None:
-        """What a reply's last chunk says of drafts and caches, if its server says anything."""
+        """Read draft and cache statistics from a reply's last chunk, if the server sends any."""
         return None
 
     async def get(self, path: str) -> Any:
-        """The JSON at `path`, which starts at the base URL."""
+        """Fetch the JSON at `path`, which is relative to the base URL."""
         try:
-            async with asyncio.timeout(LOOKUP_TIMEOUT):
+            async with asyncio.timeout(LOOKUP_SECONDS):
                 body = await self.call("GET", self.base_url + path)
-                return msgspec.json.decode(unless_a_page(body))
+                return msgspec.json.decode(refuse_html(body))
         except (TimeoutError, ValueError, RecursionError):
             raise EngineFailed(
-                f"{self.base_url}{path} gave no JSON within {LOOKUP_TIMEOUT:.0f} s.",
+                f"{self.base_url}{path} gave no JSON within {LOOKUP_SECONDS:.0f} s.",
                 "Check that `source` is the server's OpenAI base URL, which often ends in /v1.",
             ) from None
 
     async def ask_for_template(self) -> None:
         """Set `chat_template` to the one that a llama-server renders, if this server is one."""
-        # In its router mode, it would otherwise load the model to answer.
+        # In router mode, llama-server would otherwise load the model to answer.
         query = httpx.QueryParams(model=self.model, autoload="false")
         with contextlib.suppress(InfermuxError, TimeoutError, ValueError):
-            async with asyncio.timeout(LOOKUP_TIMEOUT):
+            async with asyncio.timeout(LOOKUP_SECONDS):
                 reply = await self.call("GET", f"{self.base_url.removesuffix('/v1')}/props?{query}")
             found = msgspec.json.decode(reply, type=_Templates)
             self.chat_template = (
@@ -149,31 +158,22 @@ class Upstream(Model):
             )
 
     async def call(self, method: str, url: str, json: object = None) -> bytes:
-        """The reply to any other request."""
-        request = httpx.Request(method, url, headers=self._headers, json=json)
-        async with self._send(request) as response:
-            return await _read(response)
+        """Send any other request, and return the reply's body."""
+        async with self._request(method, url, headers={}, json=json) as response:
+            return await read_body(response.aiter_raw())
 
     async def lines(
         self, url: str, json: object, relay: Mapping[str, str]
     ) -> AsyncGenerator[bytes, None]:
-        """The reply to a POST, for a server that streams in a way of its own."""
-        request = httpx.Request("POST", url, headers={**relay, **self._headers}, json=json)
-        async with self._send(request) as response:
-            rest = b""
-            async for chunk in response.aiter_raw():
-                *whole, rest = (rest + chunk).split(b"\n")
-                if len(rest) > MAX_DOCUMENT_BYTES:
-                    raise EngineFailed("The server sent a line of over 64 MiB.", "Check its log.")
-                for line in filter(bytes.strip, whole):
-                    yield line
-            if rest.strip():
-                yield rest
+        """POST, and yield the reply's lines. For a server that streams in a format of its own."""
+        async with self._request("POST", url, headers=relay, json=json) as response:
+            async for line in read_lines(response.aiter_raw()):
+                yield line
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         body = request_body(request, self.model_for(request))
         body |= {alias: body[name] for name, alias in self.field_aliases.items() if name in body}
-        # Left out, the cap of a plain completion would be the server's default of 16.
+        # Without `max_tokens`, a plain completion would get the server's default of 16.
         if request.max_tokens or request.prompt is not None:
             body["max_tokens"] = min(request.max_tokens or 2**31, self.context or 2**20)
         if self.takes_cache_salt and request.cache_salt:
@@ -187,7 +187,7 @@ class Upstream(Model):
                         yield event
                 return
             except ContextLengthExceeded as error:
-                # Some servers refuse a cap that doesn't fit beside the prompt, in the same words.
+                # Some servers give this error for a `max_tokens` that overflows the context too.
                 if started or error.tokens or not body.get("max_tokens"):
                     raise
                 body["max_tokens"] = None
@@ -207,7 +207,7 @@ class Upstream(Model):
         return Embeddings(vectors, count, cut)
 
     async def _check_ids(self, inputs: list[tuple[int, ...]], task: Task) -> None:
-        """A server that does not share its tokenizer has to judge them itself."""
+        """Check inputs that are token ids, unless the server has no /tokenize."""
         if self._markers is None:
             asked = Tokenize(texts=("",), add_special=True, relay=task.relay)
             try:
@@ -220,7 +220,7 @@ class Upstream(Model):
     async def rerank(self, task: Rerank) -> Scores:
         found = await self._raw_scores(task)
         if not (self.scores_are_logits or self._scale_known or tasks.are_logits(found)):
-            # Logits may all lie between 0 and 1, but those of a plain match and miss do not.
+            # Logits may all lie between 0 and 1 by chance, but not for a clear match and miss.
             sample = structs.replace(tasks.MATCH_AND_MISS, relay=task.relay)
             self.scores_are_logits |= tasks.are_logits(await self._raw_scores(sample))
             self._scale_known = True
@@ -241,21 +241,20 @@ class Upstream(Model):
 
     async def transcribe(self, task: Transcribe) -> Transcript:
         path = "/audio/translations" if isinstance(task, Translate) else "/audio/transcriptions"
-        request = httpx.Request(
+        async with self._request(
             "POST",
-            self.base_url + path,
-            headers=task.relay | self._headers,
+            self._url(path),
+            headers=task.relay,
             data=self.adapt(path, {"model": self.model} | tasks.audio_fields(task)),
             files={"file": ("audio.wav", task.audio.data, task.audio.mime)},
-        )
-        async with self._send(request) as response:
-            return tasks.read_transcript(unless_a_page(await _read(response)), task)
+        ) as response:
+            return tasks.read_transcript(refuse_html(await read_body(response.aiter_raw())), task)
 
     async def translate(self, task: Translate) -> Transcript:
         return await self.transcribe(task)
 
     async def voices(self) -> Any:
-        """The server's own list, in its own shape."""
+        """Return the server's list of voices, unchanged."""
         return await self.get(f"/audio/voices?{httpx.QueryParams(model=self.model)}")
 
     async def speak(self, task: Speak) -> Speech:
@@ -263,20 +262,20 @@ class Upstream(Model):
 
     async def speak_stream(self, task: Speak) -> AsyncGenerator[Speech, None]:
         fields = {"model": self.model} | tasks.speech_fields(task)
-        async with self._send(self._json_request("/audio/speech", fields, task.relay)) as response:
-            read, start = self._transport.next_bytes(response), b""
-            while len(start) < len(b"RIFF") and (more := await read()):
+        async with self._post_json("/audio/speech", fields, task.relay) as response:
+            chunks, start = response.aiter_raw(), b""
+            while len(start) < len(b"RIFF") and (more := await anext(chunks, b"")):
                 start += more
             if not start:
                 raise EngineFailed("The server sent no sound.", "Check its log.")
-            if unless_a_page(start).startswith(b"RIFF") and task.format != "wav":
-                # Some servers have only the one format.
-                yield await asyncio.to_thread(wav_as, start + await _read(response), task.format)
+            if refuse_html(start).startswith(b"RIFF") and task.format != "wav":
+                # Some servers have only WAV.
+                yield await asyncio.to_thread(wav_as, start + await read_body(chunks), task.format)
                 return
             while start:
                 self.heard()
                 yield Speech(start)
-                start = await read()
+                start = await anext(chunks, b"")
 
     async def generate_image(self, task: GenerateImage) -> Images:
         found: list[bytes] = []
@@ -308,82 +307,81 @@ class Upstream(Model):
 
     async def _ask_tokenizer(self, path: str, fields: dict[str, Any], task: Task) -> bytes:
         url, body = self.base_url.removesuffix("/v1") + path, {"model": self.model} | fields
-        request = httpx.Request("POST", url, headers=task.relay | self._headers, json=body)
         try:
-            async with self._send(request) as response:
-                return await _read(response)
+            async with self._request("POST", url, headers=task.relay, json=body) as response:
+                return await read_body(response.aiter_raw())
         except InvalidModel:
             raise tokens.no_tokenizer() from None
 
     async def _post(
         self, path: str, fields: dict[str, Any], relay: Mapping[str, str]
     ) -> tuple[bytes, bool]:
-        """The reply, and whether another infermux says that it cut an input."""
-        request = self._json_request(path, {"model": self.model} | fields, relay)
-        async with self._send(request) as response:
-            is_cut = "end_of_input" in response.headers.get(LEFT_OUT_HEADER, "")
-            return unless_a_page(await _read(response)), is_cut
+        """Return the reply, and whether the server is an infermux that truncated an input."""
+        async with self._post_json(path, {"model": self.model} | fields, relay) as response:
+            is_cut = "end_of_input" in safe_header(response, LEFT_OUT_HEADER)
+            return refuse_html(await read_body(response.aiter_raw())), is_cut
 
-    def _json_request(
+    def _post_json(
         self, path: str, fields: dict[str, Any], relay: Mapping[str, str]
-    ) -> httpx.Request:
-        headers = {**relay, **self._headers, "content-type": "application/json"}
-        body = httpx.ByteStream(msgspec.json.encode(self.adapt(path, fields)))
-        # Given a stream, it skips working out headers that the transport adds anyway.
-        return httpx.Request("POST", self._url(path), headers=headers, stream=body)
+    ) -> contextlib.AbstractAsyncContextManager[httpx.Response]:
+        headers = {**relay, "content-type": "application/json"}
+        content = msgspec.json.encode(self.adapt(path, fields))
+        return self._request("POST", self._url(path), headers=headers, content=content)
 
     async def _stream(
         self, request: Request, fields: dict[str, Any]
     ) -> AsyncGenerator[Event, None]:
         path = "/chat/completions" if request.prompt is None else "/completions"
-        reader, reply, started = EventReader(), ReplyReader(request, self.error), False
-        async with self._send(self._json_request(path, fields, request.relay)) as response:
-            read, chunk, last = self._transport.next_bytes(response), b"more", b""
-            opening, done = b"", False
-            while chunk and not done:
-                chunk = await read()
-                opening = opening or unless_a_page(chunk)
+        reader, reply = EventReader(), ReplyReader(request, self.error)
+        async with self._post_json(path, fields, request.relay) as response:
+            chunks = response.aiter_raw()
+            opening, last, done = b"", b"", False
+            while not done:
+                chunk = await anext(chunks, b"")
+                opening, done = opening or refuse_html(chunk), not chunk
                 for data in reader.feed(chunk) if chunk else reader.finish():
                     if data in (b"[DONE]", b""):
                         done |= bool(data)
                         continue
-                    # A server may answer 200 and then refuse the prompt in its first chunk.
-                    events = reply.feed(last := data)
-                    if not started:
-                        started = True
-                        listed = response.headers.get(LEFT_OUT_HEADER, "").replace(",", " ")
-                        yield Started(left_out=tuple(listed.split()))
-                    else:
+                    # Before `Started`, as a server may answer 200 and refuse in its first chunk.
+                    events = reply.feed(data)
+                    if last:
                         self.heard()
+                    else:
+                        listed = safe_header(response, LEFT_OUT_HEADER).replace(",", " ")
+                        yield Started(left_out=tuple(listed.split()))
+                    last = data
                     for event in events:
                         yield event
-            await self._transport.finish(response)
+            with contextlib.suppress(httpx.HTTPError, TimeoutError):
+                async with asyncio.timeout(_DRAIN_SECONDS):
+                    await anext(chunks, None)
         for event in reply.finish(self.stats(last)):
             yield event
 
     @contextlib.asynccontextmanager
-    async def _send(self, request: httpx.Request) -> AsyncIterator[httpx.Response]:
+    async def _request(
+        self, method: str, url: httpx.URL | str, headers: Mapping[str, str], **body: Any
+    ) -> AsyncIterator[httpx.Response]:
+        """`client.stream`, which raises our errors for a failure or any status but 200."""
+        headers = {**headers, **self._headers}
         try:
-            response = await self._transport.handle_async_request(request)
-            async with contextlib.aclosing(response):
+            async with self._client.stream(method, url, headers=headers, **body) as response:
                 if response.status_code != 200:
-                    refusal = self.error(response.status_code, await _read(response))
+                    refusal = self.error(
+                        response.status_code, await read_body(response.aiter_raw())
+                    )
                     if refusal.status == 429:
-                        # Codex gives up on a 429 that has none.
-                        refusal.headers = {"retry-after": response.headers.get("retry-after", "2")}
+                        # Codex gives up on a 429 without this header.
+                        refusal.headers = {
+                            "retry-after": safe_header(response, "retry-after") or "2"
+                        }
                     raise refusal
                 yield response
         except httpx.HTTPError as error:
+            silent = isinstance(error, httpx.ReadTimeout)
+            reason = "Timeout: it was silent for `options.timeout`" if silent else error
             raise EngineFailed(
-                f"The connection to {self.base_url} failed ({error}).",
+                f"The connection to {self.base_url} failed ({reason}).",
                 "Check that the server is running and can be reached.",
             ) from error
-
-
-async def _read(response: httpx.Response) -> bytes:
-    body = bytearray()
-    async for chunk in response.aiter_raw():
-        body += chunk
-        if len(body) > MAX_DOCUMENT_BYTES:
-            raise EngineFailed("The server sent a document of over 64 MiB.", "Check its log.")
-    return bytes(body)

@@ -1,6 +1,5 @@
 """An OpenAI-style server's chunks and errors, read as events and our own errors."""
 
-import codecs
 import re
 from collections.abc import Callable
 from typing import Any
@@ -107,9 +106,6 @@ class _Call(Struct):
 
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 _REASONS: dict[str, FinishReason] = {"length": "length", "content_filter": "content_filter"}
-_PAGE = re.compile(
-    rb"\s{0,200}<(!doctype|!--|html|head|body|meta|title|script|div|\?xml)", re.IGNORECASE
-)
 _ABORTED = ("error", "abort")
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for the log of zero
 
@@ -285,17 +281,6 @@ def upstream_error(status: int, body: bytes) -> InfermuxError:
             refusal.public_cause = f"The model's server refused the request (HTTP {status})."
         return refusal
     return EngineFailed(cause, "Check its log, and retry.")
-
-
-def unless_a_page(start: bytes) -> bytes:
-    """The start of a reply with the status 200, without any byte order mark."""
-    start = start.removeprefix(codecs.BOM_UTF8)
-    if _PAGE.match(start):
-        raise EngineFailed(
-            "The model's server answered with an HTML page, and not as an API.",
-            "Check that `source` is its OpenAI base URL, with no sign-in page in front of it.",
-        )
-    return start
 
 
 def error_message(body: bytes) -> str:

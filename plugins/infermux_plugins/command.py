@@ -15,11 +15,10 @@ from infermux.sdk import (
     InvalidModel,
     Launch,
     MemoryEstimate,
-    Model,
     Placement,
     ServerEngine,
+    ServerModel,
     ServerOptions,
-    Upstream,
     Variant,
     Workspace,
     device_masks,
@@ -38,7 +37,7 @@ class Options(ServerOptions, frozen=True, kw_only=True):
     port: Annotated[int, Meta(ge=1, le=65535)] | None = None
 
     def __repr__(self) -> str:
-        """This names stored measurements, so an option that is unset adds nothing."""
+        """Leave out an unset `port`, since this text is the key of stored measurements."""
         return super().__repr__().replace(", port=None)", ")")
 
 
@@ -58,16 +57,16 @@ class CommandEngine(ServerEngine):
             operations=operations_for(variant.task),
             modalities=variant.modalities or frozenset({"text"}),
             features=frozenset(get_args(Feature)),
-            # Nothing is known of its size until it has run once.
+            # The server's memory use is unknown until it has run once.
             memory=MemoryEstimate(fixed=2**30, measurable=True),
             spread="any",
             forward=frozenset(variant.options.forward),
         )
 
     @contextlib.asynccontextmanager
-    async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
+    async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[ServerModel]:
         async with super().open(variant, placement) as model:
-            if isinstance(model, Upstream) and _mentions(variant, "llama"):
+            if _mentions(variant, "llama"):
                 await model.ask_for_template()
             yield model
 
@@ -76,20 +75,20 @@ class CommandEngine(ServerEngine):
         base = options.base_path.rstrip("/")
         listen = options.listen or ("port" if _on_port(variant) else "socket")
         if options.port:
-            workspace.port = _free(options.port)
+            _check_free(options.port)
+            workspace.port = options.port
+        ready_path = options.ready_path or f"{base}/models"
         return Launch(
             env=device_masks(placement.devices),
             model=options.model or variant.model,
             on_socket=listen == "socket",
             base_path=base,
-            ready_path=""
-            if options.ready_path == "none"
-            else options.ready_path or f"{base}/models",
+            ready_path="" if ready_path == "none" else ready_path,
         )
 
 
-def _free(port: int) -> int:
-    """Whatever already had the port would be taken for this server."""
+def _check_free(port: int) -> None:
+    """Raise if the port is in use, since whatever has it would be mistaken for this server."""
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
@@ -97,16 +96,15 @@ def _free(port: int) -> int:
             f"Port {port} is not free ({error.strerror}).",
             "Stop what has it, or give each model an `options.port` of its own.",
         ) from None
-    return port
 
 
 def _on_port(variant: Variant) -> bool:
     return bool(variant.options.port) or _mentions(variant, "{port}")
 
 
-def _mentions(variant: Variant, placeholder: str) -> bool:
+def _mentions(variant: Variant, text: str) -> bool:
     words = (*variant.options.command, *variant.options.args, *variant.env.values())
-    return any(placeholder in word for word in words)
+    return any(text in word for word in words)
 
 
 @hookimpl

@@ -55,10 +55,10 @@ from infermux_plugins.openvino.options import Options as LibraryOptions
 from infermux_plugins.openvino.support import device_name
 
 _GIB = 2**30
-_MOST_STOPS = 4
+_MAX_STOP_STRINGS = 4
 _TOKENIZER = "openvino_tokenizer.xml"
-# The sequences whose recurrent state is allowed for.
-_SEQUENCES = 4
+# Memory is reserved for the recurrent state of this many sequences.
+_RESERVED_SEQUENCES = 4
 _TASKS = {
     "generate": "text_generation",
     "embed": "embeddings",
@@ -67,9 +67,9 @@ _TASKS = {
     "generate_image": "image_generation",
 }
 _VERSION = re.compile(r"OpenVINO Model Server (\d+)\.(\d+)")
-# From this release it tells its parsers from the template, and a flag would override that.
-_DETECTS_PARSERS = (2026, 3)
-# The parsers for earlier releases. The first whose markers are all in the template wins.
+# From this release on, OVMS detects its parsers from the template. A flag would override that.
+_DETECTS_PARSERS_SINCE = (2026, 3)
+# For earlier releases: (template markers, tool parser, reasoning parser). The first match wins.
 _PARSERS = (
     (("<|channel|>",), "gptoss", "gptoss"),
     (("<|tool_call>",), "gemma4", "gemma4"),
@@ -82,7 +82,7 @@ _PARSERS = (
     (("<|start_header_id|>", "ipython"), "llama3", None),
     (("<tool_call>",), "hermes3", None),
 )
-# What other servers take, and OVMS does not. None of them is a demand.
+# Fields that other servers take and OVMS does not. A reply is still valid without them.
 _UNKNOWN_FIELDS = ("parallel_tool_calls", "top_n")
 
 
@@ -98,18 +98,18 @@ class OvmsModel(ServerModel):
     _counter = PromptCounter(JsonTokenizer)
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
-        if len(request.stop) > _MOST_STOPS:
-            cause = f"OVMS takes at most {_MOST_STOPS} stop strings."
+        if len(request.stop) > _MAX_STOP_STRINGS:
+            cause = f"OVMS takes at most {_MAX_STOP_STRINGS} stop strings."
             raise InvalidRequest(cause, "Send fewer.", param="stop")
         if isinstance(request.prompt, tuple):
             raise InvalidRequest("OVMS takes no token ids.", "Send text.", param="prompt")
         if request.prefill:
             raise InvalidRequest("OVMS cannot continue a reply.", "End with the user's message.")
         if request.response_format:
-            # It would ignore a schema that it cannot compile.
+            # OVMS would ignore a schema that it cannot compile.
             await asyncio.to_thread(json_grammar, request.response_format.schema)
-        request = await self._within_window(request)
-        # It always streams the stop string too.
+        request = await self._fit_to_context(request)
+        # OVMS always streams the stop string too.
         stops = StopScanner(request.stop)
         async with contextlib.aclosing(super().generate(request)) as events:
             async for event in events:
@@ -123,8 +123,8 @@ class OvmsModel(ServerModel):
                     event = Finish("stop", event.usage, stops.found)
                 yield event
 
-    async def _within_window(self, request: Request) -> Request:
-        """OVMS knows only the model's own window, and not the one that its cache was sized for."""
+    async def _fit_to_context(self, request: Request) -> Request:
+        """Enforce the context that the cache was sized for. OVMS knows only the model's own."""
         if not self.context or request.modalities() != {"text"}:
             return request
         tokens = await self._counter.count(self.variant, request)
@@ -152,7 +152,7 @@ class OvmsModel(ServerModel):
         return body
 
     def error(self, status: int, body: bytes) -> InfermuxError:
-        # A fault in its graph is a 400 too, whatever caused it.
+        # OVMS answers 400 for any failure in its MediaPipe graph, whatever the cause.
         message = error_message(body)
         if "Mediapipe" in message and ("CL_" in message or "INVALID_ARGUMENT" not in message):
             return EngineFailed(f"OVMS failed: {quote(message[-500:], 500)}.", "Retry.")
@@ -189,11 +189,11 @@ class OvmsEngine(ServerEngine):
         return Capabilities(
             operations=operations_for(task),
             prompts=metadata.prompts,
-            # It would ignore audio in a chat.
+            # OVMS would ignore audio in a chat.
             modalities=metadata.modalities - ({"audio"} if task == "generate" else set()),
             features=frozenset(features),
             context=metadata.context,
-            # Its cache is sized in whole gigabytes.
+            # OVMS sizes its KV cache in whole gigabytes.
             memory=structs.replace(
                 memory, fixed=memory.fixed + _GIB * (task == "generate"), measurable=False
             ),
@@ -207,7 +207,7 @@ class OvmsEngine(ServerEngine):
         metadata = await asyncio.to_thread(read_metadata, variant.weights)
         task, device = variant.task or metadata.operation, placement.devices[0]
         program = self.program(variant)
-        # Under the gateway's own masks, it names the devices as the probe did.
+        # With the gateway's own masks, OVMS names the devices as the probe did.
         env = our_masks() | release_environment(program[0])
         flags: dict[str, Any] = {
             "--model_path": variant.weights.path,
@@ -223,7 +223,7 @@ class OvmsEngine(ServerEngine):
         if task == "embed":
             flags["--pooling"] = metadata.pooling.upper()
         elif task == "generate":
-            # A variant's own command may start a container, so it is run only to serve.
+            # A variant's own command may start a container, so don't run it for its version.
             detects = not options.command and await asyncio.to_thread(
                 _detects_parsers, program, env | variant.env
             )
@@ -245,22 +245,24 @@ class OvmsEngine(ServerEngine):
 
 
 def _estimate(variant: Variant, metadata: Metadata) -> MemoryEstimate:
-    """It maps any file."""
+    """Estimate as for the OpenVINO library, except that OVMS always memory-maps the weights."""
     assert variant.weights
     library = LibraryOptions(properties={"ENABLE_MMAP": True} | variant.options.properties)
     if metadata.operation == "generate_image":
         return estimate_for_task(variant.weights, metadata, library)
     memory = estimate(variant.weights, metadata, library)
-    return structs.replace(memory, fixed=memory.fixed + memory.per_slot * _SEQUENCES, per_slot=0)
+    return structs.replace(
+        memory, fixed=memory.fixed + memory.per_slot * _RESERVED_SEQUENCES, per_slot=0
+    )
 
 
 def _detects_parsers(program: list[str], env: dict[str, str]) -> bool:
-    """False too if it does not give its version. Blocks."""
+    """Whether this OVMS detects its own parsers. False if its version is unknown. Blocks."""
     try:
         found = _VERSION.search(output_of([*program, "--version"], env))
     except EngineFailed:
         return False
-    return found is not None and (int(found[1]), int(found[2])) >= _DETECTS_PARSERS
+    return found is not None and (int(found[1]), int(found[2])) >= _DETECTS_PARSERS_SINCE
 
 
 def _parsers(template: str) -> tuple[str | None, str | None]:
@@ -270,10 +272,10 @@ def _parsers(template: str) -> tuple[str | None, str | None]:
 
 
 def release_environment(program: str, system: str = OS) -> dict[str, str]:
-    """Where an unpacked release has its libraries, and its Python if it was built with one."""
+    """Return the variables by which an unpacked release finds its libraries and its Python."""
     beside = Path(program).resolve().parent
     if system == "windows":
-        # These are what its setupvars.bat sets. Its own folder is put on PATH for every server.
+        # As its setupvars.bat does. `ServerEngine` puts the program's own folder on PATH.
         if not (home := beside / "python").is_dir():
             return {}
         folders = str(home), str(home / "Scripts"), os.environ.get("PATH", os.defpath)

@@ -1,4 +1,4 @@
-"""OVMS: the real one if it is on PATH, and otherwise a strict stand-in."""
+"""The ovms engine, against the stand-in in tests/servers/ovms.py, or a real `ovms` on PATH."""
 
 import os
 import shutil
@@ -24,8 +24,8 @@ def ovms(folder, real=shutil.which("ovms")):  # noqa: B008
     }
 
 
-class TestOvms(OfficialClient, EngineConformance):
-    # It doesn't report what it had cached.
+class TestOvmsStandInUnlessInstalled(OfficialClient, EngineConformance):
+    # OVMS doesn't report cached tokens.
     caches_prompts = False
 
     @classmethod
@@ -44,7 +44,7 @@ class TestOvms(OfficialClient, EngineConformance):
         assert "OVMS takes" in error_of(gateway.chat(**fields), 400, "invalid_request")
 
 
-def test_embeddings_rerank_and_transcription():
+def test_embeddings_rerank_and_transcription_on_the_stand_in_unless_installed():
     folders = {"e": assets.minilm_ir(), "r": assets.reranker_ir(), "t": assets.whisper_ir()}
     documents = ["A box."] * 150 + ["Paris is the capital of France."]
     with (
@@ -63,7 +63,7 @@ def test_embeddings_rerank_and_transcription():
         )
 
 
-def test_it_is_replaced_when_its_gpu_is_exhausted_and_an_unknown_flag_is_refused():
+def test_the_stand_in_is_replaced_when_its_gpu_is_exhausted_and_refuses_an_unknown_flag():
     good, bad = (ovms(assets.smol_ir(), real=None) for _ in range(2))
     bad["options"]["args"] = ["--cache_size", "0.5"]
     with run_gateway({"models": {"m": good, "bad": bad}}) as gateway:

@@ -15,7 +15,7 @@ from infermux.sdk import (
     Usage,
     request_body,
 )
-from infermux_plugins.llama_server.admission import Preempted, SharedCache, resumed
+from infermux_plugins.llama_server.admission import ReplyPaused, SharedCache, with_resumption
 
 
 def request(tokens, **more):
@@ -53,11 +53,11 @@ def test_the_newest_reply_leaves_a_cache_that_replies_have_outgrown():
         async with cache.room_for(request(100)) as old:
             async with cache.room_for(request(500, max_tokens=50)) as new:
                 for claim in [new] * 40 + [old] * 300:
-                    cache.grew(claim)
-                with pytest.raises(Preempted):
-                    cache.grew(new)
+                    cache.count_chunk(claim)
+                with pytest.raises(ReplyPaused):
+                    cache.count_chunk(new)
             for _ in range(500):
-                cache.grew(old)
+                cache.count_chunk(old)
 
     asyncio.run(run())
 
@@ -68,15 +68,15 @@ def test_long_tool_calls_that_start_again_each_time_still_finish():
     async def run():
         cache = SharedCache(1600, length)
 
-        async def attempt(rest, least):
-            async with cache.room_for(rest, least) as claim:
+        async def attempt(rest, min_tokens):
+            async with cache.room_for(rest, min_tokens) as claim:
                 for _ in range(1000):
                     chunks.append(await asyncio.sleep(0))
-                    cache.grew(claim)
+                    cache.count_chunk(claim)
             yield Finish("tool_calls")
 
         async def reply():
-            return [event async for event in resumed(request(200), attempt)]
+            return [event async for event in with_resumption(request(200), attempt)]
 
         return await asyncio.gather(*(reply() for _ in range(3)))
 
@@ -88,17 +88,17 @@ def test_a_reply_goes_on_from_where_it_was_stopped():
     bodies = []
     parts = [[ReasoningDelta("One")], [ReasoningDelta(" two"), TextDelta("A")], [TextDelta("B")]]
 
-    async def attempt(rest, least):
+    async def attempt(rest, min_tokens):
         bodies.append(request_body(rest, "m") | {"max_tokens": rest.max_tokens})
         for event in (Started(), *parts[len(bodies) - 1]):
             yield event
         if len(bodies) < len(parts):
-            raise Preempted(1)
+            raise ReplyPaused(1)
         yield Finish("stop", Usage(13, 1, 12))
 
     async def run():
         asked = Request(model="m", messages=(Message("user", (Text("Hi"),)),), max_tokens=9)
-        return [event async for event in resumed(asked, attempt)]
+        return [event async for event in with_resumption(asked, attempt)]
 
     events = [event for part in parts for event in part]
     assert asyncio.run(run()) == [Started(), *events, Finish("stop", Usage(10, 4, 10))]

@@ -1,4 +1,4 @@
-"""What OVMS is told, by its release and its device. A toy stands in for it."""
+"""The flags that the ovms engine passes, by release and device. A toy server stands in for OVMS."""
 
 import json
 import os
@@ -50,7 +50,7 @@ def flags_given(folder, version="2026.3.0.7e4df0c7", **keys):
         ("2027.0.0", {"tool_parser": "phi4"}, ("phi4", None)),
     ],
 )
-def test_parsers_are_guessed_only_for_a_release_that_cannot(tmp_path, version, options, expected):
+def test_a_stand_in_gets_parsers_only_as_an_old_release(tmp_path, version, options, expected):
     seen = flags_given(tmp_path, version, options=options)
     assert (seen.get("--tool_parser"), seen.get("--reasoning_parser")) == expected
 
@@ -65,7 +65,9 @@ def test_parsers_are_guessed_only_for_a_release_that_cannot(tmp_path, version, o
         ({"devices": ["cpu", "npu"]}, 65536, None),
     ],
 )
-def test_only_an_npus_default_window_is_capped(tmp_path, keys, window, longest_prompt):
+def test_a_stand_in_has_its_default_window_capped_only_on_an_npu(
+    tmp_path, keys, window, longest_prompt
+):
     seen = flags_given(tmp_path, **keys)
     assert (seen["window"], seen.get("--max_prompt_len")) == (window, longest_prompt)
 

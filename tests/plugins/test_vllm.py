@@ -14,7 +14,7 @@ from infermux_plugins.vllm import VllmEngine, VllmModel
 from infermux_plugins.vllm.options import Options
 from infermux_plugins.vllm.parsers import parsers_for
 from infermux_plugins.vllm.resources import estimate
-from infermux_plugins.vllm.thinking import thinking_of
+from infermux_plugins.vllm.thinking import thinking_mode
 from tests import assets
 from tests.support import launcher
 
@@ -96,7 +96,7 @@ def test_options_replace_the_parsers():
     ],
 )
 def test_thinking_in_odd_templates(template, thinking):
-    assert thinking_of(template) == thinking
+    assert thinking_mode(template) == thinking
 
 
 @pytest.mark.parametrize(

@@ -17,13 +17,13 @@ def ticks_until_ended(monkeypatch, *, cpu_share=0.0, log=lambda tick: b""):
 
     async def watch():
         process = supervisor.Process.__new__(supervisor.Process)
-        process.ended, process.log, process._hidden = asyncio.Future(), [], []
-        process._waiting, process._silent, process._last_progress = 1, 0, b""
+        process.ended, process.log, process._redacted = asyncio.Future(), [], []
+        process._open_requests, process._silent_seconds, process._last_progress = 1, 0, b""
         now = 0
 
         async def wait(_, **limits):
             nonlocal now
-            process._keep(log(now := next(clock) + 1))
+            process._log_line(log(now := next(clock) + 1))
             if now == 200:
                 process.ended.set_result("the test is over")
 

@@ -18,7 +18,6 @@ from infermux.sdk import (
     InvalidModel,
     Launch,
     Metadata,
-    Model,
     ModelSnapshots,
     Placement,
     Sampling,
@@ -39,13 +38,13 @@ from infermux_plugins.llama_builds.maker import LlamaBuildMaker
 from infermux_plugins.llama_builds.pins import INSTALL, NUMBER, UPDATE
 from infermux_plugins.llama_builds.program import Programs
 from infermux_plugins.llama_server.arguments import CHECKPOINTS, offload_flags, settings_of
-from infermux_plugins.llama_server.devices import CARD_KINDS, names_for, needs_addresses, refusal
+from infermux_plugins.llama_server.devices import CARD_KINDS, device_names, needs_addresses, refusal
 from infermux_plugins.llama_server.model import LlamaServerModel
 from infermux_plugins.llama_server.options import Options
-from infermux_plugins.llama_server.slots import Slots
+from infermux_plugins.llama_server.slots import ServerSlots
 from infermux_plugins.llama_server.speculation import (
-    HEAD_DRAFTS,
-    kind_of,
+    MTP_DRAFT_TOKENS,
+    draft_kind_of,
     speculates,
     speculation_flags,
 )
@@ -54,9 +53,9 @@ from infermux_plugins.llamacpp.loadable import check_loadable
 from infermux_plugins.llamacpp.memory import Sizes, checkpoint_size, estimate, estimate_for_task
 from infermux_plugins.llamacpp.options import long_rope
 
-# Its own defaults differ from every other engine's.
-_NEUTRAL = Sampling(temperature=1, top_p=1, top_k=0, min_p=0, repetition_penalty=1)
-_OWN_FIELDS = (
+# llama-server's own sampling defaults differ from every other engine's.
+_NEUTRAL_SAMPLING = Sampling(temperature=1, top_p=1, top_k=0, min_p=0, repetition_penalty=1)
+_FORWARDED_FIELDS = (
     *("ignore_eos", "grammar", "typical_p", "top_n_sigma", "n_indent", "t_max_predict_ms"),
     *("mirostat", "mirostat_tau", "mirostat_eta", "dynatemp_range", "dynatemp_exponent"),
     *("xtc_probability", "xtc_threshold", "dry_multiplier", "dry_base", "dry_allowed_length"),
@@ -69,7 +68,7 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
     name = "llama-server"
     formats = ("gguf",)
     options = Options
-    model_class = LlamaServerModel
+    model_class: type[LlamaServerModel] = LlamaServerModel
     device_kinds = (*CARD_KINDS, "cpu")
     programs = (("llama-server",), ("llama", "serve"))
     install = f"Run {INSTALL}"
@@ -92,10 +91,12 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
         return msgspec.structs.replace(report, notes=(unused,) if unused else ())
 
     async def refuses_gguf(self, variant: Variant, planned: PlannedGguf) -> str | None:
-        return await self._unknown(variant, planned.architecture) if planned.architecture else None
+        if not planned.architecture:
+            return None
+        return await self._refuses_architecture(variant, planned.architecture)
 
-    async def _unknown(self, variant: Variant, architecture: str) -> str | None:
-        """The error's text, if the variant's program lacks an architecture."""
+    async def _refuses_architecture(self, variant: Variant, architecture: str) -> str | None:
+        """Return why the variant's program cannot run this architecture, or None if it can."""
         program = self.program(variant)
         if _takes_placeholders(program) or await self._programs.knows(
             program, variant.env, architecture
@@ -125,7 +126,7 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
         elif "transcribe" in operations:
             raise InvalidModel("The model has no audio projector.", "Remove `task`.")
         template = variant.chat_template or metadata.chat_template or ""
-        if unknown := await self._unknown(variant, metadata.architecture):
+        if unknown := await self._refuses_architecture(variant, metadata.architecture):
             raise InvalidModel(unknown)
         refusals, build = {}, BuildReport()
         if not _takes_placeholders(program):
@@ -133,11 +134,10 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
             managed = program == self._managed()
             refusals = {kind: refusal(kind, listed, managed=managed) for kind in CARD_KINDS}
             build = await self._programs.report(program, variant.env)
-        # An older build, such as b9222, aborts on many splits of a model with an embedding for
-        # each layer.
+        # Older builds, such as b9222, abort on many splits of a model with per-layer embeddings.
         header = await asyncio.to_thread(read_header, variant.weights.path)
         per_layer = header.get("{arch}.embedding_length_per_layer_input")
-        if undivided := per_layer and build.number < NUMBER:
+        if cannot_split := per_layer and build.number < NUMBER:
             offload = offload if offload and offload.manual else None
         return Capabilities(
             operations=frozenset(operations),
@@ -147,7 +147,7 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
             context=metadata.context,
             memory=memory,
             offload=offload,
-            spread="none" if undivided else "any",
+            spread="none" if cannot_split else "any",
             drafts=True,
             salts_cache=True,
             slow_on_cpu=bool(build.missing_instructions),
@@ -156,40 +156,40 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
             parallel=options.parallel if "generate" in operations else 1,
             saves_state=_saves_state(program, variant, "generate" in operations),
             refusals={k: why for k, why in refusals.items() if why and not options.device_names},
-            forward=frozenset((*_OWN_FIELDS, *options.forward)),
+            forward=frozenset((*_FORWARDED_FIELDS, *options.forward)),
         )
 
     @contextlib.asynccontextmanager
-    async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
-        async with contextlib.AsyncExitStack() as stack:
-            model = await stack.enter_async_context(super().open(variant, placement))
-            assert isinstance(model, LlamaServerModel)
-            # A variant's `args` may name another.
+    async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[LlamaServerModel]:
+        async with self._run_server(self.model_class, variant, placement) as model:
+            # A variant's `args` may name another chat template.
             await model.ask_for_template()
             if variant.adapters:
-                # A request through /upstream would otherwise get them all.
+                # A request through /upstream would otherwise have every adapter applied.
                 await model.call("POST", f"{model.origin}/lora-adapters", [])
             saves = (await self.inspect(variant)).saves_state and bool(placement.snapshots.disk)
-            model.slots = await self._slots_of(model, variant, placement, saves=saves)
+            model.slots = await self._build_slots(model, variant, placement, saves=saves)
             model.chooses_slots = saves
-            stack.push_async_callback(model.slots.put_away)
-            yield model
+            try:
+                yield model
+            finally:
+                await model.slots.save_all()
 
-    async def _slots_of(
+    async def _build_slots(
         self, model: LlamaServerModel, variant: Variant, placement: Placement, *, saves: bool
-    ) -> Slots:
+    ) -> ServerSlots:
         assert variant.weights
         snapshots = ModelSnapshots(Snapshots(), "", enabled=False)
         if saves:
             snapshots = await asyncio.to_thread(self._snapshots_of, variant, placement)
         metadata = await asyncio.to_thread(read_metadata, variant.weights)
         count = min(variant.options.parallel, placement.slots)
-        # A variant's `args` may have changed it.
+        # A variant's `args` may have changed the number of slots.
         with contextlib.suppress(InfermuxError, ValueError, LookupError):
             props = await model.call("GET", f"{model.origin}/props")
             count = msgspec.json.decode(props)["total_slots"]
         rewinds = not (metadata.state or metadata.window)
-        return Slots(model, model.prompt_tokens, snapshots, count, rewinds=rewinds)
+        return ServerSlots(model, model.prompt_tokens, snapshots, count, rewinds=rewinds)
 
     def _snapshots_of(self, variant: Variant, placement: Placement) -> ModelSnapshots:
         assert variant.weights
@@ -197,7 +197,7 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
         build = program, Path(program[0]).stat().st_mtime_ns
         layout = variant.options, placement.devices[0].kind, long_rope(variant.weights, placement)
         settings = self.name, build, variant.model, layout
-        # It reads and writes only files, so memory would be no quicker.
+        # The server saves and restores only through files, so snapshots in memory are no faster.
         budget = SnapshotBudget(
             disk=placement.snapshots.disk, sealing_key=placement.snapshots.sealing_key
         )
@@ -219,12 +219,12 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
             "--ctx-size": placement.context,
             "--parallel": min(options.parallel, placement.slots),
             "--threads": placement.threads,
-            # It notices that a client has left only between batches, and computes them in pieces
-            # of this size anyway. With several cards it overlaps the pieces of a larger batch.
+            # The server notices a disconnect only between batches, so use one micro-batch for each.
+            # With several cards, keep the larger default, whose micro-batches are pipelined.
             "--batch-size": settings_of(variant).batch if len(placement.devices) == 1 else None,
             "--cache-type-k": options.kv_type,
             "--cache-type-v": options.kv_type,
-            # It would otherwise keep 8 GiB of old prompts, and resize itself to fill the cards.
+            # By default the server keeps 8 GiB of old prompts, and grows to fill the cards.
             "--cache-ram": 0,
             "--fit": "off",
             "--ctx-checkpoints": CHECKPOINTS,
@@ -234,7 +234,7 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
             flags["--slot-save-path"] = workspace.folder
         if speculates(variant):
             flags |= await self._speculation_flags(variant)
-        for name, value in msgspec.to_builtins(metadata.sampling.over(_NEUTRAL)).items():
+        for name, value in msgspec.to_builtins(metadata.sampling.over(_NEUTRAL_SAMPLING)).items():
             flags[_SAMPLING_FLAGS.get(name, f"--{name.replace('_', '-')}")] = value
         if variant.chat_template:
             flags["--chat-template-file"] = workspace.write("template.jinja", variant.chat_template)
@@ -254,7 +254,7 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
             flags |= {"--device": ",".join(names) or None}
             flags |= offload_flags(settings_of(variant), placement)
             if names:
-                # They are charged to the first card, and would otherwise choose for themselves.
+                # Pin the projector and draft model to the first card, which is charged for them.
                 masks["MTMD_BACKEND_DEVICE"] = names[0]
                 flags["--device-draft"] = names[0] if flags.get("--model-draft") else None
         return Launch(
@@ -277,7 +277,7 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
             listed = await self._programs.devices(program, env)
             if needs_addresses(placement.devices, listed):
                 addresses = await self._programs.addresses(program, env)
-        return names_for(placement.devices, listed, variant.options.device_names, addresses)
+        return device_names(placement.devices, listed, variant.options.device_names, addresses)
 
 
 def _sizes(variant: Variant, metadata: Metadata) -> Sizes:
@@ -287,12 +287,12 @@ def _sizes(variant: Variant, metadata: Metadata) -> Sizes:
         return estimate_for_task(variant.weights, metadata, settings_of(variant))
     settings = settings_of(variant)
     size = checkpoint_size(variant.weights, metadata, settings.kv_type)
-    kind = kind_of(variant)
+    kind = draft_kind_of(variant)
     settings = msgspec.structs.replace(
         settings,
         draft=kind,
-        slot_rollbacks=HEAD_DRAFTS * (kind in ("own-head", "head")),
-        # A draft from elsewhere is rolled back to one more checkpoint.
+        slot_rollbacks=MTP_DRAFT_TOKENS * (kind in ("own-head", "head")),
+        # Speculative decoding needs one more checkpoint, to roll a draft back to.
         cache_bytes=(CHECKPOINTS + speculates(variant)) * variant.options.parallel * size,
     )
     return estimate(variant.weights, metadata, settings, variant.draft)
@@ -304,13 +304,13 @@ def _adapter_verdicts(variant: Variant) -> dict[str, str | None]:
 
 
 def _saves_state(program: list[str], variant: Variant, generates: bool) -> bool:
-    """A container may not see our folder, and some releases save nothing that has a projector."""
+    """A container may not see our folder, and some releases cannot save with a projector loaded."""
     assert variant.weights
     return generates and not variant.weights.projector and not _takes_placeholders(program)
 
 
 def _takes_placeholders(program: list[str]) -> bool:
-    """Such a command starts a container, and cannot be run only to ask it something."""
+    """A command with placeholders starts a container, so it cannot be run just to query it."""
     return any("{" in word for word in program)
 
 

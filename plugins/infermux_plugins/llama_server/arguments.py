@@ -1,4 +1,4 @@
-"""A variant's own offload flags, read so that they can be accounted for, and ours for a split."""
+"""Parsing a variant's own offload flags for the memory estimate, and building those of a split."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from infermux_plugins.llamacpp.memory import EXPERTS, KV_BITS, Settings
 # Copies of a sliding window or a recurrent state that a slot keeps, to rewind to.
 CHECKPOINTS = 4
 _SERVER_BYTES = 60 * 2**20
-# By the variable that also sets it, after LLAMA_ARG_.
+# Each flag's spellings, keyed by its environment variable without the LLAMA_ARG_ prefix.
 _FLAGS = {
     "N_GPU_LAYERS": ("-ngl", "--gpu-layers", "--n-gpu-layers"),
     "N_CPU_MOE": ("-ncmoe", "--n-cpu-moe"),
@@ -28,13 +28,15 @@ _SWITCHES = {
 }
 
 
-def _given(variant: Variant) -> dict[str, str]:
+def _user_flags(variant: Variant) -> dict[str, str]:
+    """Return the flags that the variant sets in its `args` or `env`, keyed as in `_FLAGS`."""
     options: Options = variant.options
-    # The flags that the gateway always passes would win over their variables.
+    # The gateway always passes the cache type flags, which override their variables.
     names = (name for name in (*_FLAGS, *_SWITCHES) if not name.startswith("CACHE_"))
     found = {name: variant.env.get(f"LLAMA_ARG_{name}", "") for name in names}
     for name in _SWITCHES:
-        found[name] *= found[name].lower() in ("1", "true", "on", "enabled")
+        if found[name].lower() not in ("1", "true", "on", "enabled"):
+            found[name] = ""
     words = [w.replace("_", "-") if w.startswith("--") else w for w in options.args]
     for word, value in zip(words, [*options.args[1:], ""], strict=False):
         for name, spellings in _FLAGS.items():
@@ -46,7 +48,7 @@ def _given(variant: Variant) -> dict[str, str]:
 
 def settings_of(variant: Variant) -> Settings:
     options: Options = variant.options
-    given = _given(variant)
+    given = _user_flags(variant)
 
     def number(name: str, default: int) -> int:
         try:
@@ -57,7 +59,7 @@ def settings_of(variant: Variant) -> Settings:
 
     asked = given.get("N_GPU_LAYERS", "")
     layers = -1 if asked in ("all", "auto") else number("N_GPU_LAYERS", options.gpu_layers)
-    # The user's flag comes after ours, and with fitting off, each of these means all.
+    # The user's flag overrides ours. With `--fit off`, "auto" and a negative count mean all layers.
     layers = 10_000 if asked and layers < 0 else layers
     overrides = (pair.rpartition("=") for pair in given.get("OVERRIDE_TENSOR", "").split(","))
     patterns = [pattern for pattern, _, place in overrides if place.upper().startswith("CPU")]
@@ -97,7 +99,7 @@ def offload_flags(settings: Settings, placement: Placement) -> dict[str, Any]:
         "--gpu-layers": sum(shares) if split.cpu_layers else "all",
         "--tensor-split": ",".join(map(str, shares)) if len(shares) > 1 else None,
         "--n-cpu-moe": split.cpu_experts or None,
-        # An override, even of no tensor, stops several cards from each taking buffers for four
-        # batches at once, which the plan has no room for.
+        # Any override, even one that matches no tensor, stops each card from allocating buffers
+        # for four batches at once. The memory plan has no room for those.
         "--override-tensor": "^$=CPU" if len(shares) > 1 and not split.partial else None,
     }

@@ -1,4 +1,4 @@
-"""Which of our devices each of llama-server's is."""
+"""Matching the gateway's devices to llama-server's names for them."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,7 +11,7 @@ CARD_KINDS = tuple(KINDS)
 
 
 def refusal(kind: str, listed: Listed, *, managed: bool) -> str | None:
-    """`managed` is for the program that infermux installed."""
+    """Return why the program cannot use this kind of device. `managed`: infermux installed it."""
     if sees(kind, listed):
         return None
     again = " again, or install the card's Vulkan driver" if managed else ""
@@ -19,18 +19,18 @@ def refusal(kind: str, listed: Listed, *, managed: bool) -> str | None:
 
 
 def needs_addresses(cards: Sequence[Device], listed: Listed) -> bool:
-    """No mask of a maker's applies to Vulkan, so its cards are told apart by their addresses."""
+    """Whether cards must be told apart by PCI address, since Vulkan ignores vendors' masks."""
     kind = cards[0].kind
     return len(native_names(kind, listed)) != len(cards) and len(vulkan_names(kind, listed)) > 1
 
 
-def names_for(
+def device_names(
     cards: Sequence[Device],
     listed: Listed | None,
     given: Mapping[str, str],
     addresses: Mapping[str, str],
 ) -> list[str]:
-    """The names for --device. `listed` is what it sees under the masks for these cards."""
+    """Return the names for --device. `listed` is what the server sees with these cards' masks."""
     if all(card.id in given for card in cards):
         return [given[card.id] for card in cards]
     if listed is None:

@@ -19,11 +19,11 @@ from infermux.sdk import (
     anchored,
     request_body,
 )
-from infermux_plugins.llama_server.admission import Claim, SharedCache, resumed
-from infermux_plugins.llama_server.slots import Slots
+from infermux_plugins.llama_server.admission import Claim, SharedCache, with_resumption
+from infermux_plugins.llama_server.slots import ServerSlots
 from infermux_plugins.llama_server.speculation import check_logprobs
 
-# Only the projector knows. A large image takes about this many with most of them.
+# Only the projector knows an item's real count. With most, a large image takes about this many.
 _MEDIA_TOKENS = 1024
 
 
@@ -38,8 +38,8 @@ class _LastChunk(msgspec.Struct):
 
 class LlamaServerModel(ServerModel):
     scores_are_logits = has_tokenizer = True
-    slots: Slots
-    # The server chooses them, unless slots are saved or a request has had a salt.
+    slots: ServerSlots
+    # The server chooses each request's slot, unless slots are saved or a request has had a salt.
     chooses_slots = has_tenants = False
 
     @functools.cached_property
@@ -48,7 +48,7 @@ class LlamaServerModel(ServerModel):
 
     @functools.cached_property
     def _claims(self) -> dict[object, Claim]:
-        """By the task that is reading its reply."""
+        """The claim of each task that is reading a reply, for `heard` to find."""
         return {}
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
@@ -62,13 +62,13 @@ class LlamaServerModel(ServerModel):
                 {"id": n, "scale": float(a == request.adapter)} for n, a in enumerate(adapters)
             ]
             request = structs.replace(request, extra=request.extra | {"lora": scales})
-        async with contextlib.aclosing(resumed(request, self._attempt)) as events:
+        async with contextlib.aclosing(with_resumption(request, self._attempt)) as events:
             async for event in events:
                 yield event
 
-    async def _attempt(self, request: Request, least: int) -> AsyncGenerator[Event, None]:
+    async def _attempt(self, request: Request, min_tokens: int) -> AsyncGenerator[Event, None]:
         async with contextlib.AsyncExitStack() as stack:
-            claim = await stack.enter_async_context(self._cache.room_for(request, least))
+            claim = await stack.enter_async_context(self._cache.room_for(request, min_tokens))
             slot = None
             self.has_tenants |= bool(request.cache_salt)
             if self.has_tenants or (self.chooses_slots and "id_slot" not in request.extra):
@@ -103,16 +103,16 @@ class LlamaServerModel(ServerModel):
 
     def heard(self) -> None:
         super().heard()
-        self._cache.grew(self._claims[asyncio.current_task()])
+        self._cache.count_chunk(self._claims[asyncio.current_task()])
 
     async def _prompt_size(self, request: Request) -> int:
         if not (tokens := await self.prompt_tokens(request)):
-            # It runs alone, and the server then says what is wrong with it.
+            # Claim the whole cache, so the request runs alone and gets the server's own error.
             return self.context or 0
         return len(tokens) + _MEDIA_TOKENS * len(request.media())
 
     async def prompt_tokens(self, request: Request) -> list[int]:
-        """A prompt's tokens of text, or none if the server refuses it."""
+        """Return a prompt's text tokens, or an empty list if the server refuses the prompt."""
 
         async def ask(route: str, body: object) -> Any:
             return msgspec.json.decode(await self.call("POST", f"{self.origin}/{route}", body))

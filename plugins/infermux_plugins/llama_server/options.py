@@ -17,5 +17,5 @@ class Options(ServerOptions, frozen=True, kw_only=True):
     speculate: bool | None = None
 
     def __repr__(self) -> str:
-        """This names stored snapshots and measurements, so an option that is unset adds nothing."""
+        """Leave out an unset `speculate`, since this text keys snapshots and measurements."""
         return super().__repr__().replace(", speculate=None)", ")")

@@ -10,9 +10,9 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def file_on_disk(folder: Path) -> Iterator[Path]:
-    # The server may have gone on to write one for a request that was cancelled.
-    for left in folder.glob("*.slot"):
-        left.unlink()
+    # The server may have finished writing a file for a request that was cancelled.
+    for stale in folder.glob("*.slot"):
+        stale.unlink()
     file = folder / f"{secrets.token_hex(8)}.slot"
     try:
         yield file
@@ -22,7 +22,7 @@ def file_on_disk(folder: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def file_in_memory(folder: Path) -> Iterator[Path]:
-    """A link to a file that is on no disk, for a request that has `store: false`."""
+    """Yield a link to an in-memory file, for a request that has `store: false`."""
     if sys.platform == "linux":
         link = folder / f"{secrets.token_hex(8)}.link"
         with os.fdopen(os.memfd_create("slot"), "rb") as memory:

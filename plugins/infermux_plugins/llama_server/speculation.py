@@ -6,8 +6,8 @@ from infermux.sdk import InvalidModel, InvalidRequest, Request, Variant
 from infermux_plugins.llama_server.options import Options
 from infermux_plugins.llamacpp.drafts import Kind, draft_kind
 
-# A recurrent state is copied for each token that a head may draft.
-HEAD_DRAFTS = 3
+# A recurrent state is copied for each token that an MTP head may draft.
+MTP_DRAFT_TOKENS = 3
 _TYPES = {"model": "simple", "own-head": "mtp", "head": "mtp"}
 
 
@@ -17,8 +17,8 @@ def speculates(variant: Variant) -> bool:
 
 
 def check_logprobs(variant: Variant, request: Request) -> None:
-    """The server gives 0 for every token of a step that had a draft, and no request can opt out."""
-    if request.logprobs is not None and (speculates(variant) or _own_flags(variant)):
+    """Refuse logprobs under speculation: the server reports 0 for every token of a drafted step."""
+    if request.logprobs is not None and (speculates(variant) or _user_sets_speculation(variant)):
         raise InvalidRequest(
             "llama-server gives wrong logprobs while it uses speculative decoding.",
             "Leave them out, set `options.speculate = false`, or use the llamacpp engine.",
@@ -26,30 +26,30 @@ def check_logprobs(variant: Variant, request: Request) -> None:
         )
 
 
-def _own_flags(variant: Variant) -> bool:
+def _user_sets_speculation(variant: Variant) -> bool:
     args = dict(zip(variant.options.args, [*variant.options.args[1:], ""], strict=False))
     kind = args.get("--spec-type", variant.env.get("LLAMA_ARG_SPEC_TYPE", "none"))
     return kind != "none" or "--spec-default" in args
 
 
-def kind_of(variant: Variant) -> Kind | None:
+def draft_kind_of(variant: Variant) -> Kind | None:
     return draft_kind(variant, unasked=True) if speculates(variant) else None
 
 
 def speculation_flags(variant: Variant, usage: str | None) -> dict[str, Any]:
-    """`usage` is what the program's --help says, if it can be asked. Blocks."""
+    """Build the speculation flags. `usage` is the program's --help text, if known. Blocks."""
     if not speculates(variant):
         return {}
-    kind, flags = kind_of(variant), dict[str, Any]()
+    kind, flags = draft_kind_of(variant), dict[str, Any]()
     if variant.draft and kind != "own-head":
         flags["--model-draft"] = variant.draft.path
-    if _own_flags(variant):
+    if _user_sets_speculation(variant):
         return flags
     types = [f"draft-{_TYPES.get(kind, kind)}"] if kind else []
     if kind in ("own-head", "head"):
-        flags["--spec-draft-n-max"] = HEAD_DRAFTS
+        flags["--spec-draft-n-max"] = MTP_DRAFT_TOKENS
     if variant.options.speculate:
-        # It never backs off, so a match must be long enough to be likely to go on.
+        # The server's n-gram drafting never backs off, so require a match that is likely to go on.
         types.append("ngram-simple")
         flags |= {"--spec-ngram-simple-size-n": 8, "--spec-ngram-simple-size-m": 16}
     if unknown := [name for name in types if usage is not None and name not in usage]:

@@ -30,7 +30,7 @@ from infermux.sdk import (
 )
 from infermux_plugins.remote import ollama
 
-# infermux, vLLM, LM Studio, llama-server and Docker each have their own name for the served window.
+# infermux, vLLM, LM Studio, llama-server and Docker each have their own key for the context length.
 _CONTEXT_KEYS = (
     "context_length",
     "max_model_len",
@@ -38,8 +38,9 @@ _CONTEXT_KEYS = (
     "n_ctx",
     "context_window",
 )
-_TAKE_A_SALT = ("vllm", "sglang")
-_MISSES = 2
+# The `owned_by` of the servers that take `cache_salt`.
+_SALTING_SERVERS = ("vllm", "sglang")
+_MAX_FAILED_CHECKS = 2
 
 
 class Options(Struct, frozen=True):
@@ -54,27 +55,27 @@ class RemoteModel(Upstream):
     def __init__(self, variant: Variant) -> None:
         self._options: Options = variant.options
         # Set if the server is Ollama.
-        self.shown: ollama.Shown | None = None
+        self.ollama_info: ollama.OllamaModelInfo | None = None
         super().__init__(
             variant.source, api_key=self._options.api_key, timeout=self._options.timeout
         )
 
     def generate(self, request: Request) -> AsyncGenerator[Event, None]:
-        return (
-            ollama.generate(self, self.shown, request) if self.shown else super().generate(request)
-        )
+        if self.ollama_info:
+            return ollama.generate(self, self.ollama_info, request)
+        return super().generate(request)
 
     async def died(self) -> str:
-        """Ask for its models now and then. Any answer but a fault shows that it is there."""
-        missed = 0
+        """Poll /models as a health check, and return the error once too many in a row fail."""
+        failures = 0
         while True:
             await asyncio.sleep(min(max(self._options.health_interval, 0.01), 2**31))
             try:
                 await self.get("/models")
-                missed = 0
+                failures = 0
             except InfermuxError as error:
-                missed = missed + 1 if error.status >= 500 else 0
-                if missed == _MISSES:
+                failures = failures + 1 if error.status >= 500 else 0
+                if failures == _MAX_FAILED_CHECKS:
                     return str(error)
 
 
@@ -87,16 +88,16 @@ class RemoteEngine(Engine):
 
     def __init__(self) -> None:
         super().__init__()
-        # The addresses and models that were found to be Ollama's.
-        self._ollamas: set[str] = set()
+        # "URL model" for each model whose server was found to be Ollama.
+        self._ollama_models: set[str] = set()
 
     async def inspect(self, variant: Variant) -> Capabilities:
         async with RemoteModel(variant) as server:
             card = await _find_model(server, variant)
-            if shown := await ollama.shown_by(server, card):
-                self._ollamas.add(f"{server.base_url} {card['id']}")
-                return _of_ollama(shown, variant)
-            self._ollamas.discard(f"{server.base_url} {card['id']}")
+            if info := await ollama.describe_model(server, card):
+                self._ollama_models.add(f"{server.base_url} {card['id']}")
+                return _ollama_capabilities(info, variant)
+            self._ollama_models.discard(f"{server.base_url} {card['id']}")
         facts = dict(card)
         for nested in (card.get("meta"), card.get("dmr")):
             facts = (nested if isinstance(nested, dict) else {}) | facts
@@ -108,7 +109,7 @@ class RemoteEngine(Engine):
             context=next((n for n in windows if isinstance(n, int) and n > 0), None),
             forward=frozenset(variant.options.forward),
             adds_prompts=_relays(card, "prompt_name"),
-            salts_cache=_relays(card, "cache_salt") or card.get("owned_by") in _TAKE_A_SALT,
+            salts_cache=_relays(card, "cache_salt") or card.get("owned_by") in _SALTING_SERVERS,
         )
 
     async def discover(self, variant: Variant) -> list[str]:
@@ -121,31 +122,31 @@ class RemoteEngine(Engine):
     async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
         async with RemoteModel(variant) as server:
             card = await _find_model(server, variant)
-            server.model, server.shown = card["id"], await ollama.shown_by(server, card)
-            if not server.shown and f"{server.base_url} {card['id']}" in self._ollamas:
-                # Through its other API, it would cut a long prompt.
+            server.model = card["id"]
+            server.ollama_info = await ollama.describe_model(server, card)
+            if not server.ollama_info and f"{server.base_url} {card['id']}" in self._ollama_models:
+                # Through its OpenAI routes, Ollama would truncate a long prompt.
                 raise EngineFailed("Ollama did not describe the model.", "Try again.")
             server.context, server.adds_prompts = placement.context, _relays(card, "prompt_name")
-            server.takes_cache_salt = card.get("owned_by") in _TAKE_A_SALT
+            server.takes_cache_salt = card.get("owned_by") in _SALTING_SERVERS
             if card.get("owned_by") == "llamacpp":
                 await server.ask_for_template()
             yield server
 
 
-def _of_ollama(shown: ollama.Shown, variant: Variant) -> Capabilities:
-    able = shown.capabilities
+def _ollama_capabilities(info: ollama.OllamaModelInfo, variant: Variant) -> Capabilities:
     features: set[Feature] = {"completion", "response_format", "logprobs", "top_logprobs"}
     return Capabilities(
-        operations=frozenset({"embed" if "embedding" in able else "generate"}),
-        modalities=frozenset({"text", "image"} if "vision" in able else {"text"}),
-        features=frozenset(features | ({"tools"} if "tools" in able else set())),
-        context=shown.context,
+        operations=frozenset({"embed" if "embedding" in info.capabilities else "generate"}),
+        modalities=frozenset({"text", "image"} if "vision" in info.capabilities else {"text"}),
+        features=frozenset(features | ({"tools"} if "tools" in info.capabilities else set())),
+        context=info.context,
         forward=frozenset(variant.options.forward),
     )
 
 
 def _relays(card: dict[str, Any], what: str) -> bool:
-    """Whether it is an infermux that heeds this."""
+    """Whether the server is another infermux that passes on the field `what`."""
     return isinstance(listed := card.get("relays"), list) and what in listed
 
 
@@ -163,7 +164,7 @@ def _known(listed: object, literal: Any) -> frozenset[Any]:
 
 
 async def _find_model(server: Upstream, variant: Variant) -> dict[str, Any]:
-    """The server's entry for the configured model, for this model's name, or its only one."""
+    """Find the model in the server's list: by `options.model`, by name, or as the only one."""
     named: str | None = variant.options.model
     try:
         listing = await server.get("/models")

@@ -1,4 +1,4 @@
-"""Ollama, through its own API. Its OpenAI routes cut a long prompt, and take no window."""
+"""Ollama's native API. Its OpenAI routes truncate a long prompt, and take no context length."""
 
 import asyncio
 import base64
@@ -34,13 +34,13 @@ from infermux.sdk import (
     request_body,
 )
 
-# The window that it is asked for, where neither the config nor its Modelfile gives one.
-_USUAL_CONTEXT = 32_768
+# The context length to ask for, if neither the config nor the Modelfile gives one.
+_DEFAULT_CONTEXT_TOKENS = 32_768
 _LOOKUP_SECONDS = 5
 _EFFORTS = {"minimal": "low", "low": "low", "medium": "medium", "none": "low"}
 
 
-class Shown(Struct):
+class OllamaModelInfo(Struct):
     """What /api/show says of a model."""
 
     capabilities: list[str]
@@ -52,15 +52,15 @@ class Shown(Struct):
         return str(self.model_info.get("general.architecture"))
 
     @property
-    def longest(self) -> int:
-        """Ollama lowers a larger `num_ctx` to this, and says nothing."""
+    def max_context(self) -> int:
+        """The trained context length. Ollama silently lowers a larger `num_ctx` to this."""
         trained = self.model_info.get(f"{self.architecture}.context_length")
         return trained if isinstance(trained, int) and trained > 0 else 2**31
 
     @property
     def context(self) -> int:
         own = re.search(r"^num_ctx +(\d{1,9})$", self.parameters, re.MULTILINE)
-        return min(int(own[1]) if own else _USUAL_CONTEXT, self.longest)
+        return min(int(own[1]) if own else _DEFAULT_CONTEXT_TOKENS, self.max_context)
 
 
 class _Function(Struct):
@@ -97,15 +97,16 @@ class _Line(Struct):
     eval_count: int = 0
 
 
-async def shown_by(server: Upstream, card: dict[str, Any]) -> Shown | None:
-    """None unless the server is Ollama. Others that answer in its way say whose they are."""
+async def describe_model(server: Upstream, card: dict[str, Any]) -> OllamaModelInfo | None:
+    """Ask /api/show about a model. Returns None unless the server is Ollama."""
+    # Other servers imitate /api/show, but give their own name as the owner.
     owner = card.get("owned_by")
     if owner != "library" and f"{owner}/" not in card["id"]:
         return None
     with contextlib.suppress(InfermuxError, TimeoutError, ValueError):
         async with asyncio.timeout(_LOOKUP_SECONDS):
             answer = await server.call("POST", f"{_root(server)}/api/show", {"model": card["id"]})
-        return msgspec.json.decode(answer, type=Shown)
+        return msgspec.json.decode(answer, type=OllamaModelInfo)
     return None
 
 
@@ -113,9 +114,11 @@ def _root(server: Upstream) -> str:
     return server.base_url.removesuffix("/v1")
 
 
-async def generate(server: Upstream, shown: Shown, request: Request) -> AsyncGenerator[Event, None]:
+async def generate(
+    server: Upstream, info: OllamaModelInfo, request: Request
+) -> AsyncGenerator[Event, None]:
     route = "chat" if request.prompt is None else "generate"
-    body, calls, started = _body(server, shown, request), list[_Call](), False
+    body, calls, started = _body(server, info, request), list[_Call](), False
     async with contextlib.aclosing(
         server.lines(f"{_root(server)}/api/{route}", body, request.relay)
     ) as lines:
@@ -138,15 +141,15 @@ async def generate(server: Upstream, shown: Shown, request: Request) -> AsyncGen
             if line.done:
                 for call in calls if request.tool_choice.parallel else calls[:1]:
                     arguments = msgspec.json.encode(call.function.arguments or {}).decode()
-                    name = call.id or f"call_{secrets.token_hex(12)}"
-                    yield ToolCall(name, call.function.name, arguments)
+                    call_id = call.id or f"call_{secrets.token_hex(12)}"
+                    yield ToolCall(call_id, call.function.name, arguments)
                 usage = Usage(line.prompt_eval_count, line.eval_count)
                 cut = line.done_reason == "length"
                 yield Finish("length" if cut else "tool_calls" if calls else "stop", usage)
                 return
 
 
-def _body(server: Upstream, shown: Shown, request: Request) -> dict[str, Any]:
+def _body(server: Upstream, info: OllamaModelInfo, request: Request) -> dict[str, Any]:
     if request.tool_choice.mode == "required":
         raise InvalidRequest("Ollama cannot be made to call a tool.", param="tool_choice")
     if isinstance(request.prompt, tuple):
@@ -154,17 +157,17 @@ def _body(server: Upstream, shown: Shown, request: Request) -> dict[str, Any]:
     options = msgspec.to_builtins(request.sampling)
     if penalty := options.pop("repetition_penalty", None):
         options["repeat_penalty"] = penalty
-    # It reads a sampler's settings only here, and ignores any other name.
+    # Ollama reads sampling settings only from `options`, and ignores unknown names there.
     given = request.extra.get("options")
     options = (
         request.extra | (given if isinstance(given, dict) else {}) | options | {"options": None}
     )
     options |= {"num_predict": request.max_tokens, "stop": request.stop or None}
-    options["num_ctx"] = min(server.context or shown.context, shown.longest)
+    options["num_ctx"] = min(server.context or info.context, info.max_context)
     body = request.extra | {
         "model": server.model,
         "options": {name: value for name, value in options.items() if value is not None},
-        # Without these it drops the start of a prompt, and of a reply that fills the window.
+        # Otherwise Ollama drops the oldest tokens when a prompt or a reply fills the context.
         "truncate": False,
         "shift": False,
         "format": request.response_format.schema if request.response_format else None,
@@ -174,17 +177,19 @@ def _body(server: Upstream, shown: Shown, request: Request) -> dict[str, Any]:
     if request.prompt is not None:
         return body | {"prompt": request.prompt, "raw": True}
     messages = list(_messages(request.messages))
-    messages += [{"role": "assistant", "content": request.prefill}] * bool(request.prefill)
+    if request.prefill:
+        messages.append({"role": "assistant", "content": request.prefill})
     tools = request_body(request, "").get("tools") if request.tool_choice.mode != "none" else None
-    return body | {"messages": messages, "tools": tools, "think": _think(shown, request)}
+    return body | {"messages": messages, "tools": tools, "think": _think(info, request)}
 
 
-def _think(shown: Shown, request: Request) -> bool | str | None:
-    """It refuses a thought from a model that has none. Only gpt-oss has levels, and no off."""
+def _think(info: OllamaModelInfo, request: Request) -> bool | str | None:
+    """Return the value of `think`, which Ollama refuses for a model that cannot think."""
     effort = "none" if request.thinking is False else request.reasoning_effort
-    if "thinking" not in shown.capabilities or not (effort or request.thinking):
+    if "thinking" not in info.capabilities or not (effort or request.thinking):
         return None
-    if effort and shown.architecture.replace("-", "") == "gptoss":
+    # Only gpt-oss has levels, and it cannot turn thinking off.
+    if effort and info.architecture.replace("-", "") == "gptoss":
         return _EFFORTS.get(effort, "high")
     return effort != "none"
 
@@ -219,5 +224,5 @@ def _function(use: ToolUse) -> dict[str, Any]:
 
 
 def _logprob(token: _Token) -> Logprob:
-    spelt = bytes(value & 0xFF for value in token.bytes) if token.bytes else token.token.encode()
-    return Logprob(spelt, token.logprob, tuple(map(_logprob, token.top_logprobs or ())))
+    raw = bytes(value & 0xFF for value in token.bytes) if token.bytes else token.token.encode()
+    return Logprob(raw, token.logprob, tuple(map(_logprob, token.top_logprobs or ())))

@@ -26,7 +26,7 @@ from infermux.sdk import (
     operations_for,
     read_metadata,
 )
-from infermux_plugins.vllm.adapters import adapter_arguments, adapter_fault, adapter_name
+from infermux_plugins.vllm.adapters import adapter_arguments, adapter_name, adapter_refusal
 from infermux_plugins.vllm.builds import cuda_build
 from infermux_plugins.vllm.environment import environment
 from infermux_plugins.vllm.installation import built_for, refusal
@@ -40,11 +40,11 @@ from infermux_plugins.vllm.resources import (
     weights_size,
 )
 
-_OWN_FIELDS = (
+_FORWARDED_FIELDS = (
     *("ignore_eos", "min_tokens", "stop_token_ids", "include_stop_str_in_output", "bad_words"),
     *("structured_outputs", "allowed_token_ids", "skip_special_tokens"),
 )
-_SLEEPS_ON = ("cuda", "rocm", "intel-gpu")
+_SLEEP_DEVICE_KINDS = ("cuda", "rocm", "intel-gpu")
 
 
 class VllmModel(ServerModel):
@@ -56,8 +56,8 @@ class VllmModel(ServerModel):
             body = body | {"top_p": 1, "temperature": 0}
         switches = body.get("chat_template_kwargs") or {}
         if switches.get("enable_thinking") is False:
-            # Seed-OSS's parser heeds that switch, and its template only this one. vLLM gives a
-            # template only the variables that it reads.
+            # Seed-OSS's parser reads `enable_thinking`, but its template reads `thinking_budget`.
+            # vLLM gives a template only the variables that it reads, so others are unaffected.
             body = body | {"chat_template_kwargs": {"thinking_budget": 0} | switches}
         for message in body.get("messages", ()):
             if "reasoning_content" in message:
@@ -105,12 +105,14 @@ class VllmEngine(ServerEngine):
         refusals = {kind: why for kind in self.device_kinds if (why := refusal(kind, built))}
         memory = estimate(variant, metadata)
         sleep = Sleep(
-            kinds=_SLEEPS_ON, per_device=ASLEEP_BYTES, host=weights_size(variant, metadata)
+            kinds=_SLEEP_DEVICE_KINDS, per_device=ASLEEP_BYTES, host=weights_size(variant, metadata)
         )
         if options.ray:
             # Ray places the workers. What runs under the gateway is only the API server.
             memory = MemoryEstimate(fixed=HOST_BYTES)
-            refusals = dict.fromkeys(_SLEEPS_ON, "Ray chooses the cards. Remove `devices`.")
+            refusals = dict.fromkeys(
+                _SLEEP_DEVICE_KINDS, "Ray chooses the cards. Remove `devices`."
+            )
         return Capabilities(
             operations=operations_for(variant.task or metadata.operation),
             prompts=metadata.prompts,
@@ -122,9 +124,9 @@ class VllmEngine(ServerEngine):
             spread="even",
             card_counts=tuple(n for n in range(1, 65) if (metadata.heads or 1) % n == 0),
             refusals=refusals,
-            adapters={a: await asyncio.to_thread(adapter_fault, a) for a in variant.adapters},
+            adapters={a: await asyncio.to_thread(adapter_refusal, a) for a in variant.adapters},
             sleep=sleep if options.sleeps else None,
-            forward=frozenset((*_OWN_FIELDS, *options.forward)),
+            forward=frozenset((*_FORWARDED_FIELDS, *options.forward)),
         )
 
     async def launch(self, variant: Variant, placement: Placement, workspace: Workspace) -> Launch:
@@ -141,7 +143,7 @@ class VllmEngine(ServerEngine):
         flags |= {
             "--served-model-name": "model",
             "--max-model-len": min(placement.context or 2**31, metadata.context or 2**31),
-            # With no list it would fetch from anywhere. It is only ever sent bytes.
+            # With no list, vLLM would fetch media from anywhere. The gateway sends it only bytes.
             "--allowed-media-domains": "none.invalid",
         }
         switches = ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
@@ -157,7 +159,7 @@ class VllmEngine(ServerEngine):
                 flags["--limit-mm-per-prompt"] = json.dumps(dict.fromkeys(sorted(unwanted), 0))
         if variant.chat_template:
             flags["--chat-template"] = workspace.write("template.jinja", variant.chat_template)
-        if options.sleeps and placement.devices[0].kind in _SLEEPS_ON:
+        if options.sleeps and placement.devices[0].kind in _SLEEP_DEVICE_KINDS:
             switches.append("--enable-sleep-mode")
             env["VLLM_SERVER_DEV_MODE"] = "1"
         return Launch(

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-# Each that is on the card at once takes room there.
-_AT_ONCE = 4
+# Each adapter that is on the GPU at the same time takes memory there.
+_MAX_ACTIVE_ADAPTERS = 4
 
 
 def adapter_name(adapters: Sequence[str], adapter: str) -> str:
     return f"adapter-{adapters.index(adapter)}"
 
 
-def adapter_fault(adapter: str) -> str | None:
-    """What would stop the server from starting. Blocks."""
+def adapter_refusal(adapter: str) -> str | None:
+    """Return why this adapter would stop vLLM from starting, or None. Blocks."""
     try:
         rank = _rank(adapter)
     except (OSError, ValueError, LookupError, TypeError) as error:
@@ -29,7 +29,7 @@ def adapter_arguments(adapters: Sequence[str]) -> list[str]:
     if not adapters:
         return []
     rank = next(allowed for allowed in _RANKS if allowed >= max(map(_rank, adapters)))
-    limits = "--max-lora-rank", rank, "--max-loras", min(len(adapters), _AT_ONCE)
+    limits = "--max-lora-rank", rank, "--max-loras", min(len(adapters), _MAX_ACTIVE_ADAPTERS)
     modules = (json.dumps({"name": adapter_name(adapters, a), "path": a}) for a in adapters)
     counts = *limits, "--max-cpu-loras", len(adapters)
     return ["--enable-lora", *map(str, counts), "--lora-modules", *modules]

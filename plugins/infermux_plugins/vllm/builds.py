@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from infermux.sdk import Build, Device, EngineFailed, NoDevice, find_program
 
 _VERSION = "0.32.0"
-_LEAST_CUDA, _LEAST_DRIVER = (13, 0), 580
-_LEAST_CAPABILITY = (7, 5)
+_MIN_CUDA = (13, 0)
+_MIN_DRIVER = 580
+_MIN_CAPABILITY = (7, 5)
 
 
 def cuda_build(engine: str, devices: Sequence[Device]) -> Build:
-    """Raises if it could not run here, which is better known before gigabytes are downloaded."""
+    """Return the CUDA build. Raises if it could not run here, before gigabytes are downloaded."""
     _check_cards([device for device in devices if device.kind == "cuda"])
     if not (find_program("gcc") or find_program("clang")):
         raise EngineFailed(
@@ -28,25 +29,25 @@ def cuda_build(engine: str, devices: Sequence[Device]) -> Build:
 
 
 def _check_cards(cards: Sequence[Device]) -> None:
-    """A version that the probe could not read is taken to be recent enough."""
+    """Raise unless the best card can run vLLM. An unknown version counts as recent enough."""
     if not cards:
         raise NoDevice(
             "vLLM's own wheel is only for NVIDIA cards, and this machine has none.",
             "Install its build for ROCm, XPU or the CPU as its guide says, and name that"
             " environment in a variant's `python`.",
         )
-    best = max(cards, key=lambda card: card.compute_capability or _LEAST_CAPABILITY)
-    if best.compute_capability and best.compute_capability < _LEAST_CAPABILITY:
+    best = max(cards, key=lambda card: card.compute_capability or _MIN_CAPABILITY)
+    if best.compute_capability and best.compute_capability < _MIN_CAPABILITY:
         raise NoDevice(
-            f"vLLM needs a card of compute capability {_dotted(_LEAST_CAPABILITY)} or more, and"
+            f"vLLM needs a card of compute capability {_dotted(_MIN_CAPABILITY)} or more, and"
             f" {best.name or best.id} has {_dotted(best.compute_capability)}.",
             "Run `infermux engines install llama-server` instead.",
         )
-    if best.cuda_version and best.cuda_version < _LEAST_CUDA:
+    if best.cuda_version and best.cuda_version < _MIN_CUDA:
         raise NoDevice(
-            f"vLLM's wheel needs CUDA {_dotted(_LEAST_CUDA)}, and NVIDIA's driver here supports"
+            f"vLLM's wheel needs CUDA {_dotted(_MIN_CUDA)}, and NVIDIA's driver here supports"
             f" only {_dotted(best.cuda_version)}.",
-            f"Update the driver to {_LEAST_DRIVER} or later. Or install a vLLM that was built for"
+            f"Update the driver to {_MIN_DRIVER} or later. Or install a vLLM that was built for"
             " this driver, and name its environment in a variant's `python`.",
         )
 

@@ -22,7 +22,7 @@ _WITHHELD = re.compile(
 
 
 def environment(placed: dict[str, str], api_key: str) -> dict[str, str]:
-    """The gateway's own VLLM_* and NCCL_* variables, under those that its placement needs."""
+    """Return the gateway's VLLM_* and NCCL_* variables, overridden by safeguards and `placed`."""
     passed = {
         name: value
         for name, value in os.environ.items()

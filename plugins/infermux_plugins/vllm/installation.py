@@ -1,4 +1,4 @@
-"""Which kind of device an installation of vLLM is for. Asking it would take half a minute."""
+"""Which kind of device a vLLM was built for. Running vLLM to ask would take half a minute."""
 
 import re
 import sys
@@ -9,7 +9,7 @@ _LABELS = {"cpu": "cpu", "rocm": "rocm", "xpu": "intel-gpu"}
 
 
 def built_for(program: Sequence[str]) -> str | None:
-    """From the packages beside the program. None if there are none, as with a container."""
+    """Read the kind from the names of the packages beside the program. None for a container."""
     path = Path(program[0]).resolve()
     if path.name != "vllm":
         return None

@@ -20,5 +20,5 @@ class Options(ServerOptions, frozen=True, kw_only=True):
 
     @property
     def sleeps(self) -> bool:
-        """Sleep mode also opens a route that runs code and takes no key, so it needs the socket."""
+        """Sleep mode opens a keyless route that runs code, so it needs the private socket."""
         return self.sleep and self.listen != "port" and not self.ray

@@ -1,15 +1,15 @@
-"""vLLM's tool and reasoning parsers for a model, told from its chat template."""
+"""Choosing vLLM's tool and reasoning parsers for a model, from its chat template."""
 
 import re
 from typing import NamedTuple
 
 from infermux.sdk import Metadata, Variant
 from infermux_plugins.vllm.options import Options
-from infermux_plugins.vllm.thinking import thinking_of
+from infermux_plugins.vllm.thinking import thinking_mode
 
 
 class Parsers(NamedTuple):
-    """By vLLM's names for them."""
+    """The parsers, by vLLM's names."""
 
     tools: str | None
     reasoning: str | None
@@ -19,10 +19,10 @@ class _Family(NamedTuple):
     # A template of the family has all of these.
     markers: tuple[str, ...]
     tool_parser: str | None
-    # Its parser for a model that thinks by default.
+    # The reasoning parser for a model that thinks by default.
     reasoning_parser: str = "qwen3"
-    # If set, a template with this text gets that parser whatever its prompts show.
-    thought_marker: str | None = None
+    # If set, a template with this text always gets `reasoning_parser`.
+    reasoning_marker: str | None = None
 
 
 _BAR = "\uff5c"
@@ -60,26 +60,26 @@ _READS_TOOLS = re.compile(r"\btools\b")
 
 
 def parsers_for(variant: Variant, metadata: Metadata) -> Parsers:
-    """The variant's options come first, and "none" there turns a parser off. Blocks."""
+    """Choose the parsers. The variant's options win, and "none" turns a parser off. Blocks."""
     options: Options = variant.options
     template = variant.chat_template or metadata.chat_template or ""
     family = next(f for f in _FAMILIES if all(marker in template for marker in f.markers))
     tools = options.tool_parser or family.tool_parser
     if not tools and (_READS_TOOLS.search(template) or (variant.parser and "tool" in template)):
-        # vLLM takes tools only with some parser. The gateway reads the calls that this one misses.
+        # vLLM refuses tools without a parser. The gateway parses the calls that hermes misses.
         tools = "hermes"
     reasoning = options.reasoning_parser or _reasoning_parser(family, template)
     return Parsers(None if tools == "none" else tools, None if reasoning == "none" else reasoning)
 
 
 def _reasoning_parser(family: _Family, template: str) -> str | None:
-    """A parser that expects a thought when the model will write one, and only then.
+    """Choose a parser that expects reasoning exactly when the model will write it.
 
     vLLM's parsers take untagged text for reasoning, so the wrong one leaves a reply no content.
-    With no parser, the gateway reads any thought that the model opens itself.
+    With no parser, the gateway parses any reasoning block that the model opens itself.
     """
-    if family.thought_marker:
-        return family.reasoning_parser if family.thought_marker in template else None
+    if family.reasoning_marker:
+        return family.reasoning_parser if family.reasoning_marker in template else None
     return {
         # This parser ignores a request's switch, as the template does.
         "always": "deepseek_r1",
@@ -87,4 +87,4 @@ def _reasoning_parser(family: _Family, template: str) -> str | None:
         # This parser does nothing unless a request turns thinking on.
         "on_request": "deepseek_v3",
         "unknown": None,
-    }[thinking_of(template)]
+    }[thinking_mode(template)]

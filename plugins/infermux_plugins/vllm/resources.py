@@ -1,4 +1,4 @@
-"""What vLLM will take, and the flags that hold it to its reservation."""
+"""Estimating vLLM's memory, and the flags that hold it to its reservation."""
 
 import math
 from typing import Any, NamedTuple
@@ -16,23 +16,26 @@ from infermux.sdk import (
 from infermux_plugins.vllm.options import Options
 
 _MIB = 2**20
-# Its API server and engine core, each with torch imported.
+# vLLM's API server and engine core, each with torch imported.
 HOST_BYTES = 1600 * _MIB
 # A GPU runtime's context, which sleeping doesn't free.
 ASLEEP_BYTES = 1024 * _MIB
-# It keeps a block of its cache empty, and a sliding window takes whole blocks.
+# vLLM keeps one block of its KV cache empty, and a sliding window takes whole blocks.
 _SPARE_TOKENS = 512
 # Activations are reserved for a batch of this many tokens. vLLM's default is larger only on a card
 # with at least `_HUGE_CARD_BYTES`.
-_LARGEST_BATCH, _HUGE_CARD_BYTES = 8192, 160 * 2**30
+_MAX_BATCH_TOKENS = 8192
+_HUGE_CARD_BYTES = 160 * 2**30
 # The batch of a model with sliding layers, each of which caches every batch in flight. Gemma 4
 # does not start unless a batch holds its largest video, which has 2,496 tokens.
-_SLIDING_BATCH, _SLIDING_MEDIA_BATCH = 2048, 2560
+_SLIDING_BATCH_TOKENS, _SLIDING_MEDIA_BATCH_TOKENS = 2048, 2560
 # vLLM pads sliding layers into groups of one size: Gemma 3 27B's 52 take the room of 60.
 _GROUP_PADDING = 1.2
-# The sequences whose recurrent state is always reserved. With prefix caching, each holds two.
-_LEAST_SEQUENCES, _STATES_PER_SEQUENCE = 4, 2
-_LEAST_CACHE_BYTES = 64 * _MIB
+# Recurrent state is always reserved for this many sequences.
+_MIN_SEQUENCES = 4
+# With prefix caching, each sequence holds two states.
+_STATES_PER_SEQUENCE = 2
+_MIN_CACHE_BYTES = 64 * _MIB
 
 
 class _Cache(NamedTuple):
@@ -40,7 +43,7 @@ class _Cache(NamedTuple):
 
     per_token: int
     fixed: int
-    # One sequence's recurrent states. `fixed` includes those of `_LEAST_SEQUENCES`.
+    # One sequence's recurrent states. `fixed` includes those of `_MIN_SEQUENCES`.
     per_sequence: int
     # The tokens of a batch, if `fixed` depends on them.
     batch_tokens: int | None
@@ -54,8 +57,8 @@ def weights_size(variant: Variant, metadata: Metadata) -> int:
 
 def _cache(variant: Variant, metadata: Metadata) -> _Cache:
     options: Options = variant.options
-    number = 4 if options.dtype == "float32" else 2
-    batch = _SLIDING_MEDIA_BATCH if len(metadata.modalities) > 1 else _SLIDING_BATCH
+    value_bytes = 4 if options.dtype == "float32" else 2
+    batch = _SLIDING_MEDIA_BATCH_TOKENS if len(metadata.modalities) > 1 else _SLIDING_BATCH_TOKENS
     # A batch is in flight for each stage of the pipeline, and another is being scheduled.
     held = metadata.window + batch * ((options.pipeline_parallel or 1) + 1)
     full, sliding = metadata.kv_full, metadata.kv_sliding
@@ -64,14 +67,14 @@ def _cache(variant: Variant, metadata: Metadata) -> _Cache:
     if not full or held >= (metadata.context or 0):
         full, sliding = full + sliding, 0
     per_sequence = metadata.state * 4 * _STATES_PER_SEQUENCE
-    fixed = (full * _SPARE_TOKENS + sliding * held) * number + per_sequence * _LEAST_SEQUENCES
-    return _Cache(full * number, fixed, per_sequence, batch if sliding else None)
+    fixed = (full * _SPARE_TOKENS + sliding * held) * value_bytes + per_sequence * _MIN_SEQUENCES
+    return _Cache(full * value_bytes, fixed, per_sequence, batch if sliding else None)
 
 
 def estimate(variant: Variant, metadata: Metadata) -> MemoryEstimate:
     cache = _cache(variant, metadata)
-    # It runs its largest batch as it starts, and the largest image or clip.
-    activations = _LARGEST_BATCH * metadata.hidden_size * 40
+    # At start-up, vLLM runs its largest batch, and the largest image or clip.
+    activations = _MAX_BATCH_TOKENS * metadata.hidden_size * 40
     activations += 512 * _MIB * (len(metadata.modalities) - 1)
     return MemoryEstimate(
         fixed=weights_size(variant, metadata) + activations + cache.fixed,
@@ -84,7 +87,7 @@ def estimate(variant: Variant, metadata: Metadata) -> MemoryEstimate:
 def resources(
     variant: Variant, metadata: Metadata, placement: Placement
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The flags and the environment for a placement. Blocks."""
+    """Return the flags and the environment variables for a placement. Blocks."""
     options: Options = variant.options
     device, cards = placement.devices[0], len(placement.devices)
     flags: dict[str, Any] = {
@@ -96,22 +99,24 @@ def resources(
     if options.ray:
         flags["--distributed-executor-backend"] = "ray"
         return flags, our_masks() | {"RAY_ADDRESS": options.ray}
-    # Its workers talk among themselves on ports that would be open to the network.
+    # vLLM's workers talk to each other on ports that would otherwise be open to the network.
     env = device_masks(placement.devices) | {"VLLM_HOST_IP": "127.0.0.1"}
     env["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
     cache, sizes = _cache(variant, metadata), estimate(variant, metadata)
     overhead = sizes.host if device.kind == "cpu" else sizes.per_device
     # What the reservation leaves for the cache, and what the context needs.
     spare = (min(placement.memory) - overhead) * cards - sizes.fixed + cache.fixed
-    least = cache.per_token * (placement.context or 0) + cache.fixed
-    cache_bytes = max(least, spare, _LEAST_CACHE_BYTES)
+    needed = cache.per_token * (placement.context or 0) + cache.fixed
+    cache_bytes = max(needed, spare, _MIN_CACHE_BYTES)
     if cache.per_sequence:
-        # It does not start with fewer blocks for states than sequences. Other slots wait inside it.
+        # vLLM won't start with fewer state blocks than sequences. Extra requests queue inside it.
         flags["--max-num-seqs"] = min(placement.slots, cache_bytes // cache.per_sequence)
     generates = (variant.task or metadata.operation) == "generate"
     if generates:
         huge = device.kind != "cpu" and device.memory >= _HUGE_CARD_BYTES
-        flags["--max-num-batched-tokens"] = cache.batch_tokens or (_LARGEST_BATCH if huge else None)
+        flags["--max-num-batched-tokens"] = cache.batch_tokens or (
+            _MAX_BATCH_TOKENS if huge else None
+        )
     if device.kind == "cpu":
         own_flags, own_env = _for_cpu(options, metadata, placement, cache_bytes)
         return flags | own_flags, env | own_env
@@ -120,9 +125,9 @@ def resources(
     share = min(size / max(card.memory, 1) for size, card in pairs)
     flags["--gpu-memory-utilization"] = max(math.floor(share * 1000) / 1000, 0.001)
     # Left to measure its cache, vLLM can fail when another program's use of the card changes.
-    # It must measure where the estimate does not apply, as with a `memory` that is smaller. The
+    # vLLM must still measure where the estimate does not apply, as with a smaller `memory`. The
     # margin is for the bytes that are lost as a reservation is divided among cards.
-    if generates and spare + _MIB >= least and _cache_is_predictable(variant, metadata, cards):
+    if generates and spare + _MIB >= needed and _cache_is_predictable(variant, metadata, cards):
         flags["--kv-cache-memory-bytes"] = cache_bytes // cards
     return flags, env
 
@@ -161,7 +166,7 @@ def _for_cpu(
         flags["--dtype"] = "bfloat16"
     env = {"VLLM_CPU_OMP_THREADS_BIND": "auto"}
     if workers == 1:
-        # Bound to cores, it would take no notice of a container's quota or of other engines.
+        # Bound to cores, vLLM would ignore a container's CPU quota and the other engines.
         env = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(placement.threads)}
     if metadata.architecture.startswith("gemma4"):
         env["VLLM_CPU_ATTN_SPLIT_KV"] = "0"

@@ -1,4 +1,4 @@
-"""When a model writes a <think> block, told from the prompts that its chat template makes."""
+"""Finding when a model writes a <think> block, from the prompts that its template renders."""
 
 from typing import Literal
 
@@ -12,8 +12,8 @@ _OPEN, _CLOSE = "<think>", "</think>"
 _QUESTION = "\ue000"
 
 
-def thinking_of(template: str) -> Thinking:
-    """Many templates name the tags only to drop earlier thoughts, which shows nothing."""
+def thinking_mode(template: str) -> Thinking:
+    """Render the template to find its mode. Many mention the tags only to strip old reasoning."""
     if _OPEN not in template and _CLOSE not in template:
         return "unknown"
     default, on, off = _reply_starts(template)
@@ -21,7 +21,7 @@ def thinking_of(template: str) -> Thinking:
         return "always"
     if _is_open(default):
         return "by_default"
-    # Qwen3 opens its own thought, and its template turns that off by writing an empty one.
+    # Qwen3 opens the block itself, and its template turns that off by writing an empty block.
     if _is_open(on) or (_CLOSE in off and _CLOSE not in on):
         return "by_default" if default == on else "on_request"
     return "unknown"
@@ -32,7 +32,7 @@ def _is_open(text: str) -> bool:
 
 
 def _reply_starts(template: str) -> list[str]:
-    """What follows a user's question in the prompt: by default, with thinking on, and off."""
+    """Return the prompt's text after a user's question: by default, with thinking on, and off."""
     variables = {
         "messages": [{"role": "user", "content": _QUESTION}],
         "add_generation_prompt": True,
@@ -45,5 +45,5 @@ def _reply_starts(template: str) -> list[str]:
         compiled = ChatTemplate(template)
         return [compiled.render(variables | each).rpartition(_QUESTION)[2] for each in switches]
     except InfermuxError:
-        # The end of its source is then the best guide.
+        # If the template cannot be rendered, the end of its source is the best guide.
         return [template.partition("add_generation_prompt")[2]] * len(switches)

@@ -1,4 +1,4 @@
-"""The variables that decide which cards a process sees."""
+"""The environment variables that decide which GPUs a process sees."""
 
 import os
 import re
@@ -10,15 +10,15 @@ _MASKS = re.compile(r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|ZE_AFFIN
 
 
 def our_masks() -> dict[str, str]:
-    """The masks under which a process sees the devices as the gateway does."""
+    """Return the gateway's own device masks, so that a child sees the same devices."""
     return {name: value for name, value in os.environ.items() if _MASKS.fullmatch(name)}
 
 
 def device_masks(devices: Sequence[Device]) -> dict[str, str]:
-    """The variables that show a process these cards, in this order, and no other of their kind."""
+    """Return the variables that show a process only these cards of their kind, in this order."""
 
     def listed(handle: str) -> str:
-        # A device that is only assumed has nothing but the number in its id.
+        # A device that no probe found has no handle, so the number in its id is used.
         return ",".join(d.handles.get(handle) or d.id.partition(":")[2] for d in devices)
 
     match devices[0].kind if devices else None:

@@ -1,4 +1,4 @@
-"""Asking a native library something without importing it into the gateway."""
+"""Short-lived child processes, as for querying a native library without importing it."""
 
 import importlib
 import json
@@ -14,7 +14,7 @@ from infermux.core.telemetry import NO_TELEMETRY
 from infermux.system.environment import inherited
 from infermux.system.processes import ending_of
 
-_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
 def call_in_child(function: Callable[[], Any]) -> Any:
@@ -23,11 +23,15 @@ def call_in_child(function: Callable[[], Any]) -> Any:
     command = [sys.executable, "-P", "-m", __name__, function.__module__, function.__name__]
     try:
         done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS, check=False
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_TIMEOUT_SECONDS,
+            check=False,
         )
         return json.loads(done.stdout)
     except subprocess.TimeoutExpired:
-        reason = f"no answer in {_SECONDS} s"
+        reason = f"no answer in {_TIMEOUT_SECONDS} s"
     except ValueError:
         last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         reason = quote(last_line or f"exit status {done.returncode}")
@@ -35,12 +39,12 @@ def call_in_child(function: Callable[[], Any]) -> Any:
 
 
 def output_of(command: Sequence[str], env: Mapping[str, str]) -> str:
-    """What a program prints, in a supervised process's environment. Blocks."""
+    """Run a program in a supervised process's environment, and return its stdout. Blocks."""
     return _run(command, env, check=True).stdout.decode(errors="replace")
 
 
 def log_of(command: Sequence[str], env: Mapping[str, str]) -> str:
-    """The same with its errors too, however it ends."""
+    """Run a program as `output_of` does, and return stdout and stderr whatever its exit status."""
     done = _run(command, env, check=False)
     return (done.stdout + done.stderr).decode(errors="replace")
 
@@ -57,19 +61,19 @@ def _run(
                 env=inherited() | NO_TELEMETRY | dict(env),
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
-                timeout=_SECONDS,
+                timeout=_TIMEOUT_SECONDS,
                 check=check,
             )
     except subprocess.CalledProcessError as error:
-        said = error.stderr.decode(errors="replace").strip()[-300:]
-        reason = quote(". ".join(filter(None, (said, ending_of(error.returncode)))), 400)
+        stderr = error.stderr.decode(errors="replace").strip()[-300:]
+        reason = quote(". ".join(filter(None, (stderr, ending_of(error.returncode)))), 400)
     except (OSError, subprocess.TimeoutExpired) as error:
         reason = quote(str(error))
     raise EngineFailed(f"{quote(' '.join(command))} failed: {reason}.", "Check its installation.")
 
 
 if __name__ == "__main__":
-    # Drivers print to standard output, so the answer gets that to itself.
+    # Drivers print to stdout, so send that to stderr, and keep the real stdout for the answer.
     with os.fdopen(os.dup(1), "w") as answer:
         os.dup2(2, 1)
         json.dump(getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(), answer)

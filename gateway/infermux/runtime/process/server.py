@@ -7,12 +7,12 @@ import os
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 
 from infermux.core.builds import installation
-from infermux.core.engine import Engine, Hosting, Model, Placement, Variant
+from infermux.core.engine import Engine, Hosting, Placement, Variant
 from infermux.core.errors import InfermuxError, InvalidModel, did_you_mean, quote
 from infermux.core.events import Event, Started
 from infermux.core.operations import (
@@ -41,6 +41,7 @@ from infermux.system import sockets
 from infermux.system.processes import find_program
 from infermux.weights.metadata import read_metadata
 
+M = TypeVar("M", bound="ServerModel")
 _PLACEHOLDER = re.compile(r"\{([a-z_]+)\}")
 _PLACEHOLDERS = (
     *("name", "folder", "port", "socket", "key", "key_file", "env_file"),
@@ -49,7 +50,7 @@ _PLACEHOLDERS = (
 
 
 class ServerOptions(Struct, frozen=True, kw_only=True):
-    """The options of every such engine. Subclass it to add more."""
+    """The options that every `ServerEngine` has. Subclass this to add more."""
 
     command: tuple[str, ...] = ()
     args: tuple[str, ...] = ()
@@ -63,16 +64,16 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
 class Launch(Struct, frozen=True, kw_only=True):
     """How to start a server, and where it will answer."""
 
-    # What follows the program, and comes before the variant's own `args`.
+    # The arguments between the program and the variant's own `args`.
     args: Sequence[str] = ()
     env: dict[str, str] = {}
     # The name that requests ask the server for.
     model: str = "model"
-    # Whether it listens on the workspace's socket. Otherwise it listens on the port.
+    # Whether the server listens on the workspace's socket rather than its port.
     on_socket: bool = False
-    # Paths: of the OpenAI routes, and of one that answers 200 once the model is loaded. Without
-    # that one, it is ready once it takes a connection.
+    # The prefix of the OpenAI routes.
     base_path: str = "/v1"
+    # A path that answers 200 once the model is loaded. If empty, any accepted connection will do.
     ready_path: str = "/health"
 
 
@@ -85,24 +86,25 @@ class ServerModel(Upstream):
     def __init__(
         self,
         launch: Launch,
-        site: Workspace,
+        workspace: Workspace,
         process: Process,
         variant: Variant,
         placement: Placement,
     ) -> None:
-        self.origin = "http://localhost" if launch.on_socket else f"http://127.0.0.1:{site.port}"
+        self.origin = (
+            "http://localhost" if launch.on_socket else f"http://127.0.0.1:{workspace.port}"
+        )
         super().__init__(
             self.origin + launch.base_path,
             launch.model,
-            api_key=site.key,
+            api_key=workspace.key,
             timeout=math.inf,
-            socket=site.socket if launch.on_socket else None,
+            socket=workspace.socket if launch.on_socket else None,
         )
         self.context = placement.context
         self.variant = variant
         self.process, self.process_log = process, process.log
-        # The first release called it `site`.
-        self.workspace = self.site = site
+        self.workspace = workspace
         self._ready_path = launch.ready_path
         self._prompter: Prompter | None = None
 
@@ -159,16 +161,17 @@ class ServerModel(Upstream):
         return await self.process.answer(super().generate_image(task))
 
     async def texts_to_tokens(self, task: Tokenize) -> Tokenized:
-        if prompter := await self._from_files():
+        if prompter := await self._local_tokenizer():
             return await in_background(lambda: prompter.tokenize(task))
         return await super().texts_to_tokens(task)
 
     async def tokens_to_text(self, task: Detokenize) -> str:
-        if prompter := await self._from_files():
+        if prompter := await self._local_tokenizer():
             return await in_background(lambda: prompter.detokenize(task.tokens))
         return await super().tokens_to_text(task)
 
-    async def _from_files(self) -> Prompter | None:
+    async def _local_tokenizer(self) -> Prompter | None:
+        """Load the tokenizer in the model's files, or return None if the server must be asked."""
         if not (self._prompter or self.has_tokenizer) and (weights := self.variant.weights):
             with contextlib.suppress(InvalidModel):
                 self._prompter = await in_background(lambda: Prompter(JsonTokenizer(weights), None))
@@ -176,12 +179,12 @@ class ServerModel(Upstream):
 
 
 class ServerEngine(Engine):
-    """Give it `programs`, `install`, `inspect` and `launch`. The supervisor does the rest."""
+    """An engine that starts a server. Define `programs`, `install`, `inspect` and `launch`."""
 
     hosting: Hosting = "server"
     options: type[Struct] = ServerOptions
     model_class: type[ServerModel] = ServerModel
-    # The ways to spell its command, best first, and how to get one of them.
+    # The commands that start the server, best first, and a sentence on how to install one.
     programs: tuple[tuple[str, ...], ...] = ()
     install = ""
 
@@ -191,7 +194,7 @@ class ServerEngine(Engine):
         return f"`{self.programs[0][0]}` is not on PATH. {self.install}, or set `options.command`."
 
     def program(self, variant: Variant) -> list[str]:
-        """The start of the variant's command line, with its placeholders still in it."""
+        """Return the start of the variant's command line, with its placeholders not yet filled."""
         options: ServerOptions = variant.options
         for word in (*options.command, *options.args, *options.stop_command):
             if unknown := set(_PLACEHOLDER.findall(word)) - set(_PLACEHOLDERS):
@@ -213,7 +216,7 @@ class ServerEngine(Engine):
         return [whole, *rest]
 
     def _managed(self) -> list[str] | None:
-        """The program that `infermux engines install` put in place, which comes before PATH's."""
+        """Find the program from `infermux engines install`, which is preferred to PATH's."""
         found = installation(self.name)
         return self._find(str(found.program(self.name).parent)) if found else None
 
@@ -223,32 +226,39 @@ class ServerEngine(Engine):
                 return [whole, *rest]
         return None
 
-    async def launch(self, variant: Variant, placement: Placement, site: Workspace) -> Launch:
+    async def launch(self, variant: Variant, placement: Placement, workspace: Workspace) -> Launch:
         raise NotImplementedError
 
+    def open(
+        self, variant: Variant, placement: Placement
+    ) -> contextlib.AbstractAsyncContextManager[ServerModel]:
+        return self._run_server(self.model_class, variant, placement)
+
     @contextlib.asynccontextmanager
-    async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
+    async def _run_server(
+        self, model_class: type[M], variant: Variant, placement: Placement
+    ) -> AsyncIterator[M]:
         options: ServerOptions = variant.options
         program = self.program(variant)
         with private_workspace() as workspace:
             launch = await self.launch(variant, placement, workspace)
-            values = _values(variant, placement, workspace)
-            own = dict(zip(variant.env, _filled(variant.env.values(), values), strict=True))
+            values = _placeholder_values(variant, placement, workspace)
+            own = dict(zip(variant.env, _fill(variant.env.values(), values), strict=True))
             env = launch.env | own
             workspace.write("key", workspace.key)
             workspace.write("env", "".join(f"{name}={value}\n" for name, value in env.items()))
-            # A server in another environment looks for its tools there.
+            # A server in another Python environment finds its tools beside its own program.
             path = env.get("PATH", os.environ.get("PATH", os.defpath))
             async with (
                 supervise(
                     f"The {self.name} server",
-                    [*_filled(program, values), *launch.args, *_filled(options.args, values)],
+                    [*_fill(program, values), *launch.args, *_fill(options.args, values)],
                     workspace,
                     env=env | {"PATH": f"{Path(program[0]).parent}{os.pathsep}{path}"},
-                    stop_command=_filled(options.stop_command, values),
+                    stop_command=_fill(options.stop_command, values),
                     stop_timeout=options.stop_timeout,
                 ) as process,
-                self.model_class(launch, workspace, process, variant, placement) as model,
+                model_class(launch, workspace, process, variant, placement) as model,
             ):
                 await process.until_ready(model.ready, options.start_timeout)
                 if variant.weights and "generate" in variant.capabilities.operations:
@@ -257,8 +267,10 @@ class ServerEngine(Engine):
                 yield model
 
 
-def _values(variant: Variant, placement: Placement, workspace: Workspace) -> dict[str, Any]:
-    """Each placeholder's value. They come from the config and the scheduler, never a request."""
+def _placeholder_values(
+    variant: Variant, placement: Placement, workspace: Workspace
+) -> dict[str, Any]:
+    """The values come from the config and the scheduler, never from a request."""
     return {
         "name": workspace.name,
         "folder": workspace.folder,
@@ -275,10 +287,10 @@ def _values(variant: Variant, placement: Placement, workspace: Workspace) -> dic
     }
 
 
-def _filled(words: Iterable[str], values: dict[str, Any]) -> list[str]:
+def _fill(words: Iterable[str], values: dict[str, Any]) -> list[str]:
     return [_PLACEHOLDER.sub(lambda m: str(values.get(m[1], m[0])), word) for word in words]
 
 
 def as_arguments(flags: Mapping[str, object]) -> list[str]:
-    """Each flag and its value, but for those whose value is None."""
+    """Flatten flags and their values into a command line, skipping any whose value is None."""
     return [str(word) for pair in flags.items() if pair[1] is not None for word in pair]

@@ -1,4 +1,4 @@
-"""The one supervisor, for servers and isolated engines alike."""
+"""Supervising a child process: a server, or an isolated engine."""
 
 import asyncio
 import contextlib
@@ -33,17 +33,21 @@ from infermux.system.processes import DETACHED, REAPER
 from infermux.system.sockets import private_address, private_folder
 
 T = TypeVar("T")
-_LOG_LINES, _LINE_BYTES = 500, 2000
+_MAX_LOG_LINES = 500
+_MAX_LINE_BYTES = 2000
 _POLL_SECONDS = 0.05
-_BUSY_SHARE, _PATIENCE_IF_BUSY = 0.05, 8
-# As llama-server logs a prefill, which shows even from inside a container.
+# A process that uses more than this share of a core is busy, and its hang timeout is multiplied.
+_BUSY_CPU_SHARE = 0.05
+_BUSY_TIMEOUT_FACTOR = 8
+# llama-server logs this during a prefill. The log is visible even from inside a container.
 _PROGRESS = re.compile(rb"\bprogress = [\d.]+")
-_MARK = "INFERMUX_PROCESS"
+# Set in each supervised process, so that its descendants can be found.
+_MARKER_VARIABLE = "INFERMUX_PROCESS"
 _UTF8_LOG = {"PYTHONIOENCODING": "utf-8:backslashreplace"}
-_ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_SECRET = re.compile(r"(^|[-_])(key|token|secret|password)$", re.IGNORECASE)
+_ANSI_ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_SECRET_NAME = re.compile(r"(^|[-_])(key|token|secret|password)$", re.IGNORECASE)
 _ERROR = re.compile(r"\w(Error|Exception): |\berror\b.*: ")
-_MILD = re.compile(r"\b(DEBUG|INFO|WARN(ING)?)\b")
+_BELOW_ERROR_LEVEL = re.compile(r"\b(DEBUG|INFO|WARN(ING)?)\b")
 _NO_MEMORY = re.compile(
     r"out.of.(\w+.)?(memory|resources)|(fail\w+|unable) to alloc|bad_alloc|cannot allocate memory"
     r"|less than (desired|requested) \w* ?memory|no available memory|available KV cache memory \(",
@@ -55,7 +59,7 @@ class Workspace:
     """A process's private folder, and the socket, port and key by which the gateway reaches it."""
 
     def __init__(self, folder: Path) -> None:
-        # Only its owner can enter it. It is also the process's working folder.
+        # The process's working folder, which only its owner can enter.
         self.folder = folder
         # Unique, as a container's name must be.
         self.name = f"infermux-{secrets.token_hex(8)}"
@@ -88,26 +92,26 @@ class Process:
     def __init__(
         self,
         label: str,
-        keeper: asyncio.subprocess.Process,
+        reaper: asyncio.subprocess.Process,
         workspace: Workspace,
-        hidden: Iterable[str],
+        secret_values: Iterable[str],
     ) -> None:
-        # Its log's end goes into errors, which any client may see.
-        self._hidden = [secret.encode() for secret in (workspace.key, *hidden)]
+        # The end of the log goes into errors, which any client may see.
+        self._redacted = [secret.encode() for secret in (workspace.key, *secret_values)]
         self.label = label
-        self.log: deque[str] = deque(maxlen=_LOG_LINES)
-        # How it ended. This is known before its descendants are gone.
+        self.log: deque[str] = deque(maxlen=_MAX_LOG_LINES)
+        # Resolves to how the process ended, before its descendants are gone.
         self.ended: asyncio.Future[str] = asyncio.Future()
-        self._keeper = keeper
+        self._reaper = reaper
         self._workspace = workspace
         self._reading = asyncio.create_task(self._read_log())
         self._gone = asyncio.create_task(self._wait())
-        self._waiting = 0
-        self._silent = 0.0
+        self._open_requests = 0
+        self._silent_seconds = 0.0
         self._last_progress = b""
 
     async def until_ready(self, ready: Callable[[], Awaitable[bool]], seconds: float) -> None:
-        """Poll `ready`, or raise an error with the end of the log."""
+        """Poll until `ready` is true. On an exit or a timeout, raise with the end of the log."""
 
         async def poll() -> None:
             while not await ready():  # noqa: ASYNC110
@@ -131,7 +135,7 @@ class Process:
         polling.result()
 
     async def failure(self, what: str) -> EngineFailed:
-        """The error for a process that ended while it was loading."""
+        """Build the error for a process that ended while it was loading."""
         await asyncio.shield(self._gone)
         cause = f"{self.label} {what}: {self.ended.result()}. {self.tail()}"
         if any(_NO_MEMORY.search(line) for line in self.log):
@@ -139,16 +143,20 @@ class Process:
         return EngineFailed(cause, "Check the variant's options.")
 
     def tail(self) -> str:
-        """The log's last lines, after its first error: the cause is often far from the end."""
+        """Quote the log's first error and its last lines. The cause is often far from the end."""
         lines = list(self.log)
-        first = [line for line in lines[:-8] if _ERROR.search(line) and not _MILD.search(line)][:1]
+        first = [
+            line
+            for line in lines[:-8]
+            if _ERROR.search(line) and not _BELOW_ERROR_LEVEL.search(line)
+        ][:1]
         shown = " | ".join(line[-300:] for line in (*first, *lines[-8:]))
         return f"Its log ends: {quote(shown, 3000)}." if shown else "It logged nothing."
 
     @contextlib.asynccontextmanager
     async def working(self) -> AsyncIterator[None]:
-        """Wraps each request. If the process dies under one, that is known before its error is."""
-        self._waiting += 1
+        """Wrap a request. If it fails because the process died, raise an error that says so."""
+        self._open_requests += 1
         try:
             yield
         except InfermuxError as error:
@@ -157,35 +165,35 @@ class Process:
                 raise EngineFailed(cause, "Retry, and it will be started again.") from None
             raise
         finally:
-            self._waiting -= 1
+            self._open_requests -= 1
 
     async def answer(self, work: Awaitable[T]) -> T:
-        """The same, for a request with one answer."""
+        """Await a request that has a single answer, inside `working`."""
         async with self.working():
             answer = await work
         self.progressed()
         return answer
 
     def progressed(self) -> None:
-        self._silent = 0.0
+        self._silent_seconds = 0.0
 
     async def died(self, hang_timeout: float) -> str:
-        """Wait for the process to end, and end it if it leaves its requests unanswered.
+        """Wait for the process to end, and return how. Stop it if it hangs with requests open.
 
-        The silence adds up over requests, because clients give up on one and send it again.
-        While it computes, silence counts for less: it may be slow, or it may be spinning.
+        Silent time accumulates across requests, because clients time out and retry. It counts for
+        less while the process uses the CPU, since the process may be either slow or spinning.
         """
         before = math.inf
         while not self.ended.done():
             began = time.monotonic()
             await asyncio.wait([self.ended], timeout=min(max(hang_timeout / 4, 0.01), 5))
-            if not self._waiting:
+            if not self._open_requests:
                 before = math.inf
                 continue
             seconds, used = time.monotonic() - began, self._cpu_seconds()
-            computing, before = used - before > _BUSY_SHARE * seconds, used
-            self._silent += seconds / (_PATIENCE_IF_BUSY if computing else 1)
-            if self._silent > hang_timeout and not self.ended.done():
+            computing, before = used - before > _BUSY_CPU_SHARE * seconds, used
+            self._silent_seconds += seconds / (_BUSY_TIMEOUT_FACTOR if computing else 1)
+            if self._silent_seconds > hang_timeout and not self.ended.done():
                 self.ended.set_result(f"it gave no output for {hang_timeout:g} s")
                 self.stop(at_once=True)
         return f"{self.ended.result()}. {self.tail()}"
@@ -193,56 +201,56 @@ class Process:
     def _cpu_seconds(self) -> float:
         total = 0.0
         with contextlib.suppress(psutil.Error, OSError):
-            for process in psutil.Process(self._keeper.pid).children(recursive=True):
+            for process in psutil.Process(self._reaper.pid).children(recursive=True):
                 with contextlib.suppress(psutil.Error):
                     total += sum(process.cpu_times()[:4])
         return total
 
     def stop(self, *, at_once: bool = False) -> None:
-        assert self._keeper.stdin
+        assert self._reaper.stdin
         if at_once:
-            self._keeper.stdin.write(b"now\n")
-        self._keeper.stdin.close()
+            self._reaper.stdin.write(b"now\n")
+        self._reaper.stdin.close()
 
     async def gone(self) -> None:
-        """Wait for the whole tree. Cancelling this takes effect only afterwards."""
+        """Wait for the whole process tree to exit. A cancellation takes effect only afterwards."""
         try:
             await asyncio.shield(self._gone)
         finally:
             await asyncio.shield(self._gone)
 
     async def _wait(self) -> None:
-        assert self._keeper.stdout
-        ending = (await self._keeper.stdout.readline()).decode().strip()
+        assert self._reaper.stdout
+        ending = (await self._reaper.stdout.readline()).decode().strip()
         if not self.ended.done():
             self.ended.set_result(ending or "it was stopped")
-        await self._keeper.stdout.read()
-        while self._keeper.returncode is None:  # noqa: ASYNC110
-            # Its `wait` would also wait for whoever still holds the log's pipe.
+        await self._reaper.stdout.read()
+        while self._reaper.returncode is None:  # noqa: ASYNC110
+            # `wait()` would also wait for any process that still holds the log's pipe.
             await asyncio.sleep(0.005)
-        if self._keeper.returncode:
+        if self._reaper.returncode:
             await asyncio.to_thread(_kill_marked, self._workspace.name)
         await asyncio.wait([self._reading], timeout=1)
         self._reading.cancel()
 
     async def _read_log(self) -> None:
-        assert self._keeper.stderr
+        assert self._reaper.stderr
         rest = b""
-        while chunk := await self._keeper.stderr.read(2**16):
+        while chunk := await self._reaper.stderr.read(2**16):
             *lines, rest = re.split(rb"[\r\n]", rest + chunk)
-            rest = rest[:_LINE_BYTES]
-            for line in lines[-_LOG_LINES:]:
-                self._keep(line)
-        self._keep(rest)
+            rest = rest[:_MAX_LINE_BYTES]
+            for line in lines[-_MAX_LOG_LINES:]:
+                self._log_line(line)
+        self._log_line(rest)
 
-    def _keep(self, line: bytes) -> None:
-        for secret in self._hidden:
+    def _log_line(self, line: bytes) -> None:
+        for secret in self._redacted:
             line = line.replace(secret, b"[key]")
-        if (found := _PROGRESS.search(line[:_LINE_BYTES])) and found[0] != self._last_progress:
+        if (found := _PROGRESS.search(line[:_MAX_LINE_BYTES])) and found[0] != self._last_progress:
             self._last_progress = found[0]
             self.progressed()
-        if (text := line[:_LINE_BYTES]).strip():
-            self.log.append(_ESCAPES.sub("", text.decode(errors="replace")).strip())
+        if (text := line[:_MAX_LINE_BYTES]).strip():
+            self.log.append(_ANSI_ESCAPES.sub("", text.decode(errors="replace")).strip())
 
 
 @contextlib.asynccontextmanager
@@ -255,16 +263,20 @@ async def supervise(
     stop_command: Sequence[str] = (),
     stop_timeout: float = 10,
 ) -> AsyncIterator[Process]:
-    """Run a command with `env` and little else. Exits only once every descendant is gone."""
+    """Run a command in a minimal environment plus `env`. Exits once every descendant is gone."""
     orders = {
         "command": list(command),
         "stop_command": list(stop_command),
-        "env": inherited() | NO_TELEMETRY | _UTF8_LOG | dict(env) | {_MARK: workspace.name},
+        "env": inherited()
+        | NO_TELEMETRY
+        | _UTF8_LOG
+        | dict(env)
+        | {_MARKER_VARIABLE: workspace.name},
         "folder": str(workspace.folder),
         "grace": stop_timeout,
     }
     pipe = asyncio.subprocess.PIPE
-    keeper = await asyncio.create_subprocess_exec(
+    reaper = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", REAPER),
         stdin=pipe,
         stdout=pipe,
@@ -272,10 +284,10 @@ async def supervise(
         env=for_our_python(),
         **DETACHED,
     )
-    assert keeper.stdin
-    process = Process(label, keeper, workspace, _secrets(command, env))
+    assert reaper.stdin
+    process = Process(label, reaper, workspace, _secrets(command, env))
     try:
-        keeper.stdin.write(json.dumps(orders).encode() + b"\n")
+        reaper.stdin.write(json.dumps(orders).encode() + b"\n")
         yield process
     finally:
         process.stop()
@@ -283,19 +295,19 @@ async def supervise(
 
 
 def _secrets(command: Sequence[str], env: Mapping[str, str]) -> list[str]:
-    """The values of the variables and flags that are named like secrets."""
+    """Return the values of the variables and flags that are named like secrets."""
     words = [part for word in command for part in word.split("=", 1)]
     pairs = (*env.items(), *itertools.pairwise(words))
-    return [value for name, value in pairs if _SECRET.search(name) and len(value) > 3]
+    return [value for name, value in pairs if _SECRET_NAME.search(name) and len(value) > 3]
 
 
 def _kill_marked(name: str) -> None:
-    """Do the reaper's work, if it was itself killed."""
+    """Kill every process that carries this marker. Needed when the reaper itself was killed."""
     while True:
         found = False
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get(_MARK) == name:
+                if process.environ().get(_MARKER_VARIABLE) == name:
                     process.kill()
                     found = True
         if not found:

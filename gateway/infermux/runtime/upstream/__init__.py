@@ -1,1 +1,1 @@
-"""The client for OpenAI-style servers."""
+"""Talking to OpenAI-style servers."""

@@ -74,7 +74,7 @@ class Upstream(Model):
     adds_prompts = False
     # Whether the server partitions its prefix cache by vLLM's `cache_salt`.
     takes_cache_salt = False
-    # Second names under which fields are sent. A server of unknown kind gets both usual spellings.
+    # Fields that are sent under a second name too. A server of unknown kind gets both spellings.
     field_aliases: Mapping[str, str] = MappingProxyType({"repetition_penalty": "repeat_penalty"})
     leaves_markup = True
 
@@ -91,11 +91,11 @@ class Upstream(Model):
         from infermux.system.http_client import CONNECT_SECONDS, AiohttpTransport, HttpClient
 
         self.model = model
-        # The server's window, if it is known.
+        # The server's context length in tokens, if it is known.
         self.context: int | None = None
         # The special tokens that the server's tokenizer puts around an input, once known.
-        self._markers: list[int] | None = None
-        self._scale_known = False
+        self._special_tokens: list[int] | None = None
+        self._checked_for_logits = False
         self.base_url = base_url.rstrip("/")
         auth = {"authorization": f"Bearer {api_key}"} if api_key else {}
         url = httpx.URL(base_url)
@@ -195,49 +195,49 @@ class Upstream(Model):
     async def embed(self, task: Embed) -> Embeddings:
         if given := [item for item in task.inputs if not isinstance(item, str)]:
             await self._check_ids(given, task)
-        vectors, count, cut = [], 0, 0
+        vectors, token_count, cut = [], 0, 0
         named = tasks.prompt_fields(task) if self.adds_prompts else {}
         for inputs in tasks.batches(task.inputs):
-            reply, is_cut = await self._post(
+            reply, truncated = await self._post(
                 "/embeddings", task.extra | named | {"input": inputs}, task.relay
             )
             part = tasks.read_embeddings(reply, len(inputs))
             vectors += part.vectors
-            count, cut = count + part.tokens, cut + is_cut
-        return Embeddings(vectors, count, cut)
+            token_count, cut = token_count + part.tokens, cut + truncated
+        return Embeddings(vectors, token_count, cut)
 
     async def _check_ids(self, inputs: list[tuple[int, ...]], task: Task) -> None:
         """Check inputs that are token ids, unless the server has no /tokenize."""
-        if self._markers is None:
+        if self._special_tokens is None:
             asked = Tokenize(texts=("",), add_special=True, relay=task.relay)
             try:
-                (self._markers,) = (await Upstream.texts_to_tokens(self, asked)).ids
+                (self._special_tokens,) = (await Upstream.texts_to_tokens(self, asked)).ids
             except InvalidRequest:
                 return
         for ids in inputs:
-            check_own_ids(ids, self._markers)
+            check_own_ids(ids, self._special_tokens)
 
     async def rerank(self, task: Rerank) -> Scores:
         found = await self._raw_scores(task)
-        if not (self.scores_are_logits or self._scale_known or tasks.are_logits(found)):
+        if not (self.scores_are_logits or self._checked_for_logits or tasks.are_logits(found)):
             # Logits may all lie between 0 and 1 by chance, but not for a clear match and miss.
             sample = structs.replace(tasks.MATCH_AND_MISS, relay=task.relay)
             self.scores_are_logits |= tasks.are_logits(await self._raw_scores(sample))
-            self._scale_known = True
+            self._checked_for_logits = True
         self.scores_are_logits |= tasks.are_logits(found)
         if self.scores_are_logits:
             return Scores(list(map(tasks.sigmoid, found.scores)), found.tokens, found.truncated)
         return found
 
     async def _raw_scores(self, task: Rerank) -> Scores:
-        scores, count, cut = [], 0, 0
+        scores, token_count, cut = [], 0, 0
         for documents in tasks.batches(task.documents):
             fields = {"query": task.query, "documents": documents, "top_n": len(documents)}
-            reply, is_cut = await self._post("/rerank", task.extra | fields, task.relay)
+            reply, truncated = await self._post("/rerank", task.extra | fields, task.relay)
             part = tasks.read_scores(reply, len(documents))
             scores += part.scores
-            count, cut = count + part.tokens, cut + is_cut
-        return Scores(scores, count, cut)
+            token_count, cut = token_count + part.tokens, cut + truncated
+        return Scores(scores, token_count, cut)
 
     async def transcribe(self, task: Transcribe) -> Transcript:
         path = "/audio/translations" if isinstance(task, Translate) else "/audio/transcriptions"
@@ -318,8 +318,8 @@ class Upstream(Model):
     ) -> tuple[bytes, bool]:
         """Return the reply, and whether the server is an infermux that truncated an input."""
         async with self._post_json(path, {"model": self.model} | fields, relay) as response:
-            is_cut = "end_of_input" in safe_header(response, LEFT_OUT_HEADER)
-            return refuse_html(await read_body(response.aiter_raw())), is_cut
+            truncated = "end_of_input" in safe_header(response, LEFT_OUT_HEADER)
+            return refuse_html(await read_body(response.aiter_raw())), truncated
 
     def _post_json(
         self, path: str, fields: dict[str, Any], relay: Mapping[str, str]

@@ -1,4 +1,4 @@
-"""An OpenAI-style server's chunks and errors, read as events and our own errors."""
+"""Converting an OpenAI-style server's chunks to events, and its errors to our own."""
 
 import re
 from collections.abc import Callable
@@ -44,7 +44,7 @@ class _CallDelta(Struct):
 
 
 class _Block(Struct):
-    """Mistral's models stream their text and their thoughts as a list of these."""
+    """Mistral's models stream their text and their reasoning as a list of blocks."""
 
     text: str = ""
     thinking: "str | list[_Block]" = ""
@@ -107,14 +107,14 @@ class _Call(Struct):
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 _REASONS: dict[str, FinishReason] = {"length": "length", "content_filter": "content_filter"}
 _ABORTED = ("error", "abort")
-_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for the log of zero
+_LOG_OF_ZERO = -9999.0  # OpenAI's stand-in for minus infinity
 
 
 class ReplyReader:
     """Reads the chunks of one streamed reply."""
 
     def __init__(self, request: Request, error: Callable[[int, bytes], InfermuxError]) -> None:
-        self._top = request.logprobs
+        self._top_logprobs = request.logprobs
         self._stops = request.stop
         self._error = error
         self._stop_string: str | None = None
@@ -137,8 +137,13 @@ class ReplyReader:
             raise self._error(code if isinstance(code, int) else 500, data)
         if usage := chunk.usage:
             details = usage.prompt_tokens_details or _Details()
-            thought = (usage.completion_tokens_details or _Details()).reasoning_tokens
-            counts = usage.prompt_tokens, usage.completion_tokens, details.cached_tokens, thought
+            reasoning_tokens = (usage.completion_tokens_details or _Details()).reasoning_tokens
+            counts = (
+                usage.prompt_tokens,
+                usage.completion_tokens,
+                details.cached_tokens,
+                reasoning_tokens,
+            )
             self._usage = Usage(*(max(count or 0, 0) for count in counts))
         events: list[Event] = []
         for choice in chunk.choices or ():
@@ -149,8 +154,8 @@ class ReplyReader:
             if delta := choice.delta:
                 content, reasoning = delta.content or delta.refusal, delta.reasoning_content
                 if isinstance(content, list):
-                    reasoning = "".join(_words(block.thinking) for block in content)
-                text = _words(content or "")
+                    reasoning = "".join(_text_of(block.thinking) for block in content)
+                text = _text_of(content or "")
                 if reasoning := reasoning or delta.reasoning:
                     events.append(ReasoningDelta(reasoning))
                 for call in delta.tool_calls or ():
@@ -164,7 +169,7 @@ class ReplyReader:
     def finish(self, stats: GenerationStats | None = None) -> list[Event]:
         if self._reason is None or self._reason in _ABORTED:
             raise EngineFailed("The server ended its reply early.", "Check its log, and retry.")
-        if self._top is not None and self._any_text and not self._any_logprobs:
+        if self._top_logprobs is not None and self._any_text and not self._any_logprobs:
             raise InvalidRequest(
                 "This model's server returns no logprobs.", "Leave them out.", param="logprobs"
             )
@@ -196,30 +201,30 @@ class ReplyReader:
             call.arguments.append(function.arguments)
 
     def _logprobs(self, given: _Logprobs) -> tuple[Logprob, ...]:
-        if self._top is None:
+        if self._top_logprobs is None:
             return ()
         tokens = given.content or []
         if given.tokens and given.token_logprobs:
-            rivals = given.top_logprobs or [None] * len(given.tokens)
+            alternatives = given.top_logprobs or [None] * len(given.tokens)
             tokens = [
                 _Token(token, logprob, None, [_Token(*pair) for pair in (top or {}).items()])
                 for token, logprob, top in zip(
-                    given.tokens, given.token_logprobs, rivals, strict=False
+                    given.tokens, given.token_logprobs, alternatives, strict=False
                 )
             ]
         self._any_logprobs |= bool(tokens)
-        return tuple(_logprob(token, self._top) for token in tokens)
+        return tuple(_logprob(token, self._top_logprobs) for token in tokens)
 
 
-def _words(content: str | list[_Block]) -> str:
+def _text_of(content: str | list[_Block]) -> str:
     return content if isinstance(content, str) else "".join(block.text for block in content)
 
 
 def _logprob(token: _Token, top: int) -> Logprob:
     return Logprob(
         bytes(value & 0xFF for value in token.raw) if token.raw else token.token.encode(),
-        _IMPOSSIBLE if token.logprob is None else token.logprob,
-        tuple(_logprob(rival, 0) for rival in (token.top_logprobs or ())[:top]),
+        _LOG_OF_ZERO if token.logprob is None else token.logprob,
+        tuple(_logprob(alternative, 0) for alternative in (token.top_logprobs or ())[:top]),
     )
 
 
@@ -231,15 +236,17 @@ def _is_json(text: str) -> bool:
     return True
 
 
-_OVERFLOW = re.compile(
+_CONTEXT_OVERFLOW = re.compile(
     r"context.length.exceeded|maximum context length|exceeds? (the )?(available |model )?"
     r"(max(imum)? )?(context|length)|prompt is too long|tokens\) is too large to process"
     r"|loaded with (a )?context length of only|greater than the context length"
     r"|input (length|prompt) exceeds|exceeds (model max|the maximum prompt) length",
     re.IGNORECASE,
 )
-_WINDOW = re.compile(r"(?:context length (?:is|of only)|context size \(|max length:?) ?(\d{1,12})")
-_PROMPT = re.compile(
+_CONTEXT_TOKENS = re.compile(
+    r"(?:context length (?:is|of only)|context size \(|max length:?) ?(\d{1,12})"
+)
+_PROMPT_TOKENS = re.compile(
     r"(?:too long:|request \(|request has|prompt contains(?: at least)?|resulted in|prompt tokens:"
     r"|keep the first)"
     r" ?(\d{1,12})"
@@ -247,12 +254,12 @@ _PROMPT = re.compile(
 
 
 def upstream_error(status: int, body: bytes) -> InfermuxError:
-    """Our error for a server's. Whether a retry can help decides between 4xx and 5xx."""
+    """Convert a server's error to ours: a 5xx if a retry may help, and otherwise a 4xx."""
     message = error_message(body)
     if f'"code":"{LoopDetected.code}"'.encode() in body:
         return LoopDetected("The model's server leads back here.", "Correct one `source`.")
-    if _OVERFLOW.search(message):
-        window, prompt = _WINDOW.search(message), _PROMPT.search(message)
+    if _CONTEXT_OVERFLOW.search(message):
+        window, prompt = _CONTEXT_TOKENS.search(message), _PROMPT_TOKENS.search(message)
         if window and prompt and int(prompt[1]) >= int(window[1]):
             return ContextLengthExceeded.of(int(prompt[1]), int(window[1]))
         return ContextLengthExceeded(
@@ -260,7 +267,7 @@ def upstream_error(status: int, body: bytes) -> InfermuxError:
             "It exceeds this model's maximum context length (context_length_exceeded).",
         )
     if status in (401, 403):
-        # Its message may quote the key.
+        # The server's message is left out, since it may quote the key.
         return InvalidModel(
             f"The model's server refused the gateway's key (HTTP {status}).",
             "Set `options.api_key` for this model.",
@@ -270,20 +277,21 @@ def upstream_error(status: int, body: bytes) -> InfermuxError:
         return InvalidModel(cause, "Check the model's `source` and `options.model`.")
     if status == 429:
         limited = RateLimited(cause, "Retry later.")
-        # A paid API names the account.
+        # A paid API's message names the account.
         limited.public_cause = "The model's server has had too many requests. Retry later."
         limited.is_lasting = b"insufficient_quota" in body
         return limited
     if 400 <= status < 500 and status not in (408, 409):
         refusal = InvalidRequest(cause)
         if status not in (400, 413, 415, 422):
-            # It is about the gateway's account there, and not about this request.
+            # These statuses concern the gateway's account on the server, not this request.
             refusal.public_cause = f"The model's server refused the request (HTTP {status})."
         return refusal
     return EngineFailed(cause, "Check its log, and retry.")
 
 
 def error_message(body: bytes) -> str:
+    """Return the message in a server's JSON error, or else the whole body as text."""
     try:
         found = msgspec.json.decode(body)
     except (ValueError, RecursionError):

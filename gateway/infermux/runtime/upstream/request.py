@@ -1,4 +1,4 @@
-"""A `Request`, written as an OpenAI-style server reads it."""
+"""Converting a `Request` to the JSON body that an OpenAI-style server takes."""
 
 import base64
 from collections.abc import Iterable
@@ -17,14 +17,14 @@ from infermux.core.request import (
     tool_definition,
 )
 
-# Servers refuse a level that they don't know, and a hint must never fail a request.
+# Servers refuse a reasoning effort that they don't know, and a hint must never fail a request.
 _EFFORTS = {"minimal": "low", "low": "low", "medium": "medium"} | dict.fromkeys(
     ("high", "xhigh", "max"), "high"
 )
 
 
 def request_body(request: Request, model: str) -> dict[str, Any]:
-    """A streaming request, without its output cap. Settings that the client left out stay out."""
+    """Build a streaming request's body, with no `max_tokens` and no setting that was left unset."""
     body: dict[str, Any] = {
         **request.extra,
         **msgspec.to_builtins(request.sampling),
@@ -39,10 +39,10 @@ def request_body(request: Request, model: str) -> dict[str, Any]:
         "chat_template_kwargs": _thinking(request) | request.template_kwargs,
     }
     body |= {key: value for key, value in optional.items() if value}
-    if ends := request.stop_tokens:
-        # vLLM stops at an id. llama-server stops at its text, if told to spell it.
-        body |= {"stop_token_ids": [*ends], "preserved_tokens": [*ends.values()]}
-        body["stop"] = [*request.stop, *ends.values()]
+    if stop_tokens := request.stop_tokens:
+        # vLLM stops at a token's id. llama-server stops at its text, if the token is preserved.
+        body |= {"stop_token_ids": [*stop_tokens], "preserved_tokens": [*stop_tokens.values()]}
+        body["stop"] = [*request.stop, *stop_tokens.values()]
     if wanted := request.response_format:
         schema = {"name": wanted.name, "schema": wanted.schema}
         body["response_format"] = {"type": "json_schema", "json_schema": schema}
@@ -68,7 +68,7 @@ def request_body(request: Request, model: str) -> dict[str, Any]:
 
 
 def _thinking(request: Request) -> dict[str, bool]:
-    """Templates have two names for the switch."""
+    """Return the template variables that turn thinking on or off. Templates use either name."""
     wanted = request.thinking
     if wanted is None and request.reasoning_effort in ("none", *_EFFORTS):
         wanted = request.reasoning_effort != "none"

@@ -8,14 +8,14 @@ MAX_EVENT_BYTES = 64 * 2**20
 
 
 class EventReader:
-    """Turns bytes, cut anywhere, into the data of each event."""
+    """An incremental parser, which takes bytes split anywhere and returns each event's data."""
 
     def __init__(self) -> None:
         self._line: list[bytes] = []
         self._data: list[bytes] = []
-        self._size = 0
+        self._event_bytes = 0
         self._after_cr = False
-        self._begun = False
+        self._past_first_line = False
 
     def feed(self, chunk: bytes) -> list[bytes]:
         if not chunk:
@@ -29,11 +29,11 @@ class EventReader:
         if lines and self._line:
             lines[0] = b"".join([*self._line, lines[0]])
             self._line.clear()
-        if lines and not self._begun:
-            self._begun, lines[0] = True, lines[0].removeprefix(codecs.BOM_UTF8)
+        if lines and not self._past_first_line:
+            self._past_first_line, lines[0] = True, lines[0].removeprefix(codecs.BOM_UTF8)
         if rest:
             self._line.append(rest)
-        self._size += len(chunk)
+        self._event_bytes += len(chunk)
         events = []
         for line in lines:
             if line.startswith(b"data:"):
@@ -45,11 +45,11 @@ class EventReader:
                 if self._data:
                     events.append(b"\n".join(self._data))
                     self._data.clear()
-                self._size = len(rest)
-        if self._size > MAX_EVENT_BYTES:
+                self._event_bytes = len(rest)
+        if self._event_bytes > MAX_EVENT_BYTES:
             raise EngineFailed("The server sent an event of over 64 MiB.", "Check its log.")
         return events
 
     def finish(self) -> list[bytes]:
-        """The last event, from a server that left out the closing blank line."""
+        """Return the last event, if the server left out its closing blank line."""
         return self.feed(b"\n\n\n")

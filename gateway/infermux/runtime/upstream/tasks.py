@@ -1,4 +1,4 @@
-"""The operations other than generating text, as OpenAI-style servers take and answer them."""
+"""OpenAI-style requests and replies for every operation but generating text."""
 
 import base64
 import math
@@ -24,7 +24,8 @@ from infermux.core.operations import (
 T = TypeVar("T")
 Input = TypeVar("Input", bound=str | tuple[int, ...])
 # Below the smallest limits that servers are known to have: 100 documents, and a body of 2 MB.
-_MOST_INPUTS, _MOST_CHARACTERS = 64, 250_000
+_MAX_BATCH_INPUTS = 64
+_MAX_BATCH_CHARACTERS = 250_000
 MATCH_AND_MISS = Rerank(
     query="What is the capital of France?",
     documents=("Paris is the capital of France.", "Whisk two eggs with a pinch of salt."),
@@ -69,13 +70,13 @@ class _Segment(Struct):
     text: str
 
 
-class _Picture(Struct):
+class _Image(Struct):
     b64_json: str | None = None
     url: str | None = None
 
 
-class _Pictures(Struct):
-    data: Annotated[list[_Picture], msgspec.Meta(min_length=1)]
+class _Images(Struct):
+    data: Annotated[list[_Image], msgspec.Meta(min_length=1)]
 
 
 class _Transcript(Struct):
@@ -89,7 +90,7 @@ def batches(inputs: Sequence[Input]) -> Iterator[list[Input]]:
     batch: list[Input] = []
     size = 0
     for item in inputs:
-        if batch and (len(batch) == _MOST_INPUTS or size + len(item) > _MOST_CHARACTERS):
+        if batch and (len(batch) == _MAX_BATCH_INPUTS or size + len(item) > _MAX_BATCH_CHARACTERS):
             yield batch
             batch, size = [], 0
         batch.append(item)
@@ -98,12 +99,12 @@ def batches(inputs: Sequence[Input]) -> Iterator[list[Input]]:
 
 
 def read_embeddings(body: bytes, count: int) -> Embeddings:
-    reply = _decoded(body, _Reply)
+    reply = _decode(body, _Reply)
     return Embeddings(_in_order([(v.index, v.embedding) for v in reply.data], count), reply.tokens)
 
 
 def read_scores(body: bytes, count: int) -> Scores:
-    reply = _decoded(body, _Reply)
+    reply = _decode(body, _Reply)
     pairs = [(score.index, score.relevance_score) for score in reply.results]
     return Scores(_in_order(pairs, count), reply.tokens)
 
@@ -117,7 +118,7 @@ def sigmoid(logit: float) -> float:
 
 
 def prompt_fields(task: Embed) -> dict[str, Any]:
-    return _given({"prompt_name": task.prompt_name, "input_type": task.input_type})
+    return _without_none({"prompt_name": task.prompt_name, "input_type": task.input_type})
 
 
 def audio_fields(task: Transcribe) -> dict[str, Any]:
@@ -126,20 +127,22 @@ def audio_fields(task: Transcribe) -> dict[str, Any]:
     if task.timestamps:
         fields["response_format"] = "verbose_json"
         fields["timestamp_granularities[]"] = ["segment", "word"] if task.words else "segment"
-    # The form's reader joined the values of each list.
+    # The gateway's form parser joined each list's values with commas.
     lists = {
         name: str(value).split(",") for name, value in task.extra.items() if name.endswith("[]")
     }
-    return task.extra | lists | _given(fields)
+    return task.extra | lists | _without_none(fields)
 
 
 def speech_fields(task: Speak) -> dict[str, Any]:
-    said = {"input": task.text, "voice": task.voice, "instructions": task.instructions}
-    return task.extra | _given(said | {"response_format": task.format, "speed": task.speed})
+    fields = {"input": task.text, "voice": task.voice, "instructions": task.instructions}
+    return task.extra | _without_none(
+        fields | {"response_format": task.format, "speed": task.speed}
+    )
 
 
 def image_fields(task: GenerateImage, done: int) -> dict[str, Any]:
-    """For the images that remain, since some servers make only one at a time."""
+    """Build the request for the images after the first `done`. Some servers make one at a time."""
     fields = {
         "prompt": task.prompt,
         "negative_prompt": task.negative_prompt,
@@ -150,21 +153,19 @@ def image_fields(task: GenerateImage, done: int) -> dict[str, Any]:
         "guidance_scale": task.guidance,
         "response_format": "b64_json",
     }
-    return task.extra | _given(fields)
+    return task.extra | _without_none(fields)
 
 
-def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
+def _without_none(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def read_images(body: bytes) -> list[bytes]:
-    """A link is never followed."""
+    """Decode a reply's base64 images. An image's URL is never fetched."""
     found = []
-    for picture in _decoded(body, _Pictures).data:
+    for image in _decode(body, _Images).data:
         try:
-            found.append(
-                base64.b64decode(picture.b64_json or (picture.url or "").split("base64,")[1])
-            )
+            found.append(base64.b64decode(image.b64_json or (image.url or "").split("base64,")[1]))
         except (ValueError, IndexError):
             cause = "The server sent no image in base64."
             raise EngineFailed(cause, "Have it honour `response_format: b64_json`.") from None
@@ -172,7 +173,7 @@ def read_images(body: bytes) -> list[bytes]:
 
 
 def read_transcript(body: bytes, task: Transcribe) -> Transcript:
-    reply, whole = _decoded(body, _Transcript), _decoded(body, dict[str, Any])
+    reply, whole = _decode(body, _Transcript), _decode(body, dict[str, Any])
     segments = [
         Segment(one.start, one.end, one.text, _other_fields(one, raw))
         for one, raw in zip(reply.segments or (), whole.get("segments") or (), strict=True)
@@ -194,10 +195,10 @@ def read_transcript(body: bytes, task: Transcribe) -> Transcript:
 
 
 def _other_fields(known: Struct, raw: dict[str, Any]) -> dict[str, Any]:
-    return _given({name: raw[name] for name in raw if name not in known.__struct_fields__})
+    return _without_none({name: raw[name] for name in raw if name not in known.__struct_fields__})
 
 
-def _decoded(body: bytes, kind: type[T]) -> T:
+def _decode(body: bytes, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(body, type=kind, strict=False)
     except (ValueError, RecursionError) as error:

@@ -11,7 +11,7 @@ from infermux.core.operations import Tokenize
 
 class _Piece(Struct):
     id: int
-    # Its bytes, where it is only part of a character.
+    # A list of bytes if the token is only part of a character.
     piece: str | list[int]
 
 
@@ -33,10 +33,10 @@ def no_tokenizer(what: str = "/tokenize") -> InvalidRequest:
 
 
 def tokenize_fields(task: Tokenize, index: int) -> dict[str, Any]:
-    text, starts = task.texts[index], task.add_special and not index
+    text, add_special = task.texts[index], task.add_special and not index
     return {
         **dict.fromkeys(("content", "prompt"), text),
-        **dict.fromkeys(("add_special", "add_special_tokens"), starts),
+        **dict.fromkeys(("add_special", "add_special_tokens"), add_special),
         "parse_special": task.parse_special,
         "with_pieces": task.with_pieces,
     }
@@ -45,8 +45,8 @@ def tokenize_fields(task: Tokenize, index: int) -> dict[str, Any]:
 def read_tokens(reply: bytes, task: Tokenize) -> tuple[list[int], list[bytes]]:
     try:
         found = msgspec.json.decode(reply, type=_Tokens).tokens
-        spelt = [item.piece for item in found if isinstance(item, _Piece)]
-        pieces = [piece.encode() if isinstance(piece, str) else bytes(piece) for piece in spelt]
+        given = [item.piece for item in found if isinstance(item, _Piece)]
+        pieces = [piece.encode() if isinstance(piece, str) else bytes(piece) for piece in given]
     except ValueError:
         raise no_tokenizer() from None
     if task.with_pieces and len(pieces) < len(found):

@@ -8,6 +8,9 @@ streams at once from benchmarks/stub.py:
     with `AiohttpTransport`                800 µs    25 µs
     with `HttpClient`'s two overrides      450 µs    24 µs
 
+pyreqwest's transport is no alternative: it holds a reply back until it has 64 KiB, and cannot
+cancel a request before the headers arrive.
+
 aiohttp is slow to import, so import this module only when a request is about to be made.
 """
 

@@ -107,9 +107,8 @@ def main():
         sizes = estimate_and_footprint(engine, source())
         print(f"| {name} |", *(f"{size // MIB} |" for size in sizes), flush=True)
     sizes, replies = swap(20)
-    print(
-        f"\n20 swaps, {sum(map(len, replies.values()))} replies. Resident MiB: {[size // MIB for size in sizes]}"
-    )
+    count = sum(map(len, replies.values()))
+    print(f"\n20 swaps, {count} replies. Resident MiB: {[size // MIB for size in sizes]}")
 
 
 if __name__ == "__main__":

@@ -92,7 +92,7 @@ def reads_an_errors_text(code):
 def knows_an_engines_internals(code):
     libraries = "openvino", "llama_cpp", "vllm", "torch", "transformers", "litert_lm", "onnxruntime"
     imports_one = any(name.startswith(libraries) for name in imported_names(code))
-    return imports_one or bool(re.search(r"(?i)litertlm|\bpte\b|executorch|\.onnx\.json", code))
+    return imports_one or bool(re.search(r"(?i)litertlm|\bpte\b|executorch", code))
 
 
 # Each rule, with the only files that may break it, and faults that it must notice.

@@ -4,16 +4,16 @@ import random
 
 import pytest
 
-from infermux.runtime.batching.drafting import LONGEST_DRAFT, Cost, Drafter, PromptLookup
+from infermux.runtime.batching.drafting import MAX_DRAFT_TOKENS, DraftCost, Drafter, PromptLookup
 from infermux.sdk import common_prefix
 
 PASSAGE = random.Random(0).choices(range(1000), k=400)
 
 
 def cost_of(share):
-    cost = Cost()
+    cost = DraftCost()
     for _ in range(40):
-        cost.note(share)
+        cost.record(share)
     return cost
 
 
@@ -22,7 +22,7 @@ def speed(prompt, reply, share, *, model=None, replays=False):
     drafter = Drafter(model, cost_of(share), cost_of(share), replays=replays)
     tokens, whole, spent = list(prompt), prompt + reply, 0
     while len(tokens) < len(whole):
-        draft = drafter.draft(0, tokens, LONGEST_DRAFT)
+        draft = drafter.draft(0, tokens, MAX_DRAFT_TOKENS)
         accepted = common_prefix(draft, whole[len(tokens) :])
         spent += 1 + share * (len(draft) + (accepted + 1) * (replays and accepted < len(draft)))
         tokens = whole[: len(tokens) + accepted + 1]
@@ -32,7 +32,7 @@ def speed(prompt, reply, share, *, model=None, replays=False):
 @pytest.mark.parametrize("replays", [False, True])
 @pytest.mark.parametrize("share", [0.03, 0.25, 0.6])
 def test_drafts_pay_on_a_copy_and_cost_next_to_nothing_where_they_fail(share, replays):
-    assert speed(PASSAGE, PASSAGE, share, replays=replays) > 0.7 / (share + 1 / LONGEST_DRAFT)
+    assert speed(PASSAGE, PASSAGE, share, replays=replays) > 0.7 / (share + 1 / MAX_DRAFT_TOKENS)
     # Matches of three are common among so few words, and mean nothing.
     babble = random.Random(1).choices(range(8), k=800)
     assert speed(babble[:400], babble[400:], share, replays=replays) > 0.98

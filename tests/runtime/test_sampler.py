@@ -99,7 +99,9 @@ def test_logprobs_are_the_models_own_and_the_logits_are_left_alone():
     assert (logits == before).all()
 
 
-@pytest.mark.parametrize("settings", [{}, {"top_k": 2}, {"top_p": 0.5}, {"temperature": 0}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"top_k": 2}, {"top_p": 0.5}, {"temperature": 0}], ids=str
+)
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
 def test_logits_that_are_no_numbers_are_an_error(value, settings):
     with pytest.raises(EngineFailed, match="not a number"):

@@ -1,4 +1,9 @@
-"""The batching loop: each step decodes one token for every reply, and a chunk of new prompts."""
+"""The continuous batching loop.
+
+Each step drops cancelled jobs, admits waiting ones to slots, and runs one forward pass: a token
+for every scheduled job that is decoding, and chunks of prefill for the rest. If the KV cache is
+full, a job is preempted: it goes back to the queue with its tokens, and is prefilled again later.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -9,21 +14,21 @@ from infermux.core.prefixes import common_prefix, tagged
 from infermux.core.request import RANKS, Media
 from infermux.runtime.batching.checkpoints import Checkpoints
 from infermux.runtime.batching.decoder import Decoder, Piece, Span
-from infermux.runtime.batching.drafting import Cost, Drafter, Proposer
-from infermux.runtime.batching.slots import Slot, Slots, Task
-from infermux.runtime.batching.turns import Turns
+from infermux.runtime.batching.drafting import DraftCost, Drafter, Proposer
+from infermux.runtime.batching.slots import BatchEntry, SlotPool
+from infermux.runtime.batching.step_scheduler import StepScheduler
 from infermux.runtime.snapshots.store import ModelSnapshots
 from infermux.runtime.tokens.job import Job, JobQueue
 from infermux.runtime.tokens.model import MediaTokens
 from infermux.runtime.tokens.sampler import Logits, Sampler
 from infermux.runtime.tokens.step import StepSampler
 
-# A prompt waits for one in prefill if that saves it this many tokens.
-_WORTH_WAITING = 32
+# A job waits for another's prefill if it can then reuse this many more tokens.
+_MIN_TOKENS_SAVED_BY_WAITING = 32
 
 
 class Batcher:
-    """A `TokenBackend` made from a `Decoder`. It closes the decoder and the draft model.
+    """A `TokenBackend` made from a `Decoder`. `close` closes the decoder and the draft model.
 
     `checkpoints` is for a `checkpointed` decoder, and must be other snapshots than `snapshots`.
     """
@@ -39,16 +44,16 @@ class Batcher:
     ) -> None:
         self._decoder = decoder
         self.tokenizer = decoder.tokenizer
-        self._queue: JobQueue[Task] = JobQueue()
+        self._queue: JobQueue[BatchEntry] = JobQueue()
         self._checkpoints = Checkpoints(decoder, checkpoints) if checkpoints else None
-        self._slots = Slots(decoder, snapshots, self._checkpoints)
+        self._slots = SlotPool(decoder, snapshots, self._checkpoints)
+        self._scheduler = StepScheduler()
         self._speculates = speculate
-        self._costs = Cost(), Cost()
-        self._draft = draft
-        self._threads = 2**31
-        self._turns = Turns()
-        # After the cache has overflowed, nothing new starts until a reply has ended.
-        self._crowded = False
+        self._proposer = draft
+        self._draft_costs = DraftCost(), DraftCost()
+        self._max_threads = 2**31
+        # After the KV cache has overflowed, no job is admitted until one has left its slot.
+        self._has_overflowed = False
 
     def submit(self, job: Job) -> None:
         matcher = None if job.schema is None else self._decoder.matcher(job.schema)
@@ -59,217 +64,220 @@ class Batcher:
             raise InvalidRequest("The prompt ends with media.", "Add some text after it.")
         stamp = job.adapter and self._decoder.adapter_stamp(job.adapter)
         tokens = tagged(job.tokens, stamp, job.cache_salt)
-        if job.tokens[0] < 0 < tokens[0]:
-            tokens[0] *= -1
-            pieces[tokens[0]] = pieces[job.tokens[0]]
         drafter = None
         if self._speculates:
-            model = None if pieces or job.adapter else self._draft
-            drafter = Drafter(model, *self._costs, replays=self._decoder.recurrent)
-        branches = job.branch_points() if self._checkpoints else ()
+            proposer = None if pieces or job.adapter else self._proposer
+            drafter = Drafter(proposer, *self._draft_costs, replays=self._decoder.recurrent)
+        branch_points = job.branch_points() if self._checkpoints else ()
         sampler = StepSampler(job, Sampler(job, matcher), self.tokenizer)
         rank = RANKS[job.priority]
-        self._queue.put(Task(job, sampler, tokens, pieces, drafter, branches, rank=rank))
+        self._queue.put(BatchEntry(job, rank, sampler, drafter, tokens, pieces, branch_points))
 
     def media_tokens(self, media: Media) -> MediaTokens:
         return self._decoder.media_tokens(media)
 
     def use_threads(self, count: int) -> None:
-        self._threads = count
+        self._max_threads = count
 
     def run(self) -> None:
-        while not self._queue.closed and (self._slots.busy() or self._queue.wait()):
-            for slot in self._slots.busy():
-                if slot.task and slot.task.job.cancelled:
-                    self._release(slot)
-            self._decoder.use_threads(self._threads)
-            if self._draft:
-                self._draft.use_threads(self._threads)
-            self._admit()
-            if busy := self._slots.busy():
-                self._serve(busy)
-        # Not after a failure, which may have left the cache in any state.
-        self._slots.put_away()
+        while not self._queue.closed and (self._slots.running() or self._queue.wait()):
+            self._release_cancelled()
+            self._decoder.use_threads(self._max_threads)
+            if self._proposer:
+                self._proposer.use_threads(self._max_threads)
+            self._admit_waiting()
+            if self._slots.running():
+                self._step()
+        # An exception skips this, since it may have left the KV cache in any state.
+        self._slots.save_all()
 
     def stop(self) -> None:
         self._queue.close()
 
     def close(self) -> None:
+        for slot in self._slots:
+            self._slots.release(slot)
         self._slots.clear()
         self._queue.waiting.clear()
         if self._checkpoints:
-            self._checkpoints.close()
-        if self._draft:
-            self._draft.close()
+            self._checkpoints.store.release()
+        if self._proposer:
+            self._proposer.close()
         self._decoder.close()
 
-    def _release(self, slot: Slot) -> None:
-        self._slots.release(slot)
-        self._crowded = False
+    def _release_cancelled(self) -> None:
+        for entry in self._slots.running():
+            if entry.job.cancelled:
+                self._release(entry)
 
-    def _admit(self) -> None:
+    def _admit_waiting(self) -> None:
         waiting = self._queue.waiting
-        for task in self._turns.in_order(list(waiting)):
-            if task.job.cancelled:
-                waiting.remove(task)
+        for entry in self._scheduler.admission_order(list(waiting)):
+            if entry.job.cancelled:
+                waiting.remove(entry)
                 continue
-            while not self._fits(task):
-                movable = (slot for slot in self._slots if slot.task and not slot.task.overdue)
-                if not (lower := [s for s in movable if s.task and s.task.rank < task.rank]):
+            while not self._fits(entry):
+                lower = [other for other in self._slots.running() if other.rank < entry.rank]
+                victims = [other for other in lower if not other.is_overdue]
+                if not victims:
                     return
-                self._set_aside(_least(lower))
-            prefilling = (s.task for s in self._slots if s.task and s.pending > 1)
-            coming = max(
-                (common_prefix(o.tokens, task.tokens) for o in prefilling if o.rank >= task.rank),
-                default=0,
-            )
-            if coming < self._slots.best_prefix(task.tokens)[1] + _WORTH_WAITING:
-                waiting.remove(task)
-                task.waited = 0
-                self._slots.begin(task)
+                self._preempt(_choose_victim(victims))
+            if not self._should_wait_for_prefix(entry):
+                waiting.remove(entry)
+                entry.skipped_steps = 0
+                self._slots.assign(entry)
 
-    def _fits(self, task: Task) -> bool:
-        running = [slot.task for slot in self._slots if slot.task]
-        needed = sum(other.size() for other in (task, *running))
-        full = self._crowded or needed >= self._decoder.capacity
-        return len(running) < len(self._slots) and not (running and full)
+    def _fits(self, entry: BatchEntry) -> bool:
+        running = self._slots.running()
+        needed = sum(other.kv_size() for other in (entry, *running))
+        is_full = self._has_overflowed or needed >= self._decoder.capacity
+        return len(running) < len(self._slots) and not (running and is_full)
 
-    def _set_aside(self, slot: Slot) -> None:
-        """Its reply goes on, from the same tokens, when there is room."""
-        assert slot.task
-        self._queue.waiting.appendleft(slot.task)
-        self._release(slot)
+    def _should_wait_for_prefix(self, entry: BatchEntry) -> bool:
+        others = (other for other in self._slots.running() if other.rank >= entry.rank)
+        prefilling = (other.tokens for other in others if other.num_pending > 1)
+        coming = max((common_prefix(tokens, entry.tokens) for tokens in prefilling), default=0)
+        _, cached = self._slots.longest_prefix(entry.tokens)
+        return coming >= cached + _MIN_TOKENS_SAVED_BY_WAITING
 
-    def _serve(self, busy: list[Slot]) -> None:
-        before, slots = self._turns.adapter, self._turns.next(busy)
-        if self._turns.adapter != before:
-            self._decoder.use_adapter(self._turns.adapter)
-        for slot in slots:
-            assert slot.task
-            slot.task.job.steps += 1
-        self._read_media(slots)
-        if ready := [slot for slot in slots if slot.ready]:
-            self._step(ready)
-
-    def _read_media(self, slots: list[Slot]) -> None:
-        """Prefill one piece, if any prompt has come to one. It cannot share a batch with tokens."""
-        slot = next((slot for slot in slots if not slot.ready), None)
-        if slot is None or (task := slot.task) is None:
+    def _step(self) -> None:
+        previous_adapter = self._scheduler.adapter
+        scheduled = self._scheduler.schedule(self._slots.running())
+        if self._scheduler.adapter != previous_adapter:
+            self._decoder.use_adapter(self._scheduler.adapter)
+        for entry in scheduled:
+            entry.job.steps += 1
+        # Media cannot share a batch with tokens, so a step prefills one piece of it separately.
+        if at_media := next((entry for entry in scheduled if entry.next_piece), None):
+            self._prefill_media(at_media)
+        batch = [entry for entry in scheduled if entry.slot.entry and not entry.next_piece]
+        # Speculation would only slow a batch of several jobs.
+        if len(batch) == 1 and self._decode_speculatively(batch[0]):
             return
-        at = len(slot.tokens)
-        piece = task.pieces[task.tokens[at]]
+        if batch:
+            self._decode(sorted(batch, key=lambda entry: entry.num_pending))
+
+    def _prefill_media(self, entry: BatchEntry) -> None:
+        slot, piece, start = entry.slot, entry.next_piece, len(entry.slot.tokens)
+        assert piece
         try:
-            if self._decoder.decode_piece(piece, slot.sequence, at):
-                slot.tokens += task.tokens[at : at + piece.positions]
+            if self._decoder.decode_piece(piece, slot.sequence, start):
+                slot.tokens += entry.tokens[start : start + piece.positions]
                 return
         except InfermuxError as error:
-            task.job.fail(error)
-            self._release(slot)
+            entry.job.fail(error)
+            self._release(entry)
             return
-        if at and self._decoder.can_resume(slot.sequence, at + piece.positions, at):
-            self._decoder.truncate(slot.sequence, at)
+        # The KV cache is full, and may hold part of the piece.
+        if start and self._decoder.can_resume(slot.sequence, start + piece.positions, start):
+            self._decoder.truncate(slot.sequence, start)
         else:
-            self._slots.forget(slot)
+            self._slots.erase(slot)
         self._make_room(1)
 
-    def _step(self, ready: list[Slot]) -> None:
-        slots = sorted(ready, key=lambda slot: slot.pending)
-        room = self._turns.room(slots, self._decoder.batch_size)
-        if slots[0].pending == 1:
-            # Replies wait for the whole step, so prompts get less of it while any is being written.
-            room = min(room, max(room // 8, 32) + len(slots))
-        if len(slots) == 1 and self._speculate(slots[0]):
-            return
+    def _decode(self, batch: list[BatchEntry]) -> None:
+        """Run one forward pass. The jobs take from its token budget in the order given."""
+        budget = self._scheduler.token_budget(batch, self._decoder.batch_size)
         while True:
-            spans, began = _fill(slots, room), perf_counter()
+            spans, began = _build_spans(batch, budget), perf_counter()
+            num_tokens = sum(len(span.tokens) for span in spans)
             if (results := self._decoder.decode(spans)) is not None:
                 break
-            if (room := self._make_room(sum(len(span.tokens) for span in spans))) == 0:
+            if (budget := self._make_room(num_tokens)) == 0:
                 return
-        self._turns.timed(sum(len(span.tokens) for span in spans), perf_counter() - began)
-        for slot, span, rows in zip(slots, spans, results, strict=False):
-            assert slot.task
-            slot.tokens += slot.task.tokens[span.position : span.position + len(span.tokens)]
-            self._slots.checkpoint(slot)
-            if rows:
-                self._write(slot, rows[0])
+        self._scheduler.record_step(num_tokens, perf_counter() - began)
+        for entry, span, logits in zip(batch, spans, results, strict=False):
+            entry.slot.tokens += entry.tokens[span.position : span.position + len(span.tokens)]
+            self._slots.checkpoint_if_due(entry)
+            if logits:
+                self._sample(entry, logits[0])
 
-    def _speculate(self, slot: Slot) -> bool:
-        """A step for a lone reply, with its draft if it has one. Beside others, that only slows."""
-        decoder, task, start = self._decoder, slot.task, len(slot.tokens)
-        if not (task and task.drafter and task.generated and slot.pending == 1):
+    def _decode_speculatively(self, entry: BatchEntry) -> bool:
+        """Decode a job's last token with a draft, which may be empty. False if no pass was run."""
+        if not (entry.drafter and entry.num_generated and entry.num_pending == 1):
             return False
-        room = min(task.job.max_tokens - task.generated, decoder.batch_size) - 1
-        draft = task.drafter.draft(slot.sequence, task.tokens, room)
-        tokens = [task.tokens[-1], *draft]
+        decoder, sequence = self._decoder, entry.slot.sequence
+        max_draft_tokens = min(entry.job.max_tokens - entry.num_generated, decoder.batch_size) - 1
+        draft = entry.drafter.draft(sequence, entry.tokens, max_draft_tokens)
+        span = Span(sequence, len(entry.slot.tokens), [entry.tokens[-1], *draft], 1 + len(draft))
         began = perf_counter()
         if draft and decoder.recurrent:
-            decoder.back_up(slot.sequence)
-        while not (results := decoder.decode([Span(slot.sequence, start, tokens, len(tokens))])):
-            if not self._slots.clear_idle():
+            decoder.back_up(sequence)
+        while not (results := decoder.decode([span])):
+            if not self._slots.evict_idle():
                 return False
-        task.drafter.timed(len(draft), perf_counter() - began)
-        task.job.drafted += len(draft)
-        for read, logits, drafted in zip(tokens, results[0], [*draft, None], strict=True):
-            slot.tokens.append(read)
-            if not self._write(slot, logits) or task.tokens[-1] != drafted:
+        entry.drafter.record_step(len(draft), perf_counter() - began)
+        self._verify_draft(entry, span, results[0])
+        return True
+
+    def _verify_draft(self, entry: BatchEntry, span: Span, rows: list[Logits]) -> None:
+        """Sample until a token differs from the draft, and drop the rest from the KV cache."""
+        slot, draft = entry.slot, span.tokens[1:]
+        entry.job.drafted += len(draft)
+        for computed, logits, drafted in zip(span.tokens, rows, [*draft, None], strict=True):
+            slot.tokens.append(computed)
+            if not self._sample(entry, logits) or entry.tokens[-1] != drafted:
                 break
-            task.job.accepted += 1
-        if len(slot.tokens) == start + len(tokens):
-            return True
-        if decoder.recurrent:
-            # What was accepted is evaluated again by the next step, along with its own token.
-            decoder.roll_back(slot.sequence, start)
-            del slot.tokens[start:]
+            entry.job.accepted += 1
+        if len(slot.tokens) == span.position + len(span.tokens):
+            return
+        if self._decoder.recurrent:
+            # The next step computes the accepted tokens again, along with its own.
+            self._decoder.roll_back(slot.sequence, span.position)
+            del slot.tokens[span.position :]
         else:
-            decoder.truncate(slot.sequence, len(slot.tokens))
-        return True
+            self._decoder.truncate(slot.sequence, len(slot.tokens))
 
-    def _write(self, slot: Slot, logits: Logits) -> bool:
-        """Add a token to a slot's reply. Returns whether the reply goes on."""
-        task = slot.task
-        assert task
-        if (token := task.sampler(logits)) is None:
-            self._release(slot)
+    def _sample(self, entry: BatchEntry, logits: Logits) -> bool:
+        """Add a token to a job's reply. Returns whether the reply goes on."""
+        if (token := entry.sampler(logits)) is None:
+            self._release(entry)
             return False
-        task.tokens.append(token)
+        entry.tokens.append(token)
         return True
 
-    def _make_room(self, tried: int) -> int:
-        """Free some of the cache. Returns the batch size to try next, or 0 to plan afresh."""
-        if self._slots.clear_idle():
-            return tried
-        busy = self._slots.busy()
-        if tried > len(busy):
-            return max(tried // 2, len(busy))
-        # One reply steps aside, and its tokens are prefilled again when there is room.
-        slot = _least(busy)
-        assert slot.task
-        if len(busy) > 1:
-            self._set_aside(slot)
+    def _make_room(self, failed_tokens: int) -> int:
+        """Handle a batch that did not fit. Returns the budget to retry on, or 0 to end the step."""
+        if self._slots.evict_idle():
+            return failed_tokens
+        running = self._slots.running()
+        if failed_tokens > len(running):
+            return max(failed_tokens // 2, len(running))
+        victim = _choose_victim(running)
+        if len(running) > 1:
+            self._preempt(victim)
         else:
-            slot.task.job.fail(EngineFailed("The KV cache is full.", "Raise `context`."))
-            self._release(slot)
-        self._slots.forget(slot)
-        self._crowded = len(busy) > 1
+            victim.job.fail(EngineFailed("The KV cache is full.", "Raise `context`."))
+            self._release(victim)
+        self._slots.erase(victim.slot)
+        self._has_overflowed = len(running) > 1
         return 0
 
+    def _preempt(self, entry: BatchEntry) -> None:
+        self._queue.waiting.appendleft(entry)
+        self._release(entry)
 
-def _least(busy: Sequence[Slot]) -> Slot:
-    """The newest reply of the lowest priority."""
-    return max(busy, key=lambda slot: (-slot.task.rank if slot.task else 0, slot.used))
+    def _release(self, entry: BatchEntry) -> None:
+        self._slots.release(entry.slot)
+        self._has_overflowed = False
 
 
-def _fill(slots: Sequence[Slot], room: int) -> list[Span]:
+def _choose_victim(entries: Sequence[BatchEntry]) -> BatchEntry:
+    """Return the job of the lowest priority that was admitted last."""
+    return max(entries, key=lambda entry: (-entry.rank, entry.slot.last_used))
+
+
+def _build_spans(batch: Sequence[BatchEntry], budget: int) -> list[Span]:
+    """Take each job's pending tokens, up to its next checkpoint or media, within the budget."""
     spans = []
-    for slot in slots:
-        if slot.task and (count := min(slot.pending, room)):
-            start = len(slot.tokens)
-            tokens = slot.task.tokens[start : min(start + count, *slot.task.checkpoints, 2**31)]
-            if not start:
-                tokens[:1] = slot.task.job.tokens[:1]
-            if slot.task.pieces:
-                tokens = list(itertools.takewhile(lambda token: token >= 0, tokens))
-            spans.append(Span(slot.sequence, start, tokens, int(len(tokens) == slot.pending)))
-            room -= len(tokens)
+    for entry in batch:
+        if not budget:
+            break
+        start = len(entry.slot.tokens)
+        tokens = entry.input_tokens(start, min([start + budget, *entry.planned_checkpoints]))
+        if entry.pieces:
+            tokens = list(itertools.takewhile(lambda token: token >= 0, tokens))
+        num_logits = int(len(tokens) == entry.num_pending)
+        spans.append(Span(entry.slot.sequence, start, tokens, num_logits))
+        budget -= len(tokens)
     return spans

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Span(NamedTuple):
-    """Tokens to add to a sequence, and how many of the last ones' logits are wanted."""
+    """Tokens to append to a sequence. Logits are returned for the last `logits` of them."""
 
     sequence: int
     position: int
@@ -41,18 +41,18 @@ class Decoder(abc.ABC):
     """
 
     tokenizer: Tokenizer
-    # The tokens that the cache holds, the sequences, and the most tokens in one `decode`.
+    # The KV cache's size in tokens, the number of sequences, and the token limit of one `decode`.
     capacity: int
     slots: int
     batch_size: int
-    # Whether it has a recurrent state, which cannot be rewound at all.
+    # Whether the model has a recurrent state, which `truncate` cannot rewind at all.
     recurrent = False
-    # Whether some of its state, a recurrent one or a sliding window, is rewound by checkpoints.
+    # Whether the model has a recurrent state or a sliding window, which checkpoints rewind.
     checkpointed = False
 
     @abc.abstractmethod
     def decode(self, spans: Sequence[Span]) -> list[list[Logits]] | None:
-        """Each span's logits, valid until the next call. None if the cache has no room."""
+        """Return each span's logits, valid until the next call, or None if the KV cache is full."""
 
     @abc.abstractmethod
     def truncate(self, sequence: int, keep: int) -> None: ...
@@ -63,7 +63,7 @@ class Decoder(abc.ABC):
 
     @abc.abstractmethod
     def state_size(self, sequence: int, *, checkpoint: bool = False) -> int:
-        """A checkpoint is only the part of the state that `truncate` cannot rewind."""
+        """Return the state's bytes. A checkpoint is only the part that `truncate` cannot rewind."""
 
     @abc.abstractmethod
     def copy_state(
@@ -72,7 +72,7 @@ class Decoder(abc.ABC):
 
     @abc.abstractmethod
     def restore(self, sequence: int, state: memoryview, *, checkpoint: bool = False) -> bool:
-        """False, with the sequence emptied, if there is no room or the state is of another kind."""
+        """Load a saved state. If it does not fit or match, empty the sequence and return False."""
 
     @abc.abstractmethod
     def close(self) -> None: ...
@@ -89,7 +89,7 @@ class Decoder(abc.ABC):
         return True
 
     def least_prefix(self, length: int) -> int:
-        """The same for a state that was saved and restored: the least that `keep` can be."""
+        """Return the shortest prefix that a restored state of `length` tokens can be cut to."""
         return 0
 
     def use_threads(self, count: int) -> None:
@@ -97,28 +97,28 @@ class Decoder(abc.ABC):
         return
 
     def adapter_stamp(self, adapter: str) -> str:
-        """What tells this adapter from any other, as it was loaded. Raise if it could not be."""
+        """Return a unique id for the adapter as it was loaded. Raise if it failed to load."""
         raise NotImplementedError
 
     def use_adapter(self, adapter: str | None) -> None:
-        """Apply this one alone from now on. It is called only if some job has one."""
+        """Apply only this adapter to later steps. Called only if some job has an adapter."""
         raise NotImplementedError
 
     def back_up(self, sequence: int) -> None:
-        """Set a sequence's recurrent state aside, in place of any that was."""
+        """Back up a sequence's recurrent state, replacing any earlier backup."""
         raise NotImplementedError
 
     def roll_back(self, sequence: int, keep: int) -> None:
-        """Return to the state that was set aside, when the sequence had `keep` tokens."""
+        """Restore the backup, which was made when the sequence had `keep` tokens."""
         raise NotImplementedError
 
     def media_tokens(self, media: Media) -> MediaTokens:
         raise NotImplementedError
 
     def pieces(self, media: Media) -> dict[int, Piece]:
-        """What each of its negative tokens stands for."""
+        """Return the piece that each of the media's negative tokens stands for."""
         raise NotImplementedError
 
     def decode_piece(self, piece: Piece, sequence: int, position: int) -> bool:
-        """False if the cache has no room. Part of the piece may then have been added."""
+        """Prefill a piece. False if the KV cache is full, which may leave part of it added."""
         raise NotImplementedError

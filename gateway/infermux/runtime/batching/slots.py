@@ -1,4 +1,4 @@
-"""The sequences in a decoder's KV cache, and the snapshots of those that have had to leave it."""
+"""Prefix caching: the sequences in a decoder's KV cache, and snapshots of the evicted ones."""
 
 import functools
 import itertools
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from infermux.core.prefixes import common_prefix
-from infermux.runtime.batching.checkpoints import Checkpoints, latest
+from infermux.runtime.batching.checkpoints import Checkpoints, longest_up_to
 from infermux.runtime.batching.decoder import Decoder, Piece
 from infermux.runtime.batching.drafting import Drafter
 from infermux.runtime.snapshots.store import SHORTEST_SNAPSHOT, ModelSnapshots, Snapshot
@@ -14,62 +14,68 @@ from infermux.runtime.tokens.job import Job
 from infermux.runtime.tokens.step import StepSampler
 
 # A snapshot is restored if it holds this many more of a prompt's tokens than any slot does.
-_WORTH_RESTORING = 48
+_MIN_TOKENS_SAVED_BY_RESTORING = 48
 
 
 @dataclass(eq=False)
-class Task:
+class BatchEntry:
+    """The batcher's state for one job, whether waiting or running."""
+
     job: Job
+    rank: int
     sampler: StepSampler
+    drafter: Drafter | None
     # The prompt, `tagged` with its adapter and salt, then the reply so far.
     tokens: list[int]
-    # What each negative token stands for.
+    # The media that each negative token stands for.
     pieces: dict[int, Piece]
-    drafter: Drafter | None
-    # Where other prompts will part from this one, and where checkpoints are still to be made.
-    branches: Sequence[int] = ()
-    checkpoints: list[int] = field(default_factory=list)
-    rank: int = 1
-    # The steps since it was last served.
-    waited: int = 0
-    overdue: bool = False
+    branch_points: Sequence[int]
+    planned_checkpoints: list[int] = field(default_factory=list)
+    skipped_steps: int = 0
+    is_overdue: bool = False
+    # Set on admission. Like `num_pending` and `next_piece`, valid only while the job is running.
+    slot: "Slot" = field(init=False)
 
-    def size(self, length: int | None = None) -> int:
-        """The room that its first tokens take."""
-        tokens = self.tokens[:length] if self.pieces else ()
+    @property
+    def num_generated(self) -> int:
+        return len(self.tokens) - len(self.job.tokens)
+
+    @property
+    def num_pending(self) -> int:
+        """The tokens that are not yet in the KV cache: 1 while decoding, and more in prefill."""
+        return len(self.tokens) - len(self.slot.tokens)
+
+    @property
+    def next_piece(self) -> Piece | None:
+        at = len(self.slot.tokens)
+        return self.pieces.get(self.input_tokens(at, at + 1)[0])
+
+    def input_tokens(self, start: int, end: int) -> list[int]:
+        """Return a slice of `tokens` as the model takes it, without the tag."""
+        return self.tokens[start:end] if start else [self.job.tokens[0], *self.tokens[1:end]]
+
+    def kv_size(self, length: int | None = None) -> int:
+        """Return the cells that the first `length` tokens take. Media may take several a token."""
+        prompt = self.job.tokens[:length] if self.pieces else ()
         extra = (
-            (piece.size - piece.positions) * tokens.count(token) // piece.positions
+            (piece.size - piece.positions) * prompt.count(token) // piece.positions
             for token, piece in self.pieces.items()
             if piece.size != piece.positions
         )
         return (len(self.tokens) if length is None else length) + sum(extra)
 
-    @property
-    def generated(self) -> int:
-        return len(self.tokens) - len(self.job.tokens)
-
 
 @dataclass(eq=False)
 class Slot:
     sequence: int
-    # What the cache holds for this sequence. It stays after the task, for the next turn.
+    # What the KV cache holds for this sequence. These stay after the job ends, for the next turn.
     tokens: list[int] = field(default_factory=list)
-    task: Task | None = None
-    used: int = 0
-    # The length of its last task's prompt.
-    prompt: int = 0
-
-    @property
-    def pending(self) -> int:
-        return len(self.task.tokens) - len(self.tokens) if self.task else 0
-
-    @property
-    def ready(self) -> bool:
-        """Whether it has text to evaluate next."""
-        return self.task is not None and self.task.tokens[len(self.tokens)] >= 0
+    entry: BatchEntry | None = None
+    last_used: int = 0
+    last_prompt_length: int = 0
 
 
-class Slots(list[Slot]):
+class SlotPool(list[Slot]):
     def __init__(
         self, decoder: Decoder, snapshots: ModelSnapshots, checkpoints: Checkpoints | None
     ) -> None:
@@ -79,138 +85,143 @@ class Slots(list[Slot]):
         self._checkpoints = checkpoints
         self._clock = itertools.count(1)
 
-    def busy(self) -> list[Slot]:
-        return [slot for slot in self if slot.task]
+    def running(self) -> list[BatchEntry]:
+        return [slot.entry for slot in self if slot.entry]
 
-    def best_prefix(self, tokens: list[int]) -> tuple[Slot, int]:
+    def longest_prefix(self, tokens: list[int]) -> tuple[Slot, int]:
+        """Return the slot from which the most of `tokens` can be reused, and how many."""
+
         def reusable(slot: Slot) -> int:
-            keep = _shared(slot.tokens, tokens)
-            return keep if self._rewinds(slot, keep) else latest(checkpoints, keep)
+            keep = _shared_length(slot.tokens, tokens)
+            return keep if self._can_truncate(slot, keep) else longest_up_to(checkpoints, keep)
 
-        checkpoints = self._checkpoints_along(tokens)
+        checkpoints = self._checkpoints.along(tokens) if self._checkpoints else {}
         found = [(slot, reusable(slot)) for slot in self]
-        return max(found, key=lambda pair: (pair[1], -len(pair[0].tokens), not pair[0].task))
+        return max(found, key=lambda pair: (pair[1], -len(pair[0].tokens), not pair[0].entry))
 
-    def _rewinds(self, slot: Slot, keep: int) -> bool:
+    def assign(self, entry: BatchEntry) -> None:
+        """Give a job a slot, with as much of its prompt as any slot or snapshot holds."""
+        donor, keep = self.longest_prefix(entry.tokens)
+        # The longest prefix that was prefilled before, whether or not it can be rewound to.
+        seen = max(self._shared_lengths(entry))
+        # A conversation's next turn takes over its slot. A prompt that only starts alike leaves
+        # the donor's cache alone, and takes the least recently used slot.
+        loses_prompt = donor.last_prompt_length - keep >= SHORTEST_SNAPSHOT
+        slot = donor
+        if donor.entry or loses_prompt or keep < 0.9 * len(donor.tokens):
+            slot = min((s for s in self if not s.entry), key=lambda s: s.last_used)
+            self._save_snapshot(slot, keep if slot is donor else 0)
+        if self._restore_snapshot(slot, entry, keep):
+            donor, keep = self.longest_prefix(entry.tokens)
+        keep = self._reuse_prefix(slot, donor, entry.tokens[:keep])
+        slot.entry, entry.slot = entry, slot
+        slot.tokens = entry.tokens[:keep]
+        slot.last_used, slot.last_prompt_length = next(self._clock), len(entry.job.tokens)
+        if not entry.num_generated:
+            entry.job.cached = entry.kv_size(keep)
+        if self._checkpoints:
+            # The next prompt may well diverge where this one did, and will then find a checkpoint.
+            is_far = seen - keep >= max(SHORTEST_SNAPSHOT, keep // 8)
+            branches = [*entry.branch_points, seen] if is_far else entry.branch_points
+            entry.planned_checkpoints = self._checkpoints.plan(entry.tokens, keep, branches)
+            if entry.planned_checkpoints:
+                needed = [keep, *branches, *self._shared_lengths(entry, excluded=slot)]
+                self._checkpoints.prune(entry.tokens, needed)
+            self.checkpoint_if_due(entry)
+
+    def checkpoint_if_due(self, entry: BatchEntry) -> None:
+        if self._checkpoints and entry.planned_checkpoints[:1] == [len(entry.slot.tokens)]:
+            del entry.planned_checkpoints[0]
+            self._checkpoints.save(entry.slot.sequence, entry.slot.tokens)
+
+    def release(self, slot: Slot) -> None:
+        slot.entry, slot.last_used = None, next(self._clock)
+
+    def evict_idle(self) -> bool:
+        """Snapshot and erase the least recently used idle slot. False if none holds tokens."""
+        if not (idle := [slot for slot in self if slot.tokens and not slot.entry]):
+            return False
+        oldest = min(idle, key=lambda slot: slot.last_used)
+        self._save_snapshot(oldest)
+        self.erase(oldest)
+        return True
+
+    def erase(self, slot: Slot) -> None:
+        self._decoder.truncate(slot.sequence, 0)
+        slot.tokens, slot.last_used, slot.last_prompt_length = [], 0, 0
+
+    def save_all(self) -> None:
+        """Snapshot every sequence, to disk as well, since the model is about to unload."""
+        for slot in sorted(self, key=lambda slot: slot.last_used):
+            self._save_snapshot(slot)
+        self._snapshots.flush()
+        if self._checkpoints:
+            self._checkpoints.store.flush()
+
+    def _can_truncate(self, slot: Slot, keep: int) -> bool:
         return not keep or self._decoder.can_resume(slot.sequence, len(slot.tokens), keep)
 
-    def _checkpoints_along(self, tokens: list[int]) -> list[int]:
-        return list(self._checkpoints.along(tokens)) if self._checkpoints else []
-
-    def begin(self, task: Task) -> None:
-        """Give a task a slot, with as much of its prompt as any slot or snapshot holds."""
-        donor, keep = self.best_prefix(task.tokens)
-        # Where it parts from what has been prefilled before, whether or not that can be rewound.
-        seen = max(self._partings(task))
-        # A conversation that goes on takes its own slot. One that only starts alike leaves the
-        # other's cache alone, and takes the slot that has been idle longest.
-        slot = donor
-        if donor.task or keep < 0.9 * len(donor.tokens) or donor.prompt - keep >= SHORTEST_SNAPSHOT:
-            slot = min((s for s in self if not s.task), key=lambda s: s.used)
-            self._retire(slot, keep if slot is donor else 0)
-        if self._restore(slot, task, keep):
-            donor, keep = self.best_prefix(task.tokens)
-        keep = self._resume(slot, donor, task.tokens[:keep])
-        slot.tokens, slot.task, slot.used = task.tokens[:keep], task, next(self._clock)
-        slot.prompt = len(task.job.tokens)
-        if not task.generated:
-            task.job.cached = task.size(keep)
-        if self._checkpoints:
-            # The next prompt may well part where this one did, and will then find a checkpoint.
-            far = seen - keep >= max(SHORTEST_SNAPSHOT, keep // 8)
-            branches = [*task.branches, seen] if far else task.branches
-            task.checkpoints = self._checkpoints.plan(task.tokens, keep, branches)
-            if task.checkpoints:
-                self._checkpoints.prune(task.tokens, [keep, *branches, *self._partings(task, slot)])
-            self.checkpoint(slot)
-
-    def _partings(self, task: Task, own: Slot | None = None) -> list[int]:
+    def _shared_lengths(self, entry: BatchEntry, excluded: Slot | None = None) -> list[int]:
         held: list[Slot | Snapshot] = [*self, *self._snapshots.all()]
-        return [_shared(other.tokens, task.tokens) for other in held if other is not own]
+        return [_shared_length(one.tokens, entry.tokens) for one in held if one is not excluded]
 
-    def _resume(self, slot: Slot, donor: Slot, tokens: list[int]) -> int:
+    def _reuse_prefix(self, slot: Slot, donor: Slot, tokens: list[int]) -> int:
         """Make a slot hold `tokens`, which `donor` starts with. Returns how many it does hold."""
         keep = len(tokens)
-        direct = self._rewinds(donor, keep)
+        can_truncate = self._can_truncate(donor, keep)
         if slot is not donor and keep:
             self._decoder.share(donor.sequence, slot.sequence, keep)
-        elif direct and keep < len(slot.tokens):
+        elif can_truncate and keep < len(slot.tokens):
             self._decoder.truncate(slot.sequence, keep)
-        if direct or (self._checkpoints and self._checkpoints.rewind(slot.sequence, tokens)):
+        if can_truncate or (self._checkpoints and self._checkpoints.rewind(slot.sequence, tokens)):
             return keep
         return 0
 
-    def checkpoint(self, slot: Slot) -> None:
-        """Make one, if its task has planned one for where it now is."""
-        if self._checkpoints and slot.task and slot.task.checkpoints[:1] == [len(slot.tokens)]:
-            del slot.task.checkpoints[0]
-            self._checkpoints.save(slot.sequence, slot.tokens)
-
-    def _restore(self, slot: Slot, task: Task, held: int) -> bool:
-        """Returns whether any slot has changed."""
+    def _restore_snapshot(self, slot: Slot, entry: BatchEntry, num_cached: int) -> bool:
+        """Restore the best snapshot, if it beats `num_cached`. Returns whether any slot changed."""
 
         def reusable(snapshot: Snapshot) -> int:
-            keep = _shared(snapshot.tokens, task.tokens)
-            return keep if keep >= snapshot.least else latest(checkpoints, keep)
+            keep = _shared_length(snapshot.tokens, entry.tokens)
+            return keep if keep >= snapshot.least else longest_up_to(checkpoints, keep)
 
-        checkpoints = self._checkpoints_along(task.tokens)
-        room = self._decoder.capacity - sum(other.task.size() for other in self if other.task)
+        checkpoints = self._checkpoints.along(entry.tokens) if self._checkpoints else {}
+        free = self._decoder.capacity - sum(other.kv_size() for other in self.running())
         found = (
             (keep, snapshot)
             for snapshot in self._snapshots.all()
-            if (keep := reusable(snapshot)) >= held + _WORTH_RESTORING
-            and len(snapshot.tokens) <= room
+            if (keep := reusable(snapshot)) >= num_cached + _MIN_TOKENS_SAVED_BY_RESTORING
+            and len(snapshot.tokens) <= free
         )
         for _, snapshot in sorted(found, key=lambda pair: (-pair[0], pair[1].size)):
             if read := self._snapshots.read(snapshot):
                 break
         else:
             return False
+        state, source = read
         slot.tokens = []
-        while not self._decoder.restore(slot.sequence, read[0]):
-            if not self.clear_idle():
-                if not self.busy():
+        while not self._decoder.restore(slot.sequence, state):
+            if not self.evict_idle():
+                if not self.running():
                     self._snapshots.discard(snapshot)
                 return True
-        slot.tokens, task.job.restored = list(snapshot.tokens), read[1]
+        slot.tokens, entry.job.restored = list(snapshot.tokens), source
         return True
 
-    def release(self, slot: Slot) -> None:
-        slot.task, slot.used = None, next(self._clock)
-
-    def clear_idle(self) -> bool:
-        """Empty the slot that has been idle longest, if any holds something."""
-        if not (idle := [slot for slot in self if slot.tokens and not slot.task]):
-            return False
-        self._retire(slot := min(idle, key=lambda slot: slot.used))
-        self.forget(slot)
-        return True
-
-    def forget(self, slot: Slot) -> None:
-        self._decoder.truncate(slot.sequence, 0)
-        slot.tokens, slot.used, slot.prompt = [], 0, 0
-
-    def put_away(self) -> None:
-        """Save every sequence, to disk as well, since the model is about to unload."""
-        for slot in sorted(self, key=lambda slot: slot.used):
-            self._retire(slot)
-        self._snapshots.flush()
-        if self._checkpoints:
-            self._checkpoints.flush()
-
-    def _retire(self, slot: Slot, keep: int = 0) -> None:
+    def _save_snapshot(self, slot: Slot, keep: int = 0) -> None:
         """Save a sequence that is about to lose all but its first `keep` tokens."""
         decoder, snapshots, tokens = self._decoder, self._snapshots, slot.tokens
         if len(tokens) - keep < SHORTEST_SNAPSHOT or not snapshots.enabled:
             return
         fill = functools.partial(decoder.copy_state, slot.sequence)
-        least = decoder.least_prefix(len(tokens))
-        snapshots.save(tokens, least, decoder.state_size(slot.sequence), fill)
-        if least and self._checkpoints:
-            self._checkpoints.touch(tokens)
+        min_prefix = decoder.least_prefix(len(tokens))
+        snapshots.save(tokens, min_prefix, decoder.state_size(slot.sequence), fill)
+        if min_prefix and self._checkpoints:
+            # The snapshot is of little use without its checkpoints, so they must last as long.
+            for checkpoint in self._checkpoints.along(tokens).values():
+                self._checkpoints.store.touch(checkpoint)
             snapshots.drop_earlier_turns(tokens, SHORTEST_SNAPSHOT)
 
 
-def _shared(held: list[int], prompt: list[int]) -> int:
-    """A prompt's last token is always evaluated again, for its logits."""
-    return min(common_prefix(held, prompt), len(prompt) - 1)
+def _shared_length(cached: list[int], prompt: list[int]) -> int:
+    """Return the reusable prefix's length. The last token is always recomputed, for its logits."""
+    return min(common_prefix(cached, prompt), len(prompt) - 1)

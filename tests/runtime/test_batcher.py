@@ -1,0 +1,420 @@
+"""The batcher, around a fake model whose next token is a hash of what its KV cache really holds."""
+
+import asyncio
+import itertools
+import weakref
+import zlib
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+
+from infermux.core.prefixes import UNSTORED_SALT
+from infermux.runtime.batching import batcher, drafting, step_scheduler
+from infermux.sdk import (
+    Batcher,
+    Decoder,
+    EngineFailed,
+    Job,
+    Media,
+    Piece,
+    Sampling,
+    SnapshotBudget,
+    Snapshots,
+    Token,
+    Vocabulary,
+    Weights,
+)
+
+SIZE = 1000
+# The model answers ASK_END with END, and a sequence that holds POISON with NaN.
+END, ASK_END, POISON, FIRST_WORD = 0, 1, 2, 3
+IMAGE_TOKEN = -7
+IMAGE = Media("image", b"pixels")
+MAX_PASSES = 2000
+
+
+def next_token(tokens):
+    if tokens[-1] == ASK_END:
+        return END
+    return FIRST_WORD + zlib.crc32(array("q", tokens)) % (SIZE - FIRST_WORD)
+
+
+def continuation(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+    return tokens[len(prompt) :]
+
+
+def prompt_of(seed, length=20):
+    return continuation([SIZE - seed], length)
+
+
+class FakeTokenizer:
+    vocabulary = Vocabulary(
+        size=SIZE,
+        control=frozenset(),
+        added=frozenset(),
+        bos=None,
+        eos=END,
+        add_bos=False,
+        ends=frozenset({END}),
+    )
+
+
+class FakeDecoder(Decoder):
+    """With `recurrent`, the logits follow from `states`, which `truncate` does not rewind."""
+
+    tokenizer = FakeTokenizer()
+
+    def __init__(self, slots=2, capacity=4096, batch_size=64, recurrent=False):
+        self.slots, self.capacity, self.batch_size = slots, capacity, batch_size
+        self.recurrent = self.checkpointed = recurrent
+        self.cells, self.states = defaultdict(list), defaultdict(list)
+        self.passes = []
+        self.after_pass = {}
+
+    def _has_room(self, count):
+        return sum(map(len, self.cells.values())) + count <= self.capacity
+
+    def _append(self, sequence, token):
+        self.cells[sequence].append(token)
+        self.states[sequence].append(token)
+        seen = (self.states if self.recurrent else self.cells)[sequence]
+        logits = np.full(SIZE, np.nan if POISON in seen else 0, np.float32)
+        logits[next_token(seen)] += 10
+        return logits
+
+    def decode(self, spans):
+        count = sum(len(span.tokens) for span in spans)
+        assert 0 < count <= self.batch_size
+        assert len(self.passes) < MAX_PASSES
+        if not self._has_room(count):
+            return None
+        results = []
+        for span in spans:
+            assert all(0 <= token < SIZE for token in span.tokens)
+            assert span.position == len(self.cells[span.sequence])
+            rows = [self._append(span.sequence, token) for token in span.tokens]
+            results.append(rows[len(rows) - span.logits :])
+        self.passes.append(spans)
+        self.after_pass.pop(len(self.passes), lambda: None)()
+        return results
+
+    def can_resume(self, sequence, length, keep):
+        return not self.recurrent or keep == length
+
+    def least_prefix(self, length):
+        return length if self.recurrent else 0
+
+    def truncate(self, sequence, keep):
+        del self.cells[sequence][keep:]
+        if not keep:
+            self.states[sequence] = []
+
+    def share(self, source, target, keep):
+        self.cells[target] = self.cells[source][:keep]
+        self.states[target] = list(self.states[source])
+
+    def back_up(self, sequence):
+        self._backup = list(self.states[sequence])
+
+    def roll_back(self, sequence, keep):
+        self.states[sequence] = self._backup
+        del self.cells[sequence][keep:]
+
+    def state_size(self, sequence, *, checkpoint=False):
+        return 8 * len(self.cells[sequence])
+
+    def copy_state(self, sequence, target, *, checkpoint=False):
+        target[:] = array("q", (self.states if checkpoint else self.cells)[sequence]).tobytes()
+
+    def restore(self, sequence, state, *, checkpoint=False):
+        tokens = array("q", bytes(state)).tolist()
+        if not checkpoint:
+            self.truncate(sequence, 0)
+            if not self._has_room(len(tokens)):
+                return False
+            self.cells[sequence] = list(tokens)
+        self.states[sequence] = tokens
+        return True
+
+    def pieces(self, media):
+        return {IMAGE_TOKEN: Piece(media, 0, positions=4, size=4)}
+
+    def decode_piece(self, piece, sequence, position):
+        assert position == len(self.cells[sequence])
+        for _ in range(piece.positions):
+            self._append(sequence, IMAGE_TOKEN)
+        return True
+
+    def close(self):
+        pass
+
+    @property
+    def num_computed_tokens(self):
+        return sum(len(span.tokens) for spans in self.passes for span in spans)
+
+
+class FlawedProposer:
+    """Drafts the model's own tokens, except at every fifth position."""
+
+    def propose(self, sequence, tokens, most):
+        right = enumerate(continuation(tokens, most), len(tokens))
+        return [token if at % 5 else FIRST_WORD for at, token in right]
+
+    def use_threads(self, count):
+        pass
+
+
+@dataclass
+class Reply:
+    job: Job
+    tokens: list[int] = field(default_factory=list)
+    # The number of forward passes that had run when each token came.
+    passes: list[int] = field(default_factory=list)
+    endings: list[object] = field(default_factory=list)
+
+    def is_right(self):
+        expected = continuation(self.job.tokens, self.job.max_tokens)
+        return (self.tokens, self.endings) == (expected, ["length"])
+
+
+class Harness:
+    """Runs a batcher on the test's own thread, so every step is repeatable."""
+
+    def __init__(self, weights, budget=(0, 0), draft=None, **settings):
+        self.decoder = FakeDecoder(**settings)
+        store, budget = Snapshots(), SnapshotBudget(*budget)
+        checkpoints = None
+        if self.decoder.checkpointed:
+            checkpoints = store.for_model(weights, "checkpoints", budget, 2**20)
+        self.batcher = Batcher(
+            self.decoder,
+            store.for_model(weights, "", budget),
+            checkpoints=checkpoints,
+            speculate=bool(draft),
+            draft=draft,
+        )
+        # Where the loop would block for more work, it returns.
+        queue = self.batcher._queue
+        queue.wait = lambda: bool(queue.waiting)
+
+    def submit(self, prompt, max_tokens=10, *, after_pass=0, **fields):
+        async def create():
+            sampling = Sampling(temperature=0)
+            return Job(tokens=prompt, max_tokens=max_tokens, sampling=sampling, **fields)
+
+        def receive(item):
+            if isinstance(item, Token):
+                reply.tokens.append(item.id)
+                reply.passes.append(len(self.decoder.passes))
+            else:
+                reply.endings.append(item)
+
+        reply = Reply(job := asyncio.run(create()))
+        job.emit = job.finish = job.fail = receive
+        if after_pass:
+            self.decoder.after_pass[after_pass] = lambda: self.batcher.submit(job)
+        else:
+            self.batcher.submit(job)
+        return reply
+
+    def run(self):
+        self.batcher.run()
+
+    def ask(self, *arguments, **fields):
+        reply = self.submit(*arguments, **fields)
+        self.run()
+        assert reply.is_right()
+        return reply
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    # Every step takes as long, and a draft no time, whatever the machine's speed.
+    monkeypatch.setattr(batcher, "perf_counter", itertools.count().__next__)
+    monkeypatch.setattr(drafting, "perf_counter", float)
+    monkeypatch.setenv("INFERMUX_HOME", str(tmp_path))
+    (path := tmp_path / "m.gguf").write_bytes(b"weights")
+    weights = Weights(format="gguf", path=path, files=(path,))
+    return lambda **settings: Harness(weights, **settings)
+
+
+def test_jobs_share_steps_and_the_rest_wait_for_a_slot(start):
+    harness = start(slots=3, batch_size=16)
+    replies = [harness.submit(prompt_of(n, 10 * n), 5 + n) for n in range(1, 7)]
+    harness.run()
+    assert all(reply.is_right() for reply in replies)
+    assert max(map(len, harness.decoder.passes)) == 3
+
+
+def test_an_end_token_ends_the_reply(start):
+    harness = start()
+    reply = harness.submit([*prompt_of(1), ASK_END])
+    harness.run()
+    assert (reply.tokens, reply.endings) == ([END], ["stop"])
+
+
+def test_nan_logits_at_temperature_0_fail_that_job_only(start):
+    harness = start()
+    poisoned = harness.submit([POISON, *prompt_of(1)])
+    beside, after = harness.submit(prompt_of(2)), harness.submit(prompt_of(3))
+    harness.run()
+    (error,) = poisoned.endings
+    assert isinstance(error, EngineFailed) and "not a number" in str(error)
+    assert not poisoned.tokens
+    assert beside.is_right() and after.is_right()
+
+
+def test_a_long_prefill_does_not_hold_up_decoding(start):
+    harness = start(batch_size=512)
+    decoding = harness.submit(prompt_of(1), 8)
+    long = harness.submit(prompt_of(2, 500), after_pass=1)
+    harness.run()
+    assert decoding.is_right() and long.is_right()
+    assert decoding.passes == list(range(1, 9))
+    assert long.passes[0] > 8
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.parametrize("max_tokens", [1, 2, 7, 60])
+def test_drafts_change_no_token(start, recurrent, max_tokens):
+    harness = start(draft=FlawedProposer(), recurrent=recurrent)
+    reply = harness.ask(prompt_of(1), max_tokens)
+    if max_tokens == 60:
+        assert 0 < reply.job.accepted < reply.job.drafted
+        assert len(harness.decoder.passes) < 50
+    harness.ask([*reply.job.tokens, *reply.tokens, 5])
+
+
+def test_the_next_turn_prefills_only_what_is_new(start):
+    harness = start()
+    first = harness.ask(prompt_of(1, 100))
+    before = harness.decoder.num_computed_tokens
+    assert harness.ask([*first.job.tokens, *first.tokens, 5, 6], 1).job.cached == 109
+    assert harness.decoder.num_computed_tokens - before == 3
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_a_prompt_that_diverges_reuses_only_the_common_prefix(start, slots):
+    harness, common = start(slots=slots), prompt_of(1, 50)
+    harness.ask(common + prompt_of(2))
+    assert harness.ask(common + prompt_of(3)).job.cached == 50
+    assert harness.ask(common + prompt_of(2)).job.cached == (69 if slots == 2 else 50)
+
+
+def test_a_prefix_that_two_jobs_bring_at_once_is_prefilled_once(start):
+    harness, common = start(), prompt_of(1, 192)
+    replies = [harness.submit(common + prompt_of(n)) for n in (2, 3)]
+    harness.run()
+    assert all(reply.is_right() for reply in replies)
+    assert [reply.job.cached for reply in replies] == [0, 192]
+
+
+@pytest.mark.parametrize("with_image", [False, True])
+def test_a_cache_is_reused_only_under_its_own_salt(start, with_image):
+    harness = start(slots=3)
+    prompt, media = [IMAGE_TOKEN] * 4 * with_image + prompt_of(1), [IMAGE] * with_image
+    replies = [harness.ask(prompt, cache_salt=salt, media=media) for salt in ("a", "b", "", "a")]
+    assert [reply.job.cached for reply in replies] == [0, 0, 0, len(prompt) - 1]
+
+
+@pytest.mark.parametrize("with_image", [False, True])
+@pytest.mark.parametrize(("salt", "num_files"), [("a", 1), (UNSTORED_SALT, 0)])
+def test_an_unstored_job_leaves_no_plain_snapshot(start, tmp_path, with_image, salt, num_files):
+    prompt = [IMAGE_TOKEN] * 4 * with_image + prompt_of(1, 200)
+    start(budget=(0, 2**20)).ask(prompt, cache_salt=salt, media=[IMAGE] * with_image)
+    assert len(list(tmp_path.rglob("*.state"))) == num_files
+
+
+@pytest.mark.parametrize(("budget", "source"), [((2**20, 0), "memory"), ((0, 2**20), "disk")])
+def test_an_evicted_conversation_is_restored(start, budget, source):
+    harness = start(slots=1, budget=budget)
+    harness.ask(prompt_of(1, 200))
+    harness.ask(prompt_of(2, 200))
+    job = harness.ask(prompt_of(1, 150) + prompt_of(3)).job
+    assert (job.restored, job.cached) == (source, 150)
+
+
+def test_a_recurrent_state_is_rewound_to_a_checkpoint(start):
+    harness, system = start(slots=1, recurrent=True), prompt_of(1, 150)
+    harness.ask(system + prompt_of(2, 100), branch_points=lambda: [150])
+    assert harness.ask(system + prompt_of(2, 10) + prompt_of(3)).job.cached == 150
+    assert harness.ask(system[:100] + prompt_of(3)).job.cached == 0
+
+
+def test_a_cancelled_job_frees_its_slot_or_never_starts(start):
+    harness = start(slots=1)
+    running, waiting, last = (harness.submit(prompt_of(n), 50) for n in (1, 2, 3))
+
+    def cancel():
+        running.job.cancelled = waiting.job.cancelled = True
+
+    harness.decoder.after_pass[3] = cancel
+    harness.run()
+    assert (len(running.tokens), waiting.tokens) == (3, [])
+    assert last.is_right() and last.passes[0] == 4
+
+
+def test_an_idle_batcher_holds_no_job(start):
+    harness = start()
+    harness.submit(prompt_of(1))
+    queue = harness.batcher._queue
+    entry = weakref.ref(queue.waiting[0])
+
+    def wait():
+        assert queue.waiting or entry() is None
+        return bool(queue.waiting)
+
+    queue.wait = wait
+    harness.run()
+
+
+def test_a_job_that_is_preempted_for_room_goes_on_where_it_stopped(start):
+    harness = start(capacity=100)
+    older, newer = (harness.submit(prompt_of(n), 60) for n in (1, 2))
+    harness.run()
+    assert older.is_right() and newer.is_right()
+    assert newer.passes[0] < older.passes[-1] == 60 < newer.passes[-1]
+
+
+def test_a_lone_job_that_overflows_fails_and_the_next_runs(start):
+    harness = start(slots=1, capacity=40)
+    large, small = harness.submit(prompt_of(1), 60), harness.submit(prompt_of(2))
+    harness.run()
+    (error,) = large.endings
+    assert "KV cache is full" in str(error)
+    assert small.is_right()
+
+
+def test_a_high_priority_takes_the_slot_of_a_low_one(start):
+    harness = start(slots=1)
+    low = harness.submit(prompt_of(1), 30, priority="low")
+    high = harness.submit(prompt_of(2), priority="high", after_pass=5)
+    harness.run()
+    assert low.is_right() and high.is_right()
+    assert high.passes == list(range(6, 16))
+
+
+def test_a_low_priority_in_a_slot_is_slowed_but_not_starved(start):
+    harness = start()
+    high = harness.submit(prompt_of(1), 100, priority="high")
+    low = harness.submit(prompt_of(2), 3, priority="low")
+    harness.run()
+    assert low.is_right() and high.is_right()
+    assert low.passes == [17, 34, 51]
+
+
+def test_a_low_priority_in_the_queue_is_not_starved(start, monkeypatch):
+    monkeypatch.setattr(step_scheduler, "_MAX_QUEUED_STEPS", 25)
+    harness = start(slots=1)
+    low = harness.submit(prompt_of(1), priority="low")
+    # Each of these arrives just before the one ahead of it ends.
+    highs = [harness.submit(prompt_of(2), priority="high", after_pass=n) for n in (0, 9, 19, 29)]
+    harness.run()
+    assert all(reply.is_right() for reply in (low, *highs))
+    assert low.passes == list(range(31, 41))

@@ -1,4 +1,4 @@
-"""A `Model` made from a library that does any operation but generating text, by blocking calls."""
+"""A `Model` around a blocking library, for every operation except generating text."""
 
 import contextlib
 import functools
@@ -25,10 +25,10 @@ T = TypeVar("T")
 
 
 class TaskBackend:
-    """Override what the model does, and `close`. The methods block, and run one at a time.
+    """Override the model's operations, and `close`. The methods block, and run one at a time.
 
-    Those that yield give an answer in pieces, which may be empty. Between two of them the request
-    may be cancelled, and others have their turns. `abandoned` is set once nobody is waiting.
+    Each operation yields its answer in pieces, which may be empty. Between two pieces the request
+    may be cancelled, or another may run. `abandoned` is set once the caller has left.
     """
 
     def embeddings(self, task: Embed) -> Iterator[Embeddings]:
@@ -48,18 +48,18 @@ class TaskBackend:
         raise NotImplementedError
 
     def use_threads(self, count: int) -> None:
-        """A hint for its next input. It runs on the event loop, so it only notes the count."""
+        """Note a thread limit for the next input. Runs on the event loop, so it must not block."""
 
     def close(self) -> None:
         pass
 
 
-class _Keeper:
-    """Holds a backend on an engine thread, whose helpers do the work."""
+class _BackendWorker:
+    """Loads and frees a backend on an engine thread. That thread's helpers run the operations."""
 
     def __init__(self, backend: TaskBackend) -> None:
         self.backend = backend
-        self.turn = threading.Lock()
+        self.lock = threading.Lock()
         self._stopped = threading.Event()
 
     def run(self) -> None:
@@ -74,12 +74,12 @@ class _Keeper:
 
 @contextlib.asynccontextmanager
 async def open_task_model(load: Callable[[], TaskBackend]) -> AsyncIterator[Model]:
-    async with engine_thread(lambda: _Keeper(load())) as thread:
+    async with engine_thread(lambda: _BackendWorker(load())) as thread:
         yield _TaskModel(thread)
 
 
 class _TaskModel(Model):
-    def __init__(self, thread: EngineThread[_Keeper]) -> None:
+    def __init__(self, thread: EngineThread[_BackendWorker]) -> None:
         self._thread = thread
         self._backend = thread.worker.backend
 
@@ -125,12 +125,12 @@ class _TaskModel(Model):
         abandoned = threading.Event()
         pieces = begin(abandoned)
 
-        def in_turn() -> T | None:
-            with self._thread.worker.turn:
+        def next_piece() -> T | None:
+            with self._thread.worker.lock:
                 return None if abandoned.is_set() else next(pieces, None)
 
         try:
-            while (piece := await self._thread.call(in_turn)) is not None:
+            while (piece := await self._thread.call(next_piece)) is not None:
                 yield piece
         finally:
             abandoned.set()

@@ -50,8 +50,6 @@ W = TypeVar("W", bound=Worker)
 
 
 class EngineThread(Generic[W]):
-    """A worker that is running on its thread."""
-
     def __init__(self, worker: W, ended: "asyncio.Future[str]", helpers: Executor) -> None:
         self.worker = worker
         self.ended = ended
@@ -79,8 +77,8 @@ async def engine_thread(load: Callable[[], W]) -> AsyncIterator[EngineThread[W]]
     loaded.set_running_or_notify_cancel()
     helpers = ThreadPoolExecutor(4, "infermux-helper")
 
-    def life() -> str:
-        # What was freed for it, such as a tokenizer that counted its prompt, may still be resident.
+    def load_and_run() -> str:
+        # Memory that was freed for this load, such as a counting tokenizer, may still be resident.
         release_memory()
         # A panic in a Rust library is a BaseException.
         try:
@@ -103,21 +101,21 @@ async def engine_thread(load: Callable[[], W]) -> AsyncIterator[EngineThread[W]]
         if load_result.exception() is None:
             load_result.result().stop()
 
-    def release_the_rest() -> None:
-        """Its tokenizer is freed only once our callers have let go of the model."""
+    def release_tokenizer_memory() -> None:
+        # The tokenizer is freed only once our callers have dropped the model.
         time.sleep(1)
         release_memory()
         trim_eagerly(helpers, False)
 
     trim_eagerly(helpers, True)
-    ended = asyncio.wrap_future(_spawn(life, "infermux-engine"))
+    ended = asyncio.wrap_future(_spawn(load_and_run, "infermux-engine"))
     try:
         thread = EngineThread(await asyncio.wrap_future(loaded), ended, helpers)
         trim_eagerly(helpers, False)
         yield thread
     finally:
         trim_eagerly(helpers, True)
-        ended.add_done_callback(lambda _: _spawn(release_the_rest, "infermux-background"))
+        ended.add_done_callback(lambda _: _spawn(release_tokenizer_memory, "infermux-background"))
         # A native load cannot be interrupted, so a cancelled one is stopped when it is done.
         loaded.add_done_callback(stop)
         await asyncio.shield(ended)

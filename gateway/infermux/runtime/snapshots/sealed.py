@@ -8,8 +8,6 @@ import contextlib
 import os
 import secrets
 import shutil
-import struct
-from array import array
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,22 +17,22 @@ import psutil
 
 from infermux.core.engine import SealingKey
 from infermux.core.paths import cache_dir
-from infermux.runtime.snapshots.files import Damaged, Fill
+from infermux.runtime.snapshots.files import Damaged, Index, unpack_index
 from infermux.system.files import anonymous_pages, atomic_write, make_private
 
-_COUNT, _SIZES = struct.Struct("<Q"), struct.Struct("<QQ")
+_LENGTH_BYTES = 8
 _KEY_BYTES, _NONCE_BYTES, _TAG_BYTES = 32, 12, 16
-_PIECE_BYTES = 2**22
+_CHUNK_BYTES = 2**22
 
 
 def root() -> Path:
-    """It has a folder for each gateway that is running, and beside that a lock which it holds."""
+    """Return the folder in which each running gateway has a subfolder, and holds a lock file."""
     return cache_dir("snapshots", "unstored")
 
 
 @contextlib.contextmanager
 def sealing_key() -> Iterator[SealingKey | None]:
-    """A new key, or None if the cache cannot be written. It clears up after killed gateways."""
+    """Yield a new key, or None if the cache is not writable. Deletes killed gateways' files."""
     folder = root() / secrets.token_hex(8)
     lock = filelock.FileLock(folder.with_suffix(".lock"), blocking=False)
     try:
@@ -57,45 +55,35 @@ def sealing_key() -> Iterator[SealingKey | None]:
             Path(lock.lock_file).unlink()
 
 
-def write(path: Path, key: SealingKey, tokens: list[int], least: int, state: memoryview) -> None:
-    index = _SIZES.pack(least, len(state)) + array("q", tokens).tobytes()
+def write(path: Path, key: SealingKey, index: bytes, state: memoryview) -> None:
     with atomic_write(path) as partial, partial.open("wb") as file:
-        file.write(_COUNT.pack(len(index)))
+        file.write(len(index).to_bytes(_LENGTH_BYTES, "little"))
         _encrypt(memoryview(index), key, file)
         _encrypt(state, key, file)
 
 
-def in_memory(size: int, fill: Fill) -> memoryview:
-    """A state that must not be copied straight into a file's pages, as others are."""
-    fill(state := _pages(size))
-    return state
-
-
-def read_index(path: Path, key: SealingKey) -> tuple[list[int], int, int]:
-    """Its tokens, the shortest usable prefix, and its state's size."""
+def read_index(path: Path, key: SealingKey) -> Index:
     with path.open("rb") as file:
-        return _index_in(file, key)
+        return _decrypt_index(file, key)
 
 
 def read_state(path: Path, key: SealingKey) -> memoryview:
     with path.open("rb") as file:
-        *_, size = _index_in(file, key)
-        return _decrypt(file, key, _pages(size))
+        size = _decrypt_index(file, key).state_bytes
+        return _decrypt(file, key, plaintext_buffer(size))
 
 
-def _pages(size: int) -> memoryview:
+def plaintext_buffer(size: int) -> memoryview:
     if size > psutil.virtual_memory().available // 2:
         raise MemoryError("there is too little free memory to encrypt or decrypt it")
     return anonymous_pages(size)
 
 
-def _index_in(file: BinaryIO, key: SealingKey) -> tuple[list[int], int, int]:
-    count = int.from_bytes(file.read(_COUNT.size), "little")
-    if count > os.fstat(file.fileno()).st_size:
+def _decrypt_index(file: BinaryIO, key: SealingKey) -> Index:
+    length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    if length > os.fstat(file.fileno()).st_size:
         raise Damaged
-    index = _decrypt(file, key, memoryview(bytearray(count)))
-    least, size = _SIZES.unpack_from(index)
-    return array("q", index[_SIZES.size :].tobytes()).tolist(), least, size
+    return unpack_index(_decrypt(file, key, memoryview(bytearray(length))).tobytes())
 
 
 def _cipher(key: SealingKey, nonce: bytes) -> Any:
@@ -107,8 +95,8 @@ def _cipher(key: SealingKey, nonce: bytes) -> Any:
 def _encrypt(plain: memoryview, key: SealingKey, file: BinaryIO) -> None:
     file.write(nonce := secrets.token_bytes(_NONCE_BYTES))
     stream = _cipher(key, nonce).encryptor()
-    for at in range(0, len(plain), _PIECE_BYTES):
-        file.write(stream.update(plain[at : at + _PIECE_BYTES]))
+    for at in range(0, len(plain), _CHUNK_BYTES):
+        file.write(stream.update(plain[at : at + _CHUNK_BYTES]))
     file.write(stream.finalize() + stream.tag)
 
 
@@ -117,9 +105,9 @@ def _decrypt(file: BinaryIO, key: SealingKey, plain: memoryview) -> memoryview:
 
     try:
         stream = _cipher(key, file.read(_NONCE_BYTES)).decryptor()
-        for at in range(0, len(plain), _PIECE_BYTES):
-            piece = plain[at : at + _PIECE_BYTES]
-            piece[:] = stream.update(file.read(len(piece)))
+        for at in range(0, len(plain), _CHUNK_BYTES):
+            chunk = plain[at : at + _CHUNK_BYTES]
+            chunk[:] = stream.update(file.read(len(chunk)))
         stream.finalize_with_tag(file.read(_TAG_BYTES))
     except (InvalidTag, ValueError):
         raise Damaged from None

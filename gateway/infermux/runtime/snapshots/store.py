@@ -24,10 +24,10 @@ from infermux.system.files import PARTIAL_SUFFIX, anonymous_pages, make_private
 
 # Fewer tokens than this are prefilled about as soon as they are restored.
 SHORTEST_SNAPSHOT = 128
-# Of two snapshots that differ only in so many last tokens, one is enough.
-_ALIKE = 32
-_WORTH_A_FILE = 1024
-# A partial file that is this old has lost its writer.
+# Of two snapshots that differ only in this many last tokens, one is enough.
+_IGNORED_TAIL_TOKENS = 32
+_MIN_SPILLED_CHECKPOINT_TOKENS = 1024
+# A partial file this old has lost its writer.
 _ABANDONED_SECONDS = 3600
 _COPY_BYTES = 2**22
 
@@ -38,39 +38,39 @@ log = structlog.get_logger()
 class Snapshot:
     key: str
     tokens: list[int]
-    # The shortest prefix that it can be rewound to: 0, but for a sliding or a recurrent state.
+    # The shortest prefix that the state can be rewound to: 0, unless it is sliding or recurrent.
     least: int
     size: int
-    # When it was last of use. It is in memory, on disk, or both.
+    # The time of the last use. The state is in memory, on disk, or both.
     used: float
     state: memoryview | None = None
     path: Path | None = None
 
     def covers(self, tokens: list[int], least: int) -> bool:
-        """Whether it does all that a snapshot of these would."""
-        shared = common_prefix(self.tokens, tokens)
-        return shared >= len(tokens) - (0 if least else _ALIKE) and self.least <= least
+        """Return whether this snapshot makes a snapshot of `tokens` redundant."""
+        needed = len(tokens) if least else len(tokens) - _IGNORED_TAIL_TOKENS
+        return common_prefix(self.tokens, tokens) >= needed and self.least <= least
 
 
 class Snapshots:
-    """An engine has one, for all its models. Its methods block, and are safe from any thread."""
+    """The snapshots of all an engine's models. The methods block, and are thread-safe."""
 
     def __init__(self) -> None:
         self._all: list[Snapshot] = []
         self._budget = SnapshotBudget()
-        # By key, the memory of those that have a share of their model's, and none of the budget's.
+        # Bytes by key, for snapshots that are charged to their model's memory, not to the budget.
         self._reserved: Counter[str] = Counter()
         self._lock = threading.RLock()
 
     def for_model(
         self, weights: Weights, settings: object, budget: SnapshotBudget, reserved: int = 0
     ) -> "ModelSnapshots":
-        """One model's snapshots. `settings` is all else that their meaning depends on.
+        """Return one model's snapshots. `settings` is all else that a saved state depends on.
 
-        `reserved` is memory for these alone until `release`, which the model's estimate includes.
+        `reserved` is memory for these alone until `release`. The model's estimate must include it.
         """
         paths = (*weights.files, *filter(None, [weights.projector]))
-        facts = [_identity(path, immutable=weights.immutable) for path in paths], settings
+        facts = [_file_identity(path, immutable=weights.immutable) for path in paths], settings
         key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
         with self._lock:
             self._budget = budget
@@ -79,27 +79,26 @@ class Snapshots:
             for snapshot in () if budget.disk else self._all:
                 snapshot.path = None
             known = {snapshot.path for snapshot in self._all}
-            folders = [
-                _folder(),
-                *([Path(budget.sealing_key.folder)] if budget.sealing_key else ()),
-            ]
+            folders = [_folder()]
+            if budget.sealing_key:
+                folders.append(Path(budget.sealing_key.folder))
             for folder in folders if budget.disk else ():
                 for path in set(folder.glob(f"{key}-*{files.SUFFIX}")) - known:
-                    self._index(key, path)
+                    self._add_file(key, path)
             self._reserved += Counter({key: reserved})
             self._trim_memory(key, 0)
         enabled = bool(reserved) or budget != SnapshotBudget()
         return ModelSnapshots(self, key, enabled=enabled, reserved=reserved)
 
     def held(self) -> int:
-        """The memory that they take, but for what is reserved."""
+        """Return the bytes of snapshots in memory, apart from those in reserved memory."""
         return sum(s.size for s in tuple(self._all) if s.state and s.key not in self._reserved)
 
     def trim(self) -> None:
         with self._lock:
             self._trim_memory("", 0)
 
-    def _memory(self) -> int:
+    def _memory_limit(self) -> int:
         memory, room = self._budget.memory, self._budget.room
         return min(memory, room.left_for(self)) if room else memory
 
@@ -108,7 +107,7 @@ class Snapshots:
             self._reserved -= Counter({key: reserved})
             self._trim_memory(key, 0)
 
-    def _index(self, key: str, path: Path) -> None:
+    def _add_file(self, key: str, path: Path) -> None:
         try:
             secret = self._sealing_key_of(path)
             index = sealed.read_index(path, secret) if secret else files.read_index(path)
@@ -122,7 +121,7 @@ class Snapshots:
         return secret if secret and path.parent == Path(secret.folder) else None
 
     def of(self, key: str) -> list[Snapshot]:
-        """Like `read`, this takes no lock, so as not to wait while another model saves."""
+        """Return a key's snapshots. Like `read`, this takes no lock, so no save can delay it."""
         return [snapshot for snapshot in tuple(self._all) if snapshot.key == key]
 
     def save(self, key: str, tokens: list[int], least: int, size: int, fill: files.Fill) -> None:
@@ -131,7 +130,7 @@ class Snapshots:
                 self.touch(twin)
                 return
             new = Snapshot(key, list(tokens), least, size, time.time())
-            if size <= self._reserved.get(key, self._memory()):
+            if size <= self._reserved.get(key, self._memory_limit()):
                 self._drop_covered(new)
                 self._trim_memory(key, size)
                 state = anonymous_pages(size)
@@ -182,20 +181,20 @@ class Snapshots:
             if new.covers(old.tokens, old.least):
                 self.discard(old)
 
-    def _trim_memory(self, key: str, room: int) -> None:
-        """Make room in the memory that `key` draws on."""
-        now, shortest = time.time(), 0
+    def _trim_memory(self, key: str, needed: int) -> None:
+        """Spill snapshots to disk until `needed` bytes are free in the memory that `key` uses."""
+        now, min_tokens = time.time(), 0
         if key in self._reserved:
-            # These are as large for a short prompt as for a long one, and save far less.
-            most, shortest = self._reserved[key], _WORTH_A_FILE
+            # A checkpoint is as large for a short prompt as for a long one, and saves far less.
+            limit, min_tokens = self._reserved[key], _MIN_SPILLED_CHECKPOINT_TOKENS
             sharing = sorted(self.of(key), key=lambda s: (s.used - now) / len(s.tokens))
         else:
-            most = self._memory()
+            limit = self._memory_limit()
             sharing = [s for s in self._all if s.key not in self._reserved]
             sharing.sort(key=lambda snapshot: snapshot.used)
         held = [snapshot for snapshot in sharing if snapshot.state]
-        while held and sum(snapshot.size for snapshot in held) + room > most:
-            if len((oldest := held.pop(0)).tokens) >= shortest:
+        while held and sum(snapshot.size for snapshot in held) + needed > limit:
+            if len((oldest := held.pop(0)).tokens) >= min_tokens:
                 self.flush([oldest])
             oldest.state = None
         self._all = [snapshot for snapshot in self._all if snapshot.state or snapshot.path]
@@ -211,8 +210,10 @@ class Snapshots:
             make_private(folder)
             self._trim_disk(folder, size)
             if secret:
-                state = snapshot.state or sealed.in_memory(snapshot.size, fill)
-                sealed.write(path, secret, snapshot.tokens, snapshot.least, state)
+                if not (state := snapshot.state):
+                    fill(state := sealed.plaintext_buffer(snapshot.size))
+                index = files.pack_index(snapshot.tokens, snapshot.least, snapshot.size)
+                sealed.write(path, secret, index, state)
             else:
                 files.write(path, snapshot.tokens, snapshot.least, snapshot.size, fill)
             os.utime(path, (snapshot.used, snapshot.used))
@@ -222,26 +223,23 @@ class Snapshots:
         snapshot.path = path
         return True
 
-    def _trim_disk(self, folder: Path, room: int) -> None:
-        """The budget is for all the folders, which other processes write to as well."""
-        found = []
+    def _trim_disk(self, folder: Path, needed: int) -> None:
+        """Delete the oldest files until `needed` bytes fit. Other processes' files count too."""
+        found, abandoned_before = [], time.time() - _ABANDONED_SECONDS
         for path in (*_folder().glob("*"), *sealed.root().glob("*/*")):
             with contextlib.suppress(OSError):
                 stat = path.stat()
                 if path.suffix == files.SUFFIX:
                     found.append((stat.st_mtime, stat.st_size, path))
-                elif (
-                    path.suffix == PARTIAL_SUFFIX
-                    and time.time() > stat.st_mtime + _ABANDONED_SECONDS
-                ):
+                elif path.suffix == PARTIAL_SUFFIX and stat.st_mtime < abandoned_before:
                     path.unlink()
         held = sum(size for _, size, _ in found)
         # Half of what is free is left for downloads, and for everyone else.
-        most = min(self._budget.disk, (shutil.disk_usage(folder).free + held) // 2)
-        if room > most:
+        limit = min(self._budget.disk, (shutil.disk_usage(folder).free + held) // 2)
+        if needed > limit:
             raise OSError("the disk is nearly full")
         for _, size, path in sorted(found):
-            if held + room > most:
+            if held + needed > limit:
                 held -= size
                 _remove(path)
                 for snapshot in (s for s in self._all if s.path == path):
@@ -249,14 +247,12 @@ class Snapshots:
 
 
 class ModelSnapshots:
-    """The snapshots of one model."""
-
     def __init__(self, store: Snapshots, key: str, *, enabled: bool, reserved: int = 0) -> None:
         self._store, self._key, self.enabled, self._reserved = store, key, enabled, reserved
         self.read, self.discard, self.touch = store.read, store.discard, store.touch
 
     def all(self) -> Sequence[Snapshot]:
-        """The latest first."""
+        """Return the snapshots, the most recently used first."""
         there = (s for s in self._store.of(self._key) if s.state or s.path)
         return sorted(there, key=lambda snapshot: -snapshot.used)
 
@@ -266,18 +262,18 @@ class ModelSnapshots:
             self._store.save(self._key, tokens, least, size, fill)
 
     def drop_earlier_turns(self, tokens: list[int], own: int = 0) -> None:
-        """If `tokens` were just saved, drop the others that have at most `own` tokens besides."""
+        """If `tokens` were just saved, drop snapshots that have at most `own` other tokens."""
         if (saved := self.all()) and saved[0].tokens == tokens:
             for old in saved[1:]:
                 if len(old.tokens) - common_prefix(old.tokens, tokens) <= own:
                     self.discard(old)
 
     def flush(self) -> None:
-        """Put on disk what is only in memory. Call this when the model unloads."""
+        """Write to disk the snapshots that are only in memory. Call this when the model unloads."""
         self._store.flush(self._store.of(self._key))
 
     def release(self) -> None:
-        """Give up the memory that was reserved. What it held now comes under the budget."""
+        """Give up the reserved memory. The snapshots in it then count against the budget."""
         self._store.release(self._key, self._reserved)
         self._reserved = 0
 
@@ -286,15 +282,15 @@ def _folder() -> Path:
     return cache_dir("snapshots", f"v{files.VERSION}")
 
 
-def _identity(path: Path, *, immutable: bool) -> tuple[object, ...]:
-    """Changes whenever the file does. Hashing it would take as long as the prefill."""
+def _file_identity(path: Path, *, immutable: bool) -> tuple[object, ...]:
+    """Return facts that change when the file does. A hash would take as long as the prefill."""
     stat = path.stat()
     changed = (stat.st_mtime_ns,) if immutable else (stat.st_mtime_ns, stat.st_ctime_ns)
     return str(path.resolve()), stat.st_size, *changed
 
 
 def _copy(source: memoryview, target: memoryview) -> None:
-    """In pieces, so that other threads can run in between."""
+    """Copy in chunks, so that other threads can run in between."""
     for at in range(0, len(source), _COPY_BYTES):
         target[at : at + _COPY_BYTES] = source[at : at + _COPY_BYTES]
 

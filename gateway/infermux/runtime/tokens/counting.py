@@ -1,4 +1,4 @@
-"""Measuring a prompt for a model that isn't loaded."""
+"""Counting a prompt's tokens for a model that isn't loaded."""
 
 import functools
 import itertools
@@ -16,42 +16,34 @@ from infermux.weights.metadata import read_metadata
 
 
 class PromptCounter:
-    """Keeps its last two tokenizers. A large one takes 100 MB, outside any budget."""
+    """Caches the last two tokenizers that it used. A large one takes 100 MB, outside any budget."""
 
     def __init__(self, load: Callable[[Weights], Tokenizer]) -> None:
         @functools.lru_cache(maxsize=2)
         def prompter(
-            weights: Weights,
-            template: str | None,
-            parser: str | None,
-            among: Syntaxes,
-            changed: object,
+            weights: Weights, template: str | None, parser: str | None, known: Syntaxes, _: object
         ) -> tuple[Prompter, int]:
             metadata = read_metadata(weights)
             template = template or metadata.chat_template
-            return Prompter(load(weights), template, parser, among), metadata.context or 2**20
+            return Prompter(load(weights), template, parser, known), metadata.context or 2**20
 
         self._prompter = prompter
         self._loading = threading.Lock()
 
     def forget(self) -> None:
-        """Call this when a model loads, since it then has a tokenizer of its own."""
+        """Drop the cached tokenizers. Call this when a model loads, since it brings its own."""
         self._prompter.cache_clear()
 
     async def count(self, variant: Variant, request: Request) -> int:
-        """An image or a sound counts as one token, since only a loaded model knows its size."""
+        """Count tokens. An image or a sound counts as one: only a loaded model knows its size."""
 
         def work() -> int:
             assert variant.weights
+            settings = variant.chat_template, variant.parser, variant.tool_syntaxes
             with self._loading:
-                changed = edition_of(variant.weights.files[0])
-                prompter, window = self._prompter(
-                    variant.weights,
-                    variant.chat_template,
-                    variant.parser,
-                    variant.tool_syntaxes,
-                    changed,
-                )
+                # The edition is part of the cache's key, so a changed file is read again.
+                edition = edition_of(variant.weights.files[0])
+                prompter, window = self._prompter(variant.weights, *settings, edition)
             counts = prompter.counts(request, 2**31 if request.exact_count else window)
             return sum(itertools.takewhile(lambda _: not abandoned.is_set(), counts))
 

@@ -1,8 +1,8 @@
-"""One reply from a token-level engine, held to its tools and its format.
+"""One reply from a token-level engine, with `tool_choice` and `response_format` enforced.
 
-The model writes freely for as long as what it writes is allowed, so that it can think, and can call
-a tool in the syntax that it was trained on. Where it strays, that part is thrown away and written
-again under a JSON schema, which every such engine can enforce.
+The model generates unconstrained while its output is valid, so that it can reason, and can call a
+tool in the syntax that it was trained on. Invalid output is discarded, and generated again by a
+further job under a JSON schema, which every such engine can enforce.
 """
 
 import asyncio
@@ -33,8 +33,9 @@ from infermux.runtime.tokens.job import Token
 from infermux.runtime.tokens.text import TextStream
 
 Schema = dict[str, Any]
-# Continues the prompt and a lead, for at most so many tokens: `Started`, tokens, then a reason.
-Run = Callable[[str, int, Schema | None], AsyncGenerator[Token | Started | FinishReason, None]]
+JobItems = AsyncGenerator[Token | Started | FinishReason, None]
+# Takes a lead (text to append to the prompt), a token limit and a schema. Yields one job's items.
+RunJob = Callable[[str, int, Schema | None], JobItems]
 
 
 class Generation:
@@ -44,71 +45,72 @@ class Generation:
         prompter: Prompter,
         prompt: Prompt,
         tokenizer: Tokenizer,
-        run: Run,
+        run: RunJob,
         room: int,
     ) -> None:
-        self._request, self._prompter, self._run = request, prompter, run
+        self._request, self._prompter, self._run_job = request, prompter, run
         self._parser = prompter.parser(request, prompt)
         self._text = TextStream(tokenizer, request.stop)
-        self._cap = min(request.max_tokens or room, room)
+        self._max_tokens = min(request.max_tokens or room, room)
         choice = request.tool_choice
         offered = request.tools if self._parser and choice.mode != "none" else ()
         self._tools = {tool.name: tool for tool in offered if choice.name in (None, tool.name)}
-        self._required = choice.mode == "required" and bool(self._tools)
-        self._reason: FinishReason = "stop"
-        self._count = self._calls = self._reasoning = 0
-        # What the model wrote freely, and how much of it may stand, in characters and in tokens.
-        self._written: list[str] = []
-        self._length = 0
-        self._kept = (0, 0)
-        # Set when the rest must be written under a schema, with the tool that the model chose.
-        self._strayed = self._ended = False
-        self._chosen: Tool | None = None
+        self._call_required = choice.mode == "required" and bool(self._tools)
+        self._finish_reason: FinishReason = "stop"
+        self._num_tokens = self._num_calls = self._num_reasoning_tokens = 0
+        # The unconstrained output, and how much of it is valid and kept.
+        self._raw_text: list[str] = []
+        self._num_chars = 0
+        self._kept_chars = self._kept_tokens = 0
+        self._is_complete = False
+        # Whether the rest must be generated under a schema, and any tool that the model chose.
+        self._must_constrain = False
+        self._chosen_tool: Tool | None = None
 
     async def events(self) -> AsyncGenerator[Event, None]:
-        """`Started`, then the content."""
+        """Yield `Started`, then the content."""
         request, parser = self._request, self._parser
         wanted = request.response_format
         thinks = parser and (parser.thinking or request.thinking or request.reasoning_effort)
         if not parser or (wanted and not (thinks or self._tools)):
             lead = parser.answering("") if parser else ""
             started = False
-            async with aclosing(self._plain(lead, first=True)) as events:
+            async with aclosing(self._generate_answer(lead, first=True)) as events:
                 async for event in events:
                     started = True
                     yield event
             if not started:
-                # The lead took the last of the window, so the engine was never asked.
+                # The lead filled the context window, so no job was started.
                 yield Started()
             return
         if wanted or any(tool.strict for tool in self._tools.values()):
             await asyncio.to_thread(self._check_schemas)
-        async with aclosing(self._free()) as events:
+        async with aclosing(self._generate_unconstrained()) as events:
             async for event in events:
                 yield event
-        if not self._strayed:
+        if not self._must_constrain:
             return
-        after = "".join(self._written)[: self._kept[0]]
-        self._count, self._reason = self._kept[1], "stop"
+        kept = "".join(self._raw_text)[: self._kept_chars]
+        self._num_tokens, self._finish_reason = self._kept_tokens, "stop"
         self._text.rest()
         self._text.skip()
-        if self._chosen or self._required:
-            if call := await self._forced_call(after):
-                self._calls += 1
+        if self._chosen_tool or self._call_required:
+            if call := await self._force_call(kept):
+                self._num_calls += 1
                 yield call
             return
-        async with aclosing(self._plain(after + parser.answering(after), first=False)) as events:
+        lead = kept + parser.answering(kept)
+        async with aclosing(self._generate_answer(lead, first=False)) as events:
             async for event in events:
                 yield event
 
     def finish(self, prompt: int, cached: int) -> Finish:
         stop = self._text.stops.found
-        reason = "stop" if stop else self._reason
-        if self._calls and reason == "stop":
+        reason = "stop" if stop else self._finish_reason
+        if self._num_calls and reason == "stop":
             reason = "tool_calls"
-        return Finish(
-            reason, Usage(prompt, self._count, cached, min(self._reasoning, self._count)), stop
-        )
+        reasoning = min(self._num_reasoning_tokens, self._num_tokens)
+        return Finish(reason, Usage(prompt, self._num_tokens, cached, reasoning), stop)
 
     def _check_schemas(self) -> None:
         """Refuse a schema that cannot be enforced while that can still be an HTTP error."""
@@ -118,143 +120,144 @@ class Generation:
             if tool.strict:
                 json_grammar(_parameters(tool), tool.name)
 
-    async def _plain(self, lead: str, *, first: bool) -> AsyncGenerator[Event, None]:
-        """Text with no markup in it."""
+    def _start_job(self, lead: str, schema: Schema | None) -> "aclosing[JobItems]":
+        return aclosing(self._run_job(lead, self._max_tokens - self._num_tokens, schema))
+
+    async def _generate_answer(self, lead: str, *, first: bool) -> AsyncGenerator[Event, None]:
+        """Generate plain text, with no reasoning or tool calls to parse."""
         wanted, text = self._request.response_format, self._text
-        run = self._run(lead, self._cap - self._count, wanted.schema if wanted else None)
-        async with aclosing(run) as items:
+        async with self._start_job(lead, wanted.schema if wanted else None) as items:
             async for item in items:
                 if isinstance(item, Token):
-                    self._count += 1
+                    self._num_tokens += 1
                     for delta in text.show(text.decode(item)):
                         yield delta
                     if text.stops.found:
                         return
                 elif not isinstance(item, Started):
-                    self._reason = item
+                    self._finish_reason = item
                 elif first:
                     yield item
         for delta in text.show(text.rest(), last=True):
             yield delta
 
-    async def _free(self) -> AsyncGenerator[Event, None]:
+    async def _generate_unconstrained(self) -> AsyncGenerator[Event, None]:
         parser, text = self._parser, self._text
         assert parser
         ends = StopScanner(parser.stops)
-        async with aclosing(self._run("", self._cap, None)) as items:
+        async with self._start_job("", None) as items:
             async for item in items:
                 if isinstance(item, Started):
                     yield item
                 elif not isinstance(item, Token):
-                    self._reason = item
+                    self._finish_reason = item
                 else:
-                    self._count += 1
+                    self._num_tokens += 1
                     thought, events = parser.thinking, self._feed(ends.feed(text.decode(item)))
-                    self._reasoning += thought or parser.thinking
-                    for event in self._vetted(events):
+                    self._num_reasoning_tokens += thought or parser.thinking
+                    for event in self._accept_events(events):
                         yield event
-                    if ends.found or self._over():
+                    if ends.found or self._should_stop():
                         break
-        if not self._over():
-            cut = self._reason == "length"
+        if not self._should_stop():
+            cut = self._finish_reason == "length"
             last = self._feed(ends.feed(text.rest()) + ends.finish())
             thinking = parser.thinking
-            for event in self._vetted([*last, *parser.finish(cut)]):
+            for event in self._accept_events([*last, *parser.finish(cut)]):
                 yield event
-            # A reply that is cut off inside a thought has used up its tokens fairly.
-            if self._must_be_held() and not (cut and thinking):
-                self._strayed = True
+            # A reply that reaches its token limit while reasoning is not generated again.
+            if self._has_unmet_demand() and not (cut and thinking):
+                self._must_constrain = True
         for delta in text.show("", last=True):
             yield delta
 
     def _feed(self, text: str) -> list[Event]:
         assert self._parser
-        self._written.append(text)
-        self._length += len(text)
+        self._raw_text.append(text)
+        self._num_chars += len(text)
         return self._parser.feed(text)
 
-    def _over(self) -> bool:
-        enough = self._calls and not self._request.tool_choice.parallel
-        return bool(self._strayed or self._ended or self._text.stops.found or enough)
+    def _should_stop(self) -> bool:
+        enough = self._num_calls and not self._request.tool_choice.parallel
+        return bool(self._must_constrain or self._is_complete or self._text.stops.found or enough)
 
-    def _must_be_held(self) -> bool:
-        """Whether the reply still owes a call or a formatted answer."""
-        return not self._calls and bool(self._required or self._request.response_format)
+    def _has_unmet_demand(self) -> bool:
+        """Return whether the reply still lacks a required call or a formatted answer."""
+        return not self._num_calls and bool(self._call_required or self._request.response_format)
 
-    def _vetted(self, events: list[Event]) -> list[Event]:
-        """The events that may stand. The first that may not ends the free writing."""
+    def _accept_events(self, events: list[Event]) -> list[Event]:
+        """Return the valid events. The first invalid one ends unconstrained generation."""
         assert self._parser
-        passed: list[Event] = []
+        accepted: list[Event] = []
         for event in events:
-            if self._over():
+            if self._should_stop():
                 break
             if isinstance(event, TextDelta):
-                if not (self._required or self._request.response_format):
-                    passed += self._text.show(event.text)
-                    self._kept = (self._length, self._count)
+                if not (self._call_required or self._request.response_format):
+                    accepted += self._text.show(event.text)
+                    self._kept_chars, self._kept_tokens = self._num_chars, self._num_tokens
                 elif event.text.strip():
-                    self._strayed = self._must_be_held()
-                    # Words after a call are no part of what was asked for.
-                    self._ended = not self._strayed
+                    self._must_constrain = self._has_unmet_demand()
+                    # Text after a call was not asked for, so the reply ends here.
+                    self._is_complete = not self._must_constrain
                 continue
-            passed += self._text.show("", last=True)
+            accepted += self._text.show("", last=True)
             self._text.skip()
             if isinstance(event, ToolCall):
-                if self._required and self._calls and event.name not in self._tools:
+                if self._call_required and self._num_calls and event.name not in self._tools:
                     # The demand is met, and forcing this call would only repeat an earlier one.
-                    self._ended = True
+                    self._is_complete = True
                     break
-                if not self._allows(event):
-                    self._strayed, self._chosen = True, self._tools.get(event.name)
-                    self._kept = (self._parser.call_offsets[self._calls], self._kept[1])
+                if not self._is_valid_call(event):
+                    self._must_constrain, self._chosen_tool = True, self._tools.get(event.name)
+                    self._kept_chars = self._parser.call_offsets[self._num_calls]
                     break
-                self._calls += 1
+                self._num_calls += 1
+            self._kept_tokens = self._num_tokens
+            # The token that ended the reasoning may hold more text, which is not yet accepted.
             if not isinstance(event, ReasoningDelta) or self._parser.thinking:
-                self._kept = (self._length, self._count)
-            else:
-                # The end of the thought came with it, and perhaps more.
-                self._kept = (self._kept[0], self._count)
-            passed.append(event)
-        return passed
+                self._kept_chars = self._num_chars
+            accepted.append(event)
+        return accepted
 
-    def _allows(self, call: ToolCall) -> bool:
+    def _is_valid_call(self, call: ToolCall) -> bool:
         if (tool := self._tools.get(call.name)) is None:
-            return not self._required
+            return not self._call_required
         if tool.strict:
             return fits(_parameters(tool), call.arguments, or_unsure=False)
-        return not self._required or fits(_parameters(tool), call.arguments, or_unsure=True)
+        return not self._call_required or fits(_parameters(tool), call.arguments, or_unsure=True)
 
-    async def _forced_call(self, after: str) -> ToolCall | None:
+    async def _force_call(self, kept: str) -> ToolCall | None:
         assert self._parser
-        tool = self._chosen or next(iter(self._tools.values()))
-        if not self._chosen and len(self._tools) > 1:
-            lead = after + self._parser.opening(None, after).removesuffix('"')
-            if (name := await self._json(lead, {"enum": list(self._tools)})) is None:
+        tool = self._chosen_tool or next(iter(self._tools.values()))
+        if not self._chosen_tool and len(self._tools) > 1:
+            lead = kept + self._parser.opening(None, kept).removesuffix('"')
+            if (name := await self._generate_json(lead, {"enum": list(self._tools)})) is None:
                 return None
             tool = self._tools[json.loads(name)]
-        lead = after + self._parser.opening(self._prompter.guarded(tool.name), after)
+        lead = kept + self._parser.opening(self._prompter.guarded(tool.name), kept)
         try:
             schema = _parameters(tool)
             schema = schema if tool.strict else await asyncio.to_thread(relaxed, schema)
-            arguments = await self._json(lead, schema)
+            arguments = await self._generate_json(lead, schema)
         except InvalidRequest:
             if tool.strict:
                 raise
             # Only a strict tool promises a schema that can be enforced.
-            arguments = await self._json(lead, {"type": "object"})
+            arguments = await self._generate_json(lead, {"type": "object"})
         return None if arguments is None else ToolCall(new_call_id(), tool.name, arguments)
 
-    async def _json(self, lead: str, schema: Schema) -> str | None:
-        """The value that the model writes after `lead`, unless it runs out of tokens."""
+    async def _generate_json(self, lead: str, schema: Schema) -> str | None:
+        """Return the JSON that the model generates after `lead`, or None if it is cut off."""
         pieces = []
-        async with aclosing(self._run(lead, self._cap - self._count, schema)) as items:
+        async with self._start_job(lead, schema) as items:
             async for item in items:
                 if isinstance(item, Token):
                     pieces.append(self._text.decode(item))
                 elif not isinstance(item, Started):
-                    self._reason = item
-        self._count += len(pieces)
-        return None if self._reason == "length" else "".join(pieces).strip()
+                    self._finish_reason = item
+        self._num_tokens += len(pieces)
+        return None if self._finish_reason == "length" else "".join(pieces).strip()
 
 
 def _parameters(tool: Tool) -> Schema:

@@ -19,7 +19,7 @@ class Token(Struct, frozen=True):
     id: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()
-    # From an engine that gives text and not ids. `id` is then -1.
+    # Set by an engine that gives text and not ids. `id` is then -1.
     text: str | None = None
 
 
@@ -44,7 +44,7 @@ class Job:
         strict: bool = True,
         cache_salt: str = "",
     ) -> None:
-        # Negative ones are those that the backend gave for an image or a sound.
+        # Negative tokens are the backend's placeholders for an image or a sound.
         self.tokens = tokens
         # The same prompt, for an engine that cannot take tokens. Each of `media` is a MEDIA_MARK.
         self.text = text
@@ -61,17 +61,17 @@ class Job:
         self.schema = schema
         # If false, a keyword that the engine cannot enforce is to be left out, and not refused.
         self.strict = strict
-        # Gives the lengths of the prefixes that other prompts will share. It blocks.
+        # A blocking callback that returns the lengths of prefixes that other prompts will share.
         self.branch_points = branch_points
         self.adapter = adapter
         self.priority = priority
-        # It may use only what was cached under the same one.
+        # The job may reuse only a KV cache that was made under the same salt.
         self.cache_salt = cache_salt
-        # `logit_bias` then already keeps every end token from being chosen.
+        # If true, `logit_bias` already keeps every end token from being chosen.
         self.ignore_eos = ignore_eos
         # The engine sets this before its first token: prompt tokens that needed no prefill.
         self.cached = 0
-        # It may count these too. See `GenerationStats`.
+        # The engine may set these too. See `GenerationStats`.
         self.restored: Literal["memory", "disk"] | None = None
         self.drafted = self.accepted = 0
         # The prompt's length, from an engine that can measure it only by its prefill.
@@ -87,7 +87,7 @@ class Job:
         self._put(token)
 
     def emit_text(self, text: str, tokens: int = 1) -> None:
-        """Text that took so many tokens, from an engine that does not say which."""
+        """Emit the text of `tokens` tokens, for an engine that does not give their ids."""
         for _ in range(tokens - 1):
             self._put(Token(-1, text=""))
         self._put(Token(-1, text=text))

@@ -13,8 +13,8 @@ from infermux.weights.metadata import reader_of
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<end_of_turn>", "<turn|>")
 
 
-def _broken(text: str, markers: Iterable[str]) -> str:
-    """`text` with a space inside any of `markers`, so that it stays text."""
+def _break_markers(text: str, markers: Iterable[str]) -> str:
+    """Put a space inside each of `markers` in `text`, so that it is tokenized as plain text."""
     for marker in markers:
         if len(marker) > 1 and marker in text:
             text = text.replace(marker, f"{marker[0]} {marker[1:]}")
@@ -46,9 +46,9 @@ class JsonTokenizer:
         self._bytes = {character: byte for byte, character in enumerate(byte_alphabet())}
         self._byte_level = tokenizer.token_to_id("<0x0A>") is None
 
-        firsts = [self._id(spec.bos), *(token for token in spec.doubtful_bos if token in added)]
-        lasts = [self._id(spec.eos), *(token for token in spec.doubtful_ends if token in added)]
-        bos, eos = (next((t for t in found if t is not None), None) for found in (firsts, lasts))
+        starts = [self._id(spec.bos), *(token for token in spec.doubtful_bos if token in added)]
+        ends = [self._id(spec.eos), *(token for token in spec.doubtful_ends if token in added)]
+        bos, eos = (next((t for t in found if t is not None), None) for found in (starts, ends))
         add_bos = tokenizer.encode("").ids[:1] == [bos] if spec.add_bos is None else spec.add_bos
         control = {token.content for token in added.values() if token.special}
         turn_ends = (self._id(name) for name in _TURN_ENDS if name in control)
@@ -59,9 +59,7 @@ class JsonTokenizer:
             bos=bos,
             eos=eos,
             add_bos=add_bos and bos is not None,
-            ends=frozenset(
-                token for token in (*lasts, *spec.ends, *turn_ends) if token is not None
-            ),
+            ends=frozenset(token for token in (*ends, *spec.ends, *turn_ends) if token is not None),
         )
 
     def _id(self, token: int | str | None) -> int | None:
@@ -72,10 +70,10 @@ class JsonTokenizer:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def encode_input(self, text: str, second: str | None = None) -> tuple[list[int], list[int]]:
-        """An encoder's whole input, of one text or two: its tokens, and their types."""
+        """Return the tokens and token types of an encoder's whole input: one text, or a pair."""
         markers = self.vocabulary.control
-        texts = [_broken(part, markers) for part in (text, second) if part is not None]
-        # Only a batch takes a pair in the same way before and after the library's 1.0.
+        texts = [_break_markers(part, markers) for part in (text, second) if part is not None]
+        # Only `encode_batch` takes a pair in the same way before and after tokenizers 1.0.
         (encoded,) = self._tokenizer.encode_batch([texts[0] if second is None else tuple(texts)])
         return encoded.ids, encoded.type_ids
 

@@ -1,4 +1,4 @@
-"""Holding a reply to a JSON schema, with any tokenizer."""
+"""Constrained decoding: llguidance matchers for JSON schemas, with any tokenizer."""
 
 import threading
 from typing import TYPE_CHECKING, Any
@@ -11,30 +11,30 @@ if TYPE_CHECKING:
 
 
 class Matchers:
-    """Makes a schema's matcher. Blocks, and is safe from any thread."""
+    """Compiles a schema into a matcher. Blocks, and is thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._for_grammars: Any = None
-        self._building = threading.Lock()
+        self._grammar_tokenizer: Any = None
+        self._lock = threading.Lock()
 
     def __call__(self, schema: dict[str, Any]) -> "LLMatcher":
         from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
         grammar = json_grammar(schema)
-        with self._building:
-            if self._for_grammars is None:
-                wrapped = TokenizerWrapper(_Spellings(self._tokenizer))
+        with self._lock:
+            if self._grammar_tokenizer is None:
+                wrapped = TokenizerWrapper(_GuidanceTokenizer(self._tokenizer))
                 ends = sorted(self._tokenizer.vocabulary.ends)
-                self._for_grammars = LLTokenizer(wrapped, eos_token=ends or None)
-        matcher = LLMatcher(self._for_grammars, grammar, log_level=0)
+                self._grammar_tokenizer = LLTokenizer(wrapped, eos_token=ends or None)
+        matcher = LLMatcher(self._grammar_tokenizer, grammar, log_level=0)
         if matcher.is_error():
             raise invalid_schema(matcher.get_error())
         return matcher
 
 
-class _Spellings:
-    """A tokenizer as llguidance reads one."""
+class _GuidanceTokenizer:
+    """Adapts a `Tokenizer` to the interface that llguidance wraps."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         vocabulary, self._encode = tokenizer.vocabulary, tokenizer.encode
@@ -51,5 +51,5 @@ class _Spellings:
 
     def __call__(self, text: str) -> list[int]:
         # SentencePiece puts a space before any text, so let a newline take it.
-        led, skip = self._encode("\n" + text), len(self._newline)
-        return led[skip:] if led[:skip] == self._newline else self._encode(text)
+        tokens, skip = self._encode("\n" + text), len(self._newline)
+        return tokens[skip:] if tokens[:skip] == self._newline else self._encode(text)

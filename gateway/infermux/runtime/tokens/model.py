@@ -10,18 +10,18 @@ from msgspec import structs
 
 from infermux.core.engine import Model, Variant
 from infermux.core.errors import ContextLengthExceeded, EngineFailed
-from infermux.core.events import Event, FinishReason, GenerationStats, Started
+from infermux.core.events import Event, GenerationStats, Started
 from infermux.core.operations import Detokenize, Tokenize, Tokenized
 from infermux.core.request import Media, Request, Sampling
 from infermux.prompting.prompt import MEDIA_TOKEN, Prompt, Prompter
 from infermux.prompting.tokenizer import Tokenizer
 from infermux.runtime.threads import EngineThread, Worker, engine_thread
-from infermux.runtime.tokens.generation import Generation
+from infermux.runtime.tokens.generation import Generation, JobItems
 from infermux.runtime.tokens.job import Job, Token
 from infermux.weights.metadata import read_metadata
 
-# A bias that leaves a token to be chosen only where a schema allows no other.
-_LAST_RESORT = -1e9
+# With this bias, a token is chosen only where a schema allows no other.
+_IGNORED_EOS_BIAS = -1e9
 
 
 class TokenBackend(Worker, Protocol):
@@ -35,12 +35,12 @@ class TokenBackend(Worker, Protocol):
 
 
 class MediaTokens(NamedTuple):
-    """What stands for an image or a sound in a prompt."""
+    """The placeholder tokens for an image or a sound in a prompt."""
 
-    # One for each position. Those that are not text are negative, and follow from the content, so
-    # that comparing two prompts tells two images apart.
+    # One token for each position. Placeholders are negative, and hashed from the content, so that
+    # comparing two prompts tells two images apart.
     tokens: Sequence[int]
-    # The room that it takes in the context, which is more if tokens share positions.
+    # The KV cache cells taken, which exceed `len(tokens)` if several share a position.
     size: int
 
 
@@ -57,7 +57,7 @@ class ThreadSharer(Protocol):
     """A token backend that can change how many CPU threads it uses."""
 
     def use_threads(self, count: int) -> None:
-        """Runs on the event loop, so it only notes the count."""
+        """Note the limit. Runs on the event loop, so it must not block."""
 
 
 @contextlib.asynccontextmanager
@@ -126,11 +126,9 @@ class _TokenModel(Model):
             raise ContextLengthExceeded.of(size, self._context)
         jobs: list[Job] = []
         ends = self._backend.tokenizer.vocabulary.ends if request.extra.get("ignore_eos") else ()
-        barred = dict.fromkeys(ends, _LAST_RESORT)
+        eos_bias = dict.fromkeys(ends, _IGNORED_EOS_BIAS)
 
-        async def run(
-            lead: str, cap: int, schema: dict[str, Any] | None
-        ) -> AsyncGenerator[Token | Started | FinishReason, None]:
+        async def run(lead: str, cap: int, schema: dict[str, Any] | None) -> JobItems:
             whole = prompt
             if lead:
                 more = await self._thread.call(lambda: self._prompter.continuation(lead))
@@ -144,18 +142,18 @@ class _TokenModel(Model):
                 media=whole.media,
                 max_tokens=cap,
                 sampling=request.sampling.over(self._defaults),
-                logit_bias=request.logit_bias | barred,
+                logit_bias=request.logit_bias | eos_bias,
                 logprobs=request.logprobs,
                 schema=schema,
                 branch_points=branch_points,
                 adapter=request.adapter,
                 priority=request.priority,
                 cache_salt=request.cache_salt,
-                ignore_eos=bool(barred),
+                ignore_eos=bool(eos_bias),
                 strict=any(one and one.strict for one in (request.response_format, *request.tools)),
             )
             jobs.append(job)
-            with self._owning(job):
+            with self._tracking(job):
                 await self._thread.call(lambda: self._backend.submit(job))
                 yield Started()
                 while isinstance(item := await job.results.get(), Token):
@@ -179,9 +177,9 @@ class _TokenModel(Model):
         yield structs.replace(finish, shortcuts=GenerationStats(restored, *drafts))
 
     def _prepare(self, request: Request) -> tuple[Prompt, int, Callable[[], list[int]]]:
-        """The prompt with its media in place, the room that it takes, and `Job.branch_points`."""
+        """Return the prompt with media placeholders, its size in cells, and `Job.branch_points`."""
         prompt = self._prompter.prepare(request, self._context)
-        # Where each image or sound was, and the tokens that it added.
+        # The number of tokens that each image or sound added, by its index in the prompt.
         added: dict[int, int] = {}
 
         @functools.cache
@@ -204,16 +202,16 @@ class _TokenModel(Model):
         return Prompt(tokens, prompt.text, prompt.media), size, branch_points
 
     @contextlib.contextmanager
-    def _owning(self, job: Job) -> Iterator[None]:
-        def orphaned(ended: "asyncio.Future[str]") -> None:
+    def _tracking(self, job: Job) -> Iterator[None]:
+        def fail_job(ended: "asyncio.Future[str]") -> None:
             job.fail(EngineFailed(f"The engine stopped: {ended.result()}.", "Retry."))
 
         self._running_jobs.add(job)
-        self._thread.ended.add_done_callback(orphaned)
+        self._thread.ended.add_done_callback(fail_job)
         try:
             yield
         finally:
             job.cancelled = True
             self._running_jobs.remove(job)
             self._tokens_written += job.steps
-            self._thread.ended.remove_done_callback(orphaned)
+            self._thread.ended.remove_done_callback(fail_job)

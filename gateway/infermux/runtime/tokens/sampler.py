@@ -23,7 +23,7 @@ def not_a_number() -> EngineFailed:
 
 
 class Sampler:
-    """The state of one reply. Applies bias, penalties, grammar, temperature and cut-offs."""
+    """Samples one job's tokens, applying bias, penalties, grammar, temperature and cut-offs."""
 
     def __init__(self, job: Job, matcher: "LLMatcher | None" = None) -> None:
         import numpy as np
@@ -32,21 +32,21 @@ class Sampler:
         self._matcher = matcher
         seed = job.sampling.seed
         self._random = np.random.default_rng(None if seed is None else seed % 2**64)
-        self._counts: dict[int, int] = {}
-        self._prompt = None
+        self._token_counts: dict[int, int] = {}
+        self._prompt_tokens = None
         if job.sampling.repetition_penalty:
-            self._prompt = np.unique(np.array([t for t in job.tokens if t >= 0], np.int64))
+            self._prompt_tokens = np.unique(np.array([t for t in job.tokens if t >= 0], np.int64))
 
     def sample(self, logits: Logits) -> Token:
-        """The next token. Its logprobs are the model's own, before any setting changed them."""
+        """Return the next token. Its logprobs are the model's own, before any setting applies."""
         import numpy as np
 
         from infermux.runtime.tokens.drawing import largest
 
         if not np.isfinite(logits.max()):
             raise not_a_number()
-        token = self._choose(self._adjust(logits))
-        self._counts[token] = self._counts.get(token, 0) + 1
+        token = self._choose(self._process_logits(logits))
+        self._token_counts[token] = self._token_counts.get(token, 0) + 1
         if self._matcher and not self._matcher.consume_token(token):
             raise self._grammar_error(self._matcher)
         if self._job.logprobs is None:
@@ -57,23 +57,23 @@ class Sampler:
         chosen, *top = zip(ids, np.maximum(logits[ids] - total, -9999.0).tolist(), strict=True)
         return Token(*chosen, tuple(top))
 
-    def _adjust(self, logits: Logits) -> Logits:
+    def _process_logits(self, logits: Logits) -> Logits:
         import numpy as np
 
         job, settings = self._job, self._job.sampling
         penalized = settings.presence_penalty or settings.frequency_penalty
-        if job.logit_bias or penalized or self._matcher or self._prompt is not None:
+        if job.logit_bias or penalized or self._matcher or self._prompt_tokens is not None:
             logits = logits.copy()
         if job.logit_bias:
             logits[list(job.logit_bias)] += np.fromiter(job.logit_bias.values(), np.float32)
-        if self._prompt is not None and (penalty := settings.repetition_penalty):
-            seen = np.concatenate((self._prompt, np.fromiter(self._counts, np.int64)))
+        if self._prompt_tokens is not None and (penalty := settings.repetition_penalty):
+            seen = np.concatenate((self._prompt_tokens, np.fromiter(self._token_counts, np.int64)))
             values = logits[seen]
             logits[seen] = np.where(values > 0, values / penalty, values * penalty)
-        if self._counts and penalized:
-            counts = np.fromiter(self._counts.values(), np.float32)
+        if self._token_counts and penalized:
+            counts = np.fromiter(self._token_counts.values(), np.float32)
             cost = counts * (settings.frequency_penalty or 0) + (settings.presence_penalty or 0)
-            logits[np.fromiter(self._counts, np.int64)] -= cost
+            logits[np.fromiter(self._token_counts, np.int64)] -= cost
         if self._matcher:
             mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
             if self._matcher.is_error():

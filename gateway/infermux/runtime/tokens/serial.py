@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class SerialBackend(Generic[T]):
-    """A `TokenBackend`, once it has a `tokenizer`, `prepare`, `serve` and `close`."""
+    """A `TokenBackend`. A subclass supplies `tokenizer`, `prepare`, `serve` and `close`."""
 
     def __init__(self) -> None:
         self._queue: JobQueue[tuple[Job, T]] = JobQueue()
@@ -19,7 +19,7 @@ class SerialBackend(Generic[T]):
         raise NotImplementedError
 
     def serve(self, job: Job, prepared: T) -> None:
-        """An `InfermuxError` fails the job, and any other exception unloads the model."""
+        """Generate a reply. An `InfermuxError` fails the job; any other unloads the model."""
         raise NotImplementedError
 
     def wanted(self, job: Job) -> bool:
@@ -36,7 +36,7 @@ class SerialBackend(Generic[T]):
                     self.serve(job, prepared)
             except InfermuxError as error:
                 job.fail(error.fresh())
-            # A job holds its media.
+            # Free the job's media before waiting for the next.
             del job, prepared
 
     def stop(self) -> None:

@@ -19,30 +19,30 @@ from infermux.weights.formats.finder import ModelFinder
 from infermux_plugins.transformers.loading import load_model
 from infermux_plugins.transformers.multimodal import MediaEncoders
 from infermux_plugins.transformers.options import Options
-from infermux_plugins.transformers.runner import Order, Runner
+from infermux_plugins.transformers.runner import ModelRunner, RunRequest
 from tests.support import picture, tone
 
 WORDS = list(range(10, 100))
 
 
 class Listener:
-    def prefilling(self, cached):
+    def on_prefill(self, cached):
         self.cached = cached
         return True
 
-    def choose(self, logits):
+    def on_logits(self, logits):
         self.logits = torch.tensor(logits)
 
 
-def compare(model, senses=None, media=(), text=""):
+def compare(model, encoders=None, media=(), text=""):
     """A prompt in chunks, and then a longer one."""
-    runner, listener, inputs, keys = Runner(model, senses, 8), Listener(), {}, []
-    if senses:
+    runner, listener, inputs, keys = ModelRunner(model, encoders, 8), Listener(), {}, []
+    if encoders:
         images, audio = [Image.open(io.BytesIO(media[0].data))], [samples(media[1])]
-        inputs = senses._processor(text=[text], images=images, audio=audio, return_tensors="pt")
-        keys = [content_token(m) for m in media for _ in senses.columns(m)["input_ids"]]
+        inputs = encoders._processor(text=[text], images=images, audio=audio, return_tensors="pt")
+        keys = [content_token(m) for m in media for _ in encoders.columns(m)["input_ids"]]
     for words in (WORDS, WORDS + WORDS[:20]):
-        runner.run(Order(keys + words, media, 1), listener)
+        runner.run(RunRequest(keys + words, media, 1), listener)
     ids = inputs.pop("input_ids")[0].tolist() if inputs else []
     inputs.pop("attention_mask", None)
     for name in [name for name in inputs if name.endswith("token_type_ids")]:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from infermux.sdk import Device
+from infermux.sdk import Device, InvalidModel
 from infermux.testing import ScriptedProbe, run_gateway, wait_until
+from infermux_plugins.litert.info import read_info
 from infermux_plugins.litert.schemas import Constraint
 from tests.plugins import files
 from tests.plugins.support import cached_tokens, second_turn
@@ -185,3 +186,9 @@ def test_awkward_text_in_a_schema_gets_an_alias():
     assert constraint.schema["required"] == ["my_city"]
     restored = constraint.restore('{"const":"New_York","my_city":"u5317u4eac"}')
     assert json.loads(restored) == {"const": "New_York", "my city": "北京"}
+
+
+def test_a_bundle_that_the_library_cannot_read_is_refused_with_the_reason(litert, tmp_path):
+    (path := tmp_path / "m.litertlm").write_bytes(b"no graphs")
+    with pytest.raises(InvalidModel, match=r"LiteRT-LM cannot read .* Expecting value"):
+        read_info(path)

@@ -36,8 +36,9 @@ _PACKAGE = "executorch==1.4.1"
 _MODULE = "executorch.extension.pybindings.portable_lib"
 _INSTALL = "run `infermux engines install executorch`."
 _PHONE = "A program for a Qualcomm NPU needs only adb, and such a phone attached."
-_QNN, _ON_THE_CPU = "QnnBackend", {"XnnpackBackend"}
-_TORCH_BYTES, _TOKENIZER_BYTES = 250 * 2**20, 100 * 2**20
+_CPU_DELEGATES = {"XnnpackBackend"}
+_TORCH_BYTES = 250 * 2**20
+_TOKENIZER_BYTES = 100 * 2**20
 
 
 class ExecuTorchEngine(Engine):
@@ -47,13 +48,10 @@ class ExecuTorchEngine(Engine):
     device_kinds = ("cpu", "adb")
 
     def __init__(self) -> None:
-        on_host = {_MODULE: _PACKAGE}
-        self.libraries = on_host if _is_installed() else {}
+        self.libraries = {_MODULE: _PACKAGE} if _is_installed() else {}
 
     def unavailable(self) -> str | None:
-        if _is_installed() or shutil.which("adb"):
-            return None
-        return f"{_INSTALL} {_PHONE}"
+        return None if _is_installed() or shutil.which("adb") else f"{_INSTALL} {_PHONE}"
 
     def builds(self, devices: Sequence[Device]) -> list[Build]:
         return [
@@ -87,8 +85,8 @@ class ExecuTorchEngine(Engine):
             cause = f"{weights.path} has no tokenizer.json beside it."
             raise InvalidModel(cause, "Copy that and the chat template from the original model.")
         size = sum(file.stat().st_size for file in weights.files) + program.working_memory
-        # The x86 wheel lists QnnBackend whether or not there is an NPU, so it is never asked.
-        if _QNN in program.delegates:
+        # The x86 wheel lists QnnBackend even with no NPU, so its list of backends is not used.
+        if "QnnBackend" in program.delegates:
             why = "the program is compiled for a Qualcomm NPU. Attach such a phone"
             why += "." if shutil.which("adb") else f", and {INSTALL_ADB}."
             return Capabilities(
@@ -132,7 +130,7 @@ def _is_installed() -> bool:
 
 
 def _check_runs_here(weights: Weights, program: Program) -> None:
-    if foreign := sorted(program.delegates - _ON_THE_CPU):
+    if foreign := sorted(program.delegates - _CPU_DELEGATES):
         cause = f"{weights.path} is compiled for {' and '.join(foreign)}."
         raise InvalidModel(cause, "Use an export for XNNPACK, or one for QNN and a phone.")
     inputs = program.methods.get("forward", ())

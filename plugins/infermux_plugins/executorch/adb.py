@@ -12,10 +12,15 @@ from pathlib import Path
 from infermux.sdk import Device, EngineFailed, find_program, quote
 
 INSTALL_ADB = "install adb (`apt install adb`, or Android's platform-tools)"
-_POLL_SECONDS, _QUICK_SECONDS = 0.05, 15
+_POLL_SECONDS = 0.05
+_TIMEOUT_SECONDS = 15
 # A transfer or a checksum that is slower than this has stalled.
-_BYTES_A_SECOND = 2**19
-_DESCRIBE = (
+_MIN_BYTES_PER_SECOND = 2**19
+# The first call starts adb's server, which outlives the gateway and must not keep its secrets.
+_KEPT_VARIABLES = re.compile(
+    r"PATH|HOME|USER(PROFILE)?|TMPDIR|TE?MP|SYSTEMROOT|LD_LIBRARY_PATH|ADB_\w+|ANDROID_\w+"
+)
+_DESCRIBE_SCRIPT = (
     "getprop ro.product.model; getprop ro.soc.manufacturer; getprop ro.soc.model; "
     "grep MemTotal /proc/meminfo"
 )
@@ -26,33 +31,24 @@ _REMEDIES = {
 
 
 class Abandoned(Exception):
-    """Nobody wants a command's result any more."""
+    """A command was stopped because its job was cancelled."""
 
 
 def adb(
     arguments: Sequence[str],
-    seconds: float = _QUICK_SECONDS,
+    seconds: float = _TIMEOUT_SECONDS,
     wanted: Callable[[], bool] = lambda: True,
 ) -> bytes:
-    """What adb prints. Blocks."""
-    pipe, nothing = subprocess.PIPE, subprocess.DEVNULL
-    # The first call starts adb's server, which outlives us and should not keep our secrets.
-    kept = re.compile(
-        r"PATH|HOME|USER(PROFILE)?|TMPDIR|TE?MP|SYSTEMROOT|LD_LIBRARY_PATH|ADB_\w+|ANDROID_\w+"
-    )
-    env = {name: value for name, value in os.environ.items() if kept.fullmatch(name)}
+    """Run adb, and return its output. Raises `Abandoned` once `wanted` is false. Blocks."""
+    command, pipe = [find_program("adb") or "adb", *arguments], subprocess.PIPE
+    env = {name: value for name, value in os.environ.items() if _KEPT_VARIABLES.fullmatch(name)}
     try:
         process = subprocess.Popen(
-            [find_program("adb") or "adb", *arguments],
-            stdin=nothing,
-            stdout=pipe,
-            stderr=pipe,
-            env=env,
+            command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=env
         )
     except OSError as error:
-        raise EngineFailed(
-            f"adb cannot be run ({error}).", f"Put it on PATH, or {INSTALL_ADB}."
-        ) from None
+        remedy = f"Put it on PATH, or {INSTALL_ADB}."
+        raise EngineFailed(f"adb cannot be run ({error}).", remedy) from None
     with process:
         try:
             for _ in range(int(seconds / _POLL_SECONDS)):
@@ -80,17 +76,17 @@ class Phone:
     def shell(
         self,
         script: str,
-        seconds: float = _QUICK_SECONDS,
+        seconds: float = _TIMEOUT_SECONDS,
         wanted: Callable[[], bool] = lambda: True,
     ) -> bytes:
         return adb(["-s", self._serial, "shell", script], seconds, wanted)
 
     def push(self, file: Path, target: str) -> None:
         # adb would push a link as a link, and the hub's cache is made of them.
-        adb(["-s", self._serial, "push", str(file.resolve()), target], _patience(file))
+        adb(["-s", self._serial, "push", str(file.resolve()), target], _transfer_timeout(file))
 
     def install(self, files: Sequence[Path], root: str) -> str:
-        """Put files in a folder named for their content, unless they are there. Returns it."""
+        """Push any missing files to a folder named for their content. Returns the folder."""
         sums = {file: _checksum(file) for file in files}
         listing = repr(sorted((file.name, checksum) for file, checksum in sums.items()))
         folder = f"{root}/{hashlib.sha256(listing.encode()).hexdigest()[:16]}"
@@ -108,7 +104,7 @@ class Phone:
 
     def _checksum(self, target: str, original: Path) -> str:
         script = f"if [ -f {shlex.quote(target)} ]; then sha256sum < {shlex.quote(target)}; fi"
-        return self.shell(script, _patience(original))[:64].decode(errors="replace")
+        return self.shell(script, _transfer_timeout(original))[:64].decode(errors="replace")
 
 
 def _checksum(file: Path) -> str:
@@ -116,8 +112,8 @@ def _checksum(file: Path) -> str:
         return hashlib.file_digest(content, "sha256").hexdigest()
 
 
-def _patience(file: Path) -> float:
-    return _QUICK_SECONDS + file.stat().st_size / _BYTES_A_SECOND
+def _transfer_timeout(file: Path) -> float:
+    return _TIMEOUT_SECONDS + file.stat().st_size / _MIN_BYTES_PER_SECOND
 
 
 class AdbProbe:
@@ -145,7 +141,7 @@ class AdbProbe:
 
 
 def _describe(serial: str) -> Device:
-    text = Phone(serial).shell(_DESCRIBE).decode(errors="replace")
+    text = Phone(serial).shell(_DESCRIBE_SCRIPT).decode(errors="replace")
     if not (memory := re.search(r"MemTotal:\s*(\d+) kB", text)):
         raise EngineFailed(f"The phone {quote(serial)} did not report its memory.", "Reconnect it.")
     # Before Android 12, the chip's two lines are empty.

@@ -45,7 +45,7 @@ class PteFormat(WeightsFormat):
         return weights
 
     def metadata(self, weights: Weights) -> Metadata:
-        """The config.json beside it describes its source, with a longer window and more inputs."""
+        """Trust the program: config.json describes its source, with a longer window and media."""
         program, folder = read_program(weights.path), self.side_folder(weights)
         template = folder_template(folder)
         for vocabulary in () if template else sorted(folder.glob("*.gguf")):
@@ -65,5 +65,5 @@ class PteFormat(WeightsFormat):
         if read_json(self.side_folder(weights) / "tokenizer_config.json"):
             return spec
         constants = read_program(weights.path).constants
-        firsts, lasts = (constants.get(name, ()) for name in ("get_bos_id", "get_eos_ids"))
-        return structs.replace(spec, doubtful_bos=firsts, doubtful_ends=lasts)
+        bos, ends = constants.get("get_bos_id", ()), constants.get("get_eos_ids", ())
+        return structs.replace(spec, doubtful_bos=bos, doubtful_ends=ends)

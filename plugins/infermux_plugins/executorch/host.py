@@ -28,7 +28,7 @@ from infermux_plugins.executorch.program import read_program
 
 _KERNELS = ("extension/llm/custom_ops/*custom_ops_aot_lib.*", "kernels/quantized/*_ops_aot_lib.*")
 # Operators that show a cache to be a ring, in which new tokens overwrite old ones.
-_RING = ("with_indices", "remainder")
+_RING_CACHE_OPERATORS = ("with_indices", "remainder")
 
 
 class HostBackend(SerialBackend[StepSampler]):
@@ -39,40 +39,36 @@ class HostBackend(SerialBackend[StepSampler]):
         self._files = [str(file) for file in weights.files]
         program = read_program(weights.path)
         tokens, positions = program.methods["forward"]
-        self._batch = min(options.batch, tokens.sizes[1])
+        self._batch_size = min(options.batch, tokens.sizes[1])
         # Optimum's exports take each token's position, and ExecuTorch's own take the first's.
         self._all_positions = positions.sizes[0] > 1
-        # What the program's cache holds.
-        self._held: list[int] = []
+        self._cached: list[int] = []  # The tokens in the program's KV cache.
         self._salt = ""
-        # Importing their modules would load these too, along with torch's compiler.
+        # Load the kernels directly, since importing their modules would load torch's compiler too.
         package = Path(portable_lib.__file__).parents[2]
         for library in (found for pattern in _KERNELS for found in package.glob(pattern)):
             torch.ops.load_library(str(library))
         portable_lib._unsafe_reset_threadpool(threads)
         try:
             self._module: Any = portable_lib._load_for_executorch(*self._files)
-            self._rewinds, self._restarts = self._try_cache()
+            self._can_rewind, self._can_restart = self._probe_cache()
         except RuntimeError as error:
             cause = f"ExecuTorch cannot run {weights.path}: {quote(str(error), 300)}."
             remedy = "Export it with this release, and keep any .ptd beside it under the same name."
             raise InvalidModel(cause, remedy) from None
-        if any(sign in name for name in program.operators for sign in _RING):
-            self._rewinds = False
+        if any(sign in name for name in program.operators for sign in _RING_CACHE_OPERATORS):
+            self._can_rewind = False
 
-    def _try_cache(self) -> tuple[bool, bool]:
-        """Whether a position can be written again, and whether the first one clears the state.
+    def _probe_cache(self) -> tuple[bool, bool]:
+        """Return whether a position can be rewritten, and whether position 0 resets the state.
 
-        A recurrent layer makes the first untrue, and the file doesn't say if it has one.
+        A recurrent layer makes the first false, and the file doesn't say if it has one.
         """
-        first, second, second_again, first_again = (self._step([5 + at], at) for at in (0, 1, 1, 0))
-        return (
-            np.allclose(second, second_again, atol=1e-4),
-            np.allclose(first, first_again, atol=1e-4),
-        )
+        first, second, rewound, restarted = (self._forward([5 + at], at) for at in (0, 1, 1, 0))
+        return np.allclose(second, rewound, atol=1e-4), np.allclose(first, restarted, atol=1e-4)
 
-    def _step(self, tokens: list[int], at: int) -> NDArray[np.float32]:
-        """The logits that follow the last token."""
+    def _forward(self, tokens: list[int], at: int) -> NDArray[np.float32]:
+        """Return the logits that follow the last token."""
         positions = list(range(at, at + (len(tokens) if self._all_positions else 1)))
         logits = self._module.forward((torch.tensor([tokens]), torch.tensor(positions)))[0]
         return np.array(logits.float().numpy().reshape(-1, logits.shape[-1])[-1])
@@ -82,18 +78,18 @@ class HostBackend(SerialBackend[StepSampler]):
 
     def serve(self, job: Job, prepared: StepSampler) -> None:
         # The last token is always evaluated again, for its logits.
-        keep = common_prefix(self._held, job.tokens[:-1])
-        if job.cache_salt != self._salt or (keep < len(self._held) and not self._rewinds):
+        keep = common_prefix(self._cached, job.tokens[:-1])
+        if job.cache_salt != self._salt or (keep < len(self._cached) and not self._can_rewind):
             keep, self._salt = 0, job.cache_salt
-        if not keep and not self._restarts:
+        if not keep and not self._can_restart:
             self._module = None
             self._module = portable_lib._load_for_executorch(*self._files)
-        del self._held[keep:]
+        del self._cached[keep:]
         job.cached, pending = keep, job.tokens[keep:]
         while self.wanted(job):
-            tokens, pending = pending[: self._batch], pending[self._batch :]
-            logits = self._step(tokens, len(self._held))
-            self._held += tokens
+            tokens, pending = pending[: self._batch_size], pending[self._batch_size :]
+            logits = self._forward(tokens, len(self._cached))
+            self._cached += tokens
             if not pending:
                 if (token := prepared(logits)) is None:
                     return

@@ -32,10 +32,9 @@ from infermux_plugins.executorch.program import read_program
 
 ROOT = "/data/local/tmp/infermux"
 _PROMPT, _REPLY = "prompt.tokens", "reply.txt"
-# Allowed for loading the model, and then for each token of prefill or decode.
-_LOAD_SECONDS, _TOKEN_SECONDS = 300, 1
+_LOAD_TIMEOUT_SECONDS, _TOKEN_TIMEOUT_SECONDS = 300, 1
 # The runner's name for each architecture in a config.json.
-_VERSIONS = {
+_DECODER_VERSIONS = {
     "gemma": "gemma",
     "gemma2": "gemma2",
     "gemma3": "gemma3",
@@ -50,8 +49,8 @@ _VERSIONS = {
 class PhoneBackend(SerialBackend[None]):
     def __init__(self, weights: Weights, options: Options, device: Device) -> None:
         super().__init__()
-        runner, libraries = _runtime(options)
-        version = options.decoder_model_version or _version(weights)
+        runner, libraries = _find_runner(options)
+        version = options.decoder_model_version or _decoder_version(weights)
         hybrid = "prefill_forward" in read_program(weights.path).methods
         self.tokenizer = JsonTokenizer(weights)
         self._phone = phone = Phone(device.id.partition(":")[2])
@@ -90,7 +89,7 @@ class PhoneBackend(SerialBackend[None]):
             with contextlib.suppress(EngineFailed):
                 kill = f"grep -qs {_PROMPT} /proc/$pid/cmdline && kill -9 $pid"
                 self._phone.shell(f"pid=$(cat {folder}/pid); {kill}; rm -rf {folder}")
-        # Its echo of the prompt is the name of the token file.
+        # The runner echoes the prompt, which is the name of the token file.
         self._deliver(job, written.decode(errors="replace").removeprefix(_PROMPT), report)
 
     def _run(self, job: Job, folder: str) -> str:
@@ -105,7 +104,7 @@ class PhoneBackend(SerialBackend[None]):
             f"export LD_LIBRARY_PATH={self._runtime} ADSP_LIBRARY_PATH={self._runtime} && "
             f"exec {shlex.join([*self._command, *as_arguments(flags)])}"
         )
-        seconds = _LOAD_SECONDS + _TOKEN_SECONDS * length
+        seconds = _LOAD_TIMEOUT_SECONDS + _TOKEN_TIMEOUT_SECONDS * length
         return self._phone.shell(script, seconds, lambda: self.wanted(job)).decode(errors="replace")
 
     def _deliver(self, job: Job, text: str, report: str) -> None:
@@ -123,8 +122,8 @@ class PhoneBackend(SerialBackend[None]):
         """The files stay on the phone, for the next load."""
 
 
-def _runtime(options: Options) -> tuple[Path, list[Path]]:
-    """The runner and its libraries. A program that came with a model is never run unasked."""
+def _find_runner(options: Options) -> tuple[Path, list[Path]]:
+    """Return the configured runner and its libraries. One that came with a model is never run."""
     remedy = (
         "Set `options.runner` to the full path of a qnn_llama_runner built for Android, and "
         "`options.libraries` to the folder of its QNN libraries."
@@ -140,8 +139,8 @@ def _runtime(options: Options) -> tuple[Path, list[Path]]:
     return runner, libraries
 
 
-def _version(weights: Weights) -> str:
-    if version := _VERSIONS.get(read_metadata(weights).architecture.removesuffix("_text")):
+def _decoder_version(weights: Weights) -> str:
+    if version := _DECODER_VERSIONS.get(read_metadata(weights).architecture.removesuffix("_text")):
         return version
     named = re.search(r"gemma[-_]?([234])(?![0-9a-z])", weights.path.name.lower())
     if not named:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from infermux.sdk import FlatTable, InvalidModel
 
 MAGIC = b"ET12"
-_EXTENDED = b"eh00"
+_EXTENDED_HEADER = b"eh00"
 # Members of the schema's KernelTypes union.
 _INT, _BOOL, _TENSOR, _INT_LIST = 2, 3, 5, 7
 
@@ -22,15 +22,15 @@ class Input(Struct, frozen=True):
 
 
 class Program(Struct, frozen=True, kw_only=True):
-    # The backends that it was compiled for, such as "XnnpackBackend".
+    # The backends that the program was compiled for, such as "XnnpackBackend".
     delegates: frozenset[str]
-    # The kernels that it calls outside them, such as "llama::update_cache".
+    # The kernels that run outside those backends, such as "llama::update_cache".
     operators: frozenset[str]
     # The tensors that each computing method takes.
     methods: dict[str, tuple[Input, ...]]
     # What each of the other methods returns, such as "get_vocab_size".
     constants: dict[str, tuple[int, ...]]
-    # The bytes that its largest method plans for activations and the KV cache.
+    # The bytes that the largest method plans for activations and the KV cache.
     working_memory: int
 
     def constant(self, name: str) -> int | None:
@@ -38,7 +38,7 @@ class Program(Struct, frozen=True, kw_only=True):
 
     @property
     def context(self) -> int | None:
-        """Input plus output. Older exports have one length for the window and for a step."""
+        """The limit on prompt plus reply. Older exports have one length for this and a step."""
         return self.constant("get_max_context_len") or self.constant("get_max_seq_len")
 
 
@@ -49,14 +49,14 @@ def read_program(path: Path) -> Program:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             try:
                 _check_size(data)
-                return _program(FlatTable(data))
+                return _parse_program(FlatTable(data))
             except (struct.error, TypeError, ValueError) as error:
                 cause = f"{path} is truncated or damaged ({error})."
                 raise InvalidModel(cause, "Fetch it again.") from None
 
 
 def _check_size(data: mmap.mmap) -> None:
-    if data[8:12] != _EXTENDED:
+    if data[8:12] != _EXTENDED_HEADER:
         return
     program, base = (int.from_bytes(data[at : at + 8], "little") for at in (16, 24))
     ends = (
@@ -67,7 +67,7 @@ def _check_size(data: mmap.mmap) -> None:
         raise ValueError(f"it has {len(data)} bytes of {needed}")
 
 
-def _program(root: FlatTable) -> Program:
+def _parse_program(root: FlatTable) -> Program:
     delegates, operators, methods, constants, memory = set[str](), set[str](), {}, {}, 0
     for plan in root.tables(1):
         name = plan.text(0)
@@ -95,13 +95,9 @@ def _program(root: FlatTable) -> Program:
 def _numbers(plan: FlatTable, value: FlatTable) -> list[int]:
     kind = value.number(0, "Uint8")
     if kind == _INT_LIST:
-        # Its items are the places of other values.
-        return [
-            plan.item(2, at).table(1).number(0, "Int64")
-            for at in value.table(1).numbers(0, "Int64")
-        ]
-    return (
-        [value.table(1).number(0, "Int64" if kind == _INT else "Uint8")]
-        if kind in (_INT, _BOOL)
-        else []
-    )
+        # A list's items are indices of other values.
+        indices = value.table(1).numbers(0, "Int64")
+        return [plan.item(2, at).table(1).number(0, "Int64") for at in indices]
+    if kind in (_INT, _BOOL):
+        return [value.table(1).number(0, "Int64" if kind == _INT else "Uint8")]
+    return []

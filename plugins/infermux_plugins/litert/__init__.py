@@ -23,19 +23,18 @@ from infermux.sdk import (
     open_token_model,
 )
 from infermux_plugins.litert.format import BundleFormat
-from infermux_plugins.litert.info import Info, read_info
+from infermux_plugins.litert.info import BundleInfo, read_info
 from infermux_plugins.litert.options import Options
 
+_GPU_KINDS = ("cuda", "rocm", "metal", "intel-gpu")
 # LiteRT-LM's name for each kind of device, best first.
-_BACKENDS = dict.fromkeys(("cuda", "rocm", "metal", "intel-gpu"), "gpu") | {
-    "cpu": "cpu",
-    "npu": "npu",
-}
+_BACKENDS = dict.fromkeys(_GPU_KINDS, "gpu") | {"cpu": "cpu", "npu": "npu"}
 _MODALITIES: tuple[Modality, ...] = ("text", "image", "audio")
-# What the runtime itself gives a bundle that names no length.
-_USUAL_CONTEXT = 4096
+# The runtime's own default, for a bundle that gives no context length.
+_DEFAULT_CONTEXT = 4096
 # A bundle doesn't give the size of its cache. SmolLM2's takes 45 KiB a token.
-_TOKEN_BYTES, _RUNTIME_BYTES = 64 * 2**10, 200 * 2**20
+_KV_BYTES_PER_TOKEN = 64 * 2**10
+_RUNTIME_BYTES = 200 * 2**20
 
 
 class LiteRtEngine(Engine):
@@ -67,7 +66,7 @@ class LiteRtEngine(Engine):
         if variant.options.speculative and not info.speculates:
             cause = f"{path.name} has no drafter for speculative decoding."
             raise InvalidModel(cause, "Remove `options.speculative`.")
-        context = _longest(info)
+        context = _max_context(info)
         return Capabilities(
             salts_cache=True,
             # A bundle without the encoder would take an image or a sound, and ignore it.
@@ -75,8 +74,8 @@ class LiteRtEngine(Engine):
             features=frozenset({"completion", "response_format", "tools"}),
             context=context,
             memory=MemoryEstimate(
-                fixed=path.stat().st_size + (0 if info.dynamic else context * _TOKEN_BYTES),
-                per_token=_TOKEN_BYTES if info.dynamic else 0,
+                fixed=path.stat().st_size + (0 if info.dynamic else context * _KV_BYTES_PER_TOKEN),
+                per_token=_KV_BYTES_PER_TOKEN if info.dynamic else 0,
                 host=_RUNTIME_BYTES,
             ),
             refusals=_refusals(info, variant.options),
@@ -89,26 +88,26 @@ class LiteRtEngine(Engine):
     async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
         assert variant.weights and placement.context
         info = await asyncio.to_thread(read_info, variant.weights.path)
-        context = min(placement.context, _longest(info))
+        context = min(placement.context, _max_context(info))
 
         def load() -> TokenBackend:
-            from infermux_plugins.litert.backend import Backend
+            from infermux_plugins.litert.backend import LiteRtBackend
             from infermux_plugins.litert.loading import load_engine
 
             assert variant.weights
             backend = _BACKENDS[placement.devices[0].kind]
             engine = load_engine(variant, info, backend, context, placement.threads)
-            return Backend(engine, variant.weights, info, context)
+            return LiteRtBackend(engine, variant.weights, info, context)
 
         async with open_token_model(load, variant, context) as model:
             yield model
 
 
-def _longest(info: Info) -> int:
-    return info.context if info.context > 0 else _USUAL_CONTEXT
+def _max_context(info: BundleInfo) -> int:
+    return info.context if info.context > 0 else _DEFAULT_CONTEXT
 
 
-def _refusals(info: Info, options: Options) -> dict[str, str]:
+def _refusals(info: BundleInfo, options: Options) -> dict[str, str]:
     built_for = info.backends["text"] or ["cpu", "gpu"]
     why = f"the bundle is built for the {' or '.join(name.upper() for name in built_for)}."
     refusals = {kind: why for kind, backend in _BACKENDS.items() if backend not in built_for}

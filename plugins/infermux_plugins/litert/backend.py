@@ -26,15 +26,15 @@ from infermux.sdk import (
 )
 from infermux.sdk.unstable import ReplyWriter
 from infermux_plugins.litert.bundle import read_bundle
-from infermux_plugins.litert.info import Info
-from infermux_plugins.litert.messages import VERBATIM, Channels, media_marker, message
+from infermux_plugins.litert.info import BundleInfo
+from infermux_plugins.litert.messages import RAW_TEMPLATE, ChannelMarkers, media_marker, message
 from infermux_plugins.litert.schemas import Constraint
 from infermux_plugins.litert.tokenizer import BundleTokenizer
 
-# Left unset, the runtime would take 1, and never sample.
-_TOP_K = 64
-# Gemma 4's, which are the most of any bundle known: for an image, and for a second of sound.
-_IMAGE_TOKENS, _SAMPLES_A_TOKEN, _MARKER_TOKENS = 280, 640, 5
+# The runtime's own default is 1, which never samples.
+_DEFAULT_TOP_K = 64
+# Gemma 4's sizes of media in tokens, which are the largest of any known bundle.
+_IMAGE_TOKENS, _SAMPLES_PER_TOKEN, _MARKER_TOKENS = 280, 640, 5
 _POLL_SECONDS = 0.05
 
 
@@ -48,15 +48,15 @@ class _Prepared:
 @dataclass
 class _Session:
     conversation: Any
-    # What is fixed when a conversation is made.
+    # The settings that cannot change once a conversation is created.
     settings: tuple[object, ...]
-    # What its cache holds, up to the token that ended the last reply.
+    # What the KV cache holds, up to the token that ended the last reply.
     text: str = ""
     media: list[int] = field(default_factory=list)
 
 
-class Backend(SerialBackend[_Prepared]):
-    def __init__(self, engine: Any, weights: Weights, info: Info, context: int) -> None:
+class LiteRtBackend(SerialBackend[_Prepared]):
+    def __init__(self, engine: Any, weights: Weights, info: BundleInfo, context: int) -> None:
         super().__init__()
         self._engine, self._info, self._context = engine, info, context
         bundle = read_bundle(weights.path)
@@ -67,11 +67,11 @@ class Backend(SerialBackend[_Prepared]):
         self._session: _Session | None = None
 
     def media_tokens(self, media: Media) -> MediaTokens:
-        """At most so many. The true count is known after the prefill."""
+        """Return an upper bound. The true count is known only after the prefill."""
         if media.modality == "image":
             size = self._info.image_tokens if self._info.image_tokens > 0 else _IMAGE_TOKENS
         else:
-            size = len(samples(media)) // _SAMPLES_A_TOKEN
+            size = len(samples(media)) // _SAMPLES_PER_TOKEN
         return MediaTokens([content_token(media)] * (size + _MARKER_TOKENS), size + _MARKER_TOKENS)
 
     def prepare(self, job: Job) -> _Prepared:
@@ -93,53 +93,53 @@ class Backend(SerialBackend[_Prepared]):
         reply = None
         try:
             session, pending = self._resume(job, prepared)
-            reply = self._write(job, prepared, session, pending)
+            reply = self._reply(job, prepared, session, pending)
         except RuntimeError as error:
             said = quote(str(error).partition("\n")[0], 300)
             raise EngineFailed(f"LiteRT-LM failed: {said}.", "Retry.") from None
         finally:
             # A conversation that was cancelled never answers again, and none can be rewound.
             if reply is None:
-                self._forget()
+                self._close_session()
         if reply is not None:
             session.text = prepared.text + reply
             session.media = [content_token(item) for item in job.media]
 
-    def _resume(self, job: Job, task: _Prepared) -> tuple[_Session, str]:
-        """A conversation, and the text that it has yet to prefill."""
+    def _resume(self, job: Job, prepared: _Prepared) -> tuple[_Session, str]:
+        """Return a session, reused if possible, and the text that it has yet to prefill."""
         sampling, session = job.sampling, self._session
-        drawing = job.is_greedy, job.temperature, sampling.top_k, job.top_p, bool(task.constraint)
-        settings = drawing, job.cache_salt
+        sampler = job.is_greedy, job.temperature, sampling.top_k, job.top_p
+        settings = sampler, bool(prepared.constraint), job.cache_salt
         # A seed takes effect only in a new conversation.
         if session and session.settings == settings and sampling.seed is None:
             media = [content_token(item) for item in job.media[: len(session.media)]]
             for end in map(self.tokenizer.spell, self.tokenizer.vocabulary.ends):
-                pending = task.text.removeprefix(session.text + end)
-                if 0 < len(pending) < len(task.text) and media == session.media:
+                pending = prepared.text.removeprefix(session.text + end)
+                if 0 < len(pending) < len(prepared.text) and media == session.media:
                     return session, pending
-        self._forget()
+        self._close_session()
         guidance = litert_lm.LiteRtLmConstraintProviderType.LL_GUIDANCE
-        held = litert_lm.ConstrainedDecodingConfig(enable=False, provider=guidance)
+        constrained = litert_lm.ConstrainedDecodingConfig(enable=False, provider=guidance)
         conversation = self._engine.create_conversation(
-            chat_template=VERBATIM,
+            chat_template=RAW_TEMPLATE,
             automatic_tool_calling=False,
             filter_channel_content_from_kv_cache=False,
             sampler_config=self._sampler(job),
-            constrained_decoding_config=held if task.constraint else None,
+            constrained_decoding_config=constrained if prepared.constraint else None,
             # A drafter knows nothing of the grammar.
-            enable_speculative_decoding=False if task.constraint else None,
+            enable_speculative_decoding=False if prepared.constraint else None,
         )
         # Natively, `enable` only adds Gemma's own tool grammar, which takes seconds to build and
         # refuses other vocabularies. The Python side insists on it before it passes a schema on.
-        held.enable = True
+        constrained.enable = True
         self._session = _Session(conversation, settings)
-        return self._session, task.text
+        return self._session, prepared.text
 
     def _sampler(self, job: Job) -> Any:
         sampling = job.sampling
         if job.is_greedy:
             return litert_lm.SamplerConfig(top_k=1, top_p=1.0, temperature=1.0, seed=0)
-        top_k = sampling.top_k if sampling.top_k and sampling.top_k > 0 else _TOP_K
+        top_k = sampling.top_k if sampling.top_k and sampling.top_k > 0 else _DEFAULT_TOP_K
         return litert_lm.SamplerConfig(
             top_k=min(top_k, self.tokenizer.vocabulary.size),
             top_p=job.top_p,
@@ -147,9 +147,9 @@ class Backend(SerialBackend[_Prepared]):
             seed=secrets.randbits(31) if sampling.seed is None else sampling.seed % 2**31,
         )
 
-    def _write(self, job: Job, task: _Prepared, session: _Session, pending: str) -> str | None:
-        """The reply, if the conversation's cache holds exactly that and can go on."""
-        conversation, constraint = session.conversation, task.constraint
+    def _reply(self, job: Job, prepared: _Prepared, session: _Session, pending: str) -> str | None:
+        """Generate a reply. Returns its text, or None if the session cannot be continued."""
+        conversation, constraint = session.conversation, prepared.constraint
         media = job.media[len(session.media) :]
         job.cached = conversation.token_count if session.text else 0
         chunks = conversation.send_message_async(
@@ -158,9 +158,9 @@ class Backend(SerialBackend[_Prepared]):
             repetition_penalty_config=_penalties(job.sampling),
             response_format=constraint and litert_lm.ResponseFormat.json(constraint.schema),
         )
-        channels, reply = Channels(self._channels, pending), ""
+        channels, reply = ChannelMarkers(self._channels, pending), ""
         writer = ReplyWriter(job, self.tokenizer)
-        with self._watching(job, conversation):
+        with self._cancel_when_unwanted(job, conversation):
             for text in filter(None, map(channels.text_of, chunks)):
                 reply += text
                 if not constraint or constraint.streams:
@@ -184,7 +184,7 @@ class Backend(SerialBackend[_Prepared]):
         return reply if whole else None
 
     @contextlib.contextmanager
-    def _watching(self, job: Job, conversation: Any) -> Iterator[None]:
+    def _cancel_when_unwanted(self, job: Job, conversation: Any) -> Iterator[None]:
         """Cancel from another thread, since this one is blocked for as long as a prompt takes."""
         done = threading.Event()
 
@@ -201,13 +201,13 @@ class Backend(SerialBackend[_Prepared]):
             done.set()
             watcher.join()
 
-    def _forget(self) -> None:
+    def _close_session(self) -> None:
         if self._session:
             self._session.conversation.close()
         self._session = None
 
     def close(self) -> None:
-        self._forget()
+        self._close_session()
         self._engine.close()
 
 

@@ -18,7 +18,7 @@ MAGIC = b"LITERTLM"
 _HEADER_START = 32
 # Kinds of section, and the member of the schema's VData union that is a string.
 _SENTENCEPIECE, _METADATA, _TOKENIZER_JSON, _STRING = 4, 5, 6, 9
-_MOST_SECTION_BYTES = 2**28
+_MAX_SECTION_BYTES = 2**28
 _ENCODERS: dict[str, Modality] = {
     "tf_lite_vision_encoder": "image",
     "tf_lite_audio_encoder_hw": "audio",
@@ -43,9 +43,7 @@ class Section(NamedTuple):
     end: int
 
 
-class Piece(NamedTuple):
-    """A token of a SentencePiece vocabulary."""
-
+class SentencePiece(NamedTuple):
     text: str
     kind: int
 
@@ -57,24 +55,24 @@ class Bundle(Struct, frozen=True, kw_only=True):
     modalities: frozenset[Modality]
     chat_template: str | None
     sampling: dict[str, float | int | None]
-    # The markers around each stretch that the runtime takes out of a reply, such as its thought.
+    # The start and end markers of each channel, such as reasoning, which the runtime strips.
     channels: dict[str, tuple[str, str]]
 
     def tokenizer_json(self) -> str | None:
-        with _readable(self.path):
+        with _reporting_damage(self.path):
             if not (packed := _section(self.path, self.sections, _TOKENIZER_JSON)):
                 return None
-            return zlib.decompressobj().decompress(packed[8:], _MOST_SECTION_BYTES).decode()
+            return zlib.decompressobj().decompress(packed[8:], _MAX_SECTION_BYTES).decode()
 
-    def pieces(self) -> list[Piece]:
-        """The vocabulary of a bundle that has no `tokenizer_json`."""
-        with _readable(self.path):
+    def pieces(self) -> list[SentencePiece]:
+        """Return the vocabulary of a bundle that has no `tokenizer_json`."""
+        with _reporting_damage(self.path):
             model = parse("SentencePiece", _section(self.path, self.sections, _SENTENCEPIECE))
-            return [Piece(piece.text.decode(), piece.kind or 1) for piece in model.pieces]
+            return [SentencePiece(piece.text.decode(), piece.kind or 1) for piece in model.pieces]
 
 
 @contextlib.contextmanager
-def _readable(path: Path) -> Iterator[None]:
+def _reporting_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except (struct.error, TypeError, ValueError, zlib.error) as error:
@@ -83,12 +81,12 @@ def _readable(path: Path) -> Iterator[None]:
 
 
 def read_bundle(path: Path) -> Bundle:
-    with path.open("rb") as file, _readable(path):
+    with path.open("rb") as file, _reporting_damage(path):
         start = file.read(_HEADER_START)
         if not start.startswith(MAGIC):
             raise InvalidModel(f"{path} is not a LiteRT-LM bundle.", "Fetch it again.")
         end = int.from_bytes(start[24:], "little")
-        if not _HEADER_START < end <= _MOST_SECTION_BYTES:
+        if not _HEADER_START < end <= _MAX_SECTION_BYTES:
             raise ValueError("its header has an impossible size")
         tables = list(FlatTable(file.read(end - _HEADER_START)).table(1).tables(0))
         sections = tuple(
@@ -107,41 +105,40 @@ def read_bundle(path: Path) -> Bundle:
             cause = f"{path} holds no language model."
             raise InvalidModel(cause, "Choose a bundle that generates text.")
         metadata = parse("Metadata", _section(path, sections, _METADATA))
-        # A float is rounded, to lose the digits that its 32 bits make up.
-        sampler = {name: round(value, 6) for name, value in _given(metadata.sampler).items()}
+        # Rounding drops the spurious digits of a float32.
+        sampler = {name: round(value, 6) for name, value in _fields(metadata.sampler).items()}
+        channels = {c.name.decode(): (c.start.decode(), c.end.decode()) for c in metadata.channels}
         return Bundle(
             path=path,
             sections=sections,
-            architecture=next(iter(_given(metadata.model_type)), ""),
+            architecture=next(iter(_fields(metadata.model_type)), ""),
             modalities=frozenset({"text", *(_ENCODERS[part] for part in parts & _ENCODERS.keys())}),
-            chat_template=_template(metadata),
+            chat_template=_chat_template(metadata),
             sampling={name: sampler.get(name) for name in ("top_k", "top_p", "temperature")},
-            channels={
-                c.name.decode(): (c.start.decode(), c.end.decode()) for c in metadata.channels
-            },
+            channels=channels,
         )
 
 
 def _section(path: Path, sections: tuple[Section, ...], kind: int) -> bytes:
     if not (found := next((section for section in sections if section.kind == kind), None)):
         return b""
-    if not 0 <= found.end - found.start <= _MOST_SECTION_BYTES:
+    if not 0 <= found.end - found.start <= _MAX_SECTION_BYTES:
         raise ValueError("a section has an impossible size")
     with path.open("rb") as file:
         file.seek(found.start)
         return file.read(found.end - found.start)
 
 
-def _given(message: Any) -> dict[str, Any]:
+def _fields(message: Any) -> dict[str, Any]:
     return {field.name: value for field, value in message.ListFields()}
 
 
-def _template(metadata: Any) -> str | None:
+def _chat_template(metadata: Any) -> str | None:
     if source := bytes(metadata.template).decode():
         as_parts = re.search(r"""\bitem(\.response\b|\[['"]response['"]\])""", source)
         return _RESULTS_AS_PARTS + source if as_parts else source
     # Older bundles have only the text that goes before and after each role's turn.
-    roles = _given(metadata.roles)
+    roles = _fields(metadata.roles)
     affixes = {role: [each.prefix.decode(), each.suffix.decode()] for role, each in roles.items()}
     if not affixes.keys() >= {"user", "assistant"}:
         return None

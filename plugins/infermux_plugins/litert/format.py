@@ -40,5 +40,5 @@ class BundleFormat(WeightsFormat):
     def tokenizer(self, weights: Weights) -> TokenizerSpec:
         if not (text := read_bundle(weights.path).tokenizer_json()):
             raise InvalidModel(f"Only LiteRT-LM reads the tokenizer of {weights.path}.")
-        # Its runtime adds the first token, and stops at the last.
+        # LiteRT-LM adds the BOS token itself, and stops at the EOS token.
         return TokenizerSpec(text=text, add_bos=False)

@@ -6,11 +6,13 @@ from typing import Any
 import litert_lm
 
 from infermux.sdk import EngineFailed, InvalidModel, Variant, cache_dir
-from infermux_plugins.litert.info import Info
+from infermux_plugins.litert.info import BundleInfo
 from infermux_plugins.litert.options import Options
 
 
-def load_engine(variant: Variant, info: Info, backend: str, context: int, threads: int) -> Any:
+def load_engine(
+    variant: Variant, info: BundleInfo, backend: str, context: int, threads: int
+) -> Any:
     assert variant.weights
     options: Options = variant.options
 
@@ -23,7 +25,7 @@ def load_engine(variant: Variant, info: Info, backend: str, context: int, thread
         return litert_lm.Backend.CPU(thread_count=threads)
 
     def encoder(modality: str) -> Any:
-        """It goes with the language model if it can, and is loaded when it is first needed."""
+        """Return an encoder's backend: the language model's if possible. It loads on first use."""
         if modality not in info.backends or modality not in (variant.modalities or info.backends):
             return None
         able = info.backends[modality] or ["cpu"]
@@ -44,7 +46,7 @@ def load_engine(variant: Variant, info: Info, backend: str, context: int, thread
             max_num_tokens=context,
             cache_dir=str(cache),
             enable_speculative_decoding=info.speculates and options.speculative is not False,
-            # Nothing else tells a prompt's tokens from a reply's.
+            # Only the benchmark's counters tell a prompt's tokens from a reply's.
             enable_benchmark=True,
         )
     except RuntimeError:

@@ -13,7 +13,7 @@ from PIL import Image
 
 from infermux.sdk import MEDIA_MARK, InvalidModel, Media, encoder_pixels
 
-VERBATIM = (
+RAW_TEMPLATE = (
     "{%- for message in messages -%}{%- if message.role == 'user' -%}"
     "{{- message.content[0].text -}}"
     "{%- endif -%}{%- endfor -%}"
@@ -22,7 +22,7 @@ _BEFORE, _AFTER = "qzbefore", "qzafter"
 
 
 def media_marker(engine: Any, modality: str) -> str:
-    """What the bundle's own template writes for an image or a sound."""
+    """Return the text that the bundle's own template writes for an image or a sound."""
     before, after = ({"type": "text", "text": text} for text in (_BEFORE, _AFTER))
     with engine.create_conversation(automatic_tool_calling=False) as conversation:
         probe = {"role": "user", "content": [before, {"type": modality, "blob": ""}, after]}
@@ -50,8 +50,8 @@ def _blob(media: Media) -> str:
     return base64.b64encode(data).decode()
 
 
-class Channels:
-    """Puts back the markers that the runtime takes from around a thought."""
+class ChannelMarkers:
+    """Restores the markers that the runtime strips from around a channel, such as reasoning."""
 
     def __init__(self, markers: Mapping[str, tuple[str, str]], prompt: str) -> None:
         self._markers = markers

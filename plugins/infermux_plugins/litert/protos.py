@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-# For each message, its fields by number. A type that is not a scalar's is another of these.
+# Each message's fields by number. A field's type is a scalar, or another of these messages.
 _MESSAGES = {
     "Metadata": {
         3: "Roles roles",
@@ -15,7 +15,7 @@ _MESSAGES = {
     "Roles": {1: "Affixes user", 2: "Affixes assistant", 3: "Affixes system"},
     "Affixes": {1: "bytes prefix", 2: "bytes suffix"},
     "Sampler": {2: "int32 top_k", 3: "float top_p", 4: "float temperature"},
-    # Only the one that is set matters, and its name is the architecture's.
+    # One field is set, and its name is the architecture.
     "ModelType": {
         2: "bytes gemma3n",
         3: "bytes function_gemma",
@@ -31,7 +31,7 @@ _MESSAGES = {
 
 
 def parse(message: str, data: bytes) -> Any:
-    """Raises `ValueError` for damaged data."""
+    """Parse the message of this name. Raises `ValueError` for damaged data."""
     from google.protobuf.message import DecodeError
 
     try:

@@ -1,7 +1,7 @@
 """JSON schemas that LiteRT-LM can follow.
 
-Its grammar sees each token as the vocabulary spells it, not as its bytes. So it fails on any fixed
-text with a space or a character beyond ASCII, and lets a raw line break into a string.
+LiteRT-LM's grammar sees each token as the vocabulary spells it, not as its bytes. So it fails on
+any literal with a space or a non-ASCII character, and lets a raw line break into a string.
 """
 
 import json
@@ -17,14 +17,14 @@ _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 
 
 class Constraint:
-    """A schema with plain aliases for its awkward text. Raises if it cannot be enforced."""
+    """A schema with ASCII aliases for such literals. Raises if it cannot be enforced."""
 
     def __init__(self, schema: dict[str, Any]) -> None:
         json_grammar(schema)
         self._original = schema
         self._source = json.dumps(schema)
         self._aliases: dict[str, str] = {}
-        self.schema = self._rewritten(schema) | {"x-guidance": {"whitespace_flexible": False}}
+        self.schema = self._rewrite(schema) | {"x-guidance": {"whitespace_flexible": False}}
         json_grammar(self.schema)
 
     @property
@@ -43,29 +43,29 @@ class Constraint:
             cause = f"LiteRT-LM's reply does not match the schema: {quote(reason)}."
             raise EngineFailed(cause, "Retry, or simplify the schema.")
 
-    def _rewritten(self, schema: Any) -> Any:
+    def _rewrite(self, schema: Any) -> Any:
         if isinstance(schema, list):
-            return [self._rewritten(item) for item in schema]
+            return [self._rewrite(item) for item in schema]
         if not isinstance(schema, dict):
             return schema
         result = {}
         for key, value in schema.items():
             if key in _LITERALS:
-                result[key] = self._aliased(value)
+                result[key] = self._alias(value)
             elif key in ("properties", *_NAMED) and isinstance(value, dict):
                 result[key] = {
-                    name if key in _NAMED else self._aliased(name): self._rewritten(item)
+                    name if key in _NAMED else self._alias(name): self._rewrite(item)
                     for name, item in value.items()
                 }
             else:
-                result[key] = self._rewritten(value)
+                result[key] = self._rewrite(value)
         return result
 
-    def _aliased(self, value: Any) -> Any:
+    def _alias(self, value: Any) -> Any:
         if isinstance(value, list):
-            return [self._aliased(item) for item in value]
+            return [self._alias(item) for item in value]
         if isinstance(value, dict):
-            return {self._aliased(key): self._aliased(item) for key, item in value.items()}
+            return {self._alias(key): self._alias(item) for key, item in value.items()}
         if not isinstance(value, str) or re.fullmatch(r"[!-~]*", value):
             return value
         if value not in self._aliases:

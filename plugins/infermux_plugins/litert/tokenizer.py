@@ -39,7 +39,7 @@ class BundleTokenizer:
             add_bos=bos is not None,
             ends=frozenset(ends),
         )
-        # The runtime begins every conversation with this itself.
+        # The BOS token's text, which the runtime itself puts before every conversation.
         self.opening = "" if bos is None else self.spell(bos)
 
     def spell(self, token: int) -> str:
@@ -65,7 +65,7 @@ class _SentencePiece:
         )
 
     def encode(self, text: str) -> list[int]:
-        # The call takes a C string. A NUL is one token, as this stand-in for it is.
+        # `tokenize` takes a C string, so a NUL is replaced by another one-token character.
         return list(self._engine.tokenize(text.replace("\0", "\1"))) if text else []
 
     def piece(self, token: int) -> bytes:

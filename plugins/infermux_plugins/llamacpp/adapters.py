@@ -8,12 +8,12 @@ _CONVERT = "Convert a PEFT adapter with llama.cpp's convert_lora_to_gguf.py."
 
 
 def adapter_verdicts(variant: Variant) -> dict[str, str | None]:
-    """`Capabilities.adapters`. Blocks."""
+    """Return why each adapter cannot be used, or None, for `Capabilities.adapters`. Blocks."""
     assert variant.weights
-    return {path: _fault(Path(path), variant.weights) for path in variant.adapters}
+    return {path: _refusal(Path(path), variant.weights) for path in variant.adapters}
 
 
-def _fault(path: Path, weights: Weights) -> str | None:
+def _refusal(path: Path, weights: Weights) -> str | None:
     try:
         adapter = read_header(path)
     except OSError as error:

@@ -8,7 +8,7 @@ from infermux.sdk import Device
 from infermux_plugins.llama_builds.binding import loaded
 
 _GPU_TYPES = (1, 2)  # Discrete and integrated.
-_PREFIXES = {"cuda": "CUDA", "rocm": "ROCm", "intel-gpu": "SYCL", "metal": "MTL"}
+_BACKEND_PREFIXES = {"cuda": "CUDA", "rocm": "ROCm", "intel-gpu": "SYCL", "metal": "MTL"}
 BUILD_FLAGS = {
     "cuda": "CUDA",
     "rocm": "HIP",
@@ -27,7 +27,7 @@ class Gpu(NamedTuple):
     pci: str | None
 
 
-class _Properties(ctypes.Structure):
+class _DeviceProperties(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_char_p),
         ("description", ctypes.c_char_p),
@@ -39,7 +39,7 @@ class _Properties(ctypes.Structure):
     )
 
 
-class _Override(ctypes.Structure):
+class _TensorOverride(ctypes.Structure):
     _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
@@ -53,7 +53,7 @@ def list_gpus(types: Sequence[int] = _GPU_TYPES) -> list[Gpu]:
     library, found = loaded(), []
     library.ggml.ggml_backend_dev_count.restype = ctypes.c_size_t
     for position in range(library.ggml.ggml_backend_dev_count()):
-        facts, device = _Properties(), ctypes.c_void_p(_device_at(position))
+        facts, device = _DeviceProperties(), ctypes.c_void_p(_device_at(position))
         library.ggml_base.ggml_backend_dev_get_props(device, ctypes.byref(facts))
         if facts.type in types:
             pci = facts.device_id.decode().lower() if facts.device_id else None
@@ -62,25 +62,25 @@ def list_gpus(types: Sequence[int] = _GPU_TYPES) -> list[Gpu]:
 
 
 def system_info() -> str:
-    """The library's backends, each with its features."""
+    """Return the library's backends, each with its features."""
     return str(loaded().llama.llama_print_system_info().decode())
 
 
 def device_list(gpus: Sequence[Gpu]) -> Any:
-    """The null-terminated array that a model's parameters take."""
+    """Return the null-terminated array for `llama_model_params.devices`."""
     return (ctypes.c_void_p * (len(gpus) + 1))(*(_device_at(gpu.position) for gpu in gpus))
 
 
-def kept_in_system_memory(pattern: bytes) -> Any:
-    """The null-terminated array of overrides that keeps the tensors that match off the cards."""
+def cpu_overrides(pattern: bytes) -> Any:
+    """Return the null-terminated overrides that keep matching tensors in system memory."""
     cpu = loaded().ggml_base.ggml_backend_cpu_buffer_type
     cpu.restype = ctypes.c_void_p
-    return (_Override * 2)(_Override(pattern, cpu()))
+    return (_TensorOverride * 2)(_TensorOverride(pattern, cpu()))
 
 
 def find_gpu(device: Device, gpus: Sequence[Gpu]) -> Gpu | None:
-    """ggml's entry for a device, by its address. Its maker's backend is preferred to Vulkan."""
-    prefix = _PREFIXES.get(device.kind, ())
+    """Find ggml's entry for a device, by PCI address. A vendor's backend is preferred to Vulkan."""
+    prefix = _BACKEND_PREFIXES.get(device.kind, ())
     same = [gpu for gpu in gpus if gpu.pci and gpu.pci == device.pci]
     if same:
         return min(same, key=lambda gpu: not gpu.name.startswith(prefix))

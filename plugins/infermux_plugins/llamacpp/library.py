@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -25,13 +26,7 @@ from infermux.sdk import (
     quote,
 )
 from infermux_plugins.llamacpp.api import lib, mtmd
-from infermux_plugins.llamacpp.backends import (
-    Gpu,
-    device_list,
-    find_gpu,
-    kept_in_system_memory,
-    list_gpus,
-)
+from infermux_plugins.llamacpp.backends import Gpu, cpu_overrides, device_list, find_gpu, list_gpus
 from infermux_plugins.llamacpp.memory import EXPERTS
 from infermux_plugins.llamacpp.options import Options
 
@@ -51,6 +46,7 @@ mtmd.mtmd_helper_log_set(_log, ctypes.c_void_p(0))
 
 
 def last_errors() -> str:
+    """Take this thread's errors out of the log, and return the last few."""
     mine = [entry for entry in list(_errors) if entry[0] == threading.get_ident()]
     for entry in mine:
         _errors.remove(entry)
@@ -85,10 +81,10 @@ class LlamaTokenizer:
         self._pieces: dict[int, bytes] = {}
         self._grammar_tokenizer: LLTokenizer | None = None
         # Replies are still being decoded on the event loop when a failed engine frees its model.
-        self._alive = threading.Lock()
+        self._vocab_lock = threading.Lock()
 
     def encode(self, text: str, *, as_input: bool = False) -> list[int]:
-        """`as_input` is for a whole input: it gets the model's own markers, and can spell none."""
+        """Tokenize. With `as_input`, add the model's special tokens, and parse none in `text`."""
         data = text.encode()
         count = len(data) + 8
         while True:
@@ -104,7 +100,7 @@ class LlamaTokenizer:
     def piece(self, token: int) -> bytes:
         if (known := self._pieces.get(token)) is not None:
             return known
-        with self._alive:
+        with self._vocab_lock:
             if self._vocab is None or not 0 <= token < self.vocabulary.size:
                 raise EngineFailed(f"llama.cpp cannot spell token {token}.", "Retry.")
             size = -lib.llama_token_to_piece(self._vocab, token, None, 0, 0, True)
@@ -113,10 +109,10 @@ class LlamaTokenizer:
         return self._pieces.setdefault(token, buffer.raw)
 
     def matcher(self, schema: dict[str, Any]) -> LLMatcher:
-        """llama.cpp's own grammars are a hundred times slower, and abort on a bad one."""
+        """Use llguidance: llama.cpp's grammars are 100 times slower, and abort on a bad one."""
         grammar = json_grammar(schema)
         if self._grammar_tokenizer is None:
-            # It imports the binding, which must already have been loaded.
+            # This module imports llama_cpp, which must already have been loaded.
             from llguidance.llamacpp import lltokenizer_from_vocab
 
             ends = sorted(self.vocabulary.ends)
@@ -127,12 +123,12 @@ class LlamaTokenizer:
         return matcher
 
     def close(self) -> None:
-        with self._alive:
+        with self._vocab_lock:
             self._vocab = self._grammar_tokenizer = None
 
 
 def load_tokenizer(weights: Weights) -> LlamaTokenizer:
-    """A model's tokenizer, without its weights."""
+    """Load a model's tokenizer, without its weights."""
     params = lib.llama_model_default_params()
     params.vocab_only = True
     model = _load_files(weights, params, [])
@@ -151,8 +147,14 @@ def chosen_gpus(placement: Placement) -> list[Gpu]:
 
 
 def load_model(
-    weights: Weights, options: Options, placement: Placement, gpus: list[Gpu], *, mtp: bool = False
+    weights: Weights,
+    options: Options,
+    placement: Placement,
+    cleanup: ExitStack,
+    *,
+    mtp: bool = False,
 ) -> Any:
+    gpus = chosen_gpus(placement)
     params = lib.llama_model_default_params()
     params.load_mtp = mtp
     layers = -1 if options.gpu_layers is None else options.gpu_layers
@@ -161,17 +163,26 @@ def load_model(
     if planned := placement.split:
         params.n_gpu_layers, shares = sum(planned.gpu_layers), planned.gpu_layers
     blocks = "|".join(map(str, range(planned.cpu_experts if planned else 0)))
-    # An override, even of no tensor, stops several cards from each taking buffers for four batches
-    # at once, which we never give them. This name keeps the array alive until the load has ended.
+    # Any override turns off pipeline parallelism, in which each card takes buffers for four batches
+    # that we never send at once. `overrides` keeps the array alive during the load.
     if blocks or len(gpus) > 1:
-        overrides = kept_in_system_memory(rf"^blk\.({blocks}){EXPERTS}".encode())
+        overrides = cpu_overrides(rf"^blk\.({blocks}){EXPERTS}".encode())
         params.tensor_buft_overrides = ctypes.addressof(overrides)
     split = (ctypes.c_float * lib.llama_max_devices())(*shares)
     if len(gpus) > 1:
         params.tensor_split = split
     mapped = weights.immutable if options.mmap is None else options.mmap
     params.load_mode = lib.LLAMA_LOAD_MODE_MMAP if mapped else lib.LLAMA_LOAD_MODE_NONE
-    return _load_files(weights, params, gpus)
+    model = _load_files(weights, params, gpus)
+    cleanup.callback(lib.llama_model_free, model)
+    return model
+
+
+def new_context(model: Any, params: Any, cleanup: ExitStack, weights: Weights, remedy: str) -> Any:
+    if not (context := lib.llama_init_from_model(model, params)):
+        raise load_error(weights, remedy)
+    cleanup.callback(lib.llama_free, context)
+    return context
 
 
 def _load_files(weights: Weights, params: Any, gpus: Sequence[Gpu]) -> Any:

@@ -12,7 +12,7 @@ _OLLAMA_TENSORS = ("v.", "mm.", "a.", "s.", "mtp.")
 
 
 def check_loadable(weights: Weights) -> None:
-    """Blocks."""
+    """Raise `InvalidModel` for a GGUF that is no language model, or is Ollama's own. Blocks."""
     header = read_header(weights.path)
     if what := not_a_model(header):
         cause = f"{weights.path.name} is {what}, not a language model."
@@ -34,12 +34,12 @@ def check_loadable(weights: Weights) -> None:
 
 
 def knows(architecture: str) -> bool:
-    """Whether the binding's library holds this name. Loading it would start every GPU's driver."""
+    """Search the library's file for the name, since loading it would start every GPU's driver."""
     binding = chosen_binding()
     file = binding and library_file(binding.libraries, "llama")
-    return not file or _holds(file, file.stat().st_mtime_ns, architecture)
+    return not file or _contains_string(file, file.stat().st_mtime_ns, architecture)
 
 
 @functools.cache
-def _holds(library: Path, modified_ns: int, name: str) -> bool:
+def _contains_string(library: Path, modified_ns: int, name: str) -> bool:
     return f"{name}\0".encode() in library.read_bytes()

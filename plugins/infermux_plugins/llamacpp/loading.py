@@ -23,14 +23,13 @@ def load_batcher(variant: Variant, placement: Placement, snapshots: Snapshots) -
     settings: tuple[object, ...]
     settings = "llamacpp", lib.__version__, layout, long_rope(weights, placement)
     if (binding := loaded().binding).needs_child:
-        # Another commit may lay out a saved state in another way.
+        # Another build of llama.cpp may lay out a saved state in another way.
         settings += (stamp_of(binding.libraries),)
     saved = snapshots.for_model(weights, settings, placement.snapshots)
     kind = draft_kind(variant, unasked=True) if options.speculate else None
     with contextlib.ExitStack() as undo:
-        llama = Llama(
-            weights, options, placement, mtp=kind == "own-head", adapters=variant.adapters
-        )
+        mtp = kind == "own-head"
+        llama = Llama(weights, options, placement, mtp=mtp, adapters=variant.adapters)
         undo.callback(llama.close)
         if draft := _load_draft(llama, kind, variant, placement):
             undo.callback(draft.close)
@@ -51,7 +50,7 @@ def _load_draft(
         return MtpHead(llama, variant.weights, variant.options, None)
     if not (kind and variant.draft):
         return None
-    # It is charged to the first card, whole.
+    # The draft's memory is all charged to the first card.
     first = structs.replace(placement, slots=1, devices=placement.devices[:1], split=None)
     whole = structs.replace(variant.options, gpu_layers=None)
     if kind == "head":

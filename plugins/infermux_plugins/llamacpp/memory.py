@@ -27,13 +27,13 @@ _ENCODER_BYTES = 128 * _MIB
 KV_BITS = {"f32": 32, "f16": 16, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5}
 # What `--cpu-moe` keeps in system memory.
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
-# Only rows are read from these, so they are never on a card.
-_INPUTS = ("token_embd", "per_layer_token_embd", "position_embd", "token_types")
-_CHECKPOINTS = 8
+# Embedding tables are only looked up by row, so they are never on a card.
+_INPUT_TENSORS = ("token_embd", "per_layer_token_embd", "position_embd", "token_types")
+_MAX_CHECKPOINTS = 8
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    """What changes the sizes or their places, however the engine is told of it."""
+    """The settings that change the memory taken, for both `llamacpp` and `llama-server`."""
 
     kv_type: str = "f16"
     batch: int = 512
@@ -51,7 +51,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     slot_rollbacks: int = 0
     # For a server, whose slots are not the gateway's.
     slots: int | None = None
-    # In system memory: copies of state that are made as it runs, and the program itself.
+    # System memory for checkpoints and saved caches, and for the program itself.
     cache_bytes: int = 0
     process_bytes: int = 0
 
@@ -62,33 +62,33 @@ class Sizes(NamedTuple):
 
 
 def process_bytes(metadata: Metadata, settings: Settings) -> int:
-    """System memory that llama.cpp does not report: the vocabulary, and the program itself."""
+    """Return the system memory that llama.cpp does not report: the vocabulary, and the program."""
     return 20 * _MIB + 350 * metadata.vocabulary_size + settings.process_bytes
 
 
 def checkpoint_size(weights: Weights, metadata: Metadata, kv_type: str) -> int:
-    """The bytes of one sequence's recurrent state and sliding window."""
+    """Return the bytes of one sequence's recurrent state and sliding window."""
     return sum(layer.per_slot for layer in _caches(weights, metadata, Settings(kv_type=kv_type)))
 
 
 def checkpoint_bytes(weights: Weights, metadata: Metadata, kv_type: str) -> int:
-    """Memory for the checkpoints of two conversations, or for two alone if they are large."""
+    """Return the bytes to reserve for checkpoints: two conversations' worth, or two if large."""
     size = checkpoint_size(weights, metadata, kv_type)
     size += (32 * metadata.window + 2**14) * bool(size)
-    return min(_CHECKPOINTS * size, max(2 * size, 2**30))
+    return min(_MAX_CHECKPOINTS * size, max(2 * size, 2**30))
 
 
 def estimate_for_task(weights: Weights, metadata: Metadata, settings: Settings) -> Sizes:
-    """For a model that embeds or reranks. A whole input is one batch, and it is never split."""
+    """Size a model that embeds or reranks. An input is one batch, and the model is not split."""
     size = sum(file.stat().st_size for file in weights.files)
     layers = metadata.layers + 1
-    behind = 0 if settings.gpu_layers is None else max(layers - settings.gpu_layers, 0)
-    kept_back = size * behind // layers
+    cpu_layers = 0 if settings.gpu_layers is None else max(layers - settings.gpu_layers, 0)
+    on_cpu = size * cpu_layers // layers
     memory = MemoryEstimate(
-        fixed=size - kept_back + _projector(weights),
+        fixed=size - on_cpu + _projector_bytes(weights),
         per_token=metadata.hidden_size * 60 + (metadata.context or 0) * 8,
         per_device=RUNTIME_BYTES,
-        host=kept_back + process_bytes(metadata, settings),
+        host=on_cpu + process_bytes(metadata, settings),
     )
     return Sizes(memory, None)
 
@@ -96,8 +96,8 @@ def estimate_for_task(weights: Weights, metadata: Metadata, settings: Settings) 
 def estimate(
     weights: Weights, metadata: Metadata, settings: Settings, draft: Weights | None = None
 ) -> Sizes:
-    """For a model that generates. Blocks."""
-    tensors = _Tensors(weights, metadata, settings)
+    """Size a model that generates. Blocks."""
+    tensors = _TensorBytes(weights, metadata, settings)
     caches = _caches(weights, metadata, settings)
     state = _sum(caches, settings.slots)
     # A token of context also has a place in the attention mask of each token in a batch.
@@ -107,27 +107,26 @@ def estimate(
     scratch = 2 * activations
     last_card = max(4 * settings.batch * metadata.vocabulary_size - scratch, 0) + tensors.tied
     host = tensors.inputs + process_bytes(metadata, settings) + settings.cache_bytes
-    beside, draft_buffers = Layer(fixed=_projector(weights)), 0
+    projector = Layer(fixed=_projector_bytes(weights))
+    drafting, draft_buffers = Layer(), 0
     if settings.draft not in (None, "model"):
-        # Its file if it has one, its cache, its activations, and the states that it reads.
+        # A head takes its file if it has one, a KV cache, activations, and the hidden states.
         size = sum(file.stat().st_size for file in draft.files) if draft else 0
         size *= settings.draft != "own-head"
         token = max(cache.per_token for cache in caches)
         if settings.slots:
             # A server gives a head the whole context, and the same batch.
-            beside = Layer(fixed=beside.fixed + size, per_token=token)
+            drafting = Layer(fixed=size, per_token=token)
             draft_buffers = max(scratch, 4 * settings.batch * metadata.vocabulary_size)
         else:
-            beside = Layer(
-                fixed=beside.fixed + size + token * HEAD_CONTEXT, per_token=2 * HEAD_BATCH
-            )
+            drafting = Layer(fixed=size + token * HEAD_CONTEXT, per_token=2 * HEAD_BATCH)
             draft_buffers = HEAD_BATCH * (80 * metadata.hidden_size + metadata.vocabulary_size)
             host += 4 * metadata.hidden_size * HEAD_CONTEXT
     elif draft and settings.draft:
-        # It has one sequence, in a context of the same size.
+        # A draft model has one sequence, in a context of the same size.
         alone = Settings(kv_type=settings.kv_type, batch=settings.batch, slots=1, rollbacks=1)
         small = estimate(draft, read_metadata(draft), alone).memory
-        beside = Layer(fixed=beside.fixed + small.fixed, per_token=small.per_token)
+        drafting = Layer(fixed=small.fixed, per_token=small.per_token)
         draft_buffers = small.per_device - RUNTIME_BYTES
         host += small.host
 
@@ -143,14 +142,14 @@ def estimate(
         layers=(*layers, structs.replace(output, fixed=output.fixed + last_card)),
         per_card=RUNTIME_BYTES + scratch,
         host=_sum(moved),
-        first_card=_sum([beside, Layer(fixed=draft_buffers)]),
+        first_card=_sum([projector, drafting, Layer(fixed=draft_buffers)]),
         staging=tensors.largest,
         gpu_layers=settings.gpu_layers,
         cpu_experts=settings.cpu_experts,
         shares=settings.shares,
         manual=bool(partly or settings.cpu_experts or tensors.moved or settings.cpu_cache),
     )
-    total = _sum([state, output, beside])
+    total = _sum([state, output, projector, drafting])
     weights_size = tensors.blocks.total() + tensors.experts.total() + tensors.moved
     memory = MemoryEstimate(
         fixed=total.fixed + weights_size + activations,
@@ -164,12 +163,12 @@ def estimate(
     return Sizes(memory, offload)
 
 
-def _projector(weights: Weights) -> int:
+def _projector_bytes(weights: Weights) -> int:
     return weights.projector.stat().st_size + _ENCODER_BYTES if weights.projector else 0
 
 
 def _sum(parts: Iterable[Layer], slots: int | None = None) -> Layer:
-    """With `slots`, what they take is fixed."""
+    """Add sizes up. If the number of `slots` is given, their bytes count as fixed."""
     fields = map(sum, zip(*map(structs.astuple, (Layer(), *parts)), strict=True))
     fixed, experts, per_slot, per_token = fields
     if slots:
@@ -178,7 +177,7 @@ def _sum(parts: Iterable[Layer], slots: int | None = None) -> Layer:
 
 
 def _caches(weights: Weights, metadata: Metadata, settings: Settings) -> list[Layer]:
-    """Each block's KV cache, and its recurrent state, which is always 32 bits a number."""
+    """Size each block's KV cache, and its recurrent state, which is always float32."""
     found, layers = [], layer_caches(read_header(weights.path))
     spare = settings.rollbacks * any(layer.state for layer in layers)
     for layer in layers:
@@ -193,22 +192,22 @@ def _caches(weights: Weights, metadata: Metadata, settings: Settings) -> list[La
     return found
 
 
-class _Tensors:
+class _TensorBytes:
     """The bytes of a model's tensors, by where llama.cpp puts them."""
 
     def __init__(self, weights: Weights, metadata: Metadata, settings: Settings) -> None:
         headers = [read_header(file) for file in weights.files]
         sizes = {tensor.name: tensor.size for header in headers for tensor in header.tensors}
         self.blocks, self.experts = Counter[int](), Counter[int]()
-        # `moved` is what the user keeps off the cards, and `largest` is among the blocks.
+        # `moved` is what the user keeps off the cards. `largest` is the largest tensor of a block.
         self.inputs = self.output = self.moved = self.largest = 0
         # With no output matrix, the last card gets a copy of the embeddings.
         self.tied = 0 if "output.weight" in sizes else sizes.get("token_embd.weight", 0)
-        # A block that only drafts is loaded only to do so.
+        # An MTP block is loaded only if it is to draft.
         drafts = headers[0].get("{arch}.nextn_predict_layers", 0) * (settings.draft != "own-head")
         for name, size in sizes.items():
             block = re.match(r"blk\.(\d+)\.", name)
-            if name.partition(".")[0] in _INPUTS:
+            if name.partition(".")[0] in _INPUT_TENSORS:
                 self.inputs += size
             elif block and int(block[1]) >= metadata.layers - drafts:
                 continue
@@ -224,6 +223,5 @@ class _Tensors:
         # A type that is newer than the gguf package has no known size.
         if 0 in sizes.values():
             rest = sum(file.stat().st_size for file in weights.files) - sum(sizes.values())
-            self.blocks.update(
-                dict.fromkeys(range(metadata.layers), rest // (metadata.layers or 1))
-            )
+            for number in range(metadata.layers):
+                self.blocks[number] += rest // metadata.layers

@@ -1,7 +1,7 @@
-"""A context that generates.
+"""The `Decoder` for llama.cpp.
 
 Bad arguments abort the process, so each one is checked here: batch sizes, sequence ids and token
-ids. Sequences share one unified cache, without which copying part of one aborts too.
+ids. Sequences share one unified KV cache, without which copying part of a sequence aborts too.
 """
 
 import ctypes
@@ -9,6 +9,7 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -28,23 +29,16 @@ from infermux.sdk import (
     adapter_stamp,
 )
 from infermux_plugins.llamacpp.api import lib
-from infermux_plugins.llamacpp.backends import device_list
-from infermux_plugins.llamacpp.library import (
-    LlamaTokenizer,
-    chosen_gpus,
-    last_errors,
-    load_error,
-    load_model,
-)
+from infermux_plugins.llamacpp.library import LlamaTokenizer, last_errors, load_model, new_context
 from infermux_plugins.llamacpp.options import Options
 from infermux_plugins.llamacpp.projector import Projector
 
-_NO_ROOM = 1
-_PART: int = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+_KV_CACHE_FULL = 1
+_PARTIAL: int = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
 class Llama(Decoder):
-    """A model and its context. Use it from one thread."""
+    """A model and its context, for use from one thread."""
 
     tokenizer: LlamaTokenizer
 
@@ -60,28 +54,20 @@ class Llama(Decoder):
         assert placement.context
         self.capacity: int = placement.context
         self.slots = placement.slots
-        gpus = chosen_gpus(placement)
-        self._most_threads = self._threads = placement.threads
-        self.model = load_model(weights, options, placement, gpus, mtp=mtp)
-        self.context: Any = None
-        self._batch: Any = None
+        self._max_threads = self._threads = placement.threads
         self.projector: Projector | None = None
         self.on_decode: Callable[[Sequence[Span]], None] | None = None
-        try:
-            # A context makes room in its graphs for those that the model has by then.
+        with ExitStack() as cleanup:
+            self.model = load_model(weights, options, placement, cleanup, mtp=mtp)
+            # Adapters come first: a context sizes its graphs for those that the model has by then.
             self._adapters = {path: _load_adapter(self.model, path) for path in adapters}
-            self._start(options, weights, threads := placement.threads)
+            self._init_context(weights, options, cleanup)
             if weights.projector:
-                gpu = device_list(gpus)[0]
-                projector = Projector(weights.projector, self.model, gpu, threads, self.batch_size)
-                if not projector.context:
-                    raise load_error(weights, 'Correct `projector`, or set modalities = ["text"].')
-                self.projector = projector
-        except BaseException:
-            self._free()
-            raise
+                self.projector = Projector(weights, self.model, placement, self.batch_size)
+                cleanup.callback(self.projector.close)
+            self._cleanup = cleanup.pop_all()
 
-    def _start(self, options: Options, weights: Weights, threads: int) -> None:
+    def _init_context(self, weights: Weights, options: Options, cleanup: ExitStack) -> None:
         model = self.model
         vocab = lib.llama_model_get_vocab(model)
         if lib.llama_model_has_encoder(model) or not lib.llama_vocab_type(vocab):
@@ -91,45 +77,40 @@ class Llama(Decoder):
         self.checkpointed = self.recurrent or self._window > 0
         # One more sequence holds the recurrent state that a draft may be rolled back to.
         spare = int(self.recurrent and options.speculate)
-        if self.slots > (most := lib.llama_max_parallel_sequences() - spare):
-            raise InvalidModel(f"llama.cpp has at most {most} slots.", "Lower `slots`.")
+        if self.slots > (limit := lib.llama_max_parallel_sequences() - spare):
+            raise InvalidModel(f"llama.cpp has at limit {limit} slots.", "Lower `slots`.")
         params = self.params = lib.llama_context_default_params()
         params.n_seq_max = self.slots + spare
         params.n_ctx = max(self.capacity, params.n_seq_max)
         params.n_batch = params.n_ubatch = max(options.batch, params.n_seq_max)
-        params.n_threads = params.n_threads_batch = threads
+        params.n_threads = params.n_threads_batch = self._threads
         params.type_k = params.type_v = getattr(lib, f"GGML_TYPE_{options.kv_type.upper()}")
         params.kv_unified = params.no_perf = True
         params.swa_full = options.swa_full
         if options.flash_attention is not None:
             params.flash_attn_type = int(options.flash_attention)
-        # Each takes a tenth of a second or more, and clearing the cache needs no GIL.
+        # The two take 0.1 s or more each. They overlap, since clearing the KV cache needs no GIL.
         with ThreadPoolExecutor(1) as helper:
             tokenizer = helper.submit(LlamaTokenizer, vocab)
-            self.context = lib.llama_init_from_model(model, params)
-        if not self.context:
-            raise load_error(weights, "Lower `context`, or change `options.kv_type`.")
+            remedy = "Lower `context`, or change `options.kv_type`."
+            self.context = new_context(model, params, cleanup, weights, remedy)
         self._memory = lib.llama_get_memory(self.context)
         if not self._memory:
             raise InvalidModel(f"{weights.path} does not generate text.", "Choose a chat model.")
         self.batch_size: int = lib.llama_n_batch(self.context)
         self._batch = lib.llama_batch_init(self.batch_size, 0, 1)
+        cleanup.callback(lib.llama_batch_free, self._batch)
         self.tokenizer = tokenizer.result()
 
     def decode(self, spans: Sequence[Span]) -> list[list[NDArray[np.float32]]] | None:
         size, batch = self.tokenizer.vocabulary.size, self._batch
         if not 0 < sum(len(span.tokens) for span in spans) <= self.batch_size:
             raise ValueError("a batch must have from 1 to n_batch tokens")
-        token, pos, seq_count, seq, wanted = (
-            batch.token,
-            batch.pos,
-            batch.n_seq_id,
-            batch.seq_id,
-            batch.logits,
-        )
+        token, pos, wanted = batch.token, batch.pos, batch.logits
+        seq_count, seq = batch.n_seq_id, batch.seq_id
         rows, at = [], 0
         for span in spans:
-            self._check(span.sequence)
+            self._check_sequence(span.sequence)
             for position, value in enumerate(span.tokens, span.position):
                 if not 0 <= value < size:
                     raise ValueError(f"token {value} is not in the vocabulary")
@@ -140,18 +121,15 @@ class Llama(Decoder):
             for row in rows[-1]:
                 wanted[row] = True
         batch.n_tokens = at
-        status = lib.llama_decode(self.context, batch)
-        if status == _NO_ROOM:
+        if not _had_room(lib.llama_decode(self.context, batch)):
             return None
-        if status:
-            raise RuntimeError(f"llama_decode returned {status}: {last_errors()}")
         if self.on_decode:
             self.on_decode(spans)
         logits = functools.partial(lib.llama_get_logits_ith, self.context)
         return [[np.ctypeslib.as_array(logits(row), (size,)) for row in span] for span in rows]
 
     def use_threads(self, count: int) -> None:
-        if (count := min(count, self._most_threads)) != self._threads:
+        if (count := min(count, self._max_threads)) != self._threads:
             self._threads = count
             lib.llama_set_n_threads(self.context, count, count)
 
@@ -181,90 +159,82 @@ class Llama(Decoder):
 
     def decode_piece(self, piece: Piece, sequence: int, position: int) -> bool:
         assert self.projector
-        self._check(sequence)
-        status = self.projector.decode(self.context, piece, sequence, position)
-        if status not in (0, _NO_ROOM):
-            raise RuntimeError(f"llama_decode returned {status}: {last_errors()}")
-        return status == 0
+        self._check_sequence(sequence)
+        return _had_room(self.projector.decode(self.context, piece, sequence, position))
 
     def can_resume(self, sequence: int, length: int, keep: int) -> bool:
         """llama.cpp will rewind past a sliding window without complaint, and give wrong logits."""
-        self._check(sequence)
+        self._check_sequence(sequence)
         if self.recurrent:
             return keep == length
         oldest: int = lib.llama_memory_seq_pos_min(self._memory, sequence)
         return 0 <= oldest <= max(0, keep - self._window + 1 if self._window else 0)
 
     def truncate(self, sequence: int, keep: int) -> None:
-        self._check(sequence)
+        self._check_sequence(sequence)
         if not lib.llama_memory_seq_rm(self._memory, sequence, keep or -1, -1):
             raise RuntimeError(f"sequence {sequence} cannot be rewound to {keep} tokens")
 
     def share(self, source: int, target: int, keep: int) -> None:
-        """The cells are shared, not copied."""
-        self._check(source)
+        self._check_sequence(source)
         self.truncate(target, 0)
         lib.llama_memory_seq_cp(self._memory, source, target, 0, keep)
 
     def least_prefix(self, length: int) -> int:
-        """Only a sequence's window is saved."""
+        """A saved state holds only the sliding window, so next to none of it can be cut."""
         if self.recurrent:
             return length
         return length - 1 if 0 < self._window < length else 0
 
     def back_up(self, sequence: int) -> None:
-        """No cell is in this range, so only the recurrent state is shared, until one is written."""
-        self._check(sequence)
+        """Share the recurrent state, copy on write. The empty range leaves the KV cells out."""
+        self._check_sequence(sequence)
         lib.llama_memory_seq_cp(self._memory, sequence, self.slots, 0, 0)
 
     def roll_back(self, sequence: int, keep: int) -> None:
-        self._check(sequence)
+        self._check_sequence(sequence)
         lib.llama_memory_seq_cp(self._memory, self.slots, sequence, 0, 0)
         self.truncate(sequence, keep)
 
     def state_size(self, sequence: int, *, checkpoint: bool = False) -> int:
-        self._check(sequence)
-        return int(lib.llama_state_seq_get_size_ext(self.context, sequence, _PART * checkpoint))
+        self._check_sequence(sequence)
+        return int(lib.llama_state_seq_get_size_ext(self.context, sequence, _PARTIAL * checkpoint))
 
     def copy_state(self, sequence: int, target: memoryview, *, checkpoint: bool = False) -> None:
-        self._check(sequence)
-        arguments = _pointer(target), len(target), sequence, _PART * checkpoint
+        self._check_sequence(sequence)
+        arguments = _pointer(target), len(target), sequence, _PARTIAL * checkpoint
         if lib.llama_state_seq_get_data_ext(self.context, *arguments) != len(target):
             raise RuntimeError(f"sequence {sequence} could not be saved: {last_errors()}")
 
     def restore(self, sequence: int, state: memoryview, *, checkpoint: bool = False) -> bool:
-        self._check(sequence)
+        self._check_sequence(sequence)
         if not checkpoint:
             self.truncate(sequence, 0)
-        arguments = _pointer(state), len(state), sequence, _PART * checkpoint
+        arguments = _pointer(state), len(state), sequence, _PARTIAL * checkpoint
         if lib.llama_state_seq_set_data_ext(self.context, *arguments):
             return True
         last_errors()
-        # One of a model's two caches may have taken its half.
+        # A model with two caches may have restored one of them.
         self.truncate(sequence, 0)
         return False
 
-    def _check(self, sequence: int) -> None:
+    def _check_sequence(self, sequence: int) -> None:
         if not 0 <= sequence < self.slots:
             raise ValueError(f"there is no sequence {sequence}")
 
     def close(self) -> None:
         self.tokenizer.close()
-        self._free()
+        self._cleanup.close()
 
-    def _free(self) -> None:
-        if self.projector:
-            self.projector.close()
-        if self._batch is not None:
-            lib.llama_batch_free(self._batch)
-        if self.context:
-            lib.llama_free(self.context)
-        lib.llama_model_free(self.model)
-        self._batch = self.context = self.model = None
+
+def _had_room(status: int) -> bool:
+    if status not in (0, _KV_CACHE_FULL):
+        raise RuntimeError(f"llama_decode returned {status}: {last_errors()}")
+    return status == 0
 
 
 def _load_adapter(model: Any, path: str) -> tuple[Any, str]:
-    """Its handle, which the model frees, and its stamp. Or else no handle, and why."""
+    """Return the adapter's handle, which the model frees, and its stamp; or None and the error."""
     stamp = adapter_stamp(path)
     handle = lib.llama_adapter_lora_init(model, os.fsencode(path))
     return handle, stamp if handle else last_errors()

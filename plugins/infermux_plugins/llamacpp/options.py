@@ -21,7 +21,7 @@ class Options(Struct, frozen=True):
 
 
 def long_rope(weights: Weights, placement: Placement) -> bool:
-    """Whether this window makes llama.cpp rotate keys by a model's other factors, as for Phi."""
+    """Return whether llama.cpp uses the model's LongRoPE long factors at this context (Phi)."""
     header = read_header(weights.path)
     switch = header.get("{arch}.rope.scaling.original_context_length")
     has_two = len(weights.files) > 1 or any("rope_factors" in t.name for t in header.tensors)

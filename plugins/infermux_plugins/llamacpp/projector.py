@@ -6,7 +6,6 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,14 +16,18 @@ from infermux.sdk import (
     Media,
     MediaTokens,
     Piece,
+    Placement,
+    Weights,
     content_token,
     encoder_pixels,
     samples,
 )
 from infermux_plugins.llamacpp.api import lib, mtmd
+from infermux_plugins.llamacpp.backends import device_list
+from infermux_plugins.llamacpp.library import chosen_gpus, load_error
 
 _TEXT_CHUNK = 0
-_REMEMBERED = 1024
+_MAX_CACHED_LAYOUTS = 1024
 
 
 class _Layout(NamedTuple):
@@ -34,21 +37,25 @@ class _Layout(NamedTuple):
 
 
 class Projector:
-    """`layout` may be called from any thread, and the rest only from the engine's."""
+    """`tokens` and `pieces` may be called from any thread, and the rest only from the engine's."""
 
-    def __init__(self, path: Path, model: Any, gpu: int | None, threads: int, batch: int) -> None:
+    def __init__(self, weights: Weights, model: Any, placement: Placement, batch: int) -> None:
+        assert weights.projector
+        gpu = device_list(chosen_gpus(placement))[0]
         params = mtmd.mtmd_context_params_default()
         params.use_gpu, params.device = gpu is not None, gpu
-        params.n_threads, params.print_timings, params.warmup = threads, False, False
-        self.context = mtmd.mtmd_init_from_file(os.fsencode(path), model, params)
+        params.n_threads, params.print_timings, params.warmup = placement.threads, False, False
+        self.context = mtmd.mtmd_init_from_file(os.fsencode(weights.projector), model, params)
+        if not self.context:
+            raise load_error(weights, 'Correct `projector`, or set modalities = ["text"].')
         self._batch = batch
-        # Agents send every image again on every turn.
+        # An LRU cache, since agents send every image again on every turn.
         self._layouts: OrderedDict[int, _Layout] = OrderedDict()
-        self._laying_out = threading.Lock()
-        # The media that is being read, with its chunks, and the piece whose embeddings are ready.
-        self._reading: tuple[Media, list[Any]] | None = None
-        self._held = contextlib.ExitStack()
-        self._encoded: int | None = None
+        self._layout_lock = threading.Lock()
+        # The media in prefill with its chunks, and the piece whose embeddings are ready.
+        self._current: tuple[Media, list[Any]] | None = None
+        self._cleanup = contextlib.ExitStack()
+        self._encoded_piece: int | None = None
 
     def tokens(self, media: Media) -> MediaTokens:
         return self._layout(media).tokens
@@ -59,14 +66,14 @@ class Projector:
     def _layout(self, media: Media) -> _Layout:
         key = content_token(media)
         # One at a time, since preparing a large image takes hundreds of megabytes.
-        with self._laying_out:
-            layout = self._layouts.pop(key, None) or self._lay_out(media, key)
+        with self._layout_lock:
+            layout = self._layouts.pop(key, None) or self._compute_layout(media, key)
             self._layouts[key] = layout
-            if len(self._layouts) > _REMEMBERED:
+            if len(self._layouts) > _MAX_CACHED_LAYOUTS:
                 self._layouts.popitem(last=False)
         return layout
 
-    def _lay_out(self, media: Media, key: int) -> _Layout:
+    def _compute_layout(self, media: Media, key: int) -> _Layout:
         tokens: list[int] = []
         pieces, total = {}, 0
         with self._chunks(media) as chunks:
@@ -106,24 +113,23 @@ class Projector:
             text = ctypes.pointer(mtmd.mtmd_input_text(marker, len(marker), False, True))
             bitmaps = (mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap)
             if mtmd.mtmd_tokenize(self.context, chunks, text, bitmaps, 1):
-                raise InvalidRequest(
-                    f"llama.cpp could not prepare the {media.modality}.", "Send another."
-                )
+                cause = f"llama.cpp could not prepare the {media.modality}."
+                raise InvalidRequest(cause, "Send another.")
             count = mtmd.mtmd_input_chunks_size(chunks)
             yield [mtmd.mtmd_input_chunks_get(chunks, number) for number in range(count)]
 
     def decode(self, context: Any, piece: Piece, sequence: int, position: int) -> int:
-        """Add a piece to a sequence. Returns llama_decode's status."""
-        if not self._reading or self._reading[0] is not piece.media:
-            self._forget()
-            self._reading = piece.media, self._held.enter_context(self._chunks(piece.media))
-        chunk = self._reading[1][piece.number]
-        if self._encoded != piece.number:
-            self._encoded = None
+        """Prefill a piece into a sequence. Returns llama_decode's status."""
+        if not self._current or self._current[0] is not piece.media:
+            self._free_current()
+            self._current = piece.media, self._cleanup.enter_context(self._chunks(piece.media))
+        chunk = self._current[1][piece.number]
+        if self._encoded_piece != piece.number:
+            self._encoded_piece = None
             if mtmd.mtmd_encode_chunk(self.context, chunk):
                 cause = f"llama.cpp could not encode the {piece.media.modality}."
                 raise EngineFailed(cause, "Retry, or send a smaller one.")
-            self._encoded = piece.number
+            self._encoded_piece = piece.number
         status: int = mtmd.mtmd_helper_decode_image_chunk(
             *(self.context, context, chunk, mtmd.mtmd_get_output_embd(self.context)),
             *(position, sequence, self._batch, ctypes.byref(lib.llama_pos())),
@@ -131,10 +137,10 @@ class Projector:
         )
         return status
 
-    def _forget(self) -> None:
-        self._reading = self._encoded = None
-        self._held.close()
+    def _free_current(self) -> None:
+        self._current = self._encoded_piece = None
+        self._cleanup.close()
 
     def close(self) -> None:
-        self._forget()
+        self._free_current()
         mtmd.mtmd_free(self.context)

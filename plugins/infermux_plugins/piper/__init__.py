@@ -25,8 +25,8 @@ from infermux_plugins.piper.options import Options
 # Without this, importing openvino sends an analytics event.
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
-# The buffers of its longest utterance, and the kernels that it gathers.
-_GROWTH = 700 * 2**20
+# Memory taken after the load: the longest utterance's buffers, and compiled kernels.
+_GROWTH_BYTES = 700 * 2**20
 
 
 class PiperEngine(Engine):
@@ -43,8 +43,9 @@ class PiperEngine(Engine):
         if (named := variant.options.speaker) and voice.speaker(named) is None:
             raise InvalidModel(f"`options.speaker` is unknown. {voice.choices(named)}")
         size = variant.weights.path.stat().st_size
+        host = 100 * 2**20 + _GROWTH_BYTES
         memory = MemoryEstimate(
-            fixed=2 * size, host=100 * 2**20 + _GROWTH, measurable=True, cpu_growth=_GROWTH
+            fixed=2 * size, host=host, measurable=True, cpu_growth=_GROWTH_BYTES
         )
         numbers = map(str, range(voice.num_speakers)) if voice.num_speakers > 1 else ["default"]
         voices = tuple(voice.speaker_id_map or numbers)

@@ -1,7 +1,7 @@
-"""A program that gives espeak-ng's phonemes. It runs alone, in the environment that has espeak-ng.
+"""A script that prints espeak-ng's phonemes. It runs in the environment that has espeak-ng.
 
-Its argument is a language. It answers each line of JSON text with a line of JSON clauses, each as
-its phonemes, its punctuation, and whether it ends a sentence.
+The argument is a language. Each line of input is a JSON string, and is answered by a line of JSON
+clauses: each has its phonemes, its punctuation, and whether it ends a sentence.
 """
 
 import importlib
@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 def main(language: str) -> None:
-    # The package itself needs onnxruntime, which is not there.
+    # The piper package is not imported, since it needs onnxruntime, which is not installed.
     package = importlib.util.find_spec("piper")
     assert package
     assert package.origin

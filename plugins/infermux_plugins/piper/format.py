@@ -21,8 +21,8 @@ from infermux.sdk import (
 )
 from infermux_plugins.piper.phonemes import espeak_python
 
-# Its IR version, and then its producer or its graph.
-_ONNX = re.compile(rb"\x08[\x03-\x1f][\x12\x3a].{5}[^{]", re.DOTALL)
+# An ONNX file starts with its IR version, and then its producer or its graph.
+_ONNX_START = re.compile(rb"\x08[\x03-\x1f][\x12\x3a].{5}[^{]", re.DOTALL)
 
 
 class _Audio(Struct):
@@ -52,7 +52,7 @@ class Voice(Struct):
     vowel_clusters: list[list[str]] | None = None
 
     def speaker(self, name: str) -> int | None:
-        """By its name, or else by its number."""
+        """Return a speaker's id, given a name or a number."""
         known = {str(number): number for number in range(self.num_speakers)}
         known |= {key.casefold(): number for key, number in self.speaker_id_map.items()}
         return known.get(name.casefold())
@@ -72,7 +72,7 @@ def read_voice(model: Path) -> Voice:
     except msgspec.ValidationError as error:
         cause = f"{file} is not a Piper voice's settings ({error})."
         raise InvalidModel(cause, "Fetch it again.") from None
-    # Some were saved with the name of an enum.
+    # Some voices were saved with the name of an enum member.
     voice.phoneme_type = voice.phoneme_type.lower().removeprefix("phonemetype.")
     if voice.phoneme_type not in ("espeak", "text"):
         cause = f"{model.name} takes phonemes of the kind {quote(voice.phoneme_type)}."
@@ -89,7 +89,7 @@ class PiperVoice(WeightsFormat):
     rank = 15
 
     def recognizes(self, start: bytes) -> bool:
-        return bool(_ONNX.match(start))
+        return bool(_ONNX_START.match(start))
 
     def models(self, names: Iterable[str]) -> list[str]:
         listed = set(names)

@@ -13,23 +13,28 @@ import threading
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from infermux.sdk import DETACHED, EngineFailed, inherited_environment, tool_environment
 
-_PACKAGE, _PACKAGE_BYTES = "piper-tts==1.8.0", 80 * 2**20
+_PACKAGE = "piper-tts==1.8.0"
+_PACKAGE_BYTES = 80 * 2**20
 # An utterance takes memory in proportion to its length, and voices ramble on very long ones.
-LONGEST = 200
-# Each paragraph or line is said apart, and a long one is passed on a few sentences at a time.
+_MAX_UTTERANCE_CHARS = 200
+# Each line is spoken separately, and a long one is phonemized a few sentences at a time.
 _PASSAGE = re.compile(r".{1,2000}(?:$|[.!?;]\s)|.{1,2000}\s|.{1,2000}", re.MULTILINE)
-_WRAPPED = re.compile(r"(?<=[\w,])[ \t]{0,8}\r?\n[ \t]{0,8}(?=[a-z])")
+_SOFT_LINE_BREAK = re.compile(r"(?<=[\w,])[ \t]{0,8}\r?\n[ \t]{0,8}(?=[a-z])")
 # espeak takes these for commands, and "[[" for the start of phonemes.
 _COMMANDS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f]|(?<=\[)(?=\[)")
 _LANGUAGE_SWITCH = re.compile(r"\([^)]*\)")
 _CLAUSE = re.compile(r"([^.!?,;:]+)([.!?,;:]?)")
-_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
-Clause = tuple[str, str, bool]
+
+class Clause(NamedTuple):
+    phonemes: str
+    punctuation: str
+    ends_sentence: bool
 
 
 def espeak_python() -> Path:
@@ -37,7 +42,7 @@ def espeak_python() -> Path:
 
 
 class Espeak:
-    """Its process ends with its input, and so with the gateway. One that dies is started again."""
+    """Runs espeak.py, and restarts it if it dies. It exits when the gateway's pipe closes."""
 
     def __init__(self, language: str) -> None:
         script = Path(__file__).with_name("espeak.py")
@@ -51,7 +56,7 @@ class Espeak:
         process = self._process or subprocess.Popen(
             self._command, env=inherited_environment(), text=True, **pipes, **DETACHED
         )
-        self._process, limit = process, threading.Timer(_SECONDS, process.kill)
+        self._process, limit = process, threading.Timer(_TIMEOUT_SECONDS, process.kill)
         assert process.stdin
         assert process.stdout
         limit.start()
@@ -63,7 +68,7 @@ class Espeak:
             raise EngineFailed("espeak-ng gave no phonemes.", "See the gateway's log.") from None
         finally:
             limit.cancel()
-        return [(_LANGUAGE_SWITCH.sub("", said), mark, ends) for said, mark, ends in found]
+        return [Clause(_LANGUAGE_SWITCH.sub("", said), mark, ends) for said, mark, ends in found]
 
     def close(self) -> None:
         if process := self._process:
@@ -72,24 +77,24 @@ class Espeak:
                 process.kill()
 
 
-def spelt(text: str) -> list[Clause]:
-    """For a voice that takes letters as they are."""
+def letter_clauses(text: str) -> list[Clause]:
+    """Split text into clauses, for a voice that takes letters in place of phonemes."""
     found = _CLAUSE.findall(text.casefold())
-    return [(said.strip(), mark, mark in ".!?") for said, mark in found]
+    return [Clause(said.strip(), mark, mark in ".!?") for said, mark in found]
 
 
 def passages(text: str) -> Iterator[str]:
-    plain = _COMMANDS.sub(" ", _WRAPPED.sub(" ", text))
+    plain = _COMMANDS.sub(" ", _SOFT_LINE_BREAK.sub(" ", text))
     return (found[0] for found in _PASSAGE.finditer(plain) if found[0].strip())
 
 
 def utterances(clauses: Iterable[Clause]) -> Iterator[str]:
-    """Each sentence, or if it is too long, its clauses or its words."""
+    """Yield each sentence's phonemes, split between clauses or words if it is too long."""
     said = ""
     for phonemes, mark, ends in clauses:
         clause = unicodedata.normalize("NFD", phonemes + mark)
-        for part in textwrap.wrap(clause, LONGEST, break_on_hyphens=False):
-            if said and len(said) + len(part) >= LONGEST:
+        for part in textwrap.wrap(clause, _MAX_UTTERANCE_CHARS, break_on_hyphens=False):
+            if said and len(said) + len(part) >= _MAX_UTTERANCE_CHARS:
                 yield said
                 said = ""
             said = f"{said} {part}".lstrip()

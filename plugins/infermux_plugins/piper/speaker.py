@@ -1,4 +1,4 @@
-"""A loaded voice."""
+"""Speech from a loaded Piper voice."""
 
 import itertools
 import os
@@ -31,7 +31,7 @@ _OPENAI_VOICES = (
     *("sage", "shimmer", "verse", "default"),
 )
 _PAUSE_SECONDS = 0.2
-_PROCESS_KERNELS = 16
+_MAX_CACHED_KERNELS = 16
 # Every utterance has a length of its own, so kernels that were kept would seldom be used again.
 _SETTINGS = {"CPU_RUNTIME_CACHE_CAPACITY": "0", "INFERENCE_PRECISION_HINT": "f32"}
 
@@ -44,7 +44,7 @@ class Speaker(TaskBackend):
         self._phoneme = re.compile("|".join([*map(re.escape, clusters), "."]))
         speaks = self._voice.phoneme_type == "espeak"
         self._espeak = phonemes.Espeak(self._voice.espeak.voice) if speaks else None
-        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(_PROCESS_KERNELS))
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(_MAX_CACHED_KERNELS))
         core = openvino.Core()
         core.set_property({"ENABLE_MMAP": False})
         try:
@@ -58,27 +58,24 @@ class Speaker(TaskBackend):
         self._model, self._request = model, model.create_infer_request()
 
     def speech(self, task: Speak) -> Iterator[Speech]:
-        speaker = self._speaker(task.voice)
-        clauses = self._espeak.clauses if self._espeak else phonemes.spelt
-        said = (
-            one
-            for text in phonemes.passages(task.text)
-            for one in phonemes.utterances(clauses(text))
-        )
+        speaker = self._speaker_id(task.voice)
+        clauses = self._espeak.clauses if self._espeak else phonemes.letter_clauses
+        passages = map(clauses, phonemes.passages(task.text))
+        said = itertools.chain.from_iterable(map(phonemes.utterances, passages))
         # Punctuation alone is a pause.
         first = list(itertools.islice(said, 2)) or [""]
-        parts = (self._say(one, speaker) for one in itertools.chain(first, said))
+        parts = (self._synthesize(one, speaker) for one in itertools.chain(first, said))
         rate = self._voice.audio.sample_rate
         try:
             yield from encode_speech(
                 parts, rate, task.format, speed=task.speed, whole=len(first) == 1
             )
         finally:
-            # Its buffers only ever grow, each to the most that any utterance has needed.
+            # The model's buffers never shrink by themselves.
             self._model.release_memory()
             release_memory()
 
-    def _speaker(self, name: str | None) -> int:
+    def _speaker_id(self, name: str | None) -> int:
         voice = self._voice
         if name and (found := voice.speaker(name)) is not None:
             return found
@@ -88,7 +85,7 @@ class Speaker(TaskBackend):
         chosen = voice.speaker(self._options.speaker or "")
         return voice.default_speaker_id if chosen is None else chosen
 
-    def _say(self, utterance: str, speaker: int) -> NDArray[np.float32]:
+    def _synthesize(self, utterance: str, speaker: int) -> NDArray[np.float32]:
         voice, options = self._voice, self._options
         pause = np.zeros(int(voice.audio.sample_rate * _PAUSE_SECONDS), np.float32)
         if not utterance:
@@ -105,7 +102,7 @@ class Speaker(TaskBackend):
             "sid": np.array([speaker], np.int64),
         }
         sound = self._request.infer({name: given[name] for name in self._inputs})[0].ravel()
-        # Voices differ widely in loudness, and some pass 1.
+        # Normalize the peak: voices differ widely in loudness, and some exceed 1.
         sound = sound * (0.9 / max(float(np.abs(sound).max(initial=0)), 0.05))
         return np.concatenate([sound, pause])
 

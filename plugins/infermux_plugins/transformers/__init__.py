@@ -27,7 +27,7 @@ from infermux.sdk import (
     read_json,
     read_metadata,
 )
-from infermux_plugins.transformers.installation import generates, has_optimum, torch_cards
+from infermux_plugins.transformers.installation import can_generate, has_optimum, torch_gpu_kind
 from infermux_plugins.transformers.memory import estimate
 from infermux_plugins.transformers.options import Options, uses_optimum
 
@@ -89,9 +89,8 @@ class TransformersEngine(Engine):
             why = "OpenVINO runs on CPUs and Intel GPUs."
             refusals = dict.fromkeys(("cuda", "rocm", "metal"), why)
         else:
-            refusals = {
-                kind: why for kind in self.device_kinds if (why := _torch_refusal(kind) or "")
-            }
+            reasons = {kind: _torch_refusal(kind) for kind in self.device_kinds}
+            refusals = {kind: reason for kind, reason in reasons.items() if reason}
         if options.tensor_parallel > 1:
             _check_ranks(options.tensor_parallel, counts)
             why = "`options.tensor_parallel` is for the CPU. Use `device_count` for cards."
@@ -115,9 +114,9 @@ class TransformersEngine(Engine):
     @contextlib.asynccontextmanager
     async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
         def load() -> TokenBackend:
-            from infermux_plugins.transformers.backend import Backend
+            from infermux_plugins.transformers.backend import TransformersBackend
 
-            return Backend(variant, placement)
+            return TransformersBackend(variant, placement)
 
         assert placement.context
         async with open_token_model(load, variant, placement.context) as model:
@@ -125,7 +124,7 @@ class TransformersEngine(Engine):
 
 
 def _torch_refusal(kind: str) -> str | None:
-    if kind in ("cpu", torch_cards()) or (kind == "metal" and sys.platform == "darwin"):
+    if kind in ("cpu", torch_gpu_kind()) or (kind == "metal" and sys.platform == "darwin"):
         return None
     return f"this torch was not built for {kind}. Install that build, {_OWN_ENVIRONMENT}."
 
@@ -135,7 +134,7 @@ def _check_architecture(config: dict[str, Any], options: Options) -> None:
     if config.get("is_encoder_decoder"):
         cause = f"{quote(kind)} is an encoder-decoder model."
         raise InvalidModel(cause, "The transformers engine runs only decoders.")
-    if generates(kind) or (config.get("auto_map") and options.trust_remote_code):
+    if can_generate(kind) or (config.get("auto_map") and options.trust_remote_code):
         return
     cause = f"This release of Transformers cannot generate text with {quote(kind)}."
     if config.get("auto_map"):
@@ -158,7 +157,7 @@ def _check_optimum(options: Options) -> None:
 
 
 def _rank_counts(config: dict[str, Any]) -> tuple[int, ...]:
-    """The numbers of processes among which the attention heads divide evenly."""
+    """Return the tensor-parallel sizes that divide the attention heads evenly."""
     text = config.get("text_config") or config.get("llm_config") or config
     keys = ("num_attention_heads", "num_key_value_heads", "num_global_key_value_heads")
     heads = [text[key] for key in keys if isinstance(text.get(key), int)] or [1]
@@ -173,7 +172,7 @@ def _check_ranks(ranks: int, counts: tuple[int, ...]) -> None:
             f"The model's attention heads cannot be divided among {ranks} processes.",
             f"Set `options.tensor_parallel` to {' or '.join(map(str, counts))}.",
         )
-    if torch_cards():
+    if torch_gpu_kind():
         cause = "Transformers divides a model over cards whenever torch was built for them."
         raise InvalidModel(cause, f"Install torch's CPU build, {_OWN_ENVIRONMENT}.")
 

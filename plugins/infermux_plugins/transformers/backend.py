@@ -21,27 +21,27 @@ from infermux.sdk import (
     content_token,
     quote,
 )
-from infermux_plugins.transformers.loading import load_model, sources
+from infermux_plugins.transformers.loading import hub_options, load_model
 from infermux_plugins.transformers.multimodal import MediaEncoders
 from infermux_plugins.transformers.options import Options
-from infermux_plugins.transformers.ranks import Ranks
-from infermux_plugins.transformers.runner import Order, Runner
+from infermux_plugins.transformers.ranks import ParallelRunner
+from infermux_plugins.transformers.runner import ModelRunner, RunRequest
 
 
-class Backend(SerialBackend[StepSampler]):
+class TransformersBackend(SerialBackend[StepSampler]):
     def __init__(self, variant: Variant, placement: Placement) -> None:
         super().__init__()
         options: Options = variant.options
         self.tokenizer = _load_tokenizer(variant)
         self._samplers = StepSamplers(self.tokenizer)
         self._encoders = MediaEncoders.of(variant)
-        threads = placement.threads
-        self._runner: Runner | Ranks
-        if (ranks := max(options.tensor_parallel, len(placement.devices))) > 1:
-            self._runner = Ranks(variant, placement.devices, ranks, max(threads // ranks, 1))
+        devices, threads = placement.devices, placement.threads
+        self._runner: ModelRunner | ParallelRunner
+        if (ranks := max(options.tensor_parallel, len(devices))) > 1:
+            self._runner = ParallelRunner(variant, devices, ranks, max(threads // ranks, 1))
         else:
-            model = load_model(variant, placement.devices[0], threads)
-            self._runner = Runner(model, self._encoders, options.batch)
+            model = load_model(variant, devices[0], threads)
+            self._runner = ModelRunner(model, self._encoders, options.batch)
 
     def media_tokens(self, media: Media) -> MediaTokens:
         assert self._encoders
@@ -54,9 +54,9 @@ class Backend(SerialBackend[StepSampler]):
         return self._samplers(job)
 
     def serve(self, job: Job, prepared: StepSampler) -> None:
-        order = Order(job.tokens, job.media, job.max_tokens, job.cache_salt)
+        request = RunRequest(job.tokens, job.media, job.max_tokens, job.cache_salt)
         try:
-            self._runner.run(order, _Reply(self, job, prepared))
+            self._runner.run(request, _JobListener(self, job, prepared))
         except torch.OutOfMemoryError:
             cause = "The device ran out of memory."
             raise EngineFailed(cause, "Lower `context` or `options.batch`.") from None
@@ -68,25 +68,25 @@ class Backend(SerialBackend[StepSampler]):
         self._runner.close()
 
 
-class _Reply:
-    def __init__(self, backend: Backend, job: Job, sampler: StepSampler) -> None:
+class _JobListener:
+    def __init__(self, backend: TransformersBackend, job: Job, sampler: StepSampler) -> None:
         self._backend, self._job, self._sampler = backend, job, sampler
 
-    def prefilling(self, cached: int) -> bool:
+    def on_prefill(self, cached: int) -> bool:
         self._job.cached = cached
         return self._backend.wanted(self._job)
 
-    def choose(self, logits: NDArray[np.float32]) -> int | None:
+    def on_logits(self, logits: NDArray[np.float32]) -> int | None:
         return self._sampler(logits) if self._backend.wanted(self._job) else None
 
 
 def _load_tokenizer(variant: Variant) -> JsonTokenizer:
     assert variant.weights
-    folder = variant.weights.path
+    folder, settings = variant.weights.path, hub_options(variant.options)
     if (folder / "tokenizer.json").is_file():
         return JsonTokenizer(variant.weights)
     try:
-        converted = transformers.AutoTokenizer.from_pretrained(folder, **sources(variant.options))
+        converted = transformers.AutoTokenizer.from_pretrained(folder, **settings)
         return JsonTokenizer(variant.weights, converted.backend_tokenizer.to_str())
     except (ImportError, ValueError, OSError, AttributeError) as error:
         cause = f"{folder} has no tokenizer.json, and none can be made: {quote(str(error), 300)}."

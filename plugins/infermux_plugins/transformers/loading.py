@@ -24,8 +24,8 @@ from infermux.sdk import (
 from infermux_plugins.transformers.options import Options, uses_optimum
 
 
-def sources(options: Options) -> dict[str, bool]:
-    """For every `from_pretrained`. Left unsaid, the library would ask at the terminal."""
+def hub_options(options: Options) -> dict[str, bool]:
+    """Return arguments for every `from_pretrained`, which would otherwise ask at the terminal."""
     return {"trust_remote_code": options.trust_remote_code, "local_files_only": True}
 
 
@@ -35,25 +35,24 @@ def load_model(variant: Variant, device: Device, threads: int, ranks: int = 1) -
     torch.set_num_threads(threads)
     try:
         if uses_optimum(variant):
-            model = _into_openvino(variant.weights, variant.options, device, threads)
+            model = _load_openvino(variant.weights, variant.options, device, threads)
         else:
-            model = _into_torch(variant.weights, variant.options, device, ranks)
+            model = _load_torch(variant.weights, variant.options, device, ranks)
     except torch.OutOfMemoryError:
         cause = f"{device.id} ran out of memory while the model loaded."
         raise OutOfMemory(cause, "Use a narrower `options.dtype`, or more cards.") from None
     except (ImportError, ValueError, KeyError, OSError) as error:
-        cause = (
-            f"Transformers cannot load {variant.weights.path}: {quote(str(error).strip(), 500)}."
-        )
+        reason = quote(str(error).strip(), 500)
+        cause = f"Transformers cannot load {variant.weights.path}: {reason}."
         raise InvalidModel(cause, "Check the variant's options and its environment.") from None
-    # The gateway samples, and ends each reply. The model's own settings would get in first.
+    # The gateway samples and ends each reply, so drop the model's own settings for that.
     banned = getattr(model.generation_config, "suppress_tokens", None)
     model.generation_config = transformers.GenerationConfig(suppress_tokens=banned)
     return model
 
 
-def _into_torch(weights: Weights, options: Options, device: Device, ranks: int) -> Any:
-    config = transformers.AutoConfig.from_pretrained(weights.path, **sources(options))
+def _load_torch(weights: Weights, options: Options, device: Device, ranks: int) -> Any:
+    config = transformers.AutoConfig.from_pretrained(weights.path, **hub_options(options))
     names = ("AutoModelForMultimodalLM", "AutoModelForImageTextToText", "AutoModelForCausalLM")
     own = getattr(config, "auto_map", None) or {} if options.trust_remote_code else {}
     autos = (getattr(transformers, name) for name in names)
@@ -64,7 +63,7 @@ def _into_torch(weights: Weights, options: Options, device: Device, ranks: int) 
     target = None if ranks > 1 else _torch_device(device)
     where: dict[str, Any] = {}
     if target is None:
-        where = _divided(ranks)
+        where = _tensor_parallel_options(ranks)
     elif target != "cpu" and find_spec("accelerate"):
         # Otherwise the whole model passes through system memory.
         where = {"device_map": target}
@@ -74,7 +73,7 @@ def _into_torch(weights: Weights, options: Options, device: Device, ranks: int) 
         use_safetensors=True,
         output_loading_info=True,
         **where,
-        **sources(options),
+        **hub_options(options),
     )
     if missing := sorted(report["missing_keys"]):
         # The library fills them with random numbers.
@@ -86,7 +85,7 @@ def _into_torch(weights: Weights, options: Options, device: Device, ranks: int) 
     return model if where else model.to(target)
 
 
-def _divided(ranks: int) -> dict[str, Any]:
+def _tensor_parallel_options(ranks: int) -> dict[str, Any]:
     from transformers.distributed import DistributedConfig
 
     if hasattr(DistributedConfig, "tp_size"):
@@ -110,24 +109,24 @@ def _torch_device(device: Device) -> str:
     raise EngineFailed(f"torch does not see {device.id}.", "Check its driver and torch's build.")
 
 
-def _into_openvino(weights: Weights, options: Options, device: Device, threads: int) -> Any:
+def _load_openvino(weights: Weights, options: Options, device: Device, threads: int) -> Any:
     from optimum import intel
 
-    sees = "image" in read_metadata(weights).modalities
-    auto = intel.OVModelForVisualCausalLM if sees else intel.OVModelForCausalLM
-    folder = weights.path if weights.format == "openvino" else _exported(auto, weights, options)
+    has_vision = "image" in read_metadata(weights).modalities
+    auto = intel.OVModelForVisualCausalLM if has_vision else intel.OVModelForCausalLM
+    folder = weights.path if weights.format == "openvino" else _export_once(auto, weights, options)
     if device.kind == "cpu":
-        # Each new length of prompt makes kernels, and it would keep hundreds of MiB of them.
+        # Each new prompt length compiles kernels, of which OpenVINO would keep hundreds of MiB.
         name, config = "CPU", {"INFERENCE_NUM_THREADS": threads, "CPU_RUNTIME_CACHE_CAPACITY": "64"}
     else:
         # With no folder named, a GPU's compiled model is written beside the weights.
         name = device.handles.get("openvino", "GPU")
         config = {"CACHE_DIR": str(cache_dir("optimum", "compiled"))}
-    return auto.from_pretrained(folder, device=name, ov_config=config, **sources(options))
+    return auto.from_pretrained(folder, device=name, ov_config=config, **hub_options(options))
 
 
-def _exported(auto: Any, weights: Weights, options: Options) -> Path:
-    """The model as OpenVINO IR, which is made once."""
+def _export_once(auto: Any, weights: Weights, options: Options) -> Path:
+    """Return the folder of the model's OpenVINO IR, exporting it on first use."""
     files = (*weights.files, weights.path / "config.json")
     stamp = repr([(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
     folder = cache_dir("optimum", hashlib.sha256(stamp.encode()).hexdigest()[:16])
@@ -138,8 +137,7 @@ def _exported(auto: Any, weights: Weights, options: Options) -> Path:
             shutil.rmtree(partial, ignore_errors=True)
             # Left to itself, Optimum quantises any model of over a billion weights.
             settings = {"export": True, "compile": False, "load_in_8bit": False}
-            auto.from_pretrained(weights.path, **settings, **sources(options)).save_pretrained(
-                partial
-            )
+            settings |= hub_options(options)
+            auto.from_pretrained(weights.path, **settings).save_pretrained(partial)
             partial.rename(folder)
     return folder

@@ -9,21 +9,21 @@ from infermux.sdk import InvalidModel, MemoryEstimate, Metadata, Variant
 from infermux_plugins.transformers.options import Options, uses_optimum
 
 _MIB = 2**20
-_FLOATS = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
-_WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2}
+_FLOAT_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
+_DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 # torch and Transformers, imported, with a large tokenizer.
 _PROCESS_BYTES = 500 * _MIB
 _ENCODER_BYTES = 512 * _MIB
 
 
 def estimate(variant: Variant, metadata: Metadata) -> MemoryEstimate:
-    """Blocks. Raises if a file of weights is not whole."""
+    """Size a model. Blocks, and raises if a file of weights is truncated."""
     assert variant.weights
     options: Options = variant.options
     size, width = sum(file.stat().st_size for file in variant.weights.files), 2
     if variant.weights.format == "safetensors":
-        counts = [pair for file in variant.weights.files for pair in _floats(file)]
-        width = _WIDTHS.get(options.dtype) or max(counts, default=(0, 2))[1]
+        counts = [pair for file in variant.weights.files for pair in _float_tensors(file)]
+        width = _DTYPE_BYTES.get(options.dtype) or max(counts, default=(0, 2))[1]
         size += sum(count * (width - own) for count, own in counts)
     # OpenVINO repacks the weights, and holds them twice while it exports them.
     size *= 2 if uses_optimum(variant) else 1
@@ -43,15 +43,15 @@ def estimate(variant: Variant, metadata: Metadata) -> MemoryEstimate:
     )
 
 
-def _floats(file: Path) -> list[tuple[int, int]]:
-    """How many numbers each unquantised tensor has, and the bytes of one."""
+def _float_tensors(file: Path) -> list[tuple[int, int]]:
+    """Return each unquantised tensor's number of elements, and the bytes of one element."""
     try:
         with safe_open(file, "numpy") as tensors:
             slices = [tensors.get_slice(name) for name in list(tensors.keys())]
             return [
-                (math.prod(part.get_shape()), _FLOATS[part.get_dtype()])
+                (math.prod(part.get_shape()), _FLOAT_BYTES[part.get_dtype()])
                 for part in slices
-                if part.get_dtype() in _FLOATS
+                if part.get_dtype() in _FLOAT_BYTES
             ]
     except SafetensorError as error:
         cause = f"{file} is truncated or damaged ({error})."

@@ -19,18 +19,18 @@ from infermux.sdk import (
     read_metadata,
     samples,
 )
-from infermux_plugins.transformers.loading import sources
+from infermux_plugins.transformers.loading import hub_options
 from infermux_plugins.transformers.options import uses_optimum
 
 _BEFORE, _AFTER = "qzbefore", "qzafter"
-# Feature extractors cut a longer sound short without a word, so it is given as several.
-_LONGEST_SECONDS = 30
-_REMEMBERED = 1024
+# Feature extractors silently truncate a longer sound, so it is split into clips.
+_MAX_CLIP_SECONDS = 30
+_MAX_CACHED_MEDIA = 1024
 Columns = dict[str, list[int]]
 
 
 class MediaEncoders:
-    """Its methods block, and are called from several threads."""
+    """Turns media into a model's inputs. The methods block, and are called from several threads."""
 
     def __init__(self, variant: Variant, modalities: frozenset[str]) -> None:
         assert variant.weights
@@ -55,12 +55,9 @@ class MediaEncoders:
         return cls(variant, modalities) if modalities else None
 
     def _marker(self, modality: str, template: str | None) -> str:
-        """What the model's own template writes for an image or a sound."""
-        parts = [
-            {"type": "text", "text": _BEFORE},
-            {"type": modality},
-            {"type": "text", "text": _AFTER},
-        ]
+        """Return the text that the model's own template writes for an image or a sound."""
+        before, after = ({"type": "text", "text": text} for text in (_BEFORE, _AFTER))
+        parts = [before, {"type": modality}, after]
         text = template and self._processor.tokenizer.apply_chat_template(
             [{"role": "user", "content": parts}], chat_template=template, tokenize=False
         )
@@ -68,19 +65,19 @@ class MediaEncoders:
         return marker if marker.strip() else str(getattr(self._processor, f"{modality}_token"))
 
     def columns(self, media: Media) -> Columns:
-        """Its `input_ids`, and any other input that has a number for each of them."""
+        """Return the media's `input_ids`, and any other input that has a value for each token."""
         key = content_token(media)
         if not (found := self._columns.get(key)):
             inputs = self._process([media])
             found = {name: inputs[name][0].tolist() for name in inputs if _is_column(name)}
             with self._lock:
-                if len(self._columns) >= _REMEMBERED:
+                if len(self._columns) >= _MAX_CACHED_MEDIA:
                     del self._columns[next(iter(self._columns))]
                 self._columns[key] = found
         return found
 
     def tensors(self, media: Sequence[Media]) -> dict[str, Any]:
-        """The pixels and features of all of a prompt's media, joined as the model wants them."""
+        """Return the pixels and features of all a prompt's media, joined for the model."""
         inputs = self._process(media)
         return {k: v for k, v in inputs.items() if not _is_column(k) and k != "attention_mask"}
 
@@ -92,7 +89,7 @@ class MediaEncoders:
                 text += self._markers["image"]
                 continue
             rate = self._processor.feature_extractor.sampling_rate
-            sound, step = samples(item, rate), rate * _LONGEST_SECONDS
+            sound, step = samples(item, rate), rate * _MAX_CLIP_SECONDS
             for start in range(0, len(sound), step):
                 # Less than a frame would leave the encoder with nothing.
                 clip = sound[start : start + step].copy()
@@ -107,9 +104,8 @@ class MediaEncoders:
                 )
         except ValueError as error:
             cause = f"The model cannot take this media: {quote(str(error), 300)}."
-            raise InvalidRequest(
-                cause, "Send less, or in another shape.", param="messages"
-            ) from None
+            remedy = "Send less, or in another shape."
+            raise InvalidRequest(cause, remedy, param="messages") from None
 
 
 def _is_column(name: str) -> bool:
@@ -118,14 +114,14 @@ def _is_column(name: str) -> bool:
 
 def _load_processor(variant: Variant) -> Any:
     assert variant.weights
-    folder, settings = variant.weights.path, sources(variant.options)
+    folder, settings = variant.weights.path, hub_options(variant.options)
     kind = type(transformers.AutoConfig.from_pretrained(folder, **settings))
     whole = None if find_spec("torchvision") else transformers.PROCESSOR_MAPPING.get(kind, None)
     parts = whole.get_attributes() if hasattr(whole, "get_attributes") and whole else []
     if "video_processor" not in parts:
         return transformers.AutoProcessor.from_pretrained(folder, **settings)
 
-    # Its video part needs torchvision, and no request has video.
+    # Leave out the video processor: it needs torchvision, and no request has video.
     class Loader(whole):  # type: ignore[misc, valid-type]
         @classmethod
         def get_attributes(cls) -> list[str]:

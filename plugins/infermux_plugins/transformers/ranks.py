@@ -1,7 +1,7 @@
-"""Tensor parallelism: a `Runner` in each of several processes, under torchrun.
+"""Tensor parallelism: a `ModelRunner` in each of several processes, under torchrun.
 
-The gateway's side samples from the first one's logits and tells them all the token, so they stay
-in step. They meet through files in a private folder, and exit when its socket closes.
+The backend samples from rank 0's logits and broadcasts the token, so the ranks stay in step. The
+ranks rendezvous through files in a private folder, and exit when the backend's socket closes.
 """
 
 import contextlib
@@ -31,9 +31,10 @@ from infermux.sdk import (
 )
 from infermux_plugins.transformers.loading import load_model
 from infermux_plugins.transformers.multimodal import MediaEncoders
-from infermux_plugins.transformers.runner import Listener, Order, Runner
+from infermux_plugins.transformers.runner import ModelRunner, RunRequest, StepListener
 
-_POLL_SECONDS, _EXIT_SECONDS = 0.2, 5
+_POLL_SECONDS = 0.2
+_EXIT_SECONDS = 5
 _UNIX = getattr(socket, "AF_UNIX", 0)
 
 
@@ -41,15 +42,14 @@ def _send(link: connection.Connection, message: object) -> None:
     link.send_bytes(pickle.dumps(message))
 
 
-class Ranks:
+class ParallelRunner:
     def __init__(
         self, variant: Variant, devices: Sequence[Device], count: int, threads: int
     ) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="infermux-"))
         self._links: list[connection.Connection] = []
-        loopback = LOOPBACK_INTERFACE
         env = os.environ | device_masks(devices)
-        env |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
+        env |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), LOOPBACK_INTERFACE)
         env |= {
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
             "PYTHONSAFEPATH": "1",
@@ -67,8 +67,8 @@ class Ranks:
             self._process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL)
             try:
                 self._accept(server, count)
-                self._tell((variant, devices[0], threads))
-                self._hear()
+                self._broadcast((variant, devices[0], threads))
+                self._gather()
             except BaseException:
                 self.close()
                 raise
@@ -82,13 +82,13 @@ class Ranks:
             with contextlib.suppress(TimeoutError):
                 self._links.append(connection.Connection(server.accept()[0].detach()))
 
-    def _tell(self, message: object) -> None:
+    def _broadcast(self, message: object) -> None:
         for link in self._links:
             _send(link, message)
 
-    def _hear(self) -> Any:
-        """What the first rank says, once every rank has spoken. The others say None."""
-        said, waiting = None, list(self._links)
+    def _gather(self) -> Any:
+        """Wait for a message from every rank, and return rank 0's. The others send None."""
+        answer, waiting = None, list(self._links)
         while waiting:
             for link in connection.wait(waiting):
                 assert isinstance(link, connection.Connection)
@@ -99,15 +99,16 @@ class Ranks:
                     raise ChildProcessError("a tensor-parallel process ended") from None
                 if isinstance(message, InfermuxError):
                     raise message
-                said = said if message is None else message
-        return said
+                answer = answer if message is None else message
+        return answer
 
-    def run(self, order: Order, listener: Listener) -> None:
-        self._tell(order)
-        while (said := self._hear()) is not None:
-            self._tell(
-                listener.prefilling(said) if isinstance(said, int) else listener.choose(said)
-            )
+    def run(self, request: RunRequest, listener: StepListener) -> None:
+        self._broadcast(request)
+        while (answer := self._gather()) is not None:
+            if isinstance(answer, int):
+                self._broadcast(listener.on_prefill(answer))
+            else:
+                self._broadcast(listener.on_logits(answer))
 
     def close(self) -> None:
         for link in self._links:
@@ -122,8 +123,8 @@ class Ranks:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-class _Relay:
-    """A rank's `Listener`."""
+class _RankListener:
+    """Relays a rank's steps to the backend's own `StepListener`."""
 
     def __init__(self, link: connection.Connection, first: bool) -> None:
         self._link, self._first = link, first
@@ -132,23 +133,23 @@ class _Relay:
         _send(self._link, message if self._first else None)
         return pickle.loads(self._link.recv_bytes())
 
-    def prefilling(self, cached: int) -> bool:
+    def on_prefill(self, cached: int) -> bool:
         return bool(self.ask(cached))
 
-    def choose(self, logits: NDArray[np.float32]) -> int | None:
+    def on_logits(self, logits: NDArray[np.float32]) -> int | None:
         token: int | None = self.ask(logits)
         return token
 
 
 def cpus_for(rank: int, ranks: int, sockets: dict[int, int]) -> set[int]:
-    """A rank keeps to one socket, and so to its memory, if they divide evenly."""
+    """Return a rank's CPUs: one socket's, for its local memory, if the ranks divide evenly."""
     names = sorted(set(sockets.values()))
     if ranks % len(names):
         return set(sockets)
     return {cpu for cpu, name in sockets.items() if name == names[rank * len(names) // ranks]}
 
 
-def _pin(rank: int, ranks: int) -> None:
+def _pin_to_socket(rank: int, ranks: int) -> None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError, ValueError):
             path = "/sys/devices/system/cpu/cpu{}/topology/physical_package_id"
@@ -156,12 +157,12 @@ def _pin(rank: int, ranks: int) -> None:
             os.sched_setaffinity(0, cpus_for(rank, ranks, sockets))
 
 
-def _serve(folder: Path) -> None:
+def _run_rank(folder: Path) -> None:
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     link: Any = connection.Client(str(folder / "socket"), "AF_UNIX")
     variant, device, threads = pickle.loads(link.recv_bytes())
     if device.kind == "cpu":
-        _pin(rank, ranks)
+        _pin_to_socket(rank, ranks)
     else:
         torch.accelerator.set_device_index(rank)
     backend = {"cpu": "gloo", "intel-gpu": "xccl"}.get(device.kind, "nccl")
@@ -169,15 +170,15 @@ def _serve(folder: Path) -> None:
     torch.distributed.init_process_group(backend, store, rank=rank, world_size=ranks)
     try:
         model = load_model(variant, device, threads, ranks)
-        runner = Runner(model, MediaEncoders.of(variant), variant.options.batch)
+        runner = ModelRunner(model, MediaEncoders.of(variant), variant.options.batch)
     except InfermuxError as error:
         _send(link, error.fresh())
         return
-    relay = _Relay(link, rank == 0)
+    relay = _RankListener(link, rank == 0)
     while True:
         runner.run(relay.ask(None), relay)
 
 
 if __name__ == "__main__":
     with contextlib.suppress(EOFError, ConnectionError):
-        _serve(Path(sys.argv[1]))
+        _run_rank(Path(sys.argv[1]))

@@ -95,6 +95,7 @@ class Batcher:
         self._queue.close()
 
     def close(self) -> None:
+        # A slot and its entry refer to each other, which would delay freeing the tokenizer.
         for slot in self._slots:
             self._slots.release(slot)
         self._slots.clear()

@@ -291,6 +291,14 @@ def test_drafts_change_no_token(start, recurrent, max_tokens):
     harness.ask([*reply.job.tokens, *reply.tokens, 5])
 
 
+@pytest.mark.parametrize(("batch_size", "max_tokens"), [(2, 30), (64, 2), (64, 3)])
+def test_a_draft_fits_the_batch_and_the_token_limit(start, batch_size, max_tokens):
+    harness = start(draft=FlawedProposer(), batch_size=batch_size)
+    harness.ask(prompt_of(1), max_tokens)
+    ends = [span.position + len(span.tokens) for (span,) in harness.decoder.passes]
+    assert max(ends) == len(prompt_of(1)) + max_tokens - 1
+
+
 def test_the_next_turn_prefills_only_what_is_new(start):
     harness = start()
     first = harness.ask(prompt_of(1, 100))

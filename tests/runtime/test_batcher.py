@@ -299,6 +299,13 @@ def test_a_draft_fits_the_batch_and_the_token_limit(start, batch_size, max_token
     assert max(ends) == len(prompt_of(1)) + max_tokens - 1
 
 
+def test_jobs_that_share_steps_draft_nothing(start):
+    harness = start(draft=FlawedProposer())
+    replies = [harness.submit(prompt_of(n)) for n in (1, 2)]
+    harness.run()
+    assert all(reply.is_right() and not reply.job.drafted for reply in replies)
+
+
 def test_the_next_turn_prefills_only_what_is_new(start):
     harness = start()
     first = harness.ask(prompt_of(1, 100))

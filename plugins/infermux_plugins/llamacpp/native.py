@@ -78,7 +78,7 @@ class Llama(Decoder):
         # One more sequence holds the recurrent state that a draft may be rolled back to.
         spare = int(self.recurrent and options.speculate)
         if self.slots > (limit := lib.llama_max_parallel_sequences() - spare):
-            raise InvalidModel(f"llama.cpp has at limit {limit} slots.", "Lower `slots`.")
+            raise InvalidModel(f"llama.cpp has at most {limit} slots.", "Lower `slots`.")
         params = self.params = lib.llama_context_default_params()
         params.n_seq_max = self.slots + spare
         params.n_ctx = max(self.capacity, params.n_seq_max)

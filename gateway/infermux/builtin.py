@@ -35,7 +35,7 @@ from infermux.weights.formats.onnx import Onnx
 from infermux.weights.formats.openvino import OpenVinoIr
 from infermux.weights.formats.safetensors import Safetensors
 
-# Its answer is a stream, and its routes are the dialects'.
+# Generation answers with a stream of events, and its routes belong to the dialects.
 GENERATE = OperationSpec(name="generate", task=Request, answer=Finish, title="chat")
 
 
@@ -51,7 +51,7 @@ def infermux_dialects() -> list[Dialect]:
 
 @hookimpl
 def infermux_tool_syntaxes() -> list[type[ToolSyntax]]:
-    """A template gets the first that it shows the signs of."""
+    """The order matters: a chat template gets the first syntax that it matches."""
     return [
         *(Gemma, Harmony, DeepSeek, Kimi, Mistral, Glm, QwenXml, Hermes, Llama),
         *(Lfm2, Granite3, Apriel, Muse, Inkling, MiniMaxM3),

@@ -8,16 +8,17 @@ from infermux.core.engine import Capabilities, Variant
 from infermux.core.errors import InvalidModel
 
 
-def with_usable_adapters(variant: Variant, own: str | None) -> Variant:
-    """A preset's adapter that cannot be used fails only that preset. The variant's `own` must."""
-    found = variant.capabilities
+def with_usable_adapters(variant: Variant, required: str | None) -> Variant:
+    """Drop unusable adapters, so that only their presets fail. Raise if `required` is unusable."""
+    capabilities = variant.capabilities
     unable = f"The {variant.engine} engine takes no `adapter`. Use llamacpp, llama-server or vllm."
-    verdicts = {path: found.adapters.get(path, unable) for path in variant.adapters}
-    if own and (why := verdicts[own]):
-        raise InvalidModel(why)
-    usable = tuple(path for path, why in verdicts.items() if not why)
-    found = _with_bytes(structs.replace(found, adapters=verdicts), sum(map(_size, usable)))
-    return structs.replace(variant, adapters=usable, capabilities=found)
+    verdicts = {path: capabilities.adapters.get(path, unable) for path in variant.adapters}
+    if required and (reason := verdicts[required]):
+        raise InvalidModel(reason)
+    usable = tuple(path for path, reason in verdicts.items() if not reason)
+    size = sum(map(_size, usable))
+    capabilities = _with_bytes(structs.replace(capabilities, adapters=verdicts), size)
+    return structs.replace(variant, adapters=usable, capabilities=capabilities)
 
 
 def _size(adapter: str) -> int:
@@ -26,10 +27,10 @@ def _size(adapter: str) -> int:
     return sum(file.stat().st_size for file in files)
 
 
-def _with_bytes(found: Capabilities, size: int) -> Capabilities:
-    """An adapter's tensors follow their layers. In a split, the first card is charged with all."""
-    if offload := found.offload:
+def _with_bytes(capabilities: Capabilities, size: int) -> Capabilities:
+    """Add adapters' bytes to the memory estimate. In a split, the first card is charged for all."""
+    if offload := capabilities.offload:
         first = structs.replace(offload.first_card, fixed=offload.first_card.fixed + size)
         offload = structs.replace(offload, first_card=first)
-    memory = structs.replace(found.memory, fixed=found.memory.fixed + size)
-    return structs.replace(found, memory=memory, offload=offload)
+    memory = structs.replace(capabilities.memory, fixed=capabilities.memory.fixed + size)
+    return structs.replace(capabilities, memory=memory, offload=offload)

@@ -1,4 +1,4 @@
-"""The engines that a variant's config leaves open, as far as that needs no look at its source."""
+"""The engines that a variant's config allows, as far as is known without reading its source."""
 
 import difflib
 from collections.abc import Callable, Iterable
@@ -19,7 +19,7 @@ Devices = Callable[[], Iterable[Device]]
 
 
 class Candidates(Struct, frozen=True):
-    # Each with its own reading of the variant's options.
+    # Each engine, with the variant's options parsed into that engine's options type.
     engines: list[tuple[Engine, Struct]]
     # None if the engine reads `source` itself.
     source: Source | None
@@ -29,16 +29,23 @@ class Candidates(Struct, frozen=True):
 def candidates_for(
     config: VariantConfig, key: str, base: Path, plugins: Plugins, devices: Devices
 ) -> Candidates:
-    """Anything wrong raises a `ConfigError` under `key`, the variant's in the config file."""
+    """Check a variant's config. `key` is its dotted key in the file, for any `ConfigError`."""
     _check_names(config, key, plugins)
     engines, source = _engines(config, key, plugins), None
     if any(engine.formats for engine in engines):
-        source = _source(config, key, base, plugins)
+        if not config.source:
+            remedy = 'Give a path, a URL or an "org/name" hub id.'
+            raise key_error(f"{key}.source", "this key is required.", remedy)
+        source = _parse_source(config.source, f"{key}.source", base, plugins)
         engines = _readers(engines, source, key, plugins)
-    draft = _draft_source(config, key, base, plugins)
+    draft = _parse_source(config.draft, f"{key}.draft", base, plugins) if config.draft else None
+    if isinstance(draft, UrlSource):
+        remedy = "Give a path or a hub id."
+        raise key_error(f"{key}.draft", "a server cannot be a draft model.", remedy)
     if config.sha256 and (source is None or isinstance(source, UrlSource)):
         raise key_error(f"{key}.sha256", "the gateway never sees this model's files.", "Remove it.")
-    engines = [_hosted(e, config, key, plugins, devices) for e in _on_devices(engines, config, key)]
+    engines = _on_devices(engines, config, key)
+    engines = [_isolated_if_needed(engine, config, key, plugins, devices) for engine in engines]
     return Candidates(_with_options(engines, config, key), source, draft)
 
 
@@ -61,37 +68,17 @@ def _engines(config: VariantConfig, key: str, plugins: Plugins) -> list[Engine]:
     if name in plugins.engines:
         return [plugins.engines[name]]
     if name in plugins.broken:
-        raise key_error(
-            f"{key}.engine",
-            f"the plugin {name!r} did not load ({plugins.broken[name]}).",
-            "Repair or reinstall it.",
-        )
-    raise key_error(
-        f"{key}.engine", f"no engine is named {name!r}.", did_you_mean(name, plugins.engines)
-    )
+        cause = f"the plugin {name!r} did not load ({plugins.broken[name]})."
+        raise key_error(f"{key}.engine", cause, "Repair or reinstall it.")
+    remedy = did_you_mean(name, plugins.engines)
+    raise key_error(f"{key}.engine", f"no engine is named {name!r}.", remedy)
 
 
-def _source(config: VariantConfig, key: str, base: Path, plugins: Plugins) -> Source:
-    if not config.source:
-        raise key_error(
-            f"{key}.source", "this key is required.", 'Give a path, a URL or an "org/name" hub id.'
-        )
+def _parse_source(text: str, key: str, base: Path, plugins: Plugins) -> Source:
     try:
-        return parse_source(config.source, base, plugins.formats)
+        return parse_source(text, base, plugins.formats)
     except InvalidModel as error:
-        raise key_error(f"{key}.source", error.cause, error.remedy) from None
-
-
-def _draft_source(
-    config: VariantConfig, key: str, base: Path, plugins: Plugins
-) -> HubSource | Path | None:
-    try:
-        source = parse_source(config.draft, base, plugins.formats) if config.draft else None
-        if isinstance(source, UrlSource):
-            raise InvalidModel("a server cannot be a draft model.", "Give a path or a hub id.")
-    except InvalidModel as error:
-        raise key_error(f"{key}.draft", error.cause, error.remedy) from None
-    return source
+        raise key_error(key, error.cause, error.remedy) from None
 
 
 def _readers(engines: list[Engine], source: Source, key: str, plugins: Plugins) -> list[Engine]:
@@ -105,7 +92,7 @@ def _readers(engines: list[Engine], source: Source, key: str, plugins: Plugins) 
 
 
 def _on_devices(engines: list[Engine], config: VariantConfig, key: str) -> list[Engine]:
-    """The engines that run on at least one of the variant's devices."""
+    """Return the engines that run on at least one of the variant's devices."""
     known = {kind for engine in engines for kind in engine.device_kinds}
     names = " or ".join(engine.name for engine in engines)
     for name in ("devices", "device_count", "memory", "env", "python"):
@@ -119,12 +106,11 @@ def _on_devices(engines: list[Engine], config: VariantConfig, key: str) -> list[
     return [e for e in engines if not kinds or set(kinds).intersection(e.device_kinds)]
 
 
-def _hosted(
+def _isolated_if_needed(
     engine: Engine, config: VariantConfig, key: str, plugins: Plugins, devices: Devices
 ) -> Engine:
-    """The engine, in a child process if the variant needs one."""
-    needs_one = bool(config.env or config.python)
-    if engine.hosting != "thread" or not (needs_one or config.isolation == "process"):
+    needs_process = bool(config.env or config.python)
+    if engine.hosting != "thread" or not (needs_process or config.isolation == "process"):
         return engine
     if config.isolation == "none":
         cause = "`env` and `python` apply only to a process of its own."
@@ -138,7 +124,7 @@ def _hosted(
 def _with_options(
     engines: list[Engine], config: VariantConfig, key: str
 ) -> list[tuple[Engine, Struct]]:
-    """The engines that accept the variant's options, each with its own reading of them."""
+    """Return the engines that accept the options. If none does, raise the nearest one's error."""
     accepted, errors = [], []
     for engine in engines:
         try:
@@ -146,8 +132,8 @@ def _with_options(
         except ConfigError as error:
             known = engine.options.__struct_fields__
             unknown = set(config.options) - set(known)
-            strange = [name for name in unknown if not difflib.get_close_matches(name, known)]
-            errors.append(((len(strange), len(unknown)), error))
+            unlike_any = [name for name in unknown if not difflib.get_close_matches(name, known)]
+            errors.append(((len(unlike_any), len(unknown)), error))
     if not accepted:
         raise min(errors, key=lambda pair: pair[0])[1]
     return accepted

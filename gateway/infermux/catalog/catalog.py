@@ -48,22 +48,22 @@ class Catalog:
         in_use: Callable[[CatalogEntry], bool] = lambda _: False,
         stale: Collection[CatalogEntry] = (),
     ) -> None:
-        """Take a config, keeping each variant that is unchanged and not `stale`.
+        """Apply a config, keeping the entry of each variant that is unchanged and not `stale`.
 
-        A wrong one changes nothing.
+        An invalid config raises, and changes nothing.
         """
         config, best_kinds = tuned(self.remotes.merged(written), self._plugins)
         names = Names(config)
         resolvers = self._resolvers(config, names)
         old, self.models = self.models, {}
         for name, group in resolvers.items():
-            # Variants are matched by what they are, since an unnamed one's name is its position.
+            # Variants are matched by their settings, since an unnamed one's name is its position.
             kept = (entry for entry in old.get(name, ()) if entry not in stale)
             old[name] = sorted(kept, key=lambda entry: not in_use(entry))
-            self.models[name] = [self._adopt(resolver, old[name]) for resolver in group]
+            self.models[name] = [self._reuse_or_create(resolver, old[name]) for resolver in group]
         for entry in itertools.chain(stale, *old.values()):
             entry.retired = True
-        # As the user wrote it, and with what discovery and tuning have added.
+        # `written` is the user's config, and `config` adds what discovery and tuning found.
         self.written, self.config = written, config
         # The kind of device that was measured to be fastest, by model and variant.
         self.best_kinds = best_kinds
@@ -75,7 +75,7 @@ class Catalog:
         self._resolvers(config, Names(config))
 
     def apart(self, written: Config) -> list[CatalogEntry]:
-        """The variants of another config, to be looked at or fetched. No request can reach them."""
+        """Return entries for another config, to inspect or fetch. No request can reach them."""
         groups = self._resolvers(written, Names(written)).values()
         entries = [CatalogEntry(next(self._ids), one) for one in itertools.chain(*groups)]
         for entry in entries:
@@ -86,14 +86,14 @@ class Catalog:
         return list(itertools.chain(*self.models.values()))
 
     def routes(self, caller: Caller) -> list[Route]:
-        """The models and presets that a caller may use."""
+        """Return the models and presets that a caller may use."""
         return [route for name, route in self.names.routes.items() if caller.may_use(name)]
 
     def route(self, asked: str, caller: Caller) -> Route:
-        """Where this name leads, if the caller may use it."""
+        """Look up a name, and raise unless the caller may use it."""
         if caller.models == ("*",):
             return self.names.find(asked)
-        # The answer doesn't show whether there is such a model.
+        # A restricted key gets the same error whether or not the model exists.
         with contextlib.suppress(ModelNotFound, InvalidRequest):
             if caller.may_use((route := self.names.find(asked)).name):
                 return route
@@ -105,7 +105,7 @@ class Catalog:
         )
 
     def select(self, model: str, variant: str | None = None) -> list[CatalogEntry]:
-        """A model's variants, or the one that is named."""
+        """Return all of a model's variants, or only the named one."""
         entries = self.models[self.names.find(model).model]
         if chosen := [entry for entry in entries if variant in (None, entry.name)]:
             return chosen
@@ -115,7 +115,7 @@ class Catalog:
         )
 
     def _resolvers(self, config: Config, names: Names) -> dict[str, list[Resolver]]:
-        """One for each variant. Checks all that can be checked without touching a source."""
+        """Make a resolver for each variant, checking all that needs no access to a source."""
         plugins, found = self._plugins, {name: list[Resolver]() for name in config.models}
         try:
             kinds = {*DEVICE_KINDS, *(k for e in plugins.engines.values() for k in e.device_kinds)}
@@ -134,12 +134,12 @@ class Catalog:
             raise ConfigError(f"{config.origin}: {error.cause}", error.remedy) from None
         return found
 
-    def _adopt(self, resolver: Resolver, loose: list[CatalogEntry]) -> CatalogEntry:
-        """Take from `loose` the entry that is for the same variant, or else make a new one."""
+    def _reuse_or_create(self, resolver: Resolver, old_entries: list[CatalogEntry]) -> CatalogEntry:
+        """Remove and return the matching entry of `old_entries`, or else make a new entry."""
         config = resolver.config
-        if not (same := [entry for entry in loose if entry.same_instance(resolver)]):
+        if not (same := [entry for entry in old_entries if entry.can_reuse_for(resolver)]):
             return CatalogEntry(next(self._ids), resolver)
         entry = min(same, key=lambda entry: entry.name != config.name)
-        loose.remove(entry)
+        old_entries.remove(entry)
         entry.resolver.config = config
         return entry

@@ -16,55 +16,55 @@ from infermux.core.engine import Engine, Variant
 from infermux.core.errors import ConfigError, InfermuxError
 from infermux.registry import Plugins
 
-# Names become metric labels, so a server gets only so many.
-MOST_MODELS, LONGEST_NAME = 256, 200
+# Model names become metric labels, so their number and length are limited.
+_MAX_MODELS, _MAX_CHARS = 256, 200
 log = structlog.get_logger()
 
 
 class Remotes:
     def __init__(self, plugins: Plugins) -> None:
         self._plugins = plugins
-        # By remote and source. A server that is down keeps its last list.
+        # Model names, by a remote's name and URL. A server that is down keeps its last list.
         self._listed: dict[tuple[str, str], list[str]] = {}
         self.problems: dict[str, str] = {}
-        # By remote, the names that it lists and does not get, since the config has them.
+        # By remote: the listed names that are not served from it, because the config uses them.
         self.shadowed: dict[str, list[str]] = {}
 
     def merged(self, config: Config) -> Config:
-        """`config`, with each discovered model whose name the config does not already use."""
-        models, spelt = dict(config.models), dict[str, str]()
+        """Return `config` plus each discovered model whose name it does not already use."""
+        models, first_spellings = dict(config.models), dict[str, str]()
         local = Names(config) if config.remotes else None
-        # A preset of a discovered model has no route until that has been listed.
+        # `local` lacks the presets of discovered models, so their names are matched separately.
         presets = [word for name, one in config.presets.items() for word in (*one.aliases, name)]
         presets = [word.casefold().replace("[", "[[]") for word in presets]
         bases = {word for one in config.presets.values() for word in spellings(one.model)}
         for name, remote in config.remotes.items():
-            self._lister(config, name)
+            self._lister(config, name)  # Raises if the remote's config is invalid.
             shadowed = self.shadowed[name] = []
-            for theirs in self._listed.get((name, remote.source), ()):
-                if any(fnmatch.fnmatch(theirs.casefold(), p.casefold()) for p in remote.only):
-                    public = remote.prefix + theirs
+            for remote_name in self._listed.get((name, remote.source), ()):
+                if any(fnmatch.fnmatch(remote_name.casefold(), p.casefold()) for p in remote.only):
+                    public = remote.prefix + remote_name
                     is_preset = public.casefold() not in bases and any(
                         fnmatch.filter(spellings(public), pattern) for pattern in presets
                     )
                     if (local and local.has(public)) or is_preset:
                         shadowed.append(public)
                         continue
-                    public = spelt.setdefault(public.casefold(), public)
+                    public = first_spellings.setdefault(public.casefold(), public)
                     empty = ModelConfig(aliases=(), preload=False, variants={}, discovered=True)
                     model = models.get(public, empty)
                     if all(variant.name != name for variant in model.variants.values()):
-                        own = {child_key("remotes", name): _variant(name, remote, theirs)}
+                        own = {child_key("remotes", name): _variant(name, remote, remote_name)}
                         models[public] = structs.replace(model, variants=model.variants | own)
         return structs.replace(config, models=models)
 
     async def refresh(self, config: Config) -> bool:
-        """Ask each server for its models. True if any list has changed."""
+        """Ask each server for its models. Return True if any list has changed."""
         before = dict(self._listed)
-        await asyncio.gather(*(self._ask(config, name) for name in config.remotes))
+        await asyncio.gather(*(self._list_models(config, name) for name in config.remotes))
         return self._listed != before
 
-    async def _ask(self, config: Config, name: str) -> None:
+    async def _list_models(self, config: Config, name: str) -> None:
         engine, variant = self._lister(config, name)
         problem = ""
         try:
@@ -72,8 +72,8 @@ class Remotes:
         except InfermuxError as error:
             problem = str(error)
         else:
-            fit = [n for n in names if n.strip() and n.isprintable() and len(n) <= LONGEST_NAME]
-            self._listed[name, variant.source] = kept = sorted(fit)[:MOST_MODELS]
+            usable = (n for n in names if n.strip() and n.isprintable() and len(n) <= _MAX_CHARS)
+            self._listed[name, variant.source] = kept = sorted(usable)[:_MAX_MODELS]
             if len(kept) < len(names):
                 problem = f"{len(names) - len(kept)} of its names are unusable, or one too many."
         if problem and problem != self.problems.get(name):
@@ -81,6 +81,7 @@ class Remotes:
         self.problems[name] = problem
 
     def _lister(self, config: Config, name: str) -> tuple[Engine, Variant]:
+        """Return the engine and the variant that list a remote's models."""
         key, remote = child_key("remotes", name), config.remotes[name]
         try:
             if "model" in remote.options:

@@ -1,4 +1,4 @@
-"""A variant's place in the catalog: what is known of it so far, and how it has fared."""
+"""The state of one variant in the catalog: its resolved weights and engine, and its failures."""
 
 import asyncio
 import contextlib
@@ -16,8 +16,8 @@ from infermux.prompting.infill import InfillTokens
 from infermux.weights.sources.progress import Progress
 
 # An inspection that fails slowly, as one in a child process does, is not repeated for a while.
-_SLOW_SECONDS, _PAUSE_SECONDS = 0.5, 30
-# Changing these keys doesn't load a variant again.
+_SLOW_SECONDS, _RETRY_DELAY_SECONDS = 0.5, 30
+# These config keys can change without the variant being loaded again.
 _LIVE_KEYS = (
     *("name", "idle_timeout", "pinned", "replicas", "preload", "defaults", "truncate", "spill"),
 )
@@ -26,15 +26,15 @@ log = structlog.get_logger()
 
 
 class CatalogEntry:
-    """A request carries the entries that it may use, so one outlives its place in the config."""
+    """A request holds the entries that it may use, so an entry may outlive its config table."""
 
     def __init__(self, variant_id: VariantId, resolver: Resolver) -> None:
         self.id = variant_id
         self.model = resolver.model
         self.resolver = resolver
-        # Set once its weights are here, and an engine has accepted them.
+        # Set once the variant is resolved: its weights are here, and an engine has accepted them.
         self.variant: Variant | None = None
-        # Why the last attempt at that failed.
+        # Why the last attempt to resolve the variant failed.
         self.problem: InfermuxError | None = None
         # Set when a request fails here. Until the backoff ends, other variants are tried first.
         self.backoff: Backoff | None = None
@@ -43,10 +43,11 @@ class CatalogEntry:
         # True if the last instance crashed or lost its device, and no other has loaded since.
         self.lost = False
         self._unreplaced_deaths = 0
-        # What its server's tokenizer has for filling in the middle, once that has been asked.
+        # The fill-in-the-middle tokens of the variant's server, cached after the first lookup.
         self.infill_tokens: InfillTokens | None = None
-        self._paused_until = 0.0
-        self._work: dict[bool, asyncio.Task[Variant | None]] = {}
+        self._retry_after = 0.0
+        # The latest task that resolves the variant, by whether it may download (`fetch`).
+        self._resolving: dict[bool, asyncio.Task[Variant | None]] = {}
 
     @property
     def config(self) -> VariantConfig:
@@ -58,7 +59,7 @@ class CatalogEntry:
 
     @property
     def fetching(self) -> bool:
-        return True in self._work and not self._work[True].done()
+        return True in self._resolving and not self._resolving[True].done()
 
     @property
     def download(self) -> Progress | None:
@@ -86,35 +87,37 @@ class CatalogEntry:
         self.lost = reason in ("died", "device_lost")
         self._unreplaced_deaths += reason == "died"
 
-    def same_instance(self, other: Resolver) -> bool:
-        """Whether an instance loaded for this variant would do for the other too."""
+    def can_reuse_for(self, other: Resolver) -> bool:
+        """Whether an instance of this variant could serve the other resolver's variant too."""
         live = {key: getattr(self.config, key) for key in _LIVE_KEYS}
         alike = structs.replace(other.config, **live) == self.config
         return alike and set(other.adapters) <= set(self.resolver.adapters)
 
     async def resolve_local(self) -> Variant | None:
         """Resolve the variant if that takes no download or conversion. A failure sets `problem`."""
-        if self.variant or time.monotonic() < self._paused_until:
+        if self.variant or time.monotonic() < self._retry_after:
             return self.variant
         with contextlib.suppress(InfermuxError):
-            return await self._shared(fetch=False)
+            return await self._join_or_start(fetch=False)
         return None
 
     async def resolve(self) -> Variant:
-        """Fetch and check the weights."""
+        """Resolve the variant, downloading and converting its weights if needed."""
         self.resolver.progress.cancelled = False
-        variant = await self._shared(fetch=True)
+        variant = await self._join_or_start(fetch=True)
         assert variant
         return variant
 
-    async def _shared(self, *, fetch: bool) -> Variant | None:
-        """Callers share the work, and it outlives them."""
-        if fetch not in self._work or self._work[fetch].done():
-            task = self._work[fetch] = asyncio.create_task(self._noted(fetch=fetch))
+    async def _join_or_start(self, *, fetch: bool) -> Variant | None:
+        """Wait for the task that resolves the variant. A cancelled caller does not cancel it."""
+        if fetch not in self._resolving or self._resolving[fetch].done():
+            task = asyncio.create_task(self._resolve_and_record(fetch=fetch))
+            self._resolving[fetch] = task
+            # Retrieve the exception, or asyncio would log it if every caller has gone.
             task.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return await asyncio.shield(self._work[fetch])
+        return await asyncio.shield(self._resolving[fetch])
 
-    async def _noted(self, *, fetch: bool) -> Variant | None:
+    async def _resolve_and_record(self, *, fetch: bool) -> Variant | None:
         began = time.monotonic()
         try:
             variant = await self.resolver.resolve(fetch=fetch)
@@ -123,7 +126,7 @@ class CatalogEntry:
         except InfermuxError as error:
             self.problem = error.fresh()
             if not fetch and time.monotonic() - began >= _SLOW_SECONDS:
-                self._paused_until = time.monotonic() + _PAUSE_SECONDS
+                self._retry_after = time.monotonic() + _RETRY_DELAY_SECONDS
             raise
         except Exception as error:
             log.exception("inspection failed", model=self.model)

@@ -10,18 +10,18 @@ from infermux.config.schema import Config
 from infermux.core.errors import InvalidRequest, ModelNotFound, did_you_mean, quote
 from infermux.core.request import Defaults, Message, Request, Text
 
-LONGEST_NAME = 1024
+_MAX_NAME_LENGTH = 1024
 
 
 class Route(Struct, frozen=True, kw_only=True):
-    """Where a name leads, and what it brings to a request."""
+    """The model that a name leads to, and the settings that the name adds to a request."""
 
     # A preset's name, or else the model's.
     name: str
     model: str
     aliases: tuple[str, ...] = ()
     system: str | None = None
-    # They come after the request's own settings, and before its variant's.
+    # These yield to the request's own settings, and override the variant's defaults.
     defaults: Defaults | None = None
     adapter: str | None = None
 
@@ -38,7 +38,7 @@ class Route(Struct, frozen=True, kw_only=True):
 
 
 class Names:
-    """Names come first, then aliases, sources and alias globs. Letter case doesn't count."""
+    """Looks a name up among names, then aliases, sources and alias globs, ignoring case."""
 
     def __init__(self, config: Config) -> None:
         models = config.models
@@ -61,7 +61,7 @@ class Names:
                     defaults=preset.defaults,
                     adapter=preset.adapter,
                 )
-        self._public = list(routes)
+        self._suggestions = list(routes)
         self._globs: list[tuple[re.Pattern[str], Route]] = []
         for route in routes.values():
             for alias in route.aliases:
@@ -71,7 +71,7 @@ class Names:
                     pattern = fnmatch.translate(alias.casefold().replace("[", "[[]"))
                     self._globs.append((re.compile(pattern), route))
                 else:
-                    self._public.append(alias)
+                    self._suggestions.append(alias)
         for name, model in models.items():
             for key, variant in model.variants.items():
                 if variant.source and not key.startswith("remotes."):
@@ -83,28 +83,28 @@ class Names:
         return route.name if route else None
 
     def adapters_of(self, model: str) -> list[str]:
-        """Those that its presets apply."""
+        """Return the adapters that a model's presets apply."""
         return [r.adapter for r in self.routes.values() if r.model == model and r.adapter]
 
     def find(self, asked: str, *, wildcards: bool = True) -> Route:
         if not (name := asked or self._default):
             raise InvalidRequest(
-                "The request names no model.", did_you_mean("", self._public), param="model"
+                "The request names no model.", did_you_mean("", self._suggestions), param="model"
             )
         if found := self._matching(name, wildcards=wildcards):
             return found
         raise ModelNotFound(
             f"There is no model named {quote(name)}.",
-            did_you_mean(name, self._public) or "Add one to the config.",
+            did_you_mean(name, self._suggestions) or "Add one to the config.",
             param="model",
         )
 
     def has(self, name: str) -> bool:
-        """Whether either spelling of it leads anywhere."""
+        """Whether a name leads to a model, with or without ":latest"."""
         return any(self._matching(word, wildcards=True) for word in spellings(name))
 
     def _matching(self, name: str, *, wildcards: bool) -> Route | None:
-        if len(name) > LONGEST_NAME:
+        if len(name) > _MAX_NAME_LENGTH:
             return None
         if found := self._named(name):
             return found

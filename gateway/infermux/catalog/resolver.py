@@ -27,12 +27,12 @@ from infermux.weights.sources.previews import Preview
 from infermux.weights.sources.progress import Tracker
 from infermux.weights.sources.source import HubSource, UrlSource
 
-# Takes an engine's name and a variant's `devices`, and says if that engine can use a card here.
+# Takes an engine's name and a variant's `devices`. Returns whether the engine can use a card here.
 HasCard = Callable[[str, Collection[str]], bool]
 
 
 class _Previewed(InfermuxError):
-    """Stops a download once `preview` has what it wants."""
+    """Raised to stop before the download, and to carry the result back to `preview`."""
 
     files: dict[str, int]
     variant: Variant | None
@@ -48,7 +48,7 @@ class Resolver:
         has_card: HasCard | None = None,
         adapters: Iterable[str] = (),
     ) -> None:
-        """`adapters` are those of the model's presets."""
+        """`adapters` are the ones that the model's presets apply."""
         self._has_card = has_card
         self.adapters = tuple(sorted({*adapters, *filter(None, [config.adapter])}))
         self.model = model
@@ -112,7 +112,7 @@ class Resolver:
         return None
 
     async def resolve(self, *, fetch: bool, previewing: bool = False) -> Variant | None:
-        """Find the weights and the engine. Without `fetch`, return None if work is needed first."""
+        """Find the weights and engine. Without `fetch`, return None instead of fetching any."""
         engines = self._candidates.engines
         try:
             return await self._resolve_among(engines, fetch=fetch, previewing=previewing)
@@ -173,10 +173,10 @@ class Resolver:
             if (weights := await in_background(obtaining)) is None:
                 return None
         draft = None
-        if small := self._candidates.draft:
+        if draft_source := self._candidates.draft:
             progress = self.progress if fetch else None
             draft = await in_background(
-                lambda: obtain(small, ["gguf"], fetch=fetch, progress=progress, known=known)
+                lambda: obtain(draft_source, ["gguf"], fetch=fetch, progress=progress, known=known)
             )
             if draft is None:
                 return None
@@ -209,7 +209,7 @@ class Resolver:
                 continue
             if variant.capabilities.slow_on_cpu and not self._can_use_a_card(engine):
                 slow = slow or variant
-            elif not slow or _does_as_much(variant, slow):
+            elif not slow or _is_as_capable(variant, slow):
                 return variant
         if slow:
             return slow
@@ -335,11 +335,11 @@ class Resolver:
             raise refusal.fixed_by_installing(self._first_installable(missing)) from None
 
 
-def _does_as_much(variant: Variant, other: Variant) -> bool:
-    able, needed = variant.capabilities, other.capabilities
+def _is_as_capable(variant: Variant, other: Variant) -> bool:
+    offered, needed = variant.capabilities, other.capabilities
     applies_adapters = set(variant.adapters) >= set(other.adapters)
-    same_input = able.modalities >= needed.modalities
-    return able.operations >= needed.operations and same_input and applies_adapters
+    same_input = offered.modalities >= needed.modalities
+    return offered.operations >= needed.operations and same_input and applies_adapters
 
 
 def _unavailable(engine: str, reason: str | None) -> str:

@@ -1,12 +1,10 @@
 """What `infermux tune` found to be fastest, for the variants that leave the choice open."""
 
-import hashlib
-
 from msgspec import Struct, structs
 
 from infermux.config.schema import Config, VariantConfig
 from infermux.core.builds import unavailable
-from infermux.core.json_store import JsonStore
+from infermux.core.json_store import JsonStore, hash_key
 from infermux.core.paths import state_dir
 from infermux.registry import Plugins
 
@@ -25,18 +23,18 @@ def tuning() -> JsonStore[Winner]:
 
 
 def tuning_key(config: Config, variant: VariantConfig) -> str:
-    """A winner holds for these weights, and for what the variant itself had decided."""
+    """Hash the variant's source and its own settings. A change to either discards the winner."""
     path = config.base / variant.source
     try:
         source = str(path.resolve(strict=True)) if variant.source else ""
     except (OSError, ValueError):
         source = variant.source
     facts = source, variant.engine, variant.devices, variant.threads, variant.options
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    return hash_key(repr(facts))
 
 
 def tuned(config: Config, plugins: Plugins) -> tuple[Config, dict[tuple[str, str], str]]:
-    """`config` with each winner's engine and threads, and its device by model and variant."""
+    """Return `config` with the winners' engines and threads, and their device kinds by variant."""
     winners, kinds, models = tuning().entries, {}, dict(config.models)
     for name, model in config.models.items() if winners else ():
         variants = dict(model.variants)

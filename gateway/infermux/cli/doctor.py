@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -22,14 +22,15 @@ from infermux.system.processes import shell_word
 
 if TYPE_CHECKING:
     from infermux.control_plane.gateway import Gateway
-    from infermux.control_plane.reports import Engines
+    from infermux.control_plane.reports import Engines, Models
 
-_LITTLE_SPACE = 2 * 2**30
+_MIN_FREE_BYTES = 2 * 2**30
+# "absent" is for something optional, and "broken" for something that should work.
+State = Literal["ok", "absent", "broken"]
 
 
 class Finding(NamedTuple):
-    # What is "absent" is optional, and what is "broken" stops something that should work.
-    state: Literal["ok", "absent", "broken"]
+    state: State
     subject: str
     detail: str
 
@@ -39,11 +40,7 @@ class Finding(NamedTuple):
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def doctor(config_file: str | None, as_json: bool) -> None:
     """Say which engines, devices and models work, and how to fix those that don't."""
-
-    async def examine() -> list[Finding]:
-        return [finding async for finding in _examine(config_file)]
-
-    findings = asyncio.run(examine())
+    findings = asyncio.run(_examine(config_file))
     if as_json:
         click.echo(json.dumps([finding._asdict() for finding in findings], indent=2))
     else:
@@ -53,7 +50,7 @@ def doctor(config_file: str | None, as_json: bool) -> None:
     raise SystemExit(any(finding.state == "broken" for finding in findings))
 
 
-async def _examine(config_file: str | None) -> AsyncIterator[Finding]:
+async def _examine(config_file: str | None) -> list[Finding]:
     from infermux.config.load import find_config, load_config, parse_config
     from infermux.control_plane import reports
     from infermux.control_plane.gateway import Gateway
@@ -64,29 +61,32 @@ async def _examine(config_file: str | None) -> AsyncIterator[Finding]:
     plugins = Plugins()
     try:
         gateway = Gateway(load_config(find_config(config_file)), plugins)
-        yield Finding("ok", "config", gateway.config.origin)
+        findings = [Finding("ok", "config", gateway.config.origin)]
     except ConfigError as error:
         gateway = Gateway(parse_config({}), plugins)
-        yield Finding("broken", "config", error.message)
+        findings = [Finding("broken", "config", error.message)]
     await gateway.fleet.probe()
-    engines = await asyncio.to_thread(list, _engines(gateway, await reports.engines(gateway)))
-    for finding in (*engines, *_devices(gateway), *_folders()):
-        yield finding
+    findings += await asyncio.to_thread(list, _engines(gateway, await reports.engines(gateway)))
+    findings += [*_devices(gateway), *_folders()]
     await gateway.reloads.discover()
     for name, problem in gateway.catalog.remotes.problems.items():
-        yield Finding("broken" if problem else "ok", f"remote {name}", problem or "it answers")
-    # A listing would not wait for a server that is slow to fail.
+        subject = f"remote {name}"
+        findings.append(Finding("broken" if problem else "ok", subject, problem or "it answers"))
+    # Resolve first, because `reports.models` would not wait for a server that is slow to fail.
     await asyncio.gather(*(entry.resolve_local() for entry in gateway.catalog.entries()))
-    for model in (await reports.models(gateway)).models:
+    return [*findings, *_models(await reports.models(gateway))]
+
+
+def _models(found: "Models") -> Iterator[Finding]:
+    for model in found.models:
         served = any(not variant.problem for variant in model.variants)
         for variant in model.variants:
             subject = f"model {model.name}/{variant.name}"
             if variant.problem:
                 yield Finding("absent" if served else "broken", subject, variant.problem)
             elif variant.state == "absent":
-                yield Finding(
-                    "absent", subject, f"`infermux pull {shell_word(model.name)}` fetches it."
-                )
+                remedy = f"`infermux pull {shell_word(model.name)}` fetches it."
+                yield Finding("absent", subject, remedy)
             else:
                 yield Finding("ok", subject, f"on {variant.engine}")
 
@@ -104,7 +104,7 @@ def _engines(gateway: "Gateway", found: "Engines") -> Iterator[Finding]:
         if report.build and report.build.slowness:
             yield _slow_build(gateway, report.name, report.build.slowness[0])
         if report.installed:
-            yield _managed(gateway, report.name, report.devices)
+            yield _installed_build(gateway, report.name, report.devices)
             continue
         # A library that is installed may still fail to load, or crash as it does.
         for module, package in gateway.plugins.engines[report.name].libraries.items():
@@ -115,9 +115,8 @@ def _engines(gateway: "Gateway", found: "Engines") -> Iterator[Finding]:
                 yield Finding("broken", subject, f"{error.cause} Run `{fix}`.")
                 break
         else:
-            yield Finding(
-                "ok", subject, f"on {', '.join(report.devices) or 'no device of this machine'}"
-            )
+            devices = ", ".join(report.devices) or "no device of this machine"
+            yield Finding("ok", subject, f"on {devices}")
 
 
 def _slow_build(gateway: "Gateway", name: str, slowness: str) -> Finding:
@@ -125,11 +124,12 @@ def _slow_build(gateway: "Gateway", name: str, slowness: str) -> Finding:
     if maker := engine.build_maker:
         better = engine.builds(gateway.fleet.inventory.devices())[0]
         command = f"`infermux engines install {maker.shared_by[-1]}`"
-        remedy = f" {command} replaces it with {better.label}." * (not better.conda)
+        if not better.conda:
+            remedy = f" {command} replaces it with {better.label}."
     return Finding("absent", f"speed of {name}", slowness + remedy)
 
 
-def _managed(gateway: "Gateway", engine: str, devices: list[str]) -> Finding:
+def _installed_build(gateway: "Gateway", engine: str, devices: list[str]) -> Finding:
     from infermux.installing.installer import examine
 
     subject, found = f"engine {engine}", installation(engine)
@@ -158,15 +158,12 @@ def _devices(gateway: "Gateway") -> Iterator[Finding]:
     for report in found.devices:
         subject = f"device {report.device.id}"
         if report.engines:
-            yield Finding(
-                "ok", subject, f"{report.device.name}, with {format_size(report.budget)} for models"
-            )
+            budget = format_size(report.budget)
+            yield Finding("ok", subject, f"{report.device.name}, with {budget} for models")
         for engine, reason in report.refusals.items():
             # An engine that is missing altogether has a line of its own.
             if not (report.engines and unavailable(gateway.plugins.engines[engine])):
-                state: Literal["absent", "broken"] = (
-                    "absent" if report.engines or reason == DISABLED else "broken"
-                )
+                state: State = "absent" if report.engines or reason == DISABLED else "broken"
                 yield Finding(state, subject, f"not for {engine}: {reason}")
     for node, fix in closed_device_files().items():
         yield Finding("broken", str(node), f"You may not use it. Run `{fix}`, and log in again.")
@@ -177,22 +174,17 @@ def _folders() -> Iterator[Finding]:
 
     from infermux.weights.disk import nearest_existing
 
-    folders = {
-        "cache": cache_dir(),
-        "state": state_dir(),
-        "hub cache": Path(constants.HF_HUB_CACHE),
-    }
-    for name, folder in folders.items():
+    for name, folder, variable in (
+        ("cache", cache_dir(), "INFERMUX_HOME"),
+        ("state", state_dir(), "INFERMUX_HOME"),
+        ("hub cache", Path(constants.HF_HUB_CACHE), "HF_HOME"),
+    ):
         existing = nearest_existing(folder)
-        free, move = (
-            shutil.disk_usage(existing).free,
-            "HF_HOME" if "hub" in name else "INFERMUX_HOME",
-        )
+        free_bytes = shutil.disk_usage(existing).free
+        free = format_size(free_bytes)
         if not (existing.is_dir() and os.access(existing, os.W_OK)):
-            yield Finding("broken", name, f"{folder} cannot be written. Set {move}.")
-        elif free < _LITTLE_SPACE:
-            yield Finding(
-                "broken", name, f"{folder} has only {format_size(free)} free. Set {move}."
-            )
+            yield Finding("broken", name, f"{folder} cannot be written. Set {variable}.")
+        elif free_bytes < _MIN_FREE_BYTES:
+            yield Finding("broken", name, f"{folder} has only {free} free. Set {variable}.")
         else:
-            yield Finding("ok", name, f"{folder}, with {format_size(free)} free")
+            yield Finding("ok", name, f"{folder}, with {free} free")

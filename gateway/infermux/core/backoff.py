@@ -1,10 +1,10 @@
-"""Leaving something that failed alone for a while."""
+"""Exponential backoff after a failure."""
 
 from dataclasses import dataclass
 
 from infermux.core.errors import InfermuxError
 
-FIRST_SECONDS, LONGEST_SECONDS = 1.0, 300.0
+FIRST_SECONDS, _MAX_SECONDS = 1.0, 300.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,8 +15,8 @@ class Backoff:
 
 
 def backed_off(previous: Backoff | None, error: InfermuxError, now: float) -> Backoff:
-    """The wait doubles with each failure. Requests that fail together count as one."""
+    """Return the backoff after one more failure. Failures during a backoff do not lengthen it."""
     if previous and now < previous.until:
         return previous
-    delay = min(previous.delay * 2, LONGEST_SECONDS) if previous else FIRST_SECONDS
+    delay = min(previous.delay * 2, _MAX_SECONDS) if previous else FIRST_SECONDS
     return Backoff(error, delay, now + delay)

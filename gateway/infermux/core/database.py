@@ -14,7 +14,7 @@ from infermux.system.files import make_private
 
 T = TypeVar("T")
 
-# Each entry takes the database from one `user_version` to the next. A released one never changes.
+# Each entry migrates the database to the next `user_version`. Never change a released entry.
 _MIGRATIONS = (
     (
         # A response has only the items of its own turn, and its `parent` has those before.
@@ -33,7 +33,7 @@ _LOCK_WAIT_SECONDS = 10
 
 
 class StateDatabase:
-    """It is opened for each transaction, so a damaged file can be replaced without a restart."""
+    """Opens the file for each transaction, so a damaged file can be replaced without a restart."""
 
     def __init__(self) -> None:
         self._path = state_dir("database", "state.sqlite")

@@ -15,22 +15,22 @@ class Device(Struct, frozen=True, kw_only=True):
     id: str
     name: str = ""
     memory: int = 0
-    # What all programs hold, and how much of that is the gateway's, where the probe can tell.
+    # The memory that all programs use, and the gateway's part of that, where the probe can tell.
     used: int | None = None
     ours: int | None = None
-    # True if it draws on system memory, as an integrated GPU or an NPU does.
+    # True if the device uses system memory, as an integrated GPU or an NPU does.
     shared: bool = False
-    # What identifies the hardware, since every library numbers cards its own way.
-    # The address is written like "0000:c1:00.0".
+    # These identify the hardware, since every library numbers cards its own way. A PCI address is
+    # written like "0000:c1:00.0".
     pci: str | None = None
     uuid: str | None = None
-    # Its name in a library that the probe asked, such as {"openvino": "GPU.1"}.
+    # The device's name in each library that the probe asked, such as {"openvino": "GPU.1"}.
     handles: dict[str, str] = {}
     # A CPU's physical cores that the gateway may use, its sockets, and its instruction sets.
     cores: int = 0
     sockets: int = 0
     features: tuple[str, ...] = ()
-    # Where the probe can tell: how busy it is from 0 to 1, degrees Celsius, and watts.
+    # Where the probe can tell: load from 0 to 1, degrees Celsius, and watts.
     utilization: float | None = None
     temperature: float | None = None
     power: float | None = None
@@ -47,8 +47,8 @@ class DeviceProbe(Protocol):
     name: str
 
     def probe(self) -> list[Device]:
-        """The devices that are there now. Called every few seconds, on a thread.
+        """Return the devices that are present. Called every few seconds, on a thread.
 
-        Return none where the hardware is absent. Raise to say why hardware cannot be used.
-        A probe that returns only some of its hardware lists why in an attribute, `notes`.
+        Return an empty list if the hardware is absent. Raise to say why hardware cannot be used.
+        A probe that skips some of its hardware lists the reasons in an attribute, `notes`.
         """

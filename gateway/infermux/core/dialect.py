@@ -26,12 +26,12 @@ class Writer(Protocol):
     def event(self, event: Event) -> bytes: ...
 
     def keep_alive(self) -> bytes:
-        """Something that the dialect's clients count as progress."""
+        """Return bytes that keep the dialect's clients from timing out."""
 
     def end(self) -> bytes: ...
 
     def error(self, error: InfermuxError) -> bytes:
-        """The last event of a stream that failed."""
+        """Return the last event of a stream that failed."""
 
 
 class GenerateCall(Struct, frozen=True):
@@ -49,7 +49,7 @@ class TaskCall(Struct, frozen=True):
     """A decoded request that has one answer."""
 
     task: Task
-    # Gives the reply's body. It may block.
+    # Encodes the answer as the reply's body. May block.
     render: Callable[[Any], bytes]
     content_type: str = "application/json"
 
@@ -62,7 +62,7 @@ class PieceWriter(Protocol):
     def end(self) -> bytes: ...
 
     def error(self, error: InfermuxError) -> bytes | None:
-        """The last bytes of a stream that failed. With None, the connection is cut instead."""
+        """Return the last bytes of a stream that failed, or None to cut the connection."""
 
 
 class StreamCall(Struct, frozen=True):
@@ -74,7 +74,7 @@ class StreamCall(Struct, frozen=True):
 
 
 class CountCall(Struct, frozen=True):
-    """A request whose prompt is only to be measured."""
+    """A request that only counts its prompt's tokens."""
 
     request: Request
     render: Callable[[int], bytes]
@@ -98,8 +98,8 @@ class Endpoint(Struct, frozen=True, kw_only=True):
     name: str
     path: str
     summary: str = ""
-    # Gets the body as a dict, and runs on the event loop. Raise `InvalidRequest` to refuse it.
-    # It may be a coroutine function.
+    # Decodes the body, on the event loop. It may be a coroutine function, and raises
+    # `InvalidRequest` to refuse the request.
     decode: Callable[[dict[str, Any], Limits, Record], Call | Awaitable[Call]]
     # True if the body is a multipart form, and not JSON.
     form: bool = False
@@ -114,11 +114,11 @@ class Resource(Struct, frozen=True, kw_only=True):
     """A route that reads or deletes what a dialect has stored, and uses no model."""
 
     method: Literal["GET", "DELETE"]
-    # It has one parameter, `{id}`.
+    # The path has one parameter, `{id}`.
     path: str
     summary: str = ""
-    # Gets the id, the query and who asked, and gives JSON values. It runs on the event loop, and
-    # may be a coroutine function.
+    # Takes the id, the query and the caller, and returns a JSON value. It runs on the event loop,
+    # and may be a coroutine function.
     answer: Callable[[str, Mapping[str, str], Caller], Any]
 
 
@@ -127,29 +127,29 @@ class Dialect(Struct, frozen=True, kw_only=True):
 
     name: str
     endpoints: tuple[Endpoint, ...]
-    # The JSON of an error, on its paths and any below them. The default is OpenAI's.
+    # Encodes an error on the dialect's paths and any below them. The default is OpenAI's shape.
     error_body: Callable[[InfermuxError], bytes] | None = None
-    # A path below which errors take that shape, even where it has no endpoint.
+    # A path below which `error_body` applies, even where there is no endpoint.
     root: str | None = None
     resources: tuple[Resource, ...] = ()
-    # Deletes what it has stored for too long. The gateway awaits it at start-up, and every hour.
+    # Deletes the dialect's expired data. The gateway awaits it at start-up, and every hour.
     expire: Callable[[], Awaitable[None]] | None = None
 
 
 class OperationSpec(Struct, frozen=True, kw_only=True):
     """Something that models can be asked to do."""
 
-    # In `Capabilities.operations` and a variant's `task`, and of the model's method that does it.
+    # Used in `Capabilities.operations`, in a variant's `task`, and as the model's method name.
     name: str
-    # What that method takes, and what it must return.
+    # The types of that method's argument and result.
     task: type
     answer: type
-    # Its own routes, whose errors are in OpenAI's shape. Any dialect may ask for it too.
+    # The operation's own routes, with errors in OpenAI's shape. Any dialect may also use it.
     endpoints: tuple[Endpoint, ...] = ()
-    # What messages call it, if not by its first route.
+    # The operation's name in messages. The default is its first route's path.
     title: str = ""
-    # Gets a task and its answer, and says whether that is whole and in finite numbers. It is not
-    # asked about a piece.
+    # Takes a task and its answer, and returns whether the answer is complete and has only finite
+    # numbers. It is not called for the pieces of a stream.
     is_sound: Callable[[Any, Any], bool] | None = None
 
     @property
@@ -158,7 +158,7 @@ class OperationSpec(Struct, frozen=True, kw_only=True):
 
 
 def parse_body(body: dict[str, Any], kind: type[T], *, strict: bool = True) -> T:
-    """A body as a `kind`, or an error that names the field."""
+    """Convert a body to `kind`, or raise an `InvalidRequest` that names the wrong field."""
     try:
         return msgspec.convert(body, kind, strict=strict)
     except msgspec.ValidationError as error:

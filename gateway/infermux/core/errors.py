@@ -46,7 +46,7 @@ class InfermuxError(Exception):
         return self
 
     def for_guest(self, request_id: str = "") -> Self:
-        """Return a copy for a caller who is no admin, with no path, engine log or other model."""
+        """Return a copy for a non-admin caller, which shows no path, engine log or other model."""
         cause, remedy = (_FILE_PATH.sub("[a path]", text) for text in (self.cause, self.remedy))
         if self.public_cause is not None:
             cause = self.public_cause
@@ -127,7 +127,7 @@ class NotAccepted(InvalidModel):
 
 
 class LoopDetected(InfermuxError):
-    """A forwarding loop. It is no `InvalidRequest`, so the sender tries its next variant."""
+    """A forwarding loop. Not an `InvalidRequest`, so that the sender tries its next variant."""
 
     code, status = "loop_detected", 400
     public_cause = "The model's server leads back to this gateway."

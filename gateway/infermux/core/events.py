@@ -3,10 +3,11 @@
 `index` is the choice that an event belongs to. Engines leave it at 0, and the gateway sets it.
 """
 
+import operator
 import secrets
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 
@@ -20,16 +21,11 @@ class Usage(Struct, frozen=True):
     reasoning: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(
-            self.prompt + other.prompt,
-            self.completion + other.completion,
-            self.cached + other.cached,
-            self.reasoning + other.reasoning,
-        )
+        return Usage(*map(operator.add, structs.astuple(self), structs.astuple(other)))
 
 
 class Logprob(Struct, frozen=True):
-    """A token, as bytes because it may be part of a character, and its likeliest rivals."""
+    """A token, as bytes because it may be part of a character, and its top alternatives."""
 
     token: bytes
     logprob: float
@@ -37,10 +33,10 @@ class Logprob(Struct, frozen=True):
 
 
 class Started(Struct, frozen=True, tag="started"):
-    """The prompt was accepted. An error before this one keeps its HTTP status."""
+    """The prompt was accepted. An error before this event is sent with its own HTTP status."""
 
     index: int = 0
-    # What the reply is made without, for the client's `x-infermux-left-out`.
+    # The parts of the request that were ignored, for the `x-infermux-left-out` header.
     left_out: tuple[str, ...] = ()
 
 
@@ -65,7 +61,7 @@ class ToolCall(Struct, frozen=True, tag="tool_call"):
 
 
 class GenerationStats(Struct, frozen=True):
-    """What an engine did to answer sooner."""
+    """How snapshots and speculative decoding sped up a reply."""
 
     # Where the prompt's KV cache came from, if it was restored.
     restored: Literal["memory", "disk"] | None = None

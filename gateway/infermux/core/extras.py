@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
-# In `Capabilities.forward`, for every field.
+# In `Capabilities.forward`, this stands for every field.
 ALL_FIELDS = "*"
 _OFF: tuple[Any, ...] = (0, "", [], {})
-# Each with the values that ask for nothing, besides null.
+# Each field, with the values besides null that mean "off" and so demand nothing.
 ENGINE_DEMANDS: Mapping[str, tuple[Any, ...]] = MappingProxyType(
     {
         **dict.fromkeys(
@@ -33,7 +33,7 @@ SAMPLER_HINTS = frozenset({"repeat_last_n", "top_a", "samplers", "no_repeat_ngra
 
 
 def demanded(extra: Mapping[str, Any]) -> frozenset[str]:
-    """The fields that an engine must be given, or else not be given the request."""
+    """Return the fields that an engine must support in order to be given the request."""
     return frozenset(
         name
         for name, value in extra.items()
@@ -42,8 +42,8 @@ def demanded(extra: Mapping[str, Any]) -> frozenset[str]:
 
 
 def forwarded(extra: Mapping[str, Any], forward: frozenset[str]) -> dict[str, Any]:
-    """The fields that an engine with this `Capabilities.forward` is given."""
-    # A form writes the name of a list with brackets.
+    """Return the fields that are passed to an engine with this `Capabilities.forward`."""
+    # In a multipart form, a list's name ends in "[]".
     return {
         name: value
         for name, value in extra.items()

@@ -7,5 +7,5 @@ from typing import Any
 
 @functools.cache
 def installed_plugins() -> Any:
-    """A `Plugins`. It is found by name, as plugins are, since they import the layers that ask."""
+    """Return a `Plugins`. It is imported by name, since its layer is above those of the callers."""
     return pkgutil.resolve_name("infermux.registry:Plugins")()

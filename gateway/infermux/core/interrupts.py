@@ -9,7 +9,7 @@ Interrupt = Callable[[Exception], None]
 
 @contextlib.asynccontextmanager
 async def interruptible() -> AsyncIterator[Interrupt]:
-    """Gives a function that has the block raise an error. It must not be called afterwards."""
+    """Yield a function that makes the block raise an error. Do not call it after the block ends."""
     errors: list[Exception] = []
 
     def interrupt(error: Exception) -> None:

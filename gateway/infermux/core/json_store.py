@@ -1,5 +1,6 @@
 """A versioned JSON file of entries, which several gateways and commands may share."""
 
+import hashlib
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -13,8 +14,13 @@ T = TypeVar("T")
 log = structlog.get_logger()
 
 
+def hash_key(text: str) -> str:
+    """Make an entry's key. Stored files depend on this exact hash."""
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
 class JsonStore(Generic[T]):
-    """The file is `{"version": N, FIELD: {key: entry}}`. Its methods block."""
+    """The file is `{"version": N, FIELD: {key: entry}}`. The methods block."""
 
     def __init__(self, path: Path, version: int, field: str, entry: type[T]) -> None:
         self._path, self._version, self._field = path, version, field
@@ -23,7 +29,7 @@ class JsonStore(Generic[T]):
         self.entries = self._read()
 
     def put(self, key: str, entry: T) -> bool:
-        """Returns whether it was saved."""
+        """Add an entry, and return whether the file was saved."""
         self.entries = self.entries | self._read() | {key: entry}
         if not self._writable:
             return False
@@ -41,7 +47,7 @@ class JsonStore(Generic[T]):
         try:
             raw = msgspec.json.decode(self._path.read_bytes(), type=dict[str, object])
             if isinstance(version := raw.get("version"), int) and version > self._version:
-                # A later release wrote it, and must find it as it was.
+                # A later release wrote the file, so leave it untouched.
                 self._writable = False
                 return {}
             entries: dict[str, T] = msgspec.convert(raw.get(self._field), self._kind)

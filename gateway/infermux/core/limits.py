@@ -36,5 +36,5 @@ class Limits(MediaLimits, frozen=True, kw_only=True):
     all_bodies: Size = Size(2**30)
     connections: Count = 4096
     client_timeout: Duration = Duration(60)
-    # For each key.
+    # This limit applies to each API key separately.
     stored_responses: Size = Size(64 * 2**20)

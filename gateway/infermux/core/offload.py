@@ -7,13 +7,13 @@ class Layer(Struct, frozen=True, kw_only=True):
     """The bytes that a part of a model takes on its device."""
 
     fixed: int = 0
-    # In addition: the weights of its experts, which may stay in system memory without it.
+    # The weights of the layer's experts. They are not in `fixed`, and may stay in system memory.
     experts: int = 0
     per_slot: int = 0
     per_token: int = 0
 
     def size(self, slots: int, context: int) -> int:
-        """Without its experts."""
+        """Return the layer's bytes, not counting its experts."""
         return self.fixed + self.per_slot * slots + self.per_token * context
 
 
@@ -22,27 +22,27 @@ class Offload(Struct, frozen=True, kw_only=True, cache_hash=True):
 
     # In order, ending with the output layer, which is always on a card.
     layers: tuple[Layer, ...]
-    # Bytes on every card, and in system memory whatever the split.
+    # The overhead on every card, and in system memory, whatever the split.
     per_card: int = 0
     host: Layer = Layer()
-    # What the first card holds besides, such as a projector. `staging` is only for a split that
-    # leaves weights in system memory, which are copied there for a prefill.
+    # What the first card also holds, such as a projector. `staging` is the room into which a
+    # prefill copies weights, and is needed only if the split leaves some in system memory.
     first_card: Layer = Layer()
     staging: int = 0
-    # What is already decided, as in `Split`, and the proportions of the cards' layers.
+    # Counts that are fixed in advance (see `Split`), and the cards' proportions of the layers.
     gpu_layers: int | None = None
     cpu_experts: int | None = None
     shares: tuple[float, ...] = ()
-    # True if the user's options keep a part off the cards, so that `MemoryEstimate` is not theirs.
+    # True if the user's options keep a part off the cards, which `MemoryEstimate` does not reflect.
     manual: bool = False
 
 
 class Split(Struct, frozen=True, kw_only=True):
     """Where the layers of an `Offload` go."""
 
-    # How many are on each of the placement's devices, in order.
+    # The number of layers on each of the placement's devices, in order.
     gpu_layers: tuple[int, ...]
-    # How many of the first ones stay in system memory: whole, and only their experts.
+    # How many of the first layers stay in system memory, and how many leave only experts there.
     cpu_layers: int = 0
     cpu_experts: int = 0
 

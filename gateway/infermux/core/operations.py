@@ -1,6 +1,6 @@
 """What a model can be asked besides generating text.
 
-Each has one answer. Streamed, that comes in pieces of its own type, which are joined in order.
+Each task has one answer. A streamed answer comes in pieces of the same type, joined in order.
 """
 
 from typing import Any, Literal, get_args
@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from infermux.core.request import Media
 
-# The built-in ones. Plugins may add more.
+# The built-in operations. Plugins may add more.
 Operation = Literal[
     "generate", "embed", "rerank", "transcribe", "translate", "speak", "generate_image"
 ]
@@ -17,7 +17,7 @@ SpeechFormat = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
 
 
 def operations_for(task: str | None) -> frozenset[str]:
-    """What a server may serve, if a variant's `task` is all that is known of it."""
+    """Return the operations that a server may have, judging only by a variant's `task`."""
     if task is None:
         return frozenset(get_args(Operation))
     return frozenset({task, "translate"} if task == "transcribe" else {task})
@@ -36,11 +36,12 @@ class Task(Struct, frozen=True, kw_only=True):
 class Embed(Task, frozen=True, kw_only=True):
     # Texts or token ids. There is at least one, and none is empty.
     inputs: tuple[str | tuple[int, ...], ...]
-    # True if an input is to be cut to the model's window, or to `max_tokens`, and not refused. The
-    # gateway does that, unless the engine `truncates`.
+    # True to truncate an input to the model's window or to `max_tokens`, instead of refusing it.
+    # The gateway does that, unless the engine declares `Capabilities.truncates`.
     truncate: bool = False
     max_tokens: int | None = None
-    # Names for the model's prompt. The gateway puts it before each text, and into `prefix`.
+    # These two choose one of the model's prompts. The gateway prepends that prompt to each text,
+    # and sets `prefix` to it.
     prompt_name: str | None = None
     input_type: str | None = None
     prefix: str = ""
@@ -92,7 +93,7 @@ class Segment(Struct, frozen=True):
     start: float
     end: float
     text: str
-    # Whatever else its server said of it, such as `avg_logprob` or `speaker`.
+    # The server's other fields for this segment, such as `avg_logprob` or `speaker`.
     details: dict[str, Any] = {}
 
 
@@ -101,14 +102,14 @@ class Transcript(Struct, frozen=True):
     language: str | None = None
     segments: list[Segment] = []
     words: list[Segment] = []
-    # The other fields of its server's reply, and what it was made without.
+    # The other fields of the server's reply, and names for the `x-infermux-left-out` header.
     details: dict[str, Any] = {}
     left_out: tuple[str, ...] = ()
 
 
 class Speak(Task, frozen=True, kw_only=True):
     text: str
-    # As the client named it, if it did.
+    # The client's name for the voice, if it gave one.
     voice: str | None = None
     format: SpeechFormat = "mp3"
     speed: float = 1.0
@@ -130,7 +131,7 @@ class GenerateImage(Task, frozen=True, kw_only=True):
     count: int = 1
     # The width and the height.
     size: tuple[int, int] | None = None
-    # Of the first image. Each of the others takes the next number.
+    # The first image's seed. Each later image takes the next number.
     seed: int | None = None
     steps: int | None = None
     guidance: float | None = None
@@ -164,5 +165,5 @@ class Detokenize(Task, frozen=True, kw_only=True):
     tokens: tuple[int, ...]
 
 
-# The methods of a model that take these two. Any model may have them, whatever it is for.
+# The names of the model's methods for `Tokenize` and `Detokenize`. Any model may have them.
 TOKENIZE, DETOKENIZE = "texts_to_tokens", "tokens_to_text"

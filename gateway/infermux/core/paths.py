@@ -1,42 +1,31 @@
 """Where infermux keeps things. `INFERMUX_HOME` moves caches, state and engines."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
 
 
 def cache_dir(*parts: str) -> Path:
-    """A folder for what can be made again. It may not exist yet."""
-    home = os.environ.get("INFERMUX_HOME")
-    root = (
-        Path(home).expanduser() / "cache"
-        if home
-        else platformdirs.user_cache_path("infermux", appauthor=False)
-    )
-    return root.absolute().joinpath(*parts)
+    """Return a path for what can be made again. It may not exist yet."""
+    return _root("cache", platformdirs.user_cache_path).joinpath(*parts)
 
 
 def state_dir(*parts: str) -> Path:
-    """A folder for what the gateway has learned. It may not exist yet."""
-    home = os.environ.get("INFERMUX_HOME")
-    root = (
-        Path(home).expanduser() / "state"
-        if home
-        else platformdirs.user_state_path("infermux", appauthor=False)
-    )
-    return root.absolute().joinpath(*parts)
+    """Return a path for what the gateway has learned. It may not exist yet."""
+    return _root("state", platformdirs.user_state_path).joinpath(*parts)
 
 
 def data_dir(*parts: str) -> Path:
-    """A folder for what the user has installed. It may not exist yet."""
-    home = os.environ.get("INFERMUX_HOME")
-    root = (
-        Path(home).expanduser()
-        if home
-        else platformdirs.user_data_path("infermux", appauthor=False)
-    )
-    return root.absolute().joinpath(*parts)
+    """Return a path for what the user has installed. It may not exist yet."""
+    return _root("", platformdirs.user_data_path).joinpath(*parts)
+
+
+def _root(subfolder: str, platform_default: Callable[..., Path]) -> Path:
+    if home := os.environ.get("INFERMUX_HOME"):
+        return Path(home).expanduser().absolute() / subfolder
+    return platform_default("infermux", appauthor=False).absolute()
 
 
 def user_config() -> Path:

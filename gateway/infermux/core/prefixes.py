@@ -6,12 +6,12 @@ from pathlib import Path
 
 # Begins the cache salt of a request that has `store: false`.
 UNSTORED_SALT = "unstored:"
-# The bit that marks a tagged token. No vocabulary is so large.
+# The bits that mark a tagged token. No vocabulary has ids so large.
 _TAG, _UNSTORED_TAG = 2**30, 2**29
 
 
 def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
-    """The length of the prefix that two lists or two strings share."""
+    """Return the length of the prefix that two lists or two strings share."""
     low, high = 0, min(len(a), len(b))
     while low < high:
         middle = (low + high + 1) // 2
@@ -23,15 +23,15 @@ def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
 
 
 def adapter_stamp(adapter: str) -> str:
-    """Changes when the adapter's file does."""
+    """Return a string that changes whenever the adapter's file does."""
     stat = Path(adapter).stat()
     return f"{adapter}:{stat.st_size}:{stat.st_mtime_ns}"
 
 
 def tagged(tokens: Sequence[int], stamp: str | None, salt: str = "") -> list[int]:
-    """Tokens as a KV cache is known by. With an adapter or a salt, no vocabulary has the first.
+    """Return a prompt's KV cache key: its tokens, with any stamp and salt hashed into the first.
 
-    No prefix is then shared between adapters or tenants, in a slot, a snapshot or a checkpoint.
+    Adapters and tenants thus share no prefix, whether in a slot, a snapshot or a checkpoint.
     """
     stamp = (stamp or "") + salt
     if not (stamp and tokens):

@@ -28,15 +28,15 @@ class Media(Struct, frozen=True, tag="media"):
     modality: Literal["image", "audio", "video", "document"]
     data: bytes = b""
     mime: str = ""
-    # What a client wrote in place of bytes, and in which field. No engine ever sees these set.
+    # A client's URL or base64 text, and the field that held it. No engine ever sees these set.
     link: str | None = None
     base64: str | None = None
     param: str = ""
     name: str = ""
-    # For an image that the gateway took from one of those: a video's frame, a page of a PDF that
-    # has no text, or a page with none in a PDF that has some.
+    # Set on an image that the gateway extracted: "video" for a frame, "scan" for a page of a PDF
+    # that has no text at all, and "page" for a page without text in a PDF that has some.
     taken_from: Literal["video", "scan", "page"] | None = None
-    # Its request's, so that what an engine keeps of it is private too.
+    # The request's salt, so that what an engine caches of this media is private too.
     cache_salt: str = ""
 
     @property
@@ -75,7 +75,7 @@ class Tool(Struct, frozen=True):
     description: str = ""
     parameters: dict[str, Any] = {}
     strict: bool = False
-    # True if a message has already described it, so that it need not be declared.
+    # True if a message has already described the tool, so that it need not be declared.
     deferred: bool = False
 
 
@@ -98,7 +98,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
 
     def over(self, defaults: "Sampling") -> "Sampling":
-        """These settings, with each gap filled from `defaults`."""
+        """Return these settings, with each unset one taken from `defaults`."""
         pairs = zip(Sampling.__struct_fields__, structs.astuple(defaults), strict=False)
         merged = {
             name: default if (own := getattr(self, name)) is None else own
@@ -112,7 +112,7 @@ class JsonFormat(Struct, frozen=True):
 
     schema: dict[str, Any]
     name: str = "reply"
-    # True if the request is to fail, rather than have a keyword relaxed.
+    # True to fail the request, instead of relaxing a keyword that cannot be enforced.
     strict: bool = False
 
 
@@ -121,7 +121,7 @@ class Infill(Struct, frozen=True):
 
     prefix: str
     suffix: str
-    # Other files that bear on it: each one's name and text.
+    # The name and text of each other file that gives context.
     files: tuple[tuple[str, str], ...] = ()
 
 
@@ -151,7 +151,7 @@ class Request(Struct, frozen=True, kw_only=True):
     extra: dict[str, Any] = {}
     # HTTP headers to pass on, for an engine that is a server.
     relay: dict[str, str] = {}
-    # With this, `prompt` is the start of the gap. Engines get the whole as token ids instead.
+    # If set, `prompt` is the start of the gap. Engines get the whole prompt as token ids instead.
     infill: Infill | None = None
     # More tokens that end the reply, each with its text.
     stop_tokens: dict[int, str] = {}
@@ -162,11 +162,11 @@ class Request(Struct, frozen=True, kw_only=True):
     cache_salt: str = ""
     # For `count_tokens`: true if the count must be right even far beyond the window.
     exact_count: bool = False
-    # Which of "max_tokens", "stop" and "seed" the client said to do without. No default fills them.
+    # Which of "max_tokens", "stop" and "seed" the client turned off, so that no default applies.
     turned_off: frozenset[str] = frozenset()
 
     def media(self) -> list[Media]:
-        """Every image and sound, in order."""
+        """Return every image and sound, in order."""
         found: list[Media] = []
         for message in self.messages:
             for part in message.parts:
@@ -182,7 +182,7 @@ class Request(Struct, frozen=True, kw_only=True):
         return frozenset({"text", *(item.seen_as for item in self.media())})
 
     def features(self) -> frozenset[Feature]:
-        """The demands that an engine must meet, or else not be given this request."""
+        """Return the features that an engine must have in order to be given this request."""
         demands: dict[Feature, object] = {
             "completion": self.prompt is not None,
             "tools": self.tools and self.tool_choice.mode != "none",
@@ -195,7 +195,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 class Defaults(Sampling, frozen=True, kw_only=True):
-    """What the config gives a request that does not say."""
+    """The config's values for the settings that a request leaves unset."""
 
     max_tokens: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
     stop: tuple[Annotated[str, Meta(min_length=1)], ...] = ()

@@ -9,21 +9,21 @@ _HELD_TO_FREE = 3
 
 
 class KeyShares:
-    """How much of something each key holds. It is used only on the event loop."""
+    """Counts how much of a resource each key holds. Use it only on the event loop."""
 
     def __init__(self) -> None:
         self.total = 0
         self._held = Counter[bytes]()
 
     def add(self, caller: Caller, amount: int) -> None:
-        """A negative amount gives some back."""
+        """Add to what the caller's key holds. A negative amount releases some."""
         self.total += amount
         self._held[caller.identity] += amount
         if not self._held[caller.identity]:
             del self._held[caller.identity]
 
     def is_over(self, caller: Caller, limit: int, latest: int = 1) -> bool:
-        """Whether to refuse the `latest` amount, which has been added."""
+        """Whether to refuse the `latest` amount. Call `add` with that amount first."""
         earlier = self._held[caller.identity] - latest
         if not caller.has_rivals:
             return self.total > limit and self.total > latest

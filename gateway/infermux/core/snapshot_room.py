@@ -1,23 +1,23 @@
-"""The system memory that models leave to snapshots, which give way whenever a model needs it."""
+"""The unreserved system memory that snapshots may use, until a model needs it."""
 
 from typing import Any, Protocol
 from weakref import WeakSet
 
 
-class Holder(Protocol):
+class SnapshotHolder(Protocol):
     def held(self) -> int: ...
 
     def trim(self) -> None: ...
 
 
 class SnapshotRoom:
-    """One for all the engines of a process."""
+    """The byte limit that all the snapshot stores of one process share."""
 
     def __init__(self, size: int = 0) -> None:
         self.size = size
-        self.holders: WeakSet[Holder] = WeakSet()
+        self.holders: WeakSet[SnapshotHolder] = WeakSet()
 
-    def left_for(self, holder: Holder) -> int:
+    def left_for(self, holder: SnapshotHolder) -> int:
         others = (other.held() for other in tuple(self.holders) if other is not holder)
         return max(self.size - sum(others), 0)
 
@@ -26,10 +26,10 @@ class SnapshotRoom:
         return sum(holder.held() for holder in tuple(self.holders)) > self.size
 
     def trim(self) -> None:
-        """Blocks, while what no longer fits is written to disk."""
+        """Write the snapshots that do not fit to disk. This blocks."""
         for holder in tuple(self.holders):
             holder.trim()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A child process has one of its own."""
+        """Pickle only the size, so that a child process gets a room of its own."""
         return SnapshotRoom, (self.size,)

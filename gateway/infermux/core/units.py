@@ -23,14 +23,14 @@ _SECONDS = {
 _AMOUNT = re.compile(r"\s*(\d{1,3}(?:,\d{3})+|\d+(?:_\d+)*(?:\.\d+)?|\.\d+)\s*([a-z]*)\s*")
 
 
-def _amount(value: object, units: Mapping[str, float], example: str, *, terms: int = 1) -> float:
-    """The sum of up to `terms` numbers with units, such as "1h 30m"."""
+def _parse(value: object, units: Mapping[str, float], example: str, *, max_terms: int = 1) -> float:
+    """Parse and add up numbers with units, such as "1h 30m"."""
     if isinstance(value, int | float) and not isinstance(value, bool):
         if 0 <= value < math.inf:
             return value
     elif isinstance(value, str):
         text, position, total = value.lower(), 0, 0.0
-        for _ in range(terms):
+        for _ in range(max_terms):
             match = _AMOUNT.match(text, position)
             # "1,500 GB" is one and a half in much of the world, so commas go only in bare counts.
             if not match or match[2] not in units or ("," in match[1] and match[2]):
@@ -47,7 +47,7 @@ class Size(int):
 
     @classmethod
     def parse(cls, value: object) -> "Size":
-        return cls(_amount(value, _BYTES, 'a size such as "8GiB" or "1.5 GB"'))
+        return cls(_parse(value, _BYTES, 'a size such as "8GiB" or "1.5 GB"'))
 
 
 class Duration(float):
@@ -58,7 +58,7 @@ class Duration(float):
         if isinstance(value, str) and value.strip().lower() == "never":
             return cls(math.inf)
         example = 'a duration such as "30s", "10m", "1h 30m" or "never"'
-        return cls(_amount(value, {"": 1, **_SECONDS}, example, terms=4))
+        return cls(_parse(value, {"": 1, **_SECONDS}, example, max_terms=4))
 
 
 class Tokens(int):
@@ -67,7 +67,7 @@ class Tokens(int):
     @classmethod
     def parse(cls, value: object) -> "Tokens":
         example = 'a number of tokens such as 8192 or "32k"'
-        count = _amount(value, {"": 1, "k": 1024, "m": 1024**2}, example)
+        count = _parse(value, {"": 1, "k": 1024, "m": 1024**2}, example)
         if not 1 <= count < 2**31 or count != int(count):
             raise ValueError(f"{value!r} is not {example}")
         return cls(count)

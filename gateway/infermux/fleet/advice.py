@@ -42,7 +42,7 @@ def for_idle_cards(inventory: Inventory) -> InstallAdvice | None:
                 served = [device.id for device in idle if device.kind in build.kinds]
                 present = installation(build.engine)
                 if served and not (present and present.build.has_same_files(build)):
-                    # Of two engines that share a build, the one that will serve is named.
+                    # Of two engines that share a build, name the one that will serve.
                     is_server = engine.hosting == "server"
                     reason = f"No installed engine can use {' or '.join(served)}."
                     advice = InstallAdvice(engine.name, reason, tuple(served))

@@ -33,7 +33,7 @@ class DeviceBudgets:
             ours = device.ours + (self._reserved_on_shared_devices() if device.id == CPU else 0)
         others = max((device.used or 0) - ours, 0)
         if pool and any(instance.state == "loading" for instance in pool.instances):
-            # A load has yet to use all that it reserved, which would hide what others hold.
+            # A load has not yet used all that it reserved, so `others` would come out too low.
             others = max(others, self._others_bytes.get(device.id, 0))
         self._others_bytes[device.id] = others
         capacity = max(min(known.budget, device.memory - others), 0)

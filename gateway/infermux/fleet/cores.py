@@ -1,6 +1,6 @@
 """Dividing the CPU's cores among the models that are at work on it.
 
-llama.cpp's threads wait for one another by spinning, so with more threads than cores, all crawl.
+llama.cpp's threads spin while they wait, so with more threads than cores, every model is slow.
 """
 
 from collections.abc import Mapping
@@ -9,8 +9,8 @@ from infermux.core.devices import CPU
 from infermux.core.engine import Model
 from infermux.scheduling.state import LOW, Instance
 
-# For a model that works alone, whose config may give it more threads than there are cores.
-_UNLIMITED = 512
+# The limit for the only busy model, whose config may give it more threads than there are cores.
+_NO_THREAD_LIMIT = 512
 
 
 class Cores:
@@ -34,5 +34,5 @@ class Cores:
         share, spare = divmod(max(self.count - len(background), 0), len(others) or 1)
         counts = {instance: share + (at < spare) for at, instance in enumerate(others)}
         for instance in working:
-            threads = max(counts.get(instance, 1), 1) if len(working) > 1 else _UNLIMITED
+            threads = max(counts.get(instance, 1), 1) if len(working) > 1 else _NO_THREAD_LIMIT
             self._models[instance].use_threads(threads)

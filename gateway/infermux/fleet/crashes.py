@@ -22,12 +22,11 @@ def left_by_crash(key: VariantKey) -> list[Path]:
 
 def _is_abandoned(marker: Path) -> bool:
     # Unlike `Path.exists`, this does not raise in a folder that cannot be entered.
-    exists = os.path.exists
-    if not exists(marker):
+    if not os.path.exists(marker):  # noqa: PTH110
         return False
     try:
         with _lock(marker):
-            return exists(marker)
+            return os.path.exists(marker)  # noqa: PTH110
     except OSError as error:
         # If the lock is held, another gateway is loading the variant right now.
         return not isinstance(error, filelock.Timeout)

@@ -159,7 +159,7 @@ class Fleet:
             self._fetching.add(caller, -1)
 
     def reconfigure(self, entry: CatalogEntry) -> None:
-        """Tell the scheduler what a reload has made of a variant."""
+        """Tell the scheduler that a reload has changed or retired a variant."""
         if (scheduled := self._scheduled.get(entry)) is None:
             return
         if entry.retired:
@@ -225,8 +225,8 @@ class Fleet:
             raise NoDevice("Its device has just vanished.", "Retry.")
         placement = self._placement(instance, entry)
         await self.snapshot_memory.share()
-        await self._meter.loading(instance)
-        route = entry.model, entry.name, variant.engine
+        await self._meter.before_load(instance)
+        labels = entry.model, entry.name, variant.engine
         began, where = time.monotonic(), ",".join(instance.devices)
         try:
             async with contextlib.AsyncExitStack() as stack:
@@ -238,20 +238,20 @@ class Fleet:
                     opened = await stack.enter_async_context(engine.open(variant, placement))
                 model = checked_model(engine, opened)
                 seconds = round(time.monotonic() - began, 3)
-                self.metrics.load_time.labels(*route).observe(seconds)
+                self.metrics.load_time.labels(*labels).observe(seconds)
                 log.info("loaded", variant=scheduled.name, device=where, seconds=seconds)
                 self.journal.note(
                     f"{scheduled.name} loaded on {where or 'its server'} in {seconds} s."
                 )
                 if entry.note_loaded():
-                    self.metrics.restarts.labels(*route).inc()
+                    self.metrics.restarts.labels(*labels).inc()
                 if model.process_log is not None:
-                    stack.enter_context(self.journal.following(route, model.process_log))
-                await self._meter.loaded(instance)
+                    stack.enter_context(self.journal.following(labels, model.process_log))
+                await self._meter.after_load(instance)
                 if scheduled.retries:
-                    await asyncio.to_thread(self._keep_shortfalls, entry, variant, placement)
+                    await asyncio.to_thread(self._save_shortfalls, entry, variant, placement)
                 yield model
-                self._meter.working(instance)
+                self._meter.note_activity(instance)
         except Exception as error:
             self.journal.note(f"{scheduled.name} failed: {error}")
             if isinstance(error, OutOfMemory):
@@ -262,7 +262,7 @@ class Fleet:
         self.journal.note(
             f"{scheduled.name} was unloaded: {instance.death_reason or instance.leaving}"
         )
-        self.metrics.unloads.labels(*route, instance.leaving or "died").inc()
+        self.metrics.unloads.labels(*labels, instance.leaving or "died").inc()
         log.info("unloaded", variant=scheduled.name, device=where, reason=instance.leaving)
 
     def _placement(self, instance: Instance, entry: CatalogEntry) -> Placement:
@@ -281,7 +281,7 @@ class Fleet:
             split=instance.split,
         )
 
-    def _keep_shortfalls(self, entry: CatalogEntry, variant: Variant, placement: Placement) -> None:
+    def _save_shortfalls(self, entry: CatalogEntry, variant: Variant, placement: Placement) -> None:
         scheduled = self._scheduled[entry]
         key = variant_key(variant, entry.resolver.engine_of(variant), scheduled.spec)
         for device in placement.devices:
@@ -341,7 +341,7 @@ class Fleet:
     def using(self, ticket: Ticket, instance: Instance) -> Iterator[Model]:
         """Yield the model of a lease that was just granted, and release the lease at the end."""
         try:
-            self._meter.working(instance)
+            self._meter.note_activity(instance)
             self.cores.share()
             yield self.scheduler_loop.models[instance]
         finally:
@@ -351,15 +351,15 @@ class Fleet:
     def answered(self, instance: Instance) -> None:
         """Note a request that succeeded. After an instance's first, its footprint is measured."""
         self._failures_in_a_row.pop(instance, None)
-        if self._meter.watches(instance):
+        if self._meter.is_measuring(instance):
             task = asyncio.create_task(self._record_size(instance, self.entry_of(instance.variant)))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
     async def _record_size(self, instance: Instance, entry: CatalogEntry) -> None:
         scheduled, memory = instance.variant, instance.variant.spec.memory
-        size, variant = await self._meter.end(instance), entry.variant
-        # So little growth means that the model is somewhere unseen, such as in a container.
+        size, variant = await self._meter.finish(instance), entry.variant
+        # Very little growth means that the model is where we cannot see it, such as in a container.
         if size is None or size < memory.fixed / 10 or not variant:
             return
         context = memory.per_token * (instance.context or 0)

@@ -1,7 +1,6 @@
 """Memory footprints that have been measured, kept between runs."""
 
 import functools
-import hashlib
 from importlib import resources
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from infermux.core.engine import Engine, Variant
-from infermux.core.json_store import JsonStore
+from infermux.core.json_store import JsonStore, hash_key
 from infermux.core.paths import state_dir
 from infermux.scheduling.state import LoadSpec
 
@@ -33,7 +32,7 @@ class _V1Engine(Struct):
 
 
 class Measurements:
-    """Bytes without the context, by variant and then by kind of device. Its methods block."""
+    """Footprints without the KV cache, by variant and then by kind of device. The methods block."""
 
     def __init__(self) -> None:
         self._store = JsonStore(state_dir("measurements.json"), VERSION, "sizes", dict[str, int])
@@ -47,7 +46,7 @@ class Measurements:
 
 
 def variant_key(variant: Variant, engine: Engine, spec: LoadSpec) -> VariantKey:
-    """`engine` is the one that opens the variant, so it is an `Isolated` for one in a child."""
+    """Hash a variant. `engine` must be the one that opens it: an `Isolated`, if it is isolated."""
     files = [str(file) for file in variant.weights.files] if variant.weights else []
     model = spec.engine, variant.source, files, spec.slots, spec.memory.fixed
     process = variant.python, variant.task, spec.memory.host
@@ -67,7 +66,8 @@ def variant_key(variant: Variant, engine: Engine, spec: LoadSpec) -> VariantKey:
         v1_options = f"Options({values})"
     if engine.hosting == "child":
         engine_class = "Isolated"
-    return VariantKey(_hash(current), _hash(f"({model}, {(engine_class, *process)}, {v1_options})"))
+    v1_text = f"({model}, {(engine_class, *process)}, {v1_options})"
+    return VariantKey(hash_key(current), hash_key(v1_text))
 
 
 def _default_of(field: structs.FieldInfo) -> object:
@@ -78,7 +78,3 @@ def _default_of(field: structs.FieldInfo) -> object:
 def _v1_engines() -> dict[str, _V1Engine]:
     table = resources.files(__package__).joinpath("v1_engines.json").read_bytes()
     return msgspec.json.decode(table, type=dict[str, _V1Engine])
-
-
-def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -12,9 +12,9 @@ from infermux.scheduling.state import Instance
 
 
 class MemoryMeter:
-    """Adds up two stretches: the load, and the first reply, which touches the pages.
+    """Adds up memory growth during the load, and during the first reply, which touches the pages.
 
-    Whatever another instance does during one would count as this one's, so that spoils it.
+    Another instance's activity would be counted too, so any such activity voids the measurement.
     """
 
     def __init__(
@@ -23,63 +23,66 @@ class MemoryMeter:
         self._scheduler = scheduler
         self._inventory = inventory
         self._probe = probe
-        # The stretch in progress, with the memory in use when it began.
-        self._watching: tuple[Instance, int] | None = None
-        self._grown: dict[Instance, int] = {}
+        self._measuring: Instance | None = None
+        # The memory that would be in use without the instance that is being measured.
+        self._baseline_bytes = 0
+        # The growth during each instance's load, kept until its first request.
+        self._load_bytes: dict[Instance, int] = {}
 
-    async def loading(self, instance: Instance) -> None:
-        self.working(instance)
+    async def before_load(self, instance: Instance) -> None:
+        self.note_activity(instance)
         if instance.devices and instance.variant.spec.memory.measurable and not instance.split:
-            await self._refresh(instance)
-            self._begin(instance, 0)
+            await self._probe_cards(instance)
+            self._start(instance, 0)
 
-    async def loaded(self, instance: Instance) -> None:
-        if (grown := await self.end(instance)) is not None:
-            self._grown[instance] = grown
+    async def after_load(self, instance: Instance) -> None:
+        if (grown := await self.finish(instance)) is not None:
+            self._load_bytes[instance] = grown
 
-    def working(self, instance: Instance) -> None:
+    def note_activity(self, instance: Instance) -> None:
         """Note that an instance is about to load, generate or unload."""
-        if instance.devices and not self.watches(instance):
-            self._watching = None
-        if (grown := self._grown.pop(instance, None)) is not None and not instance.leaving:
-            self._begin(instance, grown)
+        if instance.devices and not self.is_measuring(instance):
+            self._measuring = None
+        if (grown := self._load_bytes.pop(instance, None)) is not None and not instance.leaving:
+            self._start(instance, grown)
 
-    def watches(self, instance: Instance) -> bool:
-        return self._watching is not None and self._watching[0] is instance
+    def is_measuring(self, instance: Instance) -> bool:
+        return self._measuring is instance
 
-    async def end(self, instance: Instance) -> int | None:
-        """The growth so far, unless the stretch was spoiled."""
-        if self.watches(instance):
-            await self._refresh(instance)
-        if not self._watching or not self.watches(instance):
+    async def finish(self, instance: Instance) -> int | None:
+        """Return the instance's growth in bytes, or None if the measurement was interrupted."""
+        if self.is_measuring(instance):
+            await self._probe_cards(instance)
+        # Another instance may have become active during the probe.
+        if not self.is_measuring(instance):
             return None
-        before, self._watching = self._watching[1], None
-        return None if (held := self._held(instance)) is None else held - before
+        self._measuring = None
+        return None if (used := self._used_bytes(instance)) is None else used - self._baseline_bytes
 
-    def _begin(self, instance: Instance, grown: int) -> None:
+    def _start(self, instance: Instance, grown: int) -> None:
         others = (i for i in self._scheduler.instances if i is not instance and i.devices)
         alone = not any(other.busy or other.state in ("stopping", "dozing") for other in others)
-        if alone and (held := self._held(instance)) is not None:
-            self._watching = instance, held - grown
+        if alone and (used := self._used_bytes(instance)) is not None:
+            self._measuring, self._baseline_bytes = instance, used - grown
 
-    async def _refresh(self, instance: Instance) -> None:
+    async def _probe_cards(self, instance: Instance) -> None:
         if instance.kind != CPU:
             await self._probe()
 
-    def _held(self, instance: Instance) -> int | None:
+    def _used_bytes(self, instance: Instance) -> int | None:
         if instance.kind == CPU:
             return resident_memory()
         total = 0
         for name in instance.devices:
-            device = known.device if (known := self._inventory.known.get(name)) else None
-            if device is None or device.shared or device.used is None:
+            known = self._inventory.known.get(name)
+            if known is None or known.device.shared or known.device.used is None:
                 return None
-            total += device.used
+            total += known.device.used
         return total
 
 
 def resident_memory() -> int:
-    """Of the gateway, and of the processes that it supervises."""
+    """Return the resident bytes of the gateway and all its descendants."""
     total = 0
     for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
         with contextlib.suppress(psutil.Error):

@@ -18,27 +18,28 @@ log = structlog.get_logger()
 
 
 class Reloads:
-    """Calls `on_configured` with each config that comes into force, the first one too."""
+    """Calls `on_configured` with each config that is applied, including the first."""
 
     def __init__(
         self, catalog: Catalog, fleet: Fleet, on_configured: Callable[[Config], None]
     ) -> None:
         self._catalog, self._fleet, self._on_configured = catalog, fleet, on_configured
-        # Why the last edit of the config was not taken.
+        # Why the last reload failed, if it did.
         self.error: str | None = None
+        # Changes with each start and each attempt to reload, so that the dashboard can tell.
         self.edition = secrets.token_hex(4)
         self._installed = self._installations()
         self._apply()
 
     @property
     def flags(self) -> Flags:
-        """The socket is already bound, and a config must stay safe for its address."""
+        """The flags for a reload. They pin the bound address, so the config is checked for it."""
         running = self._catalog.config
         bound = {"host": running.server.host, "port": running.server.port}
         return running.flags | {"server": running.flags.get("server", {}) | bound}
 
     async def reload(self) -> list[str]:
-        """Read the file again, and give the changed models. If it is wrong, nothing changes."""
+        """Read the file again and return the changed models. An invalid file changes nothing."""
         fleet = self._fleet
         try:
             changed = self._configure(await self._read())
@@ -60,10 +61,7 @@ class Reloads:
             log.info("the remotes' models changed", changed=self._configure(self._catalog.written))
 
     def notice_installs(self) -> list[str]:
-        """Choose again for each variant that an installed or removed engine bears on.
-
-        Gives their models.
-        """
+        """Reset the variants that an installed or removed engine affects. Return their models."""
         before, self._installed = self._installed, self._installations()
         engines = self._fleet.inventory.plugins.engines
         changed = [engines[name] for name, one in self._installed.items() if one != before[name]]
@@ -88,7 +86,7 @@ class Reloads:
             raise ConfigError("The gateway was started without a config file.")
         config = await asyncio.to_thread(load_config, running.path, self.flags)
         if self._catalog.models and not (config.models or config.remotes or config.emptied):
-            # It is more likely being rewritten than meant.
+            # An empty file is more likely half-written than intended.
             raise ConfigError(f"{config.origin}: it has no models.", "Add one.")
         return config
 

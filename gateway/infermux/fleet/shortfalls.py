@@ -1,19 +1,18 @@
-"""The most that a variant may put on a card whose memory it ran out of, kept between runs."""
+"""Memory caps for variants that ran out of memory on a card, kept between runs."""
 
-import hashlib
 import time
 from collections.abc import Iterable
 
 from msgspec import Struct
 
 from infermux.core.devices import Device
-from infermux.core.json_store import JsonStore
+from infermux.core.json_store import JsonStore, hash_key
 from infermux.core.paths import state_dir
 from infermux.fleet.measurements import VariantKey
 
 # As in measurements.json, version 2 changed only how keys are made.
 VERSION = 2
-# The cause may have been a program that no probe sees, so the whole card is tried again in time.
+# Caps expire, because the cause may have been another program that no probe sees.
 _EXPIRY_SECONDS = 7 * 24 * 3600
 
 
@@ -23,7 +22,7 @@ class _Shortfall(Struct):
 
 
 class Shortfalls:
-    """Its methods block."""
+    """The methods block."""
 
     def __init__(self) -> None:
         self._store = JsonStore(state_dir("shortfalls.json"), VERSION, "cards", _Shortfall)
@@ -44,5 +43,4 @@ class Shortfalls:
 
 
 def _key(variant: str, device: Device) -> str:
-    facts = variant, device.id, device.name, device.memory
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    return hash_key(repr((variant, device.id, device.name, device.memory)))

@@ -7,7 +7,7 @@ from infermux.scheduling.state import LoadSpec, Policy
 
 LOCAL_SLOTS, SERVER_SLOTS = 4, 64
 # With no `context` in the config, the window is the largest that fits between these.
-LEAST_CONTEXT, MOST_CONTEXT = 4096, 65_536
+_MIN_CONTEXT, _MAX_CONTEXT = 4096, 65_536
 
 
 def policy_of(config: VariantConfig) -> Policy:
@@ -20,16 +20,13 @@ def spec_of(
     entry: CatalogEntry, variant: Variant, *, snapshots: bool, best_kind: str | None
 ) -> LoadSpec:
     """`best_kind` is the kind of device to try first, if the config lists none."""
-    config, engine, capabilities = (
-        entry.config,
-        entry.resolver.engines[variant.engine],
-        variant.capabilities,
-    )
+    config, capabilities = entry.config, variant.capabilities
+    engine = entry.resolver.engines[variant.engine]
     local = bool(engine.device_kinds)
     is_server = engine.hosting in ("server", "remote")
     context = capabilities.context
     if local and variant.weights:
-        context = min(context or LEAST_CONTEXT, MOST_CONTEXT)
+        context = min(context or _MIN_CONTEXT, _MAX_CONTEXT)
     named = tuple(d for d in config.devices if d.partition(":")[0] in engine.device_kinds)
     devices = named or sorted(engine.device_kinds, key=lambda kind: kind != best_kind)
     memory = capabilities.memory
@@ -42,7 +39,7 @@ def spec_of(
         memory=memory,
         slots=config.slots or (SERVER_SLOTS if is_server else LOCAL_SLOTS),
         context=int(config.context or context or 0) or None,
-        least_context=int(config.context or min(context or 0, LEAST_CONTEXT)),
+        least_context=int(config.context or min(context or 0, _MIN_CONTEXT)),
         longest=capabilities.context if variant.weights else None,
         spread=capabilities.spread,
         device_count=config.device_count,

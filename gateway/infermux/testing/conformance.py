@@ -17,10 +17,10 @@ from infermux.testing.running import RunningGateway, run_gateway, wait_until
 
 STORY = "Tell me a long story about a lighthouse keeper and the ship that she saved."
 GREEDY: dict[str, Any] = {"temperature": 0, "max_tokens": 12}
-# Rounding varies with what is cached, and where. It would decide any near tie between two tokens,
-# so replies are compared only on these few, of which a model is sure.
+# Rounding varies with what is cached, and can flip a near tie between two tokens. So replies are
+# compared only on the first few tokens of this answer, of which a model is sure.
 _QUESTION = "What is the capital of France?"
-_SURE: dict[str, Any] = {"temperature": 0, "max_tokens": 6}
+_FEW_TOKENS: dict[str, Any] = {"temperature": 0, "max_tokens": 6}
 SCHEMA = {
     "type": "object",
     "properties": {"city": {"enum": ["Paris", "北京", "🦙"]}, "big": {"type": "boolean"}},
@@ -42,7 +42,7 @@ def _joined(chunks: Iterable[dict[str, Any]]) -> str:
     return "".join(c["delta"].get("content") or "" for chunk in chunks for c in chunk["choices"])
 
 
-def _offers(gateway: RunningGateway, feature: str, response: httpx.Response) -> bool:
+def _is_declared(gateway: RunningGateway, feature: str, response: httpx.Response) -> bool:
     if feature in _ok(gateway.http.get("/v1/models/subject"))["features"]:
         return True
     assert response.status_code == 400, f"{feature} is not declared, and was not refused"
@@ -56,12 +56,12 @@ class EngineConformance:
     knows_facts = True
     # Whether a repeated prompt must be reported as cached.
     caches_prompts = True
-    # The tokens in each block of that cache, if it keeps only whole ones.
+    # The prompt cache's block size in tokens, if it keeps only whole blocks.
     cache_block = 1
 
     @classmethod
     def variant(cls) -> dict[str, Any]:
-        """The variant's config table. Give it a `context` of 512 to 8,192 tokens."""
+        """Return the variant's config table, with a `context` of 512 to 8,192 tokens."""
         raise NotImplementedError
 
     @classmethod
@@ -82,8 +82,10 @@ class EngineConformance:
         assert response.headers["x-infermux-engine"]
 
     def test_stream_equals_whole_reply(self, gateway: RunningGateway) -> None:
-        whole = _ok(gateway.chat(_QUESTION, **_SURE))
-        with gateway.stream(_QUESTION, **_SURE, stream_options={"include_usage": True}) as stream:
+        whole = _ok(gateway.chat(_QUESTION, **_FEW_TOKENS))
+        with gateway.stream(
+            _QUESTION, **_FEW_TOKENS, stream_options={"include_usage": True}
+        ) as stream:
             *chunks, last = stream
         assert _joined(chunks) == whole["choices"][0]["message"]["content"]
         reasons = [chunk["choices"][0]["finish_reason"] for chunk in chunks]
@@ -98,10 +100,10 @@ class EngineConformance:
         assert 0 < shorter["usage"]["prompt_tokens"] < reply["usage"]["prompt_tokens"]
 
     def test_stop_string_across_tokens(self, gateway: RunningGateway) -> None:
-        whole = _text(gateway.chat(_QUESTION, **_SURE))
+        whole = _text(gateway.chat(_QUESTION, **_FEW_TOKENS))
         stop = whole[len(whole) // 2 :][:9]
         # An output cap far beyond the window is a hint, and is clamped.
-        unbounded = _SURE | {"max_tokens": 10**6}
+        unbounded = _FEW_TOKENS | {"max_tokens": 10**6}
         with gateway.stream(_QUESTION, **unbounded, stop=["§§", stop]) as stream:
             chunks = list(stream)
         assert _joined(chunks) == whole[: whole.index(stop)]
@@ -112,7 +114,7 @@ class EngineConformance:
             return _text(gateway.chat(STORY, temperature=1.5, max_tokens=8, seed=seed))
 
         assert len({sample(seed) for seed in range(3)}) > 1 or not self.knows_facts
-        # Rounding may change a reply from one slot to the next. Without a seed, none would recur.
+        # Rounding may vary by slot, so we only require that a seeded reply recurs.
         replies = [sample(7)]
         while (reply := sample(7)) not in replies:
             replies.append(reply)
@@ -176,7 +178,7 @@ class EngineConformance:
     def test_completion(self, gateway: RunningGateway) -> None:
         body = {"prompt": "One, two, three, four,", **GREEDY}
         response = gateway.http.post("/v1/completions", json=body)
-        if _offers(gateway, "completion", response):
+        if _is_declared(gateway, "completion", response):
             text = _ok(response)["choices"][0]["text"]
             assert text.startswith(" five") if self.knows_facts else text
 
@@ -186,7 +188,7 @@ class EngineConformance:
             return gateway.chat("Name a city, as JSON.", response_format=wanted, **fields)
 
         response = ask(SCHEMA, temperature=0, max_tokens=200)
-        if not _offers(gateway, "response_format", response):
+        if not _is_declared(gateway, "response_format", response):
             return
         # Random weights may fill a reply with the whitespace that JSON allows.
         if self.knows_facts or _ok(response)["choices"][0]["finish_reason"] == "stop":
@@ -200,7 +202,7 @@ class EngineConformance:
 
     def test_logprobs(self, gateway: RunningGateway) -> None:
         response = gateway.chat(STORY, logprobs=True, **GREEDY)
-        if _offers(gateway, "logprobs", response):
+        if _is_declared(gateway, "logprobs", response):
             tokens = _ok(response)["choices"][0]["logprobs"]["content"]
             spelled = bytes(byte for token in tokens for byte in token["bytes"])
             assert spelled.decode(errors="replace") == _text(response)
@@ -209,9 +211,9 @@ class EngineConformance:
 
     def test_top_logprobs(self, gateway: RunningGateway) -> None:
         response = gateway.chat(STORY, logprobs=True, top_logprobs=3, **GREEDY)
-        if _offers(gateway, "top_logprobs", response):
+        if _is_declared(gateway, "top_logprobs", response):
             for token in _ok(response)["choices"][0]["logprobs"]["content"]:
-                values = [rival["logprob"] for rival in token["top_logprobs"]]
+                values = [alternative["logprob"] for alternative in token["top_logprobs"]]
                 assert values == sorted(values, reverse=True)
                 assert len(values) == 3
                 assert values[0] == token["logprob"]
@@ -222,7 +224,7 @@ class EngineConformance:
         rewarded = gateway.chat(STORY, frequency_penalty=-2, presence_penalty=-2, **settings)
         assert _text(rewarded) != plain or not self.knows_facts
         response = gateway.chat(STORY, logit_bias={"1000": 100}, **settings)
-        if _offers(gateway, "logit_bias", response):
+        if _is_declared(gateway, "logit_bias", response):
             assert _text(response) != plain
 
     def test_unloads_after_an_abandoned_reply(self) -> None:

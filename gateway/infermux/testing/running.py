@@ -20,7 +20,7 @@ from infermux.http_server import Server
 from infermux.registry import Plugins
 from infermux.system import loop
 
-PATIENCE = 300
+_TIMEOUT_SECONDS = 300
 
 
 def wait_until(condition: Callable[[], object], timeout: float = 60) -> None:
@@ -42,7 +42,7 @@ class RunningGateway:
 
     @contextlib.contextmanager
     def stream(self, text: str = "Hello.", **fields: Any) -> Iterator[Iterator[dict[str, Any]]]:
-        """The chunks of a streamed chat. Leaving the context disconnects."""
+        """Yield the chunks of a streamed chat. Leaving the context disconnects."""
         body = _chat_body(text, fields | {"stream": True})
         with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
             assert response.status_code == 200, response.read()
@@ -50,7 +50,7 @@ class RunningGateway:
             yield (json.loads(line[6:]) for line in lines if line.startswith("data: {"))
 
     def metric(self, name: str, **labels: str) -> float:
-        """The sum of the samples of `infermux_NAME` that have these labels."""
+        """Return the sum of the samples of `infermux_NAME` that have these labels."""
         return sum(
             sample.value
             for family in text_string_to_metric_families(self.http.get("/metrics").text)
@@ -60,8 +60,8 @@ class RunningGateway:
 
 
 @functools.cache
-def _trust() -> ssl.SSLContext:
-    """Loading the certificates would be a third of the work of starting a gateway."""
+def _ssl_context() -> ssl.SSLContext:
+    """Cached, because loading the certificates would be a third of a gateway's start-up."""
     return httpx.create_ssl_context(trust_env=False)
 
 
@@ -82,18 +82,17 @@ def run_gateway(
     else:
         parsed = parse_config({"snapshots": {"disk": 0}} | config)
     listening = structs.replace(parsed.server, port=0, drain_timeout=Duration(1))
-    server = Server(
-        structs.replace(parsed, server=listening), Plugins(plugins, installed=installed)
-    )
+    parsed = structs.replace(parsed, server=listening)
+    server = Server(parsed, Plugins(plugins, installed=installed))
     thread = threading.Thread(target=lambda: loop.run(server.run_until_stopped()), daemon=True)
     thread.start()
     try:
         wait_until(lambda: server.started or not thread.is_alive())
         with httpx.Client(
-            base_url=server.url, timeout=PATIENCE, trust_env=False, verify=_trust()
+            base_url=server.url, timeout=_TIMEOUT_SECONDS, trust_env=False, verify=_ssl_context()
         ) as http:
             yield RunningGateway(server.url, http)
     finally:
         server.should_exit = True
-        thread.join(PATIENCE)
+        thread.join(_TIMEOUT_SECONDS)
         assert not thread.is_alive(), "the gateway did not shut down"

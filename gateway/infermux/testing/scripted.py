@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import io
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
 from infermux.sdk import (
@@ -56,13 +56,16 @@ class ScriptedEngine(Engine):
     - an event is yielded, and an exception is raised;
     - a float is a pause in seconds, and a `threading.Event` is waited for.
 
-    `Started` and `Finish` are added where the script has none. `loading` is played, for its pauses
-    and exceptions, by each load. A word of the prompt counts as a token.
+    `Started` and `Finish` are added where the script has none. Each word of the prompt counts as a
+    token. Each load plays the pauses and exceptions of `loading`.
 
-    Where `capabilities` lists them, the other operations play a script that is not a function for
-    its pauses and exceptions. An embedding then counts the letters a to h, a score is the share of
-    the query's words that a document has, and each string of the script is a second of speech,
-    or the bytes of a piece of it. An image is the grey of its seed.
+    Other operations work if `capabilities` lists them. They play the script's pauses and
+    exceptions, unless it is a function, and then answer:
+
+    - embed: the counts of the letters a to h;
+    - rerank: the share of the query's words that a document has;
+    - transcribe, speak: one second of transcript, or one piece of audio, for each of its strings;
+    - generate_image: a plain image whose grey level is the seed.
     """
 
     def __init__(
@@ -97,7 +100,7 @@ class ScriptedEngine(Engine):
     async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
         self.loads.append((variant, placement))
         for step in self.loading(placement) if callable(self.loading) else self.loading:
-            await _obey(step)
+            await _wait_or_raise(step)
         model = ScriptedModel(self, variant, placement)
         self.loaded.append(model)
         try:
@@ -141,16 +144,15 @@ class ScriptedModel(Model):
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         engine = self._engine
         engine.requests.append(request)
-        engine.active += 1
-        try:
-            prompt, context = _count(request), self.placement.context
+        with self._active():
+            prompt, context = _prompt_tokens(request), self.placement.context
             if context and prompt >= context:
                 raise ContextLengthExceeded.of(prompt, context)
             stops, count, started = StopScanner(request.stop), 0, False
             reason: FinishReason = "stop"
             for step in engine.script(request) if callable(engine.script) else engine.script:
                 if not isinstance(step, str | Event):
-                    await _obey(step)
+                    await _wait_or_raise(step)
                     continue
                 if not started and not isinstance(step, Started):
                     yield Started()
@@ -172,8 +174,6 @@ class ScriptedModel(Model):
             if text := stops.finish():
                 yield TextDelta(text)
             yield Finish(reason, Usage(prompt, count), stops.found)
-        finally:
-            engine.active -= 1
 
     async def embed(self, task: Embed) -> Embeddings:
         await self._play(task)
@@ -197,16 +197,13 @@ class ScriptedModel(Model):
         return await self.transcribe(task)
 
     async def speak_stream(self, task: Speak) -> AsyncGenerator[Speech, None]:
-        engine = self._engine
-        engine.tasks.append(task)
-        engine.active += 1
-        try:
-            for step in [task.text] if callable(engine.script) else engine.script:
-                await _obey(step)
+        script = self._engine.script
+        self._engine.tasks.append(task)
+        with self._active():
+            for step in [task.text] if callable(script) else script:
+                await _wait_or_raise(step)
                 if isinstance(step, str):
                     yield Speech(step.encode())
-        finally:
-            engine.active -= 1
 
     async def generate_image(self, task: GenerateImage) -> Images:
         from PIL import Image
@@ -218,20 +215,24 @@ class ScriptedModel(Model):
         return Images([file.getvalue() for file in files])
 
     async def _play(self, task: Task) -> list[str]:
-        """Obey the script, and give its strings."""
-        engine = self._engine
-        steps = [] if callable(engine.script) else list(engine.script)
-        engine.tasks.append(task)
-        engine.active += 1
-        try:
+        """Play the script's pauses and exceptions, and return its strings."""
+        steps = [] if callable(self._engine.script) else list(self._engine.script)
+        self._engine.tasks.append(task)
+        with self._active():
             for step in steps:
-                await _obey(step)
-        finally:
-            engine.active -= 1
+                await _wait_or_raise(step)
         return [step for step in steps if isinstance(step, str)]
 
+    @contextlib.contextmanager
+    def _active(self) -> Iterator[None]:
+        self._engine.active += 1
+        try:
+            yield
+        finally:
+            self._engine.active -= 1
 
-async def _obey(step: Step) -> None:
+
+async def _wait_or_raise(step: Step) -> None:
     if isinstance(step, Exception):
         raise step
     if isinstance(step, float):
@@ -240,7 +241,7 @@ async def _obey(step: Step) -> None:
         await asyncio.sleep(_POLL_SECONDS)
 
 
-def _count(request: Request) -> int:
+def _prompt_tokens(request: Request) -> int:
     if request.prompt is not None:
         return len(request.prompt.split() if isinstance(request.prompt, str) else request.prompt)
     parts = (part for message in request.messages for part in message.parts)

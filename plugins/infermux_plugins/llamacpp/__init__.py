@@ -54,8 +54,8 @@ from infermux_plugins.llamacpp.options import Options
 
 PACKAGE = f"llama-cpp-python=={BINDING_VERSION}"
 
-# By default a thread spins for milliseconds while it waits for another. If some other program has
-# that one's core, replies then come tens of times slower. OpenMP reads this as it loads.
+# By default an OpenMP thread spins for milliseconds while it waits for another. If another program
+# holds that thread's core, replies come tens of times slower. OpenMP reads this when it loads.
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
@@ -103,8 +103,8 @@ class LlamaCppEngine(LlamaBuildMaker, Engine):
         return structs.replace(report, source=str(binding.libraries) if binding else "")
 
     async def refuses_gguf(self, variant: Variant, planned: PlannedGguf) -> str | None:
-        architecture = planned.architecture
-        return await asyncio.to_thread(_unknown, architecture) if architecture else None
+        name = planned.architecture
+        return await asyncio.to_thread(_unknown_architecture, name) if name else None
 
     async def count_tokens(self, variant: Variant, request: Request) -> int:
         return await self._counter.count(variant, request)
@@ -167,7 +167,7 @@ def _sizes(variant: Variant, metadata: Metadata, generates: bool) -> Sizes:
     assert variant.weights
     options: Options = variant.options
     check_loadable(variant.weights)
-    if unknown := _unknown(metadata.architecture):
+    if unknown := _unknown_architecture(metadata.architecture):
         raise InvalidModel(unknown)
     kind = draft_kind(variant, unasked=True) if options.speculate and generates else None
     if kind not in (None, "model", "head", "own-head"):
@@ -188,8 +188,8 @@ def _sizes(variant: Variant, metadata: Metadata, generates: bool) -> Sizes:
     return estimate_for_task(variant.weights, metadata, settings)
 
 
-def _unknown(architecture: str) -> str | None:
-    """The error's text, if the library lacks an architecture."""
+def _unknown_architecture(architecture: str) -> str | None:
+    """Return an error message if the library lacks an architecture."""
     if knows(architecture):
         return None
     return (

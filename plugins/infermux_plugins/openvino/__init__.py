@@ -47,7 +47,7 @@ class OpenVinoEngine(Engine):
     formats = ("openvino", "diffusion", "gguf", "onnx")
     options = Options
     libraries = MappingProxyType({"openvino_genai": "openvino-genai"})
-    # An NPU is slow and limited beside the CPU that it comes with.
+    # In order of preference. An NPU is slower and more limited than the CPU that it comes with.
     device_kinds = ("intel-gpu", "cpu", "npu")
 
     def __init__(self) -> None:
@@ -72,38 +72,39 @@ class OpenVinoEngine(Engine):
         task = _task(variant, metadata)
         await asyncio.to_thread(check_readable, variant.weights, task)
         if task != "generate" or variant.weights.format not in ("openvino", "gguf"):
-            return await asyncio.to_thread(_for_task, task, variant, metadata)
-        sees = await asyncio.to_thread(image_counter, variant.weights.path)
+            return await asyncio.to_thread(_task_capabilities, task, variant, metadata)
+        takes_images = await asyncio.to_thread(image_counter, variant.weights.path)
         features: set[Feature] = {"completion", "response_format", "tools"}
         if variant.options.pipeline != "plain":
             features.add("logprobs")
         return Capabilities(
             # OpenVINO would take audio for Gemma 4, and ignore it.
-            modalities=frozenset({"text", "image"} if sees else {"text"}),
+            modalities=frozenset({"text", "image"} if takes_images else {"text"}),
             features=frozenset(features),
             context=metadata.context,
             memory=estimate(variant.weights, metadata, variant.options),
             forward=frozenset({"ignore_eos"}),
             salts_cache=True,
-            isolate=_needs_a_process(variant.weights, variant.options),
+            isolate=_needs_isolation(variant.weights, variant.options),
         )
 
     @contextlib.asynccontextmanager
     async def open(self, variant: Variant, placement: Placement) -> AsyncIterator[Model]:
-        def load_for_task() -> TaskBackend:
-            from infermux_plugins.openvino.loading import load_task_backend
+        weights, options = variant.weights, variant.options
+        assert weights
+        assert placement.context
 
-            assert variant.weights
-            task = _task(variant, read_metadata(variant.weights))
-            return load_task_backend(task, variant.weights, variant.options, placement)
+        def load_for_task() -> TaskBackend:
+            from infermux_plugins.openvino.loading import BackendLoader
+
+            task = _task(variant, read_metadata(weights))
+            return BackendLoader(weights, options, placement).task_backend(task)
 
         def load() -> TokenBackend:
-            from infermux_plugins.openvino.loading import load_backend
+            from infermux_plugins.openvino.loading import BackendLoader
 
-            assert variant.weights
-            return load_backend(variant.weights, variant.options, placement, self._snapshots)
+            return BackendLoader(weights, options, placement).token_backend(self._snapshots)
 
-        assert placement.context
         self._counter.forget()
         if "generate" in (await self.inspect(variant)).operations:
             opening = open_token_model(load, variant, placement.context)
@@ -113,8 +114,8 @@ class OpenVinoEngine(Engine):
             yield model
 
 
-def _needs_a_process(weights: Weights, options: Options) -> bool:
-    """Overwriting a mapped file kills the process that has it."""
+def _needs_isolation(weights: Weights, options: Options) -> bool:
+    """Whether the weights are memory-mapped and could be overwritten, which kills the process."""
     return MAPPED_FILES_CAN_CHANGE and is_mapped(weights, options) and not weights.immutable
 
 
@@ -123,15 +124,16 @@ def _task(variant: Variant, metadata: Metadata) -> str:
     return "transcribe" if task == "translate" else task
 
 
-def _for_task(task: str, variant: Variant, metadata: Metadata) -> Capabilities:
+def _task_capabilities(task: str, variant: Variant, metadata: Metadata) -> Capabilities:
     assert variant.weights
-    weights, encodes = variant.weights, task in ("embed", "rerank")
+    weights, is_encoder_task = variant.weights, task in ("embed", "rerank")
     is_text_model = metadata.operation in ("generate", "embed", "rerank")
-    if weights.format == "gguf" or not (is_text_model if encodes else task == metadata.operation):
+    is_suited = is_text_model if is_encoder_task else task == metadata.operation
+    if weights.format == "gguf" or not is_suited:
         cause = f"OpenVINO cannot {task} with {weights.path.name}."
         raise InvalidModel(cause, "Export the model for that with `optimum-cli export openvino`.")
     operations = {task}
-    if encodes:
+    if is_encoder_task:
         read_modules(weights.path)
     elif read_json(weights.path / "generation_config.json").get("is_multilingual"):
         operations.add("translate")
@@ -140,7 +142,7 @@ def _for_task(task: str, variant: Variant, metadata: Metadata) -> Capabilities:
         modalities=metadata.modalities if task == "transcribe" else frozenset({"text"}),
         context=metadata.context,
         memory=estimate_for_task(weights, metadata, variant.options),
-        isolate=_needs_a_process(weights, variant.options),
+        isolate=_needs_isolation(weights, variant.options),
         refusals={} if task == "transcribe" else {"npu": "an NPU takes inputs of only one shape."},
         truncates=True,
         prompts=metadata.prompts,

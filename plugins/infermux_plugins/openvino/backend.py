@@ -24,16 +24,16 @@ from infermux.sdk import (
     invalid_schema,
 )
 from infermux.sdk.unstable import ReplyWriter
-from infermux_plugins.openvino.schemas import SchemaChecker, for_xgrammar, mismatch, without_ignored
+from infermux_plugins.openvino import schemas
 from infermux_plugins.openvino.support import takes_only_text
 from infermux_plugins.openvino.vision import image_counter
 
 # When a schema allows no token at all, OpenVINO writes token 0 for ever.
-_STUCK = [0] * 16
+_STUCK_TOKENS = [0] * 16
 
 
 class Streamer(genai.StreamerBase):  # type: ignore[misc]
-    """Passes tokens to `on_tokens`, which says whether to go on."""
+    """Passes new tokens to a callback, which returns False to cancel the generation."""
 
     def __init__(self, on_tokens: Callable[[list[int]], bool]) -> None:
         super().__init__()
@@ -47,8 +47,8 @@ class Streamer(genai.StreamerBase):  # type: ignore[misc]
         pass
 
 
-class Inputs:
-    """Prompts in the form that a pipeline takes.
+class PromptFormatter:
+    """Converts a prompt to what a pipeline takes: token ids, or text for a vision-language model.
 
     Tokens come from our tokenizer where possible. OpenVINO's holds the GIL, and the one that it
     builds from a GGUF silently drops everything after 8,192 tokens.
@@ -59,17 +59,17 @@ class Inputs:
         self.count_image = image_counter(weights.path) if only_text else None
         self.tokenizer = tokenizer
         self.only_text = only_text
-        self._implied = ""
-        # A start token that the pipeline adds by itself must not be in the text as well.
+        self._auto_bos_text = ""
+        # If the pipeline adds a BOS token by itself, the text must not have one as well.
         first = pipeline.get_tokenizer().encode("a").input_ids.data[0][0] if only_text else -1
         if first == tokenizer.vocabulary.bos:
-            self._implied = tokenizer.piece(int(first)).decode()
+            self._auto_bos_text = tokenizer.piece(int(first)).decode()
 
     def prompt(self, tokens: list[int], text: str) -> Any:
         if not self.only_text:
             return openvino.Tensor(np.array([tokens], np.int64))
-        # These tags are not tokens, but OpenVINO reads them as the places of images.
-        text = re.sub("<(?=ov_genai_)", "< ", text.removeprefix(self._implied))
+        # OpenVINO would read such a tag in a user's text as an image placeholder.
+        text = re.sub("<(?=ov_genai_)", "< ", text.removeprefix(self._auto_bos_text))
         numbers = itertools.count()
         return re.sub(MEDIA_MARK, lambda _: f"<ov_genai_image_{next(numbers)}>", text)
 
@@ -77,14 +77,14 @@ class Inputs:
 class PipelineRequest:
     """A job in the form that a pipeline takes, and the tokens that it has generated."""
 
-    def __init__(self, job: Job, inputs: Inputs, config: Any) -> None:
+    def __init__(self, job: Job, formatter: PromptFormatter, config: Any) -> None:
         self.job = job
         self.config = config
-        self.prompt = inputs.prompt(job.tokens, job.text)
+        self.prompt = formatter.prompt(job.tokens, job.text)
         self.images = [openvino.Tensor(encoder_pixels(media)[None]) for media in job.media]
         self.generated: list[int] = []
-        self._tokenizer = inputs.tokenizer
-        self.reply = ReplyWriter(job, inputs.tokenizer, self._check_schema)
+        self._tokenizer = formatter.tokenizer
+        self.reply = ReplyWriter(job, formatter.tokenizer, self._check_schema)
 
     @property
     def is_over(self) -> bool:
@@ -92,7 +92,7 @@ class PipelineRequest:
 
     def write(self, token: int, logprob: float | None = None) -> None:
         self.generated.append(token)
-        if self.job.schema is not None and self.generated[-len(_STUCK) :] == _STUCK:
+        if self.job.schema is not None and self.generated[-len(_STUCK_TOKENS) :] == _STUCK_TOKENS:
             self.reply.fail(invalid_schema("OpenVINO cannot spell one of its characters as bytes"))
         self.reply.write(Token(token, logprob))
 
@@ -100,31 +100,29 @@ class PipelineRequest:
         if self.job.schema is not None:
             ends = self._tokenizer.vocabulary.ends
             pieces = (self._tokenizer.piece(token) for token in self.generated if token not in ends)
-            if error := mismatch(self.job.schema, b"".join(pieces)):
+            if error := schemas.mismatch(self.job.schema, b"".join(pieces)):
                 raise error
 
 
-class Backend:
-    def __init__(self, pipeline: Any, inputs: Inputs) -> None:
+class PipelineBackend:
+    def __init__(self, pipeline: Any, formatter: PromptFormatter) -> None:
         self._pipeline = pipeline
-        self._inputs = inputs
-        self.tokenizer = inputs.tokenizer
+        self._formatter = formatter
+        self.tokenizer = formatter.tokenizer
         self._queue: JobQueue[PipelineRequest] = JobQueue()
-        self._schemas = SchemaChecker()
+        self._schemas = schemas.SchemaChecker()
 
     def submit(self, job: Job) -> None:
         config = self._config(job)
         if job.schema is not None:
-            job.schema = job.schema if job.strict else without_ignored(job.schema)
+            job.schema = job.schema if job.strict else schemas.without_ignored(job.schema)
             self._schemas.check(job.schema)
-            config.structured_output_config = genai.StructuredOutputConfig(
-                json_schema=for_xgrammar(job.schema)
-            )
-        self._queue.put(PipelineRequest(job, self._inputs, config))
+            config.structured_output_config = schemas.output_config(job.schema)
+        self._queue.put(PipelineRequest(job, self._formatter, config))
 
     def media_tokens(self, media: Media) -> MediaTokens:
-        assert self._inputs.count_image
-        count = self._inputs.count_image(*encoder_pixels(media).shape[:2])
+        assert self._formatter.count_image
+        count = self._formatter.count_image(*encoder_pixels(media).shape[:2])
         return MediaTokens([content_token(media)] * count, count)
 
     def stop(self) -> None:
@@ -140,7 +138,7 @@ class Backend:
         config.apply_chat_template = False
         config.max_new_tokens = job.max_tokens
         config.stop_token_ids = set(self.tokenizer.vocabulary.ends)
-        # It masks the end tokens until there are so many.
+        # OpenVINO masks the end tokens until the reply has this many tokens.
         config.min_new_tokens = job.max_tokens if job.ignore_eos and job.schema is None else 0
         config.logprobs = int(job.logprobs is not None)
         config.presence_penalty = settings.presence_penalty or 0.0
@@ -152,7 +150,7 @@ class Backend:
             config.min_p = settings.min_p or 0.0
             if 0 < (settings.top_k or 0) < self.tokenizer.vocabulary.size:
                 config.top_k = settings.top_k
-            # Its default seed is fixed, which would make every reply to a prompt the same.
+            # OpenVINO's default seed is fixed, which would make every reply to a prompt the same.
             seed = random.getrandbits(32) if settings.seed is None else settings.seed
             config.rng_seed = seed % 2**64
         return config

@@ -18,7 +18,7 @@ from infermux.sdk.unstable import (
     run_tool,
 )
 
-# Optimum must be told what a model in a folder is for. Its names for our operations:
+# Optimum's task for each of our operations. It cannot infer one for a local folder.
 _OPTIMUM_TASKS = {
     "generate": "text-generation-with-past",
     "embed": "feature-extraction",
@@ -39,7 +39,7 @@ class IrConverter(Converter):
         architectures = read_json(folder / "config.json").get("architectures")
         if gguf_embeds and architectures in (["LlamaForCausalLM"], ["MistralForCausalLM"]):
             return None
-        # 8 bits change which passage is nearest, so our graphs use them only when asked to.
+        # INT8 can change which passage is nearest, so our graphs use it only when asked to.
         is_plain = has_plain_layers(folder)
         if tag == "F32" or (is_plain and tag is None):
             return _ToIr(folder, "F32", name)
@@ -66,7 +66,7 @@ class _ToIr(Conversion):
     """The conversion of a model that embeds, reranks or transcribes."""
 
     folder: Path
-    # "F32", or "auto" for fewer bits: 8 with a graph of ours, and 16 from Optimum's export.
+    # "F32", or "auto": INT8 with our own graphs, and FP16 with Optimum's export.
     precision: str
     name: str
     title = "OpenVINO IR"

@@ -20,19 +20,19 @@ from infermux.sdk import (
 )
 from infermux_plugins.openvino.support import native_message
 
-# How the pipeline words its refusal of a setting. Any other error is a fault.
+# Errors with these words mean that the pipeline refused a setting. Any other error is a fault.
 _REFUSALS = {"divisible": "size", "egative prompt": "negative_prompt", "timesteps": "steps"}
 
 
-class Diffusion(TaskBackend):
+class DiffusionBackend(TaskBackend):
     def __init__(self, pipeline: Any, folder: Path) -> None:
         self._pipeline = pipeline
-        # Where it has several text encoders, the last takes the most tokens.
-        longest = max(file.parent for file in folder.glob("tokenizer*/openvino_tokenizer.xml"))
-        self._tokenizer = genai.Tokenizer(longest)
+        # In a model with several text encoders, the last takes the most tokens.
+        last = max(file.parent for file in folder.glob("tokenizer*/openvino_tokenizer.xml"))
+        self._tokenizer = genai.Tokenizer(last)
         self._window: int = pipeline.get_generation_config().max_sequence_length
         if self._window <= 0:
-            self._window = read_json(longest / "tokenizer_config.json").get("model_max_length", 77)
+            self._window = read_json(last / "tokenizer_config.json").get("model_max_length", 77)
 
     def images(self, task: GenerateImage, abandoned: threading.Event) -> Iterator[Images]:
         if not task.truncate:
@@ -54,9 +54,10 @@ class Diffusion(TaskBackend):
             try:
                 made = self._pipeline.generate(task.prompt, rng_seed=seed, **settings)
             except RuntimeError as error:
-                for param in (name for sign, name in _REFUSALS.items() if sign in str(error)):
-                    cause = f"This model cannot take that `{param}`: {native_message(error)}."
-                    raise InvalidRequest(cause, "Change it.", param=param) from None
+                for words, param in _REFUSALS.items():
+                    if words in str(error):
+                        cause = f"This model cannot take that `{param}`: {native_message(error)}."
+                        raise InvalidRequest(cause, "Change it.", param=param) from None
                 raise
             if abandoned.is_set():
                 return
@@ -65,7 +66,7 @@ class Diffusion(TaskBackend):
             yield Images([file.getvalue()])
 
     def _check_length(self, text: str, param: str) -> None:
-        """The pipeline would cut it without a word."""
+        """Refuse a text that is too long, which the pipeline would truncate silently."""
         count = self._tokenizer.encode(text, max_length=2**20).input_ids.shape[1]
         if count > self._window:
             raise ContextLengthExceeded(

@@ -1,9 +1,8 @@
 """Embeddings and reranking, on OpenVINO's runtime itself.
 
-GenAI's pipelines for these cut long inputs without a word, and crash on a dozen documents.
+GenAI's pipelines for these truncate long inputs silently, and crash on a dozen documents.
 """
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,32 +11,26 @@ from infermux.sdk import (
     EncoderBackend,
     InvalidModel,
     JsonTokenizer,
-    Metadata,
+    Weights,
     quote,
+    read_metadata,
     read_modules,
     sigmoid,
 )
 from infermux_plugins.openvino.pooling import Pooling
 
-# For each stream. On a CPU, more are no quicker, and leave its caches.
-_CPU_TOKENS, _CARD_TOKENS = 512, 4096
+# For each stream. On a CPU, a larger batch is no quicker, and does not fit in its caches.
+_CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 512, 4096
 _INPUTS = frozenset({"input_ids", "attention_mask", "token_type_ids", "position_ids"})
 
 
-class Encoder(EncoderBackend):
+class OpenVinoEncoder(EncoderBackend):
     def __init__(
-        self,
-        model: Any,
-        tokenizer: JsonTokenizer,
-        folder: Path,
-        metadata: Metadata,
-        context: int,
-        *,
-        streams: int,
-        on_cpu: bool,
+        self, model: Any, weights: Weights, context: int, *, streams: int, on_cpu: bool
     ) -> None:
+        self._tokenizer, metadata = JsonTokenizer(weights), read_metadata(weights)
         self.window = min(context, metadata.positions or context)
-        self.vocabulary_size = tokenizer.vocabulary.size
+        self.vocabulary_size = self._tokenizer.vocabulary.size
         self._requests = [model.create_infer_request() for _ in range(streams)]
         self._inputs = {name for port in model.inputs for name in port.names}
         if unknown := [port.any_name for port in model.inputs if not port.names & _INPUTS]:
@@ -46,28 +39,27 @@ class Encoder(EncoderBackend):
                 "Use another export of it, or serve it with vLLM.",
             )
         self._pooled = any("sentence_embedding" in port.names for port in model.outputs)
-        self._tokenizer = tokenizer
-        modules = read_modules(folder)
+        modules = read_modules(weights.path)
         self._lower_case, self._pooling = modules.lower_case, Pooling(modules, metadata.pooling)
         if "attention_mask" in self._inputs:
-            each = _CPU_TOKENS if on_cpu else min(self.window * 2, _CARD_TOKENS)
+            each = _CPU_BATCH_TOKENS if on_cpu else min(self.window * 2, _GPU_BATCH_TOKENS)
             self.batch_tokens = each * streams
 
     def tokenize(self, text: str, document: str | None = None) -> tuple[list[int], list[int]]:
         if self._lower_case:
             text, document = text.lower(), document and document.lower()
-        # sentence-transformers strips a text, but not a pair.
-        return self._tokenizer.encode_input(
-            text if document is not None else text.strip() or text, document
-        )
+        # sentence-transformers strips a single text, but not a pair.
+        if document is None:
+            text = text.strip() or text
+        return self._tokenizer.encode_input(text, document)
 
     def vectors(self, batch: list[list[int]], prefix: int) -> list[list[float]]:
         count = min(len(self._requests), len(batch))
-        shares = [(self._requests[at], batch[at::count]) for at in range(count)]
-        for request, rows in shares:
+        parts = [(self._requests[at], batch[at::count]) for at in range(count)]
+        for request, rows in parts:
             request.start_async(self._tensors(rows, [[0]] * len(rows)))
         found: list[list[float]] = [[]] * len(batch)
-        for at, (request, rows) in enumerate(shares):
+        for at, (request, rows) in enumerate(parts):
             request.wait()
             if self._pooled:
                 found[at::count] = request.get_tensor("sentence_embedding").data.tolist()

@@ -1,4 +1,4 @@
-"""From a text's token states to its vector, as its sentence-transformers modules say."""
+"""Pooling a text's hidden states into its embedding, as its sentence-transformers modules say."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -22,9 +22,9 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"Identity": np.asarray, "Ta
 
 
 class Pooling:
-    def __init__(self, modules: Modules, usual: str) -> None:
-        """`usual` is for a model whose files do not say."""
-        self._modes = modules.pooling or ("lasttoken" if usual == "last" else usual,)
+    def __init__(self, modules: Modules, default: str) -> None:
+        """`default` is the pooling mode for a model whose files name none."""
+        self._modes = modules.pooling or ("lasttoken" if default == "last" else default,)
         if unknown := set(self._modes) - set(_POOLS):
             raise InvalidModel(f"It pools by {quote(min(unknown))}, which is not supported.")
         self._pools_prompt = modules.pools_prompt
@@ -44,7 +44,7 @@ def _normalized(vector: Array) -> Array:
 
 
 def _dense(folder: Path) -> Callable[[Array], Array]:
-    # It teaches numpy bfloat16, and takes most of a second that no other load should pay.
+    # Importing this adds bfloat16 to numpy. It takes most of a second, so other loads skip it.
     import ml_dtypes  # noqa: F401
 
     kind = str(read_json(folder / "config.json").get("activation_function", "Tanh"))

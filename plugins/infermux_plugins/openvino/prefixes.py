@@ -1,11 +1,12 @@
-"""An account of OpenVINO's prefix cache, which does not report its own hits."""
+"""A simulation of OpenVINO's prefix cache, which does not report its own hits."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
 
 class PrefixTracker:
-    """Follows the cache's rule: whole blocks, known by all that precedes them, oldest out first."""
+    """An LRU set of whole blocks, each keyed by a hash of its tokens and all earlier ones."""
 
     def __init__(self, block_size: int, blocks: int) -> None:
         self._size = block_size
@@ -14,15 +15,11 @@ class PrefixTracker:
 
     def cached(self, prompt: Sequence[int]) -> int:
         # The last token is always evaluated again, for its logits.
-        count = 0
-        for key in self._keys(prompt[:-1]):
-            if key not in self._blocks:
-                break
-            count += self._size
-        return count
+        hits = itertools.takewhile(lambda key: key in self._blocks, self._keys(prompt[:-1]))
+        return len(list(hits)) * self._size
 
     def add(self, tokens: Sequence[int]) -> None:
-        # The last block is only partly filled, and takes a place all the same.
+        # A partly filled last block takes up a place too.
         for key in (*self._keys(tokens), hash(tuple(tokens))):
             self._blocks[key] = None
             self._blocks.move_to_end(key)

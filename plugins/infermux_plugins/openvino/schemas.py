@@ -30,17 +30,17 @@ from infermux.sdk import (
 )
 from infermux_plugins.openvino.support import native_message
 
-_WIDTH = 32
-# xgrammar writes out each repeat, and every request in the batch waits for that. A higher ceiling
-# is checked only once the reply is whole.
-_MOST_REPEATS = 1024
-# In all of a schema's strings. Each takes about 10 ms.
-_MOST_CHARACTERS = 256
+_CANARY_WIDTH = 32
+# xgrammar unrolls each repeat while the whole batch waits. A higher upper bound is not compiled,
+# and is checked only on the finished reply.
+_MAX_REPEATS = 1024
+# The most that a schema's compiled `maxLength` values add up to. Each character takes about 10 ms.
+_MAX_TOTAL_LENGTH = 256
 _REPEATS = re.compile(r"(\))?\{(\d+)(?:,(\d*))?\}")
 
 
 class SchemaChecker:
-    """Tries each schema on a model of a few kilobytes, where a failure harms nobody."""
+    """Tries each schema on a canary model of a few kilobytes, where a failure harms no request."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -56,9 +56,7 @@ class SchemaChecker:
             if keyword := _ignored_keyword(part):
                 raise invalid_schema(f"the openvino engine ignores {keyword}")
         config = genai.GenerationConfig(max_new_tokens=1)
-        config.structured_output_config = genai.StructuredOutputConfig(
-            json_schema=for_xgrammar(schema)
-        )
+        config.structured_output_config = output_config(schema)
         with self._lock:
             self._canary = self._canary or _load_canary()
             try:
@@ -73,19 +71,21 @@ class SchemaChecker:
         self._canary = None
 
 
+def output_config(schema: dict[str, Any]) -> Any:
+    return genai.StructuredOutputConfig(json_schema=for_xgrammar(schema))
+
+
 def for_xgrammar(schema: dict[str, Any]) -> str:
-    """The schema as text. xgrammar requires a key only if `properties` lists it too."""
-    schema = anchored(schema)
-    limited = [
-        part for part in subschemas(schema) if isinstance(part.get("maxLength"), int | float)
-    ]
-    total = 0
+    """Return the schema as JSON, without the upper bounds that are too slow to compile."""
+    schema, total = anchored(schema), 0
+    limited = [p for p in subschemas(schema) if isinstance(p.get("maxLength"), int | float)]
     for part in sorted(limited, key=lambda part: part["maxLength"]):
-        if (total := total + part["maxLength"]) > _MOST_CHARACTERS:
+        if (total := total + part["maxLength"]) > _MAX_TOTAL_LENGTH:
             del part["maxLength"]
     for part in subschemas(schema):
         if _is_huge(part.get("maxItems")):
             del part["maxItems"]
+        # xgrammar requires a key only if `properties` lists it too.
         if isinstance(required := part.get("required"), list):
             extra = part.get("additionalProperties", True)
             for key in required:
@@ -104,7 +104,7 @@ def without_ignored(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_huge(count: object) -> bool:
-    return isinstance(count, int | float) and count > _MOST_REPEATS
+    return isinstance(count, int | float) and count > _MAX_REPEATS
 
 
 def _ignored_keyword(schema: dict[str, Any]) -> str | None:
@@ -112,14 +112,14 @@ def _ignored_keyword(schema: dict[str, Any]) -> str | None:
         return "multipleOf"
     for keyword in ("minLength", "minItems"):
         if _is_huge(schema.get(keyword)):
-            return f"{keyword} above {_MOST_REPEATS}"
+            return f"{keyword} above {_MAX_REPEATS}"
     counts = [
         (bool(group), float(high or low))
         for group, low, high in _REPEATS.findall(str(schema.get("pattern")))
     ]
     nested = math.prod(count for of_group, count in counts if of_group)
     if _is_huge(nested * max((count for of_group, count in counts if not of_group), default=1)):
-        return f"pattern with over {_MOST_REPEATS} repeats"
+        return f"pattern with over {_MAX_REPEATS} repeats"
     if isinstance(parts := schema.get("allOf"), list) and len(parts) > 1:
         return "allOf with several schemas"
     rules = [key for key in ("pattern", "minLength", "maxLength") if key in schema]
@@ -129,7 +129,7 @@ def _ignored_keyword(schema: dict[str, Any]) -> str | None:
 
 
 def mismatch(schema: dict[str, Any], reply: bytes) -> InvalidRequest | None:
-    """An error if a finished reply breaks its schema, as it may by a keyword not listed above."""
+    """Return an error if a finished reply breaks its schema, as by a keyword that was ignored."""
     if (problem := violation(schema, reply.decode(errors="replace"))) is None:
         return None
     return InvalidRequest(
@@ -148,7 +148,7 @@ def _load_canary() -> Any:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "canary.gguf")
         writer = gguf.GGUFWriter(path, "llama")
-        sizes = {"block_count": 1, "context_length": 64, "embedding_length": _WIDTH}
+        sizes = {"block_count": 1, "context_length": 64, "embedding_length": _CANARY_WIDTH}
         sizes |= {"attention.head_count": 1, "attention.head_count_kv": 1}
         for key, value in sizes.items():
             writer.add_uint32(f"llama.{key}", value)
@@ -160,11 +160,11 @@ def _load_canary() -> Any:
         writer.add_token_types([1] * (len(tokens) - 1) + [3])
         writer.add_token_merges([f"a {token[1]}" for token in tokens[256:-1]])
         writer.add_eos_token_id(len(tokens) - 1)
-        writer.add_tensor("token_embd.weight", np.ones((len(tokens), _WIDTH), np.float16))
+        writer.add_tensor("token_embd.weight", np.ones((len(tokens), _CANARY_WIDTH), np.float16))
         for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
-            writer.add_tensor(f"{name}.weight", np.ones(_WIDTH, np.float32))
+            writer.add_tensor(f"{name}.weight", np.ones(_CANARY_WIDTH, np.float32))
         for name in matrices:
-            writer.add_tensor(f"blk.0.{name}.weight", np.eye(_WIDTH, dtype=np.float16))
+            writer.add_tensor(f"blk.0.{name}.weight", np.eye(_CANARY_WIDTH, dtype=np.float16))
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

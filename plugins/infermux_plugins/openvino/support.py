@@ -1,6 +1,6 @@
 """Which models OpenVINO GenAI runs correctly.
 
-Its GGUF reader loads more than it understands: it ignores rope scaling, for one, and then gives
+GenAI's GGUF reader loads more than it understands: it ignores rope scaling, for one, and gives
 worse text with no error. So this lists what is known to work, and refuses the rest.
 """
 
@@ -15,8 +15,8 @@ _PRECISIONS = ("Q8_0", "Q4_0", "Q4_1", "Q4_K_M", "Q6_K", "F16")
 _TENSOR_TYPES = {"F32", "F16", "Q4_0", "Q4_1", "Q4_K", "Q6_K", "Q8_0"}
 
 
-def native_message(error: Exception) -> str:
-    """An OpenVINO error, without the source locations that make up most of it."""
+def native_message(error: BaseException) -> str:
+    """Return an OpenVINO error's text, without the source locations that make up most of it."""
     text = re.sub(r"(Exception from|Check '.*?' failed at|\[[\d:]+\]) \S+:\d+:", "", str(error))
     return quote(" ".join(text.split()), 500)
 
@@ -68,7 +68,8 @@ def _gguf_problem(weights: Weights) -> str | None:
 
 
 def planned_problem(planned: PlannedGguf) -> str | None:
-    """The same before a conversion. Transformers has the same names for these architectures."""
+    """Return why OpenVINO could not run a GGUF that is yet to be converted, if it could not."""
+    # Transformers' `model_type` is the same as the GGUF's name for these architectures.
     if (architecture := planned.architecture or planned.model_type) not in _ARCHITECTURES:
         return f"its architecture is {quote(architecture)}"
     if planned.has_projector:
@@ -79,6 +80,6 @@ def planned_problem(planned: PlannedGguf) -> str | None:
 
 
 def device_name(device: Device) -> str:
-    """The name that the probe got from OpenVINO. A device that is only assumed has none."""
+    """Return OpenVINO's name for a device: from the probe, or derived for an assumed device."""
     index = f".{device.id.partition(':')[2]}" if device.kind == "intel-gpu" else ""
     return device.handles.get("openvino") or _DEVICE_NAMES[device.kind] + index

@@ -1,34 +1,31 @@
 """How many tokens an image becomes. OpenVINO doesn't say, so only known models take images."""
 
-import json
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-# Takes a height and a width.
-Counter = Callable[[int, int], int]
+from infermux.sdk import read_json
+
+# Takes an image's height and width, and returns its number of tokens.
+ImageTokenCounter = Callable[[int, int], int]
 
 
-def image_counter(folder: Path) -> Counter | None:
-    def read(name: str) -> Any:
-        path = folder / name
-        return json.loads(path.read_bytes()) if path.is_file() else {}
-
+def image_counter(folder: Path) -> ImageTokenCounter | None:
     if not (folder / "openvino_vision_embeddings_model.xml").is_file():
         return None
-    config = read("config.json")
+    config = read_json(folder / "config.json")
     if config.get("model_type") == "gemma3":
         # With a marker and a blank line on each side.
         return lambda height, width: int(config.get("mm_tokens_per_image", 256)) + 4
     if config.get("model_type") != "gemma4":
         return None
-    settings = read("processor_config.json").get("image_processor", {})
-    most = (read("preprocessor_config.json") | settings).get("max_soft_tokens", 280)
+    settings = read_json(folder / "processor_config.json").get("image_processor", {})
+    settings = read_json(folder / "preprocessor_config.json") | settings
+    max_tokens = settings.get("max_soft_tokens", 280)
 
     def count(height: int, width: int) -> int:
-        """The largest grid of the image's shape, between two markers."""
-        scale = math.sqrt(most / (height * width))
+        """Count the largest grid with the image's aspect ratio, plus two markers."""
+        scale = math.sqrt(max_tokens / (height * width))
         return max(math.floor(height * scale), 1) * max(math.floor(width * scale), 1) + 2
 
     return count

@@ -10,29 +10,30 @@ from numpy.typing import NDArray
 from infermux.sdk import InfermuxError, tool_environment
 
 Samples = NDArray[np.float32]
-# Gives the chance that each frame of the samples is speech.
+# Returns the probability that each frame of the samples is speech.
 Detector = Callable[[Samples], Samples]
 
-RATE = 16_000
-# Its makers' wheel, of which only the model's file is used. It is under the MIT licence.
+SAMPLE_RATE = 16_000
+# Silero's own wheel, under the MIT licence. Only its model file is used.
 _PACKAGE, _PACKAGE_BYTES = "silero-vad==6.3", 30 * 2**20
 _MODEL_FILE = "silero_vad_16k_sequence.onnx"
-# The model takes each frame with the last samples of the one before.
-_FRAME, _CONTEXT, _STATE_SHAPE = 512, 64, (1, 1, 128)
+# In samples. The model takes each frame together with the end of the one before.
+_FRAME, _CONTEXT = 512, 64
+_STATE_SHAPE = (1, 1, 128)
 _FRAMES_PER_CALL = 256
-# Speech needs one frame above the first chance, and lasts while the frames are above the second.
-_BEGINS, _GOES_ON = 0.5, 0.2
-_LEAD, _TAIL = RATE // 5, 2 * RATE // 5
-# A shorter pause stays within its stretch of speech, so that Whisper has the context.
-_LONG_PAUSE = 2 * RATE
+# Speech is a run of frames above the end threshold, with at least one above the start threshold.
+_START_THRESHOLD, _END_THRESHOLD = 0.5, 0.2
+_PAD_BEFORE, _PAD_AFTER = SAMPLE_RATE // 5, 2 * SAMPLE_RATE // 5
+# A pause up to this long does not split a span of speech, so that Whisper has the context.
+_MAX_PAUSE_SAMPLES = 2 * SAMPLE_RATE
 # Quiet sound is amplified up to this peak, by at most 60 dB.
-_USUAL_PEAK, _MOST_GAIN = 0.25, 1000
+_TARGET_PEAK, _MAX_GAIN = 0.25, 1000
 
 log = structlog.get_logger()
 
 
 def load_detector() -> Detector | None:
-    """None if its file is not here and cannot be fetched."""
+    """Load Silero's detector. Return None if its file is not here and cannot be fetched."""
     try:
         environment = tool_environment(_PACKAGE, _PACKAGE_BYTES).parent.parent
     except InfermuxError as error:
@@ -42,7 +43,7 @@ def load_detector() -> Detector | None:
     model = openvino.Core().compile_model(next(environment.rglob(_MODEL_FILE)), "CPU", settings)
     request = model.create_infer_request()
 
-    def chances(audio: Samples) -> Samples:
+    def probabilities(audio: Samples) -> Samples:
         state = dict.fromkeys("hc", np.zeros(_STATE_SHAPE, np.float32))
         found, step = [np.zeros(0, np.float32)], _FRAME * _FRAMES_PER_CALL
         for start in range(0, len(audio), step):
@@ -55,29 +56,28 @@ def load_detector() -> Detector | None:
             found.append(outputs["speech_probs"])
         return np.concatenate(found)
 
-    return chances
+    return probabilities
 
 
 def by_loudness(audio: Samples) -> Samples:
-    """A detector that takes any sound above the last bits of a 16-bit sample for speech."""
+    """Detect speech by loudness: any sound above the lowest bits of a 16-bit sample counts."""
     frames = np.pad(audio, (0, -len(audio) % _FRAME)).reshape(-1, _FRAME)
     return np.asarray(np.abs(frames).max(axis=1, initial=0) > 2**-12, np.float32)
 
 
 def amplified(audio: Samples) -> Samples:
     peak = float(np.abs(audio).max(initial=0))
-    return audio * np.float32(max(_USUAL_PEAK / max(peak, _USUAL_PEAK / _MOST_GAIN), 1))
+    return audio * np.float32(max(_TARGET_PEAK / max(peak, _TARGET_PEAK / _MAX_GAIN), 1))
 
 
 def speech_spans(audio: Samples, detector: Detector) -> Iterator[tuple[int, int]]:
-    """The first sample and the end of each stretch of speech, with a little room around it."""
-    chances = detector(audio)
-    edges = np.flatnonzero(np.diff(chances >= _GOES_ON, prepend=False, append=False))
-    runs = [
-        (a * _FRAME, b * _FRAME) for a, b in edges.reshape(-1, 2) if chances[a:b].max() >= _BEGINS
-    ]
+    """Yield the start and end, in samples, of each span of speech, with a little padding."""
+    scores = detector(audio)
+    edges = np.flatnonzero(np.diff(scores >= _END_THRESHOLD, prepend=False, append=False))
+    frames = [(a, b) for a, b in edges.reshape(-1, 2) if scores[a:b].max() >= _START_THRESHOLD]
+    runs = [(a * _FRAME, b * _FRAME) for a, b in frames]
     first = 0
     for at, (_, end) in enumerate(runs):
-        if at + 1 == len(runs) or runs[at + 1][0] - end > _LONG_PAUSE:
-            yield int(max(runs[first][0] - _LEAD, 0)), int(min(end + _TAIL, len(audio)))
+        if at + 1 == len(runs) or runs[at + 1][0] - end > _MAX_PAUSE_SAMPLES:
+            yield int(max(runs[first][0] - _PAD_BEFORE, 0)), int(min(end + _PAD_AFTER, len(audio)))
             first = at + 1

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from infermux.sdk import (
     InvalidRequest,
@@ -19,20 +18,22 @@ from infermux.sdk import (
     quote,
     samples,
 )
-from infermux_plugins.openvino.voice_activity import Detector, amplified, by_loudness, speech_spans
+from infermux_plugins.openvino import voice_activity as vad
+from infermux_plugins.openvino.voice_activity import SAMPLE_RATE, Detector, Samples
 
-_RATE = 16_000
-# Audio goes in stretches, so that a long recording can be abandoned and never holds the GIL.
-_STRETCH, _SEARCH, _PAUSE = 120 * _RATE, 10 * _RATE, _RATE // 5
-# With the search for a pause, a streamed one is within one window of 30 s.
-_STREAMED = 20 * _RATE
-# Whisper tells the language poorly from less speech than this.
-_ENOUGH_FOR_A_LANGUAGE = 5 * _RATE
-# Half of the decoder's window, less its own markers.
-_PROMPT_TOKENS, _LONGEST_PROMPT = 220, 2**14
+# Audio is transcribed in chunks, so that a long recording can be cancelled and never holds the GIL.
+_CHUNK_SAMPLES = 120 * SAMPLE_RATE
+# With the search for a pause added, a streamed chunk fits in Whisper's window of 30 s.
+_STREAMED_CHUNK_SAMPLES = 20 * SAMPLE_RATE
+_SEARCH_SAMPLES, _PAUSE_SAMPLES = 10 * SAMPLE_RATE, SAMPLE_RATE // 5
+# Whisper detects the language poorly from less speech than this.
+_MIN_LANGUAGE_SAMPLES = 5 * SAMPLE_RATE
+# Half of the decoder's window, less its special tokens.
+_MAX_PROMPT_TOKENS = 220
+_MAX_PROMPT_CHARACTERS = 2**14
 
 
-class Whisper(TaskBackend):
+class WhisperBackend(TaskBackend):
     def __init__(
         self, pipeline: Any, tokenizer: Tokenizer, detector: Detector | None, *, times_words: bool
     ) -> None:
@@ -43,19 +44,19 @@ class Whisper(TaskBackend):
 
     def transcripts(self, task: Transcribe, abandoned: threading.Event) -> Iterator[Transcript]:
         config = self._config(task)
-        stretch = _STREAMED if task.streamed else _STRETCH
-        whole, language = samples(task.audio, _RATE), task.language
+        chunk_size = _STREAMED_CHUNK_SAMPLES if task.streamed else _CHUNK_SAMPLES
+        whole, language = samples(task.audio, SAMPLE_RATE), task.language
         if not self._detector:
             yield Transcript("", left_out=("voice_detection",))
-        for first, end in speech_spans(whole, self._detector or by_loudness):
-            for offset, audio in _stretches(whole[first:end], stretch):
+        for first, end in vad.speech_spans(whole, self._detector or vad.by_loudness):
+            for offset, audio in _chunks(whole[first:end], chunk_size):
                 if config.is_multilingual and not task.language:
-                    is_short = len(audio) < _ENOUGH_FOR_A_LANGUAGE
+                    is_short = len(audio) < _MIN_LANGUAGE_SAMPLES
                     config.language = f"<|{language}|>" if language and is_short else None
-                result = self._pipeline.generate(amplified(audio).tolist(), config)
-                start, length = first / _RATE + offset, len(audio) / _RATE
-                segments = [_timed(one, one.text, start, length) for one in result.chunks or ()]
-                words = [_timed(word, word.word, start, length) for word in result.words or ()]
+                result = self._pipeline.generate(vad.amplified(audio).tolist(), config)
+                start, length = first / SAMPLE_RATE + offset, len(audio) / SAMPLE_RATE
+                segments = [_segment(one, one.text, start, length) for one in result.chunks or ()]
+                words = [_segment(word, word.word, start, length) for word in result.words or ()]
                 language = task.language or result.language.strip("<|>")
                 yield Transcript("".join(part.text for part in segments), language, segments, words)
 
@@ -73,13 +74,11 @@ class Whisper(TaskBackend):
             config.task = "translate" if isinstance(task, Translate) else "transcribe"
             config.language = task.language and f"<|{task.language}|>"
         if task.prompt:
-            # It would read a marker in the prompt as its token.
+            # Whisper would read "<|...|>" in the prompt as a special token.
             prompt = task.prompt.replace("<|", "< |")
-            if (
-                len(prompt) > _LONGEST_PROMPT
-                or len(self._tokenizer.encode(prompt)) > _PROMPT_TOKENS
-            ):
-                cause = f"`prompt` is longer than {_PROMPT_TOKENS} tokens."
+            is_huge = len(prompt) > _MAX_PROMPT_CHARACTERS
+            if is_huge or len(self._tokenizer.encode(prompt)) > _MAX_PROMPT_TOKENS:
+                cause = f"`prompt` is longer than {_MAX_PROMPT_TOKENS} tokens."
                 raise InvalidRequest(cause, "Shorten it.", param="prompt")
             config.initial_prompt = prompt
         if task.temperature:
@@ -90,21 +89,20 @@ class Whisper(TaskBackend):
         self._pipeline = None
 
 
-def _timed(part: Any, text: str, start: float, length: float) -> Segment:
-    # One that runs to the end of the audio has no end of its own.
+def _segment(part: Any, text: str, start: float, length: float) -> Segment:
+    # A part that runs to the end of the audio has a negative `end_ts`.
     ends = part.start_ts, length if part.end_ts < 0 else part.end_ts
     first, last = (round(start + min(moment, length), 2) for moment in ends)
     return Segment(first, max(first, last), text)
 
 
-def _stretches(
-    audio: NDArray[np.float32], stretch: int
-) -> Iterator[tuple[float, NDArray[np.float32]]]:
-    """Each with its start in seconds, cut at the quietest moment near its end."""
+def _chunks(audio: Samples, size: int) -> Iterator[tuple[float, Samples]]:
+    """Yield each chunk's start in seconds and its samples, cut at a quiet moment after `size`."""
     start = 0
-    while len(audio) - start > stretch + _SEARCH:
-        near = audio[start + stretch : start + stretch + _SEARCH].reshape(-1, _PAUSE)
-        end = start + stretch + int(np.abs(near).sum(axis=1).argmin()) * _PAUSE + _PAUSE // 2
-        yield start / _RATE, audio[start:end]
+    while len(audio) - start > size + _SEARCH_SAMPLES:
+        near = audio[start + size : start + size + _SEARCH_SAMPLES].reshape(-1, _PAUSE_SAMPLES)
+        quietest = int(np.abs(near).sum(axis=1).argmin())
+        end = start + size + quietest * _PAUSE_SAMPLES + _PAUSE_SAMPLES // 2
+        yield start / SAMPLE_RATE, audio[start:end]
         start = end
-    yield start / _RATE, audio[start:]
+    yield start / SAMPLE_RATE, audio[start:]

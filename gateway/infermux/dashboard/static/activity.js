@@ -35,7 +35,7 @@ const CHARTS = [
 
 export function drawActivity() {
   const { points, running, waiting, step_seconds: step } = data.activity;
-  // The last step has only begun, so its rates would be too low.
+  // Drop the last point: its interval has only begun, so its rates would be too low.
   const whole = points.slice(0, -1);
   const lastMinute = whole.slice(-Math.ceil(60 / step));
 

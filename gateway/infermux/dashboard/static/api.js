@@ -17,7 +17,7 @@ export class Refusal extends Error {
 
 export class Unreachable extends Error {}
 
-// Browsers report a broken connection as a TypeError, each in words of its own.
+// Every browser reports a broken connection as a TypeError, but their messages differ.
 function lost(error) {
   if (error instanceof TypeError) {
     throw new Unreachable("The connection to the gateway was lost. Try again once the page has reconnected.");
@@ -25,7 +25,7 @@ function lost(error) {
   throw error;
 }
 
-// A GET, or a POST if there is a body. An error status is thrown, with the gateway's message.
+// Send a GET, or a POST if there is a body. An error status throws, with the gateway's message.
 export async function call(path, { body, signal, secret = key.get() } = {}) {
   const headers = secret ? { authorization: `Bearer ${secret}` } : {};
   if (body) headers["content-type"] = "application/json";
@@ -36,7 +36,7 @@ export async function call(path, { body, signal, secret = key.get() } = {}) {
   throw new Refusal(response.status, reply?.error?.message ?? `HTTP ${response.status}`);
 }
 
-// The chunks of a streamed chat. An error event is thrown, and so is a stream that is cut short.
+// Yield the chunks of a streamed chat. An error event throws, and so does a stream that is cut short.
 export async function* chunks(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";

@@ -1,4 +1,4 @@
-// The frame: signing in, moving between pages, and saying when the gateway cannot be reached.
+// The app's shell: signing in, moving between pages, and saying when the gateway cannot be reached.
 
 import { Unreachable, call, key } from "./api.js";
 import { byId, h, patch, pill, prose } from "./dom.js";
@@ -15,7 +15,7 @@ let access = "unknown";
 
 const current = () => (VIEWS.has(location.hash.slice(1)) ? location.hash.slice(1) : "overview");
 
-// One report shows whether a key is needed, before the others are asked for.
+// Poll the reports that the current page needs. Until we know whether a key is needed, poll only `ps`.
 function follow() {
   const needs = { unknown: ["ps"], refused: [], granted: ["ps", ...VIEWS.get(current()).needs] };
   watch(document.hidden ? [] : needs[access]);
@@ -97,7 +97,7 @@ function applyTheme() {
   document.documentElement.style.colorScheme = localStorage.getItem(THEME) ?? "";
 }
 
-// A button often has another job after its first click: Send becomes Stop, and Load becomes Cancel.
+// Ignore a double click's second click on a button: by then Send has become Stop, and Load has become Cancel.
 addEventListener(
   "click",
   (event) => {

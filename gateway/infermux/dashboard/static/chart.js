@@ -1,13 +1,13 @@
-// A small time chart. Pointing at it, or the arrow keys, read off one moment.
+// A small time chart. The pointer or the arrow keys show the values at one moment.
 
 import { h, swatch } from "./dom.js";
 import { clock } from "./format.js";
 
 const HEIGHT = 100;
-// The point that is being read, by chart.
+// The index of the selected point, by chart title.
 const cursors = new Map();
 
-// A series that is `apart` has a figure but no line, since it would dwarf the others.
+// A series with `apart` set is shown as a number but not plotted, since it would dwarf the others.
 export function chart({ title, format, bars, series, times }, redraw) {
   const cursor = cursors.get(title) ?? null;
   const plotted = series.filter((one) => !one.apart);
@@ -57,7 +57,7 @@ export function chart({ title, format, bars, series, times }, redraw) {
   );
 }
 
-// The first round number above the data.
+// The top of the y axis: the first round number at least 10% above the data.
 function ceiling(most) {
   if (!(most > 0)) return 1;
   const unit = 10 ** Math.floor(Math.log10(most));
@@ -69,7 +69,7 @@ function columns({ values, colour }, y) {
   return h("path.bars", { d: values.map(bar).join(""), style: { "--colour": colour } });
 }
 
-// It breaks where there is no value, and a lone value is a dot.
+// Draw a series as a line, with a gap at each null. An isolated value is drawn as a dot.
 function line({ values, colour }, y) {
   const runs = [[]];
   values.forEach((value, x) => (value === null ? runs.push([]) : runs.at(-1).push([x + 0.5, y(value)])));

@@ -6,7 +6,7 @@ import { data } from "./store.js";
 
 export const needs = ["models"];
 
-// The model and the edition of the config that `scripts` were asked for.
+// The cache key of `scripts`: the model, the config's edition and the context windows.
 let asked = "";
 let scripts = {};
 

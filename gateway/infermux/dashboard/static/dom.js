@@ -5,7 +5,8 @@ const HANDLERS = ["onclick", "onkeydown", "onpointermove", "onpointerleave", "on
 
 export const byId = (id) => document.getElementById(id);
 
-// `spec` is a tag with classes, such as "span.pill.good". Children that are not shown are dropped.
+// Create an element. `spec` is a tag with classes, such as "span.pill.good". A child that is
+// neither a node nor a non-empty string is dropped.
 export function h(spec, ...children) {
   const [tag, ...classes] = spec.split(".");
   const element = SVG_TAGS.has(tag)
@@ -31,7 +32,7 @@ function nodes(children) {
     .map((child) => (child instanceof Node ? child : new Text(child)));
 }
 
-// Make `parent` hold `children`, keeping the nodes that it has: with them stay the focus, the
+// Update `parent` to hold `children`. Existing nodes are reused, which keeps the focus, the
 // selection and whatever is open. Siblings are matched by `data-key`, or else in order.
 export function patch(parent, ...children) {
   const spare = Map.groupBy(parent.childNodes, identity);
@@ -68,7 +69,7 @@ function update(old, fresh) {
   return old;
 }
 
-// The same, for a box that follows its last line until the reader scrolls away from it.
+// Like `patch`, but keep the box scrolled to its end unless the reader has scrolled away.
 export function patchFollowing(box, ...children) {
   const atEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 48;
   patch(box, ...children);

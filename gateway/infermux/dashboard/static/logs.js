@@ -18,7 +18,7 @@ export function draw() {
 function drawLines() {
   const sources = new Map([[GATEWAY, { label: GATEWAY, lines: shown.events.map(([time, text]) => `${moment(time)} ${text}`) }]]);
   for (const { model, variant, engine, running, lines } of shown.engines) {
-    // Replicas, and a process that has ended, share their variant's entry. The newest comes first.
+    // A variant's replicas and ended processes are merged into one log. The gateway lists the newest first.
     const name = `${model}/${variant}`;
     const earlier = sources.get(name) ?? { lines: [] };
     const live = running || earlier.live;

@@ -26,7 +26,7 @@ const errors = new Map();
 let doomed = null;
 
 export function drawModels() {
-  // An error may have been put right by an edit of the config, or by a restart.
+  // Drop errors from before a config edit or a restart, either of which may have fixed them.
   for (const [id, { edition }] of errors) if (edition !== data.ps.edition) errors.delete(id);
   const rows = data.models.models.flatMap((model) => model.variants.map((v) => row(model, v)));
   const head = h("div.row.variant.head", { "aria-hidden": "true" }, HEADINGS.map((text) => h("span", text)));
@@ -104,7 +104,7 @@ function button(id, target, instance, variant) {
   const action = loading ? "cancel" : (pending.get(id) ?? (instance ? "unload" : "load"));
   const waiting = pending.has(id) && !loading;
   const label = action[0].toUpperCase() + action.slice(1);
-  // A button that was really disabled would lose the keyboard's focus.
+  // Remove the handler instead of setting `disabled`, which would lose the keyboard's focus.
   const onclick = waiting ? null : () => act(id, action, target);
   return h("button", { "aria-label": `${label} ${id}`, "aria-disabled": waiting && "true", onclick }, label);
 }
@@ -135,7 +135,7 @@ async function act(id, action, body) {
   pending.set(id, action);
   errors.delete(id);
   drawModels();
-  // By then, a download has begun and can be followed.
+  // After 300 ms any download has begun, so a refresh shows its progress.
   setTimeout(refresh, 300);
   try {
     await call(`/admin/${action}`, { body });

@@ -10,7 +10,7 @@ export const needs = ["models"];
 
 const ENDINGS = { length: "reached its token limit", stopped: "stopped" };
 let frame = 0;
-// Tokens can come faster than frames.
+// Draw at most once a frame, since tokens can arrive faster than that.
 const conversation = new Conversation(() => (frame ||= requestAnimationFrame(draw)));
 let attached = [];
 let complaint = "";
@@ -30,7 +30,7 @@ export function draw() {
 }
 
 function drawChoices() {
-  // What a model is for is unknown until it has been fetched.
+  // A model's operations are unknown until it has been fetched, so assume that it can chat.
   const chats = ({ operations }) => !operations.length || operations.includes("generate");
   const models = data.models.models.filter((model) => model.variants.some(chats));
   const untouched = !byId("model").value;

@@ -1,10 +1,10 @@
-// A request as a row that opens: where it went, where its time went, and what to do about it.
+// A request as an expandable row: its model, the time in each phase, and advice if it was slow.
 
 import { empty, h, pill, prose, swatch } from "./dom.js";
 import { NONE, clock, compact, count, dotted, duration, plural } from "./format.js";
 import { colourOf } from "./store.js";
 
-// Those that few requests go through are shown only where they took any time.
+// A `rare` phase is shown only for a request that spent time in it.
 const PHASES = [
   { name: "Media", field: "media_seconds", colour: "var(--series-3)", rare: true },
   { name: "Download", field: "download_seconds", colour: "var(--series-1)", rare: true },
@@ -89,7 +89,7 @@ function details(request) {
   ];
   const phases = PHASES.filter(({ field, rare }) => !rare || request[field]);
   const most = phases.find(({ field }) => request[field] > Math.max(request.seconds / 2, SLOW_SECONDS));
-  // Other operations count all their work as prefill, and have no KV cache.
+  // The prefill advice is only for generation. Other operations count all their work as prefill, and have no KV cache.
   const applies = most?.name !== "Prefill" || decode > 0;
   const advice = !failed(request) && applies && ADVICE[most?.name];
   return h(

@@ -19,5 +19,5 @@ export function runningRows(most) {
   );
 }
 
-// It fails only if the request has ended, or if the page is about to say that it is reconnecting.
+// A failure is ignored: either the request has ended, or the page is about to say that it is reconnecting.
 const cancel = (request) => call("/admin/cancel", { body: { request } }).then(refresh, refresh);

@@ -1,4 +1,4 @@
-// What the gateway last said, kept fresh while it is on screen.
+// The gateway's latest reports, polled while they are on screen.
 
 import { call } from "./api.js";
 
@@ -58,7 +58,7 @@ async function poll(name) {
 
 const placements = (ps) => JSON.stringify([ps.edition, ps.instances.map((i) => [i.model, i.variant, i.state])]);
 
-// Listing the models inspects any that are broken, so it is done often only during a load.
+// Listing the models re-inspects any that are broken, so that report is polled often only during a load.
 function interval(name) {
   const loading = (model) => model.variants.some((variant) => variant.state === "loading");
   if (failures.has(name)) return 2000;

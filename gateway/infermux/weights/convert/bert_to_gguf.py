@@ -1,6 +1,6 @@
 """A BERT embedder or reranker to GGUF, without torch.
 
-llama.cpp's own script drops the pooler that a reranker's head stands on.
+llama.cpp's own script drops the pooler, which a reranker's classification head needs.
 """
 
 import json
@@ -9,10 +9,10 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from gguf import GGMLQuantizationType as Type
+from safetensors import safe_open
 
-from infermux.core.errors import InvalidModel
-from infermux.weights.convert.to_gguf import tensor_type
+from infermux.weights.convert.to_gguf import add_dimensions, open_writer, tensor_type
 from infermux.weights.disk import require_space
 from infermux.weights.formats.embedding import prompts, read_modules
 from infermux.weights.formats.folder import has_plain_layers, operation_in, pooling_in
@@ -20,14 +20,13 @@ from infermux.weights.formats.gguf import PROMPTS_KEY
 from infermux.weights.formats.side_files import read_json
 
 _HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
-_MARKERS = {"bos": "[CLS]", "eos": "[SEP]", "sep": "[SEP]", "unk": "[UNK]", "pad": "[PAD]"}
+_SPECIAL_TOKENS = {"bos": "[CLS]", "eos": "[SEP]", "sep": "[SEP]", "unk": "[UNK]", "pad": "[PAD]"}
 
 
 def takes(folder: Path, weight_type: str) -> bool:
-    """llama.cpp's WordPiece is always in lower case, and it pools in only three plain ways."""
-    if read_json(folder / "config.json").get("model_type") != "bert" or not has_plain_layers(
-        folder
-    ):
+    """Whether llama.cpp can run the model: its WordPiece is uncased, and it has three poolings."""
+    is_bert = read_json(folder / "config.json").get("model_type") == "bert"
+    if not (is_bert and has_plain_layers(folder)):
         return False
     tokenizer, modules = read_json(folder / "tokenizer.json"), read_modules(folder)
     return (
@@ -41,33 +40,24 @@ def takes(folder: Path, weight_type: str) -> bool:
 
 
 def convert(folder: Path, shards: Sequence[Path], weight_type: str, target: Path) -> None:
-    config, ranks = read_json(folder / "config.json"), operation_in(folder) == "rerank"
+    config, is_reranker = read_json(folder / "config.json"), operation_in(folder) == "rerank"
     require_space(target.parent, sum(shard.stat().st_size for shard in shards))
-    writer = gguf.GGUFWriter(target, "bert")
-    try:
-        writer.add_block_count(config["num_hidden_layers"])
-        writer.add_context_length(config["max_position_embeddings"])
-        writer.add_embedding_length(config["hidden_size"])
-        writer.add_feed_forward_length(config["intermediate_size"])
-        writer.add_head_count(config["num_attention_heads"])
+    with open_writer(folder, target, "bert") as writer:
+        add_dimensions(writer, config)
         writer.add_layer_norm_eps(config.get("layer_norm_eps", 1e-12))
         writer.add_causal_attention(False)
-        writer.add_pooling_type(gguf.PoolingType["RANK" if ranks else pooling_in(folder).upper()])
+        pooling = "RANK" if is_reranker else pooling_in(folder).upper()
+        writer.add_pooling_type(gguf.PoolingType[pooling])
         writer.add_token_type_count(config.get("type_vocab_size", 2))
         if named := prompts(folder):
             writer.add_string(PROMPTS_KEY, json.dumps(named))
         _add_vocabulary(writer, folder, config["vocab_size"])
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
         for shard in shards:
-            _add_tensors(writer, shard, names, gguf.GGMLQuantizationType[weight_type], ranks=ranks)
+            _add_tensors(writer, shard, names, Type[weight_type], is_reranker)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
-    except (SafetensorError, ValueError, KeyError, TypeError) as error:
-        cause = f"{folder} is truncated or damaged ({error})."
-        raise InvalidModel(cause, "Download or copy it again.") from None
-    finally:
-        writer.close()
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
@@ -76,14 +66,14 @@ def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     special = {token["content"] for token in given["added_tokens"]}
     tokens, kinds = [f"[PAD{n}]" for n in range(size)], [gguf.TokenType.UNUSED] * size
     for text, index in ids.items():
-        # It marks the start of a word, where WordPiece marks the rest.
+        # llama.cpp marks the start of a word, where WordPiece marks a continuation.
         marked = text[2:] if text.startswith("##") else f"\u2581{text}"
         tokens[index] = text if text in special else marked
         kinds[index] = gguf.TokenType.CONTROL if text in special else gguf.TokenType.NORMAL
     writer.add_tokenizer_model("bert")
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
-    for role, text in _MARKERS.items():
+    for role, text in _SPECIAL_TOKENS.items():
         getattr(writer, f"add_{role}_token_id")(ids[text])
     writer.add_add_bos_token(True)
     writer.add_add_eos_token(True)
@@ -91,21 +81,16 @@ def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
 
 
 def _add_tensors(
-    writer: gguf.GGUFWriter,
-    shard: Path,
-    names: gguf.TensorNameMap,
-    wanted: gguf.GGMLQuantizationType,
-    *,
-    ranks: bool,
+    writer: gguf.GGUFWriter, shard: Path, names: gguf.TensorNameMap, wanted: Type, with_head: bool
 ) -> None:
     with safe_open(shard, "numpy") as file:
         for key in file.offset_keys():
             layer, _, part = key.removeprefix("bert.").rpartition(".")
             part = {"gamma": "weight", "beta": "bias"}.get(part, part)
-            if layer.startswith(("embeddings.", "encoder.")) or (ranks and layer in _HEAD):
+            if layer.startswith(("embeddings.", "encoder.")) or (with_head and layer in _HEAD):
                 tensor = np.asarray(file.get_tensor(key), np.float32)
-                # The rest are small, and llama.cpp adds some of them as they are.
+                # Other tensors stay F32: they are small, and llama.cpp adds some of them directly.
                 large = layer.startswith("encoder.") or layer.endswith("word_embeddings")
-                kind = tensor_type(tensor.shape, wanted) if large else gguf.GGMLQuantizationType.F32
+                kind = tensor_type(tensor.shape, wanted) if large else Type.F32
                 name = f"{_HEAD.get(layer) or names[layer]}.{part}"
                 writer.add_tensor(name, gguf.quants.quantize(tensor, kind), raw_dtype=kind)

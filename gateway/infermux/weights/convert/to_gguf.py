@@ -1,13 +1,14 @@
 """Llama-family safetensors to GGUF, one tensor at a time and without torch."""
 
+import contextlib
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import gguf
-import ml_dtypes  # noqa: F401  Importing it teaches numpy bfloat16.
+import ml_dtypes  # noqa: F401  Importing it adds bfloat16 to numpy.
 import msgspec
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -27,13 +28,13 @@ ARCHITECTURES = {
     "MistralForCausalLM": "llama",
     "SmolLM3ForCausalLM": "smollm3",
 }
-_ROWS_AT_ONCE = 4096
+_ROWS_PER_WRITE = 4096
 _FETCH_AGAIN = "Download or copy it again."
 Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 
 
 class OtherDesign(InvalidModel):
-    """A model that this converter does not take, though nothing is wrong with it."""
+    """The model is valid, but this converter does not support its architecture or tokenizer."""
 
 
 class LlamaConfig(msgspec.Struct):
@@ -67,7 +68,7 @@ class LlamaConfig(msgspec.Struct):
 
 
 def convertible(folder: Path, name: str) -> LlamaConfig:
-    """The model's config. Raises `OtherDesign` unless this converter takes it. Reads no weights."""
+    """Return the model's config, or raise `OtherDesign` if it is unsupported. Reads no weights."""
     raw = read_json(folder / "config.json")
     classes = raw.get("architectures")
     if not (isinstance(classes, list) and classes and str(classes[0]) in ARCHITECTURES):
@@ -76,12 +77,12 @@ def convertible(folder: Path, name: str) -> LlamaConfig:
         config = msgspec.convert(raw, LlamaConfig)
     except msgspec.ValidationError as error:
         raise InvalidModel(f"{name} has a damaged config.json ({error}).", _FETCH_AGAIN) from None
-    roped = _smollm3_rope_pattern(config)
+    rope_pattern = _smollm3_rope_pattern(config)
     if (
         raw.get("quantization_config")
         or config.rope["rope_type"] not in ("default", "linear", "llama3")
         or raw.get("hidden_act", "silu") != "silu"
-        or raw.get("no_rope_layers", roped) != roped
+        or raw.get("no_rope_layers", rope_pattern) != rope_pattern
     ):
         raise OtherDesign(f"{name} is quantized, or has rope or an activation of another kind.")
     try:
@@ -103,25 +104,52 @@ def convert(
     folder: Path, shards: Sequence[Path], weight_type: str, target: Path, advance: Advance = int
 ) -> None:
     config = convertible(folder, str(folder))
-    writer = gguf.GGUFWriter(target, config.architecture)
+    with open_writer(folder, target, config.architecture) as writer:
+        _add_metadata(writer, folder, config, weight_type)
+        # The header lists every tensor, so one pass measures them and a second writes them.
+        plan, total_bytes = _plan_tensors(writer, folder, shards, config, Type[weight_type])
+        factors = _llama3_factors(config) if config.rope["rope_type"] == "llama3" else None
+        if factors is not None:
+            name = "rope_freqs.weight"
+            writer.add_tensor_info(name, factors.shape, factors.dtype, factors.nbytes)
+        require_space(target.parent, total_bytes)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        writer.close()
+        # We append the tensors ourselves, because the gguf package loses the cause of a failure.
+        with target.open("ab") as out:
+            for shard, key, kind in plan:
+                out.write(bytes(-out.tell() % writer.data_alignment))
+                out.writelines(_tensor_bytes(shard, key, kind, config.head_size))
+                advance(min(out.tell() / total_bytes, 1))
+            out.write(bytes(-out.tell() % writer.data_alignment))
+            if factors is not None:
+                out.write(factors.tobytes() + bytes(-factors.nbytes % writer.data_alignment))
+
+
+@contextlib.contextmanager
+def open_writer(folder: Path, target: Path, architecture: str) -> Iterator[gguf.GGUFWriter]:
+    """Yield a writer, and report errors in the block as damage to the model in `folder`."""
     try:
-        _describe(writer, folder, config, weight_type)
-        _write_tensors(writer, folder, shards, config, Type[weight_type], target, advance)
+        with contextlib.closing(gguf.GGUFWriter(target, architecture)) as writer:
+            yield writer
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
         raise InvalidModel(f"{folder} is truncated or damaged ({error}).", _FETCH_AGAIN) from None
-    finally:
-        writer.close()
 
 
-def _describe(writer: gguf.GGUFWriter, folder: Path, config: LlamaConfig, weight_type: str) -> None:
-    prefix = "ALL" if weight_type == "F32" else "MOSTLY"
-    writer.add_file_type(gguf.LlamaFileType[f"{prefix}_{weight_type}"])
+def add_dimensions(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+
+
+def _add_metadata(writer: gguf.GGUFWriter, folder: Path, config: LlamaConfig, kind: str) -> None:
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
+    add_dimensions(writer, msgspec.structs.asdict(config))
     writer.add_head_count_kv(config.num_key_value_heads or config.num_attention_heads)
     writer.add_key_length(config.head_size)
     writer.add_value_length(config.head_size)
@@ -145,27 +173,20 @@ def _describe(writer: gguf.GGUFWriter, folder: Path, config: LlamaConfig, weight
         others = [token for token in ends if token != special.special_token_ids.get("eos")]
         special.special_token_ids |= zip(("eot", "eom"), others, strict=False)
     if config.architecture == "smollm3":
-        # llama.cpp would take its tokenizer for Llama 3's, which begins every text with a marker.
+        # llama.cpp would treat this tokenizer as Llama 3's, and add a BOS token to every text.
         special.add_special_token.setdefault("bos", False)
         writer.add_array("smollm3.attention.rope_pattern", _smollm3_rope_pattern(config))
     special.add_to_gguf(writer, quiet=True)
 
 
-def _write_tensors(
-    writer: gguf.GGUFWriter,
-    folder: Path,
-    shards: Sequence[Path],
-    config: LlamaConfig,
-    wanted: Type,
-    target: Path,
-    advance: Advance,
-) -> None:
+def _plan_tensors(
+    writer: gguf.GGUFWriter, folder: Path, shards: Sequence[Path], config: LlamaConfig, wanted: Type
+) -> tuple[list[tuple[Path, str, Type]], int]:
+    """Add the tensors to the header. Return each one's shard, key and type, and their bytes."""
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     index = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
     if missing := set(index.values()) - {shard.name for shard in shards}:
         raise ValueError(f"{min(missing)} is missing")
-
-    # The header lists every tensor, so one pass measures them and a second writes them.
     plan: list[tuple[Path, str, Type]] = []
     total = 0
     for shard in shards:
@@ -181,35 +202,22 @@ def _write_tensors(
                 writer.add_tensor_info(name, shape, np.dtype(np.float32), size, kind)
                 plan.append((shard, key, kind))
                 total += size
-    if lacking := _required(config) - {key for _, key, _ in plan}:
+    if lacking := _required_tensors(config) - {key for _, key, _ in plan}:
         raise ValueError(f"it has no tensor {min(lacking)}")
-    factors = _llama3_factors(config) if config.rope["rope_type"] == "llama3" else None
-    if factors is not None:
-        writer.add_tensor_info("rope_freqs.weight", factors.shape, factors.dtype, factors.nbytes)
-    require_space(target.parent, total)
-
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    writer.close()
-    # Appended here, because the gguf package's writes lose the cause of a failure.
-    with target.open("ab") as out:
-        for shard, key, kind in plan:
-            with safe_open(shard, "numpy") as file:
-                tensor = file.get_tensor(key)
-            if re.search(r"\.[qk]_proj\.", key):
-                tensor = _interleave(tensor, config.head_size)
-            out.write(bytes(-out.tell() % writer.data_alignment))
-            for start in range(0, len(tensor), _ROWS_AT_ONCE):
-                rows = tensor[start : start + _ROWS_AT_ONCE].astype(np.float32)
-                out.write(gguf.quants.quantize(rows, kind).tobytes())
-            advance(min(out.tell() / total, 1))
-        out.write(bytes(-out.tell() % writer.data_alignment))
-        if factors is not None:
-            out.write(factors.tobytes() + bytes(-factors.nbytes % writer.data_alignment))
+    return plan, total
 
 
-def _required(config: LlamaConfig) -> set[str]:
+def _tensor_bytes(shard: Path, key: str, kind: Type, head_size: int) -> Iterator[bytes]:
+    with safe_open(shard, "numpy") as file:
+        tensor = file.get_tensor(key)
+    if re.search(r"\.[qk]_proj\.", key):
+        tensor = _interleave(tensor, head_size)
+    for start in range(0, len(tensor), _ROWS_PER_WRITE):
+        rows = tensor[start : start + _ROWS_PER_WRITE].astype(np.float32)
+        yield gguf.quants.quantize(rows, kind).tobytes()
+
+
+def _required_tensors(config: LlamaConfig) -> set[str]:
     parts = [f"self_attn.{letter}_proj" for letter in "qkvo"]
     parts += ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
     parts += ["input_layernorm", "post_attention_layernorm"]
@@ -226,7 +234,7 @@ def tensor_type(shape: Sequence[int], wanted: Type) -> Type:
 
 
 def _interleave(tensor: NDArray[Any], head_size: int) -> NDArray[Any]:
-    """Transformers rotates row i of a head with row i + half; llama.cpp rotates neighbours."""
+    """Reorder Q or K rows for rope: Transformers pairs i with i + half, llama.cpp with i + 1."""
     half = head_size // 2
     order = np.column_stack((np.arange(half), np.arange(half, head_size))).ravel()
     heads = np.arange(0, len(tensor), head_size)
@@ -234,7 +242,7 @@ def _interleave(tensor: NDArray[Any], head_size: int) -> NDArray[Any]:
 
 
 def _llama3_factors(config: LlamaConfig) -> NDArray[np.float32]:
-    """Llama 3.1 slows long rotary waves by `factor`, keeps short ones, and blends between."""
+    """Return Llama 3.1's rope factors: `factor` for long wavelengths, falling to 1 for short."""
     rope = config.rope
     low, high = rope.get("low_freq_factor", 1.0), rope.get("high_freq_factor", 4.0)
     exponents = np.arange(0, config.head_size, 2) / config.head_size

@@ -15,8 +15,7 @@ try:
     if config["model_type"] == "whisper":
         write_whisper(Checkpoint(shards, "model.", eight_bits=not exact), config, folder, target)
     else:
-        write_encoder(
-            Checkpoint(shards, "bert.", "roberta.", "mpnet."), config, target, exact=exact
-        )
+        weights = Checkpoint(shards, "bert.", "roberta.", "mpnet.")
+        write_encoder(weights, config, target, exact=exact)
 except (SafetensorError, KeyError) as error:
     sys.exit(f"{folder} is truncated or damaged ({error!r}). Download or copy it again.")

@@ -25,25 +25,25 @@ from infermux_plugins.openvino.graph_export.layers import (
 # A layer's query, key, value, output and first norm.
 _BERT = ("self.query", "self.key", "self.value", "output.dense", "output.LayerNorm")
 _MPNET = ("attn.q", "attn.k", "attn.v", "attn.o", "LayerNorm")
-# It is finite in the 16-bit floats of a GPU.
+# The attention bias for padding. It stays finite in a GPU's 16-bit floats.
 _MASKED = np.float32(-30_000)
 
 
 def write_encoder(
     weights: Checkpoint, config: dict[str, Any], target: Path, *, exact: bool
 ) -> None:
-    """An embedder also gets a quicker graph for CPUs, if that gives nearly the same vectors."""
+    """Write the graph, and for an embedder an INT8 one for CPUs if its vectors nearly match."""
     _write(weights, config, plain := target / "openvino_model.xml", _feed_forward)
     if not exact and "ForSequenceClassification" not in str(config.get("architectures")):
         (quick := target / QUICK_GRAPH).parent.mkdir()
         _write(weights, config, quick, int8.feed_forward)
-        longest = config["max_position_embeddings"] - 2
-        if not int8.agrees(quick, plain, target / "tokenizer.json", longest):
+        max_length = config["max_position_embeddings"] - 2
+        if not int8.agrees(quick, plain, target / "tokenizer.json", max_length):
             shutil.rmtree(quick.parent)
 
 
-def _feed_forward(weights: Checkpoint, states: Node, _norm: str, widen: str, narrow: str) -> Node:
-    return weights.linear(gelu(weights.linear(states, widen)), narrow)
+def _feed_forward(weights: Checkpoint, states: Node, _norm: str, up: str, down: str) -> Node:
+    return weights.linear(gelu(weights.linear(states, up)), down)
 
 
 def _write(
@@ -56,7 +56,7 @@ def _write(
     inputs = [parameter(name, [-1, -1], np.int64) for name in ("input_ids", "attention_mask")]
     ids, present = inputs
     positions = count_from(np.int64(0), size_of(ids, 1))
-    # The others count from after the padding token's id.
+    # RoBERTa's and MPNet's positions start after the padding token's id.
     first = np.int64(0 if kind == "bert" else config.get("pad_token_id", 1) + 1)
     states = op.add(
         weights.look_up(ids, "embeddings.word_embeddings"),
@@ -72,21 +72,18 @@ def _write(
     absent = op.subtract(np.float32(1), op.convert(present, np.float32))
     mask = op.unsqueeze(op.multiply(absent, _MASKED), [1, 2])
     if kind == "mpnet":
-        mask = op.add(mask, _distance_bias(weights, positions, config["max_position_embeddings"]))
+        mask = op.add(
+            mask, _relative_position_bias(weights, positions, config["max_position_embeddings"])
+        )
+    heads, parts = config["num_attention_heads"], _MPNET if kind == "mpnet" else _BERT
     for index in range(config["num_hidden_layers"]):
         layer = f"encoder.layer.{index}"
-        *given, out, norm = (
-            f"{layer}.attention.{n}" for n in (_MPNET if kind == "mpnet" else _BERT)
-        )
-        query, key, value = (
-            split_heads(weights.linear(states, name), config["num_attention_heads"])
-            for name in given
-        )
+        *qkv, out, norm = (f"{layer}.attention.{part}" for part in parts)
+        query, key, value = (split_heads(weights.linear(states, name), heads) for name in qkv)
         mixed = weights.linear(attention(query, key, value, mask, layer), out)
         states = weights.norm(op.add(mixed, states), norm, epsilon)
-        fed = feed_forward(
-            weights, states, norm, f"{layer}.intermediate.dense", f"{layer}.output.dense"
-        )
+        up, down = f"{layer}.intermediate.dense", f"{layer}.output.dense"
+        fed = feed_forward(weights, states, norm, up, down)
         states = weights.norm(op.add(fed, states), f"{layer}.output.LayerNorm", epsilon)
 
     name = "last_hidden_state"
@@ -99,12 +96,12 @@ def _write(
     save(file, states, name, inputs)
 
 
-def _distance_bias(weights: Checkpoint, positions: Node, longest: int) -> Node:
-    """MPNet has 16 buckets each way: eight of one distance, and eight that widen up to 128."""
-    offsets = np.arange(-longest, longest + 1)
+def _relative_position_bias(weights: Checkpoint, positions: Node, max_length: int) -> Node:
+    """MPNet has 16 buckets each way: eight for exact distances, and eight log-spaced up to 128."""
+    offsets = np.arange(-max_length, max_length + 1)
     distances = np.abs(offsets)
     wide = 8 + (np.log(np.maximum(distances, 8) / 8) / np.log(16) * 8 + 1e-6).astype(np.int64)
     buckets = np.where(distances < 8, distances, np.minimum(wide, 15)) + 16 * (offsets > 0)
     by_offset = weights.array("encoder.relative_attention_bias.weight")[buckets].T.copy()
     between = op.subtract(op.unsqueeze(positions, 0), op.unsqueeze(positions, 1))
-    return op.unsqueeze(op.gather(by_offset, op.add(between, np.int64(longest)), 1), 0)
+    return op.unsqueeze(op.gather(by_offset, op.add(between, np.int64(max_length)), 1), 0)

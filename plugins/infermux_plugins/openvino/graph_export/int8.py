@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from openvino import opset13 as op
 
 from infermux.sdk.unstable import compile_tokenizer
-from infermux_plugins.openvino.graph_export.layers import Checkpoint, Node, gelu
+from infermux_plugins.openvino.graph_export.layers import Checkpoint, Node, gelu, quantized
 
 Array = NDArray[np.float32]
-# AVX2 adds two products in 16 bits, which weights of more than seven would overflow.
-_LARGEST_WEIGHT = np.float32(63)
+# AVX2 adds two products in 16 bits, which weights of more than seven bits would overflow.
+_MAX_WEIGHT = 63
 # GELU is never below -0.17, which is a fourteenth of this.
-_LEAST_GELU_PEAK = 2.4
-_LEAST_COSINE = 0.993
+_MIN_GELU_PEAK = 2.4
+_MIN_COSINE = 0.993
 _SAMPLES = (
     "",
     "a",
@@ -30,20 +30,20 @@ _SAMPLES = (
 )
 
 
-def feed_forward(weights: Checkpoint, states: Node, norm: str, widen: str, narrow: str) -> Node:
-    """`states` come from `norm`, whose few large gains would leave other channels few bits."""
+def feed_forward(weights: Checkpoint, states: Node, norm: str, up: str, down: str) -> Node:
+    """Build the layer. It first undoes `norm`'s gains, whose outliers would cost precision."""
     gains, shifts = np.abs(weights.array(f"{norm}.weight")), weights.array(f"{norm}.bias")
     gains = np.maximum(gains / np.median(gains), 0.5)
     states = op.multiply(op.subtract(states, shifts), 1 / gains)
-    matrix, bias = _layer(weights, widen)
+    matrix, bias = _layer(weights, up)
     peak = op.maximum(op.reduce_max(op.abs(states), [-1], True), np.float32(1e-6))
     # From (batch, length, width) to (1, width, batch, length).
-    even, peak = (
+    scaled, peak = (
         op.transpose(op.unsqueeze(n, 0), [0, 3, 1, 2]) for n in (op.divide(states, peak), peak)
     )
-    wide = gelu(_linear(matrix * gains, bias + matrix @ shifts, even, peak, lowest=-128 / 127))
-    peak = op.maximum(op.reduce_max(wide, [1], True), np.float32(_LEAST_GELU_PEAK))
-    out = _linear(*_layer(weights, narrow), op.divide(wide, peak), peak, lowest=-17 / 238)
+    wide = gelu(_linear(matrix * gains, bias + matrix @ shifts, scaled, peak, lowest=-128 / 127))
+    peak = op.maximum(op.reduce_max(wide, [1], True), np.float32(_MIN_GELU_PEAK))
+    out = _linear(*_layer(weights, down), op.divide(wide, peak), peak, lowest=-17 / 238)
     return op.squeeze(op.transpose(out, [0, 2, 3, 1]), 0)
 
 
@@ -51,27 +51,25 @@ def _layer(weights: Checkpoint, name: str) -> tuple[Array, Array]:
     return weights.array(f"{name}.weight"), weights.array(f"{name}.bias")
 
 
-def _linear(matrix: Array, bias: Array, even: Node, peak: Node, *, lowest: float) -> Node:
-    """`even` lies between `lowest` and 1, and times `peak` is the layer's input."""
-    values = matrix[:, :, None, None]
-    scales = np.maximum(np.abs(values).max(axis=1, keepdims=True), 1e-12) / _LARGEST_WEIGHT
-    steps = op.convert(op.constant(np.rint(values / scales).astype(np.int8)), np.float32)
+def _linear(matrix: Array, bias: Array, scaled: Node, peak: Node, *, lowest: float) -> Node:
+    """Build an INT8 linear layer for the input `scaled * peak`. `scaled` is in [`lowest`, 1]."""
+    kernel = quantized(matrix[:, :, None, None], _MAX_WEIGHT)
     bounds = np.float32(lowest), np.float32(1)
-    rounded = op.fake_quantize(even, *bounds, *bounds, 256)
-    product = op.convolution(rounded, op.multiply(steps, scales), [1, 1], [0, 0], [0, 0], [1, 1])
+    rounded = op.fake_quantize(scaled, *bounds, *bounds, 256)
+    product = op.convolution(rounded, kernel, [1, 1], [0, 0], [0, 0], [1, 1])
     return op.add(op.multiply(product, peak), bias[None, :, None, None])
 
 
-def agrees(quick: Path, exact: Path, tokenizer: Path, longest: int) -> bool:
-    """Some models have outliers that leave the rest of a token's numbers too few bits."""
+def agrees(quick: Path, exact: Path, tokenizer: Path, max_length: int) -> bool:
+    """Whether both graphs give nearly the same vectors. Outlier activations can prevent that."""
     encoder, _ = compile_tokenizer(tokenizer.read_text("utf-8"))
-    texts = [encoder.encode(text).ids[:longest] for text in _SAMPLES]
+    texts = [encoder.encode(text).ids[:max_length] for text in _SAMPLES]
     found = (_vectors(graph, texts) for graph in (quick, exact))
-    return bool((np.multiply(*found).sum(axis=-1) > _LEAST_COSINE).all())
+    return bool((np.multiply(*found).sum(axis=-1) > _MIN_COSINE).all())
 
 
 def _vectors(graph: Path, texts: list[list[int]]) -> Array:
-    """Each text's, pooled in both of the usual ways."""
+    """Return each text's unit vectors, with CLS pooling and with mean pooling."""
     settings = {"ENABLE_MMAP": False, "INFERENCE_PRECISION_HINT": "f32"}
     model, found = openvino.Core().compile_model(graph, "CPU", settings), []
     for ids in texts:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Importing it teaches numpy bfloat16.
+import ml_dtypes  # noqa: F401  Importing it adds bfloat16 to numpy.
 import numpy as np
 import openvino
 from numpy.typing import NDArray
@@ -43,7 +43,7 @@ def split_heads(node: Node, heads: int) -> Node:
 
 
 def attention(query: Node, key: Node, value: Node, mask: Node | None, name: str) -> Node:
-    """Over heads, which it joins again."""
+    """Apply attention to split heads, and merge the heads of the result."""
     shape = query.get_output_partial_shape(0)
     mixed = op.scaled_dot_product_attention(query, key, value, mask, name=name)
     width = shape[1].get_length() * shape[3].get_length()
@@ -54,42 +54,45 @@ def gelu(node: Node) -> Node:
     return op.gelu(node, "ERF")
 
 
+def quantized(values: NDArray[np.float32], max_step: int) -> Node:
+    """Store weights as INT8 within `max_step` of zero, with a scale for each output channel."""
+    scales = np.maximum(np.abs(values).max(axis=1, keepdims=True), 1e-12) / np.float32(max_step)
+    steps = op.constant(np.rint(values / scales).astype(np.int8))
+    return op.multiply(op.convert(steps, np.float32), op.constant(scales))
+
+
 class Checkpoint:
-    """Tensors by name, less any of `prefixes`. With `eight_bits`, matrices are quantised."""
+    """A model's tensors, named without `prefixes`. With `eight_bits`, matrices are quantised."""
 
     def __init__(self, shards: Sequence[Path], *prefixes: str, eight_bits: bool = False) -> None:
         self._eight_bits = eight_bits
-        self._places: dict[str, tuple[Path, str]] = {}
+        self._locations: dict[str, tuple[Path, str]] = {}
         for shard in shards:
             with safe_open(shard, "numpy") as file:
                 for key in file.offset_keys():
                     name = key.removeprefix(next(filter(key.startswith, prefixes), ""))
                     name = name.replace(".gamma", ".weight").replace(".beta", ".bias")
-                    self._places[name] = shard, key
+                    self._locations[name] = shard, key
 
     def __contains__(self, name: str) -> bool:
-        return name in self._places
+        return name in self._locations
 
     def array(self, name: str) -> NDArray[np.float32]:
-        shard, key = self._places[name]
+        shard, key = self._locations[name]
         with safe_open(shard, "numpy") as file:
             return np.asarray(file.get_tensor(key), np.float32)
 
     def matrix(self, name: str) -> Node:
         values = self.array(f"{name}.weight")
-        if not self._eight_bits:
-            return op.constant(values)
-        scales = np.maximum(np.abs(values).max(axis=1, keepdims=True), 1e-12) / np.float32(127)
-        steps = op.constant(np.rint(values / scales).astype(np.int8))
-        return op.multiply(op.convert(steps, np.float32), op.constant(scales))
+        return quantized(values, 127) if self._eight_bits else op.constant(values)
 
     def linear(self, node: Node, name: str) -> Node:
         node = op.matmul(node, self.matrix(name), False, True)
         return op.add(node, self.array(f"{name}.bias")) if f"{name}.bias" in self else node
 
     def norm(self, node: Node, name: str, epsilon: float) -> Node:
-        even = op.mvn(node, [-1], True, epsilon, "inside_sqrt")
-        return op.add(op.multiply(even, self.array(f"{name}.weight")), self.array(f"{name}.bias"))
+        normed = op.mvn(node, [-1], True, epsilon, "inside_sqrt")
+        return op.add(op.multiply(normed, self.array(f"{name}.weight")), self.array(f"{name}.bias"))
 
     def look_up(self, indices: Node, name: str) -> Node:
         return op.gather(op.constant(self.array(f"{name}.weight")), indices, 0)

@@ -1,4 +1,4 @@
-"""A byte-level BPE tokenizer.json as OpenVINO graphs. Their own converter needs Transformers."""
+"""Byte-level BPE tokenizers as OpenVINO graphs. OpenVINO's own converter needs Transformers."""
 
 from pathlib import Path
 

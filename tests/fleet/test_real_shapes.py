@@ -144,4 +144,4 @@ def test_a_card_that_is_smaller_than_it_seems_is_remembered(tmp_path, monkeypatc
             assert text_of(gateway.chat())
         loads.append([where.split and where.split.gpu_layers for _, where in engine.loads])
     assert loads == [[None, (16,), (12,)], [(12,)]]
-    assert json.loads((tmp_path / "state/shortfalls.json").read_text())["version"] == 1
+    assert json.loads((tmp_path / "state/shortfalls.json").read_text())["version"] == 2

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import uvicorn
 
 from infermux.api.app import create_app
-from infermux.api.http.corking import CorkedConnection
+from infermux.api.http.connection import Connection
 from infermux.api.http.socket_limits import SocketProtocol
 from infermux.config.schema import Config, local_url
 from infermux.control_plane.gateway import Gateway
@@ -21,7 +21,7 @@ from infermux.system import descriptors
 
 
 class Server(uvicorn.Server):
-    """Binds when it is made, so that a port in use is reported before any download."""
+    """Binds its socket in `__init__`, so that a port in use is reported before any download."""
 
     def __init__(self, config: Config, plugins: Plugins) -> None:
         descriptors.raise_limit()
@@ -33,7 +33,7 @@ class Server(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 app,
-                http=functools.partial(CorkedConnection, lambda: self.gateway.config.limits),  # type: ignore[arg-type]
+                http=functools.partial(Connection, lambda: self.gateway.config.limits),  # type: ignore[arg-type]
                 ssl_certfile=config.server.tls_cert,
                 ssl_keyfile=config.server.tls_key,
                 ws=SocketProtocol,
@@ -84,7 +84,7 @@ def _listen(host: str, port: int) -> socket.socket:
         family, *_, address = min(found, key=lambda info: info[0] != socket.AF_INET)
         return socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
-        code = getattr(error, "errno", None)
+        code = error.errno if isinstance(error, OSError) else None
         if code == errno.EADDRINUSE:
             raise ConfigError(
                 f"Port {port} on {host} is already in use.",

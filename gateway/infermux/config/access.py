@@ -1,4 +1,4 @@
-"""Checking the keys of `[server]` that decide who gets in. No message here ever quotes a key."""
+"""Validating the access settings of `[server]`. No message here ever quotes an API key."""
 
 import ipaddress
 import re
@@ -9,7 +9,7 @@ from msgspec import structs
 from infermux.config.schema import Key, Server
 from infermux.config.tables import key_error
 
-_LISTS = ("api_keys", "admin_keys")
+_KEY_LISTS = ("api_keys", "admin_keys")
 
 
 def is_loopback(host: str | None) -> bool:
@@ -21,10 +21,10 @@ def is_loopback(host: str | None) -> bool:
 
 
 def keys_as_tables(server: Any) -> Any:
-    """A key may be written as a string alone."""
+    """Expand each API key that is written as a bare string into a table."""
     if not isinstance(server, dict):
         return server
-    lists = {name: server[name] for name in _LISTS if name in server}
+    lists = {name: server[name] for name in _KEY_LISTS if name in server}
     return server | {
         name: [
             {"key": item} if isinstance(item, str) else item
@@ -35,8 +35,8 @@ def keys_as_tables(server: Any) -> Any:
 
 
 def checked_access(server: Server) -> Server:
-    """`server`, with every key named, and hosts and origins as a browser writes them."""
-    lists: dict[str, list[Key]] = {name: [] for name in _LISTS}
+    """Return `server` with every key named, and hosts and origins as a browser writes them."""
+    lists: dict[str, list[Key]] = {name: [] for name in _KEY_LISTS}
     for name, found in lists.items():
         for index, given in enumerate(getattr(server, name)):
             here, secret = f"server.{name}[{index}]", given.key.strip()
@@ -60,19 +60,19 @@ def checked_access(server: Server) -> Server:
         server,
         api_keys=tuple(lists["api_keys"]),
         admin_keys=tuple(lists["admin_keys"]),
-        allowed_hosts=tuple(map(_host, server.allowed_hosts)),
-        allowed_origins=tuple(map(_origin, server.allowed_origins)),
+        allowed_hosts=tuple(map(_normalize_host, server.allowed_hosts)),
+        allowed_origins=tuple(map(_normalize_origin, server.allowed_origins)),
     )
 
 
-def _host(written: str) -> str:
+def _normalize_host(written: str) -> str:
     if not (found := re.fullmatch(r"(\*|(\*\.)?[\w.-]+?)\.?(:\d+)?", written.strip(), re.ASCII)):
         cause = f"{written!r} is not a host's name."
         raise key_error("server.allowed_hosts", cause, 'Write it like "box.lan" or "*.lan".')
     return found[1].lower()
 
 
-def _origin(written: str) -> str:
+def _normalize_origin(written: str) -> str:
     origin = written.strip().lower().removesuffix("/")
     if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", origin, re.ASCII):
         cause = f"{written!r} is not an origin."

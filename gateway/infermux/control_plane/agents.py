@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 KEY_VARIABLE = "INFERMUX_API_KEY"
-# A long prompt on a slow machine, after a cold load.
-PATIENCE_SECONDS = 3600
-# For a server that doesn't give its window.
+# Agents' timeouts must allow for a long prompt on a slow machine, after a cold load.
+_TIMEOUT_SECONDS = 3600
+# The window to assume for a server that doesn't report one.
 USUAL_CONTEXT = 32_768
 
 
@@ -26,7 +26,7 @@ class Target(Struct, frozen=True):
 
     @property
     def output(self) -> int:
-        """Agents take this off the window before they decide when to compact."""
+        """The reply's token limit, which agents subtract from the window before compacting."""
         return min(self.context // 4, 32_000)
 
     @property
@@ -37,7 +37,7 @@ class Target(Struct, frozen=True):
 class Setup(Struct, frozen=True, kw_only=True):
     args: list[str] = []
     env: dict[str, str] = {}
-    # By their paths. None holds the key: each names the variable that does.
+    # File contents, by path. None holds the key: each names the variable that does.
     files: dict[Path, str] = {}
     # The variables that are given the key.
     key_variables: tuple[str, ...] = (KEY_VARIABLE,)
@@ -45,7 +45,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     unset: tuple[str, ...] = ()
 
     def script(self, command: list[str]) -> str:
-        """For a shell. It names the key's variable, and doesn't show the key."""
+        """Write the setup as shell commands, which name the key's variable and never the key."""
         lines = []
         for path, text in self.files.items():
             lines.append(f"mkdir -p {shlex.quote(str(path.parent))}")
@@ -59,7 +59,7 @@ class Setup(Struct, frozen=True, kw_only=True):
 
 class Agent(NamedTuple):
     install: str
-    # The smallest window with room for its own prompt and some work.
+    # The smallest window with room for the agent's own prompt and some work.
     least_context: int
     setup: Callable[[Target], Setup]
 
@@ -77,8 +77,8 @@ def _claude(target: Target) -> Setup:
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.output),
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(PATIENCE_SECONDS * 1000),
-        "API_TIMEOUT_MS": str(PATIENCE_SECONDS * 1000),
+        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(_TIMEOUT_SECONDS * 1000),
+        "API_TIMEOUT_MS": str(_TIMEOUT_SECONDS * 1000),
     }
     clouds = (f"CLAUDE_CODE_USE_{name}" for name in ("BEDROCK", "VERTEX", "FOUNDRY"))
     # Variables in the user's settings file would win over the environment's, but not over these.
@@ -98,7 +98,7 @@ def _codex(target: Target) -> Setup:
         "base_url": f"{target.url}/v1",
         "wire_api": "responses",
         "env_key": KEY_VARIABLE,
-        "stream_idle_timeout_ms": PATIENCE_SECONDS * 1000,
+        "stream_idle_timeout_ms": _TIMEOUT_SECONDS * 1000,
     }
     settings = {
         "model": target.model,
@@ -121,14 +121,14 @@ def _hermes(target: Target) -> Setup:
     }
     waits = ("HERMES_API_TIMEOUT", "HERMES_STREAM_READ_TIMEOUT", "HERMES_STREAM_STALE_TIMEOUT")
     return Setup(
-        env={"HERMES_HOME": str(target.folder)} | dict.fromkeys(waits, str(PATIENCE_SECONDS)),
+        env={"HERMES_HOME": str(target.folder)} | dict.fromkeys(waits, str(_TIMEOUT_SECONDS)),
         # JSON is also YAML.
         files={target.folder / "config.yaml": _json({"model": model})},
     )
 
 
 def _provider(target: Target, key: str) -> dict[str, Any]:
-    """Pi's description of a server, which OpenClaw shares."""
+    """Describe the gateway in Pi's format, which OpenClaw shares."""
     model = {"id": target.model, "name": target.model, "input": target.inputs}
     model_sizes = {"contextWindow": target.context, "maxTokens": target.output}
     return {
@@ -140,10 +140,10 @@ def _provider(target: Target, key: str) -> dict[str, Any]:
 
 
 def _openclaw(target: Target) -> Setup:
-    provider = _provider(target, f"${{{KEY_VARIABLE}}}") | {"timeoutSeconds": PATIENCE_SECONDS}
+    provider = _provider(target, f"${{{KEY_VARIABLE}}}") | {"timeoutSeconds": _TIMEOUT_SECONDS}
     defaults = {
         "model": {"primary": f"infermux/{target.model}"},
-        "timeoutSeconds": PATIENCE_SECONDS,
+        "timeoutSeconds": _TIMEOUT_SECONDS,
         "workspace": str(target.workspace),
         "skipBootstrap": True,
     }
@@ -168,7 +168,7 @@ def _opencode(target: Target) -> Setup:
     options = {"baseURL": f"{target.url}/v1", "apiKey": f"{{env:{KEY_VARIABLE}}}"}
     provider = {
         "npm": "@ai-sdk/openai-compatible",
-        "options": options | {"timeout": PATIENCE_SECONDS * 1000},
+        "options": options | {"timeout": _TIMEOUT_SECONDS * 1000},
         "models": {target.model: model},
     }
     chosen = dict.fromkeys(("model", "small_model"), f"infermux/{target.model}")
@@ -189,7 +189,7 @@ def _pi(target: Target) -> Setup:
     )
 
 
-# By their commands.
+# By the name of each agent's command.
 AGENTS = {
     "claude": Agent("npm install -g @anthropic-ai/claude-code", 48_000, _claude),
     "codex": Agent("npm install -g @openai/codex", 32_000, _codex),
@@ -201,22 +201,18 @@ AGENTS = {
 
 
 def client_scripts(url: str, model: str, context: int | None, *, sees: bool) -> dict[str, str]:
-    """For each agent and client, what to run on any machine to point it at a gateway."""
+    """Return, for each agent and client, a shell script that points it at a gateway."""
     scripts = {}
     for name, agent in AGENTS.items():
-        setup = agent.setup(
-            Target(url, model, context or USUAL_CONTEXT, sees, Path(".infermux", name))
-        )
+        folder = Path(".infermux", name)
+        setup = agent.setup(Target(url, model, context or USUAL_CONTEXT, sees, folder))
         scripts[name] = setup.script([name, *setup.args])
-    for name, prefix, base in (
-        ("OpenAI SDK", "OPENAI", f"{url}/v1"),
-        ("Anthropic SDK", "ANTHROPIC", url),
-    ):
+    for vendor, base in (("OpenAI", f"{url}/v1"), ("Anthropic", url)):
+        prefix = vendor.upper()
         setup = Setup(env={f"{prefix}_BASE_URL": base}, key_variables=(f"{prefix}_API_KEY",))
-        scripts[name] = setup.script([])
-    scripts["ollama"] = Setup(env={"OLLAMA_HOST": url}, key_variables=()).script(
-        ["ollama", "run", model]
-    )
+        scripts[f"{vendor} SDK"] = setup.script([])
+    ollama = Setup(env={"OLLAMA_HOST": url}, key_variables=())
+    scripts["ollama"] = ollama.script(["ollama", "run", model])
     body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello."}]})
     scripts["curl"] = (
         f"curl {shlex.quote(f'{url}/v1/chat/completions')} --json {shlex.quote(body)}"

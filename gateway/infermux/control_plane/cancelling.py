@@ -1,4 +1,4 @@
-"""An admin's ending of a request, or of a model's download and load."""
+"""Cancelling a request, or a model's download and load, for an admin."""
 
 import asyncio
 from collections.abc import Sequence
@@ -7,21 +7,19 @@ from infermux.catalog.entry import CatalogEntry
 from infermux.control_plane.gateway import Gateway
 from infermux.core.errors import Cancelled, NotStored, quote
 
-# The turns of the event loop in which a cancelled request leaves the queue, with all its choices.
-_LEAVING_STEPS = 20
-_WAITS = ("download", "conversion", "load", "queue")
+# Enough event loop iterations for a cancelled request and its choices to leave the queue.
+_LEAVE_QUEUE_ITERATIONS = 20
 
 
 def cancel_request(gateway: Gateway, request_id: str) -> None:
-    record = gateway.activity.live.get(request_id)
-    if not (record and record.cancel):
+    if not (interrupt := gateway.activity.interrupts.get(request_id)):
         cause = f"No request with the id {quote(request_id)} can be cancelled."
         raise NotStored(cause, "It may have ended. /admin/running lists the rest.")
-    record.cancel()
+    interrupt(Cancelled.by_admin())
 
 
 async def cancel_load(gateway: Gateway, entries: Sequence[CatalogEntry]) -> None:
-    """With it go all who are waiting for the model, or they would only start it again."""
+    """Cancel a download or a load, and the requests waiting for it, which would restart it."""
     fleet = gateway.fleet
     loading = [i for entry in entries for i in fleet.instances_of(entry) if i.state == "loading"]
     if not (loading or any(entry.fetching for entry in entries)):
@@ -29,15 +27,16 @@ async def cancel_load(gateway: Gateway, entries: Sequence[CatalogEntry]) -> None
     if not any(map(fleet.model_of, gateway.catalog.models.get(entries[0].model, entries))):
         routes = gateway.catalog.names.routes.values()
         names = {route.name for route in routes if route.model == entries[0].model}
-        for record in list(gateway.activity.live.values()):
-            if record.model in names and record.phase in _WAITS and record.cancel:
-                record.cancel()
+        for request_id, interrupt in gateway.activity.interrupts.items():
+            record = gateway.activity.live.get(request_id)
+            if record and record.model in names and record.phase in ("download", "queue"):
+                interrupt(Cancelled.by_admin())
     for interrupt, wanted in gateway.upkeep.loads.items():
         if not set(wanted).isdisjoint(entries):
             interrupt(Cancelled.by_admin())
     for entry in entries:
         entry.resolver.progress.cancelled = entry.fetching
-    for _ in range(_LEAVING_STEPS):
+    for _ in range(_LEAVE_QUEUE_ITERATIONS):
         await asyncio.sleep(0)
     for instance in loading:
         fleet.scheduler_loop.abort_load(instance)

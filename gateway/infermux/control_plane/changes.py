@@ -18,7 +18,7 @@ Table = dict[str, Any]
 
 
 def to_fetch(gateway: Gateway, name: str) -> tuple[list[CatalogEntry], dict[str, Table]]:
-    """A model's variants. For a hub id or link that the config lacks, also the table to add."""
+    """Return a model's variants and, for a hub id or link that the config lacks, a table to add."""
     catalog, base = gateway.catalog, gateway.config.base
     try:
         return catalog.models[catalog.names.find(name, wildcards=False).model], {}
@@ -30,14 +30,14 @@ def to_fetch(gateway: Gateway, name: str) -> tuple[list[CatalogEntry], dict[str,
             ) from None
     with contextlib.suppress(ModelNotFound):
         return catalog.models[catalog.names.find(as_written(name, base), wildcards=False).model], {}
-    _path(gateway)
+    _require_config_path(gateway)
     # A link makes a poor name. A client can still ask by it, since it is the model's source.
     usual = unused_name(short_name(source), catalog.names.routes) if is_link(name) else name
     return candidate(gateway, name), {usual: {"source": name}}
 
 
 def candidate(gateway: Gateway, source: str) -> list[CatalogEntry]:
-    """What a hub id would be, under its usual name, if it were added."""
+    """Return the entries that a hub id would have if it were added, under its default name."""
     base = gateway.config.base
     if not isinstance(parsed := parse_source(source, base), HubSource):
         cause = f"{quote(source)} is not a hub id or a link to the hub."
@@ -75,7 +75,7 @@ async def remove(gateway: Gateway, name: str) -> None:
         entry.resolver.progress.cancelled |= entry.retired and entry.fetching
 
 
-def _path(gateway: Gateway) -> Path:
+def _require_config_path(gateway: Gateway) -> Path:
     if gateway.config.path is None:
         raise ConfigError(
             "The gateway was started without a config file, so a change would be lost.",
@@ -86,5 +86,5 @@ def _path(gateway: Gateway) -> Path:
 
 async def _edit(gateway: Gateway, change: Callable[[ConfigEdit], object]) -> None:
     flags, check = gateway.reloads.flags, gateway.catalog.check
-    await asyncio.to_thread(edit_config, _path(gateway), flags, check, change)
+    await asyncio.to_thread(edit_config, _require_config_path(gateway), flags, check, change)
     await gateway.upkeep.reload()

@@ -20,8 +20,8 @@ from infermux.scheduling.decision import Decision, has_slot
 from infermux.scheduling.state import Ticket
 from infermux.weights.metadata import sizes_of
 
-# For a slow hub, or an engine that is slow to find its cards. The answer needs more than a listing.
-_PATIENCE_SECONDS = 30
+# Longer than a listing waits, to allow for a slow hub or an engine that is slow to find its cards.
+_TIMEOUT_SECONDS = 30
 
 
 class Question(Struct, forbid_unknown_fields=True):
@@ -43,7 +43,7 @@ class Explanation(Struct, kw_only=True):
     split: Split | None = None
     # The weights' files, with their sizes.
     files: dict[str, int] = {}
-    # Whether there is room for it. None where that shows only once it has been fetched.
+    # Whether the model fits in memory. None if that is known only after a download.
     fits: bool | None = None
     evicts: list[reports.InstanceReport] = []
     # Why each other variant lost.
@@ -53,9 +53,9 @@ class Explanation(Struct, kw_only=True):
 async def explain(
     gateway: Gateway, question: Question, entries: Sequence[CatalogEntry] = ()
 ) -> Explanation:
-    """Where a request would go now. Nothing is loaded or evicted, and only headers are fetched."""
+    """Say where a request would go now. Nothing is loaded or evicted; only headers are fetched."""
     fleet, entries = gateway.fleet, entries or gateway.catalog.select(question.model)
-    await fleet.resolve_local(entries, _PATIENCE_SECONDS)
+    await fleet.resolve_local(entries, _TIMEOUT_SECONDS)
     asked: dict[Modality, bool] = {"text": True, "image": question.image, "audio": question.audio}
     search = VariantSearch(fleet, entries, Demands(frozenset(m for m in asked if asked[m])))
     search.tokens = dict.fromkeys(entries, question.tokens)
@@ -101,10 +101,10 @@ async def explain(
 async def _preview(
     gateway: Gateway, entry: CatalogEntry, question: Question, answer: Explanation
 ) -> Decision:
-    """What would become of a variant once it was fetched. Raises if it would be refused."""
+    """Decide where a variant would go once downloaded. Raises if it would be refused."""
     fleet, seen = gateway.fleet, None
     with contextlib.suppress(TimeoutError, DownloadFailed):
-        async with asyncio.timeout(_PATIENCE_SECONDS):
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
             seen = await entry.resolver.preview()
     answer.files, variant = seen or ({}, None)
     if variant is None:

@@ -5,6 +5,7 @@ import contextlib
 import threading
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import structlog
@@ -36,14 +37,12 @@ from infermux.request_path.choices import all_choices
 from infermux.request_path.cloud_names import local_name
 from infermux.request_path.counting import Counter
 from infermux.request_path.forwarding_loops import Hops
+from infermux.request_path.search import may_be_server
 from infermux.request_path.tenants import Salts
 from infermux.request_path.tokenizing import BY_TASK
 
 if TYPE_CHECKING:
     from infermux.observability.tracing import Tracer
-
-# Of a model's name, as it is logged.
-LONGEST_NAME = 200
 
 log = structlog.get_logger()
 
@@ -53,12 +52,9 @@ class Gateway:
         self.plugins = plugins
         self.metrics = Metrics()
         self.fleet = fleet = Fleet(plugins, self.metrics)
-        self.metrics.watch(
-            memory=fleet.memory, loaded=fleet.loaded, devices=fleet.inventory.devices
-        )
-        self.catalog = Catalog(
-            config, plugins, fleet.inventory.devices, fleet.inventory.has_card_for
-        )
+        inventory = fleet.inventory
+        self.metrics.watch(memory=fleet.memory, loaded=fleet.loaded, devices=inventory.devices)
+        self.catalog = Catalog(config, plugins, inventory.devices, inventory.has_card_for)
         self.media = Loader(config.media, config.limits, on_fetch=self.metrics.fetched)
         self._tracer: Tracer | None = None
         self._is_running = False
@@ -88,27 +84,23 @@ class Gateway:
 
             self._tracer = Tracer(config.tracing)
 
-    async def _stop_tracing(self) -> None:
-        if self._tracer:
-            await asyncio.to_thread(self._tracer.close)
-
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         self._is_running = True
         note_served(self.catalog.written)
-        async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(self._stop_tracing)
-            stack.push_async_callback(self.media.aclose)
-            await stack.enter_async_context(self.fleet.running())
-            await stack.enter_async_context(self.upkeep.running())
-            yield
+        try:
+            async with contextlib.aclosing(self.media), self.fleet.running(), self.upkeep.running():
+                yield
+        finally:
+            if self._tracer:
+                await asyncio.to_thread(self._tracer.close)
 
     async def generate(
         self, requests: Sequence[Request], n: int, record: Record
     ) -> AsyncGenerator[Event, None]:
-        """Load the requests' media, and give the stream of their replies."""
-        record.operation = "chat" if requests[0].prompt is None else "text_completion"
-        route, entries = self._route(requests[0].model, record)
+        """Load the requests' media, and return the stream of their replies."""
+        operation = "chat" if requests[0].prompt is None else "text_completion"
+        route, entries = self._route(requests[0].model, record, operation)
         requests = [
             route.applied(await media.with_media(self.media, one, self.config.limits, record))
             for one in requests
@@ -116,27 +108,24 @@ class Gateway:
         if wanted := requests[0].response_format:
             wanted = await asyncio.to_thread(enforceable, wanted, record)
             requests = [structs.replace(one, response_format=wanted) for one in requests]
-        record.fingerprint, record.choices = fingerprint(requests[0]), len(requests) * n
-        return all_choices(
-            requests,
-            n,
-            lambda one: dispatch.generate(self.fleet, self._counter, entries, one, record),
-        )
+        record.prepared(fingerprint=fingerprint(requests[0]), choices=len(requests) * n)
+        generate = partial(dispatch.generate, self.fleet, self._counter, entries, record)
+        return all_choices(requests, n, generate)
 
     async def perform(
         self, task: Task, record: Record, *, in_pieces: bool = False
     ) -> AsyncGenerator[object, None]:
-        """Load the task's media, and give the stream of its one answer, or of its pieces."""
+        """Load the task's media, and return a stream of its one answer, or of its pieces."""
         operation = BY_TASK.get(type(task)) or self.plugins.operation_of(task)
-        record.operation = "embeddings" if operation.name == "embed" else operation.name
+        traced_as = "embeddings" if operation.name == "embed" else operation.name
         name = await local_name(task.model, operation.name, record.caller, self.catalog, self.fleet)
-        route, entries = self._route(name, record)
+        route, entries = self._route(name, record, traced_as)
         adapted = route.adapter or any(entry.config.adapter for entry in entries)
         if adapted and type(task) not in BY_TASK:
             cause = f"This model has an `adapter`, which {operation.label} cannot apply."
             raise InvalidRequest(cause, "Name one without.", param="model")
         task, items = await media.task_with_media(self.media, task, record)
-        record.audio_seconds = sum(seconds(item) for item in items if item.modality == "audio")
+        record.prepared(audio_seconds=sum(seconds(one) for one in items if one.modality == "audio"))
         return dispatch.perform(self.fleet, entries, operation, task, record, in_pieces=in_pieces)
 
     async def load(self, model: str, record: Record) -> None:
@@ -144,7 +133,7 @@ class Gateway:
             pass
 
     async def unload(self, model: str, record: Record) -> None:
-        """For `keep_alive: 0`. A model that is pinned, or that another key is using, stays."""
+        """Unload for `keep_alive: 0`, unless the model is pinned or another key is using it."""
         route, entries = self._route(model, record)
         caller, now = record.caller, time.monotonic()
         if any(entry.config.pinned and self.fleet.instances_of(entry) for entry in entries):
@@ -157,13 +146,13 @@ class Gateway:
         if not caller.may_use(route.model) or (is_wanted and not caller.is_admin):
             record.leave_out("keep_alive")
         else:
-            await self.fleet.scheduler_loop.unload(variants)
+            await self.upkeep.unload(entries)
 
     @contextlib.asynccontextmanager
     async def server_of(self, model: str, record: Record) -> AsyncIterator[ServerAddress]:
-        """Load a model's server, which stays meanwhile."""
+        """Load a model's server, and hold a lease on it within the block."""
         _, entries = self._route(model, record)
-        if servers := [entry for entry in entries if _may_be_server(entry)]:
+        if servers := [entry for entry in entries if may_be_server(entry)]:
             async with dispatch.leased(self.fleet, servers, record) as loaded:
                 if loaded.address:
                     yield loaded.address
@@ -173,7 +162,7 @@ class Gateway:
         )
 
     async def voices(self, model: str, record: Record) -> object:
-        """The voices of a model that speaks. A server gives its own list."""
+        """List the voices of a speech model. A server gives its own list."""
         name = await local_name(model or "tts-1", "speak", record.caller, self.catalog, self.fleet)
         _, entries = self._route(model if name == "tts-1" else name, record)
         async with dispatch.leased(self.fleet, entries, record, "speak") as loaded:
@@ -185,30 +174,31 @@ class Gateway:
     async def count_tokens(self, request: Request, record: Record) -> int:
         route, entries = self._route(request.model, record)
         await self.fleet.resolve_local(entries)
-        request = await media.with_files(self.media, request, self.config.limits, record)
-        return await self._counter.count(
-            entries, structs.replace(route.applied(request), exact_count=True)
-        )
+        # An image's tokens can be estimated without loading it, but not a video's or a file's.
+        kinds = "video", "document"
+        request = await media.with_media(self.media, request, self.config.limits, record, kinds)
+        request = structs.replace(route.applied(request), exact_count=True)
+        return await self._counter.count(entries, request)
 
-    def _route(self, asked: str, record: Record) -> tuple[Route, list[CatalogEntry]]:
-        record.asked = asked[:LONGEST_NAME].encode(errors="replace").decode()
+    def _route(
+        self, asked: str, record: Record, operation: str = ""
+    ) -> tuple[Route, list[CatalogEntry]]:
+        record.asked_for(asked, operation)
         route = self.catalog.route(asked, record.caller)
-        record.model = route.name
-        if record.keep_alive is not None and not record.caller.may_use(route.model):
-            # The key has only a preset, and the loaded weights are its model's.
-            record.keep_alive = None
-            record.leave_out("keep_alive")
+        # A key that may use only a preset has no say in how long its model stays loaded.
+        may_keep_alive = route.name == route.model or record.caller.may_use(route.model)
+        record.routed(route.name, may_keep_alive=may_keep_alive)
         self._salts.assign(record)
         if self._tracer:
             self._tracer.begin(record)
-        record.relay["via"] = self._hops.via(record.relay.get("via", ""), record.model)
+        record.pass_on({"via": self._hops.via(record.relay.get("via", ""), record.model)})
         self.activity.live[record.id] = record
         return route, self.catalog.models[route.model]
 
     def ended(self, record: Record, *, listed: bool = True) -> None:
         """Count a request, and write its log line. If it is `listed`, the dashboard shows it."""
-        self.misses.note(record)
-        report = RequestReport.of(record, now := time.monotonic())
+        now = time.monotonic()
+        report = RequestReport.of(record, now, cache_miss=self.misses.note(record))
         self.metrics.ended(record, now)
         if listed:
             self.activity.ended(record, report, now)
@@ -218,9 +208,3 @@ class Gateway:
         if record.asked == record.model:
             del facts["asked"]
         log.info("request", **{name: value for name, value in facts.items() if value})
-
-
-def _may_be_server(entry: CatalogEntry) -> bool:
-    engines = entry.resolver.engines
-    possible = [engines[entry.variant.engine]] if entry.variant else engines.values()
-    return any(engine.hosting in ("server", "remote") for engine in possible)

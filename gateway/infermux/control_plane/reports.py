@@ -16,8 +16,11 @@ from infermux.core.devices import Device
 from infermux.core.engine import Engine
 from infermux.core.errors import InfermuxError
 from infermux.core.offload import Split
+from infermux.core.record import Phase, Record
 from infermux.core.request import Defaults, Modality
 from infermux.fleet.advice import for_idle_cards
+from infermux.fleet.inventory import Inventory
+from infermux.observability.activity import RunningRequest
 from infermux.scheduling.decision import windows
 from infermux.scheduling.sizing import estimated_base
 from infermux.scheduling.state import Instance, Ticket
@@ -46,13 +49,13 @@ class Devices(Struct):
 class EngineReport(Struct):
     name: str
     formats: list[str]
-    # The devices here that it can use, and why it cannot use others of its kinds.
+    # The devices that the engine can use, and why it cannot use others of its kinds.
     devices: list[str]
     refusals: dict[str, str]
     unavailable: str | None
     # The build that `infermux engines install` put in place.
     installed: str | None = None
-    # The version, the source, the backends and the instructions of the build that it would run.
+    # The build that the engine would run.
     build: BuildReport | None = None
 
 
@@ -72,7 +75,7 @@ class VariantReport(Struct, kw_only=True):
     features: list[str] = []
     operations: list[str] = []
     context: int | None = None
-    # Its estimated or measured size with that context.
+    # The variant's estimated or measured bytes with that context.
     memory: int | None = None
     measured: bool = False
     defaults: Defaults = Defaults()
@@ -120,7 +123,7 @@ class InstanceReport(Struct, kw_only=True):
 class Instances(Struct):
     instances: list[InstanceReport]
     waiting: int
-    # It changes when the gateway restarts, and when it reads its config again.
+    # Changes when the gateway restarts, and when it reloads its config.
     edition: str = ""
     config_error: str | None = None
 
@@ -134,33 +137,25 @@ def devices(gateway: Gateway) -> Devices:
             reports.append(
                 DeviceReport(known.device, known.budget, pool.reserved, free, able, known.refusals)
             )
-    advice = for_idle_cards(inventory)
-    return Devices(
-        reports, inventory.errors, str(advice) if advice else None, gateway.plugins.probe_notes()
-    )
+    advice, notes = for_idle_cards(inventory), gateway.plugins.probe_notes()
+    return Devices(reports, inventory.errors, str(advice) if advice else None, notes)
 
 
 async def engines(gateway: Gateway) -> Engines:
-    inventory = gateway.fleet.inventory
-    reports = []
-    for name, engine in gateway.plugins.engines.items():
-        reason = unavailable(engine)
-        own = installation(name)
-        usable = [device for device in inventory.known if name in inventory.engines_for(device)]
-        refusals = {d: k.refusals[name] for d, k in inventory.known.items() if name in k.refusals}
-        refusals = {} if reason else refusals
-        reports.append(
-            EngineReport(
-                name,
-                list(engine.formats),
-                usable,
-                refusals,
-                reason,
-                own.build.label if own else None,
-                None if reason else await _build_of(engine),
-            )
-        )
+    reports = [await _engine(gateway.fleet.inventory, e) for e in gateway.plugins.engines.values()]
     return Engines(reports, gateway.plugins.broken)
+
+
+async def _engine(inventory: Inventory, engine: Engine) -> EngineReport:
+    name, own = engine.name, installation(engine.name)
+    usable = [device for device in inventory.known if name in inventory.engines_for(device)]
+    report = EngineReport(name, list(engine.formats), usable, {}, unavailable(engine))
+    report.installed = own.build.label if own else None
+    if not report.unavailable:
+        known = inventory.known.items()
+        report.refusals = {id_: k.refusals[name] for id_, k in known if name in k.refusals}
+        report.build = await _build_of(engine)
+    return report
 
 
 async def _build_of(engine: Engine) -> BuildReport | None:
@@ -229,13 +224,13 @@ def variant(gateway: Gateway, entry: CatalogEntry) -> VariantReport:
         report.state = "loading"
     elif problem:
         report.state = "failed"
-    elif problem := _no_place(gateway, entry):
+    elif problem := _placement_error(gateway, entry):
         report.state = "unplaceable"
     report.problem = str(problem) if problem else None
     return report
 
 
-def _no_place(gateway: Gateway, entry: CatalogEntry) -> InfermuxError | None:
+def _placement_error(gateway: Gateway, entry: CatalogEntry) -> InfermuxError | None:
     if (scheduled := gateway.fleet.scheduled(entry)) is None:
         return gateway.fleet.no_device(entry)
     decision = gateway.fleet.scheduler.explain(Ticket(((scheduled, 0),)), time.monotonic())
@@ -264,3 +259,24 @@ def instances(gateway: Gateway) -> Instances:
     scheduler = gateway.fleet.scheduler
     loaded = [instance(gateway, i) for i in scheduler.instances]
     return Instances(loaded, len(scheduler.waiting), gateway.reloads.edition, gateway.reloads.error)
+
+
+def running(gateway: Gateway) -> list[RunningRequest]:
+    now, found = time.monotonic(), []
+    for record in gateway.activity.running():
+        route = record.caller.name, record.model, record.variant, record.priority
+        progress = _phase(gateway, record), round(now - record.arrived, 3), record.pieces
+        found.append(RunningRequest(record.id, record.api, *route, *progress))
+    return found
+
+
+def _phase(gateway: Gateway, record: Record) -> Phase:
+    """Refine the record's phase by the state of the variants that it is waiting for."""
+    awaited = record.awaited_variants
+    if record.phase == "download":
+        for entry in gateway.catalog.entries():
+            if entry.id in awaited:
+                return entry.resolver.progress.current()
+    states = {i.state for i in gateway.fleet.scheduler.instances if i.variant.id in awaited}
+    is_loading = "loading" in states and "ready" not in states
+    return "load" if record.phase == "queue" and is_loading else record.phase

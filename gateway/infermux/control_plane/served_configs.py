@@ -22,17 +22,17 @@ VERSION = 1
 class ServedConfig(Struct, frozen=True):
     # None for the built-in config, or sources on the command line.
     path: str | None
-    # Where its relative paths start.
+    # The folder that the config's relative paths start from.
     base: str
     # Each variant's keys that name weights, for when the file cannot be read.
     variants: list[dict[str, str]]
-    # The gateway that last served it.
+    # The process that last served the config.
     pid: int
     started: float
 
 
 def note_served(config: Config) -> None:
-    """Each config has a file of its own, so that no gateway overwrites another's note."""
+    """Save which weights a config names, in a file of its own that no other gateway overwrites."""
     variants = [
         {key: value for key in ("source", "draft", "projector") if (value := getattr(variant, key))}
         for model in config.models.values()
@@ -40,7 +40,7 @@ def note_served(config: Config) -> None:
         # A server's URL may hold a password.
         if variant.source
         and variant.engine != "remote"
-        and not _is_server(variant.source, config.base)
+        and not _may_be_url(variant.source, config.base)
     ]
     path, process = str(config.path) if config.path else None, psutil.Process()
     name = hashlib.sha256(os.fsencode(path or repr(variants))).hexdigest()[:16]
@@ -50,7 +50,7 @@ def note_served(config: Config) -> None:
 
 
 def other_configs(own: Path | None) -> Iterator[Config]:
-    """As each file is now, and also as it was last served if it is running or cannot be read."""
+    """Yield each other config as its file is now, and as served if it is running or unreadable."""
     for file in sorted(state_dir("served").glob("*.json")):
         served = _store(file).entries.get("config")
         if served is None or (own and served.path == str(own)):
@@ -67,7 +67,7 @@ def other_configs(own: Path | None) -> Iterator[Config]:
             yield parse_config({"models": models}, origin, Path(served.base))
 
 
-def _is_server(source: str, base: Path) -> bool:
+def _may_be_url(source: str, base: Path) -> bool:
     with contextlib.suppress(InvalidModel):
         return isinstance(parse_source(source, base), UrlSource)
     return True
@@ -75,7 +75,7 @@ def _is_server(source: str, base: Path) -> bool:
 
 def _is_running(served: ServedConfig) -> bool:
     with contextlib.suppress(psutil.Error):
-        # The start is worked out from the clock, which may have been set since.
+        # psutil derives the start time from the wall clock, which may have been set since.
         return abs(psutil.Process(served.pid).create_time() - served.started) < 60
     return False
 

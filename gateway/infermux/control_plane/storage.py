@@ -56,16 +56,14 @@ async def stored(gateway: Gateway) -> list[Stored]:
     converted = sorted((*folder.glob("*.gguf"), *folder.glob("*-openvino")))
     for entry, (user, base) in entries.items():
         files = {file.parent if file.parent in converted else file for file in _files(entry)}
-        # Unless its files are known and are the originals, all that it might need is kept.
+        # If the variant's files are unknown or converted, keep all that its sources might need.
         if not entry.variant or any(file.parent == folder for file in files):
             for source in _sources(entry, base):
-                files |= {
-                    file for file, facts in fetched.items() if _holds(source, file, facts.repo)
-                }
+                files |= {f for f, facts in fetched.items() if _is_from(source, f, facts.repo)}
                 if not entry.variant and isinstance(source, HubSource | Path):
                     label = re.escape(converted_label(short_name(source)))
                     files |= {f for f in converted if re.match(f"{label}-[0-9a-f]{{16}}-", f.name)}
-        # A server's own command may name one, by its path or by its repository.
+        # A server's own command may name a file, by its path or by its repository.
         config = entry.config
         words = f"{config.options} {config.env} {config.source * (not files)}".casefold()
         words = words.replace("--", "/")
@@ -73,14 +71,11 @@ async def stored(gateway: Gateway) -> list[Stored]:
         files |= {file for file in (*fetched, *converted) if file.name.casefold() in words}
         # A repository's model is not whole without its projector, even one that is not loaded.
         repos = {facts.repo for file, facts in fetched.items() if file in files}
-        files |= {
-            f for f, facts in fetched.items() if facts.repo in repos and "mmproj" in f.name.lower()
-        }
+        projectors = (file for file in fetched if "mmproj" in file.name.lower())
+        files |= {file for file in projectors if fetched[file].repo in repos}
         models = [f.name.rpartition("-")[0] for f in files if f.parent == folder]
-        files |= {folder / f"{model}-{PROJECTOR_ENDING}" for model in models}.intersection(
-            converted
-        )
-        files |= {tool for tool in tools if _may_need(entry, tool, files, base)}
+        files |= {folder / f"{model}-{PROJECTOR_ENDING}" for model in models} & set(converted)
+        files |= {tool for tool in tools if _may_need_tool(entry, tool, files, base)}
         for file in files:
             users.setdefault(file.resolve(), []).append(user)
     kinds = dict.fromkeys(fetched, "fetched") | dict.fromkeys(converted, "converted")
@@ -90,19 +85,15 @@ async def stored(gateway: Gateway) -> list[Stored]:
     for file, kind in kinds.items():
         names = tuple(dict.fromkeys(users.get(file.resolve(), ())))
         found.append(Stored(str(file), _size(file), kind, names))  # type: ignore[arg-type]
-    caches = (
-        path
-        for path in sorted(cache_dir().glob("*"))
-        if path.name not in ("converted", "converters")
-    )
-    found += [Stored(str(path), _size(path), "cache") for path in caches]
-    return found + [
-        Stored(str(p), _size(p), "engine") for p in sorted(data_dir("engines").glob("*/"))
-    ]
+    for path in sorted(cache_dir().glob("*")):
+        if path.name not in ("converted", "converters"):
+            found.append(Stored(str(path), _size(path), "cache"))
+    engines = sorted(data_dir("engines").glob("*/"))
+    return found + [Stored(str(path), _size(path), "engine") for path in engines]
 
 
-def _may_need(entry: CatalogEntry, tool: Path, files: set[Path], base: Path) -> bool:
-    """A converter is for weights that are here and not yet converted. Other tools serve speech."""
+def _may_need_tool(entry: CatalogEntry, tool: Path, files: set[Path], base: Path) -> bool:
+    """Whether a variant may need a converter, for unconverted weights, or a tool for speech."""
     if entry.variant:
         is_speech = not entry.variant.capabilities.operations.isdisjoint({"speak", "transcribe"})
         return bool(entry.variant.weights) and is_speech and not is_converter(tool.name)
@@ -124,7 +115,7 @@ def _sources(entry: CatalogEntry, base: Path) -> Iterator[Source]:
             yield parse_source(text, base)
 
 
-def _holds(source: Source, file: Path, repo: str) -> bool:
+def _is_from(source: Source, file: Path, repo: str) -> bool:
     if isinstance(source, Path):
         # The other shards, and a projector, lie beside it.
         return file.is_relative_to(source if source.is_dir() else source.parent)

@@ -1,9 +1,9 @@
-"""The work beside requests: preloads, reloads, and checks of devices and servers."""
+"""Background work: preloads, reloads, and checks of devices and servers."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
 import structlog
@@ -20,7 +20,7 @@ from infermux.request_path.demands import Demands
 from infermux.request_path.search import VariantSearch
 from infermux.scheduling.state import Instance
 
-_EXPIRY_SECONDS = 3600
+_EXPIRY_INTERVAL_SECONDS = 3600
 
 log = structlog.get_logger()
 
@@ -46,7 +46,7 @@ class Upkeep:
         self._spawn(self._watch_config())
         self._spawn(self._expire_stored())
         for chore in (self._check_devices, self._check_servers):
-            self._spawn(self._regularly(chore))
+            self._spawn(self._run_periodically(chore))
         try:
             yield
         finally:
@@ -75,13 +75,16 @@ class Upkeep:
         self._fleet.scheduler_loop.release(ticket)
         return instance
 
+    async def unload(self, entries: Iterable[CatalogEntry]) -> None:
+        await self._fleet.scheduler_loop.unload(filter(None, map(self._fleet.scheduled, entries)))
+
     async def reload(self) -> None:
         self._spawn(self._preload(await self._reloads.reload()))
         self._spawn(self._reloads.discover())
 
     def fetch_soon(self, entry: CatalogEntry) -> None:
         async def fetch() -> None:
-            # The entry keeps the problem.
+            # The entry keeps the error, for reports.
             with contextlib.suppress(InfermuxError):
                 await entry.resolve()
 
@@ -101,18 +104,17 @@ class Upkeep:
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._ended)
+        task.add_done_callback(self._on_task_done)
 
-    def _ended(self, task: "asyncio.Task[None]") -> None:
+    def _on_task_done(self, task: "asyncio.Task[None]") -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("a background task failed", exc_info=error)
 
     async def _start_up(self) -> None:
+        models = list(self._catalog.models)
         try:
-            await asyncio.gather(
-                self._reloads.discover(), self._preload(list(self._catalog.models))
-            )
+            await asyncio.gather(self._reloads.discover(), self._preload(models))
         finally:
             self.settled.set()
 
@@ -138,7 +140,7 @@ class Upkeep:
             except InfermuxError as error:
                 self.preload_errors[name] = error
 
-    async def _regularly(self, chore: Callable[[], Awaitable[None]]) -> None:
+    async def _run_periodically(self, chore: Callable[[], Awaitable[None]]) -> None:
         last = time.monotonic()
         while True:
             # Short sleeps, so that a reloaded interval takes effect.
@@ -148,9 +150,8 @@ class Upkeep:
                 try:
                     await chore()
                 except Exception:
-                    log.exception(
-                        "a chore failed, and will run again", chore=chore.__name__.strip("_")
-                    )
+                    name = chore.__name__.strip("_")
+                    log.exception("a chore failed, and will run again", chore=name)
                 last = time.monotonic()
 
     async def _check_devices(self) -> None:
@@ -166,24 +167,22 @@ class Upkeep:
         """Load a pinned variant again after a crash. If that fails, the next check tries again."""
         try:
             with contextlib.suppress(InfermuxError):
-                ticket, _ = await VariantSearch(self._fleet, [entry], Demands()).lease()
-                self._fleet.scheduler_loop.release(ticket)
+                await self._load([entry], evict=True)
         finally:
             self._restoring.remove(entry)
 
     async def _check_servers(self) -> None:
-        """A server that was down is used again as soon as it answers, however long its back-off."""
+        """Retry each unreachable server, so that it is used again before its back-off ends."""
 
         async def check(entry: CatalogEntry) -> None:
             with contextlib.suppress(InfermuxError):
                 await entry.resolve()
                 self._fleet.clear_backoff(entry)
 
-        unreachable = filter(self._is_unreachable, self._catalog.entries())
+        unreachable = filter(self._is_unreachable_remote, self._catalog.entries())
         await asyncio.gather(self._reloads.discover(), *map(check, unreachable))
 
-    def _is_unreachable(self, entry: CatalogEntry) -> bool:
-        """Whether it is a server elsewhere that could not be connected to."""
+    def _is_unreachable_remote(self, entry: CatalogEntry) -> bool:
         if any(engine.hosting != "remote" for engine in entry.resolver.engines.values()):
             return False
         scheduled = self._fleet.scheduled(entry)
@@ -198,7 +197,7 @@ class Upkeep:
                     await expire()
                 except InfermuxError as error:
                     log.warning("old stored data was not deleted", reason=str(error))
-            await asyncio.sleep(_EXPIRY_SECONDS)
+            await asyncio.sleep(_EXPIRY_INTERVAL_SECONDS)
 
     async def _watch_config(self) -> None:
         if path := self._catalog.config.path:

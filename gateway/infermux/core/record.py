@@ -1,11 +1,12 @@
 """What happened to one request."""
 
+import contextlib
 import fnmatch
 import random
 import re
 import time
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -15,7 +16,11 @@ from infermux.core.request import Priority
 
 Phase = Literal["media", "download", "conversion", "load", "queue", "prefill", "decode"]
 LEFT_OUT_HEADER = "x-infermux-left-out"
-_LONGEST_MESSAGE, _MOMENT, _MOST_LEFT_OUT = 4000, 0.01, 24
+_MAX_MESSAGE_CHARACTERS = 4000
+_MAX_NAME_CHARACTERS = 200
+_MAX_LEFT_OUT = 24
+# Two waits of one phase with a shorter gap between them are merged.
+_MERGE_GAP_SECONDS = 0.01
 _QUOTED = re.compile(r"""(?<![\w`])(['"])(?:\\.|(?!\1).)*(?:\1|$)""", re.DOTALL)
 _NAME = re.compile(r""".[\w.:/@\[\]-]{0,40}['"]""")
 _DIAGNOSIS = re.compile(
@@ -37,10 +42,10 @@ class Caller(Struct, frozen=True):
     models: tuple[str, ...] = ("*",)
     # A hash of the key. An unnamed key's name is its position, which another may come to have.
     identity: bytes = b""
-    # What its requests get unless they ask, and the most that they may ask for.
+    # The default priority of the caller's requests, and the highest that they may ask for.
     priority: Priority = "normal"
     ceiling: Priority = "normal"
-    # Whose caches it uses, and whether any caller may have others.
+    # Whose prompt caches the caller uses, and whether the gateway has other tenants.
     tenant: str = ""
     among_others: bool = False
     # An admin's key, or with no keys a program on this machine.
@@ -51,7 +56,7 @@ class Caller(Struct, frozen=True):
     reads_all_metrics: bool = True
 
     def told(self, error: InfermuxError, request_id: str = "") -> InfermuxError:
-        """As much of an error as this caller may see."""
+        """Return as much of an error as this caller may see."""
         return error if self.is_admin else error.for_guest(request_id)
 
     def may_use(self, model: str) -> bool:
@@ -59,25 +64,34 @@ class Caller(Struct, frozen=True):
         return any(fnmatch.fnmatchcase(model.casefold(), pattern) for pattern in patterns)
 
 
+class Wait(NamedTuple):
+    phase: Phase
+    began: float
+    ended: float
+
+
 class Record(Struct, kw_only=True):
-    """Filled in as the request goes. It holds nothing of the prompt."""
+    """What is known of a request so far. It holds nothing of the prompt.
+
+    Other modules read its fields, and report events through its methods. Times are on the
+    monotonic clock.
+    """
 
     api: str
     id: str = field(default_factory=new_request_id)
     caller: Caller = Caller()
-    # The name that it gave, and the model that has that name.
+    # The name that the client sent, and the model or preset that has that name.
     asked: str = ""
     model: str = ""
-    # As OpenTelemetry's conventions call it.
+    # The operation's name in OpenTelemetry's conventions.
     operation: str = ""
     cache_salt: str = ""
     salted_by_caller: bool = False
-    # False if the client sent `store: false`, so that nothing readable of it may reach the disk.
+    # False if the client sent `store: false`, so that nothing readable may reach the disk.
     may_store: bool = True
     priority: Priority = "normal"
-    # Whether the client gets the reply as it is written.
     streamed: bool = False
-    # How long its model is to stay loaded afterwards, in place of its `idle_timeout`.
+    # Seconds that the model stays loaded afterwards, in place of `idle_timeout`. A dialect sets it.
     keep_alive: float | None = None
     variant: str = ""
     engine: str = ""
@@ -88,56 +102,117 @@ class Record(Struct, kw_only=True):
     usage: Usage = Usage()
     choices: int = 1
     audio_seconds: float = 0
-    # A hash of each part of its prompt, and why an earlier turn's was prefilled again, if it was.
+    # A hash of each part of the prompt, for explaining cache misses.
     fingerprint: tuple[int, ...] = ()
-    cache_miss: str | None = None
-    # What its reply was made without, such as a kind of hosted tool. The client is told of each.
+    # What the reply was made without, such as a kind of hosted tool. The client is told of each.
     left_out: list[str] = []
     # Headers to pass on to a server.
     relay: dict[str, str] = {}
-    # Moments on the monotonic clock.
     arrived: float = field(default_factory=time.monotonic)
     leased: float | None = None
     first_token: float | None = None
-    # How much of the wait for a lease was its model loading.
-    load_seconds: float = 0
-    # The pieces of text so far, which stand in for its tokens until it has ended.
+    # The reply's deltas so far, which stand in for its token count until it has ended.
     pieces: int = 0
     # The error code of each variant that was ruled out, or that failed.
     passed_over: dict[str, str] = {}
-    # Whether it was served, by a variant that came after one of those.
+    # Whether the serving variant comes after one in `passed_over`.
     rerouted: bool = False
-    # What it waited for, but for its turn, and from when to when.
-    waits: list[tuple[Phase, float, float]] = []
-    # Tells what it is waiting for, while it is.
-    waiting_for: Callable[[], Phase] | None = None
-    # Ends it, while that is possible.
-    cancel: Callable[[], object] | None = None
+    # Time spent waiting for media, downloads, conversions and loads; not time in the queue.
+    waits: list[Wait] = []
+    # The wait in progress, and the ids of the variants that it is for.
+    waiting_for: Phase | None = None
+    awaited_variants: tuple[int, ...] = ()
+
+    def received(self, priority: Priority, relay: dict[str, str], *, may_store: bool) -> None:
+        self.priority, self.relay, self.may_store = priority, relay, may_store
+
+    def decoded(self, *, streamed: bool, may_store: bool) -> None:
+        self.streamed, self.may_store = streamed, self.may_store and may_store
+
+    def asked_for(self, name: str, operation: str = "") -> None:
+        self.asked = name[:_MAX_NAME_CHARACTERS].encode(errors="replace").decode()
+        self.operation = operation
+
+    def routed(self, model: str, *, may_keep_alive: bool) -> None:
+        self.model = model
+        if self.keep_alive is not None and not may_keep_alive:
+            self.keep_alive = None
+            self.leave_out("keep_alive")
+
+    def salted(self, salt: str, *, by_caller: bool) -> None:
+        self.cache_salt, self.salted_by_caller = salt, by_caller
+
+    def pass_on(self, headers: Mapping[str, str]) -> None:
+        self.relay.update(headers)
+
+    def prepared(
+        self, *, fingerprint: tuple[int, ...] = (), choices: int = 1, audio_seconds: float = 0
+    ) -> None:
+        self.fingerprint, self.choices, self.audio_seconds = fingerprint, choices, audio_seconds
+
+    @contextlib.contextmanager
+    def waiting(self, phase: Phase, variants: tuple[int, ...] = ()) -> Iterator[None]:
+        self.waiting_for, self.awaited_variants = phase, variants
+        try:
+            yield
+        finally:
+            self.waiting_for, self.awaited_variants = None, ()
+
+    def waited(self, phase: Phase, began: float, ended: float) -> None:
+        # A request's choices wait side by side, and an overlap is counted once.
+        last = self.waits[-1] if self.waits else None
+        start = max(began, last.ended) if last else began
+        if start < ended and self.leased is None:
+            if last and last.phase == phase and start < last.ended + _MERGE_GAP_SECONDS:
+                start = self.waits.pop().began
+            self.waits.append(Wait(phase, start, ended))
+
+    def ruled_out(self, variant: str, error: InfermuxError) -> None:
+        self.passed_over[variant] = error.code
+
+    def got_lease(self, variant: str, engine: str, device: str, *, rerouted: bool) -> None:
+        self.variant, self.engine, self.device, self.rerouted = variant, engine, device, rerouted
+        self.leased = self.leased or time.monotonic()
+
+    def produced_token(self, when: float) -> None:
+        self.first_token = self.first_token or when
+
+    def produced_piece(self) -> None:
+        self.pieces += 1
+
+    def used(self, usage: Usage) -> None:
+        self.usage += usage
+
+    def abandoned(self) -> None:
+        self.outcome = "cancelled"
 
     def failed(self, error: InfermuxError) -> None:
         self.outcome, self.message = error.code, self.redacted(error)
 
+    def leave_out(self, kind: str) -> str:
+        """Note something that the reply is made without. Returns the name that the client sees."""
+        name = re.sub(r"\W", "?", kind[:40], flags=re.ASCII)
+        listed = name if len(self.left_out) < _MAX_LEFT_OUT else "others"
+        if name not in self.left_out and listed not in self.left_out:
+            self.left_out.append(listed)
+        return name
+
     def redacted(self, error: InfermuxError) -> str:
-        """For logs. What an error quotes of a request, or of its engine, may be the prompt."""
+        """Return an error's text for logs, without quotations that may be from the prompt."""
+        cause, remedy = (text[:_MAX_MESSAGE_CHARACTERS] for text in (error.cause, error.remedy))
+        if isinstance(error, InvalidRequest) or self.leased is not None:
+            # Once an engine has the request, even one quoted word of the cause may be the prompt.
+            cause = _redact(cause, keep_names=self.leased is None)
+            remedy = _redact(remedy, keep_names=True)
+        return InfermuxError(cause, remedy).message[:_MAX_MESSAGE_CHARACTERS]
 
-        def kept(quoted: re.Match[str]) -> str:
-            ours = self.leased is None or quoted[0] in error.remedy
-            if ours and _NAME.fullmatch(quoted[0]):
-                return quoted[0]
-            return f"'... {known[0]} ...'" if (known := _DIAGNOSIS.search(quoted[0])) else "'...'"
+    @property
+    def has_failed(self) -> bool:
+        return self.outcome not in ("ok", "cancelled")
 
-        message = error.message[:_LONGEST_MESSAGE]
-        may_quote = isinstance(error, InvalidRequest) or self.leased is not None
-        return _QUOTED.sub(kept, message) if may_quote else message
-
-    def waited(self, phase: Phase, began: float, ended: float) -> None:
-        # Its choices wait side by side.
-        start = max(began, self.waits[-1][2]) if self.waits else began
-        if start < ended and self.leased is None:
-            if self.waits and self.waits[-1][0] == phase and start < self.waits[-1][2] + _MOMENT:
-                start = self.waits.pop()[1]
-            self.waits.append((phase, start, ended))
-            self.load_seconds = sum(b - a for name, a, b in self.waits if name == "load")
+    @property
+    def load_seconds(self) -> float:
+        return sum(wait.ended - wait.began for wait in self.waits if wait.phase == "load")
 
     @property
     def cache_is_contested(self) -> bool:
@@ -146,31 +221,30 @@ class Record(Struct, kw_only=True):
 
     @property
     def phase(self) -> Phase:
+        """Here "download" includes conversion, and "queue" a load. The fleet tells them apart."""
         if self.first_token:
             return "decode"
-        return self.waiting_for() if self.waiting_for else "prefill" if self.leased else "queue"
-
-    def leave_out(self, kind: str) -> str:
-        """Note something that the reply is made without. Returns the name that the client sees."""
-        name = re.sub(r"\W", "?", kind[:40], flags=re.ASCII)
-        listed = name if len(self.left_out) < _MOST_LEFT_OUT else "others"
-        if name not in self.left_out and listed not in self.left_out:
-            self.left_out.append(listed)
-        return name
+        return self.waiting_for or ("prefill" if self.leased else "queue")
 
     def phases(self, now: float) -> dict[str, float | None]:
-        """The seconds in all, and in each phase that it reached."""
+        """Return the request's seconds in all, and in each phase that it reached."""
         spent = dict.fromkeys(("media", "download", "conversion", "load"), 0.0)
         for phase, began, ended in self.waits:
             spent[phase] += ended - began
         found = {
             "seconds": now - self.arrived,
-            "media_seconds": spent["media"],
-            "download_seconds": spent["download"],
-            "conversion_seconds": spent["conversion"],
+            **{f"{phase}_seconds": seconds for phase, seconds in spent.items()},
             "queue_seconds": max((self.leased or now) - self.arrived - sum(spent.values()), 0),
-            "load_seconds": self.load_seconds,
             "prefill_seconds": self.leased and (self.first_token or now) - self.leased,
             "decode_seconds": self.first_token and now - self.first_token,
         }
         return {name: value and round(value, 3) for name, value in found.items()}
+
+
+def _redact(text: str, *, keep_names: bool) -> str:
+    def replacement(quoted: re.Match[str]) -> str:
+        if keep_names and _NAME.fullmatch(quoted[0]):
+            return quoted[0]
+        return f"'... {known[0]} ...'" if (known := _DIAGNOSIS.search(quoted[0])) else "'...'"
+
+    return _QUOTED.sub(replacement, text)

@@ -2,18 +2,17 @@
 
 from importlib.resources import files
 
-from litestar import Response, get
+from litestar import Controller, Response, Router, get
 from litestar.exceptions import NotFoundException
-from litestar.handlers import HTTPRouteHandler
 from litestar.params import FromPath
 
-_TYPES = {
+_MEDIA_TYPES = {
     "html": "text/html",
     "css": "text/css",
     "js": "text/javascript",
     "svg": "image/svg+xml",
 }
-_POLICY = (
+_CONTENT_SECURITY_POLICY = (
     "default-src 'none'",
     "script-src 'self'",
     "style-src 'self'",
@@ -23,12 +22,12 @@ _POLICY = (
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
-    # With no policy to make one, no string can be parsed as markup, even by our own scripts.
+    # With no Trusted Types policy, not even our own scripts can parse a string as markup.
     "require-trusted-types-for 'script'",
     "trusted-types 'none'",
 )
 _HEADERS = {
-    "content-security-policy": "; ".join(_POLICY),
+    "content-security-policy": "; ".join(_CONTENT_SECURITY_POLICY),
     "x-content-type-options": "nosniff",
     "referrer-policy": "no-referrer",
     "cross-origin-resource-policy": "same-origin",
@@ -36,28 +35,30 @@ _HEADERS = {
 }
 
 
-def dashboard_routes() -> list[HTTPRouteHandler]:
-    # Read once, so that no request names a path on disk.
-    found = {
-        file.name: (file.read_bytes(), media_type)
-        for file in (files(__name__) / "static").iterdir()
-        if (media_type := _TYPES.get(file.name.rpartition(".")[2]))
-    }
+class DashboardController(Controller):
+    path = "/ui"
 
-    def reply(name: str) -> Response[bytes]:
-        if name not in found:
-            raise NotFoundException
-        content, media_type = found[name]
-        return Response(content, media_type=media_type, headers=_HEADERS)
+    def __init__(self, owner: Router) -> None:
+        super().__init__(owner)
+        # Read once, so that no request names a path on disk.
+        self._files = {
+            file.name: (file.read_bytes(), media_type)
+            for file in (files(__name__) / "static").iterdir()
+            if (media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]))
+        }
 
-    @get("/ui")
-    async def page() -> Response[bytes]:
+    @get()
+    async def page(self) -> Response[bytes]:
         """The dashboard."""
-        return reply("index.html")
+        return self._reply("index.html")
 
-    @get("/ui/{name:str}")
-    async def asset(name: FromPath[str]) -> Response[bytes]:
+    @get("/{name:str}")
+    async def asset(self, name: FromPath[str]) -> Response[bytes]:
         """One of the dashboard's scripts, styles or images."""
-        return reply(name)
+        return self._reply(name)
 
-    return [page, asset]
+    def _reply(self, name: str) -> Response[bytes]:
+        if name not in self._files:
+            raise NotFoundException
+        content, media_type = self._files[name]
+        return Response(content, media_type=media_type, headers=_HEADERS)

@@ -8,9 +8,12 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from infermux.core.interrupts import Interrupt
 from infermux.core.record import Phase, Record
 
-STEP_SECONDS, _POINTS, _REQUESTS = 5, 120, 200
+_STEP_SECONDS = 5
+_NUM_POINTS = 120
+_MAX_REQUESTS = 200
 
 
 class RequestReport(Struct, kw_only=True):
@@ -41,7 +44,7 @@ class RequestReport(Struct, kw_only=True):
     cache_miss: str | None
 
     @classmethod
-    def of(cls, record: Record, now: float) -> "RequestReport":
+    def of(cls, record: Record, now: float, cache_miss: str | None) -> "RequestReport":
         phases: dict[str, Any] = record.phases(now)
         return cls(
             id=record.id,
@@ -56,11 +59,11 @@ class RequestReport(Struct, kw_only=True):
             outcome=record.outcome,
             message=record.message,
             passed_over=record.passed_over,
-            rerouted=record.rerouted and record.outcome in ("ok", "cancelled"),
+            rerouted=record.rerouted and not record.has_failed,
             prompt=record.usage.prompt,
             cached=record.usage.cached,
             completion=record.usage.completion,
-            cache_miss=record.cache_miss,
+            cache_miss=cache_miss,
             **phases,
         )
 
@@ -74,18 +77,12 @@ class RunningRequest(Struct):
     priority: str
     phase: Phase
     seconds: float
-    # The pieces of its reply so far, each about a token.
+    # The deltas of the reply so far, each about a token.
     pieces: int
-
-    @classmethod
-    def of(cls, record: Record, now: float) -> "RunningRequest":
-        route = record.caller.name, record.model, record.variant, record.priority
-        seconds = round(now - record.arrived, 3)
-        return cls(record.id, record.api, *route, record.phase, seconds, record.pieces)
 
 
 class Point(Struct):
-    """The step that begins at `time`. Its seconds are means, over the requests that ended in it."""
+    """The requests that ended in the step that begins at `time`. The seconds are means."""
 
     time: float
     requests: int = 0
@@ -107,57 +104,59 @@ class ActivityReport(Struct):
 
 class Activity:
     def __init__(self) -> None:
-        self.requests: deque[RequestReport] = deque(maxlen=_REQUESTS)
+        self.requests: deque[RequestReport] = deque(maxlen=_MAX_REQUESTS)
         # The requests in progress, by id.
         self.live: dict[str, Record] = {}
+        # By id, the callback that ends each request that an admin can cancel now.
+        self.interrupts: dict[str, Interrupt] = {}
         # By the number of steps on the monotonic clock.
         self._points: dict[int, Point] = {}
 
     def ended(self, record: Record, report: RequestReport, now: float) -> None:
         self.live.pop(record.id, None)
         self.requests.appendleft(report)
-        step = int(now // STEP_SECONDS)
+        step = int(now // _STEP_SECONDS)
         if step not in self._points:
-            self._points = {at: p for at, p in self._points.items() if at > step - _POINTS}
+            self._points = {at: p for at, p in self._points.items() if at > step - _NUM_POINTS}
             self._points[step] = Point(0)
         point = self._points[step]
         point.requests += 1
-        point.failed += record.outcome not in ("ok", "cancelled")
+        point.failed += record.has_failed
         point.prompt_tokens += report.prompt
         if record.first_token:
             point.answered += 1
             waited, count = record.first_token - record.arrived, point.answered
-            point.first_token_seconds = _mean(point.first_token_seconds, waited, count)
-            point.request_seconds = _mean(point.request_seconds, report.seconds, count)
-            _spread(self._points, report.completion or record.pieces, record.first_token, now)
+            point.first_token_seconds = _running_mean(point.first_token_seconds, waited, count)
+            point.request_seconds = _running_mean(point.request_seconds, report.seconds, count)
+            tokens = report.completion or record.pieces
+            _spread_tokens(self._points, tokens, record.first_token, now)
 
-    def running(self) -> list[RunningRequest]:
-        """Those in an engine, and then the oldest that are waiting."""
-        now, live = time.monotonic(), self.live.values()
-        shown = heapq.nsmallest(_REQUESTS, live, key=lambda r: (r.leased is None, r.arrived))
-        return [RunningRequest.of(record, now) for record in shown]
+    def running(self) -> list[Record]:
+        """List the requests in an engine, and then the oldest that are waiting."""
+        live = self.live.values()
+        return heapq.nsmallest(_MAX_REQUESTS, live, key=lambda r: (r.leased is None, r.arrived))
 
     def report(self) -> ActivityReport:
         now = time.monotonic()
-        last, offset = int(now // STEP_SECONDS), time.time() - now
+        last, offset = int(now // _STEP_SECONDS), time.time() - now
         points = {
-            at: structs.replace(self._points.get(at) or Point(0), time=at * STEP_SECONDS + offset)
-            for at in range(last - _POINTS + 1, last + 1)
+            at: structs.replace(self._points.get(at) or Point(0), time=at * _STEP_SECONDS + offset)
+            for at in range(last - _NUM_POINTS + 1, last + 1)
         }
         for record in self.live.values():
             if record.first_token:
-                _spread(points, record.pieces, record.first_token, now)
+                _spread_tokens(points, record.pieces, record.first_token, now)
         running = sum(record.leased is not None for record in self.live.values())
-        return ActivityReport(STEP_SECONDS, running, len(self.live) - running, [*points.values()])
+        return ActivityReport(_STEP_SECONDS, running, len(self.live) - running, [*points.values()])
 
 
-def _mean(mean: float | None, value: float, count: int) -> float:
+def _running_mean(mean: float | None, value: float, count: int) -> float:
     return value if mean is None else mean + (value - mean) / count
 
 
-def _spread(points: dict[int, Point], tokens: int, began: float, ended: float) -> None:
+def _spread_tokens(points: dict[int, Point], tokens: int, began: float, ended: float) -> None:
     """Share a reply's tokens among the steps in which it was written."""
-    first, last = began / STEP_SECONDS, ended / STEP_SECONDS
-    for at in range(max(math.floor(first), int(last) - _POINTS + 1), int(last) + 1):
+    first, last = began / _STEP_SECONDS, ended / _STEP_SECONDS
+    for at in range(max(math.floor(first), int(last) - _NUM_POINTS + 1), int(last) + 1):
         share = (min(last, at + 1) - max(first, at)) / (last - first) if last > first else 1
         points.setdefault(at, Point(0)).completion_tokens += tokens * share

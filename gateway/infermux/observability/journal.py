@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable, Iterator
 
 from msgspec import Struct, structs
 
-_LINES, _PROCESSES = 200, 32
+_MAX_EVENTS = 200
+_MAX_LOGS = 32
 
 
 class EngineLog(Struct):
@@ -27,7 +28,7 @@ class Logs(Struct):
 
 class Journal:
     def __init__(self) -> None:
-        self._events: deque[tuple[float, str]] = deque(maxlen=_LINES)
+        self._events: deque[tuple[float, str]] = deque(maxlen=_MAX_EVENTS)
         self._engines: list[EngineLog] = []
 
     def note(self, text: str) -> None:
@@ -38,7 +39,7 @@ class Journal:
         """List a process as running within the context, and keep its output afterwards too."""
         model, variant, engine = route
         self._engines.insert(0, followed := EngineLog(model, variant, engine, True, lines))
-        self._engines = [e for at, e in enumerate(self._engines) if e.running or at < _PROCESSES]
+        self._engines = [e for at, e in enumerate(self._engines) if e.running or at < _MAX_LOGS]
         try:
             yield
         finally:

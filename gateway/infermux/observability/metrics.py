@@ -20,9 +20,9 @@ from infermux.core.devices import Device
 from infermux.core.events import GenerationStats
 from infermux.core.record import Caller, Record
 
-# From a cached token to a cold model on a slow disk.
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 300, 600)
-_TOKEN_SECONDS = (0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5)
+# Histogram buckets, from a cached token to a cold model on a slow disk.
+_SECONDS_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 300, 600)
+_TOKEN_SECONDS_BUCKETS = (0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5)
 _ROUTE = ("model", "variant", "engine")
 _SENSORS = {
     "utilization": ("ratio", "How busy a device is."),
@@ -30,11 +30,11 @@ _SENSORS = {
     "power": ("watts", "What a device draws."),
 }
 
-# Two labels and a value.
+# Gives a gauge's samples, each as two label values and a number.
 Readings = Callable[[], Iterable[tuple[str, str, int]]]
 
 
-class _OwnSeries(Collector):
+class _CallerSeries(Collector):
     def __init__(self, registry: CollectorRegistry, caller: Caller) -> None:
         self._registry, self._caller = registry, caller
 
@@ -45,9 +45,8 @@ class _OwnSeries(Collector):
 
     def _is_own(self, labels: dict[str, str]) -> bool:
         caller, model = self._caller, labels.get("model")
-        return labels.get("key", caller.name) == caller.name and (
-            not model or caller.may_use(model)
-        )
+        is_own_key = labels.get("key", caller.name) == caller.name
+        return is_own_key and (not model or caller.may_use(model))
 
 
 class Metrics:
@@ -63,7 +62,7 @@ class Metrics:
         self.queue_wait = self._seconds("queue_wait", "From arrival until an engine has it.")
         self.first_token = self._seconds("time_to_first_token", "From arrival to first content.")
         self.per_token = self._seconds(
-            "time_per_output_token", "Mean gap between a reply's tokens.", _TOKEN_SECONDS
+            "time_per_output_token", "Mean gap between a reply's tokens.", _TOKEN_SECONDS_BUCKETS
         )
         self.load_time = self._seconds("model_load", "Loading, without download or conversion.")
         self.unloads = self._counter("model_unloads", "Instances that ended.", *_ROUTE, "reason")
@@ -88,7 +87,7 @@ class Metrics:
         self._gauge("build_info", "The running version.", "version").labels(__version__).set(1)
         for outcome in ("ok", "failed"):
             self.reloads.labels(outcome)
-        # A metric's series for some labels. Looking one up costs more than counting in it.
+        # `metric.labels(...)`, cached: the lookup costs more than counting does.
         self.series: Callable[..., Any] = functools.cache(lambda metric, *of: metric.labels(*of))
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
@@ -97,7 +96,9 @@ class Metrics:
     def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
         return Gauge(f"infermux_{name}", meaning, labels, registry=self.registry)
 
-    def _seconds(self, name: str, meaning: str, buckets: Iterable[float] = _SECONDS) -> Histogram:
+    def _seconds(
+        self, name: str, meaning: str, buckets: Iterable[float] = _SECONDS_BUCKETS
+    ) -> Histogram:
         return Histogram(
             f"infermux_{name}_seconds", meaning, _ROUTE, registry=self.registry, buckets=[*buckets]
         )
@@ -105,7 +106,7 @@ class Metrics:
     def watch(
         self, *, memory: Readings, loaded: Readings, devices: Callable[[], Iterable[Device]]
     ) -> None:
-        """Give the sources of the gauges that are read at each scrape."""
+        """Set the callbacks of the gauges that are read at each scrape."""
         self._watched, self._devices = {self._memory: memory, self._loaded: loaded}, devices
 
     def fetched(self, outcome: str) -> None:
@@ -120,7 +121,7 @@ class Metrics:
             self.series(self._drafts, *route, "rejected").inc(stats.drafted - stats.accepted)
 
     def render(self, caller: Caller) -> bytes:
-        """A restricted key gets only the series of its own models and its own name."""
+        """Render the metrics. A restricted key sees only its own series, and its models'."""
         for gauge, read in self._watched.items():
             gauge.clear()
             for first, second, value in read():
@@ -131,7 +132,7 @@ class Metrics:
                 if (reading := getattr(device, name)) is not None:
                     gauge.labels(device.id).set(reading)
         sees_all = caller.is_admin or caller.reads_all_metrics
-        return generate_latest(self.registry if sees_all else _OwnSeries(self.registry, caller))
+        return generate_latest(self.registry if sees_all else _CallerSeries(self.registry, caller))
 
     def ended(self, record: Record, now: float) -> None:
         usage, key, series = record.usage, record.caller.name, self.series
@@ -144,7 +145,7 @@ class Metrics:
                 series(self.tokens, *route, kind).inc(count)
                 if key:
                     series(self._key_tokens, key, kind).inc(count)
-        # One that was given up on in the queue had the worst wait of all.
+        # A request that was abandoned in the queue counts too, since its wait was the worst.
         if record.leased is not None or (record.model and record.outcome == "cancelled"):
             series(self.queue_wait, *route).observe((record.leased or now) - record.arrived)
             series(self.duration, *route).observe(now - record.arrived)

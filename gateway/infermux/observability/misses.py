@@ -9,15 +9,16 @@ from msgspec import Struct
 from infermux.core.record import Record
 from infermux.core.request import Request
 
-_CONVERSATIONS, _MISSES = 64, 100
+_MAX_CONVERSATIONS = 64
+_MAX_MISSES = 100
 # What comes before the messages in a fingerprint.
 _HEADS = ("the thinking or template settings", "the tools")
 # A miss is worth noting if this share of the last turn's prompt was not cached.
-_LOST = 0.1
-# Caches work in blocks.
+_MIN_LOST_SHARE = 0.1
+# KV caches work in blocks, so a loss this small is no miss.
 _SLACK_TOKENS = 64
 # The messages that a turn adds: a reply, and a few results.
-_USUAL_GROWTH = 4
+_MESSAGES_PER_TURN = 4
 
 
 class Miss(Struct):
@@ -46,32 +47,34 @@ def fingerprint(request: Request) -> tuple[int, ...]:
 
 class Misses:
     def __init__(self) -> None:
-        self.recent: deque[Miss] = deque(maxlen=_MISSES)
-        self._prompts: deque[_Prompt] = deque(maxlen=_CONVERSATIONS)
+        self.recent: deque[Miss] = deque(maxlen=_MAX_MISSES)
+        self._prompts: deque[_Prompt] = deque(maxlen=_MAX_CONVERSATIONS)
 
-    def note(self, record: Record) -> None:
-        """Set the record's `cache_miss`, if it prefilled much of its conversation again."""
+    def note(self, record: Record) -> str | None:
+        """Remember a prompt. If much of its last turn was prefilled again, return the cause."""
         usage = record.usage
         if not (record.fingerprint and usage.prompt):
-            return
+            return None
         prompt = _Prompt((record.model, record.caller.identity), record.fingerprint, usage.prompt)
-        earlier = self._earlier(prompt)
-        if earlier:
+        if earlier := self._previous_turn(prompt):
             self._prompts.remove(earlier)
         self._prompts.appendleft(prompt)
-        if earlier and earlier.prompt - usage.cached > max(_LOST * earlier.prompt, _SLACK_TOKENS):
-            record.cache_miss = cause = _cause(earlier.fingerprint, prompt.fingerprint)
-            facts = record.id, time.time(), record.model, cause, usage.prompt, usage.cached
-            self.recent.appendleft(Miss(*facts))
+        lost = earlier.prompt - usage.cached if earlier else 0
+        if not earlier or lost <= max(_MIN_LOST_SHARE * earlier.prompt, _SLACK_TOKENS):
+            return None
+        cause = _cause(earlier.fingerprint, prompt.fingerprint)
+        miss = Miss(record.id, time.time(), record.model, cause, usage.prompt, usage.cached)
+        self.recent.appendleft(miss)
+        return cause
 
-    def _earlier(self, prompt: _Prompt) -> _Prompt | None:
-        """The last turn: shorter, or the same, and with at least half its messages still there."""
+    def _previous_turn(self, prompt: _Prompt) -> _Prompt | None:
+        """Find an earlier prompt that is shorter or equal, with half of its messages still here."""
         ours = prompt.fingerprint
         others = [other for other in self._prompts if other.owner == prompt.owner]
         # Most turns only add to the last one, which is quick to see.
         if begun := [o for o in others if o.fingerprint == ours[: len(o.fingerprint)]]:
             longest = max(begun, key=lambda other: len(other.fingerprint))
-            if len(longest.fingerprint) >= len(ours) - _USUAL_GROWTH:
+            if len(longest.fingerprint) >= len(ours) - _MESSAGES_PER_TURN:
                 return longest
         messages = set(ours[len(_HEADS) :])
         best, most = None, 0

@@ -1,6 +1,6 @@
 """Exporting each request as a trace, by OpenTelemetry's conventions for generative AI.
 
-It holds no text of a prompt or a reply. This module needs the `tracing` extra.
+A trace holds no text of a prompt or a reply. This module needs the `tracing` extra.
 """
 
 import time
@@ -19,7 +19,7 @@ from infermux.config.schema import Tracing
 from infermux.core.record import Phase, Record
 
 _EXPORT_SECONDS = 5
-_OWN = ("api", "variant", "device", "priority", "outcome")
+_RECORD_ATTRIBUTES = ("api", "variant", "device", "priority", "outcome")
 _PROPAGATOR = TraceContextTextMapPropagator()
 
 
@@ -36,18 +36,20 @@ class Tracer:
         self._open: dict[str, trace.Span] = {}
 
     def begin(self, record: Record) -> None:
-        """A server that is given the record's `relay` then continues the trace."""
+        """Start the request's span, and have any server that the request reaches continue it."""
         if record.id not in self._open:
-            parent, began = _PROPAGATOR.extract(record.relay), _nanoseconds(record.arrived)
+            parent, began = _PROPAGATOR.extract(record.relay), _epoch_nanoseconds(record.arrived)
             span = self._tracer.start_span("", parent, trace.SpanKind.SERVER, start_time=began)
             self._open[record.id] = span
-            _PROPAGATOR.inject(record.relay, trace.set_span_in_context(span))
+            headers: dict[str, str] = {}
+            _PROPAGATOR.inject(headers, trace.set_span_in_context(span))
+            record.pass_on(headers)
 
     def end(self, record: Record, now: float) -> None:
         self.begin(record)
         span, operation = self._open.pop(record.id), record.operation or record.api
         span.update_name(f"{operation} {record.model}".strip())
-        usage, failed = record.usage, record.outcome not in ("ok", "cancelled")
+        usage, failed = record.usage, record.has_failed
         facts: dict[str, str | int] = {
             "gen_ai.operation.name": operation,
             "gen_ai.provider.name": record.engine or "infermux",
@@ -60,19 +62,19 @@ class Tracer:
             "error.type": record.outcome * failed,
             "infermux.request.id": record.id,
             "infermux.key": record.caller.name,
-            **{f"infermux.{name}": getattr(record, name) for name in _OWN},
+            **{f"infermux.{name}": getattr(record, name) for name in _RECORD_ATTRIBUTES},
         }
         span.set_attributes({name: value for name, value in facts.items() if value})
         if failed:
             span.set_status(trace.StatusCode.ERROR, record.message)
         parent = trace.set_span_in_context(span)
         for phase, began, ended in _phases(record, now):
-            part = self._tracer.start_span(phase, parent, start_time=_nanoseconds(began))
-            part.end(_nanoseconds(ended))
-        span.end(_nanoseconds(now))
+            part = self._tracer.start_span(phase, parent, start_time=_epoch_nanoseconds(began))
+            part.end(_epoch_nanoseconds(ended))
+        span.end(_epoch_nanoseconds(now))
 
     def close(self) -> None:
-        """Blocks, until what has ended is sent."""
+        """Block until every finished span has been sent."""
         self._provider.shutdown()
 
 
@@ -91,6 +93,6 @@ def _phases(record: Record, now: float) -> Iterator[tuple[Phase, float, float]]:
         yield "decode", record.first_token, now
 
 
-def _nanoseconds(moment: float) -> int:
-    """The Unix time of a moment on the monotonic clock."""
+def _epoch_nanoseconds(moment: float) -> int:
+    """Convert a time on the monotonic clock to Unix time."""
     return time.time_ns() - int((time.monotonic() - moment) * 1e9)

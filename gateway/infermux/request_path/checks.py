@@ -1,4 +1,4 @@
-"""Holding an engine to its side of the contract."""
+"""Checking that an engine's events and answers follow the contract."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from infermux.core.operations import Task
 from infermux.core.request import Request
 from infermux.registry.operations import run_operation, stream_operation
 
-CLEANUP_SECONDS = 10
+_CLEANUP_TIMEOUT_SECONDS = 10
 
 log = structlog.get_logger()
 
@@ -22,9 +22,9 @@ log = structlog.get_logger()
 async def checked_events(
     model: Model, request: Request, engine: str
 ) -> AsyncGenerator[Event, None]:
-    """The model's events, from `Started` to `Finish`. Anything else is an `InfermuxError`."""
+    """Yield a model's events, from `Started` to `Finish`. Any fault raises an `InfermuxError`."""
     started = finished = False
-    with _as_ours(engine):
+    with _wrap_errors(engine):
         events = model.generate(request)
         try:
             async for event in events:
@@ -36,14 +36,14 @@ async def checked_events(
                 started, finished = True, isinstance(event, Finish)
                 yield event
         finally:
-            async with asyncio.timeout(CLEANUP_SECONDS):
+            async with asyncio.timeout(_CLEANUP_TIMEOUT_SECONDS):
                 await events.aclose()
     if not finished:
         raise EngineFailed(f"The {engine} engine ended its reply early.", "Retry.")
 
 
 async def checked_answer(model: Model, operation: OperationSpec, task: Task, engine: str) -> object:
-    with _as_ours(engine):
+    with _wrap_errors(engine):
         answer = await run_operation(model, operation.name, task)
         sound = isinstance(answer, operation.answer)
         sound = sound and (operation.is_sound is None or operation.is_sound(task, answer))
@@ -56,7 +56,7 @@ async def checked_answer(model: Model, operation: OperationSpec, task: Task, eng
 async def checked_pieces(
     model: Model, operation: OperationSpec, task: Task, engine: str
 ) -> AsyncGenerator[object, None]:
-    with _as_ours(engine):
+    with _wrap_errors(engine):
         pieces = stream_operation(model, operation.name, task)
         try:
             async for piece in pieces:
@@ -65,12 +65,12 @@ async def checked_pieces(
                     raise EngineFailed(cause, "Report this to its author.")
                 yield piece
         finally:
-            async with asyncio.timeout(CLEANUP_SECONDS):
+            async with asyncio.timeout(_CLEANUP_TIMEOUT_SECONDS):
                 await pieces.aclose()
 
 
 @contextlib.contextmanager
-def _as_ours(engine: str) -> Iterator[None]:
+def _wrap_errors(engine: str) -> Iterator[None]:
     try:
         yield
     except InfermuxError:

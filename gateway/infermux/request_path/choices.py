@@ -15,14 +15,14 @@ Generate = Callable[[Request], AsyncGenerator[Event, None]]
 def all_choices(
     requests: Sequence[Request], n: int, generate: Generate
 ) -> AsyncGenerator[Event, None]:
-    """`n` choices for each request, with one `Started`. A prompt's tokens are counted once."""
+    """Stream `n` choices for each request, with one `Started`. Each prompt is counted once."""
     if len(requests) == n == 1:
         return generate(requests[0])
     return _merged([_seeded(request, k) for request in requests for k in range(n)], n, generate)
 
 
 def _seeded(request: Request, choice: int) -> Request:
-    """With one seed for all of them, the choices would be the same."""
+    """Offset the seed, or all the choices would be the same."""
     if (seed := request.sampling.seed) is None or choice == 0:
         return request
     sampling = structs.replace(request.sampling, seed=(seed + choice) % 2**63)
@@ -37,7 +37,7 @@ async def _merged(
     usages: list[list[Usage]] = [[] for _ in range(len(requests) // n)]
 
     def counted(prompt: int, usage: Usage) -> Usage:
-        """The last choice carries the prompt. Its siblings' prefill of it is no cache hit."""
+        """Count the prompt in its last choice only. A hit on a sibling's prefill is not counted."""
         usages[prompt].append(usage)
         if len(usages[prompt]) < n:
             return structs.replace(usage, prompt=0, cached=0)

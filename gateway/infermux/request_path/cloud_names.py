@@ -7,6 +7,7 @@ from infermux.catalog.entry import CatalogEntry
 from infermux.core.errors import ModelNotFound
 from infermux.core.record import Caller
 from infermux.fleet.fleet import Fleet
+from infermux.request_path.search import may_be_server
 
 _TRANSCRIBERS = ("whisper-1", "gpt-4o-transcribe", "gpt-4o-mini-transcribe")
 # By operation: OpenAI's names, and a word that shows an unfetched source to be such a model.
@@ -21,9 +22,9 @@ _NAMES = {
 async def local_name(
     asked: str, operation: str, caller: Caller, catalog: Catalog, fleet: Fleet
 ) -> str:
-    """For one of those names that the config lacks, the caller's only model that does that job.
+    """Map an OpenAI name that the config lacks to the caller's only model for that operation.
 
-    Otherwise the name as it was asked for.
+    Any other name is returned unchanged.
     """
     names, word = _NAMES.get(operation, ((), ""))
     if asked.casefold() not in names:
@@ -33,17 +34,14 @@ async def local_name(
         return asked
     models = {name: entries for name, entries in catalog.models.items() if caller.may_use(name)}
     await fleet.resolve_local(entry for entries in models.values() for entry in entries)
-    able = [name for name in models if any(_does(one, operation, word) for one in models[name])]
+    able = [name for name in models if any(_serves(one, operation, word) for one in models[name])]
     return able[0] if len(able) == 1 else asked
 
 
-def _does(entry: CatalogEntry, operation: str, word: str) -> bool:
+def _serves(entry: CatalogEntry, operation: str, word: str) -> bool:
     if entry.variant is None:
         return entry.config.task == operation or word in entry.config.source.casefold()
     operations = entry.variant.capabilities.operations
     # A server with no `task` claims every operation, and a chat server must not be sent audio.
-    is_guess = "generate" in operations and entry.resolver.engine_of(entry.variant).hosting in (
-        "server",
-        "remote",
-    )
+    is_guess = "generate" in operations and may_be_server(entry)
     return operation in operations and not is_guess

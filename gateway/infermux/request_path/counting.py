@@ -47,9 +47,8 @@ class Counter:
             return PromptLength(await self._count_isolated(entry, engine, variant, request) or 0)
         if (tokens := await engine.count_tokens(variant, request)) is not None:
             return PromptLength(tokens, is_exact=True)
-        return PromptLength(
-            await self._from_files.count(variant, request) if variant.weights else 0
-        )
+        tokens = await self._from_files.count(variant, request) if variant.weights else 0
+        return PromptLength(tokens)
 
     async def _count_isolated(
         self, entry: CatalogEntry, engine: Engine, variant: Variant, request: Request

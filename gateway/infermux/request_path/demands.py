@@ -12,11 +12,12 @@ from infermux.core.errors import ContextLengthExceeded, InvalidRequest, Unsuppor
 from infermux.core.extras import ALL_FIELDS, demanded
 from infermux.core.request import Feature, Media, Modality, Request, Text, ToolResult, ToolUse
 
-_TEMPLATE_TOKENS, _TURN_TOKENS = 512, 16
-_OPENING = 256
-# No tokenizer gets more text than this for each token that there is room for.
-MOST_CHARACTERS_PER_TOKEN = 64
-_ALWAYS_TOKENIZED = 2**21
+_TEMPLATE_TOKENS = 512
+_TURN_TOKENS = 16
+_OPENING_LENGTH = 256
+# Text longer than this, for each token of the window, is never given to a tokenizer.
+MAX_CHARACTERS_PER_TOKEN = 64
+_ALWAYS_TOKENIZED_BYTES = 2**21
 
 
 class Demands(Struct, frozen=True):
@@ -25,7 +26,7 @@ class Demands(Struct, frozen=True):
     # None, to load a model whatever it is for.
     operation: str | None = None
     adapter: str | None = None
-    # Of its `extra`.
+    # The fields of `Request.extra` that must reach the engine.
     fields: frozenset[str] = frozenset()
 
     @classmethod
@@ -34,7 +35,7 @@ class Demands(Struct, frozen=True):
         return cls(request.modalities(), request.features(), "generate", request.adapter, fields)
 
 
-def unmet(
+def unmet_demand(
     demands: Demands,
     capabilities: Capabilities,
     engine: str,
@@ -58,9 +59,8 @@ def unmet(
             "Choose another model or, if this one does take it, list it in `modalities`.",
             param="messages",
         )
-    if (
-        unknown := demands.fields - capabilities.forward
-    ) and ALL_FIELDS not in capabilities.forward:
+    unknown = demands.fields - capabilities.forward
+    if unknown and ALL_FIELDS not in capabilities.forward:
         return InvalidRequest(
             f"The {engine} engine does not support `{min(unknown)}`.",
             "Leave it out or, if the model's server does, list it in `options.forward`.",
@@ -80,29 +80,26 @@ def unmet(
     return None
 
 
-def most_tokens(request: Request) -> int:
-    """A quick, high estimate of the prompt's length: ordinary text takes half as many tokens."""
+def max_prompt_tokens(request: Request) -> int:
+    """Overestimate the prompt's tokens, quickly. Ordinary text takes half as many."""
+    if isinstance(request.prompt, str):
+        return 2 + _utf8_bytes(request.prompt) // 2
     if request.prompt is not None:
-        return 2 + (
-            _bytes(request.prompt) // 2 if isinstance(request.prompt, str) else len(request.prompt)
-        )
+        return 2 + len(request.prompt)
     return _TEMPLATE_TOKENS + _TURN_TOKENS * len(request.messages) + _chat_bytes(request) // 2
 
 
 def check_size(request: Request, estimate: int, window: int | None) -> None:
-    """Refuse a prompt that is far beyond any hope of fitting, before a tokenizer is given it.
-
-    `estimate` is from `most_tokens`.
-    """
+    """Refuse a prompt far too long to fit, before tokenizing. `estimate` is `max_prompt_tokens`."""
     if request.infill:
         prefix, suffix, files = request.infill.prefix, request.infill.suffix, request.infill.files
         estimate += sum(map(len, (prefix, suffix, *(text for file in files for text in file)))) // 2
-    if window and 2 * estimate > max(MOST_CHARACTERS_PER_TOKEN * window, _ALWAYS_TOKENIZED):
+    if window and 2 * estimate > max(MAX_CHARACTERS_PER_TOKEN * window, _ALWAYS_TOKENIZED_BYTES):
         raise ContextLengthExceeded.of(estimate // 2, int(window))
 
 
 def likely_tokens(request: Request) -> int:
-    """A chat's length for a typical tokenizer, erring on the long side."""
+    """Estimate a chat's tokens for a typical tokenizer, erring on the long side."""
     return _TURN_TOKENS // 2 * (len(request.messages) + 1) + _chat_bytes(request) * 2 // 7
 
 
@@ -111,24 +108,24 @@ def _chat_bytes(request: Request) -> int:
     for part in (part for message in request.messages for part in message.parts):
         for inner in part.parts if isinstance(part, ToolResult) else (part,):
             if isinstance(inner, ToolUse):
-                total += len(inner.name) + _bytes(inner.arguments)
+                total += len(inner.name) + _utf8_bytes(inner.arguments)
             elif not isinstance(inner, Media):
-                total += _bytes(inner.text)
+                total += _utf8_bytes(inner.text)
     return total
 
 
-def _bytes(text: str) -> int:
+def _utf8_bytes(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode())
 
 
 def conversation_key(request: Request, tenant: str = "") -> int:
-    """The same for every turn of a conversation. Most agents send no id, so this is its opening."""
+    """Hash a conversation's opening, which every turn repeats. Most agents send no id."""
     # Not Python's hash, which another gateway in front of the same servers would not share.
     key = zlib.crc32(tenant.encode())
     if request.infill:
-        return zlib.crc32(request.infill.prefix[:_OPENING].encode(errors="replace"), key)
+        return zlib.crc32(request.infill.prefix[:_OPENING_LENGTH].encode(errors="replace"), key)
     if request.prompt is not None:
-        return zlib.crc32(msgspec.json.encode(request.prompt[:_OPENING]), key)
+        return zlib.crc32(msgspec.json.encode(request.prompt[:_OPENING_LENGTH]), key)
     for message in request.messages:
         for part in message.parts:
             if isinstance(part, Text):

@@ -17,7 +17,7 @@ from infermux.weights.metadata import token_ids
 
 
 async def infill_tokens(entry: CatalogEntry) -> InfillTokens | None:
-    """What a variant's own files say, if it has any here."""
+    """Read the infill tokens from a variant's weights, if those are on this machine."""
     if not (weights := entry.variant and entry.variant.weights):
         return None
     return InfillTokens.among(await in_background(lambda: token_ids(weights, MARKERS)))

@@ -1,4 +1,4 @@
-"""A low-priority request's side of being preempted. It starts again, so no reply is altered."""
+"""Priorities, and preemption as a request sees it: it starts again, so no reply is altered."""
 
 import time
 from collections.abc import AsyncGenerator
@@ -13,27 +13,27 @@ from infermux.scheduling.scheduler_loop import SchedulerLoop
 from infermux.scheduling.state import Ticket
 
 T = TypeVar("T")
-HEADER = "x-infermux-priority"
-# A long reply might otherwise never fit between two of an agent's turns.
+PRIORITY_HEADER = "x-infermux-priority"
+# Without a limit, a long reply might never fit between two turns of a busy agent.
 MOST_RESTARTS = 3
 
 
 def priority_of(caller: Caller, asked: str) -> Priority:
-    """What a request's header asks for, within its key's ceiling."""
+    """Return the priority that a request's header asks for, capped by its key's ceiling."""
     if not asked:
         return caller.priority
     for priority in RANKS:
         if priority == asked.strip().lower():
             return min(priority, caller.ceiling, key=RANKS.__getitem__)
-    raise InvalidRequest(f"`{HEADER}` cannot be {quote(asked)}.", did_you_mean("", RANKS))
+    raise InvalidRequest(f"`{PRIORITY_HEADER}` cannot be {quote(asked)}.", did_you_mean("", RANKS))
 
 
 async def held_back(
     items: AsyncGenerator[T, None], ticket: Ticket, scheduler_loop: SchedulerLoop, record: Record
 ) -> AsyncGenerator[T, None]:
-    """`items`, once the client must have them: a stream's at its first content, or else all.
+    """Buffer `items` until a stream's first content, or a whole reply's end, and then yield them.
 
-    Until then this may raise `Preempted`.
+    While it is buffering, this may raise `Preempted`.
     """
     held, first_token = [], None
     async with scheduler_loop.until_preempted(ticket):
@@ -44,8 +44,8 @@ async def held_back(
                 if record.streamed:
                     break
     scheduler_loop.send(messages.Committed(ticket))
-    if held and isinstance(held[0], Started):
-        record.first_token = record.first_token or first_token
+    if first_token and isinstance(held[0], Started):
+        record.produced_token(first_token)
     for item in held:
         yield item
     async for item in items:

@@ -6,7 +6,7 @@ from infermux.core.errors import ContextLengthExceeded, InfermuxError
 
 
 def combined(model: str, reasons: Mapping[str, InfermuxError]) -> InfermuxError:
-    """Lists every variant with its reason, under the code that tells a client most."""
+    """List every variant with its reason, under the error code that tells a client most."""
     lead = min(reasons.values(), key=_order)
     if len(reasons) == 1 or lead.status == 429:
         return lead.fresh()
@@ -27,7 +27,7 @@ def _listed(model: str, lead: InfermuxError, reasons: Mapping[str, InfermuxError
 
 
 def _order(error: InfermuxError) -> int:
-    """A full queue or a fault may pass, so the client should retry. A short window will not."""
+    """Rank errors that a retry may cure, a full queue or a fault, before a short window."""
     if error.status == 429:
         return 0
     if error.status >= 500 and error.code != "no_device":
@@ -36,7 +36,7 @@ def _order(error: InfermuxError) -> int:
 
 
 def _brief(error: InfermuxError) -> str:
-    """Overflow is reworded, because its usual phrases make agents compact their conversation."""
+    """Reword a context overflow, whose usual phrases make agents compact their conversation."""
     if isinstance(error, ContextLengthExceeded):
         return f"Its window{f' of {error.context} tokens' if error.context else ''} is too small."
     return str(error)

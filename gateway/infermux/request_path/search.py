@@ -4,10 +4,10 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from infermux.catalog.entry import CatalogEntry
-from infermux.core.engine import Capabilities, Variant
+from infermux.core.engine import Capabilities, Engine, Variant
 from infermux.core.errors import (
     Cancelled,
     InfermuxError,
@@ -16,12 +16,12 @@ from infermux.core.errors import (
     QueueFull,
     RateLimited,
 )
-from infermux.core.record import Caller, Phase, Record
+from infermux.core.record import Phase, Record
 from infermux.core.request import RANKS, Request
 from infermux.fleet.advice import for_idle_cards
 from infermux.fleet.fleet import Fleet
 from infermux.request_path.counting import Counter
-from infermux.request_path.demands import Demands, conversation_key, most_tokens, unmet
+from infermux.request_path.demands import Demands, conversation_key, max_prompt_tokens, unmet_demand
 from infermux.request_path.refusal import combined
 from infermux.scheduling.decision import windows
 from infermux.scheduling.scheduler_loop import Refused
@@ -39,17 +39,16 @@ class VariantSearch:
         prompt: tuple[Request, Counter] | None = None,
         record: Record | None = None,
     ) -> None:
-        """With a `prompt`, one that may be too long is counted before anything is loaded."""
+        """With a `prompt`, tokens are counted before a load if they may not fit the window."""
         self._fleet = fleet
         self._demands = demands
         self._prompt = prompt
-        self._record = record
-        # How often it may yet be preempted, and when it first arrived if it has been.
+        self._record = record or Record(api="")
+        # How many more times the request may be preempted, and its first arrival if it has been.
         self.restarts = 0
         self.since: float | None = None
-        self.conversation = (
-            conversation_key(prompt[0], record.caller.tenant if record else "") if prompt else None
-        )
+        tenant = self._record.caller.tenant
+        self.conversation = conversation_key(prompt[0], tenant) if prompt else None
         self.entries = entries
         self.ruled_out: dict[CatalogEntry, InfermuxError] = {}
         # The prompt's length, for the variants whose tokenizer has measured it.
@@ -64,14 +63,14 @@ class VariantSearch:
         self.unfetched: CatalogEntry | None = None
 
     @functools.cached_property
-    def most_tokens(self) -> int:
-        return most_tokens(self._prompt[0]) if self._prompt else 0
+    def max_prompt_tokens(self) -> int:
+        return max_prompt_tokens(self._prompt[0]) if self._prompt else 0
 
     async def ticket(self, *, fetch: bool = True) -> Ticket | None:
-        """A ticket for the variants that remain. One is fetched only if none before it will do."""
+        """Make a ticket for the remaining variants, fetching one only if no earlier one will do."""
         now = time.monotonic()
         self._avoided = {
-            entry: self._unmet(entry.variant) or entry.backoff.error
+            entry: self._unmet_demand(entry.variant) or entry.backoff.error
             for entry in self.entries
             if entry.backoff and entry.is_backing_off(now)
         }
@@ -96,10 +95,11 @@ class VariantSearch:
                     if (variant := await self._fetch(entry)) is None:
                         continue
                 stale = variant.capabilities.adapters.get(self._demands.adapter or "")
-                # The adapter may have been put right since, and nothing else would look again.
+                # The adapter may have been fixed since it was refused, and only a fetch checks
+                # again.
                 if stale and fetch and not self._fleet.instances_of(entry):
                     variant = await self._fetch(entry) or variant
-                if refusal := self._unmet(variant):
+                if refusal := self._unmet_demand(variant):
                     self.ruled_out[entry] = refusal
                     continue
                 scheduled = self._fleet.register(entry, variant)
@@ -107,7 +107,9 @@ class VariantSearch:
                     continue
                 # Counting may load a tokenizer, so it is only for a model that would be loaded.
                 cold = not scheduled.instances and not (candidates and candidates[0][0].instances)
-                if cold and self.most_tokens >= scheduled.spec.window(scheduled.spec.least_context):
+                if cold and self.max_prompt_tokens >= scheduled.spec.window(
+                    scheduled.spec.least_context
+                ):
                     await self._count(entry, scheduled)
                 candidates.append((scheduled, self.tokens.get(entry, 0)))
             if candidates:
@@ -116,11 +118,10 @@ class VariantSearch:
         return None
 
     def _ticket_for(self, candidates: tuple[tuple[ScheduledVariant, int], ...]) -> Ticket:
-        ticket = Ticket(candidates, self.conversation, since=self.since)
-        if record := self._record:
-            ticket.rank, ticket.keep_alive = RANKS[record.priority], record.keep_alive
-            ticket.key = record.caller.identity
-            ticket.preemptible = self.restarts > 0 and record.priority == "low"
+        record, ticket = self._record, Ticket(candidates, self.conversation, since=self.since)
+        ticket.rank, ticket.keep_alive = RANKS[record.priority], record.keep_alive
+        ticket.key = record.caller.identity
+        ticket.preemptible = self.restarts > 0 and record.priority == "low"
         return ticket
 
     async def lease(self) -> tuple[Ticket, Instance]:
@@ -129,7 +130,7 @@ class VariantSearch:
         while ticket := await self.ticket():
             entries = [self._fleet.entry_of(scheduled) for scheduled, _ in ticket.candidates]
             try:
-                with self._waiting(entries, functools.partial(_phase_of, ticket)):
+                with self._waiting("queue", entries):
                     return ticket, await scheduler_loop.acquire(ticket)
             except Refused as refusal:
                 for scheduled, reason in refusal.reasons.items():
@@ -142,22 +143,21 @@ class VariantSearch:
         raise self.failure()
 
     @contextlib.contextmanager
-    def _waiting(self, entries: list[CatalogEntry], phase: Callable[[], Phase]) -> Iterator[None]:
-        """Have the record tell what became of these variants meanwhile."""
-        record, began = self._record or Record(api=""), time.monotonic()
-        record.waiting_for = phase
+    def _waiting(self, phase: Phase, entries: list[CatalogEntry]) -> Iterator[None]:
+        """Note a wait in the record, with the variants' downloads and loads during it."""
+        began = time.monotonic()
         try:
-            yield
+            with self._record.waiting(phase, tuple(entry.id for entry in entries)):
+                yield
         finally:
-            record.waiting_for = None
             for entry in entries:
                 for stage in entry.resolver.progress.since(began):
-                    record.waited(*stage)
+                    self._record.waited(*stage)
 
     def passed_over(
         self, ticket: Ticket, chosen: CatalogEntry
     ) -> dict[CatalogEntry, InfermuxError]:
-        """Why the ticket's lease is on `chosen`, and not on another variant."""
+        """Return the reason that each other variant lost the lease to `chosen`."""
         preferred = itertools.takewhile(lambda entry: entry is not chosen, self.entries)
         avoided = {entry: self._avoided[entry] for entry in preferred if entry in self._avoided}
         refused = {self._fleet.entry_of(scheduled): why for scheduled, why in ticket.passed.items()}
@@ -166,10 +166,22 @@ class VariantSearch:
     def failure(self) -> InfermuxError:
         reasons = {s.name: self.ruled_out[s] for s in self.entries if s in self.ruled_out}
         error = combined(self.entries[0].model, reasons).fresh()
-        if isinstance(error, ModelTooLarge | NoDevice) and "engines install" not in str(error):
+        if isinstance(error, ModelTooLarge | NoDevice):
             advice = for_idle_cards(self._fleet.inventory)
-            return type(error)(str(error), str(advice)) if advice else error
+            if advice and not self._has_install_hint(advice.devices):
+                return type(error)(str(error), str(advice))
         return error
+
+    def _has_install_hint(self, idle_devices: Sequence[str]) -> bool:
+        """Whether a reason already has the command. An installable engine's refusal gives it."""
+        known = self._fleet.inventory.known
+        refusing = {name for device in idle_devices for name in known[device].refusals}
+        return any(why.engine_to_install for why in self.ruled_out.values()) or any(
+            engine.is_installable and engine.name in refusing
+            for entry, why in self.ruled_out.items()
+            for engine in _possible_engines(entry)
+            if isinstance(why, NoDevice) and not entry.resolver.unavailable(engine)
+        )
 
     def failed(self, entry: CatalogEntry, error: InfermuxError) -> None:
         """Rule a variant out, and have other requests avoid it for a while."""
@@ -181,30 +193,28 @@ class VariantSearch:
             return
         entry.back_off(error)
 
-    def _unmet(self, variant: Variant | None) -> InfermuxError | None:
+    def _unmet_demand(self, variant: Variant | None) -> InfermuxError | None:
         if variant is None:
             return None
-        return unmet(self._demands, variant.capabilities, variant.engine, self._fleet.operations)
+        capabilities, operations = variant.capabilities, self._fleet.operations
+        return unmet_demand(self._demands, capabilities, variant.engine, operations)
 
     def _rule_out_unfetched(self, entry: CatalogEntry) -> bool:
-        """Spare a download that the config and the devices already show to be of no use."""
+        """Rule a variant out before its download, if its config or the devices already do."""
         refusal: InfermuxError | None = None
         if modalities := entry.resolver.modalities:
-            declared, engine = (
-                Capabilities(modalities=modalities),
-                next(iter(entry.resolver.engines)),
-            )
-            refusal = unmet(Demands(self._demands.modalities), declared, engine, {})
+            declared = Capabilities(modalities=modalities)
+            engine = next(iter(entry.resolver.engines))
+            refusal = unmet_demand(Demands(self._demands.modalities), declared, engine, {})
         refusal = refusal or self._fleet.no_device(entry)
         if refusal:
             self.ruled_out[entry] = refusal
         return refusal is not None
 
     async def _fetch(self, entry: CatalogEntry) -> Variant | None:
-        caller = self._record.caller if self._record else Caller()
         try:
-            with self._waiting([entry], entry.resolver.progress.current):
-                return await self._fleet.fetch(entry, caller)
+            with self._waiting("download", [entry]):
+                return await self._fleet.fetch(entry, self._record.caller)
         except (Cancelled, QueueFull):
             raise
         except InfermuxError as error:
@@ -217,7 +227,7 @@ class VariantSearch:
             return
         request, counter = self._prompt
         sizes = windows(scheduled, self._fleet.scheduler.ledger)
-        if sizes and self.most_tokens >= min(sizes):
+        if sizes and self.max_prompt_tokens >= min(sizes):
             try:
                 count, is_exact = await counter.measure(entry, request)
                 # Another program may render the template a little differently.
@@ -228,6 +238,10 @@ class VariantSearch:
                 self.tokens[entry] = 0
 
 
-def _phase_of(ticket: Ticket) -> Phase:
-    states = {instance.state for one, _ in ticket.candidates for instance in one.instances}
-    return "load" if "loading" in states and "ready" not in states else "queue"
+def may_be_server(entry: CatalogEntry) -> bool:
+    return any(engine.hosting in ("server", "remote") for engine in _possible_engines(entry))
+
+
+def _possible_engines(entry: CatalogEntry) -> Iterable[Engine]:
+    engines = entry.resolver.engines
+    return [engines[entry.variant.engine]] if entry.variant else engines.values()

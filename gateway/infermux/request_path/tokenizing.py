@@ -1,4 +1,4 @@
-"""Asking a model's tokenizer, which any model may have whatever it is for."""
+"""The tokenize and detokenize operations, which a model of any kind may serve."""
 
 from infermux.core.dialect import OperationSpec
 from infermux.core.operations import DETOKENIZE, TOKENIZE, Detokenize, Tokenize, Tokenized

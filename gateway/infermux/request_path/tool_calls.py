@@ -15,7 +15,7 @@ from msgspec import structs
 
 from infermux.core.engine import Model, Variant
 from infermux.core.errors import InvalidModel, InvalidRequest
-from infermux.core.events import Event, Finish, Started, TextDelta, ToolCall
+from infermux.core.events import Event, Finish, TextDelta, ToolCall
 from infermux.core.request import Request, ToolChoice
 from infermux.prompting.conversation import Conversation
 from infermux.prompting.grammar import fits
@@ -26,7 +26,7 @@ from infermux.prompting.tool_syntaxes.tool_call_tag import Hermes
 from infermux.prompting.tools_as_text import call_format, with_calls_as_text, with_tools_as_text
 
 Ask = Callable[[Request], AsyncGenerator[Event, None]]
-# A model may say this much before a call that it must make. With more, it is giving an answer.
+# More text than this before a required call means that the model is answering instead.
 _PREAMBLE_CHARACTERS = 200
 
 
@@ -35,30 +35,33 @@ class _ServerTemplate(NamedTuple):
     syntax: type[ToolSyntax] | None
     lists_tools: bool = True
     writes_calls: bool = True
-    # Empty if it is not known. The server is then trusted to force a call itself.
+    # The template's text. If it is unknown, the server is trusted to force a call itself.
     source: str = ""
 
 
-def needs_help(model: Model, variant: Variant, request: Request) -> bool:
+def needs_gateway(model: Model, variant: Variant, request: Request) -> bool:
     is_known = variant.parser or model.chat_template
     is_forced = request.tool_choice.mode == "required"
-    leaves_markup = model.leaves_markup
-    return variant.capabilities.needs_tool_prompt or bool(leaves_markup and (is_known or is_forced))
+    needs_parsing = model.leaves_markup and bool(is_known or is_forced)
+    return variant.capabilities.needs_tool_prompt or needs_parsing
 
 
-async def helped(
+async def reply_with_tools(
     ask: Ask, model: Model, variant: Variant, request: Request
 ) -> AsyncGenerator[Event, None]:
-    """The reply to a chat. `ask` gives the server's own reply to a request."""
+    """Yield the reply to a chat. `ask` gives the server's own reply to a request.
+
+    A retry yields a second `Started`, which `dispatch` drops.
+    """
     source = model.chat_template or ""
     settings = variant.parser, variant.tool_syntaxes, variant.capabilities.needs_tool_prompt
-    template = await asyncio.to_thread(_probed, source, *settings)
+    template = await asyncio.to_thread(_probe_template, source, *settings)
     if not (template.lists_tools and template.writes_calls):
         events = _with_strict_calls(ask, template, request)
     elif request.tool_choice.mode == "required" and template.source:
         events = _forced_if_needed(ask, template, request)
     else:
-        events = _read(ask(request), template, request)
+        events = _parse_markup(ask(request), template, request)
     called, opening = False, ""
     async with aclosing(events):
         async for event in events:
@@ -91,7 +94,7 @@ def _check_enforced(request: Request, opening: str, finish: Finish) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def _probed(
+def _probe_template(
     source: str, parser: str | None, among: tuple[type[ToolSyntax], ...], needs_tool_prompt: bool
 ) -> _ServerTemplate:
     try:
@@ -106,16 +109,16 @@ def _probed(
     return _ServerTemplate(syntax_named(parser, among) if parser else None)
 
 
-def _read(
+def _parse_markup(
     events: AsyncGenerator[Event, None], template: _ServerTemplate, request: Request
 ) -> AsyncGenerator[Event, None]:
     return recovered(events, template.syntax, request) if template.syntax else events
 
 
-async def _unaided(
+async def _with_own_syntax(
     ask: Ask, template: _ServerTemplate, request: Request
 ) -> AsyncGenerator[Event, None]:
-    """The reply, with no reliance on the server's knowing how the model writes a call."""
+    """Yield the reply, with the gateway writing and parsing the model's tool syntax itself."""
 
     def rewritten() -> Request:
         assert template.syntax
@@ -125,9 +128,9 @@ async def _unaided(
         asked = structs.replace(request, tool_choice=choice, response_format=call_format(request))
         if not template.writes_calls:
             asked = with_calls_as_text(asked, syntax)
-        return (
-            asked if template.lists_tools or not asked.tools else with_tools_as_text(asked, syntax)
-        )
+        if asked.tools and not template.lists_tools:
+            asked = with_tools_as_text(asked, syntax)
+        return asked
 
     asked = await asyncio.to_thread(rewritten)
     is_bare_json = asked.response_format is not request.response_format
@@ -135,7 +138,7 @@ async def _unaided(
         # While a server may call tools, its grammar for them can take the schema's place.
         asked = structs.replace(asked, tool_choice=ToolChoice("none"))
     reader = template._replace(syntax=Hermes) if is_bare_json else template
-    async with aclosing(_read(ask(asked), reader, request)) as events:
+    async with aclosing(_parse_markup(ask(asked), reader, request)) as events:
         async for event in events:
             yield event
 
@@ -143,10 +146,10 @@ async def _unaided(
 async def _forced_if_needed(
     ask: Ask, template: _ServerTemplate, request: Request
 ) -> AsyncGenerator[Event, None]:
-    """The server forces the call. If the model answers all the same, a schema forces it."""
+    """Let the server force the call. If the model answers instead, retry under a JSON schema."""
     held: list[TextDelta] = []
     called = False
-    async with aclosing(_read(ask(request), template, request)) as events:
+    async with aclosing(_parse_markup(ask(request), template, request)) as events:
         async for event in events:
             if isinstance(event, TextDelta) and not called:
                 held.append(event)
@@ -157,13 +160,13 @@ async def _forced_if_needed(
                 called = True
                 for delta in held:
                     yield delta
-            # A reply that reaches its cap in a thought or a call has used up its tokens fairly.
+            # A reply that reaches `max_tokens` inside its reasoning or a call is not retried.
             if isinstance(event, Finish) and not called and (held or event.reason == "stop"):
                 break
             yield event
         else:
             return
-    async with aclosing(_again(ask, template, request)) as events:
+    async with aclosing(_with_own_syntax(ask, template, request)) as events:
         async for event in events:
             yield event
 
@@ -171,31 +174,20 @@ async def _forced_if_needed(
 async def _with_strict_calls(
     ask: Ask, template: _ServerTemplate, request: Request
 ) -> AsyncGenerator[Event, None]:
-    """A call that breaks a strict tool's schema is thrown away, and written again under it."""
+    """Yield the reply, but retry a call that breaks a strict tool's schema, under that schema."""
     is_free = request.tool_choice.mode == "auto" and not request.response_format
     strict = {tool.name: tool.parameters for tool in request.tools if tool.strict and is_free}
-    async with aclosing(_unaided(ask, template, request)) as events:
+    async with aclosing(_with_own_syntax(ask, template, request)) as events:
         async for event in events:
             if isinstance(event, ToolCall) and event.name in strict:
                 schema = strict[event.name]
                 if not await asyncio.to_thread(fits, schema, event.arguments, or_unsure=False):
-                    forced = structs.replace(
-                        request, tool_choice=ToolChoice("required", event.name)
-                    )
+                    choice = ToolChoice("required", event.name)
                     break
             yield event
         else:
             return
-    async with aclosing(_again(ask, template, forced)) as events:
+    forced = structs.replace(request, tool_choice=choice)
+    async with aclosing(_with_own_syntax(ask, template, forced)) as events:
         async for event in events:
             yield event
-
-
-async def _again(
-    ask: Ask, template: _ServerTemplate, request: Request
-) -> AsyncGenerator[Event, None]:
-    """A second attempt, within a reply that has already started."""
-    async with aclosing(_unaided(ask, template, request)) as events:
-        async for event in events:
-            if not isinstance(event, Started):
-                yield event

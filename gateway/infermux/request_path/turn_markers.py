@@ -7,7 +7,7 @@ from infermux.core.request import Request
 from infermux.runtime.threads import in_background
 from infermux.weights.metadata import token_ids
 
-# After a tool's result, SmolLM3 may go from its thought straight to this, and make up a question.
+# After a tool's result, SmolLM3 may write this straight after its reasoning, and invent a turn.
 _TURN_OPENERS = ("<|im_start|>",)
 # OpenAI's value for a token that is never to be chosen.
 _BANNED = -100.0
@@ -19,7 +19,7 @@ def may_ban_openers(request: Request, variant: Variant) -> bool:
 
 
 async def without_turn_openers(request: Request, variant: Variant) -> Request:
-    """The model can still quote such a marker, in the letters that a user's text has."""
+    """Ban the tokens that open a turn. The model can still spell one out in ordinary tokens."""
     weights = variant.weights
     assert weights
     tokens = await in_background(lambda: token_ids(weights, _TURN_OPENERS))

@@ -1,4 +1,4 @@
-"""Who may call what. This wraps the whole app, so no route can be left out of it."""
+"""Access control: keys, CORS, rates and shares of connections, for every path of the app."""
 
 from functools import partial
 from types import MappingProxyType
@@ -10,7 +10,6 @@ from infermux.api.http import keys, sites
 from infermux.api.http.body import BodyBudget, header
 from infermux.api.http.errors import error_reply, reply
 from infermux.api.http.socket_limits import SocketLimits
-from infermux.api.http.spellings import misspellings
 from infermux.api.http.throttling import KeyGuesses, RequestRates, too_many_guesses
 from infermux.config.schema import Key, Server
 from infermux.control_plane.gateway import Gateway
@@ -19,13 +18,13 @@ from infermux.core.record import Caller, Record
 from infermux.core.shares import KeyShares
 from infermux.system.descriptors import most_connections
 
-_OPEN = ("/", "/health", "/ready", "/ui")
-# These change the config or unload for everyone, and so need what /admin needs.
-_AS_ADMIN = ("/api/pull", "/api/create", "/api/copy", "/api/delete", "/running", "/unload")
+_OPEN_PATHS = ("/", "/health", "/ready", "/ui")
+# These change the config or unload for everyone, so they need an admin, as /admin does.
+_ADMIN_PATHS = ("/api/pull", "/api/create", "/api/copy", "/api/delete", "/running", "/unload")
 
 
-def count_as(scope: Scope, requests: int) -> None:
-    """Against its key's rate, which has been charged for one."""
+def charge_rate(scope: Scope, requests: int) -> None:
+    """Count one HTTP request as several against its key's rate. One has been charged already."""
     if requests > 1 and (spend := scope["state"].get("spend")):
         spend(requests, paid=1)
 
@@ -33,13 +32,13 @@ def count_as(scope: Scope, requests: int) -> None:
 class Access:
     def __init__(self, app: ASGIApp, gateway: Gateway, bodies: BodyBudget) -> None:
         self._app, self._gateway, self._bodies = app, gateway, bodies
-        self._misspellings = misspellings([*gateway.plugins.endpoints, "/v1/models"])
+        self._misspellings = _misspellings([*gateway.plugins.endpoints, "/v1/models"])
         self._rates, self._guesses = RequestRates(), KeyGuesses()
         # Each request in progress holds a connection.
         self._connections = KeyShares()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # As the router will read it.
+        # Normalise the path as the router will.
         path = "/" + "/".join(filter(None, scope["path"].strip().split("/")))
         if meant := self._misspellings.get(path):
             scope["path"] = path = meant
@@ -57,8 +56,8 @@ class Access:
             return
         self._connections.add(caller, 1)
         try:
-            if not _is_open(path) and (error_for_share := self._over_share(caller)):
-                await self._refuse(scope, send, path, error_for_share)
+            if not _is_open(path) and (refusal := self._share_error(caller)):
+                await self._refuse(scope, send, path, refusal)
             elif scope["type"] == ScopeType.WEBSOCKET:
                 await SocketLimits(self._gateway, self._bodies, scope).run(self._app, receive, send)
             else:
@@ -71,14 +70,16 @@ class Access:
         return self._gateway.config.server
 
     async def _admit(self, scope: Scope, path: str) -> Caller:
-        """Find who the caller is, and raise unless they may make this request now."""
+        """Identify the caller, and raise unless they may make this request now."""
         upstream = path.startswith("/upstream/")
         if not upstream and sites.is_upstream_host(scope):
             raise Forbidden(f"{sites.UPSTREAM_HOST} serves only /upstream.", "Use localhost.")
         # Of the open routes, only /ready says more to a caller with a key.
         key = await self._identify(scope) if path == "/ready" or not _is_open(path) else None
+        caller = keys.caller_of(scope)
         if _needs_admin(path):
-            keys.require_admin(scope, self._server, "/admin" if path.startswith("/admin") else path)
+            what = "/admin" if path.startswith("/admin") else path
+            keys.require_admin(caller, self._server, what)
         if not (key or _is_open(path)):
             keys.check_keyless(scope, path, self._server)
         is_post = scope.get("method") == "POST"
@@ -87,7 +88,7 @@ class Access:
         if key and key.requests_per_minute and counts:
             scope["state"]["spend"] = partial(self._rates.spend, key.key, key.requests_per_minute)
             scope["state"]["spend"]()
-        return keys.caller_of(scope)
+        return caller
 
     async def _identify(self, scope: Scope) -> Key | None:
         server = self._server
@@ -102,7 +103,7 @@ class Access:
             raise too_many_guesses()
         return key
 
-    def _over_share(self, caller: Caller) -> QueueFull | None:
+    def _share_error(self, caller: Caller) -> QueueFull | None:
         if not caller.has_rivals:
             return None
         most = min(self._gateway.config.limits.connections, most_connections())
@@ -118,7 +119,7 @@ class Access:
     async def _refuse(self, scope: Scope, send: Send, path: str, error: InfermuxError) -> None:
         record = Record(api="refused", caller=keys.caller_of(scope))
         record.failed(error)
-        # The dashboard learns that it must sign in by being refused.
+        # The dashboard learns that it must sign in from a 401, so that one is not logged.
         if not path.startswith("/admin"):
             self._gateway.ended(record)
         elif keys.given_keys(scope) or error.status != 401:
@@ -128,8 +129,19 @@ class Access:
 
 
 def _is_open(path: str) -> bool:
-    return path in _OPEN or path.startswith("/ui/")
+    return path in _OPEN_PATHS or path.startswith("/ui/")
 
 
 def _needs_admin(path: str) -> bool:
-    return path.startswith(("/admin", "/api/models/unload")) or path in _AS_ADMIN
+    return path.startswith(("/admin", "/api/models/unload")) or path in _ADMIN_PATHS
+
+
+def _misspellings(paths: list[str]) -> dict[str, str]:
+    """Map each path that results from a wrong base URL to the one route that it can mean."""
+    routes, found = set(paths), dict[str, str]()
+    for path in routes:
+        short = path.removeprefix("/v1")
+        bases = ("", "/v1/v1", "/v1/chat/completions") if short != path else ("/v1",)
+        found |= {base + short: path for base in bases}
+        found[f"{path}{short}"] = found[f"{path}{path}"] = path
+    return {wrong: path for wrong, path in found.items() if wrong not in routes}

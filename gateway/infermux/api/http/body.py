@@ -1,8 +1,9 @@
-"""Reading a JSON request body within limits."""
+"""Reading a request's body, as JSON or a form, within limits."""
 
 import asyncio
 import codecs
 import contextlib
+import io
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,8 +19,9 @@ from infermux.core.record import Caller
 from infermux.core.shares import KeyShares
 from infermux.core.units import format_size
 
-_SMALL_BODY, _LARGE_BODY = 2**18, 2**20
-_MOST_FIELDS = 64
+_SMALL_BODY_BYTES = 2**18
+_PARSE_IN_THREAD_BYTES = 2**20
+_MAX_FORM_FIELDS = 64
 _STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 # An escaped backslash, a whole surrogate pair, or (captured) half of one.
 _SURROGATES = re.compile(
@@ -28,7 +30,7 @@ _SURROGATES = re.compile(
 
 
 class Disconnected(Exception):
-    """The client left before it had sent its whole request."""
+    """The client has left."""
 
 
 class BodyBudget:
@@ -39,7 +41,7 @@ class BodyBudget:
 
     @contextlib.contextmanager
     def account(self, caller: Caller, limits: Limits) -> Iterator[Callable[[int], None]]:
-        """Gives a function that sets the bytes which one request holds, or raises `QueueFull`."""
+        """Yield a function that sets the bytes which one request holds, or raises `QueueFull`."""
         held = 0
 
         def hold(size: int) -> None:
@@ -47,7 +49,7 @@ class BodyBudget:
             self._shares.add(caller, added := size - held)
             held = size
             # A small request gets through, so that large ones cannot lock everyone out.
-            is_large = added > 0 and size > _SMALL_BODY
+            is_large = added > 0 and size > _SMALL_BODY_BYTES
             if is_large and self._shares.is_over(caller, int(limits.all_bodies), size):
                 whose = "this key's share of " * caller.has_rivals
                 raise QueueFull(
@@ -75,41 +77,37 @@ class BodyBudget:
 
 
 def header(scope: Scope, name: bytes) -> str:
-    """A request header. Several of one name are joined, as HTTP means them to be."""
+    """Return a request header. Repeated headers are joined by commas, as HTTP specifies."""
     return b", ".join([value for key, value in scope["headers"] if key == name]).decode("latin-1")
 
 
 async def read_json(scope: Scope, receive: Receive, limits: Limits) -> dict[str, Any]:
     data = await read_bytes(scope, receive, limits)
-    if len(data) > _LARGE_BODY:
+    if len(data) > _PARSE_IN_THREAD_BYTES:
         return await asyncio.to_thread(parse_json, data, limits)
     return parse_json(data, limits)
 
 
 async def read_form(scope: Scope, receive: Receive, limits: Limits) -> dict[str, Any]:
-    """A multipart form. `file` is bytes, and any other field is text."""
+    """Read a multipart form. `file` is bytes, and any other field is text."""
     data = await read_bytes(scope, receive, limits)
     return await asyncio.to_thread(parse_form, data, header(scope, b"content-type"))
 
 
 def parse_form(data: bytes, content_type: str) -> dict[str, Any]:
     kind, options = multipart.parse_options_header(content_type)
+    boundary, size = options.get("boundary", ""), len(data)
     fields: dict[str, list[bytes]] = {}
     try:
         if kind != "multipart/form-data":
             raise ValueError("its Content-Type is another")
-        with multipart.PushMultipartParser(
-            options.get("boundary", ""), len(data), max_segment_count=_MOST_FIELDS
-        ) as parser:
-            pieces: list[bytes] = []
-            for item in parser.parse(data):
-                if isinstance(item, multipart.MultipartSegment):
-                    # The values of a list, which repeats its name, are joined by commas.
-                    listed = item.name.endswith("[]") and item.name in fields
-                    pieces = fields[item.name] = [*fields[item.name], b","] if listed else []
-                elif item:
-                    pieces.append(bytes(item))
-        whole = {name: b"".join(pieces) for name, pieces in fields.items()}
+        # With these limits, no part is spooled to disk.
+        limits = {"part_limit": _MAX_FORM_FIELDS, "spool_limit": size, "memory_limit": size}
+        for part in multipart.MultipartParser(io.BytesIO(data), boundary, **limits):
+            # The values of a list, which repeats its name, are joined by commas.
+            earlier = fields.get(part.name, []) if part.name.endswith("[]") else []
+            fields[part.name] = [*earlier, part.raw]
+        whole = {name: b",".join(values) for name, values in fields.items()}
         return {name: v if name == "file" else v.decode() for name, v in whole.items()}
     except ValueError as error:
         raise InvalidRequest(
@@ -140,7 +138,11 @@ async def read_bytes(scope: Scope, receive: Receive, limits: Limits) -> bytes:
 def parse_json(data: bytes, limits: Limits) -> dict[str, Any]:
     depth, most = limits.json_depth, limits.json_values
     # Millions of tiny values take seconds to build, with every other request held up.
-    if len(data) > most and _values(data) > most and _values(_STRINGS.sub(b"", data)) > most:
+    if (
+        len(data) > most
+        and _count_values(data) > most
+        and _count_values(_STRINGS.sub(b"", data)) > most
+    ):
         raise RequestTooLarge(
             f"The request has more than {most} JSON values.",
             "Send less, or raise `limits.json_values`.",
@@ -160,7 +162,7 @@ def parse_json(data: bytes, limits: Limits) -> dict[str, Any]:
     return body
 
 
-def _values(data: bytes) -> int:
+def _count_values(data: bytes) -> int:
     return data.count(b",") + data.count(b"[") + data.count(b"{")
 
 

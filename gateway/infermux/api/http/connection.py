@@ -8,6 +8,7 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from infermux.api.http.corking import CorkedTransport
 from infermux.api.http.errors import error_reply
 from infermux.core.errors import (
     InfermuxError,
@@ -20,33 +21,33 @@ from infermux.core.errors import (
 from infermux.core.limits import Limits
 from infermux.system.descriptors import most_connections
 
-_WEBSOCKETS = (b"/upstream/", b"/v1/responses")
-_HEAD_BYTES = 64 * 1024
-# uvicorn queues requests that are sent ahead of their turn, and would take any number.
-_MOST_UNANSWERED = 64
-# A request earns another second for each so many bytes.
-_SLOWEST_RATE = 16 * 1024
+_WEBSOCKET_PATHS = (b"/upstream/", b"/v1/responses")
+_MAX_HEAD_BYTES = 64 * 1024
+# uvicorn would queue any number of pipelined requests.
+_MAX_PIPELINED_REQUESTS = 64
+# A request's read timeout is extended by one second for each so many bytes received.
+_MIN_BYTES_PER_SECOND = 16 * 1024
 
 
 class Connection(HttpToolsProtocol):
-    def __init__(self, limits: Callable[[], Limits], **uvicorns: Any) -> None:
-        super().__init__(**uvicorns)
+    def __init__(self, limits: Callable[[], Limits], **options: Any) -> None:
+        super().__init__(**options)
         self._limits = limits()
-        self._reading: asyncio.TimerHandle | None = None
-        self._writing: asyncio.TimerHandle | None = None
+        self._read_timer: asyncio.TimerHandle | None = None
+        self._write_timer: asyncio.TimerHandle | None = None
         self._in_head = True
         self._received = self._credited = 0
-        # The bytes of the head so far or, in a body, those since its last piece: its trailers.
-        self._framing = 0
+        # The bytes of the head so far. In a body, the bytes since its last chunk, such as trailers.
+        self._framing_bytes = 0
         # How much longer this reply may wait for the client to read, in all.
-        self._patience = self._timeout = min(self._limits.client_timeout, 2**31)
+        self._write_seconds_left = self._timeout = min(self._limits.client_timeout, 2**31)
         self._paused_at = 0.0
         self._unanswered: list[Any] = []
         self._last_request_at = self.loop.time()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._expect_request()
+        super().connection_made(CorkedTransport(transport))  # type: ignore[arg-type]
+        self._start_read_timer()
         if len(self.connections) > self._limits.connections:
             cause = f"The gateway already has {self._limits.connections} connections."
             error = QueueFull(cause, "Retry, or raise `limits.connections`.")
@@ -61,8 +62,8 @@ class Connection(HttpToolsProtocol):
     def _close_idlest(self, error: QueueFull) -> bool:
         """Make room by closing an idle connection, if there is one. Returns whether there was.
 
-        Otherwise one client could lock out all others, by connecting and waiting. The connection
-        is the oldest of the key that has most. Those that have shown no key count as one key's.
+        Otherwise one client could lock out all others, by connecting and waiting. This closes the
+        oldest of the key with the most idle connections. Keyless connections count as one key's.
         """
         idle = defaultdict[bytes, list[Connection]](list)
         for other in self.connections:
@@ -82,33 +83,33 @@ class Connection(HttpToolsProtocol):
         return caller.identity if caller else b""
 
     def connection_lost(self, exc: Exception | None) -> None:
-        for timer in (self._reading, self._writing):
+        for timer in (self._read_timer, self._write_timer):
             if timer:
                 timer.cancel()
-        self._abandon()
+        self._disconnect_unanswered()
         super().connection_lost(exc)
 
-    def _abandon(self) -> None:
-        """uvicorn tells only the last of several requests that were sent together."""
+    def _disconnect_unanswered(self) -> None:
+        """Tell every pipelined request of the disconnect. uvicorn tells only the last."""
         for cycle in self._unanswered:
             cycle.disconnected = True
             cycle.message_event.set()
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
-        self._expect_request()
+        self._start_read_timer()
         self._received += len(data)
         while data and not self.transport.is_closing():
             # The parser gets no more than a head may have, however much arrived at once.
-            room = _HEAD_BYTES - self._framing if self._in_head else len(data)
+            room = _MAX_HEAD_BYTES - self._framing_bytes if self._in_head else len(data)
             data = self._parse(data[:room]) + data[room:]
-            if self._framing >= _HEAD_BYTES:
+            if self._framing_bytes >= _MAX_HEAD_BYTES:
                 cause = "The request's headers are over 64 KiB."
                 self._refuse(RequestTooLarge(cause, "Send fewer."))
 
     def _parse(self, data: bytes) -> bytes:
-        """Gives what has yet to be parsed."""
-        self._framing += len(data)
+        """Feed the parser, and return any bytes that must be fed again."""
+        self._framing_bytes += len(data)
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserError:
@@ -130,65 +131,66 @@ class Connection(HttpToolsProtocol):
 
     def _hand_over_websocket(self) -> bool:
         if self._is_answering() or not (
-            self.url.startswith(_WEBSOCKETS) and self._should_upgrade()
+            self.url.startswith(_WEBSOCKET_PATHS) and self._should_upgrade()
         ):
             return False
-        if self._reading:
-            self._reading.cancel()
+        if self._read_timer:
+            self._read_timer.cancel()
         self.scope["method"] = self.parser.get_method().decode()
         self.handle_websocket_upgrade()
         return True
 
     def on_message_begin(self) -> None:
-        self._expect_request()
+        self._start_read_timer()
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
-        self._framing = 0
+        self._framing_bytes = 0
         if self.parser.should_upgrade():
             return
         super().on_headers_complete()
-        self._in_head, self._patience = False, self._timeout
+        self._in_head, self._write_seconds_left = False, self._timeout
         self._last_request_at = self.loop.time()
         self._unanswered = [c for c in (*self._unanswered, self.cycle) if not c.response_complete]
-        if len(self._unanswered) > _MOST_UNANSWERED:
-            self._abandon()
+        if len(self._unanswered) > _MAX_PIPELINED_REQUESTS:
+            self._disconnect_unanswered()
             self.transport.abort()
             raise ConnectionAbortedError  # Only this stops the parser.
 
     def on_body(self, body: bytes) -> None:
-        self._framing = 0
+        self._framing_bytes = 0
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._framing = 0
+        self._framing_bytes = 0
         if self.parser.should_upgrade():
             return
         super().on_message_complete()
-        if self._reading:
-            self._reading.cancel()
-        self._reading, self._in_head, self._received, self._credited = None, True, 0, 0
+        if self._read_timer:
+            self._read_timer.cancel()
+        self._read_timer, self._in_head, self._received, self._credited = None, True, 0, 0
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._writing = self.loop.call_later(self._patience, self.transport.abort)
+        self._write_timer = self.loop.call_later(self._write_seconds_left, self.transport.abort)
         self._paused_at = self.loop.time()
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        if self._writing:
-            self._writing.cancel()
-            self._patience -= self.loop.time() - self._paused_at
+        if self._write_timer:
+            self._write_timer.cancel()
+            self._write_seconds_left -= self.loop.time() - self._paused_at
 
-    def _expect_request(self) -> None:
-        self._reading = self._reading or self.loop.call_later(self._timeout, self._overdue)
+    def _start_read_timer(self) -> None:
+        if not self._read_timer:
+            self._read_timer = self.loop.call_later(self._timeout, self._on_read_timeout)
 
-    def _overdue(self) -> None:
-        earned = (self._received - self._credited) / _SLOWEST_RATE
+    def _on_read_timeout(self) -> None:
+        earned = (self._received - self._credited) / _MIN_BYTES_PER_SECOND
         self._credited = self._received
         if earned >= 1 or self.flow.read_paused or (self._in_head and self._is_answering()):
             wait = min(earned, self._timeout) if earned >= 1 else self._timeout
-            self._reading = self.loop.call_later(wait, self._overdue)
+            self._read_timer = self.loop.call_later(wait, self._on_read_timeout)
         else:
             cause = "The request arrived too slowly."
             self._refuse(RequestTimeout(cause, "Retry, or raise `limits.client_timeout`."))

@@ -1,4 +1,4 @@
-"""Compressed request bodies, opened a piece at a time so that every limit on a body holds."""
+"""Decompressing request bodies a piece at a time, so that every limit on a body holds."""
 
 import sys
 import zlib
@@ -14,8 +14,8 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-_PIECE = 2**18
-# With this, zlib reads either header.
+_PIECE_BYTES = 2**18
+# With these window bits, zlib detects a gzip or a zlib header.
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _ENCODINGS = ("gzip", "x-gzip", "deflate", "zstd")
 
@@ -30,8 +30,8 @@ def decompressing(receive: Receive, encoding: str) -> Receive:
     pieces: Iterator[bytes] = iter(())
     more, ended = True, False
 
-    def opened(data: bytes) -> Iterator[bytes]:
-        while not stream.eof and (piece := stream.decompress(data, _PIECE)):
+    def decompressed(data: bytes) -> Iterator[bytes]:
+        while not stream.eof and (piece := stream.decompress(data, _PIECE_BYTES)):
             yield piece
             data = getattr(stream, "unconsumed_tail", b"")
 
@@ -39,7 +39,7 @@ def decompressing(receive: Receive, encoding: str) -> Receive:
         cause = f"The body is not one whole {encoding} stream."
         return InvalidRequest(cause, "Correct its Content-Encoding.")
 
-    async def plain() -> Any:
+    async def receive_plain() -> Any:
         nonlocal pieces, more, ended
         if encoding not in _ENCODINGS:
             cause = f"The body's Content-Encoding is {quote(encoding)}."
@@ -59,7 +59,7 @@ def decompressing(receive: Receive, encoding: str) -> Receive:
                 return message
             if stream.eof and message.get("body"):
                 raise broken()
-            pieces, more = opened(message.get("body", b"")), message.get("more_body", False)
+            pieces, more = decompressed(message.get("body", b"")), message.get("more_body", False)
         return await receive()
 
-    return plain
+    return receive_plain

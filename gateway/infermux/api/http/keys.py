@@ -1,4 +1,4 @@
-"""Finding the key that a request has, and so who its caller is."""
+"""Identifying a request's caller by its API key."""
 
 import hashlib
 import hmac
@@ -10,7 +10,7 @@ from infermux.api.http.sites import check_browser, is_local
 from infermux.config.schema import Key, Server
 from infermux.core.errors import Forbidden, InvalidApiKey
 from infermux.core.record import Caller
-from infermux.request_path.tenants import has_several, tenant_of
+from infermux.request_path.tenants import has_several_tenants, tenant_of
 
 
 def caller_of(scope: Scope) -> Caller:
@@ -18,21 +18,23 @@ def caller_of(scope: Scope) -> Caller:
     return caller
 
 
-def require_admin(scope: Scope, server: Server, what: str) -> None:
+def require_admin(caller: Caller, server: Server, what: str) -> None:
+    if caller.is_admin:
+        return
     if not (server.api_keys or server.admin_keys):
-        if not is_local(scope):
-            raise Forbidden(
-                f"With no key, {what} answers only programs on the gateway's own machine.",
-                "Call it there, at 127.0.0.1 or localhost, or set `server.admin_keys`.",
-            )
-    elif not _matching(given := given_keys(scope), server.admin_keys):
-        error = Forbidden if _matching(given, server.api_keys) else InvalidApiKey
-        raise error(f"{what} takes an admin key.", "Send one of `server.admin_keys`.")
+        raise Forbidden(
+            f"With no key, {what} answers only programs on the gateway's own machine.",
+            "Call it there, at 127.0.0.1 or localhost, or set `server.admin_keys`.",
+        )
+    error = Forbidden if caller.identity else InvalidApiKey
+    raise error(f"{what} takes an admin key.", "Send one of `server.admin_keys`.")
 
 
 def key_of(given: list[bytes], server: Server) -> Key | None:
-    """The valid key among a request's `given_keys`, if any."""
-    return _matching(given, (*server.admin_keys, *server.api_keys))
+    """Return the valid key among a request's `given_keys`, if any. An admin's key wins."""
+    keys = (*server.admin_keys, *server.api_keys)
+    found = [key for key in keys for one in given if hmac.compare_digest(_digest(key.key), one)]
+    return found[0] if found else None
 
 
 def check_keyless(scope: Scope, path: str, server: Server) -> None:
@@ -50,9 +52,9 @@ def check_keyless(scope: Scope, path: str, server: Server) -> None:
 def caller_with(key: Key | None, scope: Scope, server: Server) -> Caller:
     if not (count := len(server.api_keys) + len(server.admin_keys)):
         return Caller(ceiling="high", is_admin=is_local(scope))
-    among_others, has_rivals = has_several(server), count + server.allow_anonymous > 1
+    among_others, has_rivals = has_several_tenants(server), count + server.allow_anonymous > 1
     if key is None:
-        # Without `allow_anonymous`, it reaches only the open routes and public metrics.
+        # Without `allow_anonymous`, this caller reaches only the open routes and public metrics.
         models = ("*",) if server.allow_anonymous else ()
         return Caller(models=models, among_others=among_others, has_rivals=has_rivals)
     return Caller(
@@ -70,17 +72,12 @@ def caller_with(key: Key | None, scope: Scope, server: Server) -> Caller:
 
 
 def given_keys(scope: Scope) -> list[bytes]:
-    """The digest of each key that the request has, valid or not."""
+    """Return the digest of each key that the request sent, valid or not."""
     scheme, _, token = header(scope, b"authorization").partition(" ")
     given = (token if scheme.lower() == "bearer" else "", header(scope, b"x-api-key"))
     return [_digest(text.strip()) for text in given if text.strip()]
 
 
 def _digest(key: str) -> bytes:
-    """Of one length, so that comparing shows nothing of a key's."""
+    """Digests have one length, so the time taken to compare them reveals nothing of a key's."""
     return hashlib.blake2s(key.encode()).digest()
-
-
-def _matching(given: list[bytes], keys: tuple[Key, ...]) -> Key | None:
-    found = [key for key in keys for one in given if hmac.compare_digest(_digest(key.key), one)]
-    return found[0] if found else None

@@ -1,4 +1,4 @@
-"""Which hosts and web pages a request may come through, when no key vouches for it."""
+"""The Host and Origin checks on requests without a key, and CORS."""
 
 import ipaddress
 import socket
@@ -15,19 +15,19 @@ from infermux.core.record import Caller
 
 # Only /upstream is served under this name, so its pages can have an origin of their own.
 UPSTREAM_HOST = "upstream.localhost"
-# What a container calls the machine that it runs on. Nobody can register either.
+# A container's names for its host machine. Nobody can register either in public DNS.
 _CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")
 _PROXY_HEADERS = (b"forwarded", b"x-forwarded-for", b"x-real-ip")
-_EXPOSED = (
+_EXPOSED_HEADERS = (
     b"x-request-id, request-id, x-infermux-variant, x-infermux-engine, x-infermux-device,"
     b" x-infermux-left-out, retry-after"
 )
 
 
 def check_site(scope: Scope, server: Server, caller: Caller) -> None:
-    """A page's images, frames and links send no Origin, and a GET of /upstream can do anything."""
+    """Refuse a keyless request from another site's image, frame or link, which sends no Origin."""
     foreign = header(scope, b"sec-fetch-site") in ("cross-site", "same-site")
-    # A browser sends that only to HTTPS and loopback.
+    # A browser sends Sec-Fetch-Site only to HTTPS and loopback, so check Referer too.
     page = "/".join(header(scope, b"referer").split("/")[:3])
     foreign = foreign or bool(page and not _is_own_origin(scope, page))
     allowed = (origin := header(scope, b"origin") or page) and origin_allowed(origin, server)
@@ -59,7 +59,7 @@ def origin_allowed(origin: str, server: Server) -> bool:
 
 
 def host_allowed(name: str, server: Server) -> bool:
-    """A web page can point only its own name at this machine, so any address is safe."""
+    """Guard against DNS rebinding. That needs a host name, so any IP address is allowed."""
     try:
         ipaddress.ip_address(name)
     except ValueError:
@@ -71,7 +71,7 @@ def host_allowed(name: str, server: Server) -> bool:
 
 
 def check_browser(scope: Scope, server: Server) -> None:
-    """With no key to stop it, any page open in a browser could drive the gateway."""
+    """Refuse an unknown Host or Origin, or any web page could drive a keyless gateway."""
     if not host_allowed(name := host_name(scope), server):
         raise Forbidden(
             f"The gateway takes no request without a key for the host {quote(name)}.",
@@ -86,13 +86,11 @@ def check_browser(scope: Scope, server: Server) -> None:
 
 
 def is_local(scope: Scope) -> bool:
-    """Whether a program on this machine sent it, and not through a proxy or from another site."""
-    client = scope["client"]
+    """Whether a program on this machine sent the request, not through a proxy or another site."""
+    is_from_here = scope["client"] is not None and is_loopback(scope["client"][0])
     proxied = any(name in _PROXY_HEADERS for name, _ in scope["headers"])
     named = is_loopback(host_name(scope)) or is_upstream_host(scope)
-    return bool(
-        client and is_loopback(client[0]) and named and not proxied and _is_own_origin(scope)
-    )
+    return is_from_here and named and not proxied and _is_own_origin(scope)
 
 
 def with_cors(send: Send, origin: str, scope: Scope) -> Send:
@@ -101,7 +99,7 @@ def with_cors(send: Send, origin: str, scope: Scope) -> Send:
         (b"access-control-allow-origin", origin.encode("latin-1")),
         (b"access-control-allow-methods", b"GET, POST, DELETE"),
         (b"access-control-allow-headers", asked.encode("latin-1")),
-        (b"access-control-expose-headers", _EXPOSED),
+        (b"access-control-expose-headers", _EXPOSED_HEADERS),
         (b"access-control-max-age", b"600"),
         (b"vary", b"origin"),
     ]

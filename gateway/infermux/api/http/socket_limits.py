@@ -20,29 +20,31 @@ from infermux.core.errors import (
     QueueFull,
     RateLimited,
     RequestTimeout,
+    RouteNotFound,
     ShuttingDown,
 )
 from infermux.core.interrupts import Interrupt, interruptible
 
+RESPONSES_PATH = "/v1/responses"
 _CHECK_SECONDS = 0.25
 # At shutdown, a server's reply is taken to have ended once it has sent nothing for this long.
 _REPLY_GAP_SECONDS = 5
 _POLICY_VIOLATION, _TRY_AGAIN_LATER = 1008, 1013
 # WebSocket close codes, by HTTP status.
 _CLOSE_CODES = {408: 1000, 429: _TRY_AGAIN_LATER, 503: 1012}
-_LONGEST_REASON = 123
+_MAX_REASON_BYTES = 123
 
 
 @dataclass
 class SocketState:
-    """What a socket's protocol, its limits and its route tell one another."""
+    """The state that SocketProtocol, SocketLimits and a socket's route share."""
 
     is_draining: bool = False
     # Whether the route is answering a message. None if it cannot tell, as a relay cannot.
     is_answering: bool | None = None
     # The bytes of earlier messages that the route still holds.
     held_bytes: int = 0
-    # Gets the bytes of the message that is arriving, and raises if there is no room for them.
+    # Called with the size of the message that is arriving. Raises QueueFull if it does not fit.
     charge: Callable[[int], None] = lambda _: None
 
 
@@ -52,7 +54,7 @@ def socket_state(scope: Scope) -> SocketState:
 
 
 class SocketProtocol(WebSocketsSansIOProtocol):
-    """uvicorn's own closes every socket at shutdown, and buffers messages outside any budget."""
+    """uvicorn's protocol closes every socket at shutdown, and buffers messages with no budget."""
 
     _arriving_bytes = 0
 
@@ -84,13 +86,13 @@ class SocketProtocol(WebSocketsSansIOProtocol):
 
 
 class SocketLimits:
-    """Closes one socket whose key is revoked or over its rate, that is silent, or at shutdown."""
+    """Closes a socket when its key is revoked or over its rate, when it is idle, or at shutdown."""
 
     def __init__(self, gateway: Gateway, bodies: BodyBudget, scope: Scope) -> None:
         self._gateway, self._bodies, self._scope = gateway, bodies, scope
         self._state, self._server = socket_state(scope), gateway.config.server
-        # The type of the first message to the client, which accepts or refuses the socket.
-        self._answer = ""
+        # Whether the handshake has been accepted or refused.
+        self._has_answered = False
         self._last_message_at, self._client_spoke_last = time.monotonic(), False
 
     async def run(self, app: ASGIApp, receive: Receive, send: Send) -> None:
@@ -98,19 +100,23 @@ class SocketLimits:
             message = await receive()
             if message["type"] == "websocket.receive":
                 self._last_message_at, self._client_spoke_last = time.monotonic(), True
-                if error := self._revocation() or self._over_rate():
+                if error := self._revoked_key_error() or self._rate_error():
                     end(error)
                     # The route never gets the message. It is about to be cancelled.
                     await asyncio.Future()
             return message
 
         async def sending(message: Any) -> None:
-            self._answer = self._answer or message["type"]
+            self._has_answered = True
             await send(message)
             self._last_message_at, self._client_spoke_last = time.monotonic(), False
 
         caller, limits = keys.caller_of(self._scope), self._gateway.config.limits
+        path = self._scope["path"]
         try:
+            # Litestar would refuse a socket that has no route with a bare 403.
+            if path.rstrip("/") != RESPONSES_PATH and not path.startswith("/upstream/"):
+                raise RouteNotFound("There is no WebSocket here.", f"Use {RESPONSES_PATH}.")
             with self._bodies.account(caller, limits) as hold:
                 self._state.charge = lambda size: hold(size + self._state.held_bytes)
                 async with interruptible() as end:
@@ -121,20 +127,19 @@ class SocketLimits:
                         watching.cancel()
                         self._state.charge = lambda _: None
         except InfermuxError as error:
-            with contextlib.suppress(OSError, RuntimeError):  # It is closed already.
-                if self._answer:
-                    code = _CLOSE_CODES.get(error.status, _POLICY_VIOLATION)
-                    await send({"type": "websocket.close", "code": code, "reason": _reason(error)})
-                else:
+            if self._has_answered:
+                await close_socket(send, error)
+            else:
+                with contextlib.suppress(OSError, RuntimeError):  # The client has left.
                     await reply(self._scope, send, error.status, *error_reply(error))
 
     async def _watch(self, end: Interrupt) -> None:
-        while not (error := self._revocation() or self._idleness()):  # noqa: ASYNC110
+        while not (error := self._revoked_key_error() or self._idle_error()):  # noqa: ASYNC110
             await asyncio.sleep(_CHECK_SECONDS)
         end(error)
 
-    def _revocation(self) -> InfermuxError | None:
-        """If a reload has taken away the key, or has changed what it may do."""
+    def _revoked_key_error(self) -> InfermuxError | None:
+        """Return an error if a reload has removed the socket's key, or changed its rights."""
         before, self._server = self._server, self._gateway.config.server
         if before is self._server:
             return None
@@ -145,17 +150,17 @@ class SocketLimits:
         changed = rights[0] != rights[1]
         return InvalidApiKey("The key has been changed.", "Connect again.") if changed else None
 
-    def _over_rate(self) -> InfermuxError | None:
-        """Only /upstream has `spend`. Each message for Responses is a request of its own."""
+    def _rate_error(self) -> InfermuxError | None:
+        """Charge an /upstream message to the key's rate. Responses charges each as a POST."""
         try:
             self._scope["state"].get("spend", lambda: None)()
         except RateLimited as error:
             return error
         return None
 
-    def _idleness(self) -> InfermuxError | None:
+    def _idle_error(self) -> InfermuxError | None:
         state, silence = self._state, time.monotonic() - self._last_message_at
-        if state.is_answering or not self._answer:
+        if state.is_answering or not self._has_answered:
             return None
         has_replied = not self._client_spoke_last and silence > _REPLY_GAP_SECONDS
         if state.is_draining and (state.is_answering is False or has_replied):
@@ -166,5 +171,11 @@ class SocketLimits:
         return None
 
 
+async def close_socket(send: Send, error: InfermuxError) -> None:
+    code = _CLOSE_CODES.get(error.status, _POLICY_VIOLATION)
+    with contextlib.suppress(OSError, RuntimeError):  # The socket is closed already.
+        await send({"type": "websocket.close", "code": code, "reason": _reason(error)})
+
+
 def _reason(error: InfermuxError) -> str:
-    return error.message.encode()[:_LONGEST_REASON].decode(errors="ignore")
+    return error.message.encode()[:_MAX_REASON_BYTES].decode(errors="ignore")

@@ -11,15 +11,16 @@ from infermux.core.errors import RateLimited
 FREE_GUESSES = 10
 _FORGOTTEN_AFTER_SECONDS = 60
 _SECONDS_PER_GUESS = 0.25
-_MOST_WAITING_GUESSES = 8
-_MOST_ADDRESSES, _MOST_KEYS_PER_ADDRESS = 4096, 64
+_MAX_WAITING_GUESSES = 8
+_MAX_ADDRESSES = 4096
+_MAX_KEYS_PER_ADDRESS = 64
 
 
 class RequestRates:
     """A token bucket for each key that has `requests_per_minute`."""
 
     def __init__(self) -> None:
-        # By key: the requests that it may make now, and when that was worked out.
+        # By key: the requests left in its bucket, and when that was computed.
         self._buckets: dict[str, tuple[float, float]] = {}
 
     def spend(self, key: str, per_minute: int, count: int = 1, paid: int = 0) -> None:
@@ -41,7 +42,7 @@ class RequestRates:
 
 @dataclass
 class _Address:
-    # The digests that it has sent, oldest first. Sending one again tells a guesser nothing.
+    # The key digests that the address has sent, oldest first. A repeat tells a guesser nothing.
     right_keys: dict[bytes, None] = field(default_factory=dict)
     wrong_keys: dict[bytes, None] = field(default_factory=dict)
     last_guess: float = -math.inf
@@ -69,14 +70,14 @@ class KeyGuesses:
         if all(key in address.right_keys or key in address.wrong_keys for key in given):
             return False
         turn = max(address.next_turn, now)
-        if turn - now > _MOST_WAITING_GUESSES * _SECONDS_PER_GUESS:
+        if turn - now > _MAX_WAITING_GUESSES * _SECONDS_PER_GUESS:
             raise too_many_guesses()
         address.next_turn = turn + _SECONDS_PER_GUESS
         await asyncio.sleep(turn - now)
         return True
 
     def note(self, host: str, given: list[bytes], right: bytes) -> None:
-        """`right` is the digest of the key that was accepted, if one was."""
+        """Remember the keys that an address sent. `right` is the accepted key's digest, if any."""
         address = self._addresses.pop(host, None) or _Address()
         self._addresses[host] = address
         for key in given:
@@ -84,9 +85,9 @@ class KeyGuesses:
             if key != right and key not in known:
                 address.last_guess = time.monotonic()
             known[key] = None
-            if len(known) > _MOST_KEYS_PER_ADDRESS:
+            if len(known) > _MAX_KEYS_PER_ADDRESS:
                 del known[next(iter(known))]
-        if len(self._addresses) > _MOST_ADDRESSES:
+        if len(self._addresses) > _MAX_ADDRESSES:
             del self._addresses[next(iter(self._addresses))]
 
 

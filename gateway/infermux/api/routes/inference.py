@@ -1,39 +1,41 @@
-"""The routes that use a model. Plugins register each, and an `Exchange` does the rest."""
+"""The routes that plugins register: endpoints, which use a model, and stored resources."""
 
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
-from litestar import Request, post
-from litestar.datastructures import State
+from litestar import post, route
 from litestar.handlers import HTTPRouteHandler
-from litestar.response.base import ASGIResponse
 
-from infermux.api.http.body import BodyBudget
 from infermux.api.http.exchange import Exchange
 from infermux.api.http.keys import caller_of
-from infermux.control_plane.gateway import Gateway
-from infermux.core.dialect import Endpoint, Resource
+from infermux.api.routes.dependencies import CallerDep, HttpRequest
+from infermux.core.dialect import Resource
+from infermux.registry import Plugins
 
 
-def inference_routes(gateway: Gateway, bodies: BodyBudget) -> list[HTTPRouteHandler]:
-    def route(endpoint: Endpoint) -> HTTPRouteHandler:
-        async def handle() -> ASGIResponse:
-            return Exchange(gateway, endpoint, bodies)
+def plugin_routes(plugins: Plugins) -> Iterator[HTTPRouteHandler]:
+    for endpoint in plugins.endpoints.values():
+        opt = {"endpoint": endpoint, "reply": endpoint.reply, "stream_type": endpoint.stream_type}
+        opt["form" if endpoint.form else "body"] = endpoint.body
+        yield post(endpoint.path, summary=endpoint.summary, opt=opt)(infer)
+    for dialect in plugins.dialects.values():
+        for resource in dialect.resources:
+            yield route(
+                resource.path.replace("{id}", "{id:str}"),
+                http_method=resource.method,
+                status_code=200,
+                summary=resource.summary,
+                opt={"resource": resource, "reply": dict[str, Any]},
+            )(answer_resource)
 
-        handle.__doc__ = endpoint.summary
-        described = {"form" if endpoint.form else "body": endpoint.body, "reply": endpoint.reply}
-        return post(endpoint.path, opt=described, stream_type=endpoint.stream_type)(handle)
 
-    stored = (one for dialect in gateway.plugins.dialects.values() for one in dialect.resources)
-    return [*map(route, gateway.plugins.endpoints.values()), *map(_resource_route, stored)]
+async def infer(request: HttpRequest) -> Exchange:
+    state, endpoint = request.app.state, request.route_handler.opt["endpoint"]
+    return Exchange(state.gateway, endpoint, state.bodies, caller_of(request.scope))
 
 
-def _resource_route(resource: Resource) -> HTTPRouteHandler:
-    async def handle(request: Request[None, None, State]) -> Any:
-        query = dict(request.query_params.items())
-        answer = resource.answer(request.path_params["id"], query, caller_of(request.scope))
-        return await answer if inspect.isawaitable(answer) else answer
-
-    handle.__doc__, path = resource.summary, resource.path.replace("{id}", "{id:str}")
-    options: Any = {"http_method": resource.method, "status_code": 200, "reply": dict[str, Any]}
-    return HTTPRouteHandler(path, **options)(handle)
+async def answer_resource(request: HttpRequest, caller: CallerDep) -> Any:
+    resource: Resource = request.route_handler.opt["resource"]
+    answer = resource.answer(request.path_params["id"], dict(request.query_params.items()), caller)
+    return await answer if inspect.isawaitable(answer) else answer

@@ -13,23 +13,23 @@ from infermux.weights.sources.progress import Progress
 class ModelCard(Struct, kw_only=True):
     id: str
     object: str = "model"
-    # Null until the weights are here, unless the config gives it. Some agents take the first key
-    # that looks like a context length, so no other may come before this one.
+    # Null until the weights are downloaded, unless the config sets it. Some agents take the first
+    # key that looks like a context length, so no such key may come before this one.
     context_length: int | None
     modalities: list[str]
     features: list[str]
     operations: list[str]
     aliases: list[str]
-    # True if only a remote's list has it. Another gateway does not discover it again from here.
+    # True if the model comes only from a remote's list. Other gateways do not rediscover it here.
     discovered: bool
-    # Whether it answers a request that names no model.
+    # Whether this model serves requests that name no model.
     default: bool
     download: Progress | None
     created: int
     owned_by: str = "infermux"
-    # What a gateway in front of this one may leave to it.
+    # The request fields that a gateway in front of this one may forward.
     relays: tuple[str, ...] = ("cache_salt", "prompt_name")
-    # What Anthropic's clients read.
+    # Anthropic's clients read the fields from here on.
     type: str = "model"
     lifecycle: str = "active"
     max_input_tokens: int | None

@@ -2,29 +2,27 @@
 
 import asyncio
 import hashlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from litestar import Response, delete, post
-from litestar.handlers import HTTPRouteHandler
+from litestar import Controller, Response, delete, post
 from litestar.response import Stream
 from msgspec import Struct
 
 from infermux.api.dialects.decoding import refuse_any
 from infermux.api.dialects.ollama.encode import NDJSON, error_body, json_line
-from infermux.api.http.body import read_json
-from infermux.api.routes.ollama.listings import Incoming, Named
+from infermux.api.routes.dependencies import GatewayDep, Payload
+from infermux.api.routes.ollama.listings import Named
 from infermux.catalog.entry import CatalogEntry
 from infermux.config.importing.ollama import carried
 from infermux.control_plane import changes
-from infermux.control_plane.gateway import Gateway
 from infermux.core.dialect import parse_body
 from infermux.core.errors import InfermuxError, InvalidRequest
 
 Status = dict[str, Any]
 _PROGRESS_SECONDS = 0.25
 _FROM_FILES = "Print its config with `infermux import Modelfile`, or run `infermux add FILE`."
-# What a preset cannot have, each with the way to get it.
+# The fields that a preset cannot have, each with its error's remedy.
 _REFUSED = {
     "files": _FROM_FILES,
     "adapters": _FROM_FILES,
@@ -49,71 +47,65 @@ class Copy(Struct):
     destination: str
 
 
-def ollama_changes(gateway: Gateway) -> list[HTTPRouteHandler]:
-    async def read(request: Incoming) -> dict[str, Any]:
-        return await read_json(request.scope, request.receive, gateway.config.limits)
-
-    @post("/api/pull", status_code=200, body=Pull, reply=Status, stream_type=NDJSON)
-    async def pull(request: Incoming) -> Response[Any]:
+class OllamaChangesController(Controller):
+    @post("/api/pull", status_code=200, reply=Status, stream_type=NDJSON)
+    async def pull(self, gateway: GatewayDep, payload: Payload[Pull]) -> Response[Any]:
         """Fetch a model of the config's, or fetch a hub id and add it."""
-        body = parse_body(await read(request), Pull)
-        entries, tables = changes.to_fetch(gateway, _name(body.asked))
+        entries, tables = changes.to_fetch(gateway, _model_name(payload.asked))
 
         async def steps() -> AsyncIterator[Status]:
             yield {"status": "pulling manifest"}
-            async for status in _fetching(entries):
+            async for status in _download_progress(entries):
                 yield status
             for name, table in tables.items():
                 await changes.put(gateway, name, table)
 
-        return await _report(steps(), body.stream)
+        return await _report(steps(), payload.stream)
 
     @post("/api/create", status_code=200, body=Create, reply=Status, stream_type=NDJSON)
-    async def create(request: Incoming) -> Response[Any]:
+    async def create(self, gateway: GatewayDep, payload: Payload[dict[str, Any]]) -> Response[Any]:
         """Add a preset of a model, with its own system prompt and defaults."""
-        body = parse_body(raw := await read(request), Create)
-        refuse_any(raw, _REFUSED)
+        body = parse_body(payload, Create)
+        refuse_any(payload, _REFUSED)
         if not body.base:
             raise InvalidRequest("The request has no `from`.", "Name a model.", param="from")
         keys, left = carried(body.system, body.parameters or {})
-        left += [name for name in ("license", "renderer", "parser") if raw.get(name)]
-        await changes.derive(gateway, _name(body.asked), body.base, keys)
+        left += [name for name in ("license", "renderer", "parser") if payload.get(name)]
+        await changes.derive(gateway, _model_name(body.asked), body.base, keys)
+        warnings = [f"not carried over: {what}" for what in left]
 
         async def steps() -> AsyncIterator[Status]:
-            for what in left:
-                yield {"status": f"not carried over: {what}"}
+            for warning in warnings:
+                yield {"status": warning}
 
-        return await _report(steps(), body.stream)
+        return await _report(steps(), body.stream, warnings)
 
-    @post("/api/copy", status_code=200, body=Copy)
-    async def copy(request: Incoming) -> Response[bytes]:
+    @post("/api/copy", status_code=200)
+    async def copy(self, gateway: GatewayDep, payload: Payload[Copy]) -> str:
         """Copy a model. The two share their loaded weights until one of them is changed."""
-        body = parse_body(await read(request), Copy)
-        await changes.copy(gateway, _name(body.destination), body.source)
-        return Response(b"", media_type="text/plain")
+        await changes.copy(gateway, _model_name(payload.destination), payload.source)
+        return ""
 
-    @delete("/api/delete", status_code=200, body=Named)
-    async def remove(request: Incoming) -> Response[bytes]:
+    @delete("/api/delete", status_code=200)
+    async def remove(self, gateway: GatewayDep, payload: Payload[Named]) -> str:
         """Take a model out of the config. Its weights stay on disk."""
-        await changes.remove(gateway, _name(parse_body(await read(request), Named).asked))
-        return Response(b"", media_type="text/plain")
+        await changes.remove(gateway, _model_name(payload.asked))
+        return ""
 
     @post("/api/blobs/{digest:str}")
-    async def upload() -> None:
+    async def upload(self) -> None:
         """Refuse an upload of weights, which are used where they lie."""
         raise InvalidRequest("Weights are not uploaded to this gateway.", _FROM_FILES)
 
-    return [pull, create, copy, remove, upload]
 
-
-def _name(asked: str) -> str:
+def _model_name(asked: str) -> str:
     if not (name := asked.strip().removesuffix(":latest")):
         raise InvalidRequest("The request names no model.", "Send `model`.", param="model")
     return name
 
 
-async def _fetching(entries: list[CatalogEntry]) -> AsyncIterator[Status]:
-    """Of the first variant that an engine accepts. A download outlives its client."""
+async def _download_progress(entries: list[CatalogEntry]) -> AsyncIterator[Status]:
+    """Fetch the first variant that an engine accepts. The download goes on if the client leaves."""
     for entry in entries:
         digest = hashlib.sha256(entry.config.source.encode()).hexdigest()
         line = {"status": f"pulling {digest[:12]}", "digest": f"sha256:{digest}"}
@@ -132,7 +124,9 @@ async def _fetching(entries: list[CatalogEntry]) -> AsyncIterator[Status]:
             work.cancel()
 
 
-async def _report(steps: AsyncIterator[Status], stream: bool | None) -> Response[Any]:
+async def _report(
+    steps: AsyncIterator[Status], stream: bool | None, warnings: Sequence[str] = ()
+) -> Response[Any]:
     async def lines() -> AsyncIterator[bytes]:
         try:
             async for status in steps:
@@ -144,5 +138,6 @@ async def _report(steps: AsyncIterator[Status], stream: bool | None) -> Response
 
     if stream is not False:
         return Stream(lines(), media_type=NDJSON)
-    notes = [one["status"] async for one in steps if one["status"].startswith("not ")]
-    return Response({"status": "success"} | ({"warnings": notes} if notes else {}))
+    async for _ in steps:
+        pass
+    return Response({"status": "success"} | ({"warnings": warnings} if warnings else {}))

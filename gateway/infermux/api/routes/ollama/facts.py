@@ -19,7 +19,7 @@ UNKNOWN = "unknown"
 
 
 class Details(Struct, frozen=True):
-    """Some clients fail on a null here."""
+    """No field may be null, because some clients fail on one."""
 
     format: str = UNKNOWN
     family: str = UNKNOWN
@@ -33,7 +33,7 @@ class Facts(Struct, frozen=True):
     size: int = 0
     modified: float | None = None
     details: Details = Details()
-    # GGUF's keys.
+    # Metadata, under GGUF's key names.
     info: dict[str, Any] = {}
     thinks: bool = False
 

@@ -6,13 +6,15 @@ import ssl
 import httpx
 import pytest
 import trustme
+from websockets.exceptions import InvalidStatus
 
 from infermux.api.http.sites import host_allowed
 from infermux.config.load import parse_config
-from infermux.core.errors import ConfigError
+from infermux.core.errors import ConfigError, EngineFailed
 from infermux.testing import ScriptedEngine, run_gateway
 from tests.api.support import AUDIO, BODIES, CHAT, MESSAGES, RESPONSES, bearer, ok, post
-from tests.support import EVERYTHING, config_file, error_of, scripted, serving, text_of
+from tests.api.test_upstream import socket_at
+from tests.support import EVERYTHING, config_file, echo_server, error_of, scripted, serving, text_of
 
 ADMIN = ("/admin/ps", "/admin/cache-misses", "//admin//ps/", "/%61dmin/ps", "/admin/made-up")
 
@@ -98,6 +100,53 @@ def test_what_each_setting_opens(server, statuses):
         assert [get(gateway, path).status_code for path in paths] == statuses
 
 
+@pytest.mark.parametrize(
+    "route",
+    [
+        *(f"POST /api/{name}" for name in ("pull", "create", "copy", "models/unload/big")),
+        *("DELETE /api/delete", "GET /running", "GET /unload"),
+    ],
+)
+def test_other_programs_routes_that_affect_everyone_take_an_admin_key(keyed, route):
+    response = keyed.http.request(*route.split(), headers=bearer("plain"))
+    assert response.status_code == 403
+    assert "takes an admin key" in response.text
+
+
+@pytest.mark.parametrize(
+    ("path", "headers", "status"),
+    [
+        (RESPONSES, {}, 401),
+        (RESPONSES, bearer("plain2"), 401),
+        (f"{RESPONSES}/other", bearer("plain"), 404),
+    ],
+)
+def test_a_websocket_is_refused_with_a_status(keyed, path, headers, status):
+    with pytest.raises(InvalidStatus, match=str(status)), socket_at(keyed, path, headers):
+        pass
+
+
+@pytest.mark.parametrize("path", ["/upstream", "/upstreams/big/", "//upstream/big/"])
+def test_a_path_that_only_resembles_upstream_is_no_route(keyed, path):
+    assert path in error_of(get(keyed, path, bearer("root")), 404, "route_not_found")
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/audio/voices?model=m", "/upstream/server/"])
+def test_only_an_admin_is_told_what_an_error_says_of_the_machine(path):
+    engine = ScriptedEngine(loading=[EngineFailed("hunter2 failed.")], capabilities=EVERYTHING)
+    server = echo_server() | {"open_upstream": True, "options": {"command": ["hunter2"]}}
+    config = {
+        "server": {"api_keys": ["plain"], "admin_keys": ["root"], "default_model": "m"},
+        "models": {"m": {"engine": "scripted"}, "server": server},
+    }
+    with run_gateway(config, [engine]) as gateway:
+        for key in ("root", "plain"):
+            send = post if path == CHAT else get
+            response = send(gateway, path, bearer(key))
+            assert response.is_error
+            assert ("hunter2" in response.text) == (key == "root")
+
+
 @pytest.mark.parametrize("path", BODIES)
 def test_a_key_is_held_to_its_models(keyed, path):
     assert post(keyed, path, bearer("few"), model="SMALL-too").status_code == 200
@@ -140,6 +189,14 @@ def test_a_foreign_page_cannot_drive_a_keyless_server(keyless, headers, setting)
         assert setting in error_of(response, 403, "forbidden")
         assert "access-control-allow-origin" not in response.headers
     error_of(get(keyless, "/admin/ps", headers), 403, "forbidden")
+
+
+@pytest.mark.parametrize(
+    "headers", [{"sec-fetch-site": "cross-site"}, {"referer": "https://page.test/a"}]
+)
+def test_a_foreign_pages_image_cannot_unload_the_models(keyless, headers):
+    error_of(get(keyless, "/unload", headers), 403, "forbidden")
+    assert get(keyless, "/unload").text == "OK"
 
 
 @pytest.mark.parametrize("host", ["localhost:1", "LOCALHOST.", "[::1]:8080", "a.box.test"])

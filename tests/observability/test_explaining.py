@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from structlog.testing import CapturingLogger
 
-from infermux.sdk import EngineFailed, InvalidRequest, quote
-from infermux.testing import ScriptedEngine, run_gateway, wait_until
+from infermux.sdk import Build, Device, EngineFailed, InvalidRequest, quote
+from infermux.testing import ScriptedEngine, ScriptedProbe, run_gateway, wait_until
 from tests.api.support import ok
+from tests.assets import shapes
 from tests.support import error_of, instances, scripted, text_of
 
 
@@ -59,6 +60,25 @@ def test_a_known_diagnosis_is_kept():
         gateway.chat()
         wait_until(lambda: report(gateway))
         assert report(gateway)[0]["message"] == "It said '... CUDA out of memory ...'."
+
+
+class Installable(ScriptedEngine):
+    async def refuses(self, device):
+        return "run `infermux engines install scripted`." if device.kind == "cuda" else None
+
+    def builds(self, devices):
+        return [Build(engine=self.name, label="for CUDA", kinds=("cuda",), size=1)]
+
+
+@pytest.mark.parametrize("variant", [{"devices": ["cuda"]}, {"memory": "2GiB"}])
+def test_a_refusal_names_the_install_command_for_an_idle_card_once(variant, tmp_path):
+    engine = Installable()
+    engine.formats, engine.device_kinds = ("gguf",), ("cuda", "cpu")
+    probe = ScriptedProbe(Device(id="cpu", memory=2**30), Device(id="cuda:0", memory=2**34))
+    source = str(shapes.gemma4_e2b(tmp_path / "m.gguf"))
+    config = {"models": {"m": {"engine": "scripted", "source": source} | variant}}
+    with run_gateway(config, [engine, probe], installed=False) as gateway:
+        assert gateway.chat().text.count("infermux engines install") == 1
 
 
 def test_only_a_request_that_a_later_variant_served_is_rerouted():

@@ -15,8 +15,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from infermux.core.engine import Weights
 from infermux.core.errors import InfermuxError, InvalidModel
+from infermux.core.variant import Weights
 from infermux.runtime.upstream import tasks
 from infermux.runtime.upstream.reply import ReplyReader, upstream_error
 from infermux.runtime.upstream.sse import EventReader

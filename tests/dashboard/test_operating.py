@@ -70,7 +70,7 @@ def test_a_first_request_shows_its_download_and_its_conversion(browser, hub, mon
     (folder / "model.safetensors").write_bytes(b"weights")
     fetched, converted = threading.Event(), threading.Event()
     hub.spoil = lambda data: fetched.wait() and data
-    for step in ("check", "rehearse"):
+    for step in ("check", "dry_run"):
         monkeypatch.setattr(ToGguf, step, lambda _: None)
     monkeypatch.setattr(ToGguf, "_own_converter", "llama")
     monkeypatch.setattr(ToGguf, "write", lambda _, shards, to: converted.wait() and write_gguf(to))

@@ -89,7 +89,7 @@ class TestGenAiBatching(InProcessEngine, EngineConformance):
     def test_recovers_from_a_step_that_throws(self, gateway, monkeypatch):
         from infermux_plugins.openvino.batching import BatchingBackend
 
-        spell = BatchingBackend._spell
+        spell = BatchingBackend._run_batch
 
         def throw_once(backend, stepper):
             monkeypatch.undo()
@@ -99,7 +99,7 @@ class TestGenAiBatching(InProcessEngine, EngineConformance):
             finally:
                 backend._pipeline = throwing.pipeline
 
-        monkeypatch.setattr(BatchingBackend, "_spell", throw_once)
+        monkeypatch.setattr(BatchingBackend, "_run_batch", throw_once)
         assert "nonsense" in error_of(gateway.chat(), 502, "engine_failed")
         assert "Paris" in text_of(gateway.chat(QUESTION, temperature=0, max_tokens=12))
 

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from infermux.core.limits import MediaLimits
-from infermux.media.loader import Loader, Source
+from infermux.media.loader import MediaLoader, MediaSource
 from infermux.media.settings import MediaSettings
 from infermux.system import loop
 from tests.support import http_server
@@ -49,9 +49,9 @@ def data_url(data, mime="image/png"):
 
 
 def source(value, modality="image"):
-    if isinstance(value, Source):
+    if isinstance(value, MediaSource):
         return value
-    return Source(modality, "field", **{"data" if isinstance(value, bytes) else "link": value})
+    return MediaSource(modality, "field", **{"data" if isinstance(value, bytes) else "link": value})
 
 
 def config(**keys):
@@ -67,7 +67,7 @@ async def loopback(host):
 
 @contextlib.asynccontextmanager
 async def opened(resolver=loopback, tls=None, on_fetch=None, **keys):
-    loader = Loader(*config(**keys), resolver=resolver, tls=tls, on_fetch=on_fetch)
+    loader = MediaLoader(*config(**keys), resolver=resolver, tls=tls, on_fetch=on_fetch)
     async with contextlib.aclosing(loader):
         yield loader
 

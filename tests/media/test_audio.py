@@ -12,7 +12,7 @@ import pytest
 from infermux.core.errors import MediaInvalid, RequestTooLarge
 from infermux.core.limits import MediaLimits
 from infermux.media import audio, transcoder
-from infermux.media.arrays import samples, seconds
+from infermux.media.arrays import duration_seconds, samples
 from tests.media.support import load, picture, refusal, sound, untouched
 
 
@@ -54,7 +54,7 @@ def test_formats(recipe):
         assert (media.mime, *file.getparams()[:3]) == ("audio/wav", 1, 2, 16000)
     values = samples(media)
     assert len(media.data) == 44 + 2 * len(values)
-    assert seconds(media) == pytest.approx(0.5, abs=0.07)
+    assert duration_seconds(media) == pytest.approx(0.5, abs=0.07)
     assert pitch(values) == pytest.approx(440, abs=4)
     assert values[2000:6000].std() == pytest.approx(0.5 / 2**0.5, rel=0.15)
 
@@ -79,7 +79,9 @@ def test_recordings_that_are_streamed_joined_or_cut_short():
         (wav[:8045], 0.25),
         (joined, 1),
     ):
-        assert seconds(load(data, "audio", audio_duration=2)) == pytest.approx(length, abs=0.15)
+        assert duration_seconds(load(data, "audio", audio_duration=2)) == pytest.approx(
+            length, abs=0.15
+        )
 
 
 def test_a_declared_length_is_refused_before_decoding(monkeypatch):

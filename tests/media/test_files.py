@@ -9,7 +9,7 @@ from PIL import Image
 
 from infermux.core.errors import MediaInvalid, MediaNotAllowed, RequestTooLarge
 from infermux.media import child
-from infermux.media.arrays import pixels, seconds
+from infermux.media.arrays import duration_seconds, pixels
 from infermux.sdk import Text
 from infermux.system import loop
 from tests import assets
@@ -159,7 +159,7 @@ def amr(magic, size):
     ids=["amr", "amr-wb", "caf", "caf-alac", "caf-ima4"],
 )
 def test_a_phones_recordings(data):
-    assert seconds(load(data, "audio")) == pytest.approx(1, abs=0.05)
+    assert duration_seconds(load(data, "audio")) == pytest.approx(1, abs=0.05)
 
 
 def test_a_decoder_gets_no_secrets(monkeypatch):

@@ -10,9 +10,9 @@ from PIL import Image
 from infermux.core.errors import InfermuxError
 from infermux.core.limits import MediaLimits
 from infermux.media import audio, child, images, inline
-from infermux.media.arrays import pixels, seconds
+from infermux.media.arrays import duration_seconds, pixels
 from infermux.media.links import WebLink, parse_link
-from infermux.media.policy import Policy
+from infermux.media.policy import MediaPolicy
 from infermux.media.settings import MediaSettings
 from tests import assets
 from tests.media import files
@@ -40,7 +40,9 @@ def mutations(seed, pieces, count):
     "seed", ["https://a.bücher.test:8443/a?b#c", "http://[::ffff:10.0.0.1]:80/", "file://{}/a%20b"]
 )
 def test_links(seed, tmp_path):
-    policy = Policy(MediaSettings(allowed_domains=("all",), allowed_local_paths=(str(tmp_path),)))
+    policy = MediaPolicy(
+        MediaSettings(allowed_domains=("all",), allowed_local_paths=(str(tmp_path),))
+    )
     for text in mutations(seed.format(tmp_path), TEXT, 10 * ROUNDS):
         with contextlib.suppress(InfermuxError):
             link = parse_link(text)
@@ -48,7 +50,9 @@ def test_links(seed, tmp_path):
         with contextlib.suppress(InfermuxError):
             parse_link("http://a.test/b").follow(text)
         with contextlib.suppress(InfermuxError):
-            Policy(MediaSettings(allowed_domains=(text[7:22],), allowed_networks=(text[8:23],)))
+            MediaPolicy(
+                MediaSettings(allowed_domains=(text[7:22],), allowed_networks=(text[8:23],))
+            )
 
 
 def test_data_urls():
@@ -82,7 +86,7 @@ def test_audio(recipe):
     # Each example starts a process, so there are few.
     for data in mutations(sound(*recipe.split(), 8000, seconds=0.05), BYTES, ROUNDS // 25):
         with contextlib.suppress(InfermuxError):
-            assert seconds(audio.decode(data, LIMITS, threading.Event()).parts[0]) > 0
+            assert duration_seconds(audio.decode(data, LIMITS, threading.Event()).parts[0]) > 0
 
 
 @pytest.mark.parametrize("kind", ["pdf", "video"])

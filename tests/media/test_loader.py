@@ -20,7 +20,7 @@ from infermux.core.request import Media
 from infermux.media import images, inline
 from infermux.media.arrays import pixels
 from infermux.media.cache import ENTRY_OVERHEAD_BYTES, ERROR_TTL_SECONDS, Decoded, MediaCache
-from infermux.media.loader import DECODER_THREADS, MAX_ITEMS_AT_ONCE, Source
+from infermux.media.loader import DECODER_THREADS, MAX_ITEMS_AT_ONCE, MediaSource
 from infermux.system import loop
 from tests.media.support import (
     BLUE,
@@ -57,8 +57,8 @@ def test_every_way_to_send_the_same_bytes():
         picture(),
         data_url(picture(), "audio/wav"),
         f" DATA:;charset=utf-8;BASE64,{text}",
-        Source("image", "field", base64=text),
-        Source("image", "field", base64=data_url(picture())),
+        MediaSource("image", "field", base64=text),
+        MediaSource("image", "field", base64=data_url(picture())),
     ]
     assert len(set(load_all(values, cache=0))) == 1
 
@@ -96,7 +96,7 @@ def test_limits_of_a_request():
 
 def test_an_error_names_its_own_field():
     with pytest.raises(MediaInvalid, match=r"^`second`: "):
-        load_all([picture(), Source("audio", "second", data=picture())])
+        load_all([picture(), MediaSource("audio", "second", data=picture())])
 
 
 def test_items_keep_their_order_and_a_few_are_fetched_at_once():

@@ -10,7 +10,7 @@ from yarl import URL
 
 from infermux.core.errors import ConfigError, MediaNotAllowed
 from infermux.media.links import WebLink, parse_link
-from infermux.media.policy import Policy
+from infermux.media.policy import MediaPolicy
 from infermux.media.settings import MediaSettings
 
 quick = settings(max_examples=50)
@@ -19,7 +19,7 @@ names = st.lists(labels, min_size=1, max_size=3).map(".".join)
 
 
 def policy(*domains, networks=()):
-    return Policy(MediaSettings(allowed_domains=domains, allowed_networks=networks))
+    return MediaPolicy(MediaSettings(allowed_domains=domains, allowed_networks=networks))
 
 
 def passes(rules, link):
@@ -115,7 +115,7 @@ def test_malformed_entries(key, entry, words):
         "allowed_local_paths": str(Path.home()),
     }[key]
     with pytest.raises(ConfigError, match=rf"^media\.{key}\[1\]: .*{words}") as caught:
-        Policy(MediaSettings(**{key: (good, entry)}))
+        MediaPolicy(MediaSettings(**{key: (good, entry)}))
     assert "token" not in str(caught.value)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from infermux.prompting.schemas import plain, relaxed
+from infermux.prompting.schemas import normalize_schema, relax_schema
 from infermux.sdk import InvalidRequest, json_grammar
 
 TEXT = {"type": "string"}
@@ -23,7 +23,7 @@ def inside(part):
     ],
 )
 def test_even_a_strict_schema_may_have_these(written, meant):
-    assert plain(inside(written)) == inside(meant)
+    assert normalize_schema(inside(written)) == inside(meant)
     assert json_grammar(inside(meant))
 
 
@@ -39,11 +39,11 @@ def test_even_a_strict_schema_may_have_these(written, meant):
 def test_only_the_keyword_that_cannot_be_enforced_is_relaxed(kept, keyword, value):
     schema, dropped = inside(kept | {keyword: value}), []
     with pytest.raises(InvalidRequest):
-        json_grammar(plain(schema))
-    assert (relaxed(schema, dropped.append), dropped) == (inside(kept), [keyword])
+        json_grammar(normalize_schema(schema))
+    assert (relax_schema(schema, dropped.append), dropped) == (inside(kept), [keyword])
     assert json_grammar(inside(kept))
 
 
 def test_choices_that_overlap_become_any_of():
     choices = [TEXT, TEXT | {"maxLength": 1}]
-    assert relaxed({"oneOf": choices}) == {"anyOf": choices}
+    assert relax_schema({"oneOf": choices}) == {"anyOf": choices}

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from infermux.prompting.grammar import fits
+from infermux.prompting.grammar import matches_schema
 from infermux.sdk import Finish
 from infermux.testing import run_gateway
 from tests.api.support import (
@@ -139,7 +139,10 @@ def test_only_a_strict_tools_call_is_written_again(ask):
     ids=range(10),
 )
 def test_a_schema_that_cannot_be_judged_quickly_is_not_trusted(schema, text, sure, perhaps):
-    assert [fits(schema, text, or_unsure=unsure) for unsure in (False, True)] == [sure, perhaps]
+    assert [matches_schema(schema, text, or_unsure=unsure) for unsure in (False, True)] == [
+        sure,
+        perhaps,
+    ]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from infermux.request_path.priorities import MOST_RESTARTS
+from infermux.request_path.priorities import MAX_RESTARTS
 from infermux.scheduling import messages as m
 from infermux.scheduling.state import HIGH, LOW, NORMAL, Ticket
 from tests.scheduling.world import World, make_device, make_variant
@@ -150,7 +150,7 @@ def test_every_request_ends_under_endless_higher_load(world, seed):
             batch.remove(ticket)
             since = ticket.since or ticket.arrived
             restarts[since] += 1
-            again = {"preemptible": restarts[since] < MOST_RESTARTS, "since": since}
+            again = {"preemptible": restarts[since] < MAX_RESTARTS, "since": since}
             batch.append(ask(world, ticket.candidates[0][0], LOW, **again))
         if working := running(batch + others):
             world.leave(done := chance.choice(working))

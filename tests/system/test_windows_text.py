@@ -5,11 +5,11 @@ from pathlib import Path, PureWindowsPath
 import pytest
 
 from infermux.config.load import load_config
-from infermux.core.builds import unavailable
+from infermux.core.availability import unavailable
 from infermux.core.errors import ConfigError
 from infermux.system.windows_text import batch_call, local_path
 from infermux.weights.sources.source import parse_source
-from infermux_plugins.devices.vulkan import Adapter, described
+from infermux_plugins.devices.vulkan import Adapter, unclaimed_devices
 from infermux_plugins.vllm import VllmEngine
 
 
@@ -58,7 +58,9 @@ def test_an_unescaped_backslash_is_shown_its_fix(tmp_path, key, path):
 def test_on_windows_vulkan_shows_only_the_cards_that_no_other_probe_does():
     makers = {"NVIDIA": 0x10DE, "AMD": 0x1002, "Intel": 0x8086}
     cards = [Adapter(name, maker, 2, 2**34, "0000:03:00.0") for name, maker in makers.items()]
-    assert [(d.name, d.memory) for d in described(cards, None, windows=True)] == [("AMD", 2**34)]
+    assert [(d.name, d.memory) for d in unclaimed_devices(cards, None, windows=True)] == [
+        ("AMD", 2**34)
+    ]
 
 
 def test_an_engine_that_a_system_lacks_says_so(monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 
 from infermux.core.errors import InvalidModel
 from infermux.weights.formats.finder import ModelFinder
-from infermux.weights.metadata import sizes_of
+from infermux.weights.metadata import file_sizes
 from infermux.weights.sources.local import models_on_disk
 from infermux_plugins.openvino.converter import IrConverter
 
@@ -66,4 +66,4 @@ def test_models_with_subfolders_are_found_and_weighed_whole(tmp_path):
     folder_of(tmp_path / "embeds", [*SIDE, *ONNX], model_type="bert")
     found = [one.name for one in models_on_disk([tmp_path]) if one.origin == "your folder"]
     assert found == ["embeds", "paints"]
-    assert sizes_of(ModelFinder().local(tmp_path / "paints")) == dict.fromkeys(parts, 4)
+    assert file_sizes(ModelFinder().local(tmp_path / "paints")) == dict.fromkeys(parts, 4)

@@ -19,7 +19,7 @@ from infermux.weights.sources.selecting import select
 from infermux.weights.sources.source import (
     HubSource,
     UrlSource,
-    as_written,
+    normalize_source,
     parse_source,
     short_name,
 )
@@ -61,7 +61,7 @@ def at(path, revision=None):
 def test_a_link_is_read_named_and_written(tmp_path, link, source, name):
     assert parse_source(link, tmp_path) == source
     assert list(sources_config([link])) == [name]
-    assert parse_source(as_written(link, tmp_path), tmp_path) == source
+    assert parse_source(normalize_source(link, tmp_path), tmp_path) == source
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_servers_and_folders_are_not_taken_for_the_hub(tmp_path):
     for folder in ("org/name", "hf.co/org/name"):
         (tmp_path / folder).mkdir(parents=True)
         assert parse_source(folder, tmp_path) == tmp_path / folder
-    assert as_written(REPO, tmp_path) == REPO
+    assert normalize_source(REPO, tmp_path) == REPO
 
 
 GGUFS = ["m-Q4_K_M.gguf", "old/m-Q4_K_M.gguf", SPLIT.format(1), SPLIT.format(2), "mmproj-F16.gguf"]

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from msgspec import structs
 
-from infermux.core.engine import Capabilities, Variant
 from infermux.core.errors import InvalidModel
+from infermux.core.variant import Capabilities, Variant
 
 
 def with_usable_adapters(variant: Variant, required: str | None) -> Variant:

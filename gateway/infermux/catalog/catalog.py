@@ -13,7 +13,6 @@ from infermux.catalog.tuning import tuned
 from infermux.config.schema import Config
 from infermux.config.tables import child_key, key_error
 from infermux.core.devices import DEVICE_KINDS
-from infermux.core.engine import VariantId
 from infermux.core.errors import (
     ConfigError,
     Forbidden,
@@ -23,6 +22,7 @@ from infermux.core.errors import (
     quote,
 )
 from infermux.core.record import Caller
+from infermux.core.variant import VariantId
 from infermux.registry import Plugins
 
 

@@ -12,8 +12,9 @@ from infermux.catalog.resolver import Resolver
 from infermux.config.presets import spellings
 from infermux.config.schema import Config, ModelConfig, RemoteConfig, VariantConfig
 from infermux.config.tables import child_key, key_error
-from infermux.core.engine import Engine, Variant
+from infermux.core.engine import Engine
 from infermux.core.errors import ConfigError, InfermuxError
+from infermux.core.variant import Variant
 from infermux.registry import Plugins
 
 # Model names become metric labels, so their number and length are limited.

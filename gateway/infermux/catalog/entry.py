@@ -10,8 +10,8 @@ from msgspec import structs
 from infermux.catalog.resolver import Resolver
 from infermux.config.schema import VariantConfig
 from infermux.core.backoff import Backoff, backed_off
-from infermux.core.engine import Variant, VariantId
 from infermux.core.errors import Cancelled, InfermuxError, InvalidModel, quote
+from infermux.core.variant import Variant, VariantId
 from infermux.prompting.infill import InfillTokens
 from infermux.weights.sources.progress import Progress
 

@@ -11,10 +11,11 @@ from msgspec import Struct, structs
 from infermux.catalog.adapters import with_usable_adapters
 from infermux.catalog.candidates import Candidates
 from infermux.config.schema import VariantConfig
-from infermux.core.builds import own_python, unavailable, unsupported
-from infermux.core.engine import Engine, PlannedGguf, Variant, Weights
+from infermux.core.availability import own_python, unavailable, unsupported
+from infermux.core.engine import Engine
 from infermux.core.errors import InfermuxError, InvalidModel, NotAccepted
 from infermux.core.request import Modality
+from infermux.core.variant import PlannedGguf, Variant, Weights
 from infermux.isolation.engine import Isolated, with_child
 from infermux.registry import Plugins
 from infermux.runtime.threads import in_background
@@ -24,7 +25,7 @@ from infermux.weights.convert.tools import ToolNotInstalled
 from infermux.weights.formats.finder import NeedsEngine, OtherFormat
 from infermux.weights.library import obtain
 from infermux.weights.sources.previews import Preview
-from infermux.weights.sources.progress import Tracker
+from infermux.weights.sources.progress import ProgressTracker
 from infermux.weights.sources.source import HubSource, UrlSource
 
 # Takes an engine's name and a variant's `devices`. Returns whether the engine can use a card here.
@@ -54,7 +55,7 @@ class Resolver:
         self.model = model
         self.config = config
         self.engines = {engine.name: engine for engine, _ in candidates.engines}
-        self.progress = Tracker()
+        self.progress = ProgressTracker()
         self._candidates = candidates
         self._plugins = plugins
 

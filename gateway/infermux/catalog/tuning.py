@@ -3,7 +3,7 @@
 from msgspec import Struct, structs
 
 from infermux.config.schema import Config, VariantConfig
-from infermux.core.builds import unavailable
+from infermux.core.availability import unavailable
 from infermux.core.json_store import JsonStore, hash_key
 from infermux.core.paths import state_dir
 from infermux.registry import Plugins

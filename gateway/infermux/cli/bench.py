@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import rich_click as click
 
-from infermux.cli.choosing import (
+from infermux.cli.display import plain, print_json, say, table
+from infermux.cli.options import (
     config_option,
     json_option,
     only_variant,
@@ -15,8 +16,7 @@ from infermux.cli.choosing import (
     variant_option,
     with_variant_keys,
 )
-from infermux.cli.display import plain, print_json, say, table
-from infermux.core.builds import unavailable
+from infermux.core.availability import unavailable
 from infermux.core.errors import ConfigError, DiskError
 from infermux.core.units import format_size
 

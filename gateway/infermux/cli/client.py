@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import rich_click as click
 
-from infermux.cli.choosing import config_option, json_option
 from infermux.cli.display import as_json_values, print_json
+from infermux.cli.options import config_option, json_option
 from infermux.core.errors import ConfigError, InfermuxError
 
 if TYPE_CHECKING:

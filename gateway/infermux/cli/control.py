@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 import rich_click as click
 
 from infermux.cli import display
-from infermux.cli.choosing import variant_option
 from infermux.cli.client import Client, client_command
+from infermux.cli.options import variant_option
 from infermux.core.errors import ConfigError, did_you_mean, quote
 
 if TYPE_CHECKING:

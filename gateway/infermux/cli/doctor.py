@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import rich_click as click
 
-from infermux.cli.choosing import config_option
 from infermux.cli.display import say
-from infermux.core.builds import installation, unavailable
+from infermux.cli.options import config_option
+from infermux.core.availability import unavailable
+from infermux.core.builds import installation
 from infermux.core.errors import ConfigError, EngineFailed, InfermuxError
 from infermux.core.paths import cache_dir, state_dir
 from infermux.core.units import format_size
-from infermux.system.files import closed_device_files
+from infermux.system.files import inaccessible_device_files
 from infermux.system.processes import shell_word
 
 if TYPE_CHECKING:
@@ -165,7 +166,7 @@ def _devices(gateway: "Gateway") -> Iterator[Finding]:
             if not (report.engines and unavailable(gateway.plugins.engines[engine])):
                 state: State = "absent" if report.engines or reason == DISABLED else "broken"
                 yield Finding(state, subject, f"not for {engine}: {reason}")
-    for node, fix in closed_device_files().items():
+    for node, fix in inaccessible_device_files().items():
         yield Finding("broken", str(node), f"You may not use it. Run `{fix}`, and log in again.")
 
 

@@ -98,7 +98,8 @@ def install_engine(
     *,
     may_downgrade: bool = True,
 ) -> None:
-    from infermux.core.builds import BuildRequest, unsupported
+    from infermux.core.availability import unsupported
+    from infermux.core.builds import BuildRequest
     from infermux.installing.installer import Installer
     from infermux.observability.logs import configure_logging
     from infermux.registry import Plugins

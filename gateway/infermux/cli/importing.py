@@ -6,8 +6,8 @@ from pathlib import Path
 
 import rich_click as click
 
-from infermux.cli.choosing import config_option
 from infermux.cli.display import plain
+from infermux.cli.options import config_option
 from infermux.core.errors import ConfigError, InfermuxError
 
 _MAX_FILE_BYTES = 2**20

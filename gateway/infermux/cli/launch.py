@@ -12,7 +12,7 @@ import rich_click as click
 
 from infermux.cli.client import Client, client_options
 from infermux.cli.display import plain
-from infermux.control_plane.agents import AGENTS, USUAL_CONTEXT, Target
+from infermux.control_plane.agents import AGENTS, DEFAULT_CONTEXT, Target
 from infermux.core.errors import ConfigError, DiskError, did_you_mean
 from infermux.core.paths import state_dir
 from infermux.core.units import format_size
@@ -109,7 +109,7 @@ def _load(client: Client, model: str) -> None:
 
 def _check_model(card: Any, agent: str) -> int:
     """Warn if the model does not suit the agent, and return the context length to tell it."""
-    context: int = card["context_length"] or USUAL_CONTEXT
+    context: int = card["context_length"] or DEFAULT_CONTEXT
     least, model, warnings = AGENTS[agent].least_context, plain(card["id"]), []
     if card["context_length"] is None:
         warnings.append(

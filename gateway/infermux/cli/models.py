@@ -9,9 +9,9 @@ import msgspec
 import rich_click as click
 
 from infermux.cli import display
-from infermux.cli.choosing import config_option, json_option
 from infermux.cli.client import Client
 from infermux.cli.display import say
+from infermux.cli.options import config_option, json_option
 from infermux.core.errors import ConfigError, InfermuxError
 from infermux.core.paths import user_config
 from infermux.core.units import format_size
@@ -35,7 +35,7 @@ _yes_option = click.option("--yes", "-y", is_flag=True, help="Delete without ask
 def add(source: str, name: str | None, config_file: str | None, **keys: object) -> None:
     """Add SOURCE to the config: a hub id or link, a path or a URL. A model's name adds a preset."""
     from infermux.config.load import literal
-    from infermux.weights.sources.source import as_written, parse_source, short_name
+    from infermux.weights.sources.source import normalize_source, parse_source, short_name
 
     table = {key: value for key, value in keys.items() if value}
 
@@ -49,7 +49,7 @@ def add(source: str, name: str | None, config_file: str | None, **keys: object) 
             cause = f"{source} is not a model of the config's, a hub id or a file."
             raise ConfigError(cause, 'Check it. A hub id is like "org/name:Q4_K_M".')
         given = str(parsed) if isinstance(parsed, Path) else source
-        written = as_written(given, _config_path(config_file).absolute().parent)
+        written = normalize_source(given, _config_path(config_file).absolute().parent)
         edit.add(chosen := name or short_name(parsed), literal({"source": written} | table))
         return chosen
 

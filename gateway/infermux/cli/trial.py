@@ -13,7 +13,7 @@ from contextlib import aclosing
 
 from msgspec import Struct, structs
 
-from infermux.cli.choosing import only_variant, with_variant_keys
+from infermux.cli.options import only_variant, with_variant_keys
 from infermux.config.schema import Config, SnapshotConfig
 from infermux.control_plane.gateway import Gateway
 from infermux.core.errors import InfermuxError, InvalidModel

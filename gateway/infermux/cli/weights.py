@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 import rich_click as click
 
 from infermux.cli import display
-from infermux.cli.choosing import config_option, only_variant, variant_configs, variant_option
 from infermux.cli.display import say
 from infermux.cli.engines import offer_install
+from infermux.cli.options import config_option, only_variant, variant_configs, variant_option
 from infermux.core.errors import ConfigError, InfermuxError, NotAccepted
 from infermux.core.units import format_size
 from infermux.system.processes import shell_word
 
 if TYPE_CHECKING:
     from infermux.config.schema import Config
-    from infermux.core.engine import Weights
+    from infermux.core.variant import Weights
 
 # The GGUF type of each of Optimum's precisions.
 _GGUF_TYPES = {"int4": "Q4_0", "int8": "Q8_0", "fp16": "F16", "fp32": "F32"}
@@ -57,7 +57,7 @@ async def _pull(config: "Config") -> str:
     from infermux.control_plane.explain import Question, explain
     from infermux.control_plane.gateway import Gateway
     from infermux.registry import Plugins
-    from infermux.weights.metadata import sizes_of
+    from infermux.weights.metadata import file_sizes
     from infermux.weights.sources import hub
     from infermux.weights.sources.source import HubSource, parse_source
 
@@ -83,7 +83,7 @@ async def _pull(config: "Config") -> str:
     if not explained:
         await explain_load()
     assert variant.weights
-    size = format_size(sum(sizes_of(variant.weights).values()))
+    size = format_size(sum(file_sizes(variant.weights).values()))
     return (
         f"{variant.weights.path} ({variant.weights.format}, {size}) is ready for {variant.engine}."
     )

@@ -29,7 +29,7 @@ from infermux.config.watch import stamp_of
 from infermux.core.devices import CPU
 from infermux.core.errors import ConfigError, InvalidModel, did_you_mean
 from infermux.core.paths import user_config
-from infermux.media.policy import Policy
+from infermux.media.policy import MediaPolicy
 from infermux.system.processes import names_a_path, split_command
 from infermux.weights.sources.source import parse_source, short_name
 
@@ -72,7 +72,7 @@ def load_config(path: Path | None, flags: Flags | None = None) -> Config:
     except tomli.TOMLDecodeError as error:
         raise ConfigError(f"{path}: not valid TOML: {error}.", _syntax_remedy(error)) from None
     config = parse_config(raw, str(path), path.absolute().parent, flags)
-    return structs.replace(config, path=path.absolute(), reading=version)
+    return structs.replace(config, path=path.absolute(), file_version=version)
 
 
 def load_server(path: Path | None) -> Server:
@@ -156,7 +156,7 @@ def parse_config(
             raise key_error("tracing.endpoint", "OpenTelemetry's SDK is not installed.", remedy)
         paths = tuple(path and _resolve_path(path, base) for path in file.media.allowed_local_paths)
         media = structs.replace(file.media, allowed_local_paths=paths)
-        Policy(media)  # Raises if the settings are invalid.
+        MediaPolicy(media)  # Raises if the settings are invalid.
     except ConfigError as error:
         raise ConfigError(f"{origin}: {error.cause}", error.remedy) from None
     return Config(

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from infermux.core.engine import SnapshotBudget
 from infermux.core.limits import Count, Limits
+from infermux.core.placement import SnapshotBudget
 from infermux.core.request import Defaults, Modality, Priority
 from infermux.core.units import Duration, Size, Tokens
 from infermux.media.settings import MediaSettings
@@ -194,7 +194,7 @@ class Config(Struct, frozen=True, kw_only=True):
     # True if the file has an empty `[models]` table, and so has no models on purpose.
     emptied: bool = False
     tracing: Tracing = Tracing()
-    reading: FileVersion = FileVersion()
+    file_version: FileVersion = FileVersion()
 
 
 def local_url(host: str, port: int, *, tls: bool = False) -> str:

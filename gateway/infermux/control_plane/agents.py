@@ -12,7 +12,7 @@ KEY_VARIABLE = "INFERMUX_API_KEY"
 # Agents' timeouts must allow for a long prompt on a slow machine, after a cold load.
 _TIMEOUT_SECONDS = 3600
 # The window to assume for a server that doesn't report one.
-USUAL_CONTEXT = 32_768
+DEFAULT_CONTEXT = 32_768
 
 
 class Target(Struct, frozen=True):
@@ -205,7 +205,7 @@ def client_scripts(url: str, model: str, context: int | None, *, sees: bool) -> 
     scripts = {}
     for name, agent in AGENTS.items():
         folder = Path(".infermux", name)
-        setup = agent.setup(Target(url, model, context or USUAL_CONTEXT, sees, folder))
+        setup = agent.setup(Target(url, model, context or DEFAULT_CONTEXT, sees, folder))
         scripts[name] = setup.script([name, *setup.args])
     for vendor, base in (("OpenAI", f"{url}/v1"), ("Anthropic", url)):
         prefix = vendor.upper()

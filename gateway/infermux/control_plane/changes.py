@@ -12,7 +12,13 @@ from infermux.config.load import literal, parse_config, unused_name
 from infermux.config.saving import edit_config
 from infermux.control_plane.gateway import Gateway
 from infermux.core.errors import ConfigError, InvalidRequest, ModelNotFound, quote
-from infermux.weights.sources.source import HubSource, as_written, is_link, parse_source, short_name
+from infermux.weights.sources.source import (
+    HubSource,
+    is_link,
+    normalize_source,
+    parse_source,
+    short_name,
+)
 
 Table = dict[str, Any]
 
@@ -29,7 +35,9 @@ def to_fetch(gateway: Gateway, name: str) -> tuple[list[CatalogEntry], dict[str,
                 "Pull one as hf.co/ORG/NAME:Q4_K_M, or run `infermux init` to use Ollama's files.",
             ) from None
     with contextlib.suppress(ModelNotFound):
-        return catalog.models[catalog.names.find(as_written(name, base), wildcards=False).model], {}
+        return catalog.models[
+            catalog.names.find(normalize_source(name, base), wildcards=False).model
+        ], {}
     _require_config_path(gateway)
     # A link makes a poor name. A client can still ask by it, since it is the model's source.
     usual = unused_name(short_name(source), catalog.names.routes) if is_link(name) else name
@@ -49,7 +57,7 @@ def candidate(gateway: Gateway, source: str) -> list[CatalogEntry]:
 async def add(gateway: Gateway, source: str, name: str | None) -> None:
     """Add a hub id or link to the config, and begin to fetch it."""
     usual = candidate(gateway, source)[0].model
-    table = literal({"source": as_written(source, gateway.config.base)})
+    table = literal({"source": normalize_source(source, gateway.config.base)})
     await _edit(gateway, lambda edit: edit.add(name or usual, table))
     gateway.upkeep.fetch_soon(gateway.catalog.select(name or usual)[0])
 

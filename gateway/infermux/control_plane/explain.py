@@ -18,7 +18,7 @@ from infermux.request_path.demands import Demands
 from infermux.request_path.search import VariantSearch
 from infermux.scheduling.decision import Decision, has_slot
 from infermux.scheduling.state import Ticket
-from infermux.weights.metadata import sizes_of
+from infermux.weights.metadata import file_sizes
 
 # Longer than a listing waits, to allow for a slow hub or an engine that is slow to find its cards.
 _TIMEOUT_SECONDS = 30
@@ -82,7 +82,7 @@ async def explain(
         answer.engine = decision.variant.spec.engine if decision.variant else winner.config.engine
         answer.fits = True if decision.variant else None
     if winner and winner.variant and winner.variant.weights:
-        answer.files = await asyncio.to_thread(sizes_of, winner.variant.weights)
+        answer.files = await asyncio.to_thread(file_sizes, winner.variant.weights)
     if place := decision.instance or decision.plan:
         answer.devices, answer.context = list(place.devices), place.context
         answer.memory, answer.split = place.claims, place.split

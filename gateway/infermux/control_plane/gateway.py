@@ -17,20 +17,20 @@ from infermux.catalog.names import Route
 from infermux.config.schema import Config
 from infermux.control_plane.served_configs import note_served
 from infermux.control_plane.upkeep import Upkeep
-from infermux.core.engine import ServerAddress
 from infermux.core.errors import InvalidRequest
 from infermux.core.events import Event
+from infermux.core.model import ServerAddress
 from infermux.core.operations import Task
 from infermux.core.record import Record
 from infermux.core.request import Request
 from infermux.fleet.fleet import Fleet
 from infermux.fleet.reloads import Reloads
-from infermux.media.arrays import seconds
-from infermux.media.loader import Loader
+from infermux.media.arrays import duration_seconds
+from infermux.media.loader import MediaLoader
 from infermux.observability.activity import Activity, RequestReport
 from infermux.observability.metrics import Metrics
 from infermux.observability.misses import Misses, fingerprint
-from infermux.prompting.schemas import enforceable
+from infermux.prompting.schemas import enforceable_format
 from infermux.registry import Plugins
 from infermux.request_path import dispatch, media
 from infermux.request_path.choices import all_choices
@@ -55,7 +55,7 @@ class Gateway:
         inventory = fleet.inventory
         self.metrics.watch(memory=fleet.memory, loaded=fleet.loaded, devices=inventory.devices)
         self.catalog = Catalog(config, plugins, inventory.devices, inventory.has_card_for)
-        self.media = Loader(config.media, config.limits, on_fetch=self.metrics.fetched)
+        self.media = MediaLoader(config.media, config.limits, on_fetch=self.metrics.fetched)
         self._tracer: Tracer | None = None
         self._is_running = False
         self.reloads = Reloads(self.catalog, fleet, self._configure)
@@ -106,7 +106,7 @@ class Gateway:
             for one in requests
         ]
         if wanted := requests[0].response_format:
-            wanted = await asyncio.to_thread(enforceable, wanted, record)
+            wanted = await asyncio.to_thread(enforceable_format, wanted, record)
             requests = [structs.replace(one, response_format=wanted) for one in requests]
         record.prepared(fingerprint=fingerprint(requests[0]), choices=len(requests) * n)
         generate = partial(dispatch.generate, self.fleet, self._counter, entries, record)
@@ -125,7 +125,9 @@ class Gateway:
             cause = f"This model has an `adapter`, which {operation.label} cannot apply."
             raise InvalidRequest(cause, "Name one without.", param="model")
         task, items = await media.task_with_media(self.media, task, record)
-        record.prepared(audio_seconds=sum(seconds(one) for one in items if one.modality == "audio"))
+        record.prepared(
+            audio_seconds=sum(duration_seconds(one) for one in items if one.modality == "audio")
+        )
         return dispatch.perform(self.fleet, entries, operation, task, record, in_pieces=in_pieces)
 
     async def load(self, model: str, record: Record) -> None:

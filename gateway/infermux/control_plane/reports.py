@@ -11,7 +11,8 @@ from msgspec import Struct, structs
 
 from infermux.catalog.entry import CatalogEntry
 from infermux.control_plane.gateway import Gateway
-from infermux.core.builds import BuildReport, installation, unavailable
+from infermux.core.availability import unavailable
+from infermux.core.builds import BuildReport, installation
 from infermux.core.devices import Device
 from infermux.core.engine import Engine
 from infermux.core.errors import InfermuxError

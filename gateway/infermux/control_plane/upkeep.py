@@ -201,7 +201,7 @@ class Upkeep:
 
     async def _watch_config(self) -> None:
         if path := self._catalog.config.path:
-            async for _ in changes(path, self._catalog.config.reading):
+            async for _ in changes(path, self._catalog.config.file_version):
                 await self._try_reload()
 
     def _warn_of_unused_devices(self) -> None:

@@ -9,9 +9,8 @@ import msgspec
 from msgspec import Struct
 
 from infermux.core.devices import Device
-from infermux.core.engine import Engine
 from infermux.core.paths import data_dir
-from infermux.system import OS, descriptors
+from infermux.system import descriptors
 from infermux.system.processes import PROGRAM_SUFFIX, conda_program, venv_program
 
 # Version 2 added `Installation.report`, and the fields of `Build` from `version` on.
@@ -30,35 +29,35 @@ class Archive(Struct, frozen=True, kw_only=True):
     size_bytes: int = 0
     # The folder of the installation that gets its files, without the archive's own top folder.
     into: str = "bin"
-    # If this is set, the build is installed even when the archive cannot be had, and this is said.
+    # Set for an optional archive: the message to show if the build is installed without it.
     if_missing: str = ""
 
 
 class Build(Struct, frozen=True, kw_only=True):
     """One form of an engine: conda-forge packages, Python packages, archives, or a folder."""
 
-    # The engine in whose folder it is installed, and what to call it.
+    # The engine whose folder holds the build, and what messages call the build.
     engine: str
     label: str
-    # The kinds of device that it can use.
+    # The kinds of device that the build can use.
     kinds: tuple[str, ...]
     conda: tuple[str, ...] = ()
     pip: tuple[str, ...] = ()
-    # Packages of plain Python that those depend on, and that are published without a wheel.
+    # Pure Python dependencies of `pip`'s packages that are published without a wheel.
     pip_sources: tuple[str, ...] = ()
-    # Roughly the bytes that it takes on disk.
+    # The build's rough size on disk, in bytes.
     size: int = 0
-    # One of its programs, with arguments, that succeeds if it works on this machine.
+    # A command among the build's programs that succeeds if the build works on this machine.
     check: tuple[str, ...] = ()
     version: str = ""
-    # Where it comes from, in a word: "release", "mirror", "archive", "source" or "folder".
+    # Where the build comes from: "release", "mirror", "archive", "source" or "folder".
     source: str = ""
     archives: tuple[Archive, ...] = ()
-    # The user's own folder of programs, which is used where it lies.
+    # The user's own folder of programs, which is used in place, without a copy.
     own_folder: str = ""
-    # What the user gives up by getting this build. It is said before the build is fetched.
+    # What the user gives up by getting this build. It is shown before the download.
     drawback: str = ""
-    # True if it is offered only because the source that the user asked for may fail.
+    # True if the build is to be tried only when the one that the user asked for fails.
     is_fallback: bool = False
 
     @property
@@ -89,14 +88,14 @@ class BuildReport(Struct, frozen=True, kw_only=True):
     number: int = 0
     source: str = ""
     backends: tuple[str, ...] = ()
-    # The vector instructions that it uses, and those of this CPU without which it is much slower.
+    # The vector instructions that the build uses, and the important ones of this CPU that it lacks.
     instructions: tuple[str, ...] = ()
     missing_instructions: tuple[str, ...] = ()
-    # The kinds of card that it saw.
+    # The kinds of card that the build detected.
     card_kinds: tuple[str, ...] = ()
-    # The engines that it can serve.
+    # The engines that the build can serve.
     engines: tuple[str, ...] = ()
-    # True if it would serve more engines, but for a part that could not be fetched.
+    # True if a part could not be fetched, with which the build would serve more engines.
     is_incomplete: bool = False
     # Sentences for the user, such as why it cannot serve one of its engines.
     notes: tuple[str, ...] = ()
@@ -106,14 +105,14 @@ class BuildReport(Struct, frozen=True, kw_only=True):
 
     @property
     def slowness(self) -> tuple[str, ...]:
-        """A sentence that says that it is slow, if it is."""
+        """One sentence if the build is slow on this CPU, and otherwise none."""
         lacking = " or ".join(self.missing_instructions)
         return (f"It does not use this CPU's {lacking}, so it is slow on the CPU.",) * bool(lacking)
 
 
 class Installation(Struct, frozen=True):
     build: Build
-    # The name of its folder. Neither kind of environment can be moved once it is made.
+    # The name of the installation's folder, which is fixed: no environment can be moved.
     name: str
     version: int = VERSION
     # For a `BuildMaker`'s build: what its test showed when it was installed.
@@ -156,35 +155,19 @@ def engine_folder(engine: str) -> Path:
 
 
 def record_of(engine: str) -> Path:
-    """Written last, so an installation that has one is whole."""
+    """Return the path of installed.json. It is written last, so it marks a whole installation."""
     return engine_folder(engine) / "installed.json"
 
 
 def installation(engine: str) -> Installation | None:
-    """Two engines may have the same one."""
+    """Return what infermux has installed for an engine. Two engines may share an installation."""
     if OWN_PYTHON in os.environ:
         return None
     try:
         found = msgspec.json.decode(record_of(engine).read_bytes(), type=Installation)
     except (OSError, ValueError, RecursionError) as error:
-        # That says nothing of whether it is installed.
+        # Running out of file descriptors does not mean that the engine is gone.
         if descriptors.ran_out(error) and record_of(engine).exists():
             raise
         return None
     return found if found.folder.is_dir() else None
-
-
-def own_python(engine: Engine) -> Path | None:
-    """For a library, the Python of the environment that infermux made for it."""
-    found = installation(engine.name) if engine.hosting in ("thread", "child") else None
-    return found.program("python") if found and found.build.pip else None
-
-
-def unsupported(engine: Engine) -> str | None:
-    """Why it does not exist on this operating system."""
-    return engine.not_on.get(OS)
-
-
-def unavailable(engine: Engine) -> str | None:
-    """Why it can run neither in the gateway's environment nor in one of its own."""
-    return unsupported(engine) or (None if own_python(engine) else engine.unavailable())

@@ -6,7 +6,7 @@ llama.cpp's threads spin while they wait, so with more threads than cores, every
 from collections.abc import Mapping
 
 from infermux.core.devices import CPU
-from infermux.core.engine import Model
+from infermux.core.model import Model
 from infermux.scheduling.state import LOW, Instance
 
 # The limit for the only busy model, whose config may give it more threads than there are cores.

@@ -13,18 +13,13 @@ from msgspec import structs
 from infermux.catalog.entry import CatalogEntry
 from infermux.config.schema import Config, DeviceConfig
 from infermux.core.devices import CPU
-from infermux.core.engine import (
-    Engine,
-    Model,
-    Placement,
-    SealingKey,
-    SnapshotBudget,
-    Variant,
-    VariantId,
-)
+from infermux.core.engine import Engine
 from infermux.core.errors import InvalidModel, NoDevice, OutOfMemory, QueueFull
+from infermux.core.model import Model
+from infermux.core.placement import Placement, SealingKey, SnapshotBudget
 from infermux.core.record import Caller
 from infermux.core.shares import KeyShares
+from infermux.core.variant import Variant, VariantId
 from infermux.fleet import crashes
 from infermux.fleet.budgets import DeviceBudgets
 from infermux.fleet.cores import Cores
@@ -109,7 +104,7 @@ class Fleet:
         self._snapshot_budget = config.snapshots.budget
         self.scheduler.queue_limit = config.limits.waiting
         self.scheduler.grace = config.server.swap_grace
-        self.scheduler.turns.patience = config.server.priority_patience
+        self.scheduler.starvation_guard.patience = config.server.priority_patience
 
     def entry_of(self, scheduled: ScheduledVariant) -> CatalogEntry:
         return self._entries[scheduled.id]

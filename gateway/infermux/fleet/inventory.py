@@ -7,7 +7,8 @@ import structlog
 from msgspec import Struct, structs
 
 from infermux.config.schema import DeviceConfig
-from infermux.core.builds import installation, own_python
+from infermux.core.availability import own_python
+from infermux.core.builds import installation
 from infermux.core.devices import CPU, Device, DeviceProbe
 from infermux.core.engine import Engine
 from infermux.registry import Plugins

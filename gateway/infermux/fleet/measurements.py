@@ -7,9 +7,10 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct, structs
 
-from infermux.core.engine import Engine, Variant
+from infermux.core.engine import Engine
 from infermux.core.json_store import JsonStore, hash_key
 from infermux.core.paths import state_dir
+from infermux.core.variant import Variant
 from infermux.scheduling.state import LoadSpec
 
 # Version 2 changed only how keys are made. A file keeps its version 1 keys, which are still read.

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping
 
 from infermux.core.devices import CPU
-from infermux.core.engine import Model
+from infermux.core.model import Model
 from infermux.core.snapshot_room import SnapshotRoom
 from infermux.scheduling.ledger import Ledger
 from infermux.scheduling.state import Instance

@@ -2,7 +2,7 @@
 
 from infermux.catalog.entry import CatalogEntry
 from infermux.config.schema import VariantConfig
-from infermux.core.engine import MemoryEstimate, Variant
+from infermux.core.variant import MemoryEstimate, Variant
 from infermux.scheduling.state import LoadSpec, Policy
 
 LOCAL_SLOTS, SERVER_SLOTS = 4, 64

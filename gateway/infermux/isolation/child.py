@@ -13,11 +13,14 @@ from msgspec import structs
 
 from infermux import __version__
 from infermux.core.devices import Device
-from infermux.core.engine import Capabilities, Engine, Model, Placement, Variant
+from infermux.core.engine import Engine
 from infermux.core.errors import EngineFailed, InfermuxError, InvalidModel, OutOfMemory, quote
+from infermux.core.model import Model
 from infermux.core.operations import Task
+from infermux.core.placement import Placement
 from infermux.core.request import Request
 from infermux.core.snapshot_room import SnapshotRoom
+from infermux.core.variant import Capabilities, Variant
 from infermux.isolation.frames import PULSE, Call, receive, send
 from infermux.registry import GROUP, Plugins
 from infermux.registry.engine_check import checked_model

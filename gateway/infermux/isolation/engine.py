@@ -14,23 +14,20 @@ from msgspec import structs
 from infermux import __version__
 from infermux.core.builds import OWN_PYTHON
 from infermux.core.devices import Device
-from infermux.core.engine import (
-    Capabilities,
-    Engine,
-    Model,
-    Placement,
-    Variant,
-)
+from infermux.core.engine import Engine
 from infermux.core.errors import EngineFailed, InfermuxError, InvalidModel
 from infermux.core.events import Event, Started
+from infermux.core.model import Model
 from infermux.core.operations import DETOKENIZE, TOKENIZE, Task
 from infermux.core.paths import cache_dir
+from infermux.core.placement import Placement
 from infermux.core.request import Request
+from infermux.core.variant import Capabilities, Variant
 from infermux.isolation.frames import PULSE, Call, receive, send
 from infermux.runtime.process.environment import our_masks
 from infermux.runtime.process.supervisor import Process, Workspace, private_workspace, supervise
 from infermux.system import sockets
-from infermux.system.processes import SIGNALS_ARE_SURE
+from infermux.system.processes import SIGNALS_ARE_RELIABLE
 
 # The memory of a second interpreter that has imported the sdk.
 _CHILD_BYTES = 70 * 2**20
@@ -140,7 +137,7 @@ class Isolated(Engine):
                 try:
                     yield child
                 finally:
-                    if not SIGNALS_ARE_SURE:
+                    if not SIGNALS_ARE_RELIABLE:
                         await child.quit()
 
 

@@ -71,6 +71,6 @@ def samples(media: Media, rate: int = 16_000) -> "NDArray[np.float32]":
     return np.concatenate([values[:0], *pieces], dtype=np.float32).clip(-1, 1)
 
 
-def seconds(media: Media) -> float:
+def duration_seconds(media: Media) -> float:
     with wave.open(io.BytesIO(media.data)) as file:
         return float(file.getnframes() / file.getframerate())

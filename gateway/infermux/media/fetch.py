@@ -12,7 +12,7 @@ import httpx
 
 from infermux.core.errors import MediaFetchFailed, MediaNotAllowed, quote
 from infermux.media.links import Address, WebLink, as_address
-from infermux.media.policy import Policy
+from infermux.media.policy import MediaPolicy
 from infermux.media.settings import MediaSettings, check_size
 from infermux.system.http_client import AiohttpTransport, HttpClient, TlsError
 
@@ -29,7 +29,7 @@ async def system_resolver(host: str) -> list[str]:
 
 async def download(
     link: WebLink,
-    policy: Policy,
+    policy: MediaPolicy,
     settings: MediaSettings,
     limit: int,
     resolver: Resolver | None,

@@ -27,7 +27,7 @@ from infermux.core.request import Media, Text
 from infermux.media import child, files, inline
 from infermux.media.cache import Decoded, DecodeResult, MediaCache
 from infermux.media.links import WebLink, parse_link
-from infermux.media.policy import Policy
+from infermux.media.policy import MediaPolicy
 from infermux.media.settings import (
     MediaSettings,
     check_decoded,
@@ -45,7 +45,7 @@ Parts = tuple[Text | Media, ...]
 LeaveOut = Callable[[str], object]
 _KeyForm = Literal["link", "path", "base64", "bytes"]
 
-MOST_FILES = 1024
+MAX_FILES = 1024
 MAX_ITEMS_AT_ONCE = 4
 # Shared by all requests. These bound memory: a download keeps its slot until it is decoded.
 MAX_DOWNLOADS = 16
@@ -60,7 +60,7 @@ _OUTCOMES_BY_ERROR: dict[type, str] = {
 }
 
 
-class Source(Struct, frozen=True):
+class MediaSource(Struct, frozen=True):
     """One media item as a client sent it: exactly one of `link`, `base64` and `data` is set."""
 
     modality: Kind
@@ -98,11 +98,11 @@ class _Rules(Struct, frozen=True):
 
     settings: MediaSettings
     limits: MediaLimits
-    policy: Policy
+    policy: MediaPolicy
     cache: MediaCache
 
 
-class Loader:
+class MediaLoader:
     def __init__(
         self,
         settings: MediaSettings,
@@ -112,7 +112,7 @@ class Loader:
         resolver: "Resolver | None" = None,
         tls: ssl.SSLContext | None = None,
     ) -> None:
-        self._rules = _Rules(settings, limits, Policy(settings), MediaCache(settings.cache))
+        self._rules = _Rules(settings, limits, MediaPolicy(settings), MediaCache(settings.cache))
         self._on_fetch = on_fetch or (lambda outcome: None)
         self._resolver = resolver
         self._tls = tls
@@ -127,13 +127,13 @@ class Loader:
         old = self._rules
         same = settings == old.settings and limit_values(limits) == limit_values(old.limits)
         cache = old.cache if same else MediaCache(settings.cache)
-        self._rules = _Rules(settings, limits, Policy(settings), cache)
+        self._rules = _Rules(settings, limits, MediaPolicy(settings), cache)
 
     async def aclose(self) -> None:
         self._checkers.shutdown(wait=False)
         self._decoders.shutdown(wait=False)
 
-    async def load(self, sources: Sequence[Source], leave_out: LeaveOut = len) -> list[Media]:
+    async def load(self, sources: Sequence[MediaSource], leave_out: LeaveOut = len) -> list[Media]:
         """Load images and audio as one `Media` each. A TIFF gives only its first page."""
         loaded = await self.load_parts(sources, leave_out)
         items = [[part for part in parts if isinstance(part, Media)] for parts in loaded]
@@ -141,7 +141,9 @@ class Loader:
             leave_out("image_pages")
         return [pages[0] for pages in items]
 
-    async def load_parts(self, sources: Sequence[Source], leave_out: LeaveOut = len) -> list[Parts]:
+    async def load_parts(
+        self, sources: Sequence[MediaSource], leave_out: LeaveOut = len
+    ) -> list[Parts]:
         """Load one request's items, and return the parts of each. The first failure stops the rest.
 
         `leave_out` is called with the name of anything that a file has and its parts lack.
@@ -152,8 +154,8 @@ class Loader:
         # A document counts by its images, which are known only once it has been decoded.
         documents = sum(source.modality == "document" for source in sources)
         check_items(len(sources) - documents, rules.limits, "The request has")
-        if documents > MOST_FILES:
-            cause = f"The request has {documents:,} files, and the limit is {MOST_FILES:,}."
+        if documents > MAX_FILES:
+            cause = f"The request has {documents:,} files, and the limit is {MAX_FILES:,}."
             raise RequestTooLarge(cause, "Send fewer.")
         try:
             items = await _run_on(self._checkers, lambda: [_check(s, rules) for s in sources])
@@ -271,7 +273,7 @@ def _without_last_pages(found: list[Parts], excess: int) -> tuple[list[Parts], i
     return kept, len(dropped)
 
 
-def _check(source: Source, rules: _Rules) -> _CheckedItem:
+def _check(source: MediaSource, rules: _Rules) -> _CheckedItem:
     """Run every check that needs no fetching or decoding, and compute the item's cache key."""
     modality, param, tenant = source.modality, source.param, source.tenant
     with _naming_field(param):

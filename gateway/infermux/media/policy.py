@@ -34,7 +34,7 @@ _PROTOCOL_ASSIGNMENTS = IPv4Network("192.0.0.0/24")
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
 
 
-class Policy:
+class MediaPolicy:
     def __init__(self, settings: MediaSettings) -> None:
         self._domains = frozenset(_parse_setting(settings, "allowed_domains", _parse_domain))
         self._suffixes = tuple(name[1:] for name in self._domains if name.startswith("*."))

@@ -14,7 +14,7 @@ _MAX_REFERENCE_DEPTH = 2000
 # through the keywords that run Python's regular expressions.
 _MAX_REFERENCES_FOLLOWED = 5000
 _SLOW_KEYWORDS = ("pattern", "patternProperties", "unevaluatedProperties", "unevaluatedItems")
-# Finds the keywords that `_first_error` skips, which leave the result of `fits` unsure.
+# Finds the keywords that `_first_error` skips, which leave the result of `matches_schema` unsure.
 _UNSURE = re.compile(r'"(pattern|format)": "|"(patternProperties|unevaluated(Properties|Items))": ')
 
 
@@ -53,7 +53,7 @@ def violation(schema: Mapping[str, Any], text: str) -> str | None:
         return None
 
 
-def fits(schema: Mapping[str, Any], text: str, *, or_unsure: bool) -> bool:
+def matches_schema(schema: Mapping[str, Any], text: str, *, or_unsure: bool) -> bool:
     """Whether JSON text matches a schema. If that cannot be checked, return `or_unsure`."""
     if not or_unsure and _UNSURE.search(json.dumps(schema)):
         return False

@@ -28,7 +28,7 @@ _ENDS = (
     *("<|endoftext|>", "\u2581<EOT>"),
 )
 _NAMES = (name for *three, files in _FAMILIES for name in (*three, *files))
-MARKERS = tuple(dict.fromkeys((*_NAMES, *_SUFFIX_FIRST, *_ENDS)))
+INFILL_MARKERS = tuple(dict.fromkeys((*_NAMES, *_SUFFIX_FIRST, *_ENDS)))
 
 
 class InfillTokens(NamedTuple):
@@ -66,7 +66,7 @@ class InfillTokens(NamedTuple):
         return [*files, self.prefix, before, self.suffix, infill.suffix, self.middle]
 
 
-def joined(layout: Iterable[int | str], encoded: Sequence[Sequence[int]]) -> list[int]:
+def flatten_layout(layout: Iterable[int | str], encoded: Sequence[Sequence[int]]) -> list[int]:
     """Flatten a layout to token ids. `encoded` has the tokens of each of its texts, in order."""
     texts = iter(encoded)
     return [t for part in layout for t in ([part] if isinstance(part, int) else next(texts))]

@@ -24,7 +24,7 @@ from infermux.core.request import (
 )
 from infermux.prompting.conversation import Conversation
 from infermux.prompting.conversation.history import parse_arguments
-from infermux.prompting.infill import MARKERS
+from infermux.prompting.infill import INFILL_MARKERS
 from infermux.prompting.parsing import OutputParser
 from infermux.prompting.parsing.lookup import Syntaxes
 from infermux.prompting.tokenizer import Tokenizer
@@ -116,7 +116,7 @@ class Prompter:
         markers = self._conversation.markers if self._conversation else ()
         markup = " ".join([self._template, *markers])
         used = {token for token in vocabulary.added if token in markup or _IS_MEDIA.search(token)}
-        used |= vocabulary.added.intersection(MARKERS)
+        used |= vocabulary.added.intersection(INFILL_MARKERS)
         self._guard = _MarkerGuard(vocabulary.control | used)
         # Guards only control tokens: templates look for the model's own <think> in its past turns.
         self._guard_assistant = _MarkerGuard(vocabulary.control)

@@ -11,7 +11,7 @@ from infermux.prompting.parsing import OutputParser
 from infermux.prompting.parsing.syntax import ToolSyntax
 
 
-async def recovered(
+async def recover_markup(
     events: AsyncGenerator[Event, None], syntax: type[ToolSyntax], request: Request
 ) -> AsyncGenerator[Event, None]:
     tools = request.tools if request.tool_choice.mode != "none" else ()

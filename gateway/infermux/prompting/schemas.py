@@ -63,7 +63,7 @@ def subschemas(schema: object) -> Iterator[JsonSchema]:
         yield from subschemas(part)
 
 
-def plain(schema: JsonSchema) -> JsonSchema:
+def normalize_schema(schema: JsonSchema) -> JsonSchema:
     """Return an equivalent schema, without the keywords that constrain nothing."""
     schema = copy.deepcopy(schema)
     for part in subschemas(schema):
@@ -78,9 +78,9 @@ def plain(schema: JsonSchema) -> JsonSchema:
     return schema
 
 
-def relaxed(schema: JsonSchema, dropped: Callable[[str], object] = str) -> JsonSchema:
+def relax_schema(schema: JsonSchema, dropped: Callable[[str], object] = str) -> JsonSchema:
     """Return a copy without the unenforceable keywords. `dropped` is called with each. Blocks."""
-    if _compiles(schema := plain(schema)):
+    if _compiles(schema := normalize_schema(schema)):
         return schema
     for part in subschemas(schema):
         for keyword in filter(part.__contains__, _UNENFORCEABLE):
@@ -101,9 +101,13 @@ def relaxed(schema: JsonSchema, dropped: Callable[[str], object] = str) -> JsonS
     return schema
 
 
-def enforceable(wanted: JsonFormat, record: Record) -> JsonFormat:
+def enforceable_format(wanted: JsonFormat, record: Record) -> JsonFormat:
     """Return the format that every engine is given, so that it means the same on each. Blocks."""
-    schema = plain(wanted.schema) if wanted.strict else relaxed(wanted.schema, record.leave_out)
+    schema = (
+        normalize_schema(wanted.schema)
+        if wanted.strict
+        else relax_schema(wanted.schema, record.leave_out)
+    )
     return structs.replace(wanted, schema=schema)
 
 

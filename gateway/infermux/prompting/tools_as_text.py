@@ -20,7 +20,7 @@ from infermux.core.request import (
 from infermux.prompting.conversation.declarations import tool_prompt
 from infermux.prompting.conversation.history import parse_arguments, result_as_text
 from infermux.prompting.parsing.syntax import ToolSyntax
-from infermux.prompting.schemas import relaxed
+from infermux.prompting.schemas import relax_schema
 
 
 def with_tools_as_text(request: Request, syntax: ToolSyntax) -> Request:
@@ -79,7 +79,7 @@ def call_format(request: Request) -> JsonFormat | None:
     forced = choice.mode == "required"
     if choice.mode == "none" or not tools or not (forced or wanted):
         return wanted
-    schemas = [tool.parameters if tool.strict else relaxed(tool.parameters) for tool in tools]
+    schemas = [tool.parameters if tool.strict else relax_schema(tool.parameters) for tool in tools]
     schemas = [{"type": "object"} | schema for schema in schemas]
     options: list[dict[str, Any]] = [
         {

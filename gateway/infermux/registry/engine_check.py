@@ -8,8 +8,9 @@ from typing import Any
 
 import msgspec
 
-from infermux.core.engine import Engine, Model
+from infermux.core.engine import Engine
 from infermux.core.errors import InvalidModel
+from infermux.core.model import Model
 from infermux.runtime.process.server import ServerEngine
 
 # How alike two names must be, from 0 to 1, for one to count as a misspelling of the other.

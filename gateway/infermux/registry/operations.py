@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from infermux.core.engine import Model, unsupported_operation
+from infermux.core.model import Model, unsupported_operation
 from infermux.core.operations import Task
 
 

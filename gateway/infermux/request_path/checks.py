@@ -7,9 +7,9 @@ from collections.abc import AsyncGenerator, Iterator
 import structlog
 
 from infermux.core.dialect import OperationSpec
-from infermux.core.engine import Model
 from infermux.core.errors import EngineFailed, InfermuxError, quote
 from infermux.core.events import Event, Finish, Started
+from infermux.core.model import Model
 from infermux.core.operations import Task
 from infermux.core.request import Request
 from infermux.registry.operations import run_operation, stream_operation

@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from infermux.catalog.entry import CatalogEntry
-from infermux.core.engine import Engine, Model, Variant
+from infermux.core.engine import Engine
 from infermux.core.errors import EngineFailed, InvalidModel
+from infermux.core.model import Model
 from infermux.core.request import Request
+from infermux.core.variant import Variant
 from infermux.request_path.demands import likely_tokens
 from infermux.runtime.tokens.counting import PromptCounter
 from infermux.runtime.tokens.json_tokenizer import JsonTokenizer

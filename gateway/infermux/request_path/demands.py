@@ -7,10 +7,10 @@ import msgspec
 from msgspec import Struct
 
 from infermux.core.dialect import OperationSpec
-from infermux.core.engine import Capabilities
 from infermux.core.errors import ContextLengthExceeded, InvalidRequest, UnsupportedModality
 from infermux.core.extras import ALL_FIELDS, demanded
 from infermux.core.request import Feature, Media, Modality, Request, Text, ToolResult, ToolUse
+from infermux.core.variant import Capabilities
 
 _TEMPLATE_TOKENS = 512
 _TURN_TOKENS = 16

@@ -12,7 +12,6 @@ from msgspec import structs
 
 from infermux.catalog.entry import CatalogEntry
 from infermux.core.dialect import OperationSpec
-from infermux.core.engine import Model, Variant
 from infermux.core.errors import (
     ContextLengthExceeded,
     DiskError,
@@ -26,16 +25,18 @@ from infermux.core.errors import (
 )
 from infermux.core.events import Event, Finish, ReasoningDelta, Started, TextDelta, ToolCall
 from infermux.core.extras import SAMPLER_HINTS, forwarded
+from infermux.core.model import Model
 from infermux.core.operations import Embed, GenerateImage, Rerank, Task, Transcript
 from infermux.core.record import Record
 from infermux.core.request import Modality, Request
+from infermux.core.variant import Variant
 from infermux.fleet.fleet import Fleet
 from infermux.request_path import media, retrieval, tool_calls
 from infermux.request_path.checks import checked_answer, checked_events, checked_pieces
 from infermux.request_path.counting import Counter
 from infermux.request_path.demands import Demands, check_size
 from infermux.request_path.infill import as_tokens
-from infermux.request_path.priorities import MOST_RESTARTS, held_back
+from infermux.request_path.priorities import MAX_RESTARTS, held_back
 from infermux.request_path.search import VariantSearch
 from infermux.request_path.tokenizing import BY_TASK
 from infermux.request_path.turn_markers import may_ban_openers, without_turn_openers
@@ -186,7 +187,7 @@ async def _dispatch(
 ) -> AsyncGenerator[T, None]:
     """Lease an instance and run on it. Until there is content, a failure tries the next variant."""
     started = committed = retried = False
-    metrics, search.restarts = fleet.metrics, MOST_RESTARTS
+    metrics, search.restarts = fleet.metrics, MAX_RESTARTS
     while True:
         ticket, instance = await _lease(fleet, search, record)
         entry, leased = fleet.entry_of(instance.variant), time.monotonic()

@@ -5,11 +5,11 @@ from typing import Any
 from msgspec import structs
 
 from infermux.catalog.entry import CatalogEntry
-from infermux.core.engine import Model
 from infermux.core.errors import InvalidRequest
+from infermux.core.model import Model
 from infermux.core.operations import Tokenize, Tokenized
 from infermux.core.request import Request
-from infermux.prompting.infill import MARKERS, InfillTokens, joined
+from infermux.prompting.infill import INFILL_MARKERS, InfillTokens, flatten_layout
 from infermux.request_path.checks import checked_answer
 from infermux.request_path.tokenizing import TOKENIZING
 from infermux.runtime.threads import in_background
@@ -20,7 +20,7 @@ async def infill_tokens(entry: CatalogEntry) -> InfillTokens | None:
     """Read the infill tokens from a variant's weights, if those are on this machine."""
     if not (weights := entry.variant and entry.variant.weights):
         return None
-    return InfillTokens.among(await in_background(lambda: token_ids(weights, MARKERS)))
+    return InfillTokens.among(await in_background(lambda: token_ids(weights, INFILL_MARKERS)))
 
 
 async def as_tokens(request: Request, model: Model, entry: CatalogEntry) -> Request:
@@ -36,7 +36,9 @@ async def as_tokens(request: Request, model: Model, entry: CatalogEntry) -> Requ
 
     tokens = await infill_tokens(entry) or entry.infill_tokens
     if tokens is None and not variant.weights:
-        found = zip(MARKERS, await tokenize(*MARKERS, parse_special=True), strict=True)
+        found = zip(
+            INFILL_MARKERS, await tokenize(*INFILL_MARKERS, parse_special=True), strict=True
+        )
         tokens = InfillTokens.among({name: ids[0] for name, ids in found if len(ids) == 1})
         entry.infill_tokens = tokens
     if tokens is None:
@@ -48,5 +50,5 @@ async def as_tokens(request: Request, model: Model, entry: CatalogEntry) -> Requ
     layout = tokens.layout(infill, str(request.prompt or ""))
     texts = (part for part in layout if isinstance(part, str))
     start, *encoded = await tokenize("", *texts, add_special=True)
-    prompt = (*start, *joined(layout, encoded))
+    prompt = (*start, *flatten_layout(layout, encoded))
     return structs.replace(request, prompt=prompt, stop_tokens=dict(tokens.ends), infill=None)

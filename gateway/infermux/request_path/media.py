@@ -15,7 +15,7 @@ from infermux.core.operations import Task
 from infermux.core.record import Record
 from infermux.core.request import Media, Modality, Request, Text
 from infermux.media.cache import held_bytes
-from infermux.media.loader import MOST_FILES, Loader, Parts, Source
+from infermux.media.loader import MAX_FILES, MediaLoader, MediaSource, Parts
 
 _NAMES = {"image": "An image", "audio": "A sound", "video": "A video", "document": "A file"}
 _ONLY_AS_IMAGES = {"video": "A video is", "scan": "A PDF with no text is"}
@@ -24,7 +24,11 @@ _BATCH_SIZE = 8
 
 
 async def with_media(
-    loader: Loader, request: Request, limits: Limits, record: Record, kinds: Container[str] = _NAMES
+    loader: MediaLoader,
+    request: Request,
+    limits: Limits,
+    record: Record,
+    kinds: Container[str] = _NAMES,
 ) -> Request:
     """Load a request's media. An item of its history that cannot be loaded becomes a note."""
     if not (given := [item for item in request.media() if item.modality in kinds]):
@@ -51,7 +55,7 @@ async def with_media(
     return structs.replace(request, messages=_map_media(request.messages, parts_of))
 
 
-async def _load(loader: Loader, items: list[Media], record: Record) -> list[Parts]:
+async def _load(loader: MediaLoader, items: list[Media], record: Record) -> list[Parts]:
     return await loader.load_parts([_source(item, record) for item in items], record.leave_out)
 
 
@@ -71,7 +75,7 @@ def _loading(record: Record) -> Iterator[None]:
 
 
 async def _load_history(
-    loader: Loader, items: list[Media], latest: list[Parts], limits: Limits, record: Record
+    loader: MediaLoader, items: list[Media], latest: list[Parts], limits: Limits, record: Record
 ) -> list[Parts]:
     """Load the items that fit within the limits, newest first. The others become notes."""
 
@@ -87,7 +91,7 @@ async def _load_history(
     newest = items[::-1]
     for start in range(0, len(newest), _BATCH_SIZE):
         group = newest[start : start + _BATCH_SIZE]
-        has_room = min(places, room) >= 0 and start < limits.media_items + MOST_FILES
+        has_room = min(places, room) >= 0 and start < limits.media_items + MAX_FILES
         tried = await asyncio.gather(*map(attempt, group)) if has_room else ()
         for item, loaded in zip(group, tried or [()] * len(group), strict=True):
             places -= max(_count_media(loaded), item.modality != "document")
@@ -139,9 +143,11 @@ def _note(item: Media, why: str, record: Record) -> Text:
     return Text(f"[{_NAMES[item.modality]} was left out: {why}.]")
 
 
-async def task_with_media(loader: Loader, task: Task, record: Record) -> tuple[Task, list[Media]]:
+async def task_with_media(
+    loader: MediaLoader, task: Task, record: Record
+) -> tuple[Task, list[Media]]:
     """Load the media at any depth of a task. Returns the new task, and the loaded items."""
-    sources: list[Source] = []
+    sources: list[MediaSource] = []
     _map_media(task, lambda item: sources.append(_source(item, record)))
     if not sources:
         return task, []
@@ -173,9 +179,9 @@ def _map_media(value: Any, change: Callable[[Media], object]) -> Any:
     return value
 
 
-def _source(item: Media, record: Record) -> Source:
+def _source(item: Media, record: Record) -> MediaSource:
     data = item.data if item.link is None and item.base64 is None else None
     sender = record.caller.identity if record.caller.has_rivals else None
-    return Source(
+    return MediaSource(
         item.modality, item.param, item.link, item.base64, data, record.cache_salt, sender
     )

@@ -15,7 +15,7 @@ from infermux.scheduling.state import Ticket
 T = TypeVar("T")
 PRIORITY_HEADER = "x-infermux-priority"
 # Without a limit, a long reply might never fit between two turns of a busy agent.
-MOST_RESTARTS = 3
+MAX_RESTARTS = 3
 
 
 def priority_of(caller: Caller, asked: str) -> Priority:

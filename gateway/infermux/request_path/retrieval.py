@@ -6,10 +6,10 @@ from typing import Any
 
 from msgspec import structs
 
-from infermux.core.engine import Capabilities
 from infermux.core.errors import ContextLengthExceeded, InvalidRequest, did_you_mean, quote
 from infermux.core.operations import Embed, Embeddings, Rerank, Scores
 from infermux.core.record import Record
+from infermux.core.variant import Capabilities
 from infermux.request_path.demands import MAX_CHARACTERS_PER_TOKEN
 
 Ask = Callable[[Embed | Rerank], Awaitable[Any]]

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from infermux.catalog.entry import CatalogEntry
-from infermux.core.engine import Capabilities, Engine, Variant
+from infermux.core.engine import Engine
 from infermux.core.errors import (
     Cancelled,
     InfermuxError,
@@ -18,6 +18,7 @@ from infermux.core.errors import (
 )
 from infermux.core.record import Phase, Record
 from infermux.core.request import RANKS, Request
+from infermux.core.variant import Capabilities, Variant
 from infermux.fleet.advice import for_idle_cards
 from infermux.fleet.fleet import Fleet
 from infermux.request_path.counting import Counter

@@ -13,15 +13,16 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from infermux.core.engine import Model, Variant
 from infermux.core.errors import InvalidModel, InvalidRequest
 from infermux.core.events import Event, Finish, TextDelta, ToolCall
+from infermux.core.model import Model
 from infermux.core.request import Request, ToolChoice
+from infermux.core.variant import Variant
 from infermux.prompting.conversation import Conversation
-from infermux.prompting.grammar import fits
+from infermux.prompting.grammar import matches_schema
 from infermux.prompting.parsing.lookup import syntax_named
 from infermux.prompting.parsing.syntax import ToolSyntax
-from infermux.prompting.recovery import recovered
+from infermux.prompting.recovery import recover_markup
 from infermux.prompting.tool_syntaxes.tool_call_tag import Hermes
 from infermux.prompting.tools_as_text import call_format, with_calls_as_text, with_tools_as_text
 
@@ -112,7 +113,7 @@ def _probe_template(
 def _parse_markup(
     events: AsyncGenerator[Event, None], template: _ServerTemplate, request: Request
 ) -> AsyncGenerator[Event, None]:
-    return recovered(events, template.syntax, request) if template.syntax else events
+    return recover_markup(events, template.syntax, request) if template.syntax else events
 
 
 async def _with_own_syntax(
@@ -181,7 +182,9 @@ async def _with_strict_calls(
         async for event in events:
             if isinstance(event, ToolCall) and event.name in strict:
                 schema = strict[event.name]
-                if not await asyncio.to_thread(fits, schema, event.arguments, or_unsure=False):
+                if not await asyncio.to_thread(
+                    matches_schema, schema, event.arguments, or_unsure=False
+                ):
                     choice = ToolChoice("required", event.name)
                     break
             yield event

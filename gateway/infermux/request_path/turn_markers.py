@@ -2,8 +2,8 @@
 
 from msgspec import structs
 
-from infermux.core.engine import Variant
 from infermux.core.request import Request
+from infermux.core.variant import Variant
 from infermux.runtime.threads import in_background
 from infermux.weights.metadata import token_ids
 

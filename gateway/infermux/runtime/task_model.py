@@ -6,7 +6,7 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from typing import TypeVar
 
-from infermux.core.engine import Model
+from infermux.core.model import Model
 from infermux.core.operations import (
     Embed,
     Embeddings,

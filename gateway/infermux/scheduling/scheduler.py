@@ -31,7 +31,7 @@ class Scheduler:
         self.instances: dict[Instance, None] = {}
         # When to send a `Tick`.
         self.wake_at = math.inf
-        self.turns = priorities.StarvationGuard()
+        self.starvation_guard = priorities.StarvationGuard()
         self._draining: dict[Instance, None] = {}
         # The instances that are partly in system memory.
         self._splits: dict[Instance, None] = {}
@@ -43,7 +43,7 @@ class Scheduler:
     def step(self, event: m.Event, now: float) -> list[m.Command]:
         self._now = now
         self._apply(event)
-        self.turns.promote(self.waiting, now)
+        self.starvation_guard.promote(self.waiting, now)
         self._schedule(event.ticket if isinstance(event, m.Arrived) else None)
         commands, self._commands = self._commands, []
         return commands
@@ -61,11 +61,11 @@ class Scheduler:
                 self.waiting.add(ticket)
             case m.Left(ticket):
                 self.waiting.discard(ticket)
-                self.turns.ended(ticket)
+                self.starvation_guard.ended(ticket)
                 if instance := ticket.instance:
                     ticket.instance = None
                     instance.leases -= 1
-                    self.turns.left(ticket, instance, self._now)
+                    self.starvation_guard.left(ticket, instance, self._now)
                     instance.note_use(ticket, self._now)
                     self._touch(instance)
             case m.Committed(ticket):
@@ -130,7 +130,7 @@ class Scheduler:
                     if variant in promises.plans:
                         walk.update_horizons()
         self._preempt_for_slots(queued)
-        self.wake_at = min(self.wake_at, self.turns.track(oldest, self._now, self.grace))
+        self.wake_at = min(self.wake_at, self.starvation_guard.track(oldest, self._now, self.grace))
 
         # Evict after granting, so that a victim first serves the requests within its grace period.
         started = [plan for plan in list(promises.plans.values()) if self._advance(plan)]
@@ -225,7 +225,7 @@ class Scheduler:
         self.waiting.discard(ticket)
         instance.leases += 1
         fairness.after_grant(self.waiting, ticket, self._now)
-        self.turns.granted(ticket, instance)
+        self.starvation_guard.granted(ticket, instance)
         instance.update_eviction_order()
         if ticket.conversation is not None:
             for variant, _ in ticket.candidates:
@@ -238,7 +238,7 @@ class Scheduler:
 
     def _refuse(self, ticket: Ticket, reasons: dict[ScheduledVariant, InfermuxError]) -> None:
         self.waiting.discard(ticket)
-        self.turns.ended(ticket)
+        self.starvation_guard.ended(ticket)
         self._commands.append(m.Refuse(ticket, reasons))
 
     def _load(self, plan: Plan) -> Instance:

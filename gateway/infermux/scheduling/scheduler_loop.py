@@ -9,9 +9,9 @@ from contextlib import AbstractAsyncContextManager
 
 import structlog
 
-from infermux.core.engine import Model
 from infermux.core.errors import Cancelled, EngineFailed, InfermuxError, OutOfMemory, quote
 from infermux.core.interrupts import Interrupt, interruptible
+from infermux.core.model import Model
 from infermux.scheduling import messages as m
 from infermux.scheduling.scheduler import Scheduler
 from infermux.scheduling.state import Instance, ScheduledVariant, Ticket

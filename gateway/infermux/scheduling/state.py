@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from infermux.core.backoff import Backoff
-from infermux.core.engine import MemoryEstimate, Sleep, VariantId
 from infermux.core.errors import InfermuxError
 from infermux.core.offload import Offload, Split
 from infermux.core.request import RANKS
+from infermux.core.variant import MemoryEstimate, Sleep, VariantId
 
 Reason = Literal["evicted", "idle", "requested", "config", "moved", "device_lost", "died"]
 # In the eviction order, each second of load or prefill time counts as this many seconds of recency.

@@ -10,15 +10,7 @@ from infermux.core.dialect import (
     Writer,
     parse_body,
 )
-from infermux.core.engine import (
-    Capabilities,
-    Engine,
-    MemoryEstimate,
-    Model,
-    Placement,
-    Variant,
-    Weights,
-)
+from infermux.core.engine import Engine
 from infermux.core.errors import (
     ContextLengthExceeded,
     EngineFailed,
@@ -38,7 +30,9 @@ from infermux.core.events import (
     Usage,
 )
 from infermux.core.limits import Limits
+from infermux.core.model import Model
 from infermux.core.operations import Task
+from infermux.core.placement import Placement
 from infermux.core.record import Record
 from infermux.core.request import (
     Feature,
@@ -55,6 +49,7 @@ from infermux.core.request import (
     ToolResult,
     ToolUse,
 )
+from infermux.core.variant import Capabilities, MemoryEstimate, Variant, Weights
 from infermux.prompting.parsing.calls import read_name, read_object
 from infermux.prompting.parsing.reply import ParsedCall
 from infermux.prompting.parsing.scanner import Malformed, Read, Scanner

@@ -5,8 +5,8 @@ from typing import Protocol, runtime_checkable
 
 from infermux.core.builds import Build
 from infermux.core.devices import Device
-from infermux.core.engine import Variant
 from infermux.core.request import Request
+from infermux.core.variant import Variant
 
 
 @runtime_checkable

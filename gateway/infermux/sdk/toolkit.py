@@ -2,14 +2,10 @@
 
 from infermux.core.builds import Build, installation
 from infermux.core.dialect import CountCall, LoadCall, PieceWriter, Resource, StreamCall
-from infermux.core.engine import (
-    Hosting,
-    ServerAddress,
-    Sleep,
-    SnapshotBudget,
-)
+from infermux.core.engine import Hosting
 from infermux.core.errors import NoDevice, did_you_mean, quote
 from infermux.core.events import GenerationStats, Logprob
+from infermux.core.model import ServerAddress
 from infermux.core.offload import Layer, Offload, Split
 from infermux.core.operations import (
     Detokenize,
@@ -31,9 +27,11 @@ from infermux.core.operations import (
     operations_for,
 )
 from infermux.core.paths import cache_dir
+from infermux.core.placement import SnapshotBudget
 from infermux.core.prefixes import adapter_stamp, common_prefix, tagged
 from infermux.core.request import Infill, Part, Priority
 from infermux.core.units import Duration, Size, Tokens
+from infermux.core.variant import Sleep
 from infermux.media.arrays import content_token, encoder_pixels, pixels, samples
 from infermux.media.speech import encode_speech
 from infermux.prompting.grammar import invalid_schema, json_grammar, violation

@@ -7,9 +7,9 @@ from infermux.core.builds import (
     BuildRequest,
     Installation,
 )
-from infermux.core.engine import PlannedGguf
 from infermux.core.errors import ConfigError, DownloadFailed, SourceUnavailable
 from infermux.core.prefixes import UNSTORED_SALT, is_unstored
+from infermux.core.variant import PlannedGguf
 from infermux.prompting.template import ChatTemplate
 from infermux.runtime.process.supervisor import private_workspace, supervise
 from infermux.runtime.tokens.step import ReplyWriter

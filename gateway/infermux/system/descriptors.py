@@ -17,7 +17,7 @@ if sys.platform == "win32":
     def raise_limit() -> None:
         """Do nothing: on Windows a socket takes no descriptor."""
 
-    def most_connections() -> int:
+    def connection_limit() -> int:
         return _MAX_DESCRIPTORS
 
 else:
@@ -33,7 +33,7 @@ else:
                     resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
                 return
 
-    def most_connections() -> int:
+    def connection_limit() -> int:
         """How many clients to accept, allowing each a second socket and keeping a reserve."""
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         return (

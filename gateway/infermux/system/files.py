@@ -172,7 +172,7 @@ def edition_of(file: Path) -> tuple[int, ...]:
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
-def closed_device_files() -> dict[Path, str]:
+def inaccessible_device_files() -> dict[Path, str]:
     """Map each accelerator device file that this user cannot open to a command that fixes it."""
     nodes = (*Path("/dev/dri").glob("renderD*"), *Path("/dev/accel").glob("*"), Path("/dev/kfd"))
     return {

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 # that it can let its requests finish first.
 DETACHED: Mapping[str, Any]
 # Whether a stop signal always reaches a process. On Windows that takes a shared console.
-SIGNALS_ARE_SURE = sys.platform != "win32"
+SIGNALS_ARE_RELIABLE = sys.platform != "win32"
 _WINDOWS_ILLEGAL_INSTRUCTION = 0xC000001D
 
 if sys.platform == "win32":
@@ -112,7 +112,7 @@ def names_a_path(word: str) -> bool:
     return "/" in word or os.sep in word
 
 
-def ending_of(status: int) -> str:
+def describe_exit(status: int) -> str:
     """How a process ended, in words, from its `returncode`."""
     if status in (-signal.SIGILL, _WINDOWS_ILLEGAL_INSTRUCTION):
         return "It used an instruction that this CPU lacks, so it was built for another CPU"

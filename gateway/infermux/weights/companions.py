@@ -5,8 +5,8 @@ from pathlib import Path
 
 from msgspec import structs
 
-from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
+from infermux.core.variant import Weights
 from infermux.system.files import edition_of
 from infermux.weights.formats.gguf import projects_into
 from infermux.weights.sources.blobs import sha256_of

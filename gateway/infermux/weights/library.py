@@ -10,10 +10,10 @@ from types import MappingProxyType
 import structlog
 from msgspec import structs
 
-from infermux.core.engine import PlannedGguf, Weights
 from infermux.core.errors import InvalidModel
 from infermux.core.paths import cache_dir
 from infermux.core.units import format_size
+from infermux.core.variant import PlannedGguf, Weights
 from infermux.weights.companions import check_sha256
 from infermux.weights.convert.conversion import Conversion, Converter
 from infermux.weights.convert.gguf_conversion import PROJECTOR_ENDING, ToGguf
@@ -22,7 +22,7 @@ from infermux.weights.formats.finder import Formats, ModelFinder, OtherFormat
 from infermux.weights.formats.folder import has_plain_layers, operation_in
 from infermux.weights.formats.types import Selection
 from infermux.weights.sources.previews import Preview
-from infermux.weights.sources.progress import Tracker
+from infermux.weights.sources.progress import ProgressTracker
 from infermux.weights.sources.source import HubSource, short_name
 
 # Part of the path of every converted model. Raise it when the same input must convert differently.
@@ -36,7 +36,7 @@ def obtain(
     readable: Iterable[str],
     *,
     fetch: bool,
-    progress: Tracker | None = None,
+    progress: ProgressTracker | None = None,
     sha256: str | None = None,
     known: Formats = (),
     converters: Mapping[str, Converter] = MappingProxyType({}),
@@ -53,7 +53,7 @@ def obtain(
     `check_runnable` is called with the GGUF that a conversion would make, before the weights are
     fetched. Either may raise to stop. `gguf_embeds` is false if no engine could embed with a GGUF.
     """
-    readable, progress = set(readable), progress or Tracker()
+    readable, progress = set(readable), progress or ProgressTracker()
     converts = bool(readable & {"gguf", *converters}) and "safetensors" not in readable
     gguf_embeds = gguf_embeds and "gguf" in readable
     finder = ModelFinder(

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
+from infermux.core.variant import Weights
 from infermux.system.files import edition_of
 from infermux.weights.formats.base import WeightsFormat
 from infermux.weights.formats.finder import or_installed
@@ -15,7 +15,7 @@ from infermux.weights.formats.gguf_header import read_header
 from infermux.weights.formats.types import Metadata
 
 
-def reader_of(weights: Weights) -> WeightsFormat:
+def format_of(weights: Weights) -> WeightsFormat:
     """Return the weights' format. Weights that an engine built itself may have only its name."""
     carried: WeightsFormat | None = weights.reader
     if carried and carried.name == weights.format:
@@ -28,7 +28,7 @@ def read_metadata(weights: Weights) -> Metadata:
     try:
         # A damaged file can put a value of any type in any field.
         return msgspec.convert(
-            msgspec.structs.asdict(reader_of(weights).metadata(weights)), Metadata
+            msgspec.structs.asdict(format_of(weights).metadata(weights)), Metadata
         )
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
         raise InvalidModel(
@@ -38,10 +38,10 @@ def read_metadata(weights: Weights) -> Metadata:
 
 def side_folder(weights: Weights) -> Path:
     """Return the folder that has the model's tokenizer and settings."""
-    return reader_of(weights).side_folder(weights)
+    return format_of(weights).side_folder(weights)
 
 
-def sizes_of(weights: Weights) -> dict[str, int]:
+def file_sizes(weights: Weights) -> dict[str, int]:
     """Return the size of each weights file and projector that still exists, by name. Blocks."""
     files = (*weights.files, *filter(None, [weights.projector]))
     top = weights.path if weights.path.is_dir() else None
@@ -66,7 +66,7 @@ def _token_ids(weights: Weights, names: tuple[str, ...], edition: object) -> dic
     if weights.format == "gguf":
         tokens = read_header(weights.path).get("tokenizer.ggml.tokens", ())
         return {token: index for index, token in enumerate(tokens) if token in wanted}
-    reader = reader_of(weights)
+    reader = format_of(weights)
     file = reader.side_folder(weights) / "tokenizer.json"
     text = reader.tokenizer(weights).text or file.read_bytes()
     added = msgspec.json.decode(text, type=_Tokenizer).added_tokens

@@ -53,12 +53,14 @@ class VulkanProbe:
         # Under WSL2 all GPUs share /dev/dxg. These files show that one is NVIDIA's or Intel's.
         others = ("usr/lib/wsl/lib/libnvidia-ml.so*", "etc/OpenCL/vendors/intel*.icd")
         has_vendor_library = any(any(self._root.glob(pattern)) for pattern in others)
-        devices = numbered("vulkan", described(self._adapters, mask, windows=self._windows))
+        devices = numbered("vulkan", unclaimed_devices(self._adapters, mask, windows=self._windows))
         self.notes = [_WSL_NOTE] if wsl and not (devices or has_vendor_library) else []
         return devices
 
 
-def described(found: list[Adapter], mask: str | None, *, windows: bool = False) -> Iterator[Device]:
+def unclaimed_devices(
+    found: list[Adapter], mask: str | None, *, windows: bool = False
+) -> Iterator[Device]:
     """Yield the adapters that no other probe is responsible for showing or hiding.
 
     If another probe does report one of these, the gateway merges the two devices.

@@ -57,7 +57,7 @@ def library_file(folder: Path, name: str) -> Path | None:
     return next(filter(Path.is_file, files), None)
 
 
-def stamp_of(folder: Path) -> str:
+def library_stamp(folder: Path) -> str:
     """Return a value that changes when the user rebuilds llama.cpp in the same folder."""
     file = library_file(folder, "llama")
     return f"{file.stat().st_size}-{file.stat().st_mtime_ns}" if file else ""
@@ -85,7 +85,7 @@ def chosen_binding() -> Binding | None:
 
 def was_rebuilt(found: Installation) -> bool:
     folder = found.build.own_folder
-    return bool(folder and found.report and found.report.stamp != stamp_of(Path(folder)))
+    return bool(folder and found.report and found.report.stamp != library_stamp(Path(folder)))
 
 
 def is_pinned_commit(commit: str) -> bool:

@@ -30,12 +30,12 @@ from infermux_plugins.llama_builds import tiny_model
 from infermux_plugins.llama_builds.binding import (
     is_pinned_commit,
     library_file,
+    library_stamp,
     package_in,
-    stamp_of,
 )
 from infermux_plugins.llama_builds.cards import seen_kinds
 from infermux_plugins.llama_builds.pins import INSTALL, LIBRARY_ENGINE, SERVER_ENGINE, TAG
-from infermux_plugins.llama_builds.program import Programs
+from infermux_plugins.llama_builds.program import ProgramInspector
 
 # A driver may first have to compile the kernels for its card.
 _START_TIMEOUT_SECONDS = 300
@@ -62,7 +62,7 @@ def examine(found: Installation, devices: Sequence[Device]) -> BuildReport:
 async def _examine_server(
     server: str, model: Path, expected: tiny_model.Array, devices: Sequence[Device]
 ) -> BuildReport:
-    programs, masks = Programs(), our_masks()
+    programs, masks = ProgramInspector(), our_masks()
     listed = await programs.devices([server], masks)
     report = await programs.report([server], masks)
     if "CPU" not in report.backends:
@@ -124,7 +124,7 @@ def _with_binding(
         return structs.replace(report, notes=(note,), is_incomplete=True)
     if not (reason := _binding_mismatch(package_in(found), libraries, model, expected)):
         engines = SERVER_ENGINE, LIBRARY_ENGINE
-        return structs.replace(report, engines=engines, stamp=stamp_of(libraries))
+        return structs.replace(report, engines=engines, stamp=library_stamp(libraries))
     mismatch = f"llamacpp's binding is for {TAG}, and does not match its library ({reason})"
     claims_to_match = found.build.version == TAG or is_pinned_commit(report.commit)
     # In their own folder, the user may have changed the pinned commit's code on purpose.

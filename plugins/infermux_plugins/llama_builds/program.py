@@ -22,17 +22,17 @@ _PCI_LOG = re.compile(r"using device (\w+) \(.*\) \(([0-9a-f]{4,}:\w\w:\w\w\.\w)
 # As in "version: 1.0.0-dev (build 12651, commit f5e6915c2)", or "version: 9222 (9a532ae4b)".
 _VERSION = re.compile(r"version: (?:\S+ \(build )?(\d+)(?:, commit | \()(\w+)")
 # Each device's description, by the name that --device takes.
-Listed = dict[str, str]
+ListedDevices = dict[str, str]
 
 
-class Programs:
+class ProgramInspector:
     """Queries programs, and caches each answer by the command, its environment and its mtime."""
 
     def __init__(self) -> None:
         self._cache: dict[object, Any] = {}
 
-    async def devices(self, program: Sequence[str], env: Mapping[str, str]) -> Listed:
-        def ask() -> Listed:
+    async def devices(self, program: Sequence[str], env: Mapping[str, str]) -> ListedDevices:
+        def ask() -> ListedDevices:
             return dict(_DEVICE_LINE.findall(output_of([*program, "--list-devices"], env)))
 
         return await self._cached(ask, program, env, "devices")

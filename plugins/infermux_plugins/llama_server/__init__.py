@@ -36,7 +36,7 @@ from infermux.sdk import (
 from infermux.sdk.unstable import BuildReport, PlannedGguf
 from infermux_plugins.llama_builds.maker import LlamaBuildMaker
 from infermux_plugins.llama_builds.pins import INSTALL, NUMBER, UPDATE
-from infermux_plugins.llama_builds.program import Programs
+from infermux_plugins.llama_builds.program import ProgramInspector
 from infermux_plugins.llama_server.arguments import CHECKPOINTS, offload_flags, settings_of
 from infermux_plugins.llama_server.devices import CARD_KINDS, device_names, needs_addresses, refusal
 from infermux_plugins.llama_server.model import LlamaServerModel
@@ -51,7 +51,7 @@ from infermux_plugins.llama_server.speculation import (
 from infermux_plugins.llamacpp.adapters import adapter_verdicts
 from infermux_plugins.llamacpp.loadable import check_loadable
 from infermux_plugins.llamacpp.memory import Sizes, checkpoint_size, estimate, estimate_for_task
-from infermux_plugins.llamacpp.options import long_rope
+from infermux_plugins.llamacpp.options import uses_long_rope
 
 # llama-server's own sampling defaults differ from every other engine's.
 _NEUTRAL_SAMPLING = Sampling(temperature=1, top_p=1, top_k=0, min_p=0, repetition_penalty=1)
@@ -74,7 +74,7 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
     install = f"Run {INSTALL}"
 
     def __init__(self) -> None:
-        self._programs = Programs()
+        self._programs = ProgramInspector()
         self._snapshots = Snapshots()
 
     async def describe_build(self) -> BuildReport:
@@ -195,7 +195,11 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
         assert variant.weights
         program = self.program(variant)
         build = program, Path(program[0]).stat().st_mtime_ns
-        layout = variant.options, placement.devices[0].kind, long_rope(variant.weights, placement)
+        layout = (
+            variant.options,
+            placement.devices[0].kind,
+            uses_long_rope(variant.weights, placement),
+        )
         settings = self.name, build, variant.model, layout
         # The server saves and restores only through files, so snapshots in memory are no faster.
         budget = SnapshotBudget(

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from infermux.sdk import Device, InvalidModel
 from infermux_plugins.llama_builds.cards import KINDS, native_names, sees, vulkan_names
 from infermux_plugins.llama_builds.pins import INSTALL
-from infermux_plugins.llama_builds.program import Listed
+from infermux_plugins.llama_builds.program import ListedDevices
 
 CARD_KINDS = tuple(KINDS)
 
 
-def refusal(kind: str, listed: Listed, *, managed: bool) -> str | None:
+def refusal(kind: str, listed: ListedDevices, *, managed: bool) -> str | None:
     """Return why the program cannot use this kind of device. `managed`: infermux installed it."""
     if sees(kind, listed):
         return None
@@ -18,7 +18,7 @@ def refusal(kind: str, listed: Listed, *, managed: bool) -> str | None:
     return f"this llama-server sees no {kind} device. Run {INSTALL}{again}."
 
 
-def needs_addresses(cards: Sequence[Device], listed: Listed) -> bool:
+def needs_addresses(cards: Sequence[Device], listed: ListedDevices) -> bool:
     """Whether cards must be told apart by PCI address, since Vulkan ignores vendors' masks."""
     kind = cards[0].kind
     return len(native_names(kind, listed)) != len(cards) and len(vulkan_names(kind, listed)) > 1
@@ -26,7 +26,7 @@ def needs_addresses(cards: Sequence[Device], listed: Listed) -> bool:
 
 def device_names(
     cards: Sequence[Device],
-    listed: Listed | None,
+    listed: ListedDevices | None,
     given: Mapping[str, str],
     addresses: Mapping[str, str],
 ) -> list[str]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from infermux.sdk import InvalidModel, InvalidRequest, Request, Variant
 from infermux_plugins.llama_server.options import Options
-from infermux_plugins.llamacpp.drafts import Kind, draft_kind
+from infermux_plugins.llamacpp.drafts import DraftKind, draft_kind
 
 # A recurrent state is copied for each token that an MTP head may draft.
 MTP_DRAFT_TOKENS = 3
@@ -32,7 +32,7 @@ def _user_sets_speculation(variant: Variant) -> bool:
     return kind != "none" or "--spec-default" in args
 
 
-def draft_kind_of(variant: Variant) -> Kind | None:
+def draft_kind_of(variant: Variant) -> DraftKind | None:
     return draft_kind(variant, unasked=True) if speculates(variant) else None
 
 

@@ -42,7 +42,7 @@ from infermux_plugins.llama_builds.pins import INSTALL, SERVER_ENGINE, UPDATE
 from infermux_plugins.llamacpp.adapters import adapter_verdicts
 from infermux_plugins.llamacpp.backends import BUILD_FLAGS, Gpu, find_gpu, list_gpus, system_info
 from infermux_plugins.llamacpp.drafts import draft_kind
-from infermux_plugins.llamacpp.loadable import check_loadable, knows
+from infermux_plugins.llamacpp.loadable import check_loadable, knows_architecture
 from infermux_plugins.llamacpp.memory import (
     Settings,
     Sizes,
@@ -190,7 +190,7 @@ def _sizes(variant: Variant, metadata: Metadata, generates: bool) -> Sizes:
 
 def _unknown_architecture(architecture: str) -> str | None:
     """Return an error message if the library lacks an architecture."""
-    if knows(architecture):
+    if knows_architecture(architecture):
         return None
     return (
         f"llamacpp's build of llama.cpp does not know the architecture {quote(architecture)}. Run"

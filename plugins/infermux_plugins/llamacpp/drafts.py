@@ -6,8 +6,8 @@ from infermux.sdk import InvalidModel, Variant, not_a_model, quote, read_header,
 
 # A smaller model; an MTP head, in the model's file or in one of its own; or one of the heads that
 # read a model's inner layers.
-Kind = Literal["model", "own-head", "head", "eagle3", "dflash", "dspark"]
-_INNER_LAYER_HEADS: tuple[Kind, ...] = ("eagle3", "dflash", "dspark")
+DraftKind = Literal["model", "own-head", "head", "eagle3", "dflash", "dspark"]
+_INNER_LAYER_HEADS: tuple[DraftKind, ...] = ("eagle3", "dflash", "dspark")
 # Many files have an MTP head that llama.cpp has no graph for, or that needs another way to draft.
 _MTP_SUPPORTED = ("qwen35", "qwen35moe", "qwen3next", "nemotron_h_moe", "glm4moe", "deepseek2")
 # The architectures whose own head is used even if `draft` is not set.
@@ -18,7 +18,7 @@ HEAD_CONTEXT = 2048
 HEAD_BATCH = 64
 
 
-def draft_kind(variant: Variant, *, unasked: bool = False) -> Kind | None:
+def draft_kind(variant: Variant, *, unasked: bool = False) -> DraftKind | None:
     """Return the kind of draft. With `unasked`, a model's own head needs no `draft`. Blocks."""
     assert variant.weights
     model = read_header(variant.weights.path)

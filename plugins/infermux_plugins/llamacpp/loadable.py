@@ -33,7 +33,7 @@ def check_loadable(weights: Weights) -> None:
         )
 
 
-def knows(architecture: str) -> bool:
+def knows_architecture(architecture: str) -> bool:
     """Search the library's file for the name, since loading it would start every GPU's driver."""
     binding = chosen_binding()
     file = binding and library_file(binding.libraries, "llama")

@@ -5,14 +5,14 @@ import contextlib
 from msgspec import structs
 
 from infermux.sdk import Batcher, Placement, Proposer, Snapshots, Variant, read_metadata
-from infermux_plugins.llama_builds.binding import loaded, stamp_of
+from infermux_plugins.llama_builds.binding import library_stamp, loaded
 from infermux_plugins.llamacpp.api import lib
 from infermux_plugins.llamacpp.draft_model import DraftModel
-from infermux_plugins.llamacpp.drafts import Kind, draft_kind
+from infermux_plugins.llamacpp.drafts import DraftKind, draft_kind
 from infermux_plugins.llamacpp.memory import checkpoint_bytes
 from infermux_plugins.llamacpp.mtp import MtpHead
 from infermux_plugins.llamacpp.native import Llama
-from infermux_plugins.llamacpp.options import Options, long_rope
+from infermux_plugins.llamacpp.options import Options, uses_long_rope
 
 
 def load_batcher(variant: Variant, placement: Placement, snapshots: Snapshots) -> Batcher:
@@ -21,10 +21,10 @@ def load_batcher(variant: Variant, placement: Placement, snapshots: Snapshots) -
     weights = variant.weights
     layout = options.kv_type, options.flash_attention, options.swa_full, placement.devices[0].kind
     settings: tuple[object, ...]
-    settings = "llamacpp", lib.__version__, layout, long_rope(weights, placement)
+    settings = "llamacpp", lib.__version__, layout, uses_long_rope(weights, placement)
     if (binding := loaded().binding).needs_child:
         # Another build of llama.cpp may lay out a saved state in another way.
-        settings += (stamp_of(binding.libraries),)
+        settings += (library_stamp(binding.libraries),)
     saved = snapshots.for_model(weights, settings, placement.snapshots)
     kind = draft_kind(variant, unasked=True) if options.speculate else None
     with contextlib.ExitStack() as undo:
@@ -43,7 +43,7 @@ def load_batcher(variant: Variant, placement: Placement, snapshots: Snapshots) -
 
 
 def _load_draft(
-    llama: Llama, kind: Kind | None, variant: Variant, placement: Placement
+    llama: Llama, kind: DraftKind | None, variant: Variant, placement: Placement
 ) -> Proposer | None:
     assert variant.weights
     if kind == "own-head":

@@ -17,7 +17,7 @@ from infermux.sdk import (
     read_header,
     read_metadata,
 )
-from infermux_plugins.llamacpp.drafts import HEAD_BATCH, HEAD_CONTEXT, Kind
+from infermux_plugins.llamacpp.drafts import HEAD_BATCH, HEAD_CONTEXT, DraftKind
 
 _MIB = 2**20
 # A GPU runtime's own memory, which llama.cpp does not report.
@@ -45,7 +45,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     # Patterns of the tensors that stay in system memory, and whether the KV cache does.
     cpu_tensors: tuple[str, ...] = ()
     cpu_cache: bool = False
-    draft: Kind | None = None
+    draft: DraftKind | None = None
     # Copies of a recurrent state for drafts to be rolled back to: in all, and in each slot.
     rollbacks: int = 0
     slot_rollbacks: int = 0

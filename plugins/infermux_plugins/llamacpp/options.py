@@ -20,7 +20,7 @@ class Options(Struct, frozen=True):
     mmap: bool | None = None
 
 
-def long_rope(weights: Weights, placement: Placement) -> bool:
+def uses_long_rope(weights: Weights, placement: Placement) -> bool:
     """Return whether llama.cpp uses the model's LongRoPE long factors at this context (Phi)."""
     header = read_header(weights.path)
     switch = header.get("{arch}.rope.scaling.original_context_length")

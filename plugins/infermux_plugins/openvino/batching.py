@@ -69,12 +69,12 @@ class BatchingBackend(PipelineBackend):
         failures = 0
         with ThreadPoolExecutor(1, "infermux-openvino") as executor:
             while self._queue.wait():
-                error = self._spell(executor)
+                error = self._run_batch(executor)
                 failures = failures + 1 if error else 0
                 if error and failures >= _FAILURES_BEFORE_RELOAD:
                     raise RuntimeError(native_message(error))
 
-    def _spell(self, executor: ThreadPoolExecutor) -> BaseException | None:
+    def _run_batch(self, executor: ThreadPoolExecutor) -> BaseException | None:
         """Run one `generate()` call until its batch is empty. Return its error, if it failed."""
         stepping, admitted = threading.Event(), threading.Event()
         first = self._queue.waiting.popleft() if self._queue.waiting[0].images else None

@@ -16,7 +16,7 @@ from infermux.control_plane.gateway import Gateway
 from infermux.core.errors import Forbidden, InfermuxError, QueueFull
 from infermux.core.record import Caller, Record
 from infermux.core.shares import KeyShares
-from infermux.system.descriptors import most_connections
+from infermux.system.descriptors import connection_limit
 
 _OPEN_PATHS = ("/", "/health", "/ready", "/ui")
 # These change the config or unload for everyone, so they need an admin, as /admin does.
@@ -106,7 +106,7 @@ class Access:
     def _share_error(self, caller: Caller) -> QueueFull | None:
         if not caller.has_rivals:
             return None
-        most = min(self._gateway.config.limits.connections, most_connections())
+        most = min(self._gateway.config.limits.connections, connection_limit())
         if not self._connections.is_over(caller, most):
             return None
         error = QueueFull(

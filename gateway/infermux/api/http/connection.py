@@ -19,7 +19,7 @@ from infermux.core.errors import (
     RequestTooLarge,
 )
 from infermux.core.limits import Limits
-from infermux.system.descriptors import most_connections
+from infermux.system.descriptors import connection_limit
 
 _WEBSOCKET_PATHS = (b"/upstream/", b"/v1/responses")
 _MAX_HEAD_BYTES = 64 * 1024
@@ -51,7 +51,7 @@ class Connection(HttpToolsProtocol):
         if len(self.connections) > self._limits.connections:
             cause = f"The gateway already has {self._limits.connections} connections."
             error = QueueFull(cause, "Retry, or raise `limits.connections`.")
-        elif len(self.connections) > (most := most_connections()):
+        elif len(self.connections) > (most := connection_limit()):
             cause = f"The gateway has file descriptors for only {most} connections."
             error = QueueFull(cause, "Retry, or raise its hard limit (`ulimit -Hn`).")
         else:

@@ -11,8 +11,8 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from websockets.uri import WebSocketURI
 from yarl import URL
 
-from infermux.core.engine import ServerAddress
 from infermux.core.errors import EngineFailed
+from infermux.core.model import ServerAddress
 from infermux.core.record import Record
 from infermux.system.http_client import CONNECT_SECONDS, AiohttpTransport, HttpClient
 from infermux.system.sockets import connect_protocol

@@ -12,7 +12,7 @@ from typing import Any
 from infermux.core.errors import EngineFailed, quote
 from infermux.core.telemetry import NO_TELEMETRY
 from infermux.system.environment import inherited
-from infermux.system.processes import ending_of
+from infermux.system.processes import describe_exit
 
 _TIMEOUT_SECONDS = 60
 
@@ -66,7 +66,7 @@ def _run(
             )
     except subprocess.CalledProcessError as error:
         stderr = error.stderr.decode(errors="replace").strip()[-300:]
-        reason = quote(". ".join(filter(None, (stderr, ending_of(error.returncode)))), 400)
+        reason = quote(". ".join(filter(None, (stderr, describe_exit(error.returncode)))), 400)
     except (OSError, subprocess.TimeoutExpired) as error:
         reason = quote(str(error))
     raise EngineFailed(f"{quote(' '.join(command))} failed: {reason}.", "Check its installation.")

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 from msgspec import Struct
 
 from infermux.core.builds import installation
-from infermux.core.engine import Engine, Hosting, Placement, Variant
+from infermux.core.engine import Engine, Hosting
 from infermux.core.errors import InfermuxError, InvalidModel, did_you_mean, quote
 from infermux.core.events import Event, Started
 from infermux.core.operations import (
@@ -30,8 +30,10 @@ from infermux.core.operations import (
     Transcribe,
     Transcript,
 )
+from infermux.core.placement import Placement
 from infermux.core.request import Request
 from infermux.core.units import Duration
+from infermux.core.variant import Variant
 from infermux.prompting.prompt import Prompter
 from infermux.runtime.process.supervisor import Process, Workspace, private_workspace, supervise
 from infermux.runtime.threads import in_background

@@ -15,8 +15,8 @@ from typing import Any, BinaryIO
 import filelock
 import psutil
 
-from infermux.core.engine import SealingKey
 from infermux.core.paths import cache_dir
+from infermux.core.placement import SealingKey
 from infermux.runtime.snapshots.files import Damaged, Index, unpack_index
 from infermux.system.files import anonymous_pages, atomic_write, make_private
 

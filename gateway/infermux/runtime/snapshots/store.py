@@ -16,9 +16,10 @@ from typing import Literal
 
 import structlog
 
-from infermux.core.engine import SealingKey, SnapshotBudget, Weights
 from infermux.core.paths import cache_dir
+from infermux.core.placement import SealingKey, SnapshotBudget
 from infermux.core.prefixes import common_prefix, is_unstored
+from infermux.core.variant import Weights
 from infermux.runtime.snapshots import files, sealed
 from infermux.system.files import PARTIAL_SUFFIX, anonymous_pages, make_private
 

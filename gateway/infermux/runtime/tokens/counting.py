@@ -5,8 +5,8 @@ import itertools
 import threading
 from collections.abc import Callable
 
-from infermux.core.engine import Variant, Weights
 from infermux.core.request import Request
+from infermux.core.variant import Variant, Weights
 from infermux.prompting.parsing.lookup import Syntaxes
 from infermux.prompting.prompt import Prompter
 from infermux.prompting.tokenizer import Tokenizer

@@ -24,9 +24,9 @@ from infermux.core.events import (
     new_call_id,
 )
 from infermux.core.request import Request, Tool
-from infermux.prompting.grammar import fits, json_grammar
+from infermux.prompting.grammar import json_grammar, matches_schema
 from infermux.prompting.prompt import Prompt, Prompter
-from infermux.prompting.schemas import plain, relaxed
+from infermux.prompting.schemas import normalize_schema, relax_schema
 from infermux.prompting.stops import StopScanner
 from infermux.prompting.tokenizer import Tokenizer
 from infermux.runtime.tokens.job import Token
@@ -224,8 +224,10 @@ class Generation:
         if (tool := self._tools.get(call.name)) is None:
             return not self._call_required
         if tool.strict:
-            return fits(_parameters(tool), call.arguments, or_unsure=False)
-        return not self._call_required or fits(_parameters(tool), call.arguments, or_unsure=True)
+            return matches_schema(_parameters(tool), call.arguments, or_unsure=False)
+        return not self._call_required or matches_schema(
+            _parameters(tool), call.arguments, or_unsure=True
+        )
 
     async def _force_call(self, kept: str) -> ToolCall | None:
         assert self._parser
@@ -238,7 +240,7 @@ class Generation:
         lead = kept + self._parser.opening(self._prompter.guarded(tool.name), kept)
         try:
             schema = _parameters(tool)
-            schema = schema if tool.strict else await asyncio.to_thread(relaxed, schema)
+            schema = schema if tool.strict else await asyncio.to_thread(relax_schema, schema)
             arguments = await self._generate_json(lead, schema)
         except InvalidRequest:
             if tool.strict:
@@ -263,4 +265,4 @@ class Generation:
 def _parameters(tool: Tool) -> Schema:
     if not tool.parameters:
         return {"type": "object", "properties": {}, "additionalProperties": False}
-    return plain({"type": "object"} | tool.parameters)
+    return normalize_schema({"type": "object"} | tool.parameters)

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable
 
-from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
+from infermux.core.variant import Weights
 from infermux.prompting.tokenizer import Vocabulary, byte_alphabet
 from infermux.weights.formats.side_files import compile_tokenizer
-from infermux.weights.metadata import reader_of
+from infermux.weights.metadata import format_of
 
 # Files often name only one end token, and leave out the one that their chat template uses.
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<end_of_turn>", "<turn|>")
@@ -28,7 +28,7 @@ class JsonTokenizer:
     """
 
     def __init__(self, weights: Weights, text: str | None = None) -> None:
-        reader = reader_of(weights)
+        reader = format_of(weights)
         try:
             spec = reader.tokenizer(weights)
             file = reader.side_folder(weights) / "tokenizer.json"

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from msgspec import structs
 
-from infermux.core.engine import Model, Variant
 from infermux.core.errors import ContextLengthExceeded, EngineFailed
 from infermux.core.events import Event, GenerationStats, Started
+from infermux.core.model import Model
 from infermux.core.operations import Detokenize, Tokenize, Tokenized
 from infermux.core.request import Media, Request, Sampling
+from infermux.core.variant import Variant
 from infermux.prompting.prompt import MEDIA_TOKEN, Prompt, Prompter
 from infermux.prompting.tokenizer import Tokenizer
 from infermux.runtime.threads import EngineThread, Worker, engine_thread

@@ -13,7 +13,6 @@ import httpx
 import msgspec
 from msgspec import structs
 
-from infermux.core.engine import Model, ServerAddress
 from infermux.core.errors import (
     ContextLengthExceeded,
     EngineFailed,
@@ -22,6 +21,7 @@ from infermux.core.errors import (
     InvalidRequest,
 )
 from infermux.core.events import Event, GenerationStats, Started
+from infermux.core.model import Model, ServerAddress
 from infermux.core.operations import (
     Detokenize,
     Embed,

@@ -4,7 +4,7 @@ import abc
 from collections.abc import Sequence
 from pathlib import Path
 
-from infermux.core.engine import Weights
+from infermux.core.variant import Weights
 
 
 class Conversion(abc.ABC):

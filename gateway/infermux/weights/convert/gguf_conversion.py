@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from infermux.core.engine import PlannedGguf
 from infermux.core.errors import InvalidModel, did_you_mean, quote
+from infermux.core.variant import PlannedGguf
 from infermux.weights.convert import llama_cpp, tools
 from infermux.weights.convert.conversion import Conversion
 from infermux.weights.disk import require_space, scratch_beside
 from infermux.weights.formats.finder import NeedsEngine, OtherFormat
 from infermux.weights.formats.side_files import read_json
-from infermux.weights.sources.progress import Tracker, progress_bar
+from infermux.weights.sources.progress import ProgressTracker, progress_bar
 
 # Roughly the bits that a weight takes. Smaller types than these need an importance matrix.
 BITS_PER_WEIGHT = {
@@ -53,7 +53,7 @@ class ToGguf(Conversion):
     name: str
     # Raises if no engine could run the result.
     check_runnable: Callable[[PlannedGguf], object] = id
-    progress: Tracker = field(default_factory=Tracker)
+    progress: ProgressTracker = field(default_factory=ProgressTracker)
     wants_projector: bool = True
     # An environment that has what llama.cpp's converter needs, in place of our own.
     python: Path | None = None
@@ -146,7 +146,7 @@ class ToGguf(Conversion):
             return "bert"
         try:
             return to_gguf.convertible(self.folder, self.name).architecture
-        except to_gguf.OtherDesign:
+        except to_gguf.UnsupportedModel:
             return None
         except InvalidModel as error:
             raise OtherFormat.of(error.cause, error.remedy, ["safetensors"]) from None

@@ -33,7 +33,7 @@ _FETCH_AGAIN = "Download or copy it again."
 Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 
 
-class OtherDesign(InvalidModel):
+class UnsupportedModel(InvalidModel):
     """The model is valid, but this converter does not support its architecture or tokenizer."""
 
 
@@ -68,11 +68,11 @@ class LlamaConfig(msgspec.Struct):
 
 
 def convertible(folder: Path, name: str) -> LlamaConfig:
-    """Return the model's config, or raise `OtherDesign` if it is unsupported. Reads no weights."""
+    """Return the model's config, or raise `UnsupportedModel`. Reads no weights."""
     raw = read_json(folder / "config.json")
     classes = raw.get("architectures")
     if not (isinstance(classes, list) and classes and str(classes[0]) in ARCHITECTURES):
-        raise OtherDesign(f"{name} is not of the Llama family.")
+        raise UnsupportedModel(f"{name} is not of the Llama family.")
     try:
         config = msgspec.convert(raw, LlamaConfig)
     except msgspec.ValidationError as error:
@@ -84,11 +84,13 @@ def convertible(folder: Path, name: str) -> LlamaConfig:
         or raw.get("hidden_act", "silu") != "silu"
         or raw.get("no_rope_layers", rope_pattern) != rope_pattern
     ):
-        raise OtherDesign(f"{name} is quantized, or has rope or an activation of another kind.")
+        raise UnsupportedModel(
+            f"{name} is quantized, or has rope or an activation of another kind."
+        )
     try:
         gguf_vocabulary(folder, config.vocab_size)
     except InvalidModel as error:
-        raise OtherDesign(error.cause) from None
+        raise UnsupportedModel(error.cause) from None
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         cause = f"{name} has a damaged tokenizer.json ({error!r})."
         raise InvalidModel(cause, _FETCH_AGAIN) from None

@@ -18,7 +18,7 @@ from infermux.core.paths import cache_dir
 from infermux.core.telemetry import NO_TELEMETRY
 from infermux.core.units import format_size
 from infermux.system import OS
-from infermux.system.processes import ending_of, venv_program
+from infermux.system.processes import describe_exit, venv_program
 from infermux.weights.disk import disk_errors, require_space
 
 # Raise the number whenever export-requirements.txt changes, so that it is installed again.
@@ -71,7 +71,7 @@ def run(
     if process.returncode:
         tail = quote(" | ".join(lines)[-1000:], 1000)
         name = " ".join(Path(str(word)).name for word in command[:4] if word != "-P")
-        ending = ending_of(process.returncode)
+        ending = describe_exit(process.returncode)
         raise InvalidModel(f"`{name} ...` failed. {ending}, and its output ends: {tail}.")
 
 

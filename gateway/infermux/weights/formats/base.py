@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from infermux.core.engine import Weights
+from infermux.core.variant import Weights
 from infermux.weights.formats.names import files_ending, pick_build
 from infermux.weights.formats.side_files import folder_tokenizer
 from infermux.weights.formats.types import Listing, Metadata, Selection, TokenizerSpec

@@ -2,8 +2,8 @@
 
 import re
 
-from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
+from infermux.core.variant import Weights
 from infermux.weights.formats.openvino import OpenVinoIr
 from infermux.weights.formats.side_files import read_json
 from infermux.weights.formats.types import Listing, Metadata, Selection

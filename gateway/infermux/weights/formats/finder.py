@@ -6,9 +6,9 @@ from pathlib import Path
 
 from msgspec import structs
 
-from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel, quote
 from infermux.core.installed import installed_plugins
+from infermux.core.variant import Weights
 from infermux.weights.formats.base import WeightsFormat
 from infermux.weights.formats.gguf import VocabularyOnly
 from infermux.weights.formats.names import files_ending

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from infermux.core.engine import Weights
 from infermux.core.request import Modality
+from infermux.core.variant import Weights
 from infermux.weights.formats import embedding
 from infermux.weights.formats.base import WeightsFormat
 from infermux.weights.formats.side_files import (

@@ -7,8 +7,8 @@ from typing import Literal
 import msgspec
 from msgspec import structs
 
-from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
+from infermux.core.variant import Weights
 from infermux.weights.formats import gguf_files
 from infermux.weights.formats.base import WeightsFormat
 from infermux.weights.formats.folder import MODALITIES

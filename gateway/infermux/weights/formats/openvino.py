@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from xml.etree import ElementTree
 
-from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
+from infermux.core.variant import Weights
 from infermux.weights.formats.folder import (
     FolderFormat,
     allows_full_precision,

@@ -9,15 +9,15 @@ from typing import Any, cast
 
 import httpx2
 
-from infermux.core.engine import Weights
 from infermux.core.errors import DownloadFailed, InfermuxError, InvalidModel, quote
+from infermux.core.variant import Weights
 from infermux.system.files import replace
 from infermux.weights.disk import disk_errors, require_space
 from infermux.weights.formats.finder import ModelFinder
 from infermux.weights.formats.types import Selection
 from infermux.weights.sources import blobs, previews, selecting
 from infermux.weights.sources.fetched import note_fetched
-from infermux.weights.sources.progress import Tracker, redraw_interval_seconds
+from infermux.weights.sources.progress import ProgressTracker, redraw_interval_seconds
 from infermux.weights.sources.proxies import ProxyRouter, UnusableProxy
 from infermux.weights.sources.retries import http_status, retry_if_rate_limited
 from infermux.weights.sources.source import HubSource
@@ -82,7 +82,7 @@ def download(
     source: HubSource,
     finder: ModelFinder,
     check_side_files: Callable[[Path], object],
-    progress: Tracker,
+    progress: ProgressTracker,
     check_preview: Callable[[previews.Preview], object] | None = None,
 ) -> Weights:
     """Download the files that the model needs, and no others.
@@ -113,7 +113,7 @@ def download(
 class _Repository:
     """Lists a repository's files on the hub, and downloads them into the cache."""
 
-    def __init__(self, source: HubSource, progress: Tracker) -> None:
+    def __init__(self, source: HubSource, progress: ProgressTracker) -> None:
         self.source, self._progress = source, progress
         list_tree = functools.partial(hub.HfApi().list_repo_tree, revision=source.revision)
         tree = retry_if_rate_limited(lambda: list(list_tree(source.repo, recursive=True)))
@@ -213,7 +213,7 @@ def _move_into_snapshot(blob_paths: dict[str, Path], snapshot: Path) -> None:
             replace(blob, target)
 
 
-def _progress_bar_class(label: str, progress: Tracker, *, shown: bool) -> type:
+def _progress_bar_class(label: str, progress: ProgressTracker, *, shown: bool) -> type:
     """Create a tqdm class that shows only the disk bar, of the three that huggingface_hub draws."""
     from tqdm import tqdm
 

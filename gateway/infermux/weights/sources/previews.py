@@ -7,9 +7,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
 from infermux.core.paths import cache_dir
+from infermux.core.variant import Weights
 from infermux.system.files import resize_sparsely
 from infermux.weights.formats.finder import ModelFinder
 from infermux.weights.formats.gguf_files import asks_for_a_draft, not_a_model

@@ -23,7 +23,7 @@ class Progress(Struct):
     total: int = 0
 
 
-class Tracker(Progress):
+class ProgressTracker(Progress):
     """Adds the times of a model's download, conversion and load, and a flag to cancel them."""
 
     # Each phase's latest start and end, on the monotonic clock. A running one ends at infinity.

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from msgspec import structs
 
-from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel, did_you_mean
+from infermux.core.variant import Weights
 from infermux.weights.formats.finder import ModelFinder, or_installed
 from infermux.weights.formats.gguf import Gguf
 from infermux.weights.formats.names import files_ending

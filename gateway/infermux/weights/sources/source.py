@@ -118,7 +118,7 @@ def is_link(text: str) -> bool:
     return not _HUB_ID.fullmatch(re.sub(r"^(huggingface|hf)\.co/", "", text))
 
 
-def as_written(text: str, base: Path) -> str:
+def normalize_source(text: str, base: Path) -> str:
     """Return a source as it should be saved in a config. A repository's link becomes its id."""
     source = parse_source(text, base)
     if not isinstance(source, HubSource) or not is_link(text):

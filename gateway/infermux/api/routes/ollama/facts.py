@@ -9,11 +9,11 @@ from typing import Any
 from msgspec import Struct
 
 from infermux.catalog.entry import CatalogEntry
-from infermux.core.engine import Weights
 from infermux.core.errors import InvalidModel
+from infermux.core.variant import Weights
 from infermux.runtime.threads import in_background
 from infermux.weights.formats.gguf_header import read_header
-from infermux.weights.metadata import read_metadata, sizes_of
+from infermux.weights.metadata import file_sizes, read_metadata
 
 UNKNOWN = "unknown"
 
@@ -66,7 +66,7 @@ def _read(weights: Weights, template: str | None, changed: float) -> Facts:
             level = LlamaFileType(fields.get("general.file_type", -1)).name.partition("_")[2]
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M" if count else UNKNOWN
     return Facts(
-        sum(sizes_of(weights).values()),
+        sum(file_sizes(weights).values()),
         changed,
         Details(weights.format, family, (family,), size, level),
         info,

@@ -84,7 +84,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     drafts: bool = False
     # Request fields unknown to the API that this engine wants in `Request.extra`.
     forward: frozenset[str] = frozenset()
-    # True if the model should get a process of its own, unless the config says `isolation = "none"`.
+    # True if the model should run in a child process, unless the config has `isolation = "none"`.
     isolate: bool = False
     # The model's layers, if some of them can stay in system memory when the cards are too small.
     offload: Offload | None = None

@@ -82,7 +82,7 @@ class HttpClient(httpx.AsyncClient):
 
 
 class AiohttpTransport(httpx.AsyncBaseTransport):
-    """Sends httpx's requests with aiohttp. No error's message holds the URL.
+    """Sends httpx's requests with aiohttp. A body must be in memory. No error holds the URL.
 
     It connects to the Unix socket or named pipe at `socket_path`, or else to one of `addresses`,
     or else to the URL's host. TLS is always verified against the URL's host. With `decompress`,
@@ -124,7 +124,7 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
         self._pooled = session(keepalive_timeout=_KEEP_ALIVE_SECONDS) if keep_alive else self._fresh
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        await request.aread()
+        request.read()
         seconds = request.extensions["timeout"]
         limits = aiohttp.ClientTimeout(connect=seconds["connect"], sock_read=seconds["read"])
         try:

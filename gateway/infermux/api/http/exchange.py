@@ -6,6 +6,7 @@ the request through queueing, loading, prefill and decoding.
 """
 
 import asyncio
+import functools
 import inspect
 import re
 import time
@@ -200,8 +201,7 @@ class Exchange:
         record = self._record
         headers["x-request-id"] = record.id
         if record.engine:
-            route = {"variant": record.variant, "engine": record.engine, "device": record.device}
-            headers |= {f"x-infermux-{k}": quote(v, safe=":,/@+") for k, v in route.items()}
+            headers |= _route_headers(record.variant, record.engine, record.device)
         if record.left_out and status == 200:
             headers[LEFT_OUT_HEADER] = ", ".join(record.left_out)
         self._num_left_out_sent = len(record.left_out)
@@ -225,6 +225,12 @@ class Exchange:
         # With None the connection is cut, so that half a file is not taken for the whole.
         if last_bytes is not None:
             await self._finish(error.status, last_bytes, headers)
+
+
+@functools.lru_cache(maxsize=1024)
+def _route_headers(variant: str, engine: str, device: str) -> dict[str, str]:
+    route = {"variant": variant, "engine": engine, "device": device}
+    return {f"x-infermux-{name}": quote(value, safe=":,/@+") for name, value in route.items()}
 
 
 @contextmanager

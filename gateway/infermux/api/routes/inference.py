@@ -6,6 +6,7 @@ from typing import Any
 
 from litestar import post, route
 from litestar.handlers import HTTPRouteHandler
+from litestar.types import ASGIApp, Receive, Scope, Send
 
 from infermux.api.http.exchange import Exchange
 from infermux.api.http.keys import caller_of
@@ -30,9 +31,14 @@ def plugin_routes(plugins: Plugins) -> Iterator[HTTPRouteHandler]:
             )(answer_resource)
 
 
-async def infer(request: HttpRequest) -> Exchange:
-    state, endpoint = request.app.state, request.route_handler.opt["endpoint"]
-    return Exchange(state.gateway, endpoint, state.bodies, caller_of(request.scope))
+async def infer() -> ASGIApp:
+    # A handler with no parameters spares Litestar parsing any, which is 2% of a small request.
+    return _exchange
+
+
+async def _exchange(scope: Scope, receive: Receive, send: Send) -> None:
+    state, endpoint = scope["app"].state, scope["route_handler"].opt["endpoint"]
+    await Exchange(state.gateway, endpoint, state.bodies, caller_of(scope))(scope, receive, send)
 
 
 async def answer_resource(request: HttpRequest, caller: CallerDep) -> Any:

@@ -363,10 +363,13 @@ class Upstream(Model):
     async def _request(
         self, method: str, url: httpx.URL | str, headers: Mapping[str, str], **body: Any
     ) -> AsyncIterator[httpx.Response]:
-        """`client.stream`, which raises our errors for a failure or any status but 200."""
-        headers = {**headers, **self._headers}
+        """Yield a streamed response. Raise our errors for a failure, or for any status but 200."""
+        request = self._client.build_request(
+            method, url, headers={**headers, **self._headers}, **body
+        )
         try:
-            async with self._client.stream(method, url, headers=headers, **body) as response:
+            response = await self._client.send(request, stream=True)
+            try:
                 if response.status_code != 200:
                     refusal = self.error(
                         response.status_code, await read_body(response.aiter_raw())
@@ -378,6 +381,8 @@ class Upstream(Model):
                         }
                     raise refusal
                 yield response
+            finally:
+                await response.aclose()
         except httpx.HTTPError as error:
             silent = isinstance(error, httpx.ReadTimeout)
             reason = "Timeout: it was silent for `options.timeout`" if silent else error

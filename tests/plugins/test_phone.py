@@ -32,12 +32,13 @@ def test_a_reply_comes_from_the_phone_and_no_text_is_on_a_command_line(phone, va
     phone.set(reply="你好 🦙")
     text = "'; touch owned; $(id) `id` <|im_end|>"
     with run_gateway({"models": {"m": variant}}) as gateway:
-        response = gateway.chat(text, temperature=0.25)
+        response = gateway.chat(text, temperature=0.25, top_k=5)
         assert gateway.http.get("/v1/models/m").json()["context_length"] == 2048
         error_of(gateway.chat("x" * 2048), 400, "context_length_exceeded")
         error_of(gateway.chat(logprobs=True), 400, "invalid_request")
     assert text_of(response) == "你好 🦙"
     assert response.headers["x-infermux-device"] == f"adb:{phone.serial}"
+    assert response.headers["x-infermux-left-out"] == "top_k"
     (run,) = phone.log("runs")
     prompt = [files.START, *f"user\n{text}".encode(), files.END, 10, files.START, *b"assistant\n"]
     assert run["tokens"] == prompt

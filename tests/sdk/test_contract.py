@@ -54,6 +54,7 @@ async def undecorated(self, variant, placement):
         ({"unavailable": "no driver"}, r"must be `def unavailable\(self\)`"),
         ({"builds": lambda self: []}, r"must be `def builds\(self, devices\)`"),
         ({"open": undecorated}, "wrong `open`.*asynccontextmanager"),
+        ({"open": lambda self, variant, placement: (yield)}, "wrong `open`.*async def"),
         ({"open": coroutine}, "wrong `open`.*asynccontextmanager"),
     ],
 )
@@ -92,11 +93,59 @@ def test_a_model_must_subclass_model():
 
 def test_what_a_model_does_not_override_is_a_clear_error():
     with serving(Sound()) as gateway:
-        assert "does not generate" in error_of(gateway.chat(), 400, "invalid_request")
+        assert "declares `generate`, but its Model has" in error_of(
+            gateway.chat(), 400, "invalid_model"
+        )
         tokenized = gateway.http.post("/tokenize", json={"content": "a"})
         assert "does not share its tokenizer" in error_of(tokenized, 400, "invalid_request")
         embedded = gateway.http.post("/v1/embeddings", json={"input": "a"})
-        assert "cannot embed" in error_of(embedded, 502, "engine_failed")
+        assert "declares `embed`" in error_of(embedded, 400, "invalid_model")
+
+
+@pytest.mark.parametrize(
+    ("found", "said"),
+    [
+        (None, "It must return `sdk.Capabilities`"),
+        (sdk.Capabilities(features=["tools"]), "gave `features` as a list"),
+        (sdk.Capabilities(operations={"generate", "embeddings"}), "Did you mean 'embed'?"),
+    ],
+)
+def test_what_inspect_returns_is_checked(found, said):
+    class Wrong(Sound):
+        async def inspect(self, variant):
+            return found
+
+    with serving(Wrong()) as gateway:
+        assert said in error_of(gateway.chat(), 400, "invalid_model")
+
+
+async def yields_text(self, request):
+    yield sdk.Started()
+    yield "Hello."
+
+
+@pytest.mark.parametrize(
+    ("members", "path", "said"),
+    [
+        ({"generate": lambda self, request: (yield)}, "chat/completions", "not an async generator"),
+        ({"generate": yields_text}, "chat/completions", "such as `TextDelta`"),
+        ({"embed": lambda self, task: sdk.Embeddings([[1.0]])}, "embeddings", "embed is not async"),
+    ],
+)
+def test_a_models_method_of_the_wrong_kind_is_named(members, path, said):
+    class Wrong(Sound):
+        def open(self, variant, placement):
+            return contextlib.nullcontext(type("Faulty", (sdk.Model,), members)())
+
+    with serving(Wrong()) as gateway:
+        embeds = path == "embeddings"
+        reply = gateway.http.post(f"/v1/{path}", json={"input": "a"}) if embeds else gateway.chat()
+    assert said in reply.json()["error"]["message"]
+
+
+def test_an_engine_that_is_passed_as_a_plugin_is_told_that_it_has_no_hook():
+    with pytest.raises(TypeError, match=r"has no hooks.*infermux_engines"):
+        Plugins([sdk.Engine()], installed=False)
 
 
 @pytest.mark.parametrize("base", [sdk.Engine, sdk.Model])

@@ -18,6 +18,7 @@ from infermux.core.request import Modality
 from infermux.core.variant import PlannedGguf, Variant, Weights
 from infermux.isolation.engine import Isolated, with_child
 from infermux.registry import Plugins
+from infermux.registry.engine_check import checked_capabilities
 from infermux.runtime.threads import in_background
 from infermux.system.processes import find_program
 from infermux.weights.companions import with_projector
@@ -252,7 +253,9 @@ class Resolver:
             variant = structs.replace(variant, python=own_python(engine))
         if origin := self._isolated_origin(engine, False, variant.python):
             engine = Isolated(engine, origin)
-        found = await engine.inspect(variant)
+        found = checked_capabilities(
+            engine, await engine.inspect(variant), self._plugins.operations
+        )
         if variant.draft and not found.drafts:
             raise InvalidModel(f"The {engine.name} engine takes no `draft`.", "Remove it.")
         kinds = [device.partition(":")[0] for device in self.config.devices]

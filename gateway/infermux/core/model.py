@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from infermux.core.errors import EngineFailed, InvalidRequest
+from infermux.core.errors import InvalidModel, InvalidRequest
 from infermux.core.events import Event
 from infermux.core.operations import (
     Detokenize,
@@ -72,19 +72,19 @@ class Model:
         Raise before `Started` if the request is wrong. The gateway closes the generator when the
         client leaves, and that must stop the work.
         """
-        raise InvalidRequest("This model does not generate text.", "Choose a chat model.")
+        raise missing_method(self, "generate")
 
     async def embed(self, task: Embed) -> Embeddings:
         """Return a vector for each input. Called for a request to embed."""
-        raise unsupported_operation("embed")
+        raise missing_method(self, "embed")
 
     async def rerank(self, task: Rerank) -> Scores:
         """Return a score for each document. Called for a request to rerank."""
-        raise unsupported_operation("rerank")
+        raise missing_method(self, "rerank")
 
     async def transcribe(self, task: Transcribe) -> Transcript:
         """Return the audio's whole text. Called for a transcription that is not streamed."""
-        raise unsupported_operation("transcribe")
+        raise missing_method(self, "transcribe")
 
     async def transcribe_stream(self, task: Transcribe) -> AsyncGenerator[Transcript, None]:
         """Yield the audio's text in pieces. Called for a streamed transcription."""
@@ -92,7 +92,7 @@ class Model:
 
     async def translate(self, task: Translate) -> Transcript:
         """Return the audio's text in English. Called for a translation that is not streamed."""
-        raise unsupported_operation("translate")
+        raise missing_method(self, "translate")
 
     async def translate_stream(self, task: Translate) -> AsyncGenerator[Transcript, None]:
         """Yield the audio's text in English, in pieces. Called for a streamed translation."""
@@ -100,7 +100,7 @@ class Model:
 
     async def speak(self, task: Speak) -> Speech:
         """Return the text as a whole audio file. Called by the default `speak_stream`."""
-        raise unsupported_operation("speak")
+        raise missing_method(self, "speak")
 
     async def speak_stream(self, task: Speak) -> AsyncGenerator[Speech, None]:
         """Yield the audio file's bytes as they are made. Called for a request for speech."""
@@ -112,7 +112,7 @@ class Model:
 
     async def generate_image(self, task: GenerateImage) -> Images:
         """Return the images for a prompt. Called for a request for images."""
-        raise unsupported_operation("generate_image")
+        raise missing_method(self, "generate_image")
 
     async def texts_to_tokens(self, task: Tokenize) -> Tokenized:
         """Tokenize texts. Called on any model, for /tokenize and for filling in the middle."""
@@ -161,8 +161,9 @@ class Model:
         """
 
 
-def unsupported_operation(name: str) -> EngineFailed:
-    return EngineFailed(f"This model's engine cannot {name}.", "Correct its `task`.")
+def missing_method(model: Model, operation: str) -> InvalidModel:
+    cause = f"The engine declares `{operation}`, but its {type(model).__name__} has no such method."
+    return InvalidModel(cause, "Define it, or leave it out of `Capabilities.operations`.")
 
 
 def _no_tokenizer() -> InvalidRequest:

@@ -86,7 +86,11 @@ class ToolChoice(Struct, frozen=True):
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How tokens are chosen. `None` leaves the value to the variant, then to the model."""
+    """How tokens are chosen. `None` leaves the value to the variant, then to the model.
+
+    Every engine is given these unchecked, and a server gets them under the same names. A setting
+    that only some engines have belongs in extras.py instead.
+    """
 
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None

@@ -23,7 +23,7 @@ from infermux.core.snapshot_room import SnapshotRoom
 from infermux.core.variant import Capabilities, Variant
 from infermux.isolation.frames import PULSE, Call, receive, send
 from infermux.registry import GROUP, Plugins
-from infermux.registry.engine_check import checked_model
+from infermux.registry.engine_check import checked_capabilities, checked_model
 from infermux.registry.operations import run_operation, stream_operation
 from infermux.system import loop, sockets
 
@@ -116,7 +116,7 @@ class Child:
 
     async def _inspect(self, variant: Variant, devices: Sequence[Device]) -> Capabilities:
         """Inspect the variant, and ask this environment's build which devices it can use."""
-        found = await self._engine.inspect(variant)
+        found = checked_capabilities(self._engine, await self._engine.inspect(variant), ())
         reasons = [(device.kind, await self._engine.refuses(device)) for device in devices]
         usable = {kind for kind, reason in reasons if not reason}
         refusals = {kind: reason for kind, reason in reasons if reason and kind not in usable}

@@ -79,6 +79,11 @@ class Plugins:
         manager.add_hookspecs(hookspecs)
         manager.register(plugin, name)
         manager.check_pending()
+        if not manager.get_hookcallers(plugin):
+            raise TypeError(
+                f"the plugin {name} has no hooks; return its engines from a function named "
+                "infermux_engines, and mark that with `@sdk.hookimpl`"
+            )
         hooks = manager.hook
         engines = _results(hooks.infermux_engines, Engine)
         probes = _results(hooks.infermux_devices)

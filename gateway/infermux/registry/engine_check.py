@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Set
 from typing import Any
 
 import msgspec
@@ -11,6 +11,7 @@ import msgspec
 from infermux.core.engine import Engine
 from infermux.core.errors import InvalidModel
 from infermux.core.model import Model
+from infermux.core.variant import Capabilities
 from infermux.runtime.process.server import ServerEngine
 
 # How alike two names must be, from 0 to 1, for one to count as a misspelling of the other.
@@ -53,7 +54,31 @@ def checked_model(engine: Engine, model: object) -> Model:
     if not isinstance(model, Model):
         cause = f"The {engine.name} engine's `open` yielded a {type(model).__name__}."
         raise InvalidModel(cause, "It must yield an instance of a subclass of `sdk.Model`.")
+    if inspect.isgeneratorfunction(model.generate) or inspect.iscoroutinefunction(model.generate):
+        cause = f"{type(model).__name__}.generate is not an async generator."
+        raise InvalidModel(cause, "Make it `async def`, and `yield` each event.")
     return model
+
+
+def checked_capabilities(
+    engine: Engine, found: object, operations: Collection[str]
+) -> Capabilities:
+    """Return what the engine's `inspect` returned, if that is well formed."""
+    subject = f"The {engine.name} engine's `inspect`"
+    if not isinstance(found, Capabilities):
+        cause = f"{subject} returned a {type(found).__name__}."
+        raise InvalidModel(cause, "It must return `sdk.Capabilities`.")
+    for name in ("operations", "modalities", "features", "forward"):
+        if not isinstance(value := getattr(found, name), Set):
+            cause = f"{subject} gave `{name}` as a {type(value).__name__}."
+            raise InvalidModel(cause, "Make it a frozenset.")
+    # An unknown operation may be that of a plugin which is not installed, and is then harmless.
+    for name in found.operations - set(operations):
+        for meant in difflib.get_close_matches(name, set(operations) - found.operations, 1):
+            raise InvalidModel(
+                f"{subject} lists the operation {name!r}.", f"Did you mean {meant!r}?"
+            )
+    return found
 
 
 def _attribute_problem(value: object, declared: Any) -> str | None:
@@ -79,10 +104,9 @@ def _method_problem(name: str, method: Any, declared: Callable[..., object]) -> 
         inspect.signature(method).bind(*parameters[1:])
     except TypeError:
         return expected
-    if name == "open" and (
-        inspect.isasyncgenfunction(method) or inspect.iscoroutinefunction(method)
-    ):
-        return "it must return an async context manager; use `@contextlib.asynccontextmanager`"
+    kinds = inspect.isasyncgenfunction, inspect.iscoroutinefunction, inspect.isgeneratorfunction
+    if name == "open" and any(is_kind(method) for is_kind in kinds):
+        return "it must be `async def`, decorated with `@contextlib.asynccontextmanager`"
     if name != "open" and inspect.iscoroutinefunction(inspect.unwrap(method)) != is_async:
         return expected
     return None

@@ -1,17 +1,21 @@
 """Calling a model's method for an operation. Plugins add operations, so it is found by name."""
 
+import inspect
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from infermux.core.model import Model, unsupported_operation
+from infermux.core.errors import InvalidModel
+from infermux.core.model import Model, missing_method
 from infermux.core.operations import Task
 
 
 async def run_operation(model: Model, name: str, task: Task) -> object:
     """Return the whole answer, from the method that has the operation's name."""
     if (method := getattr(model, name, None)) is None:
-        raise unsupported_operation(name)
-    return await method(task)
+        raise missing_method(model, name)
+    if not inspect.isawaitable(answer := method(task)):
+        raise InvalidModel(f"{type(model).__name__}.{name} is not async.", "Make it `async def`.")
+    return await answer
 
 
 async def stream_operation(model: Model, name: str, task: Task) -> AsyncGenerator[object, None]:

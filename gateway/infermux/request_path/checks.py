@@ -28,10 +28,14 @@ async def checked_events(
         events = model.generate(request)
         try:
             async for event in events:
-                if finished or isinstance(event, Started) == started:
+                if (
+                    finished
+                    or isinstance(event, Started) == started
+                    or not isinstance(event, Event)
+                ):
                     raise EngineFailed(
                         f"The {engine} engine sent {type(event).__name__} out of order.",
-                        "Report this to its author.",
+                        "It must yield `Started`, then events such as `TextDelta`, then `Finish`.",
                     )
                 started, finished = True, isinstance(event, Finish)
                 yield event

@@ -19,6 +19,7 @@ from infermux.sdk import (
     InvalidRequest,
     Job,
     JsonTokenizer,
+    Sampling,
     SerialBackend,
     Weights,
     as_arguments,
@@ -69,6 +70,9 @@ class PhoneBackend(SerialBackend[None]):
         phone.shell(shlex.join(["chmod", "755", self._command[0]]))
 
     def prepare(self, job: Job) -> None:
+        job.ignored_settings = [
+            name for name in Sampling.__struct_fields__ if name != "temperature"
+        ]
         if job.schema is not None:
             raise InvalidRequest(
                 "The model did not make the call that was required, and a phone cannot force one.",

@@ -75,6 +75,7 @@ class LiteRtBackend(SerialBackend[_Prepared]):
         return MediaTokens([content_token(media)] * (size + _MARKER_TOKENS), size + _MARKER_TOKENS)
 
     def prepare(self, job: Job) -> _Prepared:
+        job.ignored_settings = ("min_p",)
         if (job.sampling.repetition_penalty or 1) < 1:
             cause = "LiteRT-LM takes no `repetition_penalty` below 1."
             raise InvalidRequest(cause, "Raise it.", param="repetition_penalty")

@@ -8,7 +8,7 @@ import msgspec
 
 from infermux.api.dialects import Json
 from infermux.core.errors import InvalidRequest, did_you_mean, quote
-from infermux.core.extras import ENGINE_DEMANDS
+from infermux.core.extras import ENGINE_DEMANDS, SAMPLER_HINTS
 from infermux.core.limits import Limits
 from infermux.core.request import Infill, Media, Message, Sampling, Text, Tool, ToolChoice
 
@@ -66,7 +66,7 @@ def refuse_any(raw: Json, remedies: Mapping[str, str]) -> None:
 
 def engine_fields(raw: Json) -> Json:
     """Pick the engines' own fields for `Request.extra`, and drop all other unknown fields."""
-    return {name: value for name, value in raw.items() if name in ENGINE_DEMANDS}
+    return {name: raw[name] for name in raw if name in ENGINE_DEMANDS or name in SAMPLER_HINTS}
 
 
 def check_tool_choice(

@@ -78,6 +78,9 @@ class Job:
         self.measured: int | None = None
         # The engine may count its forward passes, so that a long prefill is not taken for a hang.
         self.steps = 0
+        # The fields of `Sampling` that the engine has no use for. It sets this in `submit`, and a
+        # client that sent one is told.
+        self.ignored_settings: Sequence[str] = ()
         # Once this is true nobody is listening, and the engine must drop the job.
         self.cancelled = False
         self.results: asyncio.Queue[Token | FinishReason | Exception] = asyncio.Queue()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from msgspec import structs
 
-from infermux.core.errors import ContextLengthExceeded, EngineFailed
+from infermux.core.errors import ContextLengthExceeded, EngineFailed, InvalidModel
 from infermux.core.events import Event, GenerationStats, Started
 from infermux.core.model import Model
 from infermux.core.operations import Detokenize, Tokenize, Tokenized
@@ -70,7 +70,9 @@ async def open_token_model(
     The model does the chat template, the length check, decoding, tool calls, reasoning, stop
     strings, logprobs and usage.
     """
-    assert variant.weights, "a token-level engine has weights"
+    if not variant.weights:
+        cause = "`open_token_model` reads the chat template and the window from `variant.weights`."
+        raise InvalidModel(cause, "Set the engine's `formats`, and the model's `source`.")
     metadata = await asyncio.to_thread(read_metadata, variant.weights)
     async with engine_thread(load) as thread:
         template = variant.chat_template or metadata.chat_template
@@ -156,7 +158,8 @@ class _TokenModel(Model):
             jobs.append(job)
             with self._tracking(job):
                 await self._thread.call(lambda: self._backend.submit(job))
-                yield Started()
+                asked = structs.asdict(request.sampling)
+                yield Started(left_out=tuple(name for name in job.ignored_settings if asked[name]))
                 while isinstance(item := await job.results.get(), Token):
                     if item.id in request.stop_tokens:
                         item = "stop"

@@ -65,6 +65,7 @@ class Sampler:
         if job.logit_bias or penalized or self._matcher or self._prompt_tokens is not None:
             logits = logits.copy()
         if job.logit_bias:
+            # For `ignore_eos`, this has a huge but finite negative bias on each end token.
             logits[list(job.logit_bias)] += np.fromiter(job.logit_bias.values(), np.float32)
         if self._prompt_tokens is not None and (penalty := settings.repetition_penalty):
             seen = np.concatenate((self._prompt_tokens, np.fromiter(self._token_counts, np.int64)))

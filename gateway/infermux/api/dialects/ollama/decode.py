@@ -20,6 +20,7 @@ from infermux.api.dialects.ollama.context import decode_context, has_lost_image
 from infermux.api.dialects.ollama.encode import ChatWriter, GenerateWriter, LineWriter
 from infermux.core.dialect import GenerateCall, LoadCall, parse_body
 from infermux.core.errors import InvalidRequest, quote
+from infermux.core.extras import SAMPLER_HINTS, demanded
 from infermux.core.limits import Limits
 from infermux.core.record import Record
 from infermux.core.request import (
@@ -49,7 +50,9 @@ def decode_chat(raw: Json, limits: Limits, record: Record) -> GenerateCall | Loa
     check_message_count(body.messages, limits, "messages")
     messages, prefill = split_prefill(tuple(_messages(body.messages)))
     tools = parse_tools(body.tools or [], record)
-    request = Request(**_settings(body, record), messages=messages, prefill=prefill, tools=tools)
+    request = Request(
+        **_settings(raw, body, record), messages=messages, prefill=prefill, tools=tools
+    )
     return GenerateCall((request,), 1, body.stream is not False, writer)
 
 
@@ -74,7 +77,7 @@ def decode_generate(raw: Json, limits: Limits, record: Record) -> GenerateCall |
         writer.history = messages = _conversation(body, record)
         check_message_count(messages, limits, "context")
         fields = {"messages": messages}
-    request = Request(**_settings(body, record), **fields)
+    request = Request(**_settings(raw, body, record), **fields)
     return GenerateCall((request,), 1, body.stream is not False, writer)
 
 
@@ -96,11 +99,12 @@ def _load_call(body: wire.Body, record: Record, writer: LineWriter) -> LoadCall:
     return LoadCall(body.model or "", unload, lambda: writer.empty_reply(reason))
 
 
-def _settings(body: wire.GenerationBody, record: Record) -> Json:
+def _settings(raw: Json, body: wire.GenerationBody, record: Record) -> Json:
     options = body.options or wire.Options()
-    for name, neutral in (("typical_p", 1), ("mirostat", 0)):
-        if getattr(options, name) not in (None, neutral):
-            record.leave_out(name)
+    # Ollama itself ignores an option that it does not know, so none of these is refused.
+    given = raw.get("options") or {}
+    for name in sorted(demanded(given) | SAMPLER_HINTS.intersection(given)):
+        record.leave_out(name)
     thinking = parse_switch(body.think)
     effort = body.think if isinstance(body.think, str) and thinking is None else None
     return {

@@ -64,5 +64,5 @@ def test_on_windows_vulkan_shows_only_the_cards_that_no_other_probe_does():
 
 
 def test_an_engine_that_a_system_lacks_says_so(monkeypatch):
-    monkeypatch.setattr("infermux.core.builds.OS", "windows")
+    monkeypatch.setattr("infermux.core.availability.OS", "windows")
     assert "no Windows build" in unavailable(VllmEngine())

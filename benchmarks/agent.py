@@ -7,6 +7,7 @@ SmolLM3-3B as Q4_K_M, without thinking, and samples as people do.
 
 import argparse
 import functools
+import itertools
 import json
 import os
 import re
@@ -48,6 +49,8 @@ GREEDY, USUAL = {"temperature": 0}, {"temperature": 0.7, "top_p": 0.95, "seed": 
 ONCE = {"connection": "close"}
 # About 2,500 tokens.
 LIBRARY = "".join(f"def scale_{n}(value):\n    return value * {n} + offset\n\n" for n in range(130))
+# About 1,100 tokens.
+SHIFTS = "".join(f"def shift_{n}(value):\n    return value + {n} * step\n\n" for n in range(60))
 SETTINGS = """def load_settings(path):
     with open(path) as handle:
         lines = handle.read().splitlines()
@@ -68,6 +71,8 @@ class Reply(NamedTuple):
     seconds: float
     # The tokens of the prompt that were not cached.
     prefilled: int
+    # The longest wait between two pieces of its text, in seconds.
+    longest_pause: float = 0
 
     @property
     def rate(self):
@@ -79,7 +84,7 @@ def ask(http, turns, tokens, model="a", **fields):
     messages = [{"role": "user", "content": t} if isinstance(t, str) else t for t in turns]
     body = {"model": model, "messages": messages, "max_tokens": tokens, **GREEDY, **fields}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
-    began, first, pieces, usage = time.perf_counter(), None, [], {}
+    began, first, pieces, usage, moments = time.perf_counter(), None, [], {}, []
     with http.stream("POST", "/v1/chat/completions", json=body) as response:
         for line in response.raise_for_status().iter_lines():
             chunk = json.loads(line[6:]) if line.startswith("data: {") else {"choices": []}
@@ -87,10 +92,12 @@ def ask(http, turns, tokens, model="a", **fields):
             if text := "".join(choice["delta"].get("content") or "" for choice in chunk["choices"]):
                 first = first or time.perf_counter() - began
                 pieces.append(text)
+                moments.append(time.perf_counter())
     count = usage.get("completion_tokens", len(pieces))
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
     prefilled = usage.get("prompt_tokens", 0) - cached
-    return Reply("".join(pieces), count, first, time.perf_counter() - began, prefilled)
+    pause = max((later - earlier for earlier, later in itertools.pairwise(moments)), default=0)
+    return Reply("".join(pieces), count, first, time.perf_counter() - began, prefilled, pause)
 
 
 def one_day(http, sampling):
@@ -116,6 +123,30 @@ def one_day(http, sampling):
         began = time.perf_counter()
         tokens = sum(pool.map(lambda story: say([story], 96).tokens, stories))
     return found | {"Four at once, tok/s": tokens / (time.perf_counter() - began)}
+
+
+def with_sub_agents(http, sampling):
+    say = functools.partial(ask, http, **sampling)
+    say(["Say hello."], 4)
+    edits = [
+        [f"Repeat this code exactly.\n```python\n{SETTINGS.replace('settings', word)}```"]
+        for word in ("options", "values", "entries", "fields")
+    ]
+    system = {"role": "system", "content": f"You review this code.\n{SHIFTS}"}
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda turns: say(turns, 1), edits))
+        began = time.perf_counter()
+        tokens = sum(pool.map(lambda turns: say(turns, 96).tokens, edits))
+        found = {"Four edits, tok/s": tokens / (time.perf_counter() - began)}
+
+        story = pool.submit(say, ["Write a very long story about a glacier."], 300)
+        time.sleep(0.3)
+        found["Prefill beside a reply, s"] = say([system, "What does shift_3 do?"], 4).first_token
+        found["That reply's longest pause, s"] = story.result().longest_pause
+
+        began = time.perf_counter()
+        list(pool.map(lambda n: say([system, f"Explain shift_{n}."], 4), range(10, 14)))
+        return found | {"Four forks, s": time.perf_counter() - began}
 
 
 def advantage(rows, ours):
@@ -150,7 +181,7 @@ def main():
             peers.started(describe, model, *settings) as server,
             httpx.Client(base_url=server.url, headers=ONCE, timeout=900, trust_env=False) as http,
         ):
-            runs[name].append(one_day(http, sampling))
+            runs[name].append(one_day(http, sampling) | with_sub_agents(http, sampling))
         print(name, [round(value, 2) for value in runs[name][-1].values()], file=sys.stderr)
     rows = {
         name: {column: statistics.median(day[column] for day in days) for column in days[0]}

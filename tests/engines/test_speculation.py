@@ -129,12 +129,9 @@ def test_a_draft_model_drafts_prose():
         )
 
 
-def test_a_busy_batch_drafts_nothing():
+def test_a_busy_batch_drafts_too():
     body = {"prompt": CODE, "temperature": 0, "max_tokens": 40, "n": 4}
     with serve(assets.smol_gguf()) as gateway:
-        gateway.http.post("/v1/completions", json=body).raise_for_status()
-        assert (
-            gateway.metric("draft_tokens_total")
-            < 16
-            < gateway.metric("tokens_total", kind="completion")
-        )
+        choices = gateway.http.post("/v1/completions", json=body).json()["choices"]
+        assert gateway.metric("draft_tokens_total", outcome="accepted") > 16
+    assert len({choice["text"][:60] for choice in choices}) == 1

@@ -186,8 +186,10 @@ class Reply:
 class Harness:
     """Runs a batcher on the test's own thread, so every step is repeatable."""
 
-    def __init__(self, weights, budget=(0, 0), draft=None, **settings):
-        self.decoder = FakeDecoder(**settings)
+    def __init__(
+        self, weights, budget=(0, 0), draft=None, speculate=False, kind=FakeDecoder, **settings
+    ):
+        self.decoder = kind(**settings)
         store, budget = Snapshots(), SnapshotBudget(*budget)
         checkpoints = None
         if self.decoder.checkpointed:
@@ -196,16 +198,16 @@ class Harness:
             self.decoder,
             store.for_model(weights, "", budget),
             checkpoints=checkpoints,
-            speculate=bool(draft),
+            speculate=speculate or bool(draft),
             draft=draft,
         )
         # Where the loop would block for more work, it returns.
         queue = self.batcher._queue
         queue.wait = lambda: bool(queue.waiting)
 
-    def submit(self, prompt, max_tokens=10, *, after_pass=0, **fields):
+    def submit(self, prompt, max_tokens=10, *, after_pass=0, temperature=0, seed=None, **fields):
         async def create():
-            sampling = Sampling(temperature=0)
+            sampling = Sampling(temperature=temperature, seed=seed)
             return Job(tokens=prompt, max_tokens=max_tokens, sampling=sampling, **fields)
 
         def receive(item):
@@ -299,11 +301,82 @@ def test_a_draft_fits_the_batch_and_the_token_limit(start, batch_size, max_token
     assert max(ends) == len(prompt_of(1)) + max_tokens - 1
 
 
-def test_jobs_that_share_steps_draft_nothing(start):
+def remember_flawed_replies(harness, prompts, count):
+    """As if the model had written these replies before, but for every fifteenth token."""
+    for prompt in prompts:
+        right = enumerate(continuation(prompt, count), 1)
+        harness.batcher._earlier_replies.add("", [t if at % 15 else FIRST_WORD for at, t in right])
+
+
+@pytest.mark.parametrize(("batch_size", "capacity"), [(64, 4096), (5, 4096), (64, 200)])
+def test_several_jobs_verify_drafts_in_one_pass(start, batch_size, capacity):
+    harness = start(draft=FlawedProposer(), slots=3, batch_size=batch_size, capacity=capacity)
+    prompts = [prompt_of(n) for n in (1, 2, 3)]
+    remember_flawed_replies(harness, prompts, 80)
+    replies = [harness.submit(prompt, 70) for prompt in prompts]
+    harness.run()
+    assert all(reply.is_right() and 0 < reply.job.accepted < reply.job.drafted for reply in replies)
+    assert any(sum(span.logits > 1 for span in spans) > 1 for spans in harness.decoder.passes)
+    assert max(s.position + len(s.tokens) for spans in harness.decoder.passes for s in spans) == 89
+
+
+def test_a_job_drafts_beside_a_prefill(start):
     harness = start(draft=FlawedProposer())
+    remember_flawed_replies(harness, [prompt_of(1)], 80)
+    replies = harness.submit(prompt_of(1), 70), harness.submit(prompt_of(2, 500), after_pass=1)
+    harness.run()
+    assert all(reply.is_right() for reply in replies)
+    logits = [[span.logits for span in spans] for spans in harness.decoder.passes]
+    assert any(max(counts) > 1 and min(counts) == 0 for counts in logits)
+
+
+def test_recurrent_jobs_that_share_steps_draft_nothing(start):
+    harness = start(draft=FlawedProposer(), recurrent=True)
+    remember_flawed_replies(harness, [prompt_of(1), prompt_of(2)], 20)
     replies = [harness.submit(prompt_of(n)) for n in (1, 2)]
     harness.run()
     assert all(reply.is_right() and not reply.job.drafted for reply in replies)
+
+
+def test_drafts_come_from_earlier_replies_of_the_same_tenant_only(start):
+    harness = start(speculate=True)
+    replies = [harness.ask(prompt_of(1), 40, cache_salt=salt) for salt in ("a", "b", "", "a")]
+    assert [reply.job.drafted for reply in replies[:3]] == [0, 0, 0]
+    assert replies[3].job.accepted > 25
+    assert harness.ask(prompt_of(1), 40, cache_salt="a", seed=1).job.drafted == 0
+
+
+class MarkovDecoder(FakeDecoder):
+    """Three words, each usually followed by the next, so that drafts are often right."""
+
+    CHANCES = np.array([[0.05, 0.85, 0.1], [0.1, 0.1, 0.8], [0.9, 0.05, 0.05]])
+
+    def _append(self, sequence, token):
+        self.cells[sequence].append(token)
+        logits = np.full(SIZE, -np.inf, np.float32)
+        logits[FIRST_WORD : FIRST_WORD + 3] = np.log(self.CHANCES[token - FIRST_WORD])
+        return logits
+
+
+@pytest.mark.parametrize("slots", [1, 4])
+def test_sampling_with_drafts_has_the_models_own_distribution(start, slots):
+    def sampled(speculate):
+        harness = start(kind=MarkovDecoder, slots=slots, speculate=speculate)
+        replies = [harness.submit([FIRST_WORD], 150, temperature=1, seed=n) for n in range(12)]
+        harness.run()
+        return replies
+
+    drafted, plain = sampled(True), sampled(False)
+    accepted, proposed = (sum(getattr(r.job, n) for r in drafted) for n in ("accepted", "drafted"))
+    assert 300 < accepted < proposed - 100
+    assert [reply.tokens for reply in drafted] == [reply.tokens for reply in plain]
+    counts = np.zeros((3, 3))
+    for reply in drafted:
+        for before, after in itertools.pairwise(reply.tokens):
+            counts[before - FIRST_WORD, after - FIRST_WORD] += 1
+    expected = counts.sum(axis=1, keepdims=True) * MarkovDecoder.CHANCES
+    # Chi-squared with 6 degrees of freedom passes 22.5 once in a thousand seeds.
+    assert ((counts - expected) ** 2 / expected).sum() < 22.5
 
 
 def test_the_next_turn_prefills_only_what_is_new(start):

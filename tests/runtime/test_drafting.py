@@ -4,7 +4,14 @@ import random
 
 import pytest
 
-from infermux.runtime.batching.drafting import MAX_DRAFT_TOKENS, DraftCost, Drafter, PromptLookup
+from infermux.runtime.batching.drafting import BatchDrafter, DraftCost, Drafter, Guess
+from infermux.runtime.batching.lookup import (
+    MAX_DRAFT_TOKENS,
+    MAX_REMEMBERED_TOKENS,
+    EarlierReplies,
+    Match,
+    PromptLookup,
+)
 from infermux.sdk import common_prefix
 
 PASSAGE = random.Random(0).choices(range(1000), k=400)
@@ -53,6 +60,45 @@ def test_a_draft_model_that_is_wrong_is_tried_only_now_and_then():
 def test_the_longest_match_wins_over_a_later_and_shorter_one():
     start = list(range(12))
     matched, found = PromptLookup().find([*start, 50, 51, 9, 10, 11, 60, *start])
-    assert (matched, found[:2]) == (12, [50, 51])
-    assert PromptLookup().find([1, 2, 3, -7, 1, 2, 3]) == (3, [])
-    assert PromptLookup().find([1, 2, 3]) == (0, [])
+    assert (matched, found[:2]) == (12, (50, 51))
+    assert PromptLookup().find([1, 2, 3]) == Match()
+
+
+def test_a_draft_stops_before_media():
+    assert PromptLookup().find([1, 2, 3, 4, -7, 1, 2, 3]) == Match(3, (4,))
+    assert PromptLookup().find([1, 2, 3, -7, 1, 2, 3]) == Match()
+
+
+def test_an_earlier_reply_is_found_only_under_its_salt_and_to_its_end():
+    replies = EarlierReplies()
+    replies.add("a", [1, 2, 3, 4, 5])
+    replies.add("a", [6, 7, 8])
+    assert replies.find("a", [9, 1, 2, 3]) == Match(3, (4, 5))
+    assert replies.find("b", [9, 1, 2, 3]) == replies.find("", [9, 1, 2, 3]) == Match()
+
+
+def test_the_least_recently_used_salt_loses_its_replies_first():
+    replies = EarlierReplies()
+    for salt in ("old", "new", "old"):
+        replies.add(salt, [1, 2, 3, 4])
+    replies.add("large", [9] * (MAX_REMEMBERED_TOKENS - 11))
+    assert [replies.find(salt, [1, 2, 3]).continuation for salt in ("new", "old")] == [(), (4,)]
+    for salt in range(1000):
+        replies.add(str(salt), PASSAGE)
+    assert sum(map(len, replies._by_salt.values())) == MAX_REMEMBERED_TOKENS
+
+
+def test_a_batch_gives_its_draft_tokens_to_the_likeliest_guesses():
+    sure, likely, wild = (Guess(range(20), acceptance) for acceptance in (0.98, 0.8, 0.1))
+    lengths = BatchDrafter(4).draft_lengths([likely, sure, wild, Guess()], 500)
+    assert lengths[1] > lengths[0] > 0 == lengths[2] == lengths[3]
+    assert BatchDrafter(2).draft_lengths([likely, sure], 5) == [0, 5]
+
+
+def test_a_batch_stops_drafting_where_a_token_is_measured_to_cost_its_share_of_a_step():
+    drafter, guesses = BatchDrafter(2), [Guess(range(20), 0.9)] * 2
+    assert all(drafter.draft_lengths(guesses, 500))
+    drafter.record_step(0, 1.0)
+    for _ in range(20):
+        drafter.record_step(10, 7.0)
+    assert drafter.draft_lengths(guesses, 500) == [0, 0]

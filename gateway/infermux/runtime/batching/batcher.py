@@ -5,6 +5,7 @@ for every scheduled job that is decoding, and chunks of prefill for the rest. If
 full, a job is preempted: it goes back to the queue with its tokens, and is prefilled again later.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from time import perf_counter
@@ -14,7 +15,8 @@ from infermux.core.prefixes import common_prefix, tagged
 from infermux.core.request import RANKS, Media
 from infermux.runtime.batching.checkpoints import Checkpoints
 from infermux.runtime.batching.decoder import Decoder, Piece, Span
-from infermux.runtime.batching.drafting import DraftCost, Drafter, Proposer
+from infermux.runtime.batching.drafting import BatchDrafter, DraftCost, Drafter, Guess, Proposer
+from infermux.runtime.batching.lookup import EarlierReplies
 from infermux.runtime.batching.slots import BatchEntry, SlotPool
 from infermux.runtime.batching.step_scheduler import StepScheduler
 from infermux.runtime.snapshots.store import ModelSnapshots
@@ -51,6 +53,8 @@ class Batcher:
         self._speculates = speculate
         self._proposer = draft
         self._draft_costs = DraftCost(), DraftCost()
+        self._batch_drafters = [BatchDrafter(num_jobs) for num_jobs in range(decoder.slots + 1)]
+        self._earlier_replies = EarlierReplies()
         self._max_threads = 2**31
         # After the KV cache has overflowed, no job is admitted until one has left its slot.
         self._has_overflowed = False
@@ -64,14 +68,22 @@ class Batcher:
             raise InvalidRequest("The prompt ends with media.", "Add some text after it.")
         stamp = job.adapter and self._decoder.adapter_stamp(job.adapter)
         tokens = tagged(job.tokens, stamp, job.cache_salt)
-        drafter = None
-        if self._speculates:
-            proposer = None if pieces or job.adapter else self._proposer
-            drafter = Drafter(proposer, *self._draft_costs, replays=self._decoder.recurrent)
+        drafter = self._new_drafter(job) if self._speculates else None
         branch_points = job.branch_points() if self._checkpoints else ()
         sampler = StepSampler(job, Sampler(job, matcher), self.tokenizer)
         rank = RANKS[job.priority]
         self._queue.put(BatchEntry(job, rank, sampler, drafter, tokens, pieces, branch_points))
+
+    def _new_drafter(self, job: Job) -> Drafter:
+        proposer = None if job.media or job.adapter else self._proposer
+        # Drafts change a step's rounding, so a seeded reply must not depend on earlier replies.
+        replies = self._earlier_replies if job.sampling.seed is None else EarlierReplies()
+        return Drafter(
+            proposer,
+            *self._draft_costs,
+            replays=self._decoder.recurrent,
+            find_in_replies=functools.partial(replies.find, job.cache_salt),
+        )
 
     def media_tokens(self, media: Media) -> MediaTokens:
         return self._decoder.media_tokens(media)
@@ -109,7 +121,7 @@ class Batcher:
     def _release_cancelled(self) -> None:
         for entry in self._slots.running():
             if entry.job.cancelled:
-                self._release(entry)
+                self._retire(entry)
 
     def _admit_waiting(self) -> None:
         waiting = self._queue.waiting
@@ -152,7 +164,6 @@ class Batcher:
         if at_media := next((entry for entry in scheduled if entry.next_piece), None):
             self._prefill_media(at_media)
         batch = [entry for entry in scheduled if entry.slot.entry and not entry.next_piece]
-        # Speculation would only slow a batch of several jobs.
         if len(batch) == 1 and self._decode_speculatively(batch[0]):
             return
         if batch:
@@ -179,26 +190,57 @@ class Batcher:
     def _decode(self, batch: list[BatchEntry]) -> None:
         """Run one forward pass. The jobs take from its token budget in the order given."""
         budget = self._scheduler.token_budget(batch, self._decoder.batch_size)
+        drafts = self._share_drafts(batch)
+        num_drafted = sum(map(len, drafts.values()))
+        if drafts:
+            # Drafts come out of the budget, but must leave each job at least one token.
+            budget = max(budget, len(batch) + num_drafted)
         while True:
-            spans, began = _build_spans(batch, budget), perf_counter()
+            spans, began = _build_spans(batch, drafts, budget), perf_counter()
             num_tokens = sum(len(span.tokens) for span in spans)
             if (results := self._decoder.decode(spans)) is not None:
                 break
-            if (budget := self._make_room(num_tokens)) == 0:
+            if drafts and self._slots.evict_idle():
+                continue
+            if drafts:
+                drafts, num_drafted = {}, 0
+            elif (budget := self._make_room(num_tokens)) == 0:
                 return
-        self._scheduler.record_step(num_tokens, perf_counter() - began)
+        seconds = perf_counter() - began
+        self._scheduler.record_step(num_tokens, seconds)
+        if num_tokens == len(batch) + num_drafted:
+            self._batch_drafters[len(batch)].record_step(num_drafted, seconds)
         for entry, span, logits in zip(batch, spans, results, strict=False):
+            if entry in drafts:
+                self._verify_draft(entry, span, logits)
+                continue
             entry.slot.tokens += entry.tokens[span.position : span.position + len(span.tokens)]
             self._slots.checkpoint_if_due(entry)
             if logits:
                 self._sample(entry, logits[0])
+
+    def _share_drafts(self, batch: list[BatchEntry]) -> dict[BatchEntry, Sequence[int]]:
+        """Choose drafts for the jobs that are decoding. A draft model serves only a lone job."""
+        decoding = [entry for entry in batch if entry.num_generated and entry.num_pending == 1]
+        # A decoder keeps the backup of only one recurrent state.
+        if not (decoding and self._speculates) or self._decoder.recurrent:
+            return {}
+        guesses = []
+        for entry in decoding:
+            assert entry.drafter
+            guess = entry.drafter.look_up(entry.tokens)
+            guesses.append(Guess(guess.tokens[: entry.max_draft_tokens], guess.acceptance))
+        budget = self._decoder.batch_size - len(batch)
+        lengths = self._batch_drafters[len(decoding)].draft_lengths(guesses, max(budget, 0))
+        chosen = zip(decoding, guesses, lengths, strict=True)
+        return {entry: guess.tokens[:length] for entry, guess, length in chosen if length}
 
     def _decode_speculatively(self, entry: BatchEntry) -> bool:
         """Decode a job's last token with a draft, which may be empty. False if no pass was run."""
         if not (entry.drafter and entry.num_generated and entry.num_pending == 1):
             return False
         decoder, sequence = self._decoder, entry.slot.sequence
-        max_draft_tokens = min(entry.job.max_tokens - entry.num_generated, decoder.batch_size) - 1
+        max_draft_tokens = min(entry.max_draft_tokens, decoder.batch_size - 1)
         draft = entry.drafter.draft(sequence, entry.tokens, max_draft_tokens)
         span = Span(sequence, len(entry.slot.tokens), [entry.tokens[-1], *draft], 1 + len(draft))
         began = perf_counter()
@@ -232,7 +274,7 @@ class Batcher:
     def _sample(self, entry: BatchEntry, logits: Logits) -> bool:
         """Add a token to a job's reply. Returns whether the reply goes on."""
         if (token := entry.sampler(logits)) is None:
-            self._release(entry)
+            self._retire(entry)
             return False
         entry.tokens.append(token)
         return True
@@ -258,6 +300,12 @@ class Batcher:
         self._queue.waiting.appendleft(entry)
         self._release(entry)
 
+    def _retire(self, entry: BatchEntry) -> None:
+        """Release a job that has ended. One that a stop string or a tool call ends is cancelled."""
+        if self._speculates and entry.num_generated:
+            self._earlier_replies.add(entry.job.cache_salt, entry.tokens[-entry.num_generated :])
+        self._release(entry)
+
     def _release(self, entry: BatchEntry) -> None:
         self._slots.release(entry.slot)
         self._has_overflowed = False
@@ -268,17 +316,20 @@ def _choose_victim(entries: Sequence[BatchEntry]) -> BatchEntry:
     return max(entries, key=lambda entry: (-entry.rank, entry.slot.last_used))
 
 
-def _build_spans(batch: Sequence[BatchEntry], budget: int) -> list[Span]:
+def _build_spans(
+    batch: Sequence[BatchEntry], drafts: dict[BatchEntry, Sequence[int]], budget: int
+) -> list[Span]:
     """Take each job's pending tokens, up to its next checkpoint or media, within the budget."""
     spans = []
     for entry in batch:
-        if not budget:
+        if budget <= 0:
             break
         start = len(entry.slot.tokens)
         tokens = entry.input_tokens(start, min([start + budget, *entry.planned_checkpoints]))
         if entry.pieces:
             tokens = list(itertools.takewhile(lambda token: token >= 0, tokens))
         num_logits = int(len(tokens) == entry.num_pending)
-        spans.append(Span(entry.slot.sequence, start, tokens, num_logits))
-        budget -= len(tokens)
+        draft = drafts.get(entry, ())
+        spans.append(Span(entry.slot.sequence, start, [*tokens, *draft], num_logits + len(draft)))
+        budget -= len(tokens) + len(draft)
     return spans

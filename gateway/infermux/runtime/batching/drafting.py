@@ -6,19 +6,21 @@ A draft's length is chosen for the most expected tokens a second, and is often 0
 
 import statistics
 from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from infermux.core.prefixes import common_prefix
+from infermux.runtime.batching.lookup import MAX_DRAFT_TOKENS, Match, PromptLookup
 
-MAX_DRAFT_TOKENS = 23
-# The n-gram sizes that prompt lookup matches, each with its initial acceptance rate.
-_ACCEPTANCE_BY_NGRAM = {12: 0.9, 6: 0.65, 3: 0.35}
+# Initial acceptance rates by n-gram size: for a match in the context, and in an earlier reply.
+_CONTEXT_ACCEPTANCE = {12: 0.9, 6: 0.65, 3: 0.35}
+_EARLIER_REPLY_ACCEPTANCE = {12: 0.9, 6: 0.6, 3: 0.2}
 _PROPOSER_ACCEPTANCE = 0.75
 # A draft model that gives no speedup is tried again after this many steps.
 _PROPOSER_RETRY_STEPS = 32
-_MAX_CODE_POINT = 0x10FFFF
+_INITIAL_COST = 0.25
 _COST_LEVELS = (0.03, 0.08, 0.15, 0.25, 0.4, 0.6, 0.85)
 
 
@@ -38,8 +40,8 @@ class DraftCost:
     Verifying costs next to nothing on a GPU, and nearly a whole step with experts in RAM.
     """
 
-    def __init__(self) -> None:
-        self._samples = deque([0.25] * 8, maxlen=63)
+    def __init__(self, initial: float = _INITIAL_COST) -> None:
+        self._samples = deque([initial] * 8, maxlen=63)
 
     def record(self, share: float) -> None:
         self._samples.append(share)
@@ -50,26 +52,43 @@ class DraftCost:
         return min(_COST_LEVELS, key=lambda level: abs(level - median))
 
 
-class PromptLookup:
-    """Drafts by finding the latest earlier occurrence of the last few tokens."""
+class Guess(NamedTuple):
+    """Tokens that may come next, and the chance that each is right if those before it were."""
 
-    def __init__(self) -> None:
-        # One character for each token, so that `str.rfind` does the search.
-        self._text = ""
+    tokens: Sequence[int] = ()
+    acceptance: float = 0
 
-    def find(self, tokens: list[int]) -> tuple[int, list[int]]:
-        """Return the size of the longest n-gram that matched, and the tokens that followed it."""
-        added = tokens[len(self._text) :]
-        text = self._text = self._text + "".join(chr(t % _MAX_CODE_POINT) for t in added)
-        matched = start = 0
-        end = len(text) - 1
-        for length in sorted(_ACCEPTANCE_BY_NGRAM):
-            # A longer match ends no later than the latest shorter one.
-            if length >= len(text) or (at := text.rfind(text[-length:], 0, end)) < 0:
+
+class BatchDrafter:
+    """Shares out the draft tokens of steps that decode one fixed number of jobs."""
+
+    def __init__(self, num_jobs: int) -> None:
+        # A token is a smaller share of a step that already has several.
+        self._cost = DraftCost(_INITIAL_COST / (1 + _INITIAL_COST * (num_jobs - 1)))
+        self._plain_step_times: deque[float] = deque(maxlen=5)
+
+    def draft_lengths(self, guesses: Sequence[Guess], budget: int) -> list[int]:
+        """Take the likeliest tokens first, for as long as each adds to the tokens a second."""
+        chances = [
+            (guess.acceptance**position, job)
+            for job, guess in enumerate(guesses)
+            for position in range(1, len(guess.tokens) + 1)
+        ]
+        cost, lengths = self._cost.level(), [0] * len(guesses)
+        expected_tokens, duration = float(len(guesses)), 1.0
+        for chance, job in sorted(chances, reverse=True)[:budget]:
+            if chance / cost <= expected_tokens / duration:
                 break
-            matched, start = length, (end := at + length)
-        found = tokens[start : start + MAX_DRAFT_TOKENS] if matched else []
-        return matched, found if min(found, default=0) >= 0 else []
+            lengths[job] += 1
+            expected_tokens += chance
+            duration += cost
+        return lengths
+
+    def record_step(self, drafted: int, seconds: float) -> None:
+        if not drafted:
+            self._plain_step_times.append(seconds)
+        elif plain := statistics.median(self._plain_step_times or [0]):
+            self._cost.record((seconds / plain - 1) / drafted)
 
 
 @dataclass
@@ -84,30 +103,51 @@ class _AcceptanceRate:
         self.rate, self.weight = (self.rate * self.weight + hits) / weight, min(weight, 32)
 
 
+def _rates(initial: dict[int, float]) -> dict[int, _AcceptanceRate]:
+    return {ngram_size: _AcceptanceRate(rate) for ngram_size, rate in initial.items()}
+
+
 class Drafter:
     """Drafts for one job. With `replays`, accepted tokens are recomputed after a rejection."""
 
     def __init__(
-        self, proposer: Proposer | None, verify: DraftCost, propose: DraftCost, *, replays: bool
+        self,
+        proposer: Proposer | None,
+        verify: DraftCost,
+        propose: DraftCost,
+        *,
+        replays: bool,
+        find_in_replies: Callable[[list[int]], Match] = lambda _: Match(),
     ) -> None:
+        self._find_in_replies = find_in_replies
         self._lookup, self._proposer, self._replays = PromptLookup(), proposer, replays
         self._verify_cost, self._propose_cost = verify, propose
         self._cost = verify.level()
         self._proposer_cost = self._cost + propose.level()
-        self._ngram_acceptance = {n: _AcceptanceRate(r) for n, r in _ACCEPTANCE_BY_NGRAM.items()}
+        self._context_acceptance = _rates(_CONTEXT_ACCEPTANCE)
+        self._reply_acceptance = _rates(_EARLIER_REPLY_ACCEPTANCE)
         self._proposer_acceptance = _AcceptanceRate(_PROPOSER_ACCEPTANCE)
         # The last guess, verified or not: its start, its tokens, and the rate that it informs.
         self._last_guess: tuple[int, list[int], _AcceptanceRate] | None = None
         self._plain_step_times: deque[float] = deque(maxlen=5)
         self._steps_since_proposal = 0
 
-    def draft(self, sequence: int, tokens: list[int], limit: int) -> list[int]:
+    def look_up(self, tokens: list[int]) -> Guess:
+        """Guess from the context, or from an earlier reply if that has a longer match."""
         self._score_last_guess(tokens)
-        matched, found = self._lookup.find(tokens)
-        if found:
-            self._last_guess = len(tokens), found, (acceptance := self._ngram_acceptance[matched])
-            if count := self._best_length(acceptance.rate, self._cost, min(limit, len(found))):
-                return found[:count]
+        match, rates = self._lookup.find(tokens), self._context_acceptance
+        if (earlier := self._find_in_replies(tokens)).ngram_size > match.ngram_size:
+            match, rates = earlier, self._reply_acceptance
+        if not match.continuation:
+            return Guess()
+        self._last_guess = len(tokens), list(match.continuation), rates[match.ngram_size]
+        return Guess(match.continuation, rates[match.ngram_size].rate)
+
+    def draft(self, sequence: int, tokens: list[int], limit: int) -> list[int]:
+        """Return the draft for a step that this job has to itself."""
+        guess = self.look_up(tokens)
+        if count := self._best_length(guess.acceptance, self._cost, min(limit, len(guess.tokens))):
+            return list(guess.tokens[:count])
         if not self._proposer or limit < 1:
             return []
         self._steps_since_proposal += 1

@@ -41,6 +41,11 @@ class BatchEntry:
         return len(self.tokens) - len(self.job.tokens)
 
     @property
+    def max_draft_tokens(self) -> int:
+        """A step yields one token more than it accepts, and must not pass `max_tokens`."""
+        return self.job.max_tokens - self.num_generated - 1
+
+    @property
     def num_pending(self) -> int:
         """The tokens that are not yet in the KV cache: 1 while decoding, and more in prefill."""
         return len(self.tokens) - len(self.slot.tokens)

@@ -11,6 +11,10 @@ _MAX_QUEUED_STEPS = 4096
 # A new job waits for the step in progress, so a step of low-priority prefill is kept this short.
 _LOW_PRIORITY_STEP_SECONDS = 0.1
 _MIN_CHUNK_TOKENS = 32
+# A decoding job waits for the whole step, so a step with prefill beside it aims to be this short.
+_DECODE_PAUSE_SECONDS = 0.5
+# llama.cpp's attention on a CPU works in tiles of this many tokens, and pays for a whole last one.
+_TILE_TOKENS = 64
 
 
 class StepScheduler:
@@ -42,8 +46,8 @@ class StepScheduler:
             affordable = int(_LOW_PRIORITY_STEP_SECONDS / self._seconds_per_token)
             budget = min(budget, max(affordable, _MIN_CHUNK_TOKENS))
         if any(entry.num_pending == 1 for entry in batch):
-            # A decoding job waits for the whole step, so prefill beside it gets smaller chunks.
-            budget = min(budget, max(budget // 8, _MIN_CHUNK_TOKENS) + len(batch))
+            tiles = round(_DECODE_PAUSE_SECONDS / self._seconds_per_token / _TILE_TOKENS)
+            budget = min(budget, max(tiles, 1 + len(batch) // _MIN_CHUNK_TOKENS) * _TILE_TOKENS)
         return budget
 
     def record_step(self, num_tokens: int, seconds: float) -> None:

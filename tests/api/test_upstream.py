@@ -129,6 +129,15 @@ def test_a_server_on_a_private_socket():
             assert ws.recv() == "HI"
 
 
+def test_a_websockets_header_keeps_its_bytes(gateway):
+    note = "é日本".encode()
+    with socket_at(
+        gateway, "/upstream/open/socket", ADMIN | {"x-note": note.decode("latin-1")}
+    ) as ws:
+        ws.send("header")
+        assert ws.recv() == note
+
+
 def test_a_websocket_follows_a_redirect_within_its_server(gateway):
     with socket_at(gateway, "/upstream/open/moved?to=/socket") as ws:
         ws.send("hi")

@@ -1,11 +1,13 @@
 """The registry holds an engine to the declared contract."""
 
 import contextlib
+import functools
 import inspect
 
 import pytest
 
 from infermux import sdk
+from infermux.isolation.engine import Isolated
 from infermux.registry import Plugins
 from infermux.testing import run_gateway
 from tests.assets import ROOT
@@ -68,6 +70,17 @@ def test_an_engine_may_have_members_of_its_own():
     assert "sound" in Plugins([type("Own", (Sound,), members)()], installed=False).engines
 
 
+def test_optional_members_may_be_set_on_the_instance_and_survive_isolation():
+    engine, model = Sound(), sdk.Model()
+    assert not (engine.can_count_tokens or engine.can_discover or engine.is_installable)
+    engine.count_tokens = engine.discover = functools.partial(coroutine, engine)
+    engine.builds = lambda devices: []
+    model.tokens_written = 3
+    Plugins([engine], installed=False)
+    isolated = Isolated(engine, "")
+    assert (engine.can_discover, isolated.can_count_tokens, isolated.is_installable) == (True,) * 3
+
+
 def test_a_server_engine_needs_launch_in_place_of_open():
     members = {name: vars(Sound)[name] for name in ("name", "inspect", "infermux_engines")}
     with pytest.raises(TypeError, match="has no `launch`"):
@@ -107,7 +120,6 @@ def test_what_a_model_does_not_override_is_a_clear_error():
     [
         (None, "It must return `sdk.Capabilities`"),
         (sdk.Capabilities(features=["tools"]), "gave `features` as a list"),
-        (sdk.Capabilities(operations={"generate", "embeddings"}), "Did you mean 'embed'?"),
     ],
 )
 def test_what_inspect_returns_is_checked(found, said):

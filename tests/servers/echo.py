@@ -13,6 +13,8 @@ async def handle(request):
         async for message in socket:
             if message.data == "bye":
                 await socket.close(code=4001)
+            elif message.data == "header":
+                await socket.send_bytes(dict(request.raw_headers)[b"x-note"])
             elif message.type is WSMsgType.TEXT:
                 await socket.send_str(message.data.upper())
             else:

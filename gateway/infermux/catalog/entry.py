@@ -83,6 +83,9 @@ class CatalogEntry:
         self._unreplaced_deaths -= is_restart
         return is_restart
 
+    def note_restored(self) -> None:
+        self.lost = False
+
     def note_unloaded(self, reason: str | None) -> None:
         self.lost = reason in ("died", "device_lost")
         self._unreplaced_deaths += reason == "died"

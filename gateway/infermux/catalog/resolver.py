@@ -253,9 +253,7 @@ class Resolver:
             variant = structs.replace(variant, python=own_python(engine))
         if origin := self._isolated_origin(engine, False, variant.python):
             engine = Isolated(engine, origin)
-        found = checked_capabilities(
-            engine, await engine.inspect(variant), self._plugins.operations
-        )
+        found = checked_capabilities(engine, await engine.inspect(variant))
         if variant.draft and not found.drafts:
             raise InvalidModel(f"The {engine.name} engine takes no `draft`.", "Remove it.")
         kinds = [device.partition(":")[0] for device in self.config.devices]

@@ -168,6 +168,8 @@ class Upkeep:
         try:
             with contextlib.suppress(InfermuxError):
                 await self._load([entry], evict=True)
+                # Another replica may have served, so that nothing was loaded.
+                entry.note_restored()
         finally:
             self._restoring.remove(entry)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from types import MappingProxyType
+from types import MappingProxyType, MethodType
 from typing import Literal
 
 from msgspec import Struct
@@ -117,12 +117,12 @@ class Engine:
 
     @property
     def can_count_tokens(self) -> bool:
-        return type(self).count_tokens is not Engine.count_tokens
+        return self.count_tokens != MethodType(Engine.count_tokens, self)
 
     @property
     def can_discover(self) -> bool:
-        return type(self).discover is not Engine.discover
+        return self.discover != MethodType(Engine.discover, self)
 
     @property
     def is_installable(self) -> bool:
-        return type(self).builds is not Engine.builds
+        return self.builds != MethodType(Engine.builds, self)

@@ -56,15 +56,9 @@ class Model:
     address: ServerAddress | None = None
     # True if `limit_snapshots` applies: the model's saved KV caches are in another process.
     has_own_snapshot_memory: bool = False
-
-    @property
-    def tokens_written(self) -> int | None:
-        """A count that rises while the model works, or None if the model keeps none.
-
-        An isolated model's process reads it four times a second during a reply, to tell a long
-        prefill or tool call from a hang.
-        """
-        return None
+    # A count that rises while the model works, if it keeps one. An isolated model's process reads
+    # it four times a second during a reply, to tell a long prefill or tool call from a hang.
+    tokens_written: int | None = None
 
     def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         """Yield `Started`, then the reply's content, then `Finish`. Called once for each choice.

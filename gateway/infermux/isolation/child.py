@@ -116,7 +116,7 @@ class Child:
 
     async def _inspect(self, variant: Variant, devices: Sequence[Device]) -> Capabilities:
         """Inspect the variant, and ask this environment's build which devices it can use."""
-        found = checked_capabilities(self._engine, await self._engine.inspect(variant), ())
+        found = checked_capabilities(self._engine, await self._engine.inspect(variant))
         reasons = [(device.kind, await self._engine.refuses(device)) for device in devices]
         usable = {kind for kind, reason in reasons if not reason}
         refusals = {kind: reason for kind, reason in reasons if reason and kind not in usable}

@@ -87,6 +87,10 @@ class Isolated(Engine):
     def can_count_tokens(self) -> bool:
         return self._engine.can_count_tokens
 
+    @property
+    def is_installable(self) -> bool:
+        return self._engine.is_installable
+
     def unavailable(self) -> str | None:
         return self._engine.unavailable()
 

@@ -96,7 +96,7 @@ class Plugins:
 
         for engine in engines:
             check_engine(engine)
-            if not engine.device_kinds:
+            if not engine.device_kinds and engine.hosting != "remote":
                 engine.hosting = "remote"
         checks.check_syntaxes(syntaxes)
         checks.check_paths(endpoints, [one for dialect in dialects for one in dialect.resources])

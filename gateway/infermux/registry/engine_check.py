@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import typing
-from collections.abc import Callable, Collection, Set
+from collections.abc import Callable, Set
 from typing import Any
 
 import msgspec
@@ -60,9 +60,7 @@ def checked_model(engine: Engine, model: object) -> Model:
     return model
 
 
-def checked_capabilities(
-    engine: Engine, found: object, operations: Collection[str]
-) -> Capabilities:
+def checked_capabilities(engine: Engine, found: object) -> Capabilities:
     """Return what the engine's `inspect` returned, if that is well formed."""
     subject = f"The {engine.name} engine's `inspect`"
     if not isinstance(found, Capabilities):
@@ -72,12 +70,6 @@ def checked_capabilities(
         if not isinstance(value := getattr(found, name), Set):
             cause = f"{subject} gave `{name}` as a {type(value).__name__}."
             raise InvalidModel(cause, "Make it a frozenset.")
-    # An unknown operation may be that of a plugin which is not installed, and is then harmless.
-    for name in found.operations - set(operations):
-        for meant in difflib.get_close_matches(name, set(operations) - found.operations, 1):
-            raise InvalidModel(
-                f"{subject} lists the operation {name!r}.", f"Did you mean {meant!r}?"
-            )
     return found
 
 

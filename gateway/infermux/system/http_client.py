@@ -153,8 +153,8 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
         try:
             return await _send(self._pooled, request, options)
         except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
-            # A busy event loop may be slow to notice. Only the servers that the gateway starts
-            # have no read timeout, and a repeated request does those no harm.
+            # A busy event loop may be slow to notice. The servers that the gateway starts have no
+            # read timeout, and a repeated request does those no harm.
             window = _ROUND_TRIP_SECONDS if limits.sock_read else _KEEP_ALIVE_SECONDS
             if time.monotonic() - trace["reused_at"] > window:
                 raise

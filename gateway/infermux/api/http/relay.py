@@ -164,7 +164,10 @@ async def _handshake(
     protocol: ClientProtocol, address: ServerAddress, headers: list[tuple[str, str]]
 ) -> ClientConnection:
     """Connect and upgrade. `websockets.connect` cannot use a named pipe, and follows redirects."""
-    server, uri = ClientConnection(protocol, ping_interval=None), protocol.uri
+    # With no queue, a slow client makes the server wait, and its messages do not pile up here.
+    server, uri = ClientConnection(protocol, ping_interval=None, max_queue=0), protocol.uri
+    # websockets writes a header as Latin-1, so this sends the bytes that the client sent.
+    headers = [(name, value.encode().decode("latin-1")) for name, value in headers]
     async with asyncio.timeout(CONNECT_SECONDS):
         if address.socket:
             await connect_protocol(address.socket, server)

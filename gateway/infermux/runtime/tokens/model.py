@@ -104,7 +104,7 @@ class _TokenModel(Model):
         self._running_jobs: set[Job] = set()
 
     @property
-    def tokens_written(self) -> int:
+    def tokens_written(self) -> int:  # type: ignore[override]
         return self._tokens_written + sum(job.steps for job in self._running_jobs)
 
     async def died(self) -> str:

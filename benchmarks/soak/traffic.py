@@ -81,6 +81,10 @@ class Client:
                 PATHS[api], body, kind, subject.key(LEAVES if leaves else STAYS), priority
             )
             await self._read(response, manner)
+            if response.status == 429 and subject.flooded_since(self._floods_at_connect):
+                # The gateway closed this connection while it was idle, to make room for another.
+                self._hang_up()
+                return
             if api in operations.PATHS:
                 self._judge(api, question, operations.reply_of(api, response), leaves)
             else:
@@ -93,7 +97,7 @@ class Client:
     async def _connect(self, narrow):
         """A client that leaves early could not tell whether its connection had been refused."""
         while True:
-            floods = self._subject.floods
+            floods = self._floods_at_connect = self._subject.floods
             connection = Connection(self._subject.port, narrow=narrow)
             if await connection.is_accepted(self._subject.key(STAYS)):
                 return connection

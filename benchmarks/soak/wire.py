@@ -38,7 +38,7 @@ class Connection:
         self._loop = asyncio.get_running_loop()
 
     async def is_accepted(self, key=None):
-        """Once it has shown a key, a flood of connections that have none does not displace it."""
+        """Once it has shown a key, a flood of connections that have none seldom displaces it."""
         line, header = ("/api/version", f"x-api-key: {key}\r\n") if key else ("/health", "")
         try:
             head = f"GET {line} HTTP/1.1\r\nhost: a\r\n{header}\r\n"

@@ -107,8 +107,8 @@ RULES = {
         ],
     ),
     asks_for_an_engines_class: (
-        # Version 1 of the stored keys hashed the class's name.
-        ("registry/", "fleet/measurements.py"),
+        # An error names a model's class, and version 1 of the stored keys hashed an engine's.
+        ("registry/", "core/model.py", "fleet/measurements.py"),
         [
             "isinstance(one, VllmEngine | str)",
             "type(self._engine).__name__ == 'Isolated'",

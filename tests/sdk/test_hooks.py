@@ -82,7 +82,7 @@ def test_media_anywhere_in_a_task_reaches_the_engine_as_checked_bytes(captioning
 
 
 def test_an_engine_is_held_to_an_operation_that_it_declares(captioning):
-    assert "cannot caption" in error_of(captioning(None), 502, "engine_failed")
+    assert "declares `caption`" in error_of(captioning(None), 400, "invalid_model")
     error_of(captioning(lambda _: "not a list"), 502, "engine_failed")
 
 

@@ -1,6 +1,7 @@
 """Limits on a connection, which uvicorn leaves to a proxy: no client can hold one for ever."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -43,7 +44,8 @@ class Connection(HttpToolsProtocol):
         self._write_seconds_left = self._timeout = min(self._limits.client_timeout, 2**31)
         self._paused_at = 0.0
         self._unanswered: list[Any] = []
-        self._last_request_at = self.loop.time()
+        # Not the loop's time, in which connections of the same millisecond would tie.
+        self._last_request_at = time.perf_counter()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(CorkedTransport(transport))  # type: ignore[arg-type]
@@ -150,7 +152,7 @@ class Connection(HttpToolsProtocol):
             return
         super().on_headers_complete()
         self._in_head, self._write_seconds_left = False, self._timeout
-        self._last_request_at = self.loop.time()
+        self._last_request_at = time.perf_counter()
         self._unanswered = [c for c in (*self._unanswered, self.cycle) if not c.response_complete]
         if len(self._unanswered) > _MAX_PIPELINED_REQUESTS:
             self._disconnect_unanswered()

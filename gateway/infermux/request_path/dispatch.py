@@ -287,17 +287,23 @@ async def leased(
 @contextmanager
 def _using(fleet: Fleet, ticket: Ticket, instance: Instance, record: Record) -> Iterator[Model]:
     running = fleet.metrics.series(fleet.metrics.running, record.model)
-    with running.track_inprogress(), fleet.using(ticket, instance) as model:
-        yield model
+    running.inc()
+    try:
+        with fleet.using(ticket, instance) as model:
+            yield model
+    finally:
+        running.dec()
 
 
 async def _lease(fleet: Fleet, search: VariantSearch, record: Record) -> tuple[Ticket, Instance]:
     """Wait for an instance, and tell the record which one was chosen, and why."""
     metrics, began = fleet.metrics, time.monotonic()
+    waiting = metrics.series(metrics.waiting, record.model)
+    waiting.inc()
     try:
-        with metrics.series(metrics.waiting, record.model).track_inprogress():
-            ticket, instance = await search.lease()
+        ticket, instance = await search.lease()
     finally:
+        waiting.dec()
         for entry, error in search.ruled_out.items():
             record.ruled_out(entry.name, error)
     chosen = fleet.entry_of(instance.variant)

@@ -38,18 +38,25 @@ def has_several_tenants(server: Server) -> bool:
 class Salts:
     """Derives cache salts by HMAC, so that no caller can craft a header that gives another's."""
 
+    def __init__(self) -> None:
+        # For requests with no salt header, so it holds one salt for each tenant.
+        self._cached_salt_of = functools.cache(self._salt_of)
+
     def assign(self, record: Record) -> None:
         """Salt a request by its tenant and its salt header, which a gateway in front sends."""
         parts = record.caller.tenant, record.relay.get(SALT_HEADER, "")
         salt = ""
         if any(parts):
-            salt = hmac.digest(self._secret, repr(parts).encode(), "sha256").hex()
+            salt = self._salt_of(parts) if parts[1] else self._cached_salt_of(parts)
             record.pass_on({SALT_HEADER: salt})
         if not record.may_store:
             # A separate cache keeps this prompt out of another request's snapshot on disk.
             salt = UNSTORED_SALT + salt
             record.pass_on({STORE_HEADER: "false"})
         record.salted(salt, by_caller=bool(parts[1]))
+
+    def _salt_of(self, parts: tuple[str, str]) -> str:
+        return hmac.digest(self._secret, repr(parts).encode(), "sha256").hex()
 
     @functools.cached_property
     def _secret(self) -> bytes:

@@ -136,6 +136,8 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
         response = httpx.Response(
             reply.status, headers=reply.raw_headers, stream=_Body(reply), request=request
         )
+        # Says whether the whole body has arrived, so that reading the rest cannot wait.
+        response.extensions["has_arrived"] = reply.content.is_eof
         if self._decompress and "content-encoding" in reply.headers:
             del response.headers["content-encoding"]
         return response

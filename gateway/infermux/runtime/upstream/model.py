@@ -354,8 +354,11 @@ class Upstream(Model):
                     for event in events:
                         yield event
             with contextlib.suppress(httpx.HTTPError, TimeoutError):
-                async with asyncio.timeout(_DRAIN_SECONDS):
+                if response.extensions["has_arrived"]():
                     await anext(chunks, None)
+                else:
+                    async with asyncio.timeout(_DRAIN_SECONDS):
+                        await anext(chunks, None)
         for event in reply.finish(self.stats(last)):
             yield event
 

@@ -16,7 +16,9 @@ _HTML = re.compile(
 
 def safe_header(response: httpx.Response, name: str) -> str:
     """Return a header's value, or "" if it is missing or not safe to pass on to a client."""
-    value: str = response.headers.get(name, "")
+    # `headers.get` would first decode every header, to find their encoding.
+    found = (value for key, value in response.headers.raw if key.lower() == name.encode())
+    value = next(found, b"").decode("latin-1")
     return value if value.isascii() and value.isprintable() else ""
 
 

@@ -52,6 +52,24 @@ class DraftCost:
         return min(_COST_LEVELS, key=lambda level: abs(level - median))
 
 
+class _StepTimer:
+    """Times steps of one kind, and records in `verify` how much a draft token adds to them."""
+
+    def __init__(self, verify: DraftCost) -> None:
+        self._verify_cost = verify
+        self._plain_step_times: deque[float] = deque(maxlen=5)
+
+    def plain_step_seconds(self) -> float:
+        """Return the usual time of a step with no draft, or 0 if there has been none."""
+        return statistics.median(self._plain_step_times or [0])
+
+    def record(self, drafted: int, seconds: float) -> None:
+        if not drafted:
+            self._plain_step_times.append(seconds)
+        elif plain := self.plain_step_seconds():
+            self._verify_cost.record((seconds / plain - 1) / drafted)
+
+
 class Guess(NamedTuple):
     """Tokens that may come next, and the chance that each is right if those before it were."""
 
@@ -65,7 +83,7 @@ class BatchDrafter:
     def __init__(self, num_jobs: int) -> None:
         # A token is a smaller share of a step that already has several.
         self._cost = DraftCost(_INITIAL_COST / (1 + _INITIAL_COST * (num_jobs - 1)))
-        self._plain_step_times: deque[float] = deque(maxlen=5)
+        self._timer = _StepTimer(self._cost)
 
     def draft_lengths(self, guesses: Sequence[Guess], budget: int) -> list[int]:
         """Take the likeliest tokens first, for as long as each adds to the tokens a second."""
@@ -85,10 +103,7 @@ class BatchDrafter:
         return lengths
 
     def record_step(self, drafted: int, seconds: float) -> None:
-        if not drafted:
-            self._plain_step_times.append(seconds)
-        elif plain := statistics.median(self._plain_step_times or [0]):
-            self._cost.record((seconds / plain - 1) / drafted)
+        self._timer.record(drafted, seconds)
 
 
 @dataclass
@@ -121,7 +136,7 @@ class Drafter:
     ) -> None:
         self._find_in_replies = find_in_replies
         self._lookup, self._proposer, self._replays = PromptLookup(), proposer, replays
-        self._verify_cost, self._propose_cost = verify, propose
+        self._timer, self._propose_cost = _StepTimer(verify), propose
         self._cost = verify.level()
         self._proposer_cost = self._cost + propose.level()
         self._context_acceptance = _rates(_CONTEXT_ACCEPTANCE)
@@ -129,7 +144,6 @@ class Drafter:
         self._proposer_acceptance = _AcceptanceRate(_PROPOSER_ACCEPTANCE)
         # The last guess, verified or not: its start, its tokens, and the rate that it informs.
         self._last_guess: tuple[int, list[int], _AcceptanceRate] | None = None
-        self._plain_step_times: deque[float] = deque(maxlen=5)
         self._steps_since_proposal = 0
 
     def look_up(self, tokens: list[int]) -> Guess:
@@ -157,19 +171,13 @@ class Drafter:
         began, self._steps_since_proposal = perf_counter(), 0
         if found := self._proposer.propose(sequence, tokens, count or 1):
             self._last_guess = len(tokens), found, self._proposer_acceptance
-            if plain := self._plain_step_seconds():
+            if plain := self._timer.plain_step_seconds():
                 self._propose_cost.record((perf_counter() - began) / plain / len(found))
         return found
 
     def record_step(self, drafted: int, seconds: float) -> None:
         """Record the time of a step in which this job ran alone."""
-        if not drafted:
-            self._plain_step_times.append(seconds)
-        elif plain := self._plain_step_seconds():
-            self._verify_cost.record((seconds / plain - 1) / drafted)
-
-    def _plain_step_seconds(self) -> float:
-        return statistics.median(self._plain_step_times or [0])
+        self._timer.record(drafted, seconds)
 
     def _score_last_guess(self, tokens: list[int]) -> None:
         """Compare the last guess, even an unused one, with the tokens generated since."""

@@ -8,7 +8,7 @@ import pytest
 from infermux.testing import run_gateway
 from tests import assets
 from tests.assets.hybrids import gemma_head, hybrid_head, hybrid_with_head, tiny_hybrid
-from tests.engines.comparing import CODE, EXACT, cold, run, serve, smol_f32
+from tests.engines.comparing import CODE, EXACT, PLAIN, cold, run, serve, smol_f32
 from tests.engines.exact import EXACT_OPENVINO
 from tests.engines.test_llamacpp import mamba
 from tests.engines.test_multimodal import llama_server
@@ -135,3 +135,45 @@ def test_a_busy_batch_drafts_too():
         choices = gateway.http.post("/v1/completions", json=body).json()["choices"]
         assert gateway.metric("draft_tokens_total", outcome="accepted") > 16
     assert len({choice["text"][:60] for choice in choices}) == 1
+
+
+def test_a_short_prefill_at_depth_is_padded_to_a_tile_and_gives_the_same_logits(monkeypatch):
+    from infermux_plugins.llamacpp import native
+
+    def padding_for(*arguments):
+        paddings.append(real_padding_for(*arguments))
+        return paddings[-1]
+
+    paddings, real_padding_for = [], native.padding_for
+    monkeypatch.setattr(native, "padding_for", padding_for)
+    prompt = list(range(1000, 1600))
+    with serve(smol_f32(), options={"kv_type": "f32", "speculate": False}) as gateway:
+        run(gateway, prompt[:540], max_tokens=1)
+        warm = run(gateway, prompt, max_tokens=4)
+    assert paddings[-4:] == [4, 0, 0, 0]
+    assert [warm[:2]] == cold(smol_f32(), prompt, max_tokens=4)
+
+
+def test_the_tokens_that_a_schema_forces_are_drafted():
+    name = "the_quick_brown_fox_jumps_over_the_lazy_dog"
+    schema = {"type": "object", "properties": {name: {"type": "boolean"}}, "required": [name]}
+    wanted = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    fields = {"response_format": wanted, "temperature": 0, "max_tokens": 24}
+    with serve(smol_f32()) as gateway:
+        drafted = text_of(gateway.chat(**fields))
+        assert drafts(gateway)[0] >= 12
+    with serve(smol_f32(), options=PLAIN) as gateway:
+        assert text_of(gateway.chat(**fields)) == drafted
+
+
+@pytest.mark.parametrize(("model", "is_used"), [(assets.tiny_gemma_gguf, True), (smol_f32, False)])
+def test_a_head_beside_a_model_is_used_if_it_suits(model, is_used, tmp_path, monkeypatch):
+    # The tiny model is little larger than its head.
+    monkeypatch.setattr("infermux.weights.formats.gguf_files._MAX_HEAD_SIZE_RATIO", 1)
+    (source := tmp_path / "m-F32.gguf").symlink_to(model())
+    (tmp_path / "mtp-m.gguf").symlink_to(gemma_head())
+    prompt = list(range(1000, 1100))
+    with serve(source) as gateway:
+        warm = run(gateway, prompt, max_tokens=80 if is_used else 4)[:2]
+        assert (sum(drafts(gateway)) > 5) == is_used
+    assert [warm] == cold(model(), prompt, max_tokens=80 if is_used else 4)

@@ -199,3 +199,23 @@ def test_models_at_work_together_divide_the_cores(monkeypatch):
             gates[name].set()
             text_of(replies.pop(0).result())
             wait_until(lambda share=share: shares["c"] == share)
+
+
+def test_a_model_does_no_idle_work_while_another_has_its_device(monkeypatch):
+    allowed, gate = {}, threading.Event()
+    monkeypatch.setattr(
+        ScriptedModel, "use_idle_time", lambda m, value: allowed.update({m.variant.model: value})
+    )
+    engine = ScriptedEngine(lambda request: [gate, "a"] if request.model == "busy" else ["a"])
+    probe = ScriptedProbe(Device(id="cpu", memory=2**30))
+    models = {name: {"engine": "scripted"} for name in ("idle", "busy")}
+    with (
+        run_gateway({"models": models}, [engine, probe], installed=False) as gateway,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        text_of(gateway.chat(model="idle"))
+        reply = pool.submit(gateway.chat, model="busy")
+        wait_until(lambda: allowed == {"idle": False, "busy": True})
+        gate.set()
+        text_of(reply.result())
+        wait_until(lambda: allowed == {"idle": True, "busy": True})

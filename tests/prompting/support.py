@@ -7,6 +7,7 @@ from infermux.core.request import Tool, tool_definition
 from infermux.prompting.conversation import Conversation
 from infermux.prompting.parsing import OutputParser
 from infermux.registry import Plugins
+from infermux.sdk import Vocabulary
 from tests import assets
 
 VARIABLES = {"bos_token": "<s>", "eos_token": "</s>", "add_generation_prompt": True}
@@ -21,6 +22,26 @@ GPT_OSS = "openai-gpt-oss-120b"
 NEMO = "mistralai-Mistral-Nemo-Instruct-2407"
 MINISTRAL = "mistralai-Ministral-3-14B-Reasoning-2512"
 QWEN3 = "Qwen-Qwen3-0.6B"
+
+
+class ByteTokenizer:
+    """Each byte is a token."""
+
+    vocabulary = Vocabulary(
+        size=256,
+        control=frozenset(),
+        added=frozenset(),
+        bos=None,
+        eos=None,
+        add_bos=False,
+        ends=frozenset(),
+    )
+
+    def encode(self, text):
+        return list(text.encode())
+
+    def piece(self, token):
+        return bytes([token])
 
 
 @functools.cache

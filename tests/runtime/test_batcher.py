@@ -203,7 +203,7 @@ class Harness:
         )
         # Where the loop would block for more work, it returns.
         queue = self.batcher._queue
-        queue.wait = lambda: bool(queue.waiting)
+        queue.wait = lambda or_until=bool, seconds=None: bool(queue.waiting) or or_until()
 
     def submit(self, prompt, max_tokens=10, *, after_pass=0, temperature=0, seed=None, **fields):
         async def create():
@@ -454,7 +454,7 @@ def test_an_idle_batcher_holds_no_job(start):
     queue = harness.batcher._queue
     entry = weakref.ref(queue.waiting[0])
 
-    def wait():
+    def wait(**_):
         assert queue.waiting or entry() is None
         return bool(queue.waiting)
 

@@ -17,6 +17,10 @@ from infermux.sdk import common_prefix
 PASSAGE = random.Random(0).choices(range(1000), k=400)
 
 
+def guess_of(acceptance):
+    return Guess(range(20), [acceptance**count for count in range(1, 21)])
+
+
 def cost_of(share):
     cost = DraftCost()
     for _ in range(40):
@@ -89,14 +93,14 @@ def test_the_least_recently_used_salt_loses_its_replies_first():
 
 
 def test_a_batch_gives_its_draft_tokens_to_the_likeliest_guesses():
-    sure, likely, wild = (Guess(range(20), acceptance) for acceptance in (0.98, 0.8, 0.1))
+    sure, likely, wild = (guess_of(acceptance) for acceptance in (0.98, 0.8, 0.1))
     lengths = BatchDrafter(4).draft_lengths([likely, sure, wild, Guess()], 500)
     assert lengths[1] > lengths[0] > 0 == lengths[2] == lengths[3]
     assert BatchDrafter(2).draft_lengths([likely, sure], 5) == [0, 5]
 
 
 def test_a_batch_stops_drafting_where_a_token_is_measured_to_cost_its_share_of_a_step():
-    drafter, guesses = BatchDrafter(2), [Guess(range(20), 0.9)] * 2
+    drafter, guesses = BatchDrafter(2), [guess_of(0.9)] * 2
     assert all(drafter.draft_lengths(guesses, 500))
     drafter.record_step(0, 1.0)
     for _ in range(20):

@@ -66,7 +66,34 @@ GEMMA = {
 )
 def test_a_model_is_told_from_its_companions_by_name(sizes, tag, chosen):
     sizes = {name: size * 10**9 for name, size in sizes.items()}
-    assert list(ModelFinder().select(sizes, tag, "org/name").large_files) == chosen
+    found = ModelFinder().select(sizes, tag, "org/name")
+    assert [name for name in found.large_files if name != found.mtp_head] == chosen
+
+
+@pytest.mark.parametrize(
+    ("sizes", "head"),
+    [
+        (GEMMA, "MTP/gemma-4-26B-A4B-it-Q8_0-MTP.gguf"),
+        (GPT_OSS, None),
+        ({"m-Q4_K_M.gguf": 32, "mtp-m-BF16.gguf": 2, "mtp-m-Q8_0.gguf": 1}, "mtp-m-Q8_0.gguf"),
+        ({"m-Q4_K_M.gguf": 7, "mtp-m.gguf": 1}, None),
+        ({"m-Q4_K_M.gguf": 16, "other-Q8_0.gguf": 30, "mtp-other.gguf": 1}, None),
+    ],
+)
+def test_a_models_own_small_mtp_head_comes_with_it(sizes, head):
+    sizes = {name: size * 10**9 for name, size in sizes.items()}
+    assert ModelFinder().select(sizes, None, "org/name").mtp_head == head
+
+
+def test_a_model_is_whole_without_its_head(hub):
+    write_gguf(hub.root / "org/headed/m-Q8_0.gguf", tensors=90)
+    write_gguf(hub.root / "org/headed/mtp-m.gguf", "gemma4-assistant")
+    head = obtain(HubSource("org/headed"), ["gguf"], fetch=True).mtp_head
+    assert head.name == "mtp-m.gguf"
+    head.unlink()
+    hub.requests.clear()
+    assert obtain(HubSource("org/headed"), ["gguf"], fetch=True).mtp_head is None
+    assert hub.requests == []
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def _files(entry: CatalogEntry) -> Iterator[Path]:
     if variant := entry.variant:
         yield from map(Path, variant.adapters)
         for weights in filter(None, (variant.weights, variant.draft)):
-            yield from (*weights.files, *filter(None, [weights.projector]))
+            yield from (*weights.files, *filter(None, (weights.projector, weights.mtp_head)))
 
 
 def _sources(entry: CatalogEntry, base: Path) -> Iterator[Source]:

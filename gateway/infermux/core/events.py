@@ -38,6 +38,8 @@ class Started(Struct, frozen=True, tag="started"):
     index: int = 0
     # The parts of the request that were ignored, for the `x-infermux-left-out` header.
     left_out: tuple[str, ...] = ()
+    # True if the engine keeps to `Request.thinking_budget`. If not, a client that set one is told.
+    limits_thinking: bool = False
 
 
 class TextDelta(Struct, frozen=True, tag="text"):
@@ -61,13 +63,15 @@ class ToolCall(Struct, frozen=True, tag="tool_call"):
 
 
 class GenerationStats(Struct, frozen=True):
-    """How snapshots and speculative decoding sped up a reply."""
+    """How snapshots, speculative decoding and idle time sped up a reply."""
 
     # Where the prompt's KV cache came from, if it was restored.
     restored: Literal["memory", "disk"] | None = None
     # Tokens that speculative decoding drafted, and how many of those were accepted.
     drafted: int = 0
     accepted: int = 0
+    # Cached tokens of the prompt that were prefilled ahead of it, while the model was idle.
+    prefilled_ahead: int = 0
 
 
 class Finish(Struct, frozen=True, tag="finish"):

@@ -30,6 +30,12 @@ ENGINE_DEMANDS: Mapping[str, tuple[Any, ...]] = MappingProxyType(
 # Other servers' sampling settings, which front ends send by default. The client is told if its
 # engine does not get them.
 SAMPLER_HINTS = frozenset({"repeat_last_n", "top_a", "samplers", "no_repeat_ngram_size"})
+# vLLM's name for a thinking budget, and llama-server's two.
+THINKING_BUDGET_FIELDS = (
+    "thinking_token_budget",
+    "reasoning_budget_tokens",
+    "thinking_budget_tokens",
+)
 
 
 def demanded(extra: Mapping[str, Any]) -> frozenset[str]:

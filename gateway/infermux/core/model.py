@@ -148,6 +148,12 @@ class Model:
         Called whenever a model on the CPU starts or stops work, to share out the cores.
         """
 
+    def use_idle_time(self, allowed: bool) -> None:
+        """Take a hint on whether to work ahead while idle. It is allowed until this says otherwise.
+
+        Called whenever any model starts or stops work. False while another one shares its device.
+        """
+
     async def limit_snapshots(self, size_bytes: int) -> None:
         """Drop saved KV caches from memory until they fit in `size_bytes`.
 

@@ -9,6 +9,9 @@ from msgspec import Meta, Struct, structs
 Modality = Literal["text", "image", "audio"]
 Priority = Literal["low", "normal", "high"]
 RANKS: Mapping[Priority, int] = MappingProxyType({"low": 0, "normal": 1, "high": 2})
+# As a thinking budget, this lets a reply think for all of its tokens.
+NO_THINKING_BUDGET = -1
+ThinkingBudget = Annotated[int, Meta(ge=NO_THINKING_BUDGET, le=2**31 - 1)]
 Role = Literal["system", "user", "assistant", "tool"]
 Feature = Literal[
     "completion", "tools", "response_format", "logprobs", "top_logprobs", "logit_bias"
@@ -168,6 +171,8 @@ class Request(Struct, frozen=True, kw_only=True):
     exact_count: bool = False
     # Which of "max_tokens", "stop" and "seed" the client turned off, so that no default applies.
     turned_off: frozenset[str] = frozenset()
+    # The most tokens that the reply may think for. `thinking_limit` gives the limit to apply.
+    thinking_budget: int | None = None
 
     def media(self) -> list[Media]:
         """Return every image and sound, in order."""
@@ -203,14 +208,17 @@ class Defaults(Sampling, frozen=True, kw_only=True):
 
     max_tokens: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
     stop: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
+    thinking_token_budget: ThinkingBudget | None = None
 
     def under(self, request: Request) -> Request:
         off, sampling = request.turned_off, request.sampling.over(self)
+        budget = request.thinking_budget
         return structs.replace(
             request,
             sampling=structs.replace(sampling, seed=None) if "seed" in off else sampling,
             max_tokens=None if "max_tokens" in off else request.max_tokens or self.max_tokens,
             stop=() if "stop" in off else request.stop or self.stop,
+            thinking_budget=self.thinking_token_budget if budget is None else budget,
         )
 
 

@@ -28,6 +28,8 @@ class Weights(Struct, frozen=True, kw_only=True):
     projector: Path | None = None
     # The `WeightsFormat` that found the files. If None, the installed format of that name is used.
     reader: Any = None
+    # A multi-token prediction head that was published beside a GGUF model, if it is here.
+    mtp_head: Path | None = None
 
 
 class MemoryEstimate(Struct, frozen=True, kw_only=True):

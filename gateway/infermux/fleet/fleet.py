@@ -23,6 +23,7 @@ from infermux.core.variant import Variant, VariantId
 from infermux.fleet import crashes
 from infermux.fleet.budgets import DeviceBudgets
 from infermux.fleet.cores import Cores
+from infermux.fleet.idle_time import share_idle_time
 from infermux.fleet.inventory import Inventory
 from infermux.fleet.measurements import Measurements, variant_key
 from infermux.fleet.meter import MemoryMeter
@@ -337,11 +338,15 @@ class Fleet:
         """Yield the model of a lease that was just granted, and release the lease at the end."""
         try:
             self._meter.note_activity(instance)
-            self.cores.share()
+            self._share_devices()
             yield self.scheduler_loop.models[instance]
         finally:
             self.scheduler_loop.release(ticket)
-            self.cores.share()
+            self._share_devices()
+
+    def _share_devices(self) -> None:
+        self.cores.share()
+        share_idle_time(self.scheduler_loop.models)
 
     def answered(self, instance: Instance) -> None:
         """Note a request that succeeded. After an instance's first, its footprint is measured."""

@@ -68,6 +68,7 @@ class Child:
             "wake": lambda: self._model.wake(),
             "died": lambda: self._model.died(),
             "use_threads": self._use_threads,
+            "use_idle_time": self._use_idle_time,
             "limit_snapshots": self._limit_snapshots,
             "quit": self._quit,
         }
@@ -132,6 +133,9 @@ class Child:
 
     async def _use_threads(self, count: int) -> None:
         self._model.use_threads(count)
+
+    async def _use_idle_time(self, allowed: bool) -> None:
+        self._model.use_idle_time(allowed)
 
     async def _open(self, variant: Variant, placement: Placement) -> bool:
         """Load the model, and return its `leaves_markup`."""

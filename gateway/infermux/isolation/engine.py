@@ -152,8 +152,8 @@ class _ChildModel(Model):
         self._socket = workspace.socket
         self.process, self.process_log = process, process.log
         self._hang_timeout = hang_timeout
-        self._threads = 0
-        self._sending_threads: asyncio.Task[None] | None = None
+        self._hints: dict[Call, object] = {"use_threads": 0, "use_idle_time": True}
+        self._sending_hints: dict[Call, asyncio.Task[None]] = {}
         # The config's limit on snapshots in memory, and the limit that the child was last sent.
         self.snapshot_budget_bytes = 0
         self._snapshot_limit_bytes = -1
@@ -165,15 +165,23 @@ class _ChildModel(Model):
             setattr(self, f"{name}_stream", functools.partial(self._stream_operation, name))
 
     def use_threads(self, count: int) -> None:
-        async def send_latest() -> None:
-            sent = 0
-            with contextlib.suppress(InfermuxError):
-                while sent != self._threads:
-                    await self._call_untimed("use_threads", sent := self._threads)
+        self._hint("use_threads", count)
 
-        changed, self._threads = count != self._threads, count
-        if changed and (self._sending_threads is None or self._sending_threads.done()):
-            self._sending_threads = asyncio.create_task(send_latest())
+    def use_idle_time(self, allowed: bool) -> None:
+        self._hint("use_idle_time", allowed)
+
+    def _hint(self, name: Call, value: object) -> None:
+        """Have the child told a hint's latest value, without waiting for it."""
+
+        async def send_latest() -> None:
+            sent = None
+            with contextlib.suppress(InfermuxError):
+                while sent != self._hints[name]:
+                    await self._call_untimed(name, sent := self._hints[name])
+
+        changed, self._hints[name] = value != self._hints[name], value
+        if changed and (name not in self._sending_hints or self._sending_hints[name].done()):
+            self._sending_hints[name] = asyncio.create_task(send_latest())
 
     async def limit_snapshots(self, size_bytes: int) -> None:
         limit = min(size_bytes, self.snapshot_budget_bytes)

@@ -23,6 +23,7 @@ Call = Literal[
     "wake",
     "died",
     "use_threads",
+    "use_idle_time",
     "limit_snapshots",
     "quit",
 ]

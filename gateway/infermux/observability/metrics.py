@@ -74,6 +74,9 @@ class Metrics:
         self._drafts = self._counter(
             "draft_tokens", "Tokens drafted by speculative decoding.", *_ROUTE, "outcome"
         )
+        self._prefilled_ahead = self._counter(
+            "prefilled_ahead_tokens", "Prompt tokens that were prefilled while idle.", *_ROUTE
+        )
         self._key_requests = self._counter("key_requests", "Requests by key.", "key", "outcome")
         self._key_tokens = self._counter("key_tokens", "Tokens by key.", "key", "kind")
         self._fetches = self._counter("media_fetches", "Links to media.", "outcome")
@@ -116,6 +119,8 @@ class Metrics:
         route = record.model, record.variant, record.engine
         if stats.restored:
             self.series(self._restores, *route, stats.restored).inc()
+        if stats.prefilled_ahead:
+            self.series(self._prefilled_ahead, *route).inc(stats.prefilled_ahead)
         if stats.drafted:
             self.series(self._drafts, *route, "accepted").inc(stats.accepted)
             self.series(self._drafts, *route, "rejected").inc(stats.drafted - stats.accepted)

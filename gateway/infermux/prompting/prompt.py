@@ -110,11 +110,11 @@ class Prompter:
         among: Syntaxes = (),
     ) -> None:
         self._tokenizer = tokenizer
-        self._template = template or ""
+        self.template = template or ""
         self._conversation = Conversation(template, parser, among) if template else None
         vocabulary = tokenizer.vocabulary
         markers = self._conversation.markers if self._conversation else ()
-        markup = " ".join([self._template, *markers])
+        markup = " ".join([self.template, *markers])
         used = {token for token in vocabulary.added if token in markup or _IS_MEDIA.search(token)}
         used |= vocabulary.added.intersection(INFILL_MARKERS)
         self._guard = _MarkerGuard(vocabulary.control | used)
@@ -173,6 +173,23 @@ class Prompter:
                 points.append(self._tokens_before(prompt, text[:shared], written[shared:]))
         return points
 
+    def start_of_next_turn(self, request: Request) -> list[int]:
+        """Return the prompt's tokens up to the tool results or the user's turn that must follow.
+
+        The request ends with the model's reply, and has no media.
+        """
+        stand_in = (Text(_STAND_IN_TEXT),)
+        calls = [part for part in request.messages[-1].parts if isinstance(part, ToolUse)]
+        results = tuple(ToolResult(call.id, stand_in) for call in calls)
+        turn = Message("tool", results) if results else Message("user", stand_in)
+        try:
+            text, _ = self._render(structs.replace(request, messages=(*request.messages, turn)))
+        except InvalidRequest:
+            return []
+        # The last token might merge with what follows it.
+        tokens = self._encode(text.rsplit(_STAND_IN_TEXT, len(calls) or 1)[0])[:-1]
+        return [*self._bos, *tokens] if self._lacks_bos(tokens) else tokens
+
     def _tokens_before(self, prompt: Prompt, start: str, rest: str) -> int:
         """Count the tokens of `start`, except the last, which might merge with what follows."""
         if len(start) < len(rest):
@@ -185,7 +202,7 @@ class Prompter:
             return None
         tools = request.tools if request.tool_choice.mode != "none" else ()
         syntax, prefilled = self._conversation.syntax, bool(request.prefill)
-        return OutputParser(syntax, tools, prompt.text, self._template, prefilled=prefilled)
+        return OutputParser(syntax, tools, prompt.text, self.template, prefilled=prefilled)
 
     def tokenize(self, task: Tokenize) -> Tokenized:
         texts = task.texts if task.parse_special else map(self.guarded, task.texts)
@@ -267,7 +284,7 @@ class Prompter:
             request.reasoning_effort,
         )
         if request.prefill:
-            parser = OutputParser(self._conversation.syntax, (), text, self._template)
+            parser = OutputParser(self._conversation.syntax, (), text, self.template)
             text += parser.answering("") + self._guard_assistant(request.prefill)
         if not media:
             return text, ()

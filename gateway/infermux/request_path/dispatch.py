@@ -28,7 +28,7 @@ from infermux.core.extras import SAMPLER_HINTS, forwarded
 from infermux.core.model import Model
 from infermux.core.operations import Embed, GenerateImage, Rerank, Task, Transcript
 from infermux.core.record import Record
-from infermux.core.request import Modality, Request
+from infermux.core.request import NO_THINKING_BUDGET, Modality, Request
 from infermux.core.variant import Variant
 from infermux.fleet.fleet import Fleet
 from infermux.request_path import media, retrieval, tool_calls
@@ -123,8 +123,11 @@ def _generate(
     def reply(asked: Request, model: Model, variant: Variant) -> AsyncGenerator[Event, None]:
         ask = functools.partial(checked_events, model, engine=record.engine)
         if asked.prompt is None and tool_calls.needs_gateway(model, variant, asked):
-            return tool_calls.reply_with_tools(ask, model, variant, asked)
-        return ask(asked)
+            events = tool_calls.reply_with_tools(ask, model, variant, asked)
+        else:
+            events = ask(asked)
+        has_budget = asked.thinking_budget not in (None, NO_THINKING_BUDGET)
+        return _noting_unkept_budget(events, record) if has_budget and asked.messages else events
 
     async def with_tokens(
         asked: Request, model: Model, entry: CatalogEntry
@@ -140,6 +143,16 @@ def _generate(
                 yield event
 
     return _dispatch(fleet, search, run, record)
+
+
+async def _noting_unkept_budget(
+    events: AsyncGenerator[Event, None], record: Record
+) -> AsyncGenerator[Event, None]:
+    async with aclosing(events):
+        async for event in events:
+            if isinstance(event, Started) and not event.limits_thinking:
+                record.leave_out("thinking_budget")
+            yield event
 
 
 def perform(

@@ -8,11 +8,15 @@ from infermux.core.builds import (
     Installation,
 )
 from infermux.core.errors import ConfigError, DownloadFailed, SourceUnavailable
+from infermux.core.extras import THINKING_BUDGET_FIELDS
 from infermux.core.prefixes import UNSTORED_SALT, is_unstored
+from infermux.core.thinking import thinking_limit
 from infermux.core.variant import PlannedGguf
 from infermux.prompting.template import ChatTemplate
+from infermux.runtime.batching.lookup import DRAFT_INDEX_BYTES
 from infermux.runtime.process.supervisor import private_workspace, supervise
 from infermux.runtime.tokens.step import ReplyWriter
+from infermux.runtime.upstream.request import llama_server_budget
 from infermux.system.environment import for_our_python
 from infermux.system.processes import PROGRAM_SUFFIX
 from infermux.weights.convert.conversion import Conversion, Converter
@@ -33,8 +37,10 @@ from infermux.weights.sources.proxies import client_for
 __all__ = [
     "BINDING_VERSION",
     "CONVERTER_SCRIPT",
+    "DRAFT_INDEX_BYTES",
     "PROGRAM_SUFFIX",
     "SOURCE_PACKAGE_FILE",
+    "THINKING_BUDGET_FIELDS",
     "UNSTORED_SALT",
     "Archive",
     "BuildMaker",
@@ -58,6 +64,7 @@ __all__ = [
     "for_our_python",
     "has_plain_layers",
     "is_unstored",
+    "llama_server_budget",
     "operation_in",
     "private_workspace",
     "progress_bar",
@@ -66,4 +73,5 @@ __all__ = [
     "sha256_of",
     "source_package",
     "supervise",
+    "thinking_limit",
 ]

@@ -19,6 +19,7 @@ from infermux.sdk import (
     anchored,
     request_body,
 )
+from infermux.sdk.unstable import llama_server_budget, thinking_limit
 from infermux_plugins.llama_server.admission import Claim, SharedCache, with_resumption
 from infermux_plugins.llama_server.slots import ServerSlots
 from infermux_plugins.llama_server.speculation import check_logprobs
@@ -41,6 +42,10 @@ class LlamaServerModel(ServerModel):
     slots: ServerSlots
     # The server chooses each request's slot, unless slots are saved or a request has had a salt.
     chooses_slots = has_tenants = False
+
+    @functools.cached_property
+    def _has_own_budget(self) -> bool:
+        return any(word.partition("=")[0] == "--reasoning-budget" for word in self.launch.args)
 
     @functools.cached_property
     def _cache(self) -> SharedCache:
@@ -94,6 +99,13 @@ class LlamaServerModel(ServerModel):
                     stats = structs.replace(stats, restored="disk" if slot.restored else None)
                     event = structs.replace(event, shortcuts=stats)
                 yield event
+
+    def thinking_fields(self, request: Request) -> dict[str, Any]:
+        if request.thinking_budget is None and (request.thinking is False or self._has_own_budget):
+            return {}
+        template = self.chat_template or ""
+        limit = thinking_limit(request, request.max_tokens, template)
+        return llama_server_budget(request, limit, template)
 
     def stats(self, chunk: bytes) -> GenerationStats | None:
         with contextlib.suppress(ValueError):

@@ -34,14 +34,14 @@ from infermux.sdk import (
     quote,
     read_metadata,
 )
-from infermux.sdk.unstable import BINDING_VERSION, BuildReport, PlannedGguf
+from infermux.sdk.unstable import BINDING_VERSION, DRAFT_INDEX_BYTES, BuildReport, PlannedGguf
 from infermux_plugins.llama_builds.binding import chosen_binding, needs_child, was_rebuilt
 from infermux_plugins.llama_builds.instructions import from_system_info
 from infermux_plugins.llama_builds.maker import LlamaBuildMaker
 from infermux_plugins.llama_builds.pins import INSTALL, SERVER_ENGINE, UPDATE
 from infermux_plugins.llamacpp.adapters import adapter_verdicts
 from infermux_plugins.llamacpp.backends import BUILD_FLAGS, Gpu, find_gpu, list_gpus, system_info
-from infermux_plugins.llamacpp.drafts import draft_kind
+from infermux_plugins.llamacpp.drafts import draft_kind, with_published_head
 from infermux_plugins.llamacpp.loadable import check_loadable, knows_architecture
 from infermux_plugins.llamacpp.memory import (
     Settings,
@@ -169,7 +169,11 @@ def _sizes(variant: Variant, metadata: Metadata, generates: bool) -> Sizes:
     check_loadable(variant.weights)
     if unknown := _unknown_architecture(metadata.architecture):
         raise InvalidModel(unknown)
-    kind = draft_kind(variant, unasked=True) if options.speculate and generates else None
+    kind = None
+    if options.speculate and generates:
+        variant = with_published_head(variant)
+        kind = draft_kind(variant, unasked=True)
+    assert variant.weights
     if kind not in (None, "model", "head", "own-head"):
         cause = f"The llamacpp engine has no {kind} drafts."
         raise InvalidModel(cause, "Use llama-server, or name an MTP head or a smaller model.")
@@ -182,6 +186,8 @@ def _sizes(variant: Variant, metadata: Metadata, generates: bool) -> Sizes:
         draft=kind,
         rollbacks=int(options.speculate),
         cache_bytes=checkpoint_bytes(variant.weights, metadata, options.kv_type),
+        growth_bytes=DRAFT_INDEX_BYTES * options.speculate,
+        flash_attention=options.flash_attention is not False,
     )
     if generates:
         return estimate(variant.weights, metadata, settings, variant.draft)

@@ -1,6 +1,9 @@
 """Which kind of speculative decoding a variant has, from its GGUF headers alone."""
 
+import contextlib
 from typing import Literal
+
+from msgspec import structs
 
 from infermux.sdk import InvalidModel, Variant, not_a_model, quote, read_header, read_metadata
 
@@ -49,6 +52,20 @@ def draft_kind(variant: Variant, *, unasked: bool = False) -> DraftKind | None:
         cause = f"The MTP head {quote(variant.draft.path.name)} was made for another model."
         raise InvalidModel(cause, "Set `draft` to the one that is published with this model.")
     return "head"
+
+
+def with_published_head(variant: Variant) -> Variant:
+    """Make the head that came with a model its `draft`, if it has no other, and the head suits."""
+    assert variant.weights
+    head = variant.weights.mtp_head
+    if not head or draft_kind(variant, unasked=True):
+        return variant
+    weights = structs.replace(variant.weights, path=head, files=(head,), projector=None)
+    drafting = structs.replace(variant, draft=weights)
+    with contextlib.suppress(InvalidModel):
+        if draft_kind(drafting) == "head":
+            return drafting
+    return variant
 
 
 def _has_head(variant: Variant) -> bool:

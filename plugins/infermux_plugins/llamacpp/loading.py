@@ -2,17 +2,28 @@
 
 import contextlib
 
+import structlog
 from msgspec import structs
 
-from infermux.sdk import Batcher, Placement, Proposer, Snapshots, Variant, read_metadata
+from infermux.sdk import (
+    Batcher,
+    InvalidModel,
+    Placement,
+    Proposer,
+    Snapshots,
+    Variant,
+    read_metadata,
+)
 from infermux_plugins.llama_builds.binding import library_stamp, loaded
 from infermux_plugins.llamacpp.api import lib
 from infermux_plugins.llamacpp.draft_model import DraftModel
-from infermux_plugins.llamacpp.drafts import DraftKind, draft_kind
+from infermux_plugins.llamacpp.drafts import DraftKind, draft_kind, with_published_head
 from infermux_plugins.llamacpp.memory import checkpoint_bytes
 from infermux_plugins.llamacpp.mtp import MtpHead
 from infermux_plugins.llamacpp.native import Llama
 from infermux_plugins.llamacpp.options import Options, uses_long_rope
+
+log = structlog.get_logger()
 
 
 def load_batcher(variant: Variant, placement: Placement, snapshots: Snapshots) -> Batcher:
@@ -26,12 +37,20 @@ def load_batcher(variant: Variant, placement: Placement, snapshots: Snapshots) -
         # Another build of llama.cpp may lay out a saved state in another way.
         settings += (library_stamp(binding.libraries),)
     saved = snapshots.for_model(weights, settings, placement.snapshots)
-    kind = draft_kind(variant, unasked=True) if options.speculate else None
+    drafting = with_published_head(variant)
+    kind = draft_kind(drafting, unasked=True) if options.speculate else None
     with contextlib.ExitStack() as undo:
         mtp = kind == "own-head"
         llama = Llama(weights, options, placement, mtp=mtp, adapters=variant.adapters)
         undo.callback(llama.close)
-        if draft := _load_draft(llama, kind, variant, placement):
+        try:
+            draft = _load_draft(llama, kind, drafting, placement)
+        except InvalidModel as error:
+            if drafting is variant:
+                raise
+            log.warning("the model runs without its MTP head", reason=error.cause)
+            draft = None
+        if draft:
             undo.callback(draft.close)
         checkpoints = None
         if llama.checkpointed:

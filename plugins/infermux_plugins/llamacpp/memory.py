@@ -54,6 +54,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     # System memory for checkpoints and saved caches, and for the program itself.
     cache_bytes: int = 0
     process_bytes: int = 0
+    # The part of the program's memory that fills only as replies are written.
+    growth_bytes: int = 0
+    flash_attention: bool = True
 
 
 class Sizes(NamedTuple):
@@ -62,7 +65,10 @@ class Sizes(NamedTuple):
 
 
 def process_bytes(metadata: Metadata, settings: Settings) -> int:
-    """Return the system memory that llama.cpp does not report: the vocabulary, and the program."""
+    """Return the system memory that llama.cpp does not report: the vocabulary, and the program.
+
+    The program's share includes `growth_bytes`.
+    """
     return 20 * _MIB + 350 * metadata.vocabulary_size + settings.process_bytes
 
 
@@ -101,7 +107,9 @@ def estimate(
     caches = _caches(weights, metadata, settings)
     state = _sum(caches, settings.slots)
     # A token of context also has a place in the attention mask of each token in a batch.
-    output = Layer(fixed=tensors.output, per_token=2 * settings.batch)
+    # Without flash attention the mask is 32 bits wide, and so is a score for each head.
+    attention = 2 if settings.flash_attention else 4 * (1 + metadata.heads)
+    output = Layer(fixed=tensors.output, per_token=attention * settings.batch)
     activations = settings.batch * metadata.hidden_size * 40
     # One buffer serves for a batch's activations and then for its logits.
     scratch = 2 * activations
@@ -158,7 +166,7 @@ def estimate(
         per_device=RUNTIME_BYTES + scratch - activations + last_card + draft_buffers,
         host=host,
         measurable=True,
-        cpu_growth=settings.cache_bytes,
+        cpu_growth=settings.cache_bytes + settings.growth_bytes,
     )
     return Sizes(memory, offload)
 

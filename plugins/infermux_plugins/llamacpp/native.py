@@ -32,6 +32,7 @@ from infermux_plugins.llamacpp.api import lib
 from infermux_plugins.llamacpp.library import LlamaTokenizer, last_errors, load_model, new_context
 from infermux_plugins.llamacpp.options import Options
 from infermux_plugins.llamacpp.projector import Projector
+from infermux_plugins.llamacpp.tiles import TILE_TOKENS, padding_for
 
 _KV_CACHE_FULL = 1
 _PARTIAL: int = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
@@ -62,6 +63,16 @@ class Llama(Decoder):
             # Adapters come first: a context sizes its graphs for those that the model has by then.
             self._adapters = {path: _load_adapter(self.model, path) for path in adapters}
             self._init_context(weights, options, cleanup)
+            # Padding must be taken out again, which a state that needs checkpoints may not allow.
+            self._attends_in_tiles = (
+                placement.devices[0].kind == "cpu"
+                and options.flash_attention is not False
+                and options.kv_type in ("f16", "f32")
+                and not self.checkpointed
+                and self.batch_size >= TILE_TOKENS
+            )
+            width = lib.llama_model_n_embd(self.model) * lib.llama_model_n_layer(self.model)
+            self._attention_and_weights = width, lib.llama_model_n_params(self.model)
             if weights.projector:
                 self.projector = Projector(weights, self.model, placement, self.batch_size)
                 cleanup.callback(self.projector.close)
@@ -103,6 +114,21 @@ class Llama(Decoder):
         self.tokenizer = tokenizer.result()
 
     def decode(self, spans: Sequence[Span]) -> list[list[NDArray[np.float32]]] | None:
+        padding = self._padding(spans)
+        if padding and (results := self._decode(spans, padding)) is not None:
+            self.truncate(spans[0].sequence, spans[0].position + len(spans[0].tokens))
+            return results
+        return self._decode(spans, 0)
+
+    def _padding(self, spans: Sequence[Span]) -> int:
+        if not self._attends_in_tiles or len(spans) != 1:
+            return 0
+        return padding_for(len(spans[0].tokens), spans[0].position, *self._attention_and_weights)
+
+    def _decode(
+        self, spans: Sequence[Span], padding: int
+    ) -> list[list[NDArray[np.float32]]] | None:
+        """Run a batch. `padding` more tokens follow the last span's, which cannot see them."""
         size, batch = self.tokenizer.vocabulary.size, self._batch
         if not 0 < sum(len(span.tokens) for span in spans) <= self.batch_size:
             raise ValueError("a batch must have from 1 to n_batch tokens")
@@ -120,7 +146,10 @@ class Llama(Decoder):
             rows.append(range(at - min(span.logits, len(span.tokens)), at))
             for row in rows[-1]:
                 wanted[row] = True
-        batch.n_tokens = at
+        for row in range(at, at + padding):
+            token[row], pos[row], seq_count[row] = token[row - 1], pos[row - 1] + 1, 1
+            seq[row][0], wanted[row] = seq[row - 1][0], False
+        batch.n_tokens = at + padding
         if not _had_room(lib.llama_decode(self.context, batch)):
             return None
         if self.on_decode:

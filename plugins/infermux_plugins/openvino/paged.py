@@ -5,6 +5,7 @@ here lets us save conversations, and use speculative decoding only where it pays
 """
 
 import heapq
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -35,6 +36,7 @@ class PagedDecoder(Decoder):
         self.batch_size = max(batch, self.slots)
         count = _blocks(self.capacity) + self.slots
         self._request = model.create_infer_request()
+        self._inputs: dict[str, NDArray[Any]] = {}
         # Each layer's keys or values, as a row of bytes for each block.
         self._caches: list[NDArray[np.uint8]] = []
         ports = [port for port in model.inputs if port.any_name.startswith(CACHE_PREFIXES)]
@@ -57,7 +59,7 @@ class PagedDecoder(Decoder):
         for span in spans:
             self._extend(span)
         tables = [self._tables[span.sequence] for span in spans]
-        ends = np.cumsum([len(span.tokens) for span in spans])
+        ends = list(itertools.accumulate(len(span.tokens) for span in spans))
         wanted = [range(end - span.logits, end) for span, end in zip(spans, ends, strict=True)]
         rows = [row for some in wanted for row in some]
         values = {
@@ -67,14 +69,22 @@ class PagedDecoder(Decoder):
             "subsequence_begins": [0, *ends],
             "max_context_len": max(span.position + len(span.tokens) for span in spans),
             "block_indices": [block for table in tables for block in table],
-            "block_indices_begins": [0, *np.cumsum([len(table) for table in tables])],
+            "block_indices_begins": [0, *itertools.accumulate(map(len, tables))],
             LOGIT_ROWS: rows or [0],
         }
         for name, value in values.items():
-            self._request.set_tensor(name, openvino.Tensor(np.array(value, INPUTS[name])))
+            self._set_input(name, np.array(value, INPUTS[name]))
         output = self._request.infer(share_outputs=True)[0]
         logits = iter(output.reshape(len(output), -1)[:, : self.tokenizer.vocabulary.size])
         return [[next(logits) for _ in some] for some in wanted]
+
+    def _set_input(self, name: str, value: NDArray[Any]) -> None:
+        """Write into the last step's tensor if its shape is the same, which is far quicker."""
+        if name in self._inputs and self._inputs[name].shape == value.shape:
+            self._inputs[name][...] = value
+        else:
+            self._request.set_tensor(name, tensor := openvino.Tensor(value))
+            self._inputs[name] = tensor.data
 
     def _blocks_needed(self, span: Span) -> int:
         more = _blocks(span.position + len(span.tokens)) - len(self._tables[span.sequence])
@@ -136,6 +146,7 @@ class PagedDecoder(Decoder):
 
     def close(self) -> None:
         self._caches.clear()
+        self._inputs.clear()
         self._request = None
 
 

@@ -28,6 +28,7 @@ from infermux.sdk import (
     operations_for,
     quote,
 )
+from infermux.sdk.unstable import THINKING_BUDGET_FIELDS
 from infermux_plugins.remote import ollama
 
 # infermux, vLLM, LM Studio, llama-server and Docker each have their own key for the context length.
@@ -64,6 +65,13 @@ class RemoteModel(Upstream):
         if self.ollama_info:
             return ollama.generate(self, self.ollama_info, request)
         return super().generate(request)
+
+    def thinking_fields(self, request: Request) -> dict[str, Any] | None:
+        """A name in `options.forward` says what this server calls a budget."""
+        names = [name for name in THINKING_BUDGET_FIELDS if name in self._options.forward]
+        if names and request.thinking_budget is not None:
+            return {names[0]: request.thinking_budget}
+        return super().thinking_fields(request)
 
     async def died(self) -> str:
         """Poll /models as a health check, and return the error once too many in a row fail."""

@@ -26,6 +26,7 @@ from infermux.sdk import (
     operations_for,
     read_metadata,
 )
+from infermux.sdk.unstable import thinking_limit
 from infermux_plugins.vllm.adapters import adapter_arguments, adapter_name, adapter_refusal
 from infermux_plugins.vllm.builds import cuda_build
 from infermux_plugins.vllm.environment import environment
@@ -63,6 +64,14 @@ class VllmModel(ServerModel):
             if "reasoning_content" in message:
                 message["reasoning"] = message["reasoning_content"]
         return body
+
+    def thinking_fields(self, request: Request) -> dict[str, Any] | None:
+        # vLLM refuses a budget unless it has a reasoning parser.
+        has_parser = any(word.startswith("--reasoning-parser") for word in self.launch.args)
+        if request.thinking_budget is None or not has_parser:
+            return None
+        limit = thinking_limit(request, request.max_tokens, "")
+        return {} if limit is None else {"thinking_token_budget": limit}
 
     def model_for(self, request: Request) -> str:
         adapter = request.adapter

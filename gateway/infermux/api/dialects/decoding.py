@@ -7,15 +7,28 @@ from typing import Literal
 import msgspec
 
 from infermux.api.dialects import Json
+from infermux.api.dialects.normalize import parse_leniently
 from infermux.core.errors import InvalidRequest, did_you_mean, quote
-from infermux.core.extras import ENGINE_DEMANDS, SAMPLER_HINTS
+from infermux.core.extras import ENGINE_DEMANDS, SAMPLER_HINTS, THINKING_BUDGET_FIELDS
 from infermux.core.limits import Limits
-from infermux.core.request import Infill, Media, Message, Sampling, Text, Tool, ToolChoice
+from infermux.core.request import (
+    Infill,
+    Media,
+    Message,
+    Sampling,
+    Text,
+    ThinkingBudget,
+    Tool,
+    ToolChoice,
+)
 
 # Claude Code begins its system prompt with a line that differs on every request.
 _BILLING_HEADER = re.compile(r"x-anthropic-billing-header:[^\n]*\n*")
 _LINK = re.compile(r" {0,64}[A-Za-z]{1,16}:")
 _SWITCHES = {"true": True, "1": True, "on": True, "false": False, "0": False, "off": False}
+_ThinkingBudgets = msgspec.defstruct(
+    "_ThinkingBudgets", [(name, ThinkingBudget | None, None) for name in THINKING_BUDGET_FIELDS]
+)
 
 
 def check_message_count(messages: Sequence[object], limits: Limits, param: str) -> None:
@@ -62,6 +75,14 @@ def refuse_any(raw: Json, remedies: Mapping[str, str]) -> None:
     """Raise if the request sets an unsupported field. `remedies` has the advice for each."""
     for name in filter(raw.get, remedies):
         raise InvalidRequest(f"`{name}` is not supported.", remedies[name], param=name)
+
+
+def thinking_budget(raw: Json) -> int | None:
+    """Read a budget under any of its names. It stays in `raw`, for a remote to get as it came."""
+    if not (given := {name: raw[name] for name in THINKING_BUDGET_FIELDS if name in raw}):
+        return None
+    budgets = msgspec.structs.astuple(parse_leniently(given, _ThinkingBudgets))
+    return next((budget for budget in budgets if budget is not None), None)
 
 
 def engine_fields(raw: Json) -> Json:

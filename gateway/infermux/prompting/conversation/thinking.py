@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from infermux.core.thinking import EFFORT_VARIABLES
+
 # The template variables that switch thinking, each with its values for on and off.
 _SWITCHES: dict[str, tuple[object, object]] = {
     "enable_thinking": (True, False),
@@ -12,7 +14,6 @@ _SWITCHES: dict[str, tuple[object, object]] = {
     "thinking_mode": ("enabled", "disabled"),
     "thinking_budget": (-1, 0),
 }
-_EFFORT_VARIABLES = ("reasoning_effort", "thinking_effort")
 _RANKS = {"none": 0, "no_think": 0, "minimal": 2, "low": 3, "medium": 4, "high": 5}
 _RANKS |= {"xhigh": 6, "max": 7}
 # A template that prints the effort accepts any word, but its model knows only these levels.
@@ -32,7 +33,7 @@ class ThinkingSwitches:
         levels = [level for level in _RANKS if level in _USUAL_LEVELS or level in named]
         self._levels = {
             name: [level for level in levels if render({name: level})]
-            for name in _EFFORT_VARIABLES
+            for name in EFFORT_VARIABLES
             if name in source
         }
 

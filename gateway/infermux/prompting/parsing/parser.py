@@ -82,6 +82,13 @@ class OutputParser:
         lead = self._end_of_thought(after)
         return lead + self._syntax.begin_answer(after + lead)
 
+    def closing_thought(self, after: str) -> str:
+        """Return what to append to `after`, so that the model writes its answer or a call next."""
+        if not self._syntax.tools:
+            return self.answering(after)
+        lead = self._end_of_thought(after)
+        return lead + self._syntax.new_message(after + lead)
+
     def _end_of_thought(self, after: str) -> str:
         reply, scanner = _start_reader(self._syntax)
         scanner.feed(after)

@@ -74,6 +74,10 @@ class ToolSyntax:
     def end_thought(self) -> str:
         return self.thought_end
 
+    def new_message(self, after: str) -> str:
+        """Return what ends `after` and begins another message, if a reply is made of several."""
+        return ""
+
     def begin_answer(self, after: str) -> str:
         """Return what follows `after`, where no thought is open, up to the answer's text."""
         return ""

@@ -83,17 +83,17 @@ class Harmony(ToolSyntax):
             reply.thinking = False
         return marker if marker in (_START, _CHANNEL) else ""
 
-    def _new_message(self, after: str) -> str:
+    def new_message(self, after: str) -> str:
         written = self.turn_so_far() + after
         if not written or written.endswith(_ASSISTANT):
             return ""
         return _ASSISTANT if written.endswith((_END, *self.stops)) else _END + _ASSISTANT
 
     def begin_answer(self, after: str) -> str:
-        return f"{self._new_message(after)}{_CHANNEL}final{_MESSAGE}"
+        return f"{self.new_message(after)}{_CHANNEL}final{_MESSAGE}"
 
     def opening(self, name: str | None, after: str) -> str:
-        lead = self._new_message(after)
+        lead = self.new_message(after)
         rest = f"{name} <|constrain|>json{_MESSAGE}" if name else ""
         return f"{lead}{_CHANNEL}commentary to=functions.{rest}"
 

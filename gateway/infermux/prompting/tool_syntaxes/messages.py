@@ -61,7 +61,7 @@ class _MessageSequence(ToolSyntax):
     def _prompt_began_text(self) -> bool:
         return any(header in self.turn_so_far() for header in self.text_headers)
 
-    def _new_message(self, after: str) -> str:
+    def new_message(self, after: str) -> str:
         written, start = self.turn_so_far() + after, self.openers[0]
         if written.endswith(start):
             return ""
@@ -69,7 +69,7 @@ class _MessageSequence(ToolSyntax):
         return start if closed else self.message_end + start
 
     def begin_answer(self, after: str) -> str:
-        return self._new_message(after) + self.text_headers[0]
+        return self.new_message(after) + self.text_headers[0]
 
     def preamble(self, text: str) -> str:
         return self.openers[0] + self.text_headers[-1] + text + self.message_end
@@ -110,7 +110,7 @@ class Muse(_MessageSequence):
         if after.rstrip().endswith("</atem:invoke>"):
             return f"\n{_INVOKE}{_ATEM.opening(name)}"
         rest = f"{name}<|message|>{_CALLS}\n{_INVOKE}{_ATEM.opening(name)}" if name else ""
-        return f"{self._new_message(after)} to={rest}"
+        return f"{self.new_message(after)} to={rest}"
 
     def closing(self) -> str:
         return "\n" + _CALL_END
@@ -141,7 +141,7 @@ class Inkling(_MessageSequence):
 
     def opening(self, name: str | None, after: str) -> str:
         rest = name + _INVOKE_JSON + _ENVELOPE.opening(name) if name else ""
-        return self._new_message(after) + rest
+        return self.new_message(after) + rest
 
     def closing(self) -> str:
         return "}"

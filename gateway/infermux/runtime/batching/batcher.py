@@ -7,7 +7,7 @@ full, a job is preempted: it goes back to the queue with its tokens, and is pref
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
 
 from infermux.core.errors import EngineFailed, InfermuxError, InvalidRequest
@@ -15,7 +15,8 @@ from infermux.core.prefixes import common_prefix, tagged
 from infermux.core.request import RANKS, Media
 from infermux.runtime.batching.checkpoints import Checkpoints
 from infermux.runtime.batching.decoder import Decoder, Piece, Span
-from infermux.runtime.batching.drafting import BatchDrafter, DraftCost, Drafter, Guess, Proposer
+from infermux.runtime.batching.drafting import BatchDrafter, DraftCost, Drafter, Proposer
+from infermux.runtime.batching.idle_prefill import IdlePrefill
 from infermux.runtime.batching.lookup import EarlierReplies
 from infermux.runtime.batching.slots import BatchEntry, SlotPool
 from infermux.runtime.batching.step_scheduler import StepScheduler
@@ -27,6 +28,8 @@ from infermux.runtime.tokens.step import StepSampler
 
 # A job waits for another's prefill if it can then reuse this many more tokens.
 _MIN_TOKENS_SAVED_BY_WAITING = 32
+# Idle work begins after this long, so that a request that follows at once never waits for it.
+_IDLE_AFTER_SECONDS = 0.05
 
 
 class Batcher:
@@ -50,6 +53,7 @@ class Batcher:
         self._checkpoints = Checkpoints(decoder, checkpoints) if checkpoints else None
         self._slots = SlotPool(decoder, snapshots, self._checkpoints)
         self._scheduler = StepScheduler()
+        self._idle_prefill = IdlePrefill(decoder, self._slots)
         self._speculates = speculate
         self._proposer = draft
         self._draft_costs = DraftCost(), DraftCost()
@@ -68,13 +72,13 @@ class Batcher:
             raise InvalidRequest("The prompt ends with media.", "Add some text after it.")
         stamp = job.adapter and self._decoder.adapter_stamp(job.adapter)
         tokens = tagged(job.tokens, stamp, job.cache_salt)
-        drafter = self._new_drafter(job) if self._speculates else None
         branch_points = job.branch_points() if self._checkpoints else ()
         sampler = StepSampler(job, Sampler(job, matcher), self.tokenizer)
+        drafter = self._new_drafter(job, sampler) if self._speculates else None
         rank = RANKS[job.priority]
         self._queue.put(BatchEntry(job, rank, sampler, drafter, tokens, pieces, branch_points))
 
-    def _new_drafter(self, job: Job) -> Drafter:
+    def _new_drafter(self, job: Job, sampler: StepSampler) -> Drafter:
         proposer = None if job.media or job.adapter else self._proposer
         # Drafts change a step's rounding, so a seeded reply must not depend on earlier replies.
         replies = self._earlier_replies if job.sampling.seed is None else EarlierReplies()
@@ -83,6 +87,7 @@ class Batcher:
             *self._draft_costs,
             replays=self._decoder.recurrent,
             find_in_replies=functools.partial(replies.find, job.cache_salt),
+            forced_tokens=sampler.forced_tokens,
         )
 
     def media_tokens(self, media: Media) -> MediaTokens:
@@ -91,8 +96,17 @@ class Batcher:
     def use_threads(self, count: int) -> None:
         self._max_threads = count
 
+    def expect(self, job: Job, predict: Callable[[], list[int]]) -> None:
+        self._idle_prefill.expect(job, predict)
+        self._queue.wake()
+
+    def use_idle_time(self, allowed: bool) -> None:
+        if allowed != self._idle_prefill.is_allowed:
+            self._idle_prefill.is_allowed = allowed
+            self._queue.wake()
+
     def run(self) -> None:
-        while not self._queue.closed and (self._slots.running() or self._queue.wait()):
+        while not self._queue.closed and (self._slots.running() or self._wait_for_job()):
             self._release_cancelled()
             self._decoder.use_threads(self._max_threads)
             if self._proposer:
@@ -103,6 +117,18 @@ class Batcher:
         # An exception skips this, since it may have left the KV cache in any state.
         self._slots.save_all()
 
+    def _wait_for_job(self) -> bool:
+        """Prefill ahead, or block, until a job is waiting. False once the queue is closed."""
+        queue, idle = self._queue, self._idle_prefill
+        while not queue.waiting:
+            if not queue.wait(or_until=idle.has_work):
+                return False
+            queue.wait(seconds=_IDLE_AFTER_SECONDS)
+            while idle.has_work() and not (queue.waiting or queue.closed):
+                budget = self._scheduler.idle_budget(self._decoder.batch_size)
+                idle.step(budget, self._scheduler.adapter)
+        return not queue.closed
+
     def stop(self) -> None:
         self._queue.close()
 
@@ -112,6 +138,7 @@ class Batcher:
             self._slots.release(slot)
         self._slots.clear()
         self._queue.waiting.clear()
+        self._idle_prefill.clear()
         if self._checkpoints:
             self._checkpoints.store.release()
         if self._proposer:
@@ -139,6 +166,7 @@ class Batcher:
                 waiting.remove(entry)
                 entry.skipped_steps = 0
                 self._slots.assign(entry)
+                self._idle_prefill.forget_stale()
 
     def _fits(self, entry: BatchEntry) -> bool:
         running = self._slots.running()
@@ -228,8 +256,7 @@ class Batcher:
         guesses = []
         for entry in decoding:
             assert entry.drafter
-            guess = entry.drafter.look_up(entry.tokens)
-            guesses.append(Guess(guess.tokens[: entry.max_draft_tokens], guess.acceptance))
+            guesses.append(entry.drafter.look_up(entry.tokens, entry.max_draft_tokens))
         budget = self._decoder.batch_size - len(batch)
         lengths = self._batch_drafters[len(decoding)].draft_lengths(guesses, max(budget, 0))
         chosen = zip(decoding, guesses, lengths, strict=True)

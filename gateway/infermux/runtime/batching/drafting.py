@@ -71,10 +71,14 @@ class _StepTimer:
 
 
 class Guess(NamedTuple):
-    """Tokens that may come next, and the chance that each is right if those before it were."""
+    """Tokens that may come next, and for each the chance that it and all before it are right."""
 
     tokens: Sequence[int] = ()
-    acceptance: float = 0
+    chances: Sequence[float] = ()
+
+
+def _chances(rate: float, count: int, num_certain: int = 0) -> list[float]:
+    return [rate ** max(position - num_certain, 0) for position in range(1, count + 1)]
 
 
 class BatchDrafter:
@@ -87,11 +91,7 @@ class BatchDrafter:
 
     def draft_lengths(self, guesses: Sequence[Guess], budget: int) -> list[int]:
         """Take the likeliest tokens first, for as long as each adds to the tokens a second."""
-        chances = [
-            (guess.acceptance**position, job)
-            for job, guess in enumerate(guesses)
-            for position in range(1, len(guess.tokens) + 1)
-        ]
+        chances = [(chance, job) for job, guess in enumerate(guesses) for chance in guess.chances]
         cost, lengths = self._cost.level(), [0] * len(guesses)
         expected_tokens, duration = float(len(guesses)), 1.0
         for chance, job in sorted(chances, reverse=True)[:budget]:
@@ -133,8 +133,9 @@ class Drafter:
         *,
         replays: bool,
         find_in_replies: Callable[[list[int]], Match] = lambda _: Match(),
+        forced_tokens: Callable[[], list[int]] = list,
     ) -> None:
-        self._find_in_replies = find_in_replies
+        self._find_in_replies, self._forced_tokens = find_in_replies, forced_tokens
         self._lookup, self._proposer, self._replays = PromptLookup(), proposer, replays
         self._timer, self._propose_cost = _StepTimer(verify), propose
         self._cost = verify.level()
@@ -146,26 +147,29 @@ class Drafter:
         self._last_guess: tuple[int, list[int], _AcceptanceRate] | None = None
         self._steps_since_proposal = 0
 
-    def look_up(self, tokens: list[int]) -> Guess:
-        """Guess from the context, or from an earlier reply if that has a longer match."""
+    def look_up(self, tokens: list[int], limit: int) -> Guess:
+        """Guess up to `limit` tokens: any that are forced, then what followed the longest match."""
         self._score_last_guess(tokens)
         match, rates = self._lookup.find(tokens), self._context_acceptance
         if (earlier := self._find_in_replies(tokens)).ngram_size > match.ngram_size:
             match, rates = earlier, self._reply_acceptance
-        if not match.continuation:
-            return Guess()
-        self._last_guess = len(tokens), list(match.continuation), rates[match.ngram_size]
-        return Guess(match.continuation, rates[match.ngram_size].rate)
+        found, forced = list(match.continuation), self._forced_tokens()[:MAX_DRAFT_TOKENS]
+        if len(found) <= len(forced) or found[: len(forced)] != forced:
+            return Guess(forced[:limit], [1.0] * min(len(forced), limit))
+        acceptance = rates[match.ngram_size]
+        self._last_guess = len(tokens) + len(forced), found[len(forced) :], acceptance
+        return Guess(found[:limit], _chances(acceptance.rate, min(len(found), limit), len(forced)))
 
     def draft(self, sequence: int, tokens: list[int], limit: int) -> list[int]:
         """Return the draft for a step that this job has to itself."""
-        guess = self.look_up(tokens)
-        if count := self._best_length(guess.acceptance, self._cost, min(limit, len(guess.tokens))):
+        guess = self.look_up(tokens, limit)
+        if count := self._best_length(guess.chances, self._cost):
             return list(guess.tokens[:count])
         if not self._proposer or limit < 1:
             return []
         self._steps_since_proposal += 1
-        count = self._best_length(self._proposer_acceptance.rate, self._proposer_cost, limit)
+        chances = _chances(self._proposer_acceptance.rate, min(limit, MAX_DRAFT_TOKENS))
+        count = self._best_length(chances, self._proposer_cost)
         if not count and self._steps_since_proposal < _PROPOSER_RETRY_STEPS:
             return []
         began, self._steps_since_proposal = perf_counter(), 0
@@ -187,11 +191,11 @@ class Drafter:
             hits = common_prefix(guess, written)
             acceptance.record(hits, int(hits < len(written)))
 
-    def _best_length(self, rate: float, cost: float, limit: int) -> int:
+    def _best_length(self, chances: Sequence[float], cost: float) -> int:
         """Return the draft length with the most expected tokens a second."""
         best, best_speed, expected = 0, 1.0, 1.0
-        for count in range(1, min(limit, MAX_DRAFT_TOKENS) + 1):
-            expected += (all_accepted := rate**count)
+        for count, all_accepted in enumerate(chances, 1):
+            expected += all_accepted
             replay = (expected - all_accepted * (count + 1)) * self._cost if self._replays else 0
             if (speed := expected / (1 + cost * count + replay)) > best_speed:
                 best, best_speed = count, speed

@@ -11,6 +11,8 @@ MAX_DRAFT_TOKENS = 23
 NGRAM_SIZES = (3, 6, 12)
 # The most tokens of earlier replies that a model keeps for all its tenants, at 4 bytes each.
 MAX_REMEMBERED_TOKENS = 65_536
+# The memory that they may take: adding a reply copies the tenant's text.
+DRAFT_INDEX_BYTES = 2 * 4 * MAX_REMEMBERED_TOKENS
 # Stands for media, for a tagged token, and for the end of a reply. No draft goes past it.
 _BARRIER = chr(0x10FFFF)
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -78,6 +79,9 @@ class Slot:
     entry: BatchEntry | None = None
     last_used: int = 0
     last_prompt_length: int = 0
+    last_job: "weakref.ref[Job] | None" = None
+    # Where the tokens begin that were prefilled after that job, if any were.
+    prefilled_ahead_from: int | None = None
 
 
 class SlotPool(list[Slot]):
@@ -93,7 +97,10 @@ class SlotPool(list[Slot]):
     def running(self) -> list[BatchEntry]:
         return [slot.entry for slot in self if slot.entry]
 
-    def longest_prefix(self, tokens: list[int]) -> tuple[Slot, int]:
+    def last_used_by(self, job: Job) -> Slot | None:
+        return next((slot for slot in self if slot.last_job and slot.last_job() is job), None)
+
+    def longest_prefix(self, tokens: list[int], among: Sequence[Slot] = ()) -> tuple[Slot, int]:
         """Return the slot from which the most of `tokens` can be reused, and how many."""
 
         def reusable(slot: Slot) -> int:
@@ -101,7 +108,7 @@ class SlotPool(list[Slot]):
             return keep if self._can_truncate(slot, keep) else longest_up_to(checkpoints, keep)
 
         checkpoints = self._checkpoints.along(tokens) if self._checkpoints else {}
-        found = [(slot, reusable(slot)) for slot in self]
+        found = [(slot, reusable(slot)) for slot in among or self]
         return max(found, key=lambda pair: (pair[1], -len(pair[0].tokens), not pair[0].entry))
 
     def assign(self, entry: BatchEntry) -> None:
@@ -119,11 +126,13 @@ class SlotPool(list[Slot]):
         if self._restore_snapshot(slot, entry, keep):
             donor, keep = self.longest_prefix(entry.tokens)
         keep = self._reuse_prefix(slot, donor, entry.tokens[:keep])
-        slot.entry, entry.slot = entry, slot
+        ahead_from, slot.prefilled_ahead_from = donor.prefilled_ahead_from, None
+        slot.entry, entry.slot, slot.last_job = entry, slot, weakref.ref(entry.job)
         slot.tokens = entry.tokens[:keep]
         slot.last_used, slot.last_prompt_length = next(self._clock), len(entry.job.tokens)
         if not entry.num_generated:
             entry.job.cached = entry.kv_size(keep)
+            entry.job.prefilled_ahead = 0 if ahead_from is None else max(keep - ahead_from, 0)
         if self._checkpoints:
             # The next prompt may well diverge where this one did, and will then find a checkpoint.
             is_far = seen - keep >= max(SHORTEST_SNAPSHOT, keep // 8)
@@ -133,6 +142,12 @@ class SlotPool(list[Slot]):
                 needed = [keep, *branches, *self._shared_lengths(entry, excluded=slot)]
                 self._checkpoints.prune(entry.tokens, needed)
             self.checkpoint_if_due(entry)
+
+    def rewind(self, slot: Slot, tokens: list[int]) -> None:
+        """Cut an idle slot back to the longest prefix of `tokens` that it can go on from."""
+        _, keep = self.longest_prefix(tokens, among=[slot])
+        del slot.tokens[self._reuse_prefix(slot, slot, tokens[:keep]) :]
+        slot.last_prompt_length = min(slot.last_prompt_length, len(slot.tokens))
 
     def checkpoint_if_due(self, entry: BatchEntry) -> None:
         if self._checkpoints and entry.planned_checkpoints[:1] == [len(entry.slot.tokens)]:
@@ -154,6 +169,7 @@ class SlotPool(list[Slot]):
     def erase(self, slot: Slot) -> None:
         self._decoder.truncate(slot.sequence, 0)
         slot.tokens, slot.last_used, slot.last_prompt_length = [], 0, 0
+        slot.last_job = slot.prefilled_ahead_from = None
 
     def save_all(self) -> None:
         """Snapshot every sequence, to disk as well, since the model is about to unload."""
@@ -203,7 +219,7 @@ class SlotPool(list[Slot]):
         else:
             return False
         state, source = read
-        slot.tokens = []
+        slot.tokens, slot.prefilled_ahead_from = [], None
         while not self._decoder.restore(slot.sequence, state):
             if not self.evict_idle():
                 if not self.running():

@@ -10,7 +10,7 @@ _MAX_SKIPPED_STEPS = 16
 _MAX_QUEUED_STEPS = 4096
 # A new job waits for the step in progress, so a step of low-priority prefill is kept this short.
 _LOW_PRIORITY_STEP_SECONDS = 0.1
-_MIN_CHUNK_TOKENS = 32
+_MIN_CHUNK_TOKENS, _MIN_IDLE_CHUNK_TOKENS = 32, 8
 # A decoding job waits for the whole step, so a step with prefill beside it aims to be this short.
 _DECODE_PAUSE_SECONDS = 0.5
 # llama.cpp's attention on a CPU works in tiles of this many tokens, and pays for a whole last one.
@@ -49,6 +49,11 @@ class StepScheduler:
             tiles = round(_DECODE_PAUSE_SECONDS / self._seconds_per_token / _TILE_TOKENS)
             budget = min(budget, max(tiles, 1 + len(batch) // _MIN_CHUNK_TOKENS) * _TILE_TOKENS)
         return budget
+
+    def idle_budget(self, budget: int) -> int:
+        """Return how much of `budget` a step may use that no request is waiting for."""
+        affordable = int(_LOW_PRIORITY_STEP_SECONDS / self._seconds_per_token)
+        return min(budget, max(affordable, _MIN_IDLE_CHUNK_TOKENS))
 
     def record_step(self, num_tokens: int, seconds: float) -> None:
         if num_tokens >= _MIN_CHUNK_TOKENS:

@@ -104,17 +104,16 @@ class ServerModel(Upstream):
             socket=workspace.socket if launch.on_socket else None,
         )
         self.context = placement.context
-        self.variant = variant
+        self.variant, self.launch = variant, launch
         self.process, self.process_log = process, process.log
         self.workspace = workspace
-        self._ready_path = launch.ready_path
         self._prompter: Prompter | None = None
 
     async def ready(self) -> bool:
         try:
             async with asyncio.timeout(LOOKUP_SECONDS):
-                if self._ready_path:
-                    await self.call("GET", self.origin + self._ready_path)
+                if self.launch.ready_path:
+                    await self.call("GET", self.origin + self.launch.ready_path)
                 else:
                     await self._connect()
         except (InfermuxError, OSError):

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from infermux.core.events import FinishReason
 from infermux.core.request import Media, Priority, Sampling
+from infermux.runtime.tokens.thoughts import ThoughtCloser
 
 _GREEDY_BELOW = 1e-4
 
@@ -43,6 +44,7 @@ class Job:
         ignore_eos: bool = False,
         strict: bool = True,
         cache_salt: str = "",
+        thought_closer: ThoughtCloser | None = None,
     ) -> None:
         # Negative tokens are the backend's placeholders for an image or a sound.
         self.tokens = tokens
@@ -69,11 +71,14 @@ class Job:
         self.cache_salt = cache_salt
         # If true, `logit_bias` already keeps every end token from being chosen.
         self.ignore_eos = ignore_eos
+        # A `StepSampler` follows the closer, and sets `limits_thinking` to say so.
+        self.thought_closer = thought_closer
+        self.limits_thinking = thought_closer is None
         # The engine sets this before its first token: prompt tokens that needed no prefill.
         self.cached = 0
         # The engine may set these too. See `GenerationStats`.
         self.restored: Literal["memory", "disk"] | None = None
-        self.drafted = self.accepted = 0
+        self.drafted = self.accepted = self.prefilled_ahead = 0
         # The prompt's length, from an engine that can measure it only by its prefill.
         self.measured: int | None = None
         # The engine may count its forward passes, so that a long prefill is not taken for a hang.
@@ -125,9 +130,12 @@ class JobQueue(Generic[T]):
         self.closed = True
         self._changed.set()
 
-    def wait(self) -> bool:
-        """Block until there is work. False once the queue is closed."""
-        while not (self.waiting or self.closed):
-            self._changed.wait()
+    def wake(self) -> None:
+        """Make `wait` check its condition again."""
+        self._changed.set()
+
+    def wait(self, or_until: Callable[[], bool] = bool, seconds: float | None = None) -> bool:
+        """Block until there is work, for at most about `seconds`. False if the queue is closed."""
+        while not (self.waiting or self.closed or or_until()) and self._changed.wait(seconds):
             self._changed.clear()
         return not self.closed

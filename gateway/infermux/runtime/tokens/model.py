@@ -13,12 +13,15 @@ from infermux.core.events import Event, GenerationStats, Started
 from infermux.core.model import Model
 from infermux.core.operations import Detokenize, Tokenize, Tokenized
 from infermux.core.request import Media, Request, Sampling
+from infermux.core.thinking import thinking_limit
 from infermux.core.variant import Variant
 from infermux.prompting.prompt import MEDIA_TOKEN, Prompt, Prompter
 from infermux.prompting.tokenizer import Tokenizer
 from infermux.runtime.threads import EngineThread, Worker, engine_thread
 from infermux.runtime.tokens.generation import Generation, JobItems
 from infermux.runtime.tokens.job import Job, Token
+from infermux.runtime.tokens.next_turn import predict_next_prompt
+from infermux.runtime.tokens.thoughts import ThoughtCloser
 from infermux.weights.metadata import read_metadata
 
 # With this bias, a token is chosen only where a schema allows no other.
@@ -61,6 +64,16 @@ class ThreadSharer(Protocol):
         """Note the limit. Runs on the event loop, so it must not block."""
 
 
+@runtime_checkable
+class IdleWorker(Protocol):
+    """A token backend that prefills ahead while it is idle. Neither method may block."""
+
+    def expect(self, job: Job, predict: Callable[[], list[int]]) -> None:
+        """Note a blocking callback that gives the start of the prompt that will follow a job."""
+
+    def use_idle_time(self, allowed: bool) -> None: ...
+
+
 @contextlib.asynccontextmanager
 async def open_token_model(
     load: Callable[[], TokenBackend], variant: Variant, context: int
@@ -97,6 +110,7 @@ class _TokenModel(Model):
         self._variant = variant
         self._backend = thread.worker
         self._sharer = thread.worker if isinstance(thread.worker, ThreadSharer) else None
+        self._idle_worker = thread.worker if isinstance(thread.worker, IdleWorker) else None
         self._prompter = prompter
         self._context = context
         self._defaults = defaults
@@ -113,6 +127,10 @@ class _TokenModel(Model):
     def use_threads(self, count: int) -> None:
         if self._sharer:
             self._sharer.use_threads(count)
+
+    def use_idle_time(self, allowed: bool) -> None:
+        if self._idle_worker:
+            self._idle_worker.use_idle_time(allowed)
 
     async def texts_to_tokens(self, task: Tokenize) -> Tokenized:
         return await self._thread.call(lambda: self._prompter.tokenize(task))
@@ -154,12 +172,16 @@ class _TokenModel(Model):
                 cache_salt=request.cache_salt,
                 ignore_eos=bool(eos_bias),
                 strict=any(one and one.strict for one in (request.response_format, *request.tools)),
+                thought_closer=None
+                if lead or schema
+                else self._thought_closer(request, prompt, cap),
             )
             jobs.append(job)
             with self._tracking(job):
                 await self._thread.call(lambda: self._backend.submit(job))
                 asked = structs.asdict(request.sampling)
-                yield Started(left_out=tuple(name for name in job.ignored_settings if asked[name]))
+                ignored = tuple(name for name in job.ignored_settings if asked[name])
+                yield Started(left_out=ignored, limits_thinking=job.limits_thinking)
                 while isinstance(item := await job.results.get(), Token):
                     if item.id in request.stop_tokens:
                         item = "stop"
@@ -171,14 +193,30 @@ class _TokenModel(Model):
             yield item
 
         generation = Generation(request, self._prompter, prompt, self._backend.tokenizer, run, room)
+        reply: list[Event] = []
         async with contextlib.aclosing(generation.events()) as events:
             async for event in events:
+                reply.append(event)
                 yield event
         size = (jobs[0].measured if jobs else None) or size
         finish = generation.finish(size, jobs[0].cached if jobs else 0)
         restored = next((job.restored for job in jobs if job.restored), None)
         drafts = sum(job.drafted for job in jobs), sum(job.accepted for job in jobs)
-        yield structs.replace(finish, shortcuts=GenerationStats(restored, *drafts))
+        stats = GenerationStats(restored, *drafts, jobs[0].prefilled_ahead if jobs else 0)
+        is_whole_turn = request.prompt is None and finish.reason != "length"
+        if self._idle_worker and is_whole_turn and jobs and not prompt.media:
+            predict = functools.partial(predict_next_prompt, self._prompter, request, reply)
+            self._idle_worker.expect(jobs[-1], predict)
+        yield structs.replace(finish, shortcuts=stats)
+
+    def _thought_closer(
+        self, request: Request, prompt: Prompt, max_tokens: int
+    ) -> ThoughtCloser | None:
+        limit = thinking_limit(request, max_tokens, self._prompter.template)
+        if limit is None or not (parser := self._prompter.parser(request, prompt)):
+            return None
+        encode = self._prompter.continuation
+        return ThoughtCloser(limit, parser, self._backend.tokenizer, lambda s: encode(s).tokens)
 
     def _prepare(self, request: Request) -> tuple[Prompt, int, Callable[[], list[int]]]:
         """Return the prompt with media placeholders, its size in cells, and `Job.branch_points`."""

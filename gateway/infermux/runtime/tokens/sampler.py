@@ -37,7 +37,7 @@ class Sampler:
         if job.sampling.repetition_penalty:
             self._prompt_tokens = np.unique(np.array([t for t in job.tokens if t >= 0], np.int64))
 
-    def sample(self, logits: Logits) -> Token:
+    def sample(self, logits: Logits, forced: int | None = None) -> Token:
         """Return the next token. Its logprobs are the model's own, before any setting applies."""
         import numpy as np
 
@@ -45,7 +45,7 @@ class Sampler:
 
         if not np.isfinite(logits.max()):
             raise not_a_number()
-        token = self._choose(self._process_logits(logits))
+        token = self._choose(self._process_logits(logits)) if forced is None else forced
         self._token_counts[token] = self._token_counts.get(token, 0) + 1
         if self._matcher and not self._matcher.consume_token(token):
             raise self._grammar_error(self._matcher)
@@ -56,6 +56,10 @@ class Sampler:
         ids = [token, *largest(logits, self._job.logprobs).tolist()]
         chosen, *top = zip(ids, np.maximum(logits[ids] - total, -9999.0).tolist(), strict=True)
         return Token(*chosen, tuple(top))
+
+    def forced_tokens(self) -> list[int]:
+        """Return the next tokens, as far as the schema leaves no choice."""
+        return self._matcher.compute_ff_tokens() if self._matcher else []
 
     def _process_logits(self, logits: Logits) -> Logits:
         import numpy as np

@@ -79,16 +79,30 @@ class StepSampler:
         self._sampler = sampler
         self._vocabulary_size = tokenizer.vocabulary.size
         self._reply = ReplyWriter(job, tokenizer)
+        self._thought_closer, job.limits_thinking = job.thought_closer, True
+        if job.thought_closer:
+            job.thought_closer.close_if_due()
+
+    def forced_tokens(self) -> list[int]:
+        """Return the next tokens, if a thought's limit or a schema has already decided them."""
+        closer = self._thought_closer
+        return list(closer.forced) if closer else self._sampler.forced_tokens()
 
     def __call__(self, logits: Logits) -> int | None:
         """Return the token to decode next, or None if the reply has ended or failed."""
+        closer = self._thought_closer
+        forced = closer.forced[0] if closer and closer.forced else None
         try:
-            token = self._sampler.sample(_resized(logits, self._vocabulary_size))
+            token = self._sampler.sample(_resized(logits, self._vocabulary_size), forced)
         except InfermuxError as error:
             self._reply.fail(error)
             return None
         self._reply.write(token)
-        return None if self._reply.has_ended else token.id
+        if self._reply.has_ended:
+            return None
+        if closer:
+            closer.record(token.id)
+        return token.id
 
 
 class StepSamplers:

@@ -21,6 +21,7 @@ from infermux.core.errors import (
     InvalidRequest,
 )
 from infermux.core.events import Event, GenerationStats, Started
+from infermux.core.extras import THINKING_BUDGET_FIELDS
 from infermux.core.model import Model, ServerAddress
 from infermux.core.operations import (
     Detokenize,
@@ -41,12 +42,13 @@ from infermux.core.operations import (
 )
 from infermux.core.record import LEFT_OUT_HEADER
 from infermux.core.request import Request
+from infermux.core.thinking import thinking_limit
 from infermux.media.speech import wav_as
 from infermux.runtime.encoders import check_own_ids
 from infermux.runtime.upstream import tasks, tokens
 from infermux.runtime.upstream.reading import read_body, read_lines, refuse_html, safe_header
 from infermux.runtime.upstream.reply import ReplyReader, upstream_error
-from infermux.runtime.upstream.request import request_body
+from infermux.runtime.upstream.request import llama_server_budget, request_body
 from infermux.runtime.upstream.sse import EventReader
 
 LOOKUP_SECONDS = 15.0
@@ -95,7 +97,7 @@ class Upstream(Model):
         self.context: int | None = None
         # The special tokens that the server's tokenizer puts around an input, once known.
         self._special_tokens: list[int] | None = None
-        self._checked_for_logits = False
+        self._checked_for_logits = self._is_llama_server = False
         self.base_url = base_url.rstrip("/")
         auth = {"authorization": f"Bearer {api_key}"} if api_key else {}
         url = httpx.URL(base_url)
@@ -121,6 +123,15 @@ class Upstream(Model):
     def model_for(self, request: Request) -> str:
         """Return the model name to send, which may depend on the request's adapter."""
         return self.model
+
+    def thinking_fields(self, request: Request) -> dict[str, Any] | None:
+        """Return the fields that limit a reply's thinking, or None if the server has none."""
+        if self._is_llama_server and request.thinking_budget is not None:
+            template = self.chat_template or ""
+            limit = thinking_limit(request, request.max_tokens, template)
+            return llama_server_budget(request, limit, template)
+        # Another server may refuse an unknown field, so it gets one only if that is forwarded.
+        return None if request.extra.keys().isdisjoint(THINKING_BUDGET_FIELDS) else {}
 
     def error(self, status: int, body: bytes) -> InfermuxError:
         """Convert the server's error reply to one of our errors."""
@@ -153,6 +164,7 @@ class Upstream(Model):
             async with asyncio.timeout(LOOKUP_SECONDS):
                 reply = await self.call("GET", f"{self.base_url.removesuffix('/v1')}/props?{query}")
             found = msgspec.json.decode(reply, type=_Templates)
+            self._is_llama_server = bool(found.chat_template)
             self.chat_template = (
                 found.chat_template_tool_use or found.chat_template or self.chat_template
             )
@@ -173,6 +185,8 @@ class Upstream(Model):
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         body = request_body(request, self.model_for(request))
         body |= {alias: body[name] for name, alias in self.field_aliases.items() if name in body}
+        thinking_fields = self.thinking_fields(request)
+        body |= thinking_fields or {}
         # Without `max_tokens`, a plain completion would get the server's default of 16.
         if request.max_tokens or request.prompt is not None:
             body["max_tokens"] = min(request.max_tokens or 2**31, self.context or 2**20)
@@ -181,7 +195,8 @@ class Upstream(Model):
         started = False
         while True:
             try:
-                async with contextlib.aclosing(self._stream(request, body)) as events:
+                events = self._stream(request, body, limits_thinking=thinking_fields is not None)
+                async with contextlib.aclosing(events):
                     async for event in events:
                         started = True
                         yield event
@@ -329,7 +344,7 @@ class Upstream(Model):
         return self._request("POST", self._url(path), headers=headers, content=content)
 
     async def _stream(
-        self, request: Request, fields: dict[str, Any]
+        self, request: Request, fields: dict[str, Any], *, limits_thinking: bool
     ) -> AsyncGenerator[Event, None]:
         path = "/chat/completions" if request.prompt is None else "/completions"
         reader, reply = EventReader(), ReplyReader(request, self.error)
@@ -349,7 +364,7 @@ class Upstream(Model):
                         self.heard()
                     else:
                         listed = safe_header(response, LEFT_OUT_HEADER).replace(",", " ")
-                        yield Started(left_out=tuple(listed.split()))
+                        yield Started(0, tuple(listed.split()), limits_thinking)
                     last = data
                     for event in events:
                         yield event

@@ -16,6 +16,7 @@ from infermux.core.request import (
     ToolUse,
     tool_definition,
 )
+from infermux.core.thinking import THOUGHT_MARKER_TOKENS, TRAILING_OFF
 
 # Servers refuse a reasoning effort that they don't know, and a hint must never fail a request.
 _EFFORTS = {"minimal": "low", "low": "low", "medium": "medium"} | dict.fromkeys(
@@ -65,6 +66,24 @@ def request_body(request: Request, model: str) -> dict[str, Any]:
         if not choice.parallel:
             body["parallel_tool_calls"] = False
     return body
+
+
+def llama_server_budget(request: Request, limit: int | None, template: str) -> dict[str, Any]:
+    """Return the fields that make llama-server close a thought by the reply's token `limit`."""
+    if limit is None:
+        return {"reasoning_budget_tokens": -1} if request.thinking_budget else {}
+    message = request.extra.get("reasoning_budget_message", TRAILING_OFF + "\n")
+    tokens = max(limit - THOUGHT_MARKER_TOKENS, 0)
+    fields: dict[str, Any] = {
+        "reasoning_budget_tokens": tokens,
+        "reasoning_budget_message": message,
+    }
+    # The server finds the tags only in a template that renders past thoughts, which SmolLM3's does
+    # not. It prefers its own to these. Under a schema, they could be closed inside the JSON.
+    if "<think>" in template and not request.response_format:
+        fields["reasoning_budget_start_tag"] = "<think>"
+        fields["reasoning_budget_end_tags"] = ["</think>"]
+    return fields
 
 
 def _thinking(request: Request) -> dict[str, bool]:

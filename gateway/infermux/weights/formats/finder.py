@@ -129,6 +129,7 @@ class ModelFinder:
             immutable=immutable,
             projector=folder / selection.projector if selection.projector else None,
             reader=reader,
+            mtp_head=folder / selection.mtp_head if selection.mtp_head else None,
         )
         try:
             return reader.check(weights)

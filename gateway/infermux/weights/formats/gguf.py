@@ -72,16 +72,22 @@ class Gguf(WeightsFormat):
         return self.files_of(gguf_files.pick_quant(found, listing.tag, listing.where), listing)
 
     def files_of(self, model: str, listing: Listing) -> Selection:
-        # `models_in` reads every header in the folder, so call it only if there is a projector.
-        projector = gguf_files.projector_of(model, [], listing.names)
-        if projector:
-            projector = gguf_files.projector_of(model, self.models_in(listing), listing.names)
-        return Selection(self.name, shard_names(model), projector=projector)
+        names, sizes = listing.names, listing.sizes
+
+        def companions(models: Sequence[str]) -> tuple[str | None, str | None]:
+            head = gguf_files.mtp_head_of(model, models, names, sizes)
+            return gguf_files.projector_of(model, models, names), head
+
+        # `models_in` reads every header in the folder, so call it only if there is a companion.
+        projector, head = companions(self.models_in(listing) if any(companions([])) else [])
+        return Selection(self.name, shard_names(model), projector=projector, mtp_head=head)
 
     def check(self, weights: Weights) -> Weights:
         _check_gguf(weights.files)
         if weights.projector and not projects_into(weights.projector, weights.path):
-            return structs.replace(weights, projector=None)
+            weights = structs.replace(weights, projector=None)
+        if weights.mtp_head and not weights.mtp_head.is_file():
+            weights = structs.replace(weights, mtp_head=None)
         return weights
 
     def metadata(self, weights: Weights) -> Metadata:

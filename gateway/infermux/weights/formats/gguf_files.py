@@ -23,6 +23,9 @@ _DRAFT_ARCHITECTURES = re.compile(rf"({_DRAFT_WORDS})\b.*|.*[-_](assistant|mtp)"
 _WANTS_BF16_PROJECTOR = re.compile(r"gemma[-_]?4(?![0-9b])")
 # The smallest quantisation of a model has over a tenth of the bytes of its largest.
 _MIN_QUANT_SIZE_RATIO = 0.1
+_MTP_HEAD = re.compile(r"(^|/)mtp[-_./]")
+# A larger head is used only if `draft` names it, since its memory may be worth more to the model.
+_MAX_HEAD_SIZE_RATIO = 1 / 8
 
 
 def not_a_model(header: GgufHeader) -> str | None:
@@ -91,21 +94,39 @@ def asks_for_a_draft(tag: str | None) -> bool:
 
 def projector_of(model: str, models: Iterable[str], names: Iterable[str]) -> str | None:
     """Pick the projector named after `model`, or any one if all `models` are of its family."""
-
-    def family(name: str) -> str:
-        stem = _HINT_WORD.sub("", _QUANT.sub("", SHARD.sub("", PurePosixPath(name).name.lower())))
-        return re.sub(r"mmproj|\.gguf$|\b(model|ud)\b|[^a-z0-9]", "", stem)
-
-    found = list(filter(_is_projector, files_ending(names, ".gguf")))
-    named = [name for name in found if family(name) == family(model)]
-    is_only_family = {family(name) for name in models} <= {family(model)}
     best = "bf16" if _WANTS_BF16_PROJECTOR.search(model.lower()) else "f16"
 
     def rank(name: str) -> tuple[bool, bool, int, str]:
         return best not in name.lower(), "f16" not in name.lower(), len(name), name
 
-    candidates = named or (found if is_only_family else [])
-    return min(candidates, key=rank, default=None)
+    found = list(filter(_is_projector, files_ending(names, ".gguf")))
+    return min(_made_for(model, models, found), key=rank, default=None)
+
+
+def mtp_head_of(
+    model: str, models: Iterable[str], names: Iterable[str], sizes: Mapping[str, int]
+) -> str | None:
+    """Pick the smallest MTP head that goes with `model`, if it is small beside the model."""
+    limit = sum(sizes.get(part, 0) for part in shard_names(model)) * _MAX_HEAD_SIZE_RATIO
+    found = [
+        name
+        for name in first_shards(names)
+        if _MTP_HEAD.search(name.lower()) and 0 < sizes.get(name, 0) <= limit
+        if len(shard_names(name)) == 1
+    ]
+    return min(_made_for(model, models, found), key=lambda name: (sizes[name], name), default=None)
+
+
+def _made_for(model: str, models: Iterable[str], companions: list[str]) -> list[str]:
+    """List the companions named after `model`, or all of them if all `models` are of its family."""
+
+    def family(name: str) -> str:
+        stem = _HINT_WORD.sub("", _QUANT.sub("", SHARD.sub("", PurePosixPath(name).name.lower())))
+        return re.sub(r"mmproj|\.gguf$|\b(model|ud)\b|[^a-z0-9]", "", stem)
+
+    named = [name for name in companions if family(name) == family(model)]
+    is_only_family = {family(name) for name in models} <= {family(model)}
+    return named or (companions if is_only_family else [])
 
 
 def _is_projector(name: str) -> bool:

@@ -41,10 +41,12 @@ class Selection(Struct, frozen=True):
     weights: tuple[str, ...]
     side_files: tuple[str, ...] = ()
     projector: str | None = None
+    # Downloaded with the model, which is whole without it.
+    mtp_head: str | None = None
 
     @property
     def large_files(self) -> tuple[str, ...]:
-        return (*self.weights, self.projector) if self.projector else self.weights
+        return (*self.weights, *filter(None, (self.projector, self.mtp_head)))
 
 
 class Metadata(Struct, frozen=True, kw_only=True):

@@ -47,10 +47,11 @@ _DISK_BAR_PREFIX = "Reconstruct"
 def cached_weights(source: HubSource, finder: ModelFinder) -> Weights | None:
     """Return the model if the cache has all of its files. Uses no network."""
     selection, folder = _select_from_cached_tree(source, finder), _snapshot(source)
-    names = selection.large_files + selection.side_files if selection else ()
-    if selection and folder and all((folder / name).is_file() for name in names):
-        return selecting.checked(source, finder, folder, selection)
-    return None
+    if not (selection and folder):
+        return None
+    needed = {*selection.large_files, *selection.side_files} - {selection.mtp_head}
+    is_whole = all((folder / name).is_file() for name in needed)
+    return selecting.checked(source, finder, folder, selection) if is_whole else None
 
 
 def _select_from_cached_tree(source: HubSource, finder: ModelFinder) -> Selection | None:

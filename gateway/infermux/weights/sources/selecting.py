@@ -66,6 +66,7 @@ def checked(
         selection.format,
         tuple(name.removeprefix(root) for name in selection.weights),
         projector=selection.projector and selection.projector.removeprefix(root),
+        mtp_head=selection.mtp_head and selection.mtp_head.removeprefix(root),
     )
     return finder.checked(snapshot / root, within, immutable=True)
 
@@ -113,4 +114,5 @@ def _with_prefix(root: str, found: Selection) -> Selection:
         weights=tuple(root + name for name in found.weights),
         side_files=tuple(root + name for name in found.side_files),
         projector=found.projector and root + found.projector,
+        mtp_head=found.mtp_head and root + found.mtp_head,
     )

@@ -17,6 +17,7 @@ from infermux.api.dialects.decoding import (
     split_prefill,
     stop_strings,
     strip_billing_header,
+    thinking_budget,
     turned_off,
 )
 from infermux.api.dialects.normalize import left_out_note, parse_leniently
@@ -75,6 +76,7 @@ def decode_chat(raw: Json, limits: Limits, record: Record) -> GenerateCall:
         turned_off=turned_off(cap, body.stop),
         logprobs=(body.top_logprobs or 0) if body.logprobs or body.top_logprobs else None,
         thinking=next(iter(switches.values()), parse_switch(body.enable_thinking)),
+        thinking_budget=thinking_budget(raw),
         reasoning_effort=body.reasoning_effort,
         template_kwargs={key: value for key, value in kwargs.items() if key not in switches},
     )

@@ -91,6 +91,7 @@ def _request(raw: Json, body: wire.MessagesBody, limits: Limits, record: Record)
         response_format=JsonFormat(wanted.schema) if wanted else None,
         # In this API, a model thinks only when it is asked to.
         thinking=body.thinking is not None and body.thinking.type != "disabled",
+        thinking_budget=body.thinking.budget_tokens if body.thinking else None,
         reasoning_effort=output.effort if output else None,
         extra=engine_fields(raw),
     )

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from infermux.api.dialects.chat.wire import Name, OutputCap, Stops
-from infermux.core.request import Sampling
+from infermux.core.request import Sampling, ThinkingBudget
 
 
 class TextBlock(Struct, tag="text"):
@@ -88,6 +88,7 @@ class ToolChoiceParam(Struct):
 
 class Thinking(Struct):
     type: str
+    budget_tokens: ThinkingBudget | None = None
 
 
 class OutputFormat(Struct):

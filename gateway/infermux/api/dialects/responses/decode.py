@@ -17,6 +17,7 @@ from infermux.api.dialects.decoding import (
     refuse_any,
     sampling_of,
     strip_billing_header,
+    thinking_budget,
     turned_off,
 )
 from infermux.api.dialects.normalize import parse_leniently
@@ -82,6 +83,7 @@ async def decode_response(store: Store, raw: Json, limits: Limits, record: Recor
         max_tokens=output_cap(body.max_output_tokens),
         turned_off=turned_off(body.max_output_tokens),
         response_format=_format(body.text.format if body.text else None),
+        thinking_budget=thinking_budget(raw),
         reasoning_effort=body.reasoning.effort if body.reasoning else None,
         logprobs=(body.top_logprobs or 0) if logprobs else None,
         extra=engine_fields(raw),

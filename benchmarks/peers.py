@@ -105,16 +105,25 @@ def infermux_source(folder, port, source):
     return _infermux(folder, port, {NAMES[0]: {"source": source}})
 
 
-def infermux_engine(folder, port, model, engine, options=None):
+def infermux_engine(folder, port, model, engine, options=None, settings=None):
     """With room for one model, and with the caches that a first load leaves but no snapshot."""
     llama_cpp.install_into(folder)
     size = 2**30 + 2 * model.stat().st_size
-    variant = {"source": model, "engine": engine, "context": CONTEXT, "memory": size}
-    models = dict.fromkeys(NAMES, variant | {"options": options or {}})
+    variant = {"source": source_of(model), "engine": engine, "context": CONTEXT, "memory": size}
+    models = dict.fromkeys(NAMES, variant | {"options": options or {}} | (settings or {}))
+    (folder / "cache").mkdir()
+    (folder / "cache/converted").symlink_to(assets.CACHE / "home/cache/converted")
     if engine == "openvino":
-        (folder / "cache").mkdir()
         (folder / "cache/openvino").symlink_to(_openvino_cache(model))
     return _infermux(folder, port, models, devices={"cpu": {"memory": size * 3 // 2}})
+
+
+def source_of(model):
+    """A converted model is named by its hub id, as users name it. That leads to the same file."""
+    if model.parent.parent.name != "converted":
+        return model
+    name, _, precision = model.stem.rsplit("-", 2)
+    return f"HuggingFaceTB/{name}:{precision}"
 
 
 @functools.cache
@@ -122,7 +131,9 @@ def _openvino_cache(model):
     home = assets.CACHE / "home"
     flags = "--prompt-tokens", 8, "--output-tokens", 2, "--runs", 1
     with tempfile.TemporaryDirectory() as folder:
-        config = config_file(Path(folder), {"m": {"source": model, "engine": "openvino"}})
+        config = config_file(
+            Path(folder), {"m": {"source": source_of(model), "engine": "openvino"}}
+        )
         command = sys.executable, "-m", "infermux", "bench", "m", "--config", config, *flags
         assets.run(*command, env={"INFERMUX_HOME": str(home)})
     return home / "cache/openvino"

@@ -74,6 +74,8 @@ format: $(VENV)/.dev
 bench: llamacpp
 	$(BIN)/python -m benchmarks.agent
 	$(BIN)/python -m benchmarks.agent --large
+	$(BIN)/python -m benchmarks.replay
+	$(BIN)/python -m benchmarks.prose
 	$(BIN)/python -m benchmarks.native
 	$(BIN)/python -m benchmarks.hybrid
 	$(BIN)/python -m benchmarks.sampler

@@ -4,6 +4,8 @@ import random
 
 import pytest
 
+from infermux.prompting.prompt import Prompter
+from infermux.registry import Plugins
 from infermux.runtime.batching.drafting import BatchDrafter, DraftCost, Drafter, Guess
 from infermux.runtime.batching.lookup import (
     MAX_DRAFT_TOKENS,
@@ -12,7 +14,8 @@ from infermux.runtime.batching.lookup import (
     Match,
     PromptLookup,
 )
-from infermux.sdk import common_prefix
+from infermux.sdk import Request, Tool, common_prefix
+from tests.prompting.support import READ, ByteTokenizer
 
 PASSAGE = random.Random(0).choices(range(1000), k=400)
 
@@ -106,3 +109,17 @@ def test_a_batch_stops_drafting_where_a_token_is_measured_to_cost_its_share_of_a
     for _ in range(20):
         drafter.record_step(10, 7.0)
     assert drafter.draft_lengths(guesses, 500) == [0, 0]
+
+
+def test_a_first_call_is_drafted_from_its_tools_markup():
+    request = Request(tools=(READ, Tool("odd", parameters={"properties": 3})))
+    runs = Prompter(ByteTokenizer(), "{{ messages[0].content }}", "hermes").call_markup(request)
+    drafter = Drafter(None, cost_of(0.1), DraftCost(), replays=False, call_markup=runs)
+    draft = bytes(drafter.draft(0, list(b'<tool_call>\n{"name": "re'), 12))
+    assert draft.startswith(b'ad", "arg')
+
+
+@pytest.mark.parametrize("syntax", Plugins().tool_syntaxes)
+def test_every_syntax_gives_its_call_markup(syntax):
+    prompter = Prompter(ByteTokenizer(), "{{ messages[0].content }}", syntax.name)
+    assert b"path" in b"".join(map(bytes, prompter.call_markup(Request(tools=(READ,)))))

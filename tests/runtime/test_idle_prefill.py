@@ -88,6 +88,19 @@ def test_a_recurrent_state_that_the_next_prompt_continues_is_left_alone(start): 
     assert harness.ask([*PROMPT, *reply.tokens, 7]).job.cached == 209
 
 
+def test_a_second_try_still_finds_a_prompt_that_was_rewritten(start):  # noqa: F811
+    harness = start(budget=(2**20, 0))
+    harness.batcher.expect(harness.ask(PROMPT).job, lambda: PROMPT[:20] + REWRITTEN)
+    harness.run()
+    assert harness.ask(PROMPT).job.cached == 199
+
+
+def test_a_prediction_that_fails_costs_nothing(harness):
+    harness.batcher.expect(harness.ask(PROMPT).job, lambda: 1 / 0)
+    harness.run()
+    assert harness.ask(PROMPT).job.cached == 199
+
+
 QUESTION = Message("user", (Text("What is in \ue000 a.txt?"),))
 THOUGHT, CALL = Reasoning("I should look."), ToolUse("c2", "read", '{"path": "a.txt"}')
 EARLIER_CALL = ToolUse("c1", "read", '{"path": "b.txt"}')

@@ -29,8 +29,8 @@ def test_adapters_take_turns_and_never_share_a_step():
     assert served(33, a=(1, None), b=(1, "x"), c=(1, None)) == ["ac"] * 16 + ["b"] * 16 + ["ac"]
 
 
-@pytest.mark.parametrize(("tokens_per_second", "tokens"), [(20, 64), (400, 192), (5000, 512)])
-def test_prefill_beside_a_reply_gets_half_a_second_in_whole_tiles(tokens_per_second, tokens):
+@pytest.mark.parametrize(("tokens_per_second", "tokens"), [(20, 64), (400, 384), (5000, 512)])
+def test_prefill_beside_a_reply_gets_a_second_in_whole_tiles(tokens_per_second, tokens):
     decoding, prefilling = (
         SimpleNamespace(num_pending=count, job=SimpleNamespace(priority="normal"))
         for count in (1, 3000)

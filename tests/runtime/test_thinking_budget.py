@@ -135,3 +135,10 @@ def test_an_unknown_server_gets_a_budget_only_under_a_name_that_the_config_gives
             reply = post(gateway, MESSAGES, thinking={"type": "enabled", "budget_tokens": 64})
     assert {k: v for k, v in bodies[-1].items() if "budget" in k} == dict.fromkeys(forward, 64)
     assert reply.headers.get(LEFT_OUT) == (None if forward else "thinking_budget")
+
+
+@pytest.mark.downloads
+def test_a_call_inside_a_thought_is_not_cut():
+    call = '<think>\n<tool_call>\n{"name": "read", "arguments": {"path": "a"}}\n</tool_call>'
+    assert written(QWEN3, call, 30, tools=(READ,)) == call
+    assert written(QWEN3, f"{call} Or not", 30, tools=(READ,)) == f"{call} O...\n</think>r not"

@@ -50,6 +50,8 @@ _WORD_GAP = re.compile(r"(?<=\w) \w")
 _NO_WINDOW = 2**31
 # The text of a stand-in turn. No real turn starts with this private-use character.
 _STAND_IN_TEXT = "\ue000"
+# Drafts are taken from no more of the calls' markup than this, since each request tokenizes it.
+_MAX_MARKUP_RUNS = 256
 _RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
 
 
@@ -189,6 +191,18 @@ class Prompter:
         # The last token might merge with what follows it.
         tokens = self._encode(text.rsplit(_STAND_IN_TEXT, len(calls) or 1)[0])[:-1]
         return [*self._bos, *tokens] if self._lacks_bos(tokens) else tokens
+
+    def call_markup(self, request: Request) -> list[list[int]]:
+        """Return the runs of tokens that a call to each tool has around its arguments' values."""
+        if not (self._conversation and request.tools) or request.tool_choice.mode == "none":
+            return []
+        syntax = self._conversation.syntax(request.tools, "", self.template)
+        runs: list[str] = []
+        for tool in request.tools:
+            names = tool.parameters.get("properties")
+            arguments = dict.fromkeys(names if isinstance(names, dict) else (), _STAND_IN_TEXT)
+            runs += syntax.write(tool.name, arguments).split(_STAND_IN_TEXT)
+        return [self.continuation(run).tokens for run in dict.fromkeys(runs[:_MAX_MARKUP_RUNS])]
 
     def _tokens_before(self, prompt: Prompt, start: str, rest: str) -> int:
         """Count the tokens of `start`, except the last, which might merge with what follows."""

@@ -173,8 +173,6 @@ def _continuation(request: Request, reasoning: str, text: str, written: int) -> 
     """Build the request that continues a paused reply. A partial tool call is generated again."""
     if request.max_tokens:
         request = structs.replace(request, max_tokens=max(request.max_tokens - written, 1))
-    if (budget := request.thinking_budget or 0) > 0:
-        request = structs.replace(request, thinking_budget=max(budget - written, 0))
     if isinstance(request.prompt, str):
         return structs.replace(request, prompt=request.prompt + text)
     if not reasoning:

@@ -67,6 +67,8 @@ class LlamaServerModel(ServerModel):
                 {"id": n, "scale": float(a == request.adapter)} for n, a in enumerate(adapters)
             ]
             request = structs.replace(request, extra=request.extra | {"lora": scales})
+        # A resumed reply keeps the first limit, since the server counts the thought so far.
+        request = structs.replace(request, extra=request.extra | self._budget_fields(request))
         async with contextlib.aclosing(with_resumption(request, self._attempt)) as events:
             async for event in events:
                 yield event
@@ -101,6 +103,10 @@ class LlamaServerModel(ServerModel):
                 yield event
 
     def thinking_fields(self, request: Request) -> dict[str, Any]:
+        """Add none, since `generate` has put them in `extra`."""
+        return {}
+
+    def _budget_fields(self, request: Request) -> dict[str, Any]:
         if request.thinking_budget is None and (request.thinking is False or self._has_own_budget):
             return {}
         template = self.chat_template or ""

@@ -15,6 +15,8 @@ _INNER_LAYER_HEADS: tuple[DraftKind, ...] = ("eagle3", "dflash", "dspark")
 _MTP_SUPPORTED = ("qwen35", "qwen35moe", "qwen3next", "nemotron_h_moe", "glm4moe", "deepseek2")
 # The architectures whose own head is used even if `draft` is not set.
 _MTP_DEFAULT = ("qwen35", "qwen35moe")
+# The same, for a head that was published beside the model.
+_PUBLISHED_HEAD_DEFAULT = (*_MTP_DEFAULT, "gemma4")
 _KV_SHAPE_KEYS = ("key_length", "key_length_swa", "head_count_kv")
 # The context and the batch size of an MTP head that has a KV cache of its own.
 HEAD_CONTEXT = 2048
@@ -58,7 +60,8 @@ def with_published_head(variant: Variant) -> Variant:
     """Make the head that came with a model its `draft`, if it has no other, and the head suits."""
     assert variant.weights
     head = variant.weights.mtp_head
-    if not head or draft_kind(variant, unasked=True):
+    is_known = head and read_header(variant.weights.path).architecture in _PUBLISHED_HEAD_DEFAULT
+    if not (head and is_known) or draft_kind(variant, unasked=True):
         return variant
     weights = structs.replace(variant.weights, path=head, files=(head,), projector=None)
     drafting = structs.replace(variant, draft=weights)

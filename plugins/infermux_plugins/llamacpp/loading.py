@@ -8,6 +8,7 @@ from msgspec import structs
 from infermux.sdk import (
     Batcher,
     InvalidModel,
+    OutOfMemory,
     Placement,
     Proposer,
     Snapshots,
@@ -45,7 +46,7 @@ def load_batcher(variant: Variant, placement: Placement, snapshots: Snapshots) -
         undo.callback(llama.close)
         try:
             draft = _load_draft(llama, kind, drafting, placement)
-        except InvalidModel as error:
+        except (InvalidModel, OutOfMemory) as error:
             if drafting is variant:
                 raise
             log.warning("the model runs without its MTP head", reason=error.cause)

@@ -114,14 +114,16 @@ class Llama(Decoder):
         self.tokenizer = tokenizer.result()
 
     def decode(self, spans: Sequence[Span]) -> list[list[NDArray[np.float32]]] | None:
-        padding = self._padding(spans)
+        padding = self._padding(spans) if spans else 0
         if padding and (results := self._decode(spans, padding)) is not None:
             self.truncate(spans[0].sequence, spans[0].position + len(spans[0].tokens))
             return results
         return self._decode(spans, 0)
 
     def _padding(self, spans: Sequence[Span]) -> int:
-        if not self._attends_in_tiles or len(spans) != 1:
+        # A model that looks positions up in a table would abort on one past its window.
+        is_in_window = spans[0].position + TILE_TOKENS <= lib.llama_model_n_ctx_train(self.model)
+        if not (self._attends_in_tiles and is_in_window) or len(spans) > 1:
             return 0
         return padding_for(len(spans[0].tokens), spans[0].position, *self._attention_and_weights)
 

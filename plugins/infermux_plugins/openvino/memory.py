@@ -7,7 +7,7 @@ _MIB = 2**20
 # Bytes for each KV cache value. The default is one byte, plus a share of its group's scales.
 _KV_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "u4": 0.7}
 _DEFAULT_KV_BYTES = 1.2
-# The kernels and buffers that OpenVINO accumulates as it meets new input lengths.
+# The kernels and buffers that OpenVINO accumulates for new input lengths, and the index of drafts.
 _CPU_GROWTH_BYTES = 64 * _MIB
 # Weights of at least this size are mapped even from a file that could be overwritten.
 _MIN_MAPPED_BYTES = 2**30

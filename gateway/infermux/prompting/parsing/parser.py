@@ -45,6 +45,11 @@ class OutputParser:
         return self._reply.thinking
 
     @property
+    def can_close_thought(self) -> bool:
+        """Whether a thought is open, and closing it here would spoil no call inside it."""
+        return self._reply.thinking and not self._reply.calls_in_thought
+
+    @property
     def in_call(self) -> bool:
         return self._reply.call_start is not None
 

@@ -57,6 +57,8 @@ class ParsedReply:
         self.truncated = False
         # The offset of the markup that is being read as a call.
         self.call_start: int | None = None
+        # True while a thought is in, or just past, a call that will count if the reply ends there.
+        self.calls_in_thought = False
         self.answer = TextSink(self._text, _BLANK if has_tools else "", trim=False)
 
     def add_calls(self, calls: list[ParsedCall], start: int) -> None:
@@ -111,3 +113,4 @@ class ThoughtSink(TextSink):
         super().write("".join(self._markup))
         self._markup.clear()
         self._tentative.clear()
+        self._reply.calls_in_thought = False

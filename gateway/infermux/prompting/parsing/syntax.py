@@ -189,10 +189,12 @@ class ToolSyntax:
         start = s.offset - len(opener)
         if sink is reply.answer:
             reply.call_start = start
+        reply.calls_in_thought = isinstance(sink, ThoughtSink)
         try:
             read = self.read_calls if opener in (*self.openers, *self.bare) else self._read_unmarked
             calls = self.resolved((yield from read(s, opener)))
         except Malformed:
+            reply.calls_in_thought = False
             sink.write(s.since(start))
         else:
             if isinstance(sink, ThoughtSink):

@@ -88,6 +88,7 @@ class Batcher:
             replays=self._decoder.recurrent,
             find_in_replies=functools.partial(replies.find, job.cache_salt),
             forced_tokens=sampler.forced_tokens,
+            call_markup=job.call_markup(),
         )
 
     def media_tokens(self, media: Media) -> MediaTokens:

@@ -12,11 +12,13 @@ from time import perf_counter
 from typing import NamedTuple, Protocol
 
 from infermux.core.prefixes import common_prefix
-from infermux.runtime.batching.lookup import MAX_DRAFT_TOKENS, Match, PromptLookup
+from infermux.runtime.batching.lookup import MAX_DRAFT_TOKENS, FixedRuns, Match, PromptLookup
 
-# Initial acceptance rates by n-gram size: for a match in the context, and in an earlier reply.
+# Initial acceptance rates by n-gram size: for a match in the context, in an earlier reply, and in
+# the markup of a call to one of the request's tools.
 _CONTEXT_ACCEPTANCE = {12: 0.9, 6: 0.65, 3: 0.35}
 _EARLIER_REPLY_ACCEPTANCE = {12: 0.9, 6: 0.6, 3: 0.2}
+_MARKUP_ACCEPTANCE = {12: 0.9, 6: 0.9, 3: 0.7}
 _PROPOSER_ACCEPTANCE = 0.75
 # A draft model that gives no speedup is tried again after this many steps.
 _PROPOSER_RETRY_STEPS = 32
@@ -134,7 +136,9 @@ class Drafter:
         replays: bool,
         find_in_replies: Callable[[list[int]], Match] = lambda _: Match(),
         forced_tokens: Callable[[], list[int]] = list,
+        call_markup: Sequence[Sequence[int]] = (),
     ) -> None:
+        self._markup, self._markup_acceptance = FixedRuns(call_markup), _rates(_MARKUP_ACCEPTANCE)
         self._find_in_replies, self._forced_tokens = find_in_replies, forced_tokens
         self._lookup, self._proposer, self._replays = PromptLookup(), proposer, replays
         self._timer, self._propose_cost = _StepTimer(verify), propose
@@ -153,6 +157,8 @@ class Drafter:
         match, rates = self._lookup.find(tokens), self._context_acceptance
         if (earlier := self._find_in_replies(tokens)).ngram_size > match.ngram_size:
             match, rates = earlier, self._reply_acceptance
+        if (markup := self._markup.find(tokens)).ngram_size > match.ngram_size:
+            match, rates = markup, self._markup_acceptance
         found, forced = list(match.continuation), self._forced_tokens()[:MAX_DRAFT_TOKENS]
         if len(found) <= len(forced) or found[: len(forced)] != forced:
             return Guess(forced[:limit], [1.0] * min(len(forced), limit))

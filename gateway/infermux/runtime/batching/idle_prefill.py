@@ -2,7 +2,8 @@
 
 A template often drops a reply's thoughts, or writes its calls in another way, so that the next
 prompt parts from the cached tokens. This work rewrites only the conversation's own slot, and takes
-only free cells of the KV cache.
+only free cells of the KV cache. If the slot loses much of its last prompt, which a second try would
+need, it is saved as a snapshot first.
 """
 
 from collections import deque
@@ -66,7 +67,11 @@ class IdlePrefill:
 
     def _rewind_for(self, turn: _NextTurn, slot: Slot) -> bool:
         """Cut the slot back to what the next prompt shares. Returns whether any is left to do."""
-        predicted = turn.predict()
+        try:
+            predicted = turn.predict()
+        except Exception:
+            # A plugin's tool syntax may fail. The real prompt will report that to its client.
+            return False
         if not slot.tokens or predicted[:1] != turn.job.tokens[:1]:
             return False
         tokens = turn.tokens = [slot.tokens[0], *predicted[1:]]

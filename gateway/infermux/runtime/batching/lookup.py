@@ -49,6 +49,16 @@ class PromptLookup:
         return _latest_match(self._text, self._text)
 
 
+class FixedRuns:
+    """Searches runs of tokens that are known before the reply begins."""
+
+    def __init__(self, runs: Iterable[Iterable[int]]) -> None:
+        self._text = _BARRIER.join(map(_as_text, runs))
+
+    def find(self, tokens: list[int]) -> Match:
+        return _latest_match(self._text, _as_text(tokens[-NGRAM_SIZES[-1] :]))
+
+
 class EarlierReplies:
     """A model's latest replies, kept apart by cache salt, and only in memory."""
 

@@ -146,6 +146,8 @@ class SlotPool(list[Slot]):
     def rewind(self, slot: Slot, tokens: list[int]) -> None:
         """Cut an idle slot back to the longest prefix of `tokens` that it can go on from."""
         _, keep = self.longest_prefix(tokens, among=[slot])
+        if slot.last_prompt_length - keep >= SHORTEST_SNAPSHOT:
+            self._save_snapshot(slot, keep)
         del slot.tokens[self._reuse_prefix(slot, slot, tokens[:keep]) :]
         slot.last_prompt_length = min(slot.last_prompt_length, len(slot.tokens))
 

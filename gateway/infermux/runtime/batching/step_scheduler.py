@@ -12,7 +12,7 @@ _MAX_QUEUED_STEPS = 4096
 _LOW_PRIORITY_STEP_SECONDS = 0.1
 _MIN_CHUNK_TOKENS, _MIN_IDLE_CHUNK_TOKENS = 32, 8
 # A decoding job waits for the whole step, so a step with prefill beside it aims to be this short.
-_DECODE_PAUSE_SECONDS = 0.5
+_DECODE_PAUSE_SECONDS = 1.0
 # llama.cpp's attention on a CPU works in tiles of this many tokens, and pays for a whole last one.
 _TILE_TOKENS = 64
 

@@ -45,6 +45,7 @@ class Job:
         strict: bool = True,
         cache_salt: str = "",
         thought_closer: ThoughtCloser | None = None,
+        call_markup: Callable[[], Sequence[Sequence[int]]] = tuple,
     ) -> None:
         # Negative tokens are the backend's placeholders for an image or a sound.
         self.tokens = tokens
@@ -65,6 +66,8 @@ class Job:
         self.strict = strict
         # A blocking callback that returns the lengths of prefixes that other prompts will share.
         self.branch_points = branch_points
+        # A blocking callback that returns runs of tokens that a tool call would have, for drafts.
+        self.call_markup = call_markup
         self.adapter = adapter
         self.priority = priority
         # The job may reuse only a KV cache that was made under the same salt.

@@ -167,6 +167,7 @@ class _TokenModel(Model):
                 logprobs=request.logprobs,
                 schema=schema,
                 branch_points=branch_points,
+                call_markup=functools.partial(self._prompter.call_markup, request),
                 adapter=request.adapter,
                 priority=request.priority,
                 cache_salt=request.cache_salt,
@@ -206,7 +207,7 @@ class _TokenModel(Model):
         is_whole_turn = request.prompt is None and finish.reason != "length"
         if self._idle_worker and is_whole_turn and jobs and not prompt.media:
             predict = functools.partial(predict_next_prompt, self._prompter, request, reply)
-            self._idle_worker.expect(jobs[-1], predict)
+            self._idle_worker.expect(jobs[-1], lambda: predict()[: self._context - 1])
         yield structs.replace(finish, shortcuts=stats)
 
     def _thought_closer(

@@ -49,7 +49,7 @@ class ThoughtCloser:
         self._parsed_text.append(text)
         self._parser.feed(text)
         unfinished_character, _ = self._utf8.getstate()
-        if self._parser.thinking and not unfinished_character:
+        if self._parser.can_close_thought and not unfinished_character:
             # At first the model may choose between an answer and a call. If it only begins another
             # thought, its answer is begun for it.
             close = self._parser.answering if self._has_closed else self._parser.closing_thought

@@ -71,7 +71,8 @@ def request_body(request: Request, model: str) -> dict[str, Any]:
 def llama_server_budget(request: Request, limit: int | None, template: str) -> dict[str, Any]:
     """Return the fields that make llama-server close a thought by the reply's token `limit`."""
     if limit is None:
-        return {"reasoning_budget_tokens": -1} if request.thinking_budget else {}
+        # The server would take -1 to mean its own setting.
+        return {"reasoning_budget_tokens": 2**31 - 1} if request.thinking_budget else {}
     message = request.extra.get("reasoning_budget_message", TRAILING_OFF + "\n")
     tokens = max(limit - THOUGHT_MARKER_TOKENS, 0)
     fields: dict[str, Any] = {

@@ -71,6 +71,7 @@ class Llama(Decoder):
                 and not self.checkpointed
                 and self.batch_size >= TILE_TOKENS
             )
+            self._trained_context: int = lib.llama_model_n_ctx_train(self.model)
             width = lib.llama_model_n_embd(self.model) * lib.llama_model_n_layer(self.model)
             self._attention_and_weights = width, lib.llama_model_n_params(self.model)
             if weights.projector:
@@ -114,18 +115,17 @@ class Llama(Decoder):
         self.tokenizer = tokenizer.result()
 
     def decode(self, spans: Sequence[Span]) -> list[list[NDArray[np.float32]]] | None:
-        padding = self._padding(spans) if spans else 0
+        padding = self._padding(spans[0]) if self._attends_in_tiles and len(spans) == 1 else 0
         if padding and (results := self._decode(spans, padding)) is not None:
             self.truncate(spans[0].sequence, spans[0].position + len(spans[0].tokens))
             return results
         return self._decode(spans, 0)
 
-    def _padding(self, spans: Sequence[Span]) -> int:
+    def _padding(self, span: Span) -> int:
         # A model that looks positions up in a table would abort on one past its window.
-        is_in_window = spans[0].position + TILE_TOKENS <= lib.llama_model_n_ctx_train(self.model)
-        if not (self._attends_in_tiles and is_in_window) or len(spans) > 1:
+        if span.position + TILE_TOKENS > self._trained_context:
             return 0
-        return padding_for(len(spans[0].tokens), spans[0].position, *self._attention_and_weights)
+        return padding_for(len(span.tokens), span.position, *self._attention_and_weights)
 
     def _decode(
         self, spans: Sequence[Span], padding: int

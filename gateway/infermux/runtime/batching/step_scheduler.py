@@ -43,8 +43,7 @@ class StepScheduler:
     def token_budget(self, batch: Sequence[BatchEntry], budget: int) -> int:
         """Return how much of `budget` a step may use."""
         if any(entry.job.priority == "low" and entry.num_pending > 1 for entry in batch):
-            affordable = int(_LOW_PRIORITY_STEP_SECONDS / self._seconds_per_token)
-            budget = min(budget, max(affordable, _MIN_CHUNK_TOKENS))
+            budget = self._short_step_budget(budget, _MIN_CHUNK_TOKENS)
         if any(entry.num_pending == 1 for entry in batch):
             tiles = round(_DECODE_PAUSE_SECONDS / self._seconds_per_token / _TILE_TOKENS)
             budget = min(budget, max(tiles, 1 + len(batch) // _MIN_CHUNK_TOKENS) * _TILE_TOKENS)
@@ -52,8 +51,11 @@ class StepScheduler:
 
     def idle_budget(self, budget: int) -> int:
         """Return how much of `budget` a step may use that no request is waiting for."""
+        return self._short_step_budget(budget, _MIN_IDLE_CHUNK_TOKENS)
+
+    def _short_step_budget(self, budget: int, min_tokens: int) -> int:
         affordable = int(_LOW_PRIORITY_STEP_SECONDS / self._seconds_per_token)
-        return min(budget, max(affordable, _MIN_IDLE_CHUNK_TOKENS))
+        return min(budget, max(affordable, min_tokens))
 
     def record_step(self, num_tokens: int, seconds: float) -> None:
         if num_tokens >= _MIN_CHUNK_TOKENS:

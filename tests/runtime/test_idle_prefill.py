@@ -7,7 +7,7 @@ from infermux.core.request import Message, Reasoning, Request, Text, ToolResult,
 from infermux.prompting.prompt import Prompter
 from infermux.runtime.tokens.next_turn import predict_next_prompt
 from tests.prompting.support import GEMMA, GPT_OSS, QWEN3, READ, ByteTokenizer, templates
-from tests.runtime.test_batcher import prompt_of, start  # noqa: F401
+from tests.runtime.fake_batcher import prompt_of
 
 PROMPT, REWRITTEN = prompt_of(1, 200), prompt_of(2, 40)
 
@@ -19,13 +19,13 @@ def first_turn(harness, **fields):
 
 
 @pytest.fixture
-def harness(start):  # noqa: F811
+def harness(start):
     return start()
 
 
 @pytest.mark.parametrize("salt", ["", "tenant"])
 @pytest.mark.parametrize(("recurrent", "ahead"), [(False, 40), (True, 50)])
-def test_the_next_turn_finds_the_rewritten_reply_cached(start, recurrent, ahead, salt):  # noqa: F811
+def test_the_next_turn_finds_the_rewritten_reply_cached(start, recurrent, ahead, salt):
     harness = start(recurrent=recurrent)
     first_turn(harness, cache_salt=salt)
     harness.run()
@@ -35,7 +35,7 @@ def test_the_next_turn_finds_the_rewritten_reply_cached(start, recurrent, ahead,
 
 
 @pytest.mark.parametrize(("recurrent", "cached"), [(False, 200), (True, 190)])
-def test_a_wrong_prediction_keeps_the_prompt(start, recurrent, cached):  # noqa: F811
+def test_a_wrong_prediction_keeps_the_prompt(start, recurrent, cached):
     harness = start(recurrent=recurrent)
     first_turn(harness)
     harness.run()
@@ -60,7 +60,7 @@ def test_a_prompt_that_comes_early_takes_over_what_was_done(harness):
     assert harness.decoder.cells[0] == early.job.tokens + early.tokens[:-1]
 
 
-def test_nothing_is_evicted_for_it(start):  # noqa: F811
+def test_nothing_is_evicted_for_it(start):
     harness = start(capacity=330)
     other = harness.ask(prompt_of(3, 100)).job
     first_turn(harness)
@@ -80,7 +80,7 @@ def test_it_waits_while_another_model_has_the_device(harness):
     assert harness.decoder.num_computed_tokens == before + 40
 
 
-def test_a_recurrent_state_that_the_next_prompt_continues_is_left_alone(start):  # noqa: F811
+def test_a_recurrent_state_that_the_next_prompt_continues_is_left_alone(start):
     harness = start(recurrent=True)
     reply = harness.ask(PROMPT)
     harness.batcher.expect(reply.job, lambda: [*PROMPT, *reply.tokens, 5, 6])
@@ -88,7 +88,7 @@ def test_a_recurrent_state_that_the_next_prompt_continues_is_left_alone(start): 
     assert harness.ask([*PROMPT, *reply.tokens, 7]).job.cached == 209
 
 
-def test_a_second_try_still_finds_a_prompt_that_was_rewritten(start):  # noqa: F811
+def test_a_second_try_still_finds_a_prompt_that_was_rewritten(start):
     harness = start(budget=(2**20, 0))
     harness.batcher.expect(harness.ask(PROMPT).job, lambda: PROMPT[:20] + REWRITTEN)
     harness.run()

@@ -10,6 +10,8 @@ from typing import Literal
 from msgspec import Struct, structs
 
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
+# What was done about a reply that fell into repetition.
+LoopOutcome = Literal["thought_closed", "ended"]
 
 
 class Usage(Struct, frozen=True):
@@ -40,6 +42,8 @@ class Started(Struct, frozen=True, tag="started"):
     left_out: tuple[str, ...] = ()
     # True if the engine keeps to `Request.thinking_budget`. If not, a client that set one is told.
     limits_thinking: bool = False
+    # True if the engine itself ends a reply that loops. If not, the gateway does.
+    ends_loops: bool = False
 
 
 class TextDelta(Struct, frozen=True, tag="text"):
@@ -80,6 +84,7 @@ class Finish(Struct, frozen=True, tag="finish"):
     stop_string: str | None = None
     index: int = 0
     shortcuts: GenerationStats | None = None
+    loop: LoopOutcome | None = None
 
 
 Event = Started | TextDelta | ReasoningDelta | ToolCall | Finish

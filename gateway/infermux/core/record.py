@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct, field
 
 from infermux.core.errors import InfermuxError, InvalidRequest
-from infermux.core.events import Usage
+from infermux.core.events import LoopOutcome, Usage
 from infermux.core.request import Priority
 
 Phase = Literal["media", "download", "conversion", "load", "queue", "prefill", "decode"]
@@ -100,6 +100,7 @@ class Record(Struct, kw_only=True):
     outcome: str = "ok"
     message: str = ""
     usage: Usage = Usage()
+    loop: LoopOutcome | None = None
     choices: int = 1
     audio_seconds: float = 0
     # A hash of each part of the prompt, for explaining cache misses.
@@ -182,6 +183,12 @@ class Record(Struct, kw_only=True):
 
     def used(self, usage: Usage) -> None:
         self.usage += usage
+
+    def looped(self, outcome: LoopOutcome) -> None:
+        self.loop = outcome
+        if outcome == "ended":
+            # A server that is cut off does not say what it had cached, which would seem a miss.
+            self.fingerprint = ()
 
     def abandoned(self) -> None:
         self.outcome = "cancelled"

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from infermux.core.events import LoopOutcome
 from infermux.core.interrupts import Interrupt
 from infermux.core.record import Phase, Record
 
@@ -42,6 +43,7 @@ class RequestReport(Struct, kw_only=True):
     cached: int
     completion: int
     cache_miss: str | None
+    loop: LoopOutcome | None
 
     @classmethod
     def of(cls, record: Record, now: float, cache_miss: str | None) -> "RequestReport":
@@ -64,6 +66,7 @@ class RequestReport(Struct, kw_only=True):
             cached=record.usage.cached,
             completion=record.usage.completion,
             cache_miss=cache_miss,
+            loop=record.loop,
             **phases,
         )
 

@@ -68,6 +68,9 @@ class Metrics:
         self.unloads = self._counter("model_unloads", "Instances that ended.", *_ROUTE, "reason")
         self.fallbacks = self._counter("fallbacks", "Failures that moved a request on.", *_ROUTE)
         self.preemptions = self._counter("preemptions", "Requests that began again.", "model")
+        self.loops = self._counter(
+            "loops", "Replies that fell into repetition.", *_ROUTE, "outcome"
+        )
         self.restarts = self._counter("engine_restarts", "Loads after a death.", *_ROUTE)
         self.reloads = self._counter("config_reloads", "Readings of the config.", "outcome")
         self._restores = self._counter("cache_restores", "Saved state used.", *_ROUTE, "source")

@@ -29,13 +29,13 @@ from infermux.core.model import Model
 from infermux.core.operations import Embed, GenerateImage, Rerank, Task, Transcript
 from infermux.core.record import Record
 from infermux.core.request import NO_THINKING_BUDGET, Modality, Request
-from infermux.core.variant import Variant
 from infermux.fleet.fleet import Fleet
 from infermux.request_path import media, retrieval, tool_calls
 from infermux.request_path.checks import checked_answer, checked_events, checked_pieces
 from infermux.request_path.counting import Counter
 from infermux.request_path.demands import Demands, check_size
 from infermux.request_path.infill import as_tokens
+from infermux.request_path.loops import ending_loops
 from infermux.request_path.priorities import MAX_RESTARTS, held_back
 from infermux.request_path.search import VariantSearch
 from infermux.request_path.tokenizing import BY_TASK
@@ -63,7 +63,7 @@ def generate(
         return VariantSearch(fleet, entries, Demands.of(asked), (asked, counter), record)
 
     if not request.media():
-        return _generate(fleet, search_for(request), request, record)
+        return _generate(fleet, counter, search_for(request), request, record)
     attempts = [frozenset[Modality](), *media.droppable_modalities(request)]
 
     async def events() -> AsyncGenerator[Event, None]:
@@ -72,7 +72,7 @@ def generate(
             asked = media.without(request, kinds, record) if kinds else request
             search, begun = search_for(asked), False
             try:
-                async with aclosing(_generate(fleet, search, asked, record)) as attempt:
+                async with aclosing(_generate(fleet, counter, search, asked, record)) as attempt:
                     async for event in attempt:
                         begun = True
                         yield event
@@ -94,7 +94,7 @@ def generate(
 
 
 def _generate(
-    fleet: Fleet, search: VariantSearch, request: Request, record: Record
+    fleet: Fleet, counter: Counter, search: VariantSearch, request: Request, record: Record
 ) -> AsyncGenerator[Event, None]:
     # With this header, a load balancer can keep a conversation on one of its servers.
     relay = record.relay | {"x-infermux-conversation": f"{search.conversation:08x}"}
@@ -118,14 +118,14 @@ def _generate(
             record.leave_out(name)
         if request.infill or may_ban_openers(request, variant):
             return with_tokens(prepared, model, entry)
-        return reply(prepared, model, variant)
+        return reply(prepared, model, entry)
 
-    def reply(asked: Request, model: Model, variant: Variant) -> AsyncGenerator[Event, None]:
-        ask = functools.partial(checked_events, model, engine=record.engine)
-        if asked.prompt is None and tool_calls.needs_gateway(model, variant, asked):
-            events = tool_calls.reply_with_tools(ask, model, variant, asked)
-        else:
-            events = ask(asked)
+    def reply(asked: Request, model: Model, entry: CatalogEntry) -> AsyncGenerator[Event, None]:
+        assert entry.variant
+        ask: tool_calls.Ask = functools.partial(checked_events, model, engine=record.engine)
+        if asked.prompt is None and tool_calls.needs_gateway(model, entry.variant, asked):
+            ask = functools.partial(tool_calls.reply_with_tools, ask, model, entry.variant)
+        events = ending_loops(ask, asked, functools.partial(counter.count, [entry]))
         has_budget = asked.thinking_budget not in (None, NO_THINKING_BUDGET)
         return _noting_unkept_budget(events, record) if has_budget and asked.messages else events
 
@@ -138,7 +138,7 @@ def _generate(
             asked = await as_tokens(asked, model, entry)
         else:
             asked = await without_turn_openers(asked, entry.variant)
-        async with aclosing(reply(asked, model, entry.variant)) as events:
+        async with aclosing(reply(asked, model, entry)) as events:
             async for event in events:
                 yield event
 
@@ -264,6 +264,9 @@ def _finished(fleet: Fleet, entry: CatalogEntry, finish: Finish, record: Record)
     """Count a reply's statistics, and hide a cache hit that may be on another tenant's prompt."""
     if finish.shortcuts:
         fleet.metrics.generated(record, finish.shortcuts)
+    if finish.loop:
+        record.looped(finish.loop)
+        fleet.metrics.loops.labels(record.model, record.variant, record.engine, finish.loop).inc()
     if not record.cache_is_contested or (entry.variant and entry.variant.capabilities.salts_cache):
         return finish
     # With no cached tokens, every turn would be reported as a cache miss.

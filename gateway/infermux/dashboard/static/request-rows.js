@@ -63,6 +63,7 @@ function row(request) {
         pill(outcome, tone),
         request.rerouted && pill("rerouted", "warn"),
         request.cache_miss && pill("cache miss", "warn"),
+        request.loop && pill("loop", "warn"),
       ),
       h("span.bar", segments),
       h("span.amount.total", duration(seconds)),
@@ -72,6 +73,11 @@ function row(request) {
     details(request),
   );
 }
+
+const LOOPS = {
+  thought_closed: "The model kept repeating itself in its thought, so the thought was closed.",
+  ended: "The model kept repeating itself, so the reply was ended.",
+};
 
 function details(request) {
   const { variant, engine, device, prompt, cached, completion, decode_seconds: decode } = request;
@@ -84,6 +90,7 @@ function details(request) {
     ["Prompt", prompt > 0 && `${plural(prompt, "token")}, ${count(cached)} cached`],
     ["Reply", completion > 0 && dotted(plural(completion, "token"), rate)],
     ["Cache miss", request.cache_miss],
+    ["Loop", LOOPS[request.loop]],
     ["Client", dotted(request.api, request.key && `key ${request.key}`)],
     ["Id", h("code", request.id)],
   ];

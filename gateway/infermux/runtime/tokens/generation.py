@@ -16,6 +16,7 @@ from infermux.core.events import (
     Event,
     Finish,
     FinishReason,
+    LoopOutcome,
     ReasoningDelta,
     Started,
     TextDelta,
@@ -24,11 +25,13 @@ from infermux.core.events import (
     new_call_id,
 )
 from infermux.core.request import Request, Tool
+from infermux.core.thinking import TRAILING_OFF
 from infermux.prompting.grammar import json_grammar, matches_schema
 from infermux.prompting.prompt import Prompt, Prompter
 from infermux.prompting.schemas import normalize_schema, relax_schema
 from infermux.prompting.stops import StopScanner
 from infermux.prompting.tokenizer import Tokenizer
+from infermux.runtime.repetition import Loop, LoopDetector
 from infermux.runtime.tokens.job import Token
 from infermux.runtime.tokens.text import TextStream
 
@@ -66,6 +69,8 @@ class Generation:
         # Whether the rest must be generated under a schema, and any tool that the model chose.
         self._must_constrain = False
         self._chosen_tool: Tool | None = None
+        self._loops = LoopDetector(request)
+        self._loop_outcome: LoopOutcome | None = None
 
     async def events(self) -> AsyncGenerator[Event, None]:
         """Yield `Started`, then the content."""
@@ -92,6 +97,7 @@ class Generation:
             return
         kept = "".join(self._raw_text)[: self._kept_chars]
         self._num_tokens, self._finish_reason = self._kept_tokens, "stop"
+        self._loops = LoopDetector(request)
         self._text.rest()
         self._text.skip()
         if self._chosen_tool or self._call_required:
@@ -110,7 +116,8 @@ class Generation:
         if self._num_calls and reason == "stop":
             reason = "tool_calls"
         reasoning = min(self._num_reasoning_tokens, self._num_tokens)
-        return Finish(reason, Usage(prompt, self._num_tokens, cached, reasoning), stop)
+        usage = Usage(prompt, self._num_tokens, cached, reasoning)
+        return Finish(reason, usage, stop, loop=self._loop_outcome)
 
     def _check_schemas(self) -> None:
         """Refuse a schema that cannot be enforced while that can still be an HTTP error."""
@@ -130,10 +137,13 @@ class Generation:
             async for item in items:
                 if isinstance(item, Token):
                     self._num_tokens += 1
-                    for delta in text.show(text.decode(item)):
+                    for delta in text.show(piece := text.decode(item)):
                         yield delta
                     if text.stops.found:
                         return
+                    if self._loops.feed(piece):
+                        self._end_in_loop()
+                        break
                 elif not isinstance(item, Started):
                     self._finish_reason = item
                 elif first:
@@ -145,31 +155,60 @@ class Generation:
         parser, text = self._parser, self._text
         assert parser
         ends = StopScanner(parser.stops)
-        async with self._start_job("", None) as items:
-            async for item in items:
-                if isinstance(item, Started):
-                    yield item
-                elif not isinstance(item, Token):
-                    self._finish_reason = item
-                else:
-                    self._num_tokens += 1
-                    thought, events = parser.thinking, self._feed(ends.feed(text.decode(item)))
-                    self._num_reasoning_tokens += thought or parser.thinking
-                    for event in self._accept_events(events):
-                        yield event
-                    if ends.found or self._should_stop():
-                        break
+        lead: str | None = ""
+        while lead is not None:
+            loop = None
+            async with self._start_job(lead, None) as items:
+                async for item in items:
+                    if isinstance(item, Token):
+                        self._num_tokens += 1
+                        piece = ends.feed(text.decode(item))
+                        thought, events = parser.thinking, self._feed(piece)
+                        self._num_reasoning_tokens += thought or parser.thinking
+                        for event in self._accept_events(events):
+                            yield event
+                        if ends.found or self._should_stop():
+                            break
+                        if loop := self._loops.feed(piece, in_thought=parser.can_close_thought):
+                            break
+                    elif not isinstance(item, Started):
+                        self._finish_reason = item
+                    elif not lead:
+                        yield item
+            lead, events = self._leave_loop(loop) if loop else (None, [])
+            for event in events:
+                yield event
         if not self._should_stop():
             cut = self._finish_reason == "length"
             last = self._feed(ends.feed(text.rest()) + ends.finish())
             thinking = parser.thinking
             for event in self._accept_events([*last, *parser.finish(cut)]):
                 yield event
-            # A reply that reaches its token limit while reasoning is not generated again.
-            if self._has_unmet_demand() and not (cut and thinking):
+            # A reply that loops, or reaches its token limit in a thought, is not generated again.
+            is_final = self._loop_outcome == "ended" or (cut and thinking)
+            if self._has_unmet_demand() and not is_final:
                 self._must_constrain = True
         for delta in text.show("", last=True):
             yield delta
+
+    def _leave_loop(self, loop: Loop) -> tuple[str | None, list[Event]]:
+        """Return the lead of a job that goes on after a looping thought, and the events up to it.
+
+        The lead is None if the reply ends here. It has none of the repeats, since a model that
+        sees them tends to repeat itself in the answer too.
+        """
+        assert self._parser
+        if self._loop_outcome or not self._parser.can_close_thought:
+            self._end_in_loop()
+            return None, []
+        self._loop_outcome, self._loops = "thought_closed", LoopDetector(self._request)
+        self._text.rest()
+        written = "".join(self._raw_text)
+        closing = TRAILING_OFF + self._parser.closing_thought(written + TRAILING_OFF)
+        return loop.trimmed(written) + closing, self._accept_events(self._feed(closing))
+
+    def _end_in_loop(self) -> None:
+        self._finish_reason, self._loop_outcome = "length", "ended"
 
     def _feed(self, text: str) -> list[Event]:
         assert self._parser
@@ -256,6 +295,9 @@ class Generation:
             async for item in items:
                 if isinstance(item, Token):
                     pieces.append(self._text.decode(item))
+                    if self._loops.feed(pieces[-1]):
+                        self._end_in_loop()
+                        break
                 elif not isinstance(item, Started):
                     self._finish_reason = item
         self._num_tokens += len(pieces)

@@ -157,6 +157,7 @@ class _TokenModel(Model):
             if (cap := min(cap, room + len(prompt.tokens) - len(whole.tokens))) < 1:
                 yield "length"
                 return
+            is_free = not lead and schema is None
             job = Job(
                 tokens=whole.tokens,
                 text=whole.text,
@@ -173,16 +174,14 @@ class _TokenModel(Model):
                 cache_salt=request.cache_salt,
                 ignore_eos=bool(eos_bias),
                 strict=any(one and one.strict for one in (request.response_format, *request.tools)),
-                thought_closer=None
-                if lead or schema
-                else self._thought_closer(request, prompt, cap),
+                thought_closer=self._thought_closer(request, prompt, cap) if is_free else None,
             )
             jobs.append(job)
             with self._tracking(job):
                 await self._thread.call(lambda: self._backend.submit(job))
                 asked = structs.asdict(request.sampling)
                 ignored = tuple(name for name in job.ignored_settings if asked[name])
-                yield Started(left_out=ignored, limits_thinking=job.limits_thinking)
+                yield Started(0, ignored, job.limits_thinking, ends_loops=True)
                 while isinstance(item := await job.results.get(), Token):
                     if item.id in request.stop_tokens:
                         item = "stop"

@@ -351,7 +351,7 @@ class Upstream(Model):
         async with self._post_json(path, fields, request.relay) as response:
             chunks = response.aiter_raw()
             opening, last, done = b"", b"", False
-            while not done:
+            while not (done or reply.is_looping):
                 chunk = await anext(chunks, b"")
                 opening, done = opening or refuse_html(chunk), not chunk
                 for data in reader.feed(chunk) if chunk else reader.finish():
@@ -368,10 +368,12 @@ class Upstream(Model):
                     last = data
                     for event in events:
                         yield event
+                    if reply.is_looping:
+                        break
             with contextlib.suppress(httpx.HTTPError, TimeoutError):
                 if response.extensions["has_arrived"]():
                     await anext(chunks, None)
-                else:
+                elif not reply.is_looping:
                     async with asyncio.timeout(_DRAIN_SECONDS):
                         await anext(chunks, None)
         for event in reply.finish(self.stats(last)):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from infermux.core.errors import (
     ContextLengthExceeded,
@@ -30,6 +30,7 @@ from infermux.core.events import (
     new_call_id,
 )
 from infermux.core.request import Request
+from infermux.runtime.repetition import LoopDetector
 
 
 class _Function(Struct):
@@ -123,6 +124,10 @@ class ReplyReader:
         self._reason: str | None = None
         self._usage = Usage()
         self._any_text = self._any_logprobs = False
+        # A call gives no event until it is whole, so a loop inside one can be seen only here.
+        self._loops = LoopDetector(request)
+        self._num_chunks = 0
+        self.is_looping = False
 
     def feed(self, data: bytes) -> list[Event]:
         try:
@@ -146,6 +151,7 @@ class ReplyReader:
             )
             self._usage = Usage(*(max(count or 0, 0) for count in counts))
         events: list[Event] = []
+        self._num_chunks += 1
         for choice in chunk.choices or ():
             self._reason = choice.finish_reason or self._reason
             if choice.stop_reason in self._stops:
@@ -163,10 +169,13 @@ class ReplyReader:
             logprobs = self._logprobs(choice.logprobs) if choice.logprobs else ()
             if text or logprobs:
                 self._any_text = True
+                self._watch_for_loop(text or "")
                 events.append(TextDelta(text or "", logprobs))
         return events
 
     def finish(self, stats: GenerationStats | None = None) -> list[Event]:
+        if self.is_looping:
+            self._reason, self._usage = "length", Usage(completion=self._num_chunks)
         if self._reason is None or self._reason in _ABORTED:
             raise EngineFailed("The server ended its reply early.", "Check its log, and retry.")
         if self._top_logprobs is not None and self._any_text and not self._any_logprobs:
@@ -184,7 +193,11 @@ class ReplyReader:
             events.append(ToolCall(call_id, call.name, "".join(call.arguments) or "{}"))
         if events and reason == "stop":
             reason = "tool_calls"
-        return [*events, Finish(reason, self._usage, self._stop_string, shortcuts=stats)]
+        finish = Finish(reason, self._usage, self._stop_string, shortcuts=stats)
+        return [*events, structs.replace(finish, loop="ended") if self.is_looping else finish]
+
+    def _watch_for_loop(self, text: str) -> None:
+        self.is_looping |= self._loops.feed(text) is not None
 
     def _add_to_call(self, delta: _CallDelta) -> None:
         function = delta.function or _Function()
@@ -199,6 +212,7 @@ class ReplyReader:
             call.arguments.append(msgspec.json.encode(function.arguments).decode())
         elif function.arguments:
             call.arguments.append(function.arguments)
+            self._watch_for_loop(function.arguments)
 
     def _logprobs(self, given: _Logprobs) -> tuple[Logprob, ...]:
         if self._top_logprobs is None:

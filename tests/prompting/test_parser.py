@@ -309,6 +309,20 @@ def test_a_call_in_a_thought_counts_only_if_the_reply_ends_with_it():
         assert parsed("hermes", f"<think>{draft}</think>A") == [{"reasoning": draft}, {"text": "A"}]
 
 
+def test_a_call_that_lacks_only_its_opening_marker_is_a_call():
+    bare = '{"name": "read", "arguments": {"path": "a.txt"}}'
+    for text in (f"{bare}\n</tool_call>", f"{bare}}}</tool_call>"):
+        assert parsed("hermes", text) == [CALL]
+        assert parsed("hermes", f"So.\n{text}") == [{"text": "So."}, CALL]
+        assert parsed("hermes", f"<think>So.\n{text}") == [{"reasoning": "So."}, CALL]
+    assert parsed("hermes", f"{bare}\n\n{bare}\n</tool_call>\n{HERMES}") == [CALL] * 3
+    assert parsed("hermes", f"{bare}\n{HERMES}") == [CALL] * 2
+    unknown = bare.replace("read", "erase")
+    for text in (f"So:\n{bare}", f"So:\n{bare}\nNo?", f"So\n{unknown}</tool_call>", "a\n{\n}\n{"):
+        assert parsed("hermes", text) == [{"text": text}]
+    assert parsed("hermes", 'So\n{"name": "Bo', truncated=True) == [{"text": 'So\n{"name": "Bo'}]
+
+
 def test_stops():
     assert "<|tool_response>" in OutputParser("gemma4").stops
     assert "<|observation|>" in OutputParser("glm").stops

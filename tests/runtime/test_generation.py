@@ -199,9 +199,27 @@ def test_a_thought_that_is_cut_off_forces_nothing(ask):
 @pytest.mark.downloads
 def test_tool_choice_none_and_stop_strings(ask):
     assert outcome(ask(gemma_call("read"), tools=TOOLS, tool_choice="none")[0])[1:] == ([], "stop")
-    free = "<|channel>thought\nEND\n<channel|>" + gemma_call("read", "END") + "Gé END no"
+    free = "<|channel>thought\nEND\n<channel|>Gé" + gemma_call("read", "END")
     response, _ = ask(free, tools=TOOLS, stop="END", enable_thinking=True)
-    assert outcome(response) == ("Gé ", [("read", "END")], "tool_calls")
+    assert outcome(response) == ("Gé", [("read", "END")], "tool_calls")
+    assert outcome(ask("Gé END no", tools=TOOLS, stop="END")[0]) == ("Gé ", [], "stop")
+
+
+@pytest.mark.downloads
+def test_text_after_a_call_ends_the_reply(ask):
+    free = f"{gemma_call('read')}\n{gemma_call('write')}It says hello. {gemma_call('read', 'b')}"
+    response, leads = ask(free, tools=TOOLS)
+    assert outcome(response) == ("", [("read", "a.txt"), ("write", "a.txt")], "tool_calls")
+    assert not leads
+
+
+@pytest.mark.downloads
+def test_a_broken_call_is_written_again_under_its_schema(ask):
+    response, leads = ask('So.<|tool_call>call:write{path:"""a"""}<tool_call|>', tools=TOOLS)
+    assert outcome(response) == ("So.", [("write", "forced")], "tool_calls")
+    assert leads == ["So.<|tool_call>call:write"]
+    for prose in ("Begin with <|tool_call> to read or write.", "<|tool_call>call:erase{{{"):
+        assert outcome(ask(prose, tools=TOOLS)[0]) == (prose, [], "stop")
 
 
 @pytest.mark.downloads

@@ -6,9 +6,9 @@ from infermux.core.events import Event
 from infermux.core.request import Tool
 from infermux.prompting.parsing.calls import NAME
 from infermux.prompting.parsing.lookup import syntax_named
-from infermux.prompting.parsing.reply import ParsedReply
+from infermux.prompting.parsing.reply import BrokenCall, ParsedReply
 from infermux.prompting.parsing.scanner import Scanner
-from infermux.prompting.parsing.syntax import ToolSyntax
+from infermux.prompting.parsing.syntax import JSON_LINE, ToolSyntax
 
 
 class OutputParser:
@@ -58,6 +58,10 @@ class OutputParser:
         """For each call so far, where its markup began in all the text that was fed."""
         return self._reply.call_offsets
 
+    @property
+    def broken_call(self) -> BrokenCall | None:
+        return self._reply.broken_call
+
     def feed(self, text: str) -> list[Event]:
         if not self._finished:
             self._scanner.feed(text)
@@ -105,7 +109,7 @@ class OutputParser:
             return False
         markup = self._scanner.since(self._reply.call_start)
         # Until it names a tool, a reply that only begins with a bracket is an answer.
-        bare = markup.startswith((*self._syntax.bare, *self._syntax.unmarked))
+        bare = markup.startswith((*self._syntax.bare, *self._syntax.unmarked, JSON_LINE))
         marked = markup.startswith(self._syntax.openers) or not bare
         return marked or not self._syntax.tools.keys().isdisjoint(NAME.findall(markup))
 

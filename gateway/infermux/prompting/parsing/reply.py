@@ -15,6 +15,14 @@ class ParsedCall(NamedTuple):
     offset: int | None = None
 
 
+class BrokenCall(NamedTuple):
+    """Markup that began as a call to a known tool and could not be read, so that it became text."""
+
+    name: str
+    offset: int
+    text: Event
+
+
 class TextSink:
     """Emits answer or reasoning text, holding back trailing white space in case markup follows."""
 
@@ -53,6 +61,8 @@ class ParsedReply:
     def __init__(self, has_tools: bool) -> None:
         self.events: list[Event] = []
         self.call_offsets: list[int] = []
+        # Only the first is kept.
+        self.broken_call: BrokenCall | None = None
         self.thinking = False
         self.truncated = False
         # The offset of the markup that is being read as a call.
@@ -66,6 +76,11 @@ class ParsedReply:
             self.events.append(ToolCall(new_call_id(), call.name, call.arguments))
             self.call_offsets.append(max(0, start if call.offset is None else call.offset))
         self.answer.after_call = True
+
+    def add_broken_call(self, name: str, start: int) -> None:
+        """Note that the text which was just written is a broken call."""
+        if start >= 0 and not self.broken_call:
+            self.broken_call = BrokenCall(name, start, self.events[-1])
 
     def discard_output(self) -> None:
         """Discard the output that came from reading the end of the prompt."""

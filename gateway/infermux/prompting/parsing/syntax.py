@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from infermux.core.request import Tool
 from infermux.prompting.parsing.arguments import SchemaView
-from infermux.prompting.parsing.calls import read_envelopes, spellings
+from infermux.prompting.parsing.calls import NAME, read_envelopes, spellings
 from infermux.prompting.parsing.reply import ParsedCall, ParsedReply, TextSink, ThoughtSink
 from infermux.prompting.parsing.scanner import Malformed, Read, Scanner
 
@@ -15,6 +15,10 @@ _NEWLINES = re.compile(r"\n*")
 _TAG = re.compile(r"<[^<>\s=\"]{1,40}>|\[/?[A-Z_]{3,24}\]")
 # How many characters at the prompt's end are searched for an open thought or call.
 _PROMPT_TAIL_LENGTH = 4096
+# A call whose opening marker was left out may begin here, in the middle of a reply.
+JSON_LINE = "\n{"
+# A broken call names its tool within this many characters.
+_CALL_HEAD_LENGTH = 120
 
 
 class ToolSyntax:
@@ -43,6 +47,8 @@ class ToolSyntax:
     bare: tuple[str, ...] = ()
     # How a reply may begin if the whole of it is a call in JSON, with no marker.
     unmarked: tuple[str, ...] = ("{", "[", "```")
+    # The marker that closes a call in JSON. It shows a call whose opening marker was left out.
+    json_closer = ""
     # Markers that close a group of calls.
     trailers: tuple[str, ...] = ()
     # Markers that are dropped from the answer, wherever they stand.
@@ -152,14 +158,20 @@ class ToolSyntax:
         return "" if marked or s.offset < 0 else (yield from s.take(*self.unmarked))
 
     def _read_unmarked(self, s: Scanner, first: str) -> Read[list[ParsedCall]]:
+        if first == JSON_LINE and not (yield from s.peek('"name"', "'name'")):
+            raise Malformed
         if fenced := first == "```":
             yield from s.take("json")
             first = yield from s.expect("{", "[")
         calls = yield from read_envelopes(s, first, self.tools)
         if fenced:
             yield from s.accept("```")
+        elif self.json_closer:
+            yield from s.accept("}")
+            if (yield from s.accept(self.json_closer)) or (yield from s.peek(*self.openers)):
+                return calls
         yield from s.space()
-        if not (yield from self.over(s)):
+        if first == JSON_LINE or not (yield from self.over(s)):
             raise Malformed
         return calls
 
@@ -168,9 +180,9 @@ class ToolSyntax:
         if sink is reply.answer:
             markers += [*self.noise, *(self.thoughts if self.thinks_anywhere else ())]
         if self.tools:
-            markers += [*self.openers, *self.trailers]
+            markers += [*self.openers, *self.trailers, *([JSON_LINE] if self.json_closer else [])]
         while marker := (yield from s.until(*markers, sink=sink.write)):
-            if marker in self.openers:
+            if marker in self.openers or marker == JSON_LINE:
                 yield from self._try_calls(s, reply, sink, marker)
             elif marker in self.thoughts:
                 yield from self._read_thought(s, reply, marker)
@@ -195,7 +207,11 @@ class ToolSyntax:
             calls = self.resolved((yield from read(s, opener)))
         except Malformed:
             reply.calls_in_thought = False
-            sink.write(s.since(start))
+            sink.write(markup := s.since(start))
+            if sink is reply.answer and opener in self.openers:
+                names = map(self.tool_named, NAME.findall(markup[:_CALL_HEAD_LENGTH]))
+                if name := next((name for name in names if name in self.tools), None):
+                    reply.add_broken_call(name, start)
         else:
             if isinstance(sink, ThoughtSink):
                 sink.add_tentative_calls(calls, start, s.since(start))

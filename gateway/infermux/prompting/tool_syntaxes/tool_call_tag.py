@@ -45,6 +45,7 @@ class Hermes(ToolSyntax):
     name = "hermes"
     signs: tuple[tuple[str, ...], ...] = ((_OPEN, r'"name\\?":', r"(?s)\A(?!.*<tool_calls>)"),)
     openers: tuple[str, ...] = (_OPEN,)
+    json_closer = _CLOSE
     inner: tuple[str, ...] = (_CLOSE, *_RESULT)
     ends: tuple[str, ...] = ("<|im_end|>", "<|endoftext|>", "<end_of_turn>", "<|eot_id|>")
 

@@ -232,12 +232,16 @@ class Generation:
             if self._should_stop():
                 break
             if isinstance(event, TextDelta):
-                if not (self._call_required or self._request.response_format):
+                broken = self._parser.broken_call
+                if broken and broken.text is event and broken.name in self._tools:
+                    self._must_constrain, self._chosen_tool = True, self._tools[broken.name]
+                    self._kept_chars = broken.offset
+                elif not (self._call_required or self._request.response_format or self._num_calls):
                     accepted += self._text.show(event.text)
                     self._kept_chars, self._kept_tokens = self._num_chars, self._num_tokens
                 elif event.text.strip():
                     self._must_constrain = self._has_unmet_demand()
-                    # Text after a call was not asked for, so the reply ends here.
+                    # Text after a call can only guess at its result, so the reply ends here.
                     self._is_complete = not self._must_constrain
                 continue
             accepted += self._text.show("", last=True)

@@ -1,4 +1,4 @@
-"""The core's own operations, dialects, tool syntaxes and formats, as a plugin like any other."""
+"""The core's own operations, dialects, syntaxes, formats and search, as a plugin like any other."""
 
 from infermux.api.dialects.chat import CHAT
 from infermux.api.dialects.editors import EDITORS
@@ -20,6 +20,7 @@ from infermux.prompting.tool_syntaxes.messages import Inkling, Muse
 from infermux.prompting.tool_syntaxes.minimax import MiniMaxM3
 from infermux.prompting.tool_syntaxes.mistral import Mistral
 from infermux.prompting.tool_syntaxes.tool_call_tag import Glm, Hermes, QwenXml
+from infermux.runtime.searxng import SearXng
 from infermux.sdk import (
     Dialect,
     Finish,
@@ -61,3 +62,8 @@ def infermux_tool_syntaxes() -> list[type[ToolSyntax]]:
 @hookimpl
 def infermux_formats() -> list[WeightsFormat]:
     return [OpenVinoIr(), Gguf(), Onnx(), Safetensors(), DiffusionIr()]
+
+
+@hookimpl
+def infermux_search_providers() -> list[SearXng]:
+    return [SearXng()]

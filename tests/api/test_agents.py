@@ -13,12 +13,12 @@ import pytest
 from click.testing import CliRunner
 
 from infermux.cli import cli
+from infermux.control_plane.agents import AGENTS, Target
 from infermux.core.errors import ConfigError
 from infermux.sdk import Capabilities
-from tests.api.support import COUNT, events, gemma_call, ok, raw_gateway
+from tests.api.support import COUNT, HELLO, bearer, events, gemma_call, ok, post, raw_gateway
 from tests.support import scripted
 
-AGENTS = ("claude", "codex", "hermes", "openclaw", "opencode", "pi")
 RECORDED = Path(__file__).parent / "recorded"
 WIDE = Capabilities(features=frozenset({"tools"}), context=2**17)
 
@@ -96,7 +96,7 @@ def test_launch_prints_a_script_that_starts_the_agent(tmp_path, agent):
     files = "".join(path.read_text() for path in home.rglob("*") if path.is_file())
     assert "<-p><two words>" in given
     assert gateway.url in given + files
-    assert "70000" in given + files
+    assert ("76000" if agent == "claude" else "70000") in given + files
     assert "hunter2" not in files
     assert ("ANTHROPIC_AUTH_TOKEN=hunter2" in given) == (agent == "claude")
 
@@ -110,3 +110,39 @@ def test_launch_warns_of_a_model_that_will_not_do(tmp_path):
             printed(gateway, tmp_path, "pi", "--model", "nope")
     assert "needs a window of 64000 tokens or more, and m has 4096" in warnings
     assert "cannot call tools" in warnings
+
+
+@pytest.mark.parametrize(
+    ("speed", "context", "has_auto_mode", "seconds"),
+    [(5000, 131_072, True, 3600), (5000, 32_768, False, 3600), (20, 65_536, False, 13_107)],
+)
+def test_the_limits_follow_the_window_and_the_speed(
+    tmp_path, speed, context, has_auto_mode, seconds
+):
+    setup = AGENTS["claude"].setup(
+        Target("http://g", "m", context, False, tmp_path, tmp_path, speed)
+    )
+    settings = json.loads(setup.files[tmp_path / "settings.json"])
+    assert ("disableAutoMode" not in settings["permissions"]) == (not setup.notes) == has_auto_mode
+    assert setup.env["API_TIMEOUT_MS"] == f"{seconds}000"
+
+
+@pytest.mark.parametrize(
+    ("headers", "system", "is_side"),
+    [
+        ({"x-claude-code-request-class": "auxiliary"}, "Judge it.", True),
+        ({"x-claude-code-request-class": "main"}, "Work.", False),
+        ({"x-openai-subagent": "guardian"}, "Judge it.", True),
+        ({"x-codex-turn-metadata": '{"thread_source":"thread_title"}'}, "Name it.", True),
+        ({"x-codex-turn-metadata": '{"thread_source":"user"}'}, "Work.", False),
+        ({}, "You are a title generator. Be brief.", True),
+    ],
+)
+@pytest.mark.parametrize("keys", [["a"], ["a", "b"]])
+def test_a_side_request_overtakes_only_its_own_key(headers, system, is_side, keys):
+    messages = [{"role": "system", "content": system}, *HELLO]
+    with scripted("Hi.", config={"server": {"api_keys": keys}}) as (gateway, engine):
+        ok(post(gateway, headers=headers | bearer("a"), messages=messages))
+    (request,) = engine.requests
+    assert (request.is_side_request, request.thinking) == (is_side, False if is_side else None)
+    assert request.priority == ("high" if is_side and keys == ["a"] else "normal")

@@ -80,6 +80,15 @@ def prometheus():
     return from_debian("prometheus", "prometheus") / "usr/bin"
 
 
+def bubblewrap():
+    return shutil.which("bwrap") or from_conda("bubblewrap", "bubblewrap") / "bwrap"
+
+
+def searx():
+    """A folder with Debian's searx, which runs on the system's Python."""
+    return from_debian("searx", "searx")
+
+
 def compose():
     return from_conda("compose-5", "docker-compose=5") / "docker-compose"
 

@@ -208,6 +208,14 @@ def test_an_evicted_conversation_is_restored(start, budget, source):
     assert (job.restored, job.cached) == (source, 150)
 
 
+def test_side_requests_leave_a_conversation_in_its_slot(start):
+    harness = start(slots=2)
+    harness.ask(prompt_of(1, 100))
+    for number in range(2, 6):
+        harness.ask(prompt_of(number, 20), is_side_request=True)
+    assert harness.ask(prompt_of(1, 100) + prompt_of(6)).job.cached == 100
+
+
 def test_a_recurrent_state_is_rewound_to_a_checkpoint(start):
     harness, system = start(slots=1, recurrent=True), prompt_of(1, 150)
     harness.ask(system + prompt_of(2, 100), branch_points=lambda: [150])

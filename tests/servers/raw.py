@@ -35,9 +35,8 @@ class Bytes:
 
 
 class Backend:
-    tokenizer = Bytes()
-
     def __init__(self, engine):
+        self.tokenizer = engine.tokenizer
         self.engine, self.queue, self.last = engine, sdk.JobQueue(), []
 
     def submit(self, job):
@@ -52,7 +51,7 @@ class Backend:
             job = self.queue.waiting.popleft()
             same = [a == b for a, b in zip(self.last, job.tokens, strict=False)]
             job.cached, self.last = [*same, False].index(False), job.tokens
-            tokens = [*self.tokenizer.encode(self.engine.write(job)), END]
+            tokens = [*self.tokenizer.encode(self.engine.write(job)), self.tokenizer.vocabulary.eos]
             for token in tokens[: job.max_tokens]:
                 job.emit(sdk.Token(token))
             job.finish("length" if len(tokens) > job.max_tokens else "stop")
@@ -69,8 +68,8 @@ class RawEngine(sdk.Engine):
 
     name, formats = "raw", ("gguf",)
 
-    def __init__(self, write):
-        self.write, self.jobs = write, []
+    def __init__(self, write, tokenizer=None):
+        self.write, self.jobs, self.tokenizer = write, [], tokenizer or Bytes()
 
     @sdk.hookimpl
     def infermux_engines(self):

@@ -15,6 +15,7 @@ from infermux.api.routes.inference import plugin_routes
 from infermux.api.routes.llama_swap import LlamaSwapController
 from infermux.api.routes.ollama.changes import OllamaChangesController
 from infermux.api.routes.ollama.listings import OllamaListingsController
+from infermux.api.routes.ollama.web_search import OllamaSearchController
 from infermux.api.routes.public import PublicController
 from infermux.api.routes.responses_socket import responses_socket
 from infermux.api.routes.upstream import upstream
@@ -35,6 +36,7 @@ def create_app(config: Config, plugins: Plugins) -> Litestar:
             AdminController,
             OllamaListingsController,
             OllamaChangesController,
+            OllamaSearchController,
             LlamaSwapController,
             DashboardController,
             responses_socket,

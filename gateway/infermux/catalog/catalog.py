@@ -123,6 +123,9 @@ class Catalog:
                 if (kind := device.partition(":")[0]) not in kinds:
                     key = child_key("devices", device)
                     raise key_error(key, "no device is of this kind.", did_you_mean(kind, kinds))
+            if (provider := config.search.provider) not in plugins.search_providers:
+                remedy = did_you_mean(provider, plugins.search_providers)
+                raise key_error("search.provider", "no plugin provides this.", remedy)
             for name, model in config.models.items():
                 adapters = names.adapters_of(name) if config.presets else ()
                 for key, variant in model.variants.items():

@@ -1,7 +1,9 @@
 """`infermux launch`."""
 
 import os
+import random
 import sys
+import time
 from concurrent.futures import Future, wait
 from pathlib import Path
 from threading import Thread
@@ -13,13 +15,14 @@ import rich_click as click
 from infermux.cli.client import Client, client_options
 from infermux.cli.display import plain
 from infermux.control_plane.agents import AGENTS, DEFAULT_CONTEXT, Target
-from infermux.core.errors import ConfigError, DiskError, did_you_mean
+from infermux.core.errors import ConfigError, DiskError, InfermuxError, did_you_mean
 from infermux.core.paths import state_dir
 from infermux.core.units import format_size
 from infermux.system import files
 from infermux.system.processes import find_program, replace_with
 
 _AGENT_ALIASES = {"claude-code": "claude", "hermes-agent": "hermes"}
+_PROBE_LENGTHS, _QUICK_PROBE_SECONDS = (32, 512), 0.5
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -38,14 +41,18 @@ def launch(
     if not (only_print or find_program(name)):
         raise ConfigError(f"`{name}` is not on PATH.", f"Run `{AGENTS[name].install}`.")
     card = model_card(client, model)
+    speed = None
     if not only_print or card["context_length"] is None:
         _load(client, card["id"])
+        speed = _prefill_speed(client, card["id"])
         card = model_card(client, card["id"])
     context = _check_model(card, name)
     folder = state_dir("agents", name)
     has_vision = "image" in card["modalities"]
-    target = Target(client.url, card["id"], context, has_vision, folder, Path.cwd())
+    target = Target(client.url, card["id"], context, has_vision, folder, Path.cwd(), speed)
     setup = AGENTS[name].setup(target)
+    for note in setup.notes:
+        click.echo(f"note: {note}", err=True)
     command = [name, *setup.args, *arguments]
     if only_print:
         click.echo(setup.script(command))
@@ -105,6 +112,30 @@ def _load(client: Client, model: str) -> None:
             if not sys.stderr.isatty() and line != said:
                 click.echo(said := line, err=True)
     done.result()
+
+
+def _prefill_speed(client: Client, model: str) -> float | None:
+    """Return a loaded model's prompt tokens a second, or None if its server does not count them.
+
+    A short prompt understates a fast model, so a longer one follows if the first was quick.
+    """
+    speed = None
+    for num_numbers in _PROBE_LENGTHS:
+        # No cache holds random numbers.
+        text = " ".join(str(random.randrange(10)) for _ in range(num_numbers))
+        body = {"model": model, "messages": [{"role": "user", "content": text}], "max_tokens": 1}
+        began = time.perf_counter()
+        try:
+            usage = client.call("/v1/chat/completions", body)["usage"]
+        except InfermuxError:
+            # The window may be too small for this, or the key's rate used up. The agent may start.
+            break
+        seconds = time.perf_counter() - began
+        tokens = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
+        speed = tokens / seconds or None
+        if seconds > _QUICK_PROBE_SECONDS:
+            break
+    return speed
 
 
 def _check_model(card: Any, agent: str) -> int:

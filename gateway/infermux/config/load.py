@@ -173,6 +173,7 @@ def parse_config(
         presets=presets,
         emptied=raw.get("models") == {},
         tracing=file.tracing,
+        search=file.search,
     )
 
 

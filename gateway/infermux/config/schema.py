@@ -10,6 +10,7 @@ from infermux.core.limits import Count, Limits
 from infermux.core.placement import SnapshotBudget
 from infermux.core.request import Defaults, Modality, Priority
 from infermux.core.units import Duration, Size, Tokens
+from infermux.core.web_search import SearchSettings
 from infermux.media.settings import MediaSettings
 
 Slots = Annotated[int, Meta(ge=1, le=4096)]
@@ -138,6 +139,7 @@ class ConfigFile(Struct, frozen=True, kw_only=True):
     media: MediaSettings = MediaSettings()
     snapshots: SnapshotConfig = SnapshotConfig()
     tracing: Tracing = Tracing()
+    search: SearchSettings = SearchSettings()
     devices: dict[str, DeviceConfig] = {}
     models: dict[str, ModelTable] = {}
     remotes: dict[str, RemoteConfig] = {}
@@ -194,6 +196,7 @@ class Config(Struct, frozen=True, kw_only=True):
     # True if the file has an empty `[models]` table, and so has no models on purpose.
     emptied: bool = False
     tracing: Tracing = Tracing()
+    search: SearchSettings = SearchSettings()
     file_version: FileVersion = FileVersion()
 
 

@@ -1,18 +1,40 @@
 """How each coding agent is pointed at a gateway, without touching the user's own config."""
 
 import json
+import math
 import shlex
 from collections.abc import Callable
 from pathlib import Path
+from string import Template
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 KEY_VARIABLE = "INFERMUX_API_KEY"
-# Agents' timeouts must allow for a long prompt on a slow machine, after a cold load.
-_TIMEOUT_SECONDS = 3600
+# No timeout is shorter than this, which allows for a cold load and a long reply.
+_MIN_TIMEOUT_SECONDS = 3600
+# Claude Code compacts this far below its window, less its output cap.
+_CLAUDE_BUFFER_TOKENS = 13_000
+# Claude Code's auto mode checks an action with a prompt of about this size, in a fixed time.
+_CLAUDE_CHECK_TOKENS, _CLAUDE_CHECK_SECONDS = 40_000, 60
+_HERMES_SIDE_TASKS = ("approval", "compression", "title_generation", "vision", "web_extract")
+# Pi lowers its output cap so that this much of the window always stays free.
+_PI_MARGIN_TOKENS = 4096
 # The window to assume for a server that doesn't report one.
 DEFAULT_CONTEXT = 32_768
+
+# An extension adds to the user's own providers, settings and history. Pi has no way to change a
+# setting for one run, so the extension wraps the two methods that read those that must change.
+_PI_EXTENSION = Template("""\
+import * as agent from "@earendil-works/pi-coding-agent";
+const settings = agent.SettingsManager?.prototype ?? {};
+const own = settings.getCompactionSettings;
+settings.getCompactionSettings = function (model) {
+  return { ...own.call(this, model), ...(model?.provider === "infermux" && $limits) };
+};
+settings.getHttpIdleTimeoutMs = () => $wait;
+export default (pi) => pi.registerProvider("infermux", $provider);
+""")
 
 
 class Target(Struct, frozen=True):
@@ -23,11 +45,24 @@ class Target(Struct, frozen=True):
     # A folder for this agent that outlives the run, since some keep their history by their config.
     folder: Path
     workspace: Path = Path()
+    # Prompt tokens a second, if that was measured.
+    prefill_speed: float | None = None
 
     @property
     def output(self) -> int:
         """The reply's token limit, which agents subtract from the window before compacting."""
         return min(self.context // 4, 32_000)
+
+    @property
+    def timeout_seconds(self) -> int:
+        """Time enough to prefill the whole window, which slows down as it fills."""
+        prefill_seconds = self.context / self.prefill_speed if self.prefill_speed else 0
+        return min(max(_MIN_TIMEOUT_SECONDS, round(4 * prefill_seconds)), 24 * 3600)
+
+    @property
+    def kept_tokens(self) -> int:
+        """How much of the latest history an agent should keep as it is, when it compacts."""
+        return min(self.context // 8, 20_000)
 
     @property
     def inputs(self) -> list[str]:
@@ -43,6 +78,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     key_variables: tuple[str, ...] = (KEY_VARIABLE,)
     # The user's own variables that would send the agent elsewhere.
     unset: tuple[str, ...] = ()
+    # What the user should be told about these settings.
+    notes: tuple[str, ...] = ()
 
     def script(self, command: list[str]) -> str:
         """Write the setup as shell commands, which name the key's variable and never the key."""
@@ -70,23 +107,37 @@ def _json(value: Any) -> str:
 
 def _claude(target: Target) -> Setup:
     names = (f"ANTHROPIC_DEFAULT_{size}_MODEL" for size in ("HAIKU", "SONNET", "OPUS"))
+    waits = ("CLAUDE_STREAM_IDLE_TIMEOUT_MS", "CLAUDE_STREAM_FIRST_BYTE_TIMEOUT_MS")
+    # The buffer has no setting, so a larger window is claimed to shrink it to a tenth of this one.
+    surplus = max(_CLAUDE_BUFFER_TOKENS - target.context // 10, 0)
     env = {
         "ANTHROPIC_BASE_URL": target.url,
         **dict.fromkeys(("ANTHROPIC_MODEL", *names, "CLAUDE_CODE_SUBAGENT_MODEL"), target.model),
-        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context),
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context + surplus),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.output),
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(_TIMEOUT_SECONDS * 1000),
-        "API_TIMEOUT_MS": str(_TIMEOUT_SECONDS * 1000),
+        "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1",
+        # Otherwise auto mode waits for the server's verdict on each action, and refuses them all.
+        "CLAUDE_CODE_AUTO_MODE_SERVER": "0",
+        **dict.fromkeys(("API_TIMEOUT_MS", *waits), str(target.timeout_seconds * 1000)),
     }
+    permissions, notes = dict[str, str](), tuple[str, ...]()
+    checked_tokens = min(target.context, (target.prefill_speed or math.inf) * _CLAUDE_CHECK_SECONDS)
+    if checked_tokens < _CLAUDE_CHECK_TOKENS:
+        permissions["disableAutoMode"] = "disable"
+        notes = (
+            f"Claude Code's auto mode is off. It needs a model that can read {_CLAUDE_CHECK_TOKENS}"
+            f" tokens in {_CLAUDE_CHECK_SECONDS} s.",
+        )
     clouds = (f"CLAUDE_CODE_USE_{name}" for name in ("BEDROCK", "VERTEX", "FOUNDRY"))
     # Variables in the user's settings file would win over the environment's, but not over these.
     settings = target.folder / "settings.json"
     return Setup(
         args=["--settings", str(settings)],
         env=env,
-        files={settings: _json({"env": env})},
+        files={settings: _json({"env": env, "permissions": permissions})},
+        notes=notes,
         key_variables=("ANTHROPIC_AUTH_TOKEN",),
         unset=("ANTHROPIC_API_KEY", *clouds),
     )
@@ -98,12 +149,15 @@ def _codex(target: Target) -> Setup:
         "base_url": f"{target.url}/v1",
         "wire_api": "responses",
         "env_key": KEY_VARIABLE,
-        "stream_idle_timeout_ms": _TIMEOUT_SECONDS * 1000,
+        "stream_idle_timeout_ms": target.timeout_seconds * 1000,
     }
     settings = {
         "model": target.model,
         "model_provider": "infermux",
         "model_context_window": target.context,
+        # No error makes Codex compact, so it must do that before a tool's result can overflow.
+        "model_auto_compact_token_limit": target.context - target.output,
+        "tool_output_token_limit": min(target.output // 2, 10_000),
         **{f"model_providers.infermux.{key}": value for key, value in provider.items()},
     }
     pairs = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items())
@@ -117,13 +171,16 @@ def _hermes(target: Target) -> Setup:
         "default": target.model,
         "api_key": f"${{{KEY_VARIABLE}}}",
         "context_length": target.context,
+        "max_tokens": target.output,
         "supports_vision": target.sees,
     }
-    waits = ("HERMES_API_TIMEOUT", "HERMES_STREAM_READ_TIMEOUT", "HERMES_STREAM_STALE_TIMEOUT")
+    kinds = ("API", "API_CALL_STALE", "STREAM_READ", "STREAM_STALE")
+    waits = (f"HERMES_{kind}_TIMEOUT" for kind in kinds)
+    auxiliary = {task: {"timeout": target.timeout_seconds} for task in _HERMES_SIDE_TASKS}
     return Setup(
-        env={"HERMES_HOME": str(target.folder)} | dict.fromkeys(waits, str(_TIMEOUT_SECONDS)),
+        env={"HERMES_HOME": str(target.folder)} | dict.fromkeys(waits, str(target.timeout_seconds)),
         # JSON is also YAML.
-        files={target.folder / "config.yaml": _json({"model": model})},
+        files={target.folder / "config.yaml": _json({"model": model, "auxiliary": auxiliary})},
     )
 
 
@@ -140,18 +197,25 @@ def _provider(target: Target, key: str) -> dict[str, Any]:
 
 
 def _openclaw(target: Target) -> Setup:
-    provider = _provider(target, f"${{{KEY_VARIABLE}}}") | {"timeoutSeconds": _TIMEOUT_SECONDS}
+    provider = _provider(target, f"${{{KEY_VARIABLE}}}") | {
+        "timeoutSeconds": target.timeout_seconds
+    }
     defaults = {
         "model": {"primary": f"infermux/{target.model}"},
-        "timeoutSeconds": _TIMEOUT_SECONDS,
+        "timeoutSeconds": target.timeout_seconds,
         "workspace": str(target.workspace),
         "skipBootstrap": True,
+        "compaction": {
+            "timeoutSeconds": target.timeout_seconds,
+            "keepRecentTokens": target.kept_tokens,
+        },
     }
     config = {
         "gateway": {"mode": "local"},
         "update": {"checkOnStart": False},
         "models": {"providers": {"infermux": provider}},
         "agents": {"defaults": defaults},
+        "tools": {"exec": {"reviewer": {"timeoutMs": target.timeout_seconds * 1000}}},
     }
     path = target.folder / "openclaw.json"
     env = {"OPENCLAW_STATE_DIR": str(target.folder), "OPENCLAW_CONFIG_PATH": str(path)}
@@ -166,9 +230,10 @@ def _opencode(target: Target) -> Setup:
         "tool_call": True,
     }
     options = {"baseURL": f"{target.url}/v1", "apiKey": f"{{env:{KEY_VARIABLE}}}"}
+    waits = ("timeout", "headerTimeout", "chunkTimeout")
     provider = {
         "npm": "@ai-sdk/openai-compatible",
-        "options": options | {"timeout": _TIMEOUT_SECONDS * 1000},
+        "options": options | dict.fromkeys(waits, target.timeout_seconds * 1000),
         "models": {target.model: model},
     }
     chosen = dict.fromkeys(("model", "small_model"), f"infermux/{target.model}")
@@ -178,10 +243,17 @@ def _opencode(target: Target) -> Setup:
 
 def _pi(target: Target) -> Setup:
     provider = _provider(target, f"${KEY_VARIABLE}")
-    provider["models"][0]["reasoning"] = True
-    provider["models"][0]["cost"] = dict.fromkeys(("input", "output", "cacheRead", "cacheWrite"), 0)
-    # An extension adds to the user's own providers, settings and history.
-    script = f'export default (pi) => pi.registerProvider("infermux", {json.dumps(provider)});\n'
+    provider["models"][0] |= {
+        "reasoning": True,
+        # Otherwise Pi sends nothing for "off", and a model that thinks by default goes on thinking.
+        "thinkingLevelMap": {"off": "none"},
+        "cost": dict.fromkeys(("input", "output", "cacheRead", "cacheWrite"), 0),
+    }
+    reserve = min(_PI_MARGIN_TOKENS + target.output // 2, target.context // 2)
+    limits = {"reserveTokens": reserve, "keepRecentTokens": target.kept_tokens}
+    script = _PI_EXTENSION.substitute(
+        provider=json.dumps(provider), limits=json.dumps(limits), wait=target.timeout_seconds * 1000
+    )
     path = target.folder / "infermux.js"
     return Setup(
         args=["--extension", str(path), "--provider", "infermux", "--model", target.model],
@@ -191,7 +263,7 @@ def _pi(target: Target) -> Setup:
 
 # By the name of each agent's command.
 AGENTS = {
-    "claude": Agent("npm install -g @anthropic-ai/claude-code", 48_000, _claude),
+    "claude": Agent("npm install -g @anthropic-ai/claude-code", 32_000, _claude),
     "codex": Agent("npm install -g @openai/codex", 32_000, _codex),
     "hermes": Agent("pip install hermes-agent", 64_000, _hermes),
     "openclaw": Agent("npm install -g openclaw", 48_000, _openclaw),

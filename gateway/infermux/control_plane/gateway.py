@@ -37,9 +37,11 @@ from infermux.request_path.choices import all_choices
 from infermux.request_path.cloud_names import local_name
 from infermux.request_path.counting import Counter
 from infermux.request_path.forwarding_loops import Hops
+from infermux.request_path.hosted_search import SearchingReply, without_search
 from infermux.request_path.search import may_be_server
 from infermux.request_path.tenants import Salts
 from infermux.request_path.tokenizing import BY_TASK
+from infermux.request_path.web_search import WebSearch
 
 if TYPE_CHECKING:
     from infermux.observability.tracing import Tracer
@@ -105,12 +107,23 @@ class Gateway:
             route.applied(await media.with_media(self.media, one, self.config.limits, record))
             for one in requests
         ]
+        if (web := self.web_search()) is None:
+            requests = [without_search(one, record) for one in requests]
         if wanted := requests[0].response_format:
             wanted = await asyncio.to_thread(enforceable_format, wanted, record)
             requests = [structs.replace(one, response_format=wanted) for one in requests]
         record.prepared(fingerprint=fingerprint(requests[0]), choices=len(requests) * n)
         generate = partial(dispatch.generate, self.fleet, self._counter, entries, record)
+        if web and (tool := requests[0].web_search):
+            return all_choices(
+                requests, n, lambda request: SearchingReply(generate, web, tool).events(request)
+            )
         return all_choices(requests, n, generate)
+
+    def web_search(self) -> WebSearch | None:
+        if not (settings := self.config.search).url:
+            return None
+        return WebSearch(self.plugins.search_providers[settings.provider], settings, self.metrics)
 
     async def perform(
         self, task: Task, record: Record, *, in_pieces: bool = False
@@ -179,6 +192,7 @@ class Gateway:
         # An image's tokens can be estimated without loading it, but not a video's or a file's.
         kinds = "video", "document"
         request = await media.with_media(self.media, request, self.config.limits, record, kinds)
+        request = request if self.web_search() else without_search(request, record)
         request = structs.replace(route.applied(request), exact_count=True)
         return await self._counter.count(entries, request)
 

@@ -9,6 +9,8 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
+from infermux.core.web_search import SearchFault, SearchResult
+
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 # What was done about a reply that fell into repetition.
 LoopOutcome = Literal["thought_closed", "ended"]
@@ -87,7 +89,25 @@ class Finish(Struct, frozen=True, tag="finish"):
     loop: LoopOutcome | None = None
 
 
-Event = Started | TextDelta | ReasoningDelta | ToolCall | Finish
+class SearchBegan(Struct, frozen=True, tag="search_began"):
+    """The gateway is running a search for a request's `web_search` tool. No engine yields this."""
+
+    id: str
+    query: str
+    index: int = 0
+
+
+class SearchEnded(Struct, frozen=True, tag="search_ended"):
+    """The event that follows each `SearchBegan`."""
+
+    id: str
+    query: str
+    results: tuple[SearchResult, ...] = ()
+    fault: SearchFault | None = None
+    index: int = 0
+
+
+Event = Started | TextDelta | ReasoningDelta | ToolCall | SearchBegan | SearchEnded | Finish
 
 
 def new_call_id() -> str:

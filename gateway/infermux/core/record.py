@@ -127,6 +127,9 @@ class Record(Struct, kw_only=True):
     def received(self, priority: Priority, relay: dict[str, str], *, may_store: bool) -> None:
         self.priority, self.relay, self.may_store = priority, relay, may_store
 
+    def prioritised(self, priority: Priority) -> None:
+        self.priority = priority
+
     def decoded(self, *, streamed: bool, may_store: bool) -> None:
         self.streamed, self.may_store = streamed, self.may_store and may_store
 

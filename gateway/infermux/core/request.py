@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
+from infermux.core.web_search import WebSearchTool
+
 Modality = Literal["text", "image", "audio"]
 Priority = Literal["low", "normal", "high"]
 RANKS: Mapping[Priority, int] = MappingProxyType({"low": 0, "normal": 1, "high": 2})
@@ -173,6 +175,10 @@ class Request(Struct, frozen=True, kw_only=True):
     turned_off: frozenset[str] = frozenset()
     # The most tokens that the reply may think for. `thinking_limit` gives the limit to apply.
     thinking_budget: int | None = None
+    # Set if the gateway is to run one of `tools` itself. To an engine it is an ordinary tool.
+    web_search: WebSearchTool | None = None
+    # True for an agent's title or permission check, whose KV cache is the first to be given up.
+    is_side_request: bool = False
 
     def media(self) -> list[Media]:
         """Return every image and sound, in order."""

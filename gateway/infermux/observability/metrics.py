@@ -71,6 +71,7 @@ class Metrics:
         self.loops = self._counter(
             "loops", "Replies that fell into repetition.", *_ROUTE, "outcome"
         )
+        self.web_searches = self._counter("web_searches", "Searches that were run.", "outcome")
         self.restarts = self._counter("engine_restarts", "Loads after a death.", *_ROUTE)
         self.reloads = self._counter("config_reloads", "Readings of the config.", "outcome")
         self._restores = self._counter("cache_restores", "Saved state used.", *_ROUTE, "source")

@@ -11,6 +11,7 @@ from infermux import builtin
 from infermux.core.devices import DeviceProbe
 from infermux.core.dialect import Dialect, Endpoint, OperationSpec
 from infermux.core.engine import Engine
+from infermux.core.web_search import SearchProvider
 from infermux.prompting.parsing.syntax import ToolSyntax
 from infermux.registry import checks
 from infermux.registry.engine_check import check_engine
@@ -41,6 +42,7 @@ class Plugins:
         self.formats: list[WeightsFormat] = []
         # By the format that each makes.
         self.converters: dict[str, Converter] = {}
+        self.search_providers: dict[str, SearchProvider] = {}
         self.broken: dict[str, str] = {}
         # By engine name: the entry point from which a child process can import the engine.
         self.origins: dict[str, str] = {}
@@ -91,6 +93,7 @@ class Plugins:
         dialects = _results(hooks.infermux_dialects, Dialect)
         formats = _results(hooks.infermux_formats, WeightsFormat)
         converters = _results(hooks.infermux_converters, Converter)
+        providers = _results(hooks.infermux_search_providers, SearchProvider)
         syntaxes = _results(hooks.infermux_tool_syntaxes)
         endpoints = [e for owner in (*dialects, *operations) for e in owner.endpoints]
 
@@ -109,6 +112,7 @@ class Plugins:
         known_syntaxes = [known.name for known in self.tool_syntaxes]
         checks.check_new("a tool syntax", [each.name for each in syntaxes], known_syntaxes)
         checks.check_new("a converter", [each.format for each in converters], self.converters)
+        checks.check_new("a search provider", [p.name for p in providers], self.search_providers)
         checks.check_operations(operations, self.operations.values())
 
         self.engines |= {engine.name: engine for engine in engines}
@@ -122,6 +126,7 @@ class Plugins:
         self.tool_syntaxes = (*syntaxes, *self.tool_syntaxes)
         self.formats += formats
         self.converters |= {converter.format: converter for converter in converters}
+        self.search_providers |= {provider.name: provider for provider in providers}
 
 
 def _results(hook: pluggy.HookCaller, kind: type = object) -> list[Any]:

@@ -28,6 +28,11 @@ def priority_of(caller: Caller, asked: str) -> Priority:
     raise InvalidRequest(f"`{PRIORITY_HEADER}` cannot be {quote(asked)}.", did_you_mean("", RANKS))
 
 
+def side_request_priority(caller: Caller) -> Priority:
+    """Any client can claim to send a side request, so it may overtake no other key's requests."""
+    return caller.priority if caller.has_rivals or caller.priority == "low" else "high"
+
+
 async def held_back(
     items: AsyncGenerator[T, None], ticket: Ticket, scheduler_loop: SchedulerLoop, record: Record
 ) -> AsyncGenerator[T, None]:

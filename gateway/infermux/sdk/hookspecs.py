@@ -7,6 +7,7 @@ import pluggy
 from infermux.core.devices import DeviceProbe
 from infermux.core.dialect import Dialect, OperationSpec
 from infermux.core.engine import Engine
+from infermux.core.web_search import SearchProvider
 from infermux.prompting.parsing.syntax import ToolSyntax
 from infermux.weights.convert.conversion import Converter
 from infermux.weights.formats.base import WeightsFormat
@@ -54,4 +55,10 @@ def infermux_formats() -> Iterable[WeightsFormat]:
 @hookspec
 def infermux_converters() -> Iterable[Converter]:
     """Return this plugin's converters from safetensors. `Converter` is in `sdk.unstable`."""
+    raise NotImplementedError
+
+
+@hookspec
+def infermux_search_providers() -> Iterable[SearchProvider]:
+    """Return this plugin's web search providers. `SearchProvider` is in `sdk.unstable`."""
     raise NotImplementedError

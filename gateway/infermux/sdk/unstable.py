@@ -12,6 +12,7 @@ from infermux.core.extras import THINKING_BUDGET_FIELDS
 from infermux.core.prefixes import UNSTORED_SALT, is_unstored
 from infermux.core.thinking import thinking_limit
 from infermux.core.variant import PlannedGguf
+from infermux.core.web_search import SearchFailed, SearchProvider, SearchResult, SearchSettings
 from infermux.prompting.template import ChatTemplate
 from infermux.runtime.batching.lookup import DRAFT_INDEX_BYTES
 from infermux.runtime.process.supervisor import private_workspace, supervise
@@ -55,6 +56,10 @@ __all__ = [
     "OtherFormat",
     "PlannedGguf",
     "ReplyWriter",
+    "SearchFailed",
+    "SearchProvider",
+    "SearchResult",
+    "SearchSettings",
     "SourceUnavailable",
     "client_for",
     "compile_tokenizer",

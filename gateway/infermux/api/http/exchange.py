@@ -24,6 +24,7 @@ from infermux.api.http.access import charge_rate
 from infermux.api.http.body import BodyBudget, Disconnected, header, read_form, read_json
 from infermux.api.http.encodings import decompressing
 from infermux.api.http.errors import error_reply, internal_error
+from infermux.api.http.side_requests import as_side_request, is_side_request
 from infermux.control_plane.gateway import Gateway
 from infermux.core.dialect import (
     Call,
@@ -40,7 +41,7 @@ from infermux.core.errors import InfermuxError, ShuttingDown
 from infermux.core.events import Event, Finish, ReasoningDelta, Started, Usage
 from infermux.core.operations import GenerateImage, Task
 from infermux.core.record import LEFT_OUT_HEADER, Caller, Record
-from infermux.request_path.priorities import PRIORITY_HEADER, priority_of
+from infermux.request_path.priorities import PRIORITY_HEADER, priority_of, side_request_priority
 from infermux.request_path.tenants import SALT_HEADER, STORE_HEADER
 
 _JSON = "application/json"
@@ -111,6 +112,10 @@ class Exchange:
         self._record.decoded(streamed=streamed, may_store=may_store)
         if isinstance(call, TaskCall | StreamCall):
             return structs.replace(call, task=_with_unknown_fields(call.task, body, endpoint))
+        if isinstance(call, GenerateCall) and is_side_request(scope, call.requests[0]):
+            if not header(scope, PRIORITY_HEADER.encode()):
+                self._record.prioritised(side_request_priority(self._record.caller))
+            return structs.replace(call, requests=tuple(map(as_side_request, call.requests)))
         return call
 
     async def _answer(self, call: Call, cleanup: AsyncExitStack) -> bytes:

@@ -16,6 +16,8 @@ from infermux.runtime.tokens.step import StepSampler
 
 # A snapshot is restored if it holds this many more of a prompt's tokens than any slot does.
 _MIN_TOKENS_SAVED_BY_RESTORING = 48
+# As a slot's `last_used`, this comes after an empty slot's, and before any conversation's.
+_USED_BY_SIDE_REQUEST = 1
 
 
 @dataclass(eq=False)
@@ -92,7 +94,7 @@ class SlotPool(list[Slot]):
         self._decoder = decoder
         self._snapshots = snapshots
         self._checkpoints = checkpoints
-        self._clock = itertools.count(1)
+        self._clock = itertools.count(_USED_BY_SIDE_REQUEST + 1)
 
     def running(self) -> list[BatchEntry]:
         return [slot.entry for slot in self if slot.entry]
@@ -157,7 +159,8 @@ class SlotPool(list[Slot]):
             self._checkpoints.save(entry.slot.sequence, entry.slot.tokens)
 
     def release(self, slot: Slot) -> None:
-        slot.entry, slot.last_used = None, next(self._clock)
+        is_side = slot.entry and slot.entry.job.is_side_request
+        slot.entry, slot.last_used = None, _USED_BY_SIDE_REQUEST if is_side else next(self._clock)
 
     def evict_idle(self) -> bool:
         """Snapshot and erase the least recently used idle slot. False if none holds tokens."""

@@ -46,6 +46,7 @@ class Job:
         cache_salt: str = "",
         thought_closer: ThoughtCloser | None = None,
         call_markup: Callable[[], Sequence[Sequence[int]]] = tuple,
+        is_side_request: bool = False,
     ) -> None:
         # Negative tokens are the backend's placeholders for an image or a sound.
         self.tokens = tokens
@@ -70,6 +71,8 @@ class Job:
         self.call_markup = call_markup
         self.adapter = adapter
         self.priority = priority
+        # If true, the job's KV cache should be evicted before any conversation's.
+        self.is_side_request = is_side_request
         # The job may reuse only a KV cache that was made under the same salt.
         self.cache_salt = cache_salt
         # If true, `logit_bias` already keeps every end token from being chosen.

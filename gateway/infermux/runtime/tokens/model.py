@@ -171,6 +171,7 @@ class _TokenModel(Model):
                 call_markup=functools.partial(self._prompter.call_markup, request),
                 adapter=request.adapter,
                 priority=request.priority,
+                is_side_request=request.is_side_request,
                 cache_salt=request.cache_salt,
                 ignore_eos=bool(eos_bias),
                 strict=any(one and one.strict for one in (request.response_format, *request.tools)),
@@ -204,7 +205,8 @@ class _TokenModel(Model):
         drafts = sum(job.drafted for job in jobs), sum(job.accepted for job in jobs)
         stats = GenerationStats(restored, *drafts, jobs[0].prefilled_ahead if jobs else 0)
         is_whole_turn = request.prompt is None and finish.reason != "length"
-        if self._idle_worker and is_whole_turn and jobs and not prompt.media:
+        may_go_on = is_whole_turn and not request.is_side_request
+        if self._idle_worker and may_go_on and jobs and not prompt.media:
             predict = functools.partial(predict_next_prompt, self._prompter, request, reply)
             self._idle_worker.expect(jobs[-1], lambda: predict()[: self._context - 1])
         yield structs.replace(finish, shortcuts=stats)

@@ -28,6 +28,7 @@ from infermux.api.dialects.messages.encode import MessagesWriter
 from infermux.api.dialects.messages.normalize import history_length, normalize
 from infermux.api.dialects.normalize import as_text, left_out_note, parse_leniently, strip_opaque
 from infermux.core.dialect import CountCall, GenerateCall
+from infermux.core.domains import DomainFilter
 from infermux.core.errors import InvalidRequest
 from infermux.core.limits import Limits
 from infermux.core.record import Record
@@ -42,6 +43,12 @@ from infermux.core.request import (
     Tool,
     ToolResult,
     ToolUse,
+)
+from infermux.core.web_search import (
+    DEFAULT_MAX_USES,
+    TOOL_DESCRIPTION,
+    TOOL_PARAMETERS,
+    WebSearchTool,
 )
 
 B = TypeVar("B")
@@ -94,6 +101,7 @@ def _request(raw: Json, body: wire.MessagesBody, limits: Limits, record: Record)
         thinking_budget=body.thinking.budget_tokens if body.thinking else None,
         reasoning_effort=output.effort if output else None,
         extra=engine_fields(raw),
+        web_search=next(filter(None, map(_web_search, body.tools or ())), None),
     )
 
 
@@ -104,6 +112,8 @@ def _tools(given: list[wire.ToolDefinition], record: Record) -> dict[str, Tool]:
     for index, spec in enumerate(given):
         if spec.input_schema is None and spec.name and (known := client_tool(spec.type or "")):
             tools[spec.name] = Tool(spec.name, *known, bool(spec.strict))
+        elif search := _web_search(spec):
+            tools[search.name] = Tool(search.name, TOOL_DESCRIPTION, TOOL_PARAMETERS)
         elif spec.input_schema is None and spec.type not in (None, "custom"):
             record.leave_out(spec.type or "")
         elif spec.name is None:
@@ -113,6 +123,14 @@ def _tools(given: list[wire.ToolDefinition], record: Record) -> dict[str, Tool]:
             deferred = may_defer and bool(spec.defer_loading)
             tools[spec.name] = Tool(spec.name, description, schema, bool(spec.strict), deferred)
     return tools
+
+
+def _web_search(spec: wire.ToolDefinition) -> WebSearchTool | None:
+    if spec.input_schema is not None or not (spec.type and spec.type.startswith("web_search")):
+        return None
+    max_uses = DEFAULT_MAX_USES if spec.max_uses is None else spec.max_uses
+    domains = DomainFilter.of(spec.allowed_domains, spec.blocked_domains)
+    return WebSearchTool(spec.name or "web_search", spec.type, max_uses, domains)
 
 
 def _blocks(content: str | list[B]) -> Sequence[B | wire.TextBlock]:

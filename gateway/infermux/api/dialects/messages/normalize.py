@@ -3,7 +3,7 @@
 from typing import Any
 
 from infermux.api.dialects import Json
-from infermux.api.dialects.messages import wire
+from infermux.api.dialects.messages import web_search, wire
 from infermux.api.dialects.normalize import (
     as_text,
     is_valid,
@@ -68,7 +68,9 @@ def _block(block: Any, record: Record | None) -> Any:
         return block | {"type": "tool_use", "id": as_text(block.get("id", "")), "name": name}
     if record and kind.endswith("tool_result"):
         content = block.get("content")
-        if kind not in ("tool_result", "mcp_tool_result"):
+        if kind == "web_search_tool_result" and (text := web_search.result_text(content)):
+            content = [_text(text)]
+        elif kind not in ("tool_result", "mcp_tool_result"):
             content = strip_opaque(content)
         items = content if isinstance(content, list) else [] if content is None else [content]
         return {

@@ -78,6 +78,10 @@ class ToolDefinition(Struct):
     input_schema: dict[str, Any] | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
+    # For the web search tool.
+    max_uses: Annotated[int, Meta(ge=0)] | None = None
+    allowed_domains: list[str] | None = None
+    blocked_domains: list[str] | None = None
 
 
 class ToolChoiceParam(Struct):

@@ -29,6 +29,7 @@ from infermux.api.dialects.responses.normalize import normalize
 from infermux.api.dialects.responses.resources import listed_item
 from infermux.api.dialects.responses.store import Store, not_stored
 from infermux.api.dialects.responses.toolbox import Toolbox
+from infermux.api.dialects.responses.web_search import RecentSearches
 from infermux.core.dialect import CountCall, GenerateCall
 from infermux.core.errors import DiskError, InvalidRequest
 from infermux.core.limits import Limits
@@ -46,6 +47,7 @@ from infermux.core.request import (
     ToolResult,
     ToolUse,
 )
+from infermux.core.web_search import WebSearchTool
 
 _COMPACTION_TRIGGER = {"type": "compaction_trigger"}
 REFUSED = {
@@ -57,12 +59,15 @@ REFUSED = {
 log = structlog.get_logger()
 
 
-async def decode_response(store: Store, raw: Json, limits: Limits, record: Record) -> GenerateCall:
+async def decode_response(
+    store: Store, searches: RecentSearches, raw: Json, limits: Limits, record: Record
+) -> GenerateCall:
     body = parse_leniently(raw, wire.ResponsesBody)
     refuse_any(raw, REFUSED)
     given, num_earlier = await _whole_input(body, store, limits, record)
     if compacts := bool(given) and given[-1]["type"] == _COMPACTION_TRIGGER["type"]:
         given.pop()
+    given = [searches.with_output(record.caller, item) for item in given]
     items = parse_leniently({"input": given}, wire.Input, lambda: normalize(given, record)).input
     toolbox = Toolbox(body.tools or (), record)
     for item in items:
@@ -87,14 +92,16 @@ async def decode_response(store: Store, raw: Json, limits: Limits, record: Recor
         reasoning_effort=body.reasoning.effort if body.reasoning else None,
         logprobs=(body.top_logprobs or 0) if logprobs else None,
         extra=engine_fields(raw),
+        web_search=_web_search(body, toolbox.web_search, tools),
     )
     writer_type = CompactionWriter if compacts else ResponsesWriter
-    writer = writer_type(record, toolbox, echo_fields(raw, body))
+    writer = writer_type(record, toolbox, echo_fields(raw, body), searches, body.include or ())
 
     async def save() -> None:
         """Store the response. If that fails, the reply is still sent."""
         response = writer.final_response
-        items = [*([] if compacts else given[num_earlier:]), *response["output"]]
+        output = (searches.with_output(record.caller, item) for item in response["output"])
+        items = [*([] if compacts else given[num_earlier:]), *output]
         parent = None if compacts else body.previous_response_id or None
         try:
             await store.put(record.caller, response, items, parent, int(limits.stored_responses))
@@ -108,19 +115,25 @@ async def decode_response(store: Store, raw: Json, limits: Limits, record: Recor
     return GenerateCall((asked,), 1, bool(body.stream), writer, save if is_stored else None)
 
 
-async def decode_count(store: Store, raw: Json, limits: Limits, record: Record) -> CountCall:
+async def decode_count(
+    store: Store, searches: RecentSearches, raw: Json, limits: Limits, record: Record
+) -> CountCall:
     def render(count: int) -> bytes:
         return msgspec.json.encode({"object": "response.input_tokens", "input_tokens": count})
 
-    return CountCall((await decode_response(store, raw, limits, record)).requests[0], render)
+    return CountCall(
+        (await decode_response(store, searches, raw, limits, record)).requests[0], render
+    )
 
 
-async def decode_compact(store: Store, raw: Json, limits: Limits, record: Record) -> GenerateCall:
+async def decode_compact(
+    store: Store, searches: RecentSearches, raw: Json, limits: Limits, record: Record
+) -> GenerateCall:
     """Decode a request for a summary. Its reply also repeats the user's pending messages."""
     given, _ = await _whole_input(parse_leniently(raw, wire.ResponsesBody), store, limits, record)
     items = [*given, _COMPACTION_TRIGGER]
     changed = {"input": items, "previous_response_id": None, "stream": False, "store": False}
-    call = await decode_response(store, raw | changed, limits, record)
+    call = await decode_response(store, searches, raw | changed, limits, record)
     assert isinstance(call.writer, CompactionWriter)
     asked = (item for item in given if item.get("role") == "user")
     call.writer.kept = [listed_item(item, f"msg_{record.id}_{n}") for n, item in enumerate(asked)]
@@ -209,11 +222,20 @@ def _tool_choice(body: wire.ResponsesBody, toolbox: Toolbox) -> tuple[tuple[Tool
     if isinstance(chosen, str):
         return tools, check_tool_choice(chosen, None, parallel, tools)
     if chosen.type == "allowed_tools":
-        names = {toolbox.flat_name(one.namespace, one.name or "") for one in chosen.tools or ()}
+        names = set(map(toolbox.chosen_name, chosen.tools or ()))
         tools = tuple(tool for tool in tools if tool.name in names)
         return tools, check_tool_choice(chosen.mode, None, parallel, tools)
-    name = toolbox.flat_name(chosen.namespace, chosen.name or chosen.type)
+    name = toolbox.chosen_name(chosen)
     return tools, check_tool_choice("required", name, parallel, tools)
+
+
+def _web_search(
+    body: wire.ResponsesBody, search: WebSearchTool | None, tools: Iterable[Tool]
+) -> WebSearchTool | None:
+    if search is None or search.name not in (tool.name for tool in tools):
+        return None
+    limit = body.max_tool_calls
+    return search if limit is None else msgspec.structs.replace(search, max_uses=limit)
 
 
 def _format(given: wire.TextFormat | None) -> JsonFormat | None:

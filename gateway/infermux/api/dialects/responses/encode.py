@@ -12,12 +12,22 @@ from infermux.api.dialects import Json
 from infermux.api.dialects.chat.encode import token_logprob
 from infermux.api.dialects.chat.wire import TokenLogprob
 from infermux.api.dialects.encoding import arguments_object
+from infermux.api.dialects.responses import web_search
 from infermux.api.dialects.responses.compaction import encode_summary
 from infermux.api.dialects.responses.toolbox import Toolbox
 from infermux.api.dialects.sse import DONE, named_event
 from infermux.core.errors import InfermuxError, InvalidRequest
-from infermux.core.events import Event, Finish, ReasoningDelta, TextDelta, ToolCall
+from infermux.core.events import (
+    Event,
+    Finish,
+    ReasoningDelta,
+    SearchBegan,
+    SearchEnded,
+    TextDelta,
+    ToolCall,
+)
 from infermux.core.record import Record
+from infermux.core.web_search import SearchResult
 
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
 # For each kind of item with text: its id's prefix, its part's type, and its other fields.
@@ -32,10 +42,19 @@ class _FreeText(msgspec.Struct):
 
 
 class ResponsesWriter:
-    """`echo` has the request fields that a response repeats."""
+    """`echo` has the request fields that a response repeats, and `include` is the request's."""
 
-    def __init__(self, record: Record, toolbox: Toolbox, echo: Json) -> None:
+    def __init__(
+        self,
+        record: Record,
+        toolbox: Toolbox,
+        echo: Json,
+        searches: web_search.RecentSearches,
+        include: Sequence[str],
+    ) -> None:
         self._record, self._toolbox, self._echo = record, toolbox, echo
+        self._searches, self._include = searches, include
+        self._results: list[SearchResult] = []
         self._id, self._created = f"resp_{record.id}", int(time.time())
         self._sequence = itertools.count()
         self._output: list[Json] = []
@@ -64,6 +83,10 @@ class ResponsesWriter:
                 return self._text("reasoning", text, [])
             case ToolCall():
                 return self._close_item() + self._call(event)
+            case SearchBegan():
+                return self._close_item() + self._search_began(event)
+            case SearchEnded():
+                return self._search_ended(event)
             case Finish(reason):
                 self._incomplete = _INCOMPLETE_REASONS.get(reason)
                 return self._close_item()
@@ -93,7 +116,13 @@ class ResponsesWriter:
             return b""
         text, kind = "".join(self._pieces), _TEXT_ITEMS[self._open_item["type"]][1]
         part = _part(kind, text, self._logprobs)
-        sent = self._part_event(f"{kind}.done", text=text, logprobs=self._logprobs)
+        sent = b""
+        if kind == "output_text":
+            part["annotations"] = web_search.annotations(text, self._results)
+            for index, annotation in enumerate(part["annotations"]):
+                added = {"annotation_index": index, "annotation": annotation}
+                sent += self._part_event("output_text.annotation.added", **added)
+        sent += self._part_event(f"{kind}.done", text=text, logprobs=self._logprobs)
         sent += self._part_event("content_part.done", part=part)
         item, self._open_item, self._pieces, self._logprobs = self._open_item, None, [], []
         return sent + self._item_done(item | {"content": [part]})
@@ -116,6 +145,24 @@ class ResponsesWriter:
         sent += self._event(f"{kind}_{field}.done", **where, name=origin.name, **{field: text})
         return sent + self._item_done(item | {field: text})
 
+    def _search_began(self, search: SearchBegan) -> bytes:
+        item = self._new_item("ws", "web_search_call") | {"action": web_search.action(search.query)}
+        sent = self._item_added(item) + self._search_event("in_progress", item)
+        return sent + self._search_event("searching", item)
+
+    def _search_ended(self, search: SearchEnded) -> bytes:
+        item = self._new_item("ws", "web_search_call")
+        item |= web_search.outcome_fields(search, self._include)
+        self._results += search.results
+        self._searches.remember(self._record.caller, item["id"], search)
+        if search.fault:
+            return self._item_done(item, "failed")
+        return self._search_event("completed", item) + self._item_done(item)
+
+    def _search_event(self, state: str, item: Json) -> bytes:
+        where = {"item_id": item["id"], "output_index": len(self._output)}
+        return self._event(f"web_search_call.{state}", **where)
+
     def _new_item(self, prefix: str, kind: str) -> Json:
         name = f"{prefix}_{self._record.id}{len(self._output):04x}"
         return {"type": kind, "id": name, "status": "in_progress"}
@@ -123,8 +170,8 @@ class ResponsesWriter:
     def _item_added(self, item: Json) -> bytes:
         return self._event("output_item.added", output_index=len(self._output), item=item)
 
-    def _item_done(self, item: Json) -> bytes:
-        self._output.append(item | {"status": "incomplete" if self._incomplete else "completed"})
+    def _item_done(self, item: Json, status: str = "completed") -> bytes:
+        self._output.append(item | {"status": "incomplete" if self._incomplete else status})
         index = len(self._output) - 1
         return self._event("output_item.done", output_index=index, item=self._output[index])
 

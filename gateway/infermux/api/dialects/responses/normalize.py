@@ -14,6 +14,7 @@ from infermux.api.dialects.normalize import (
 )
 from infermux.api.dialects.responses import wire
 from infermux.api.dialects.responses.compaction import decode_summary
+from infermux.api.dialects.responses.web_search import OUTPUT_FIELD, SearchCall
 from infermux.core.history import latest_turn_start
 from infermux.core.record import Record
 
@@ -45,6 +46,11 @@ def _item(item: Json, record: Record, *, is_history: bool) -> Iterator[Json]:
         tools = [tool for tool in given if is_valid(wire.ResponsesTool, tool)]
         yield {"type": "additional_tools", "tools": tools, "described": True}
         yield _result(call_id, f"You can now call these tools: {as_text(tools)}")
+    elif kind == "web_search_call" and is_valid(SearchCall, item):
+        query = as_text({"query": item["action"].get("query", "")})
+        call = {"call_id": call_id, "name": "web_search", "arguments": query}
+        yield {"type": "function_call", **call}
+        yield _result(call_id, item[OUTPUT_FIELD])
     elif kind.endswith("_output"):
         output = item["output"] if "output" in item else readable_fields(item)
         yield _result(call_id, _content(output, record))

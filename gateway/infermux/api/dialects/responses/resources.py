@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from infermux.api.dialects import Json
 from infermux.api.dialects.responses.store import Store, not_stored
+from infermux.api.dialects.responses.web_search import OUTPUT_FIELD
 from infermux.core.dialect import Resource
 from infermux.core.errors import InvalidRequest, NotStored, quote
 from infermux.core.record import Caller
@@ -48,6 +49,7 @@ def resources(store: Store) -> tuple[Resource, ...]:
 def listed_item(item: Json, default_id: str) -> Json:
     """Fill in the fields that are optional in a request, but required when an item is listed."""
     item = {"status": "completed"} | item | {"id": item.get("id") or default_id}
+    item.pop(OUTPUT_FIELD, None)
     if item["type"] == "message" and isinstance(text := item.get("content"), str):
         own = {"type": "output_text", "annotations": [], "logprobs": []}
         part = own if item.get("role") == "assistant" else {"type": "input_text"}

@@ -6,9 +6,12 @@ from typing import NamedTuple
 from msgspec import structs
 
 from infermux.api.dialects.responses import wire
+from infermux.core.dialect import parse_body
+from infermux.core.domains import DomainFilter
 from infermux.core.errors import InvalidRequest
 from infermux.core.record import Record
 from infermux.core.request import Tool
+from infermux.core.web_search import TOOL_DESCRIPTION, TOOL_PARAMETERS, WebSearchTool
 
 _FREE_TEXT_SCHEMA = {
     "type": "object",
@@ -30,6 +33,7 @@ class Origin(NamedTuple):
 class Toolbox:
     def __init__(self, specs: Iterable[wire.ResponsesTool], record: Record) -> None:
         self.tools: list[Tool] = []
+        self.web_search: WebSearchTool | None = None
         self._origins: dict[str, Origin] = {}
         self._flat: dict[tuple[str | None, str], str] = {}
         self.add(specs, record)
@@ -47,8 +51,26 @@ class Toolbox:
                     preface = None
                 elif (member.type, member.execution) == ("tool_search", "client"):
                     self._add(structs.replace(member, name=member.type), None, None, described)
+                elif member.type.startswith("web_search"):
+                    self._add_web_search(member)
                 else:
                     record.leave_out(member.type)
+
+    def _add_web_search(self, spec: wire.ResponsesTool) -> None:
+        if self.web_search:
+            return
+        filters = parse_body(spec.filters or {}, wire.SearchFilters)
+        domains = DomainFilter.of(filters.allowed_domains, filters.blocked_domains)
+        name = self._unused_name("web_search")
+        self.web_search = WebSearchTool(name, spec.type, domains=domains)
+        self._origins[name] = Origin(None, name)
+        self.tools.append(Tool(name, TOOL_DESCRIPTION, TOOL_PARAMETERS))
+
+    def _unused_name(self, wanted: str) -> str:
+        name = f"{wanted}_{len(self._origins)}" if wanted in self._origins else wanted
+        while name in self._origins:
+            name += "_"
+        return name
 
     def _add(
         self, spec: wire.ResponsesTool, namespace: str | None, preface: str | None, described: bool
@@ -57,11 +79,7 @@ class Toolbox:
             raise InvalidRequest("A tool has no `name`.", "Put it beside `type`.", param="tools")
         if (namespace, spec.name) in self._flat:
             return
-        flat = default = self.flat_name(namespace, spec.name)
-        if flat in self._origins:
-            flat = f"{default}_{len(self._origins)}"
-        while flat in self._origins:
-            flat += "_"
+        flat = self._unused_name(self.flat_name(namespace, spec.name))
         custom = spec.type == "custom"
         self._flat[namespace, spec.name] = flat
         self._origins[flat] = Origin(namespace, spec.name, custom, spec.type == "tool_search")
@@ -78,6 +96,11 @@ class Toolbox:
     def flat_name(self, namespace: str | None, name: str) -> str:
         default = f"{namespace.removesuffix('__')}__{name}" if namespace else name
         return self._flat.get((namespace or None, name), default)
+
+    def chosen_name(self, chosen: wire.ToolChoiceSpec) -> str:
+        if self.web_search and chosen.type.startswith("web_search"):
+            return self.web_search.name
+        return self.flat_name(chosen.namespace, chosen.name or chosen.type)
 
     def origin(self, flat: str) -> Origin:
         """Find the tool that a model called. A name without its namespace works if it is unique."""

@@ -1,8 +1,8 @@
 """The JSON that clients of the Responses API send."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from infermux.api.dialects.chat.wire import (
     AudioPart,
@@ -80,6 +80,11 @@ class Grammar(Struct):
     definition: str = ""
 
 
+class SearchFilters(Struct):
+    allowed_domains: list[str] | None = None
+    blocked_domains: list[str] | None = None
+
+
 class ResponsesTool(Struct):
     type: str
     name: Name | None = None
@@ -89,6 +94,8 @@ class ResponsesTool(Struct):
     format: Grammar | None = None
     tools: "list[ResponsesTool] | None" = None
     execution: str | None = None
+    # Read only for web search. Other hosted tools have filters of other shapes.
+    filters: Any = None
 
 
 class AdditionalTools(Struct, tag="additional_tools"):
@@ -146,6 +153,7 @@ class ResponsesBody(Sampling, frozen=True, kw_only=True):
     max_output_tokens: OutputCap | None = None
     tools: list[ResponsesTool] | None = None
     tool_choice: Literal["auto", "none", "required"] | ToolChoiceSpec | None = None
+    max_tool_calls: Annotated[int, Meta(ge=0)] | None = None
     parallel_tool_calls: bool | None = None
     text: TextSettings | None = None
     reasoning: ReasoningSettings | None = None

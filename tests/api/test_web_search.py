@@ -54,6 +54,7 @@ def outcomes(reply):
     [
         ("example.com", "https://docs.EXAMPLE.com./a", True),
         ("https://example.com/", "http://example.com", True),
+        ("*.gov", "https://www.nasa.gov", True),
         ("example.com", "https://badexample.com", False),
         ("example.com", "https://example.com.evil.test", False),
         ("example.com", "https://example.com@evil.test/example.com", False),
@@ -148,7 +149,11 @@ def test_a_forced_search_is_forced_once_and_the_cap_covers_every_round():
     with search_server(*FOUND) as (config, _), scripted(script, config=config) as pair:
         gateway, engine = pair
         choice = {"type": "web_search_preview"}
-        ok(post(gateway, RESPONSES, tools=[choice], tool_choice=choice, max_output_tokens=9))
+        reply = ok(
+            post(gateway, RESPONSES, tools=[choice], tool_choice=choice, max_output_tokens=9)
+        )
+        assert (reply["usage"]["input_tokens"], reply["usage"]["output_tokens"]) == (5, 2)
+        assert gateway.metric("tokens_total", kind="prompt") == 10
     seen = [(request.tool_choice.mode, request.max_tokens) for request in engine.requests]
     assert seen == [("required", 9), ("auto", 8)]
 
@@ -163,9 +168,11 @@ def test_a_clients_call_beside_a_search_ends_the_reply():
 
 
 def test_a_clients_own_tool_of_the_same_name_is_not_run():
-    tools = [{"type": "function", "name": "web_search"}, {"type": "web_search"}]
+    tools = [{"type": "web_search"}, {"type": "function", "name": "web_search"}]
+    own = {"name": "web_search", "input_schema": PATH}
     with search_server(*FOUND) as (config, asked), scripted(searching(), config=config) as pair:
         (item,) = ok(post(pair[0], RESPONSES, tools=tools))["output"]
+        assert ok(post(pair[0], MESSAGES, tools=[SEARCH, own]))["stop_reason"] == "tool_use"
     assert (item["type"], item["name"], asked) == ("function_call", "web_search", [])
 
 
@@ -173,7 +180,7 @@ def test_allowed_domains_are_asked_for_by_name_if_nothing_else_finds_them():
     with search_server(*FOUND) as (config, asked), scripted(searching(), config=config) as pair:
         tool = SEARCH | {"allowed_domains": ["b.test", "c.test/x"]}
         assert outcomes(post(pair[0], MESSAGES, tools=[tool])) == [0]
-        refused = post(pair[0], MESSAGES, tools=[SEARCH | {"allowed_domains": ["*.b.test"]}])
+        refused = post(pair[0], MESSAGES, tools=[SEARCH | {"allowed_domains": ["b.*.test"]}])
     assert [query for _, query in asked] == ["oslo", "oslo site:b.test OR site:c.test"]
     assert "is not a domain" in error_of(refused, 400, "invalid_request")
 
@@ -218,7 +225,7 @@ def test_one_key_cannot_read_anothers_search():
 
 def test_search_is_off_unless_it_is_set():
     with scripted("Hi.") as (gateway, engine):
-        reply = post(gateway, MESSAGES, tools=[SEARCH])
+        reply = post(gateway, MESSAGES, tools=[SEARCH | {"allowed_domains": ["a:1"]}])
         refused = gateway.http.post("/api/web_search", json={"query": "oslo"})
     assert (reply.headers["x-infermux-left-out"], engine.requests[0].tools) == (SEARCH["type"], ())
     assert refused.status_code == 400 and "search.url" in refused.json()["error"]

@@ -317,6 +317,8 @@ def test_a_call_that_lacks_only_its_opening_marker_is_a_call():
         assert parsed("hermes", f"<think>So.\n{text}") == [{"reasoning": "So."}, CALL]
     assert parsed("hermes", f"{bare}\n\n{bare}\n</tool_call>\n{HERMES}") == [CALL] * 3
     assert parsed("hermes", f"{bare}\n{HERMES}") == [CALL] * 2
+    assert parsed("hermes", f"So.\n{{\n  {bare[1:]}</tool_call>") == [{"text": "So."}, CALL]
+    assert parsed("hermes", f'So\n{{"name": "Bo\n{HERMES}') == [{"text": 'So\n{"name": "Bo'}, CALL]
     unknown = bare.replace("read", "erase")
     for text in (f"So:\n{bare}", f"So:\n{bare}\nNo?", f"So\n{unknown}</tool_call>", "a\n{\n}\n{"):
         assert parsed("hermes", text) == [{"text": text}]

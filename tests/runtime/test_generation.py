@@ -207,7 +207,8 @@ def test_tool_choice_none_and_stop_strings(ask):
 
 @pytest.mark.downloads
 def test_text_after_a_call_ends_the_reply(ask):
-    free = f"{gemma_call('read')}\n{gemma_call('write')}It says hello. {gemma_call('read', 'b')}"
+    free = f"{gemma_call('read')}<tool_call|>,\n{gemma_call('write')}"
+    free += f"It says hello. {gemma_call('read', 'b')}"
     response, leads = ask(free, tools=TOOLS)
     assert outcome(response) == ("", [("read", "a.txt"), ("write", "a.txt")], "tool_calls")
     assert not leads
@@ -218,8 +219,23 @@ def test_a_broken_call_is_written_again_under_its_schema(ask):
     response, leads = ask('So.<|tool_call>call:write{path:"""a"""}<tool_call|>', tools=TOOLS)
     assert outcome(response) == ("So.", [("write", "forced")], "tool_calls")
     assert leads == ["So.<|tool_call>call:write"]
-    for prose in ("Begin with <|tool_call> to read or write.", "<|tool_call>call:erase{{{"):
+    for prose in (
+        "Begin with <|tool_call> to read or write.",
+        '<|tool_call>call:erase{why:"write",path:"""a"""}',
+        "Gemma writes <|tool_call>call:write{...} for that.",
+        "So:\n```\n<|tool_call>call:write{path:...,}\n```\nSee?",
+    ):
         assert outcome(ask(prose, tools=TOOLS)[0]) == (prose, [], "stop")
+
+
+@pytest.mark.downloads
+def test_a_model_that_ends_its_turn_in_a_thought_is_made_to_answer(served):
+    gateway, engine = served
+    engine.write = lambda job: (
+        "Five." if "Hm.\n<channel|>" in job.text else "<|channel>thought\nHm."
+    )
+    message = ok(post(gateway, enable_thinking=True))["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("Hm.", "Five.")
 
 
 @pytest.mark.downloads

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from infermux.runtime.repetition import LoopDetector
-from infermux.sdk import JsonFormat, Media, Message, Request, Text, ToolResult
+from infermux.sdk import JsonFormat, Media, Message, Request, Text, Tool, ToolResult
 from infermux.testing import run_gateway
 from tests.api.support import MESSAGES, function, ok, post, raw_gateway
 from tests.prompting.support import QWEN3
@@ -38,11 +38,10 @@ def stops_at(text, request=None, *, in_thought=False, step=5):
     "unit",
     [
         SENTENCE,
-        "the ",
         "\n",
         " \\n",
         "我需要再检查一下这个答案。",
-        "import os\nimport sys\n",
+        "import os\nfrom sys import path\n",
         "".join(f"Step {word} is to look at it again. " for word in "abcdefghijklmnopqrstuvwxyz"),
     ],
 )
@@ -67,6 +66,12 @@ def test_a_thought_needs_less_evidence_and_need_not_be_prose():
         "AAAA",
         "GATTACA\n",
         "#..#..#\n",
+        "        0,\n",
+        "    false,\\n",
+        "false, ",
+        "nan ",
+        "red, green, blue, black, white, ",
+        f"#{' ' * 78}#\n",
     ],
 )
 def test_tables_and_data_run(unit):
@@ -89,6 +94,7 @@ def test_tables_and_data_run(unit):
         asking(Message("user", (Media("image"), Text("Transcribe this.")))),
         asking("Go on.", extra={"ignore_eos": True}),
         asking("Go on.", response_format=JsonFormat({"type": "string", "minLength": 9000})),
+        asking("Go on.", tools=(Tool("fill", parameters={"minItems": 300}),)),
         Request(prompt=SENTENCE * 3),
         Request(prompt=(1, 2, 3)),
     ],
@@ -160,6 +166,19 @@ def test_a_looping_thought_is_closed_and_the_model_answers_without_seeing_the_re
     lead = engine.jobs[1].text.removeprefix(engine.jobs[0].text)
     assert lead.startswith("<think>\nIt is five. Wait") and lead.endswith("...\n</think>\n\n")
     assert lead.count("Wait") < 7
+
+
+@pytest.mark.downloads
+def test_a_forced_call_does_not_see_the_repeats_either(tmp_path):
+    def write(job):
+        if job.schema:
+            return '{"path": "a"}'
+        return "No." if "</think>" in job.text else f"<think>\n{LOOP}"
+
+    with raw_gateway(tmp_path, write, QWEN3) as (gateway, engine):
+        reply = ok(post(gateway, tools=[function("write")], tool_choice="required"))
+    assert reply["choices"][0]["finish_reason"] == "tool_calls"
+    assert engine.jobs[2].text.count("Wait") == engine.jobs[1].text.count("Wait") < 7
 
 
 def ask_server(deltas_for, **fields):

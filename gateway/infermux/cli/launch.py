@@ -2,6 +2,7 @@
 
 import os
 import random
+import string
 import sys
 import time
 from concurrent.futures import Future, wait
@@ -22,7 +23,7 @@ from infermux.system import files
 from infermux.system.processes import find_program, replace_with
 
 _AGENT_ALIASES = {"claude-code": "claude", "hermes-agent": "hermes"}
-_PROBE_LENGTHS, _QUICK_PROBE_SECONDS = (32, 512), 0.5
+_PROBE_LENGTHS, _QUICK_PROBE_SECONDS = (0, 32, 512), 0.5
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -117,12 +118,13 @@ def _load(client: Client, model: str) -> None:
 def _prefill_speed(client: Client, model: str) -> float | None:
     """Return a loaded model's prompt tokens a second, or None if its server does not count them.
 
-    A short prompt understates a fast model, so a longer one follows if the first was quick.
+    The first prompt is empty, and shows the time that any request takes. The last is sent only if
+    the one before it was too quick to time.
     """
-    speed = None
-    for num_numbers in _PROBE_LENGTHS:
-        # No cache holds random numbers.
-        text = " ".join(str(random.randrange(10)) for _ in range(num_numbers))
+    speed = latency = None
+    for num_digits in _PROBE_LENGTHS:
+        # No cache holds random digits.
+        text = " ".join(["Hi", *random.choices(string.digits, k=num_digits)])
         body = {"model": model, "messages": [{"role": "user", "content": text}], "max_tokens": 1}
         began = time.perf_counter()
         try:
@@ -131,9 +133,12 @@ def _prefill_speed(client: Client, model: str) -> float | None:
             # The window may be too small for this, or the key's rate used up. The agent may start.
             break
         seconds = time.perf_counter() - began
+        if latency is None:
+            latency = seconds
+            continue
         tokens = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
-        speed = tokens / seconds or None
-        if seconds > _QUICK_PROBE_SECONDS:
+        speed = tokens / max(seconds - latency, seconds / 10) or None
+        if seconds - latency > _QUICK_PROBE_SECONDS:
             break
     return speed
 

@@ -155,7 +155,7 @@ def _codex(target: Target) -> Setup:
         "model": target.model,
         "model_provider": "infermux",
         "model_context_window": target.context,
-        # No error makes Codex compact, so it must do that before a tool's result can overflow.
+        # Codex does not recover from an overflow, so it must compact before there is one.
         "model_auto_compact_token_limit": target.context - target.output,
         "tool_output_token_limit": min(target.output // 2, 10_000),
         **{f"model_providers.infermux.{key}": value for key, value in provider.items()},

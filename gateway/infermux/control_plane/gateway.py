@@ -115,8 +115,11 @@ class Gateway:
         record.prepared(fingerprint=fingerprint(requests[0]), choices=len(requests) * n)
         generate = partial(dispatch.generate, self.fleet, self._counter, entries, record)
         if web and (tool := requests[0].web_search):
+            tool.domains.check()
             return all_choices(
-                requests, n, lambda request: SearchingReply(generate, web, tool).events(request)
+                requests,
+                n,
+                lambda request: SearchingReply(generate, web, tool, record).events(request),
             )
         return all_choices(requests, n, generate)
 

@@ -1,5 +1,6 @@
 """Which sites a web search may return."""
 
+import contextlib
 import fnmatch
 import re
 from collections.abc import Iterable
@@ -9,7 +10,7 @@ from msgspec import Struct
 
 from infermux.core.errors import InvalidRequest, quote
 
-_ENTRY = re.compile(r"(?:https?://)?([\w-]+(?:\.[\w-]+)*)\.?(/\S{0,500})?", re.IGNORECASE)
+_ENTRY = re.compile(r"(?:https?://)?(?:\*?\.)?([\w-]+(?:\.[\w-]+)*)\.?(/\S{0,500})?", re.IGNORECASE)
 _MAX_ENTRIES = 100
 
 
@@ -27,10 +28,20 @@ class Site(Struct, frozen=True):
 class DomainFilter(Struct, frozen=True):
     allowed: tuple[Site, ...] = ()
     blocked: tuple[Site, ...] = ()
+    # Why the client's lists cannot be applied. That is an error only on a gateway that searches.
+    fault: str = ""
 
     @classmethod
     def of(cls, allowed: list[str] | None, blocked: list[str] | None) -> "DomainFilter":
-        return cls(_sites(allowed or []), _sites(blocked or []))
+        try:
+            return cls(_sites(allowed or []), _sites(blocked or []))
+        except ValueError as error:
+            return cls(fault=str(error))
+
+    def check(self) -> None:
+        if self.fault:
+            remedy = "Write it as example.com, which covers its subdomains, or as example.com/path."
+            raise InvalidRequest(self.fault, remedy, param="tools")
 
     def allows(self, url: str) -> bool:
         """Whether a result may be shown. Only an http or https URL ever may."""
@@ -55,16 +66,12 @@ def _ascii_host(host: str) -> str:
 
 def _sites(entries: list[str]) -> tuple[Site, ...]:
     if len(entries) > _MAX_ENTRIES:
-        cause = f"A web search has more than {_MAX_ENTRIES} domains in a filter."
-        raise InvalidRequest(cause, "Send fewer.", param="tools")
+        raise ValueError(f"A web search's filter has more than {_MAX_ENTRIES} domains.")
     return tuple(map(_site, entries))
 
 
 def _site(entry: str) -> Site:
-    try:
+    with contextlib.suppress(UnicodeError):
         if found := _ENTRY.fullmatch(entry.strip()):
             return Site(_ascii_host(found[1]), unquote(found[2] or ""))
-    except ValueError:
-        pass
-    remedy = "Write it as example.com, which covers its subdomains, or as example.com/path."
-    raise InvalidRequest(f"{quote(entry)} is not a domain.", remedy, param="tools")
+    raise ValueError(f"{quote(entry)} is not a domain.")

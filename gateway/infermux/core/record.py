@@ -100,6 +100,8 @@ class Record(Struct, kw_only=True):
     outcome: str = "ok"
     message: str = ""
     usage: Usage = Usage()
+    # The prompts of a searching reply's earlier rounds, which `usage` leaves out.
+    earlier_usage: Usage = Usage()
     loop: LoopOutcome | None = None
     choices: int = 1
     audio_seconds: float = 0
@@ -187,10 +189,13 @@ class Record(Struct, kw_only=True):
     def used(self, usage: Usage) -> None:
         self.usage += usage
 
+    def used_in_earlier_round(self, usage: Usage) -> None:
+        self.earlier_usage += usage
+
     def looped(self, outcome: LoopOutcome) -> None:
         self.loop = outcome
         if outcome == "ended":
-            # A server that is cut off does not say what it had cached, which would seem a miss.
+            # A server that is cut off reports no cached tokens, which is no cache miss.
             self.fingerprint = ()
 
     def abandoned(self) -> None:

@@ -81,7 +81,7 @@ class SearchProvider:
 
 
 class WebSearchTool(Struct, frozen=True):
-    """The one of a request's `tools` that the gateway runs itself."""
+    """Says which of a request's `tools` is a web search, which the gateway runs itself."""
 
     name: str
     # The tool's type in the client's API, by which it is reported if search is off.

@@ -144,7 +144,7 @@ class Metrics:
         return generate_latest(self.registry if sees_all else _CallerSeries(self.registry, caller))
 
     def ended(self, record: Record, now: float) -> None:
-        usage, key, series = record.usage, record.caller.name, self.series
+        usage, key, series = record.usage + record.earlier_usage, record.caller.name, self.series
         route = record.model, record.variant, record.engine
         series(self.requests, *route, record.api, record.outcome).inc()
         if key:

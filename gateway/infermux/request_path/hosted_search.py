@@ -52,9 +52,11 @@ def _without_tool(request: Request) -> Request:
 class SearchingReply:
     """One reply, made of a generation for each round of searches and one for the answer."""
 
-    def __init__(self, generate: Generate, web: WebSearch, tool: WebSearchTool) -> None:
-        self._generate, self._web, self._tool = generate, web, tool
-        self._num_searches = 0
+    def __init__(
+        self, generate: Generate, web: WebSearch, tool: WebSearchTool, record: Record
+    ) -> None:
+        self._generate, self._web, self._tool, self._record = generate, web, tool, record
+        self._num_searches = self._round_tokens = 0
         self._finish: Finish | None = None
 
     async def events(self, request: Request) -> AsyncGenerator[Event, None]:
@@ -102,10 +104,16 @@ class SearchingReply:
             request = self._next_request(request, messages, tokens_left)
 
     def _add(self, finish: Finish) -> None:
-        """Count the last prompt alone, since agents take it for what the window holds."""
+        """Add a round's usage.
+
+        Agents read a prompt's length to see how full the window is, so the client is told only the
+        last one. What the earlier rounds prefilled is taken off its cached tokens.
+        """
         usage, before = finish.usage, self._finish.usage if self._finish else Usage()
         cached = max(usage.cached - (before.prompt - before.cached), 0)
         total = structs.replace(usage + before, prompt=usage.prompt, cached=cached)
+        uncounted = usage.cached + before.cached - cached
+        self._record.used_in_earlier_round(Usage(before.prompt, cached=uncounted))
         self._finish, self._round_tokens = structs.replace(finish, usage=total), usage.completion
 
     def _next_request(
@@ -115,7 +123,7 @@ class SearchingReply:
         request = structs.replace(
             request, messages=tuple(messages), prefill="", tool_choice=choice, max_tokens=max_tokens
         )
-        # The first search too many only gets an error, since removing a tool spoils the cache.
+        # Removing the tool spoils the cache, so the model is first refused twice.
         return _without_tool(request) if self._num_searches > self._tool.max_uses + 1 else request
 
     async def _search(self, began: SearchBegan) -> SearchEnded:

@@ -12,7 +12,10 @@ from infermux.core.request import Message, Request, Text, ToolResult, ToolUse
 
 _CHECK_EVERY_CHARACTERS = 128
 _MAX_UNIT_CHARACTERS = 2000
-_MIN_PROSE_SHARE = 0.8
+# A sentence has this many different words, and this share of letters among its visible characters.
+_MIN_WORDS, _MIN_LETTER_SHARE = 4, 0.8
+# Chinese and Japanese have no spaces, so each of their characters counts as a word.
+_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\d_]+")
 _MIN_COPIES_IN_PROMPT = 3
 # Words with which a user asks for repetition or for filler, in the most used languages.
 _ASKS_TO_REPEAT = re.compile(
@@ -29,10 +32,12 @@ _COUNT = re.compile(
     re.IGNORECASE,
 )
 # An instruction that holds for every later reply, wherever in the conversation it stands.
-_STANDING_ORDER = re.compile(r"(?:\d\d|hundred|thousand) times|\bmin(?:Items|Length)\W+\d\d")
+_STANDING_ORDER = re.compile(
+    r"(?:\d\d|hundred|thousand) times|\bmin(?:Items|Length)\W+\d\d", re.IGNORECASE
+)
 # What agents add to a user's message by themselves.
 _AGENT_NOTE = ("<system-reminder>", "<environment_context>")
-_TABLE_OR_RECORD = re.compile(r'\||\w\t|[,;][^\s\\]|": ')
+_TABLE_OR_RECORD = re.compile(r'\||\w\t|[,;][^ \\]|": ')
 _NOT_WORDS = re.compile(r"\\.|[^\w ]+")
 
 
@@ -51,9 +56,10 @@ class Loop(NamedTuple):
     unit: str
     length: int
 
-    def trimmed(self, text: str) -> str:
-        """Return `text`, which ends in this loop, without the loop's later repeats."""
-        return text[: len(text) - (self.length // len(self.unit) - 1) * len(self.unit)]
+    @property
+    def surplus(self) -> int:
+        """How many characters at the end can be removed, and leave the unit there once."""
+        return (self.length // len(self.unit) - 1) * len(self.unit)
 
 
 class LoopDetector:
@@ -122,10 +128,13 @@ def _is_prose_or_blank(unit: str) -> bool:
     text = unit.replace("\\n", "\n")
     if text.isspace():
         return True
-    share = sum(char.isalpha() or char.isspace() for char in text) / len(text)
-    # One unbroken word of ASCII letters may be base64, hex or a gene.
-    is_encoded = text.isascii() and " " not in text
-    return share >= _MIN_PROSE_SHARE and not is_encoded and not _TABLE_OR_RECORD.search(text * 2)
+    if _TABLE_OR_RECORD.search(text * 2):
+        return False
+    words = _WORD.findall(text * 2)[1:-1]
+    is_list = 2 * (text * 2).count(",") > len(words)
+    shown = "".join(text.split())
+    has_few_symbols = sum(map(str.isalpha, shown)) >= _MIN_LETTER_SHARE * len(shown)
+    return len(set(words)) >= _MIN_WORDS and has_few_symbols and not is_list
 
 
 def _longest_phrase(unit: str) -> str:
@@ -152,6 +161,7 @@ def _given_texts(request: Request) -> Iterator[str]:
     yield request.prefill
     if isinstance(request.prompt, str):
         yield request.prompt
+    yield from (json.dumps(tool.parameters) for tool in request.tools)
     if request.response_format:
         yield json.dumps(request.response_format.schema)
     for message in request.messages:

@@ -38,7 +38,6 @@ def is_side_request(scope: Scope, request: Request) -> bool:
 
 def as_side_request(request: Request) -> Request:
     """Mark the request, and turn thinking off unless it has a setting for that."""
-    thinking = (
-        False if request.thinking is None and not request.reasoning_effort else request.thinking
-    )
+    has_setting = request.reasoning_effort or request.thinking_budget is not None
+    thinking = request.thinking if has_setting else bool(request.thinking)
     return structs.replace(request, is_side_request=True, thinking=thinking)

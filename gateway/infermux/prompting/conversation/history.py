@@ -57,7 +57,7 @@ def adapt_history(
             turns.insert(0, Turn("system"))
         turns[0].text = _paragraphs([turns[0].text, tool_prompt])
     if not caps.writes_calls:
-        turns = list(_calls_as_text(turns, syntax))
+        turns = list(_calls_as_text(turns, syntax, caps.keeps_tool_role or syntax.calls_in_text))
     if not caps.allows_empty_turns:
         turns = [turn for turn in turns if turn.role != "assistant" or turn.text or turn.calls]
     for at, turn in enumerate(turns):
@@ -127,12 +127,12 @@ def result_as_text(text: str, name: str = "") -> str:
     return _RESULT_FORMAT.format(tool=f"{name} tool".lstrip(), text=text, advice=_ADVICE)
 
 
-def _calls_as_text(turns: list[Turn], syntax: ToolSyntax) -> Iterator[Turn]:
+def _calls_as_text(turns: list[Turn], syntax: ToolSyntax, keeps_role: bool) -> Iterator[Turn]:
     for turn in turns:
         written = syntax.write_all([(call.name, call.arguments) for call in turn.calls])
         yield replace(turn, text="\n".join(filter(None, [turn.text, written])), calls=[])
         for call in turn.calls:
-            if call.result is not None and syntax.calls_in_text:
+            if call.result is not None and keeps_role:
                 yield Turn("tool", call.result)
             elif call.result is not None:
                 yield Turn("user", result_as_text(call.result, call.name), joins_next=True)

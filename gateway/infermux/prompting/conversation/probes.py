@@ -108,6 +108,10 @@ class _CapabilityProber:
             self._set(declares_tools=False)
         if self.caps.declares_tools:
             self._probe_schemas()
+        if self.caps.declares_tools and not self.caps.writes_calls:
+            self._adopt_first(
+                [{"keeps_tool_role": True}], _USER, *_tool_round(1, 2), _ASSISTANT, _USER_2
+            )
 
     def _probe_calls(self) -> None:
         before = self.caps

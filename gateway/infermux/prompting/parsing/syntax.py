@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from infermux.core.request import Tool
 from infermux.prompting.parsing.arguments import SchemaView
-from infermux.prompting.parsing.calls import NAME, read_envelopes, spellings
+from infermux.prompting.parsing.calls import read_envelopes, spellings
 from infermux.prompting.parsing.reply import ParsedCall, ParsedReply, TextSink, ThoughtSink
 from infermux.prompting.parsing.scanner import Malformed, Read, Scanner
 
@@ -17,8 +17,9 @@ _TAG = re.compile(r"<[^<>\s=\"]{1,40}>|\[/?[A-Z_]{3,24}\]")
 _PROMPT_TAIL_LENGTH = 4096
 # A call whose opening marker was left out may begin here, in the middle of a reply.
 JSON_LINE = "\n{"
-# A broken call names its tool within this many characters.
-_CALL_HEAD_LENGTH = 120
+# The words that a call's markup may have before the tool's name.
+_BEFORE_NAME = frozenset({"name", "call", "function", "invoke", "type"})
+_WORD = re.compile(r"\w(?:[\w.-]*\w)?")
 
 
 class ToolSyntax:
@@ -158,8 +159,11 @@ class ToolSyntax:
         return "" if marked or s.offset < 0 else (yield from s.take(*self.unmarked))
 
     def _read_unmarked(self, s: Scanner, first: str) -> Read[list[ParsedCall]]:
-        if first == JSON_LINE and not (yield from s.peek('"name"', "'name'")):
-            raise Malformed
+        if first == JSON_LINE:
+            yield from s.space()
+            forms = ('"name": "{}"', '"name":"{}"', "'name': '{}'")
+            if not (yield from s.peek(*(f.format(tool) for tool in self.tools for f in forms))):
+                raise Malformed
         if fenced := first == "```":
             yield from s.take("json")
             first = yield from s.expect("{", "[")
@@ -208,16 +212,23 @@ class ToolSyntax:
         except Malformed:
             reply.calls_in_thought = False
             sink.write(markup := s.since(start))
-            if sink is reply.answer and opener in self.openers:
-                names = map(self.tool_named, NAME.findall(markup[:_CALL_HEAD_LENGTH]))
-                if name := next((name for name in names if name in self.tools), None):
-                    reply.add_broken_call(name, start)
+            is_marked = sink is reply.answer and opener in self.openers
+            if is_marked and (name := self._attempted_tool(markup.removeprefix(opener))):
+                reply.add_broken_call(name, start)
         else:
             if isinstance(sink, ThoughtSink):
                 sink.add_tentative_calls(calls, start, s.since(start))
             else:
                 reply.add_calls(calls, start)
         reply.call_start = None
+
+    def _attempted_tool(self, markup: str) -> str | None:
+        """Return the tool that broken markup names, if the markup goes on to a parameter of it."""
+        words = (word for word in _WORD.findall(markup) if word not in _BEFORE_NAME)
+        name = self.tool_named(next(words, ""))
+        declared = (branch.get("properties") for branch in self.schema(name).branches)
+        parameters = {key for found in declared if isinstance(found, dict) for key in found}
+        return None if parameters.isdisjoint(words) else name
 
     def _read_thought(self, s: Scanner, reply: ParsedReply, opener: str) -> Read[None]:
         reply.thinking = True

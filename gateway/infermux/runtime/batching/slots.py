@@ -16,7 +16,7 @@ from infermux.runtime.tokens.step import StepSampler
 
 # A snapshot is restored if it holds this many more of a prompt's tokens than any slot does.
 _MIN_TOKENS_SAVED_BY_RESTORING = 48
-# As a slot's `last_used`, this comes after an empty slot's, and before any conversation's.
+# A side request's slot gets this `last_used`, so that only an empty slot is taken before it.
 _USED_BY_SIDE_REQUEST = 1
 
 
@@ -80,6 +80,7 @@ class Slot:
     tokens: list[int] = field(default_factory=list)
     entry: BatchEntry | None = None
     last_used: int = 0
+    holds_side_request: bool = False
     last_prompt_length: int = 0
     last_job: "weakref.ref[Job] | None" = None
     # Where the tokens begin that were prefilled after that job, if any were.
@@ -125,6 +126,11 @@ class SlotPool(list[Slot]):
         if donor.entry or loses_prompt or keep < 0.9 * len(donor.tokens):
             slot = min((s for s in self if not s.entry), key=lambda s: s.last_used)
             self._save_snapshot(slot, keep if slot is donor else 0)
+            slot.holds_side_request = True
+        # A side request that goes on from a conversation's own slot must not devalue that slot.
+        slot.holds_side_request = entry.job.is_side_request and (
+            slot.holds_side_request or not keep
+        )
         if self._restore_snapshot(slot, entry, keep):
             donor, keep = self.longest_prefix(entry.tokens)
         keep = self._reuse_prefix(slot, donor, entry.tokens[:keep])
@@ -159,8 +165,8 @@ class SlotPool(list[Slot]):
             self._checkpoints.save(entry.slot.sequence, entry.slot.tokens)
 
     def release(self, slot: Slot) -> None:
-        is_side = slot.entry and slot.entry.job.is_side_request
-        slot.entry, slot.last_used = None, _USED_BY_SIDE_REQUEST if is_side else next(self._clock)
+        slot.entry = None
+        slot.last_used = _USED_BY_SIDE_REQUEST if slot.holds_side_request else next(self._clock)
 
     def evict_idle(self) -> bool:
         """Snapshot and erase the least recently used idle slot. False if none holds tokens."""

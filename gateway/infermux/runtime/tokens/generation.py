@@ -7,6 +7,7 @@ further job under a JSON schema, which every such engine can enforce.
 
 import asyncio
 import json
+import re
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
@@ -39,6 +40,8 @@ Schema = dict[str, Any]
 JobItems = AsyncGenerator[Token | Started | FinishReason, None]
 # Takes a lead (text to append to the prompt), a token limit and a schema. Yields one job's items.
 RunJob = Callable[[str, int, Schema | None], JobItems]
+# What a model may leave between two calls, such as a comma or a second closing tag.
+_STRAY_MARKUP = re.compile(r"(?:<[^<>\s]{0,24}+>?+|[^\w<]){0,32}+")
 
 
 class Generation:
@@ -71,6 +74,10 @@ class Generation:
         self._chosen_tool: Tool | None = None
         self._loops = LoopDetector(request)
         self._loop_outcome: LoopOutcome | None = None
+        self._has_closed_thought = False
+        # Where the repeats of a looping thought are in `_raw_text`. No later job is given them.
+        self._repeats = range(0)
+        self._num_backticks, self._text_after_call = 0, ""
 
     async def events(self) -> AsyncGenerator[Event, None]:
         """Yield `Started`, then the content."""
@@ -95,7 +102,7 @@ class Generation:
                 yield event
         if not self._must_constrain:
             return
-        kept = "".join(self._raw_text)[: self._kept_chars]
+        kept = self._without_repeats("".join(self._raw_text)[: self._kept_chars])
         self._num_tokens, self._finish_reason = self._kept_tokens, "stop"
         self._loops = LoopDetector(request)
         self._text.rest()
@@ -175,7 +182,11 @@ class Generation:
                         self._finish_reason = item
                     elif not lead:
                         yield item
-            lead, events = self._leave_loop(loop) if loop else (None, [])
+            lead, events = None, []
+            if self._must_close_thought(loop) and not ends.found:
+                lead, events = self._close_thought(loop)
+            elif loop:
+                self._end_in_loop()
             for event in events:
                 yield event
         if not self._should_stop():
@@ -191,21 +202,28 @@ class Generation:
         for delta in text.show("", last=True):
             yield delta
 
-    def _leave_loop(self, loop: Loop) -> tuple[str | None, list[Event]]:
-        """Return the lead of a job that goes on after a looping thought, and the events up to it.
-
-        The lead is None if the reply ends here. It has none of the repeats, since a model that
-        sees them tends to repeat itself in the answer too.
-        """
+    def _must_close_thought(self, loop: Loop | None) -> bool:
+        """Whether a job that has ended left a thought open, by looping or by ending its turn."""
         assert self._parser
-        if self._loop_outcome or not self._parser.can_close_thought:
-            self._end_in_loop()
-            return None, []
-        self._loop_outcome, self._loops = "thought_closed", LoopDetector(self._request)
+        may_go_on = not (self._has_closed_thought or self._should_stop())
+        has_no_answer = self._finish_reason == "stop" and not self._has_unmet_demand()
+        return may_go_on and self._parser.can_close_thought and (bool(loop) or has_no_answer)
+
+    def _close_thought(self, loop: Loop | None) -> tuple[str, list[Event]]:
+        """Return the lead of a job that goes on after the thought, and the events up to there."""
+        assert self._parser
+        self._has_closed_thought = True
         self._text.rest()
-        written = "".join(self._raw_text)
-        closing = TRAILING_OFF + self._parser.closing_thought(written + TRAILING_OFF)
-        return loop.trimmed(written) + closing, self._accept_events(self._feed(closing))
+        written, closing = "".join(self._raw_text), TRAILING_OFF if loop else ""
+        if loop:
+            self._loop_outcome, self._loops = "thought_closed", LoopDetector(self._request)
+            self._repeats = range(len(written) - loop.surplus, len(written))
+        closing += self._parser.closing_thought(written + closing)
+        return self._without_repeats(written + closing), self._accept_events(self._feed(closing))
+
+    def _without_repeats(self, text: str) -> str:
+        """A model that sees its thought's repeats tends to repeat itself in the answer too."""
+        return text[: self._repeats.start] + text[self._repeats.stop :]
 
     def _end_in_loop(self) -> None:
         self._finish_reason, self._loop_outcome = "length", "ended"
@@ -232,17 +250,7 @@ class Generation:
             if self._should_stop():
                 break
             if isinstance(event, TextDelta):
-                broken = self._parser.broken_call
-                if broken and broken.text is event and broken.name in self._tools:
-                    self._must_constrain, self._chosen_tool = True, self._tools[broken.name]
-                    self._kept_chars = broken.offset
-                elif not (self._call_required or self._request.response_format or self._num_calls):
-                    accepted += self._text.show(event.text)
-                    self._kept_chars, self._kept_tokens = self._num_chars, self._num_tokens
-                elif event.text.strip():
-                    self._must_constrain = self._has_unmet_demand()
-                    # Text after a call can only guess at its result, so the reply ends here.
-                    self._is_complete = not self._must_constrain
+                accepted += self._accept_text(event)
                 continue
             accepted += self._text.show("", last=True)
             self._text.skip()
@@ -255,13 +263,32 @@ class Generation:
                     self._must_constrain, self._chosen_tool = True, self._tools.get(event.name)
                     self._kept_chars = self._parser.call_offsets[self._num_calls]
                     break
-                self._num_calls += 1
+                self._num_calls, self._text_after_call = self._num_calls + 1, ""
             self._kept_tokens = self._num_tokens
             # The token that ended the reasoning may hold more text, which is not yet accepted.
             if not isinstance(event, ReasoningDelta) or self._parser.thinking:
                 self._kept_chars = self._num_chars
             accepted.append(event)
         return accepted
+
+    def _accept_text(self, event: TextDelta) -> list[TextDelta]:
+        assert self._parser
+        broken = self._parser.broken_call
+        is_quoted = self._num_backticks % 2
+        if broken and broken.text is event and broken.name in self._tools and not is_quoted:
+            self._must_constrain, self._chosen_tool = True, self._tools[broken.name]
+            self._kept_chars = broken.offset
+        elif self._num_calls:
+            # Words after a call can only guess at its result, so the reply ends at them.
+            self._text_after_call += event.text
+            self._is_complete = not _STRAY_MARKUP.fullmatch(self._text_after_call)
+        elif self._has_unmet_demand():
+            self._must_constrain = bool(event.text.strip())
+        else:
+            self._num_backticks += event.text.count("`")
+            self._kept_chars, self._kept_tokens = self._num_chars, self._num_tokens
+            return self._text.show(event.text)
+        return []
 
     def _is_valid_call(self, call: ToolCall) -> bool:
         if (tool := self._tools.get(call.name)) is None:

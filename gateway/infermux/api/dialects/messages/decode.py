@@ -73,7 +73,8 @@ def decode_count(raw: Json, limits: Limits, record: Record) -> CountCall:
 
 def _request(raw: Json, body: wire.MessagesBody, limits: Limits, record: Record) -> Request:
     check_message_count(body.messages, limits, "messages")
-    reader = _TurnReader(raw["messages"], _tools(body.tools or [], record), record)
+    search = _web_search(body.tools or [])
+    reader = _TurnReader(raw["messages"], _tools(body.tools or [], search, record), record)
     found = []
     if body.system:
         found.append(Message("system", tuple(Text(block.text) for block in _blocks(body.system))))
@@ -101,18 +102,20 @@ def _request(raw: Json, body: wire.MessagesBody, limits: Limits, record: Record)
         thinking_budget=body.thinking.budget_tokens if body.thinking else None,
         reasoning_effort=output.effort if output else None,
         extra=engine_fields(raw),
-        web_search=next(filter(None, map(_web_search, body.tools or ())), None),
+        web_search=search,
     )
 
 
-def _tools(given: list[wire.ToolDefinition], record: Record) -> dict[str, Tool]:
+def _tools(
+    given: list[wire.ToolDefinition], search: WebSearchTool | None, record: Record
+) -> dict[str, Tool]:
     # A hosted tool search is left out, so the tools that it would find must not be deferred.
     may_defer = not any((spec.type or "").startswith("tool_search") for spec in given)
     tools = {}
     for index, spec in enumerate(given):
         if spec.input_schema is None and spec.name and (known := client_tool(spec.type or "")):
             tools[spec.name] = Tool(spec.name, *known, bool(spec.strict))
-        elif search := _web_search(spec):
+        elif search and spec.input_schema is None and spec.type == search.kind:
             tools[search.name] = Tool(search.name, TOOL_DESCRIPTION, TOOL_PARAMETERS)
         elif spec.input_schema is None and spec.type not in (None, "custom"):
             record.leave_out(spec.type or "")
@@ -125,12 +128,16 @@ def _tools(given: list[wire.ToolDefinition], record: Record) -> dict[str, Tool]:
     return tools
 
 
-def _web_search(spec: wire.ToolDefinition) -> WebSearchTool | None:
-    if spec.input_schema is not None or not (spec.type and spec.type.startswith("web_search")):
-        return None
-    max_uses = DEFAULT_MAX_USES if spec.max_uses is None else spec.max_uses
-    domains = DomainFilter.of(spec.allowed_domains, spec.blocked_domains)
-    return WebSearchTool(spec.name or "web_search", spec.type, max_uses, domains)
+def _web_search(given: list[wire.ToolDefinition]) -> WebSearchTool | None:
+    """Return the hosted search tool, unless there is none or a client's tool has its name."""
+    own_names = {spec.name for spec in given if spec.input_schema is not None}
+    for spec in given:
+        name, kind = spec.name or "web_search", spec.type or ""
+        if kind.startswith("web_search") and name not in own_names:
+            max_uses = DEFAULT_MAX_USES if spec.max_uses is None else spec.max_uses
+            domains = DomainFilter.of(spec.allowed_domains, spec.blocked_domains)
+            return WebSearchTool(name, kind, max_uses, domains)
+    return None
 
 
 def _blocks(content: str | list[B]) -> Sequence[B | wire.TextBlock]:

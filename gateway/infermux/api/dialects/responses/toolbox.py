@@ -1,6 +1,6 @@
 """Function, custom and namespace tools as one flat list of functions, and back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec import structs
@@ -31,12 +31,15 @@ class Origin(NamedTuple):
 
 
 class Toolbox:
-    def __init__(self, specs: Iterable[wire.ResponsesTool], record: Record) -> None:
+    def __init__(self, specs: Sequence[wire.ResponsesTool], record: Record) -> None:
         self.tools: list[Tool] = []
         self.web_search: WebSearchTool | None = None
         self._origins: dict[str, Origin] = {}
         self._flat: dict[tuple[str | None, str], str] = {}
-        self.add(specs, record)
+        self.add((spec for spec in specs if not _is_web_search(spec)), record)
+        # The search comes last, so that the client's own tools keep their names.
+        if search := next(filter(_is_web_search, specs), None):
+            self._add_web_search(search)
 
     def add(
         self, specs: Iterable[wire.ResponsesTool], record: Record, *, described: bool = False
@@ -51,24 +54,22 @@ class Toolbox:
                     preface = None
                 elif (member.type, member.execution) == ("tool_search", "client"):
                     self._add(structs.replace(member, name=member.type), None, None, described)
-                elif member.type.startswith("web_search"):
-                    self._add_web_search(member)
                 else:
                     record.leave_out(member.type)
 
     def _add_web_search(self, spec: wire.ResponsesTool) -> None:
-        if self.web_search:
-            return
         filters = parse_body(spec.filters or {}, wire.SearchFilters)
         domains = DomainFilter.of(filters.allowed_domains, filters.blocked_domains)
         name = self._unused_name("web_search")
         self.web_search = WebSearchTool(name, spec.type, domains=domains)
-        self._origins[name] = Origin(None, name)
         self.tools.append(Tool(name, TOOL_DESCRIPTION, TOOL_PARAMETERS))
 
     def _unused_name(self, wanted: str) -> str:
-        name = f"{wanted}_{len(self._origins)}" if wanted in self._origins else wanted
-        while name in self._origins:
+        def is_taken(name: str) -> bool:
+            return name in self._origins or bool(self.web_search and self.web_search.name == name)
+
+        name = f"{wanted}_{len(self._origins)}" if is_taken(wanted) else wanted
+        while is_taken(name):
             name += "_"
         return name
 
@@ -98,7 +99,7 @@ class Toolbox:
         return self._flat.get((namespace or None, name), default)
 
     def chosen_name(self, chosen: wire.ToolChoiceSpec) -> str:
-        if self.web_search and chosen.type.startswith("web_search"):
+        if self.web_search and _is_web_search(chosen):
             return self.web_search.name
         return self.flat_name(chosen.namespace, chosen.name or chosen.type)
 
@@ -108,3 +109,7 @@ class Toolbox:
             return self._origins[flat]
         alike = [origin for origin in self._origins.values() if origin.name == flat]
         return alike[0] if len(alike) == 1 else Origin(None, flat)
+
+
+def _is_web_search(spec: wire.ResponsesTool | wire.ToolChoiceSpec) -> bool:
+    return spec.type.startswith("web_search")

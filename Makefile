@@ -17,7 +17,7 @@ PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadscope
 MAIN_SUITE := tests $(addprefix --ignore tests/,dashboard deploy engines gpu heavy real)
 
 .PHONY: serve test test-quick test-engines test-operations test-heavy test-gpu test-real test-all
-.PHONY: test-windows wheels test-assets lint format llamacpp bench soak clean
+.PHONY: test-windows wheels test-assets lint format llamacpp bench eval-agents soak clean
 
 serve: $(VENV)/.base
 	@exec $(BIN)/infermux serve --config config.toml $(ARGS)
@@ -88,6 +88,9 @@ bench: llamacpp
 	$(BIN)/python -m benchmarks.scheduling
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.memory
+
+eval-agents: llamacpp
+	$(BIN)/python -m benchmarks.eval_agents $(ARGS)
 
 soak: llamacpp
 	$(BIN)/python -m benchmarks.soak $(ARGS)

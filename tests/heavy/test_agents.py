@@ -1,56 +1,16 @@
 """Six real coding agents, started by `infermux launch`, with nothing but loopback to reach."""
 
-import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from infermux.testing import run_gateway
 from tests import assets
+from tests.heavy.agents import KEY, QUIET, RECIPES, launch
 from tests.heavy.namespace import offline
 from tests.servers.raw import RawEngine, raw_variant
 
-KEY, SECRET = "agent-key", "purple-walrus-42"
-QUIET = {
-    **dict.fromkeys(("PI_OFFLINE", "PI_SKIP_VERSION_CHECK", "HERMES_DISABLE_LAZY_INSTALLS"), "1"),
-    **dict.fromkeys(("OPENCLAW_NO_AUTO_UPDATE", "DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER"), "1"),
-    **{
-        f"OPENCODE_DISABLE_{name}": "1"
-        for name in ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS")
-    },
-    "PI_TELEMETRY": "0",
-    "DO_NOT_TRACK": "1",
-}
-CODEX = "-c check_for_update_on_startup=false -c analytics.enabled=false -c feedback.enabled=false "
-CODEX += "-c features.plugins=false exec --skip-git-repo-check --sandbox danger-full-access"
-# Each agent's arguments before the prompt, and its tool for reading a file with that tool's key.
-RECIPES = {
-    "claude": ("-p", "Read", "file_path"),
-    "codex": (CODEX, "exec_command", "cmd"),
-    "hermes": ("chat -Q -q", "read_file", "path"),
-    "openclaw": ("agent --local --agent main --message", "read", "path"),
-    "opencode": ("run", "read", "filePath"),
-    "pi": ("-p", "read", "path"),
-}
-
-
-def launch(gateway, folder, agent, prompt, *more):
-    (folder / "home").mkdir()
-    env = QUIET | {"PATH": assets.agents(), "HOME": str(folder / "home"), "INFERMUX_API_KEY": KEY}
-    command = [sys.executable, "-m", "infermux", "launch", agent, "--url", gateway.url, "--"]
-    done = subprocess.run(
-        [*command, *more, *shlex.split(RECIPES[agent][0]), prompt],
-        env=env,
-        cwd=folder / "project",
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done
+SECRET = "purple-walrus-42"
 
 
 @pytest.fixture

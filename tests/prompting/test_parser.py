@@ -319,6 +319,7 @@ def test_a_call_that_lacks_only_its_opening_marker_is_a_call():
     assert parsed("hermes", f"{bare}\n{HERMES}") == [CALL] * 2
     assert parsed("hermes", f"So.\n{{\n  {bare[1:]}</tool_call>") == [{"text": "So."}, CALL]
     assert parsed("hermes", f'So\n{{"name": "Bo\n{HERMES}') == [{"text": 'So\n{"name": "Bo'}, CALL]
+    assert parsed("hermes", f"{bare}  \n\nIt is read.") == [CALL, {"text": "It is read."}]
     unknown = bare.replace("read", "erase")
     for text in (f"So:\n{bare}", f"So:\n{bare}\nNo?", f"So\n{unknown}</tool_call>", "a\n{\n}\n{"):
         assert parsed("hermes", text) == [{"text": text}]

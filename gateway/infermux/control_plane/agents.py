@@ -208,6 +208,10 @@ def _openclaw(target: Target) -> Setup:
         "compaction": {
             "timeoutSeconds": target.timeout_seconds,
             "keepRecentTokens": target.kept_tokens,
+            # Without this, a long run of tool calls lowers the output cap to 1 and never compacts.
+            "midTurnPrecheck": {"enabled": True},
+            # A summary that is not in the exact form that this checks for would end the task.
+            "qualityGuard": {"enabled": False},
         },
     }
     config = {

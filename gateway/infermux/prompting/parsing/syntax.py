@@ -159,6 +159,7 @@ class ToolSyntax:
         return "" if marked or s.offset < 0 else (yield from s.take(*self.unmarked))
 
     def _read_unmarked(self, s: Scanner, first: str) -> Read[list[ParsedCall]]:
+        start = s.offset
         if first == JSON_LINE:
             yield from s.space()
             forms = ('"name": "{}"', '"name":"{}"', "'name': '{}'")
@@ -173,6 +174,9 @@ class ToolSyntax:
         elif self.json_closer:
             yield from s.accept("}")
             if (yield from s.accept(self.json_closer)) or (yield from s.peek(*self.openers)):
+                return calls
+            # An answer that opens with a call, alone on its line, is no example of one.
+            if first == "{" and s.since(start).rstrip(" \t").endswith("\n"):
                 return calls
         yield from s.space()
         if first == JSON_LINE or not (yield from self.over(s)):

@@ -229,6 +229,17 @@ def test_a_broken_call_is_written_again_under_its_schema(ask):
 
 
 @pytest.mark.downloads
+def test_a_broken_call_without_its_opening_tag_is_written_again(tmp_path):
+    free = '<think>{"name": "write", "arguments": {"path": ["a"}}}\n</tool_call>'
+    with raw_gateway(tmp_path, writing(free), QWEN3) as (gateway, engine):
+        assert outcome(post(gateway, tools=TOOLS)) == ("", [("write", "forced")], "tool_calls")
+    _, forced = engine.jobs
+    assert forced.text.endswith(
+        f'{free}\n</think>\n\n<tool_call>\n{{"name": "write", "arguments": '
+    )
+
+
+@pytest.mark.downloads
 def test_a_model_that_ends_its_turn_in_a_thought_is_made_to_answer(served):
     gateway, engine = served
     engine.write = lambda job: (

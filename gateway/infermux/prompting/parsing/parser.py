@@ -1,5 +1,6 @@
 """The parser that engines use."""
 
+import re
 from collections.abc import Iterable
 
 from infermux.core.events import Event
@@ -9,6 +10,8 @@ from infermux.prompting.parsing.lookup import syntax_named
 from infermux.prompting.parsing.reply import BrokenCall, ParsedReply
 from infermux.prompting.parsing.scanner import Scanner
 from infermux.prompting.parsing.syntax import JSON_LINE, ToolSyntax
+
+_ENVELOPE_NAME = re.compile(r"""\{\s{0,16}["']name["']: ?["']([\w.-]+)["'],\s{0,16}["']arguments""")
 
 
 class OutputParser:
@@ -76,6 +79,17 @@ class OutputParser:
                 self._scanner.end()
                 self._reply.answer.close()
         return self._drain()
+
+    def unread_call(self, written: str) -> str | None:
+        """Return the tool that a whole reply names last, if the reply ends as a call in JSON does.
+
+        This finds a call that is both broken and without its opening marker, even in a thought.
+        """
+        closer = self._syntax.json_closer
+        if not (closer and written.rstrip().endswith(closer)):
+            return None
+        names = _ENVELOPE_NAME.findall(written.rstrip().removesuffix(closer).rpartition(closer)[2])
+        return names[-1] if names else None
 
     def opening(self, name: str | None, after: str) -> str:
         """Return what to append to `after`, so that the model writes a call's arguments next.

@@ -183,7 +183,7 @@ class Generation:
                     elif not lead:
                         yield item
             lead, events = None, []
-            if self._must_close_thought(loop) and not ends.found:
+            if self._must_close_thought(loop) and not (ends.found or self._tool_left_unread()):
                 lead, events = self._close_thought(loop)
             elif loop:
                 self._end_in_loop()
@@ -199,8 +199,18 @@ class Generation:
             is_final = self._loop_outcome == "ended" or (cut and thinking)
             if self._has_unmet_demand() and not is_final:
                 self._must_constrain = True
+            elif not (cut or self._should_stop()) and (tool := self._tool_left_unread()):
+                # The broken call stays in the reply, for the model to copy its arguments from.
+                self._must_constrain, self._chosen_tool = True, tool
+                self._kept_chars, self._kept_tokens = self._num_chars, self._num_tokens
         for delta in text.show("", last=True):
             yield delta
+
+    def _tool_left_unread(self) -> Tool | None:
+        assert self._parser
+        if self._num_calls or not self._tools:
+            return None
+        return self._tools.get(self._parser.unread_call("".join(self._raw_text)) or "")
 
     def _must_close_thought(self, loop: Loop | None) -> bool:
         """Whether a job that has ended left a thought open, by looping or by ending its turn."""

@@ -24,7 +24,7 @@ from tests import assets
 from tests.assets import llama_cpp, programs
 from tests.heavy.agents import set_up
 
-SERVERS = ("infermux", "llama-server", "llama-server, mended template")
+SERVERS = ("infermux", "llama-server")
 # Each try's repository and the agent's output are left here, to be read afterwards.
 RESULTS = assets.CACHE / "eval-agents"
 # Where the agent sees its repository. The path is in its prompt, so it is the same for every try.
@@ -45,10 +45,9 @@ def server_named(name, options, folder, port, model):
     command += ["--host", "127.0.0.1", "--port", port, "--offline", "--metrics"]
     # llama-server is told to end a thought as infermux does. By default it confuses the model.
     command += ["--reasoning-budget", budget, "--reasoning-budget-message", "...\n"]
-    if "mended" in name:
-        write_template(model, template := folder / "template.jinja")
-        command += ["--chat-template-file", template]
-    return command, {"LLAMA_CACHE": str(folder)}
+    # With SmolLM3's own template, llama-server can neither parse nor render a tool call.
+    write_template(model, template := folder / "template.jinja")
+    return [*command, "--chat-template-file", template], {"LLAMA_CACHE": str(folder)}
 
 
 def token_counts(http):

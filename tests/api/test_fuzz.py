@@ -160,11 +160,13 @@ VALID = {
     "/admin/clients": {"url": "http://box.lan:8080"},
 }
 VALID |= dict.fromkeys((f"{RESPONSES}/input_tokens", f"{RESPONSES}/compact"), VALID[RESPONSES])
-# This gateway has no config file to change, and no model that fills in the middle.
+# This gateway has no config file to change, no search, and no model that fills in the middle.
 REFUSED = {
     "/admin/preview": {"source": "a"},
     "/admin/add": {"source": "a", "name": "b"},
     "/admin/remove": {},
+    "/api/web_search": {"query": "a", "max_results": 1},
+    "/api/experimental/web_search": {"query": "a", "maxResults": 1},
     "/api/pull": {"name": "a", "stream": False},
     "/api/create": {"from": "raw", "system": "a", "parameters": {"stop": ["a"], "top_k": 1}},
     "/api/copy": {"source": "raw", "destination": "a"},

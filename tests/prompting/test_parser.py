@@ -326,6 +326,11 @@ def test_a_call_that_lacks_only_its_opening_marker_is_a_call():
     assert parsed("hermes", 'So\n{"name": "Bo', truncated=True) == [{"text": 'So\n{"name": "Bo'}]
 
 
+def test_an_opening_marker_straight_after_a_thought_is_dropped():
+    text = "<think>Hm.</think>\n\n<think>\n\nFive."
+    assert parsed("hermes", text) == [{"reasoning": "Hm."}, {"text": "Five."}]
+
+
 def test_stops():
     assert "<|tool_response>" in OutputParser("gemma4").stops
     assert "<|observation|>" in OutputParser("glm").stops

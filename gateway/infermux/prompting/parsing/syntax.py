@@ -140,8 +140,9 @@ class ToolSyntax:
         first = yield from s.take(*self.thoughts, *self.thoughts.values())
         if first in self.thoughts:
             yield from self._read_thought(s, reply, first)
-            # SmolLM3 sometimes closes a thought twice.
-            if (yield from s.take(self.thoughts[first])):
+            # SmolLM3 sometimes closes a thought twice, or opens another and answers inside it.
+            reopened = () if self.thinks_anywhere else (first,)
+            if (yield from s.take(self.thoughts[first], *reopened)):
                 yield from s.run(_NEWLINES)
         elif first:
             yield from s.run(_NEWLINES)

@@ -29,9 +29,9 @@ class TemplateCapabilities(NamedTuple):
     hides_keywords: bool = False
 
     # Past calls and their results are rendered in the model's tool syntax.
+    writes_calls: bool = True
     # For a template that writes no calls: whether its model was trained on its `tool` messages.
     keeps_tool_role: bool = False
-    writes_calls: bool = True
     needs_arguments_as_text: bool = False
     # A message that has only calls needs None as its content, not "".
     needs_null_content: bool = False

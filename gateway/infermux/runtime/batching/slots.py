@@ -123,14 +123,13 @@ class SlotPool(list[Slot]):
         # the donor's cache alone, and takes the least recently used slot.
         loses_prompt = donor.last_prompt_length - keep >= SHORTEST_SNAPSHOT
         slot = donor
-        if donor.entry or loses_prompt or keep < 0.9 * len(donor.tokens):
+        takes_oldest = bool(donor.entry) or loses_prompt or keep < 0.9 * len(donor.tokens)
+        if takes_oldest:
             slot = min((s for s in self if not s.entry), key=lambda s: s.last_used)
             self._save_snapshot(slot, keep if slot is donor else 0)
-            slot.holds_side_request = True
         # A side request that goes on from a conversation's own slot must not devalue that slot.
-        slot.holds_side_request = entry.job.is_side_request and (
-            slot.holds_side_request or not keep
-        )
+        extends_conversation = keep and not (takes_oldest or slot.holds_side_request)
+        slot.holds_side_request = entry.job.is_side_request and not extends_conversation
         if self._restore_snapshot(slot, entry, keep):
             donor, keep = self.longest_prefix(entry.tokens)
         keep = self._reuse_prefix(slot, donor, entry.tokens[:keep])

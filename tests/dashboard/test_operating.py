@@ -255,7 +255,7 @@ def test_a_model_that_would_not_fit_is_not_offered(browser, hub):
 def test_copying_an_agents_settings(browser):
     allowed = {"permissions": ["clipboard-read", "clipboard-write"]}
     with scripted() as (gateway, _), dashboard(browser, gateway, "connect", **allowed) as page:
-        expect(page.locator("#script")).to_contain_text("CLAUDE_CODE_MAX_CONTEXT_TOKENS=4096")
+        expect(page.locator("#script")).to_contain_text("CLAUDE_CODE_MAX_OUTPUT_TOKENS=1024")
         page.get_by_label("Agent or client").select_option("OpenAI SDK")
         page.get_by_role("button", name="Copy").click()
         expect(page.locator("#copied")).to_have_text("Copied.")

@@ -8,11 +8,23 @@ from pathlib import Path
 import pytest
 
 from infermux.runtime.repetition import LoopDetector
-from infermux.sdk import JsonFormat, Media, Message, Request, Text, Tool, ToolResult
+from infermux.sdk import (
+    Finish,
+    JsonFormat,
+    Media,
+    Message,
+    ReasoningDelta,
+    Request,
+    Started,
+    Text,
+    Tool,
+    ToolResult,
+    Usage,
+)
 from infermux.testing import run_gateway
 from tests.api.support import MESSAGES, function, ok, post, raw_gateway
 from tests.prompting.support import QWEN3
-from tests.support import http_server
+from tests.support import http_server, scripted
 
 SENTENCE = "Wait, let me check that once more. "
 LOOP = SENTENCE * 400
@@ -231,3 +243,19 @@ def test_a_server_repeats_what_the_user_asked_for():
     messages = [{"role": "user", "content": "Say something 400 times."}]
     reply, told = ask_server(lambda body: [{"content": SENTENCE}] * 400, messages=messages)
     assert (reply["choices"][0]["message"]["content"], told) == (LOOP, (None, 0))
+
+
+@pytest.mark.parametrize(("takes_budget", "answer"), [(True, "Five."), (False, "")])
+def test_a_server_that_stops_inside_its_thought_is_asked_for_the_answer(takes_budget, answer):
+    def script(request):
+        yield Started(limits_thinking=takes_budget)
+        if request.thinking_budget == 0:
+            yield "Five."
+        else:
+            yield from (ReasoningDelta("Hm."), Finish("stop", Usage(1, 3)))
+
+    with scripted(script) as (gateway, _):
+        reply = ok(post(gateway))
+        assert facts(gateway) == (None, 0)
+    assert (reply["choices"][0]["message"]["content"] or "") == answer
+    assert reply["usage"]["completion_tokens"] == 3 + takes_budget

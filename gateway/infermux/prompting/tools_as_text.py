@@ -33,9 +33,13 @@ def with_tools_as_text(request: Request, syntax: ToolSyntax) -> Request:
     return structs.replace(request, messages=merged, tools=(), tool_choice=ToolChoice())
 
 
-def with_calls_as_text(request: Request, syntax: ToolSyntax) -> Request:
-    """Return the request with its past calls written as text, in the model's syntax."""
-    messages = tuple(_calls_as_text(request.messages, syntax))
+def with_calls_as_text(request: Request, syntax: ToolSyntax, *, keeps_tool_role: bool) -> Request:
+    """Return the request with its past calls written as text, in the model's syntax.
+
+    Their results become the user's text, unless the template can show a `tool` message.
+    """
+    keeps_role = keeps_tool_role or syntax.calls_in_text
+    messages = tuple(_calls_as_text(request.messages, syntax, keeps_role))
     if messages == request.messages:
         return request
     return structs.replace(request, messages=_merge_roles(messages))
@@ -49,7 +53,9 @@ def _merge_roles(messages: Iterable[Message]) -> tuple[Message, ...]:
     )
 
 
-def _calls_as_text(messages: tuple[Message, ...], syntax: ToolSyntax) -> Iterator[Message]:
+def _calls_as_text(
+    messages: tuple[Message, ...], syntax: ToolSyntax, keeps_role: bool
+) -> Iterator[Message]:
     names: dict[str, str] = {}
     for message in messages:
         parts: list[Part] = []
@@ -58,14 +64,14 @@ def _calls_as_text(messages: tuple[Message, ...], syntax: ToolSyntax) -> Iterato
             if isinstance(part, ToolUse):
                 names[part.id] = part.name
                 calls.append((part.name, parse_arguments(part.arguments)))
-            elif isinstance(part, ToolResult) and not syntax.calls_in_text:
+            elif isinstance(part, ToolResult) and not keeps_role:
                 text = "\n".join(one.text for one in part.parts if isinstance(one, Text))
                 parts += [one for one in part.parts if not isinstance(one, Text)]
                 parts.append(Text(result_as_text(text, names.get(part.call_id, ""))))
             else:
                 parts.append(part)
         parts += [Text(syntax.write_all(calls))] if calls else []
-        role = "user" if message.role == "tool" and not syntax.calls_in_text else message.role
+        role = "user" if message.role == "tool" and not keeps_role else message.role
         yield Message(role, tuple(parts), message.name)
 
 

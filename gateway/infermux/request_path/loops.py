@@ -15,13 +15,13 @@ async def ending_loops(
     request: Request,
     count_prompt: Callable[[Request], Awaitable[int]],
 ) -> AsyncGenerator[Event, None]:
-    """Yield the reply. If its thought loops, ask again for an answer with no thought.
+    """Yield the reply. If it loops in its thought or ends there, ask again for only an answer.
 
     An engine reports no usage for a reply that is cut off, so each delta counts as one token.
     """
-    spent, started = Usage(), Started()
+    spent, started, has_looped = Usage(), Started(), False
     for is_retry in (False, True):
-        detector, num_deltas, num_thought_deltas = LoopDetector(request), 0, 0
+        detector, num_thought_deltas, num_other_deltas = LoopDetector(request), 0, 0
         async with aclosing(ask(request)) as events:
             async for event in events:
                 if isinstance(event, Finish):
@@ -30,23 +30,28 @@ async def ending_loops(
                 yield event
                 if isinstance(event, Started):
                     started = event
-                elif not started.ends_loops and isinstance(event, TextDelta | ReasoningDelta):
+                elif not started.ends_loops:
                     in_thought = isinstance(event, ReasoningDelta)
-                    num_deltas, num_thought_deltas = num_deltas + 1, num_thought_deltas + in_thought
-                    if detector.feed(event.text, in_thought=in_thought):
-                        usage = Usage(completion=num_deltas, reasoning=num_thought_deltas)
-                        finish = Finish("length", usage, loop="ended")
+                    num_thought_deltas += in_thought
+                    num_other_deltas += not in_thought
+                    text = event.text if isinstance(event, TextDelta | ReasoningDelta) else ""
+                    if detector.feed(text, in_thought=in_thought):
+                        count = num_thought_deltas + num_other_deltas
+                        usage = Usage(completion=count, reasoning=num_thought_deltas)
+                        finish, has_looped = Finish("length", usage, loop="ended"), True
                         break
-            else:
-                break
-        has_room = request.max_tokens is None or request.max_tokens > num_deltas
-        if is_retry or num_thought_deltas < num_deltas or not has_room:
+        stopped = finish.reason == "stop" and not finish.stop_string and started.limits_thinking
+        is_only_thought = num_thought_deltas and not num_other_deltas
+        num_spent = finish.usage.completion
+        has_room = request.max_tokens is None or request.max_tokens > num_spent
+        if is_retry or not ((has_looped or stopped) and is_only_thought and has_room):
             break
-        spent, request = finish.usage, _without_thinking(request, started, num_deltas)
+        spent = Usage(completion=num_spent, reasoning=num_spent)
+        request = _without_thinking(request, started, num_spent)
     if finish.loop and not finish.usage.prompt:
         spent += Usage(prompt=await count_prompt(request))
     if spent != Usage():
-        loop = finish.loop or "thought_closed"
+        loop = finish.loop or ("thought_closed" if has_looped else None)
         finish = structs.replace(finish, usage=finish.usage + spent, loop=loop)
     yield finish
 

@@ -38,6 +38,7 @@ class _ServerTemplate(NamedTuple):
     writes_calls: bool = True
     # The template's text. If it is unknown, the server is trusted to force a call itself.
     source: str = ""
+    keeps_tool_role: bool = False
 
 
 def needs_gateway(model: Model, variant: Variant, request: Request) -> bool:
@@ -101,7 +102,9 @@ def _probe_template(
     try:
         if source:
             found = Conversation(source, parser, among)
-            return _ServerTemplate(found.syntax, found.native_tools, found.writes_calls, source)
+            return _ServerTemplate(
+                found.syntax, found.native_tools, found.writes_calls, source, found.keeps_tool_role
+            )
     except InvalidModel:
         # The server's own Jinja takes some templates that ours does not.
         pass
@@ -128,7 +131,7 @@ async def _with_own_syntax(
         choice = ToolChoice(mode, parallel=request.tool_choice.parallel)  # type: ignore[arg-type]
         asked = structs.replace(request, tool_choice=choice, response_format=call_format(request))
         if not template.writes_calls:
-            asked = with_calls_as_text(asked, syntax)
+            asked = with_calls_as_text(asked, syntax, keeps_tool_role=template.keeps_tool_role)
         if asked.tools and not template.lists_tools:
             asked = with_tools_as_text(asked, syntax)
         return asked

@@ -37,6 +37,7 @@ class Conversation:
         self._dates = ConversationDates() if "strftime_now" in template_source else None
         self.native_tools = self._caps.declares_tools
         self.writes_calls = self._caps.writes_calls
+        self.keeps_tool_role = self._caps.keeps_tool_role
         self.markers = syntax.markers() | _RESULT_TAGS
 
     def render(

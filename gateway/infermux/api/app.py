@@ -16,6 +16,7 @@ from infermux.api.routes.llama_swap import LlamaSwapController
 from infermux.api.routes.ollama.changes import OllamaChangesController
 from infermux.api.routes.ollama.listings import OllamaListingsController
 from infermux.api.routes.ollama.web_search import OllamaSearchController
+from infermux.api.routes.pool import lend_devices, offer_devices
 from infermux.api.routes.public import PublicController
 from infermux.api.routes.responses_socket import responses_socket
 from infermux.api.routes.upstream import upstream
@@ -41,6 +42,8 @@ def create_app(config: Config, plugins: Plugins) -> Litestar:
             DashboardController,
             responses_socket,
             upstream,
+            offer_devices,
+            lend_devices,
         ],
         lifespan=[lambda _: gateway.running()],
         state=State({"gateway": gateway, "bodies": bodies}),

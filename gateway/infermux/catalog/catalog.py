@@ -12,7 +12,7 @@ from infermux.catalog.resolver import HasCard, Resolver
 from infermux.catalog.tuning import tuned
 from infermux.config.schema import Config
 from infermux.config.tables import child_key, key_error
-from infermux.core.devices import DEVICE_KINDS
+from infermux.core.devices import DEVICE_KINDS, Device
 from infermux.core.errors import (
     ConfigError,
     Forbidden,
@@ -120,7 +120,7 @@ class Catalog:
         try:
             kinds = {*DEVICE_KINDS, *(k for e in plugins.engines.values() for k in e.device_kinds)}
             for device in config.devices:
-                if (kind := device.partition(":")[0]) not in kinds:
+                if (kind := Device(id=device).kind) not in kinds:
                     key = child_key("devices", device)
                     raise key_error(key, "no device is of this kind.", did_you_mean(kind, kinds))
             if (provider := config.search.provider) not in plugins.search_providers:

@@ -104,5 +104,6 @@ def _variant(name: str, remote: RemoteConfig, model: str) -> VariantConfig:
         source=remote.source,
         slots=remote.slots,
         spill=remote.spill,
+        price=remote.price,
         options=remote.options | {"model": model},
     )

@@ -20,6 +20,7 @@ _SLOW_SECONDS, _RETRY_DELAY_SECONDS = 0.5, 30
 # These config keys can change without the variant being loaded again.
 _LIVE_KEYS = (
     *("name", "idle_timeout", "pinned", "replicas", "preload", "defaults", "truncate", "spill"),
+    "price",
 )
 
 log = structlog.get_logger()

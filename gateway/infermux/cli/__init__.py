@@ -16,6 +16,7 @@ from infermux.cli.launch import launch
 from infermux.cli.logs import logs
 from infermux.cli.models import add, disk, rm
 from infermux.cli.serve import serve
+from infermux.cli.usage import usage
 from infermux.cli.weights import convert, pull
 from infermux.core.errors import ConfigError, InfermuxError
 from infermux.system import console
@@ -29,7 +30,7 @@ def cli() -> None:
 
 for command in (
     *(serve, init, import_file, doctor, engines, add, rm, pull, convert, disk),
-    *(chat, launch, bench, tune, logs, *COMMANDS),
+    *(chat, launch, bench, tune, logs, usage, *COMMANDS),
 ):
     cli.add_command(command)
 

@@ -60,6 +60,7 @@ def _split(place: Any) -> str | None:
     parts = [f"{count} layers on {device}" for count, device in counts]
     parts += [f"{split['cpu_layers']} layers in RAM"] * bool(split["cpu_layers"])
     parts += [f"the experts of {split['cpu_experts']} in RAM"] * bool(split["cpu_experts"])
+    parts += ["the output layer in RAM"] * bool(split.get("output_in_ram"))
     return ", ".join(parts)
 
 
@@ -80,6 +81,11 @@ def devices(answer: Any) -> None:
             say(f"{device['id']}: draws on system memory")
         for engine, reason in item["refusals"].items():
             say(f"{device['id']}: not for {engine}: {reason}")
+    for peer in answer.get("peers", ()):
+        if peer["problem"]:
+            say(f"{peer['name']} lends nothing now. {peer['problem']}")
+        else:
+            say(f"{peer['name']} is up, and answers in {peer['round_trip_seconds'] * 1000:.0f} ms.")
     for probe, reason in answer["probe_errors"].items():
         say(f"The {probe} probe failed: {reason}")
     for probe, notes in answer.get("probe_notes", {}).items():

@@ -1,5 +1,6 @@
 """Validating the access settings of `[server]`. No message here ever quotes an API key."""
 
+import hashlib
 import ipaddress
 import re
 from typing import Any
@@ -18,6 +19,13 @@ def is_loopback(host: str | None) -> bool:
     except ValueError:
         return (host or "").lower() == "localhost"
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def account_of(key: Key) -> str:
+    """What a key's usage is stored under: its name, unless that is only its place in a list."""
+    if not key.name.startswith(("api_keys[", "admin_keys[")):
+        return key.name
+    return f"#{hashlib.sha256(key.key.encode()).hexdigest()[:12]}"
 
 
 def keys_as_tables(server: Any) -> Any:

@@ -21,6 +21,7 @@ from infermux.config.schema import (
     FileVersion,
     ModelConfig,
     ModelTable,
+    RemoteConfig,
     Server,
     VariantConfig,
 )
@@ -150,7 +151,7 @@ def parse_config(
             lambda written: _resolve_path(written, base),
             has_remotes=bool(file.remotes),
         )
-        devices = _parse_devices(file.devices)
+        devices = _parse_devices(file.devices, _peer_names(file.remotes))
         if file.tracing.endpoint and not _can_trace():
             remedy = "Install infermux[tracing]."
             raise key_error("tracing.endpoint", "OpenTelemetry's SDK is not installed.", remedy)
@@ -174,6 +175,7 @@ def parse_config(
         emptied=raw.get("models") == {},
         tracing=file.tracing,
         search=file.search,
+        pool=file.pool,
     )
 
 
@@ -312,14 +314,29 @@ def _parse_device(written: str, key: str) -> str:
     return name[1].lower() + (name[2] or "")
 
 
-def _parse_devices(tables: dict[str, DeviceConfig]) -> dict[str, DeviceConfig]:
+def _peer_names(remotes: dict[str, RemoteConfig]) -> list[str]:
+    """Return the remotes that devices are borrowed from. Each name becomes part of devices' ids."""
+    names = [name for name, remote in remotes.items() if remote.borrow_devices]
+    for name in names:
+        if not re.fullmatch(r"[\w.-]+", name):
+            cause = "with `borrow_devices`, a name has only letters, digits, dots and dashes."
+            raise key_error(child_key("remotes", name), cause, "Rename it.")
+    return names
+
+
+def _parse_devices(tables: dict[str, DeviceConfig], peers: list[str]) -> dict[str, DeviceConfig]:
     devices = {}
     for written, table in tables.items():
         key = child_key("devices", written)
-        name = _parse_device(written, key)
+        peer, slash, own = written.strip().rpartition("/")
+        if slash and (peer not in peers or table.assume_present):
+            cause = "a borrowed device begins with a remote's name, and cannot be assumed."
+            raise key_error(key, cause, "Name a remote that has `borrow_devices = true`.")
+        own = _parse_device(own, key)
+        name = peer + slash + own
         if name in devices:
             raise key_error(key, "this device is listed twice.", "Merge the tables.")
-        if name != CPU and ":" not in name:
+        if own != CPU and ":" not in own:
             raise key_error(key, "this is not one device.", f'Write [devices."{name}:0"].')
         if table.assume_present and table.memory is None:
             raise key_error(f"{key}.memory", "an assumed device needs a size.", "Add it.")

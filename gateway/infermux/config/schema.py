@@ -8,6 +8,7 @@ from msgspec import Meta, Struct, field
 
 from infermux.core.limits import Count, Limits
 from infermux.core.placement import SnapshotBudget
+from infermux.core.prices import Money, Price
 from infermux.core.request import Defaults, Modality, Priority
 from infermux.core.units import Duration, Size, Tokens
 from infermux.core.web_search import SearchSettings
@@ -23,6 +24,9 @@ class Key(Struct, frozen=True, kw_only=True):
     requests_per_minute: Count | None = None
     priority: Priority = "normal"
     cache_group: str | None = None
+    tokens_per_day: Tokens | None = None
+    spend_per_month: Money | None = None
+    lend_devices: bool = False
 
     def __repr__(self) -> str:
         return f"Key({self.name!r})"
@@ -60,6 +64,15 @@ class SnapshotConfig(Struct, frozen=True, kw_only=True):
         )
 
 
+class PoolConfig(Struct, frozen=True, kw_only=True):
+    timeout: Duration = Duration(15)
+    cache: Size = Size(50 * 2**30)
+
+    def __post_init__(self) -> None:
+        if self.timeout < 2:
+            raise ValueError("`timeout` must be at least 2 seconds, to hear a few heartbeats")
+
+
 class Tracing(Struct, frozen=True, kw_only=True):
     endpoint: Annotated[str, Meta(pattern=r"(?i)^(https?://[^\s/]+\S*)?\Z")] = ""
     headers: dict[str, str] = {}
@@ -91,6 +104,7 @@ class VariantConfig(Struct, frozen=True, kw_only=True):
     preload: bool = False
     # None acts as false, but lets `infermux check` see that the key is not set.
     spill: bool | None = None
+    price: Price = Price()
     projector: str | None = None
     draft: str | None = None
     adapter: str | None = None
@@ -129,6 +143,8 @@ class RemoteConfig(Struct, frozen=True, kw_only=True):
     prefix: str = ""
     slots: Slots | None = None
     spill: bool | None = None
+    price: Price = Price()
+    borrow_devices: bool = False
     options: dict[str, Any] = {}
 
 
@@ -140,6 +156,7 @@ class ConfigFile(Struct, frozen=True, kw_only=True):
     snapshots: SnapshotConfig = SnapshotConfig()
     tracing: Tracing = Tracing()
     search: SearchSettings = SearchSettings()
+    pool: PoolConfig = PoolConfig()
     devices: dict[str, DeviceConfig] = {}
     models: dict[str, ModelTable] = {}
     remotes: dict[str, RemoteConfig] = {}
@@ -197,6 +214,7 @@ class Config(Struct, frozen=True, kw_only=True):
     emptied: bool = False
     tracing: Tracing = Tracing()
     search: SearchSettings = SearchSettings()
+    pool: PoolConfig = PoolConfig()
     file_version: FileVersion = FileVersion()
 
 

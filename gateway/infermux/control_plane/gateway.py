@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import threading
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
@@ -15,9 +16,10 @@ from infermux.catalog.catalog import Catalog
 from infermux.catalog.entry import CatalogEntry
 from infermux.catalog.names import Route
 from infermux.config.schema import Config
+from infermux.control_plane import gauges
 from infermux.control_plane.served_configs import note_served
 from infermux.control_plane.upkeep import Upkeep
-from infermux.core.errors import InvalidRequest
+from infermux.core.errors import Forbidden, InvalidRequest
 from infermux.core.events import Event
 from infermux.core.model import ServerAddress
 from infermux.core.operations import Task
@@ -30,9 +32,16 @@ from infermux.media.loader import MediaLoader
 from infermux.observability.activity import Activity, RequestReport
 from infermux.observability.metrics import Metrics
 from infermux.observability.misses import Misses, fingerprint
+from infermux.observability.usage import UsageLog
 from infermux.prompting.schemas import enforceable_format
 from infermux.registry import Plugins
 from infermux.request_path import dispatch, media
+from infermux.request_path.allowances import (
+    Allowances,
+    has_allowance,
+    most_tokens_of_replies,
+    most_tokens_of_task,
+)
 from infermux.request_path.choices import all_choices
 from infermux.request_path.cloud_names import local_name
 from infermux.request_path.counting import Counter
@@ -55,7 +64,13 @@ class Gateway:
         self.metrics = Metrics()
         self.fleet = fleet = Fleet(plugins, self.metrics)
         inventory = fleet.inventory
-        self.metrics.watch(memory=fleet.memory, loaded=fleet.loaded, devices=inventory.devices)
+        self.metrics.watch(
+            memory=partial(gauges.memory, fleet),
+            loaded=fleet.loaded,
+            peers=partial(gauges.peers, fleet),
+            allowances=lambda: gauges.allowances_left(self.config.server, self.usage),
+            devices=inventory.devices,
+        )
         self.catalog = Catalog(config, plugins, inventory.devices, inventory.has_card_for)
         self.media = MediaLoader(config.media, config.limits, on_fetch=self.metrics.fetched)
         self._tracer: Tracer | None = None
@@ -64,6 +79,8 @@ class Gateway:
         self.upkeep = Upkeep(self.catalog, fleet, self.reloads)
         self.activity = Activity()
         self.misses = Misses()
+        self.usage = UsageLog()
+        self._allowances = Allowances(self.usage)
         self.started = int(time.time())
         self._counter = Counter(fleet.model_of)
         self._salts = Salts()
@@ -91,7 +108,12 @@ class Gateway:
         self._is_running = True
         note_served(self.catalog.written)
         try:
-            async with contextlib.aclosing(self.media), self.fleet.running(), self.upkeep.running():
+            async with (
+                contextlib.aclosing(self.media),
+                self.usage.running(),
+                self.fleet.running(),
+                self.upkeep.running(),
+            ):
                 yield
         finally:
             if self._tracer:
@@ -113,7 +135,11 @@ class Gateway:
             wanted = await asyncio.to_thread(enforceable_format, wanted, record)
             requests = [structs.replace(one, response_format=wanted) for one in requests]
         record.prepared(fingerprint=fingerprint(requests[0]), choices=len(requests) * n)
-        generate = partial(dispatch.generate, self.fleet, self._counter, entries, record)
+        hold = None
+        if has_allowance(record.caller):
+            most_tokens = most_tokens_of_replies(requests, n, max(map(self._window, entries)))
+            hold = await self._allowances.admit(record, most_tokens)
+        generate = partial(dispatch.generate, self.fleet, self._counter, entries, record, hold)
         if web and (tool := requests[0].web_search):
             tool.domains.check()
             return all_choices(
@@ -122,6 +148,10 @@ class Gateway:
                 lambda request: SearchingReply(generate, web, tool, record).events(request),
             )
         return all_choices(requests, n, generate)
+
+    def _window(self, entry: CatalogEntry) -> float:
+        scheduled = self.fleet.scheduled(entry)
+        return (scheduled.spec.context if scheduled else entry.config.context) or math.inf
 
     def web_search(self) -> WebSearch | None:
         if not (settings := self.config.search).url:
@@ -144,7 +174,12 @@ class Gateway:
         record.prepared(
             audio_seconds=sum(duration_seconds(one) for one in items if one.modality == "audio")
         )
-        return dispatch.perform(self.fleet, entries, operation, task, record, in_pieces=in_pieces)
+        hold = None
+        if has_allowance(record.caller) and type(task) not in BY_TASK:
+            hold = await self._allowances.admit(record, most_tokens_of_task(task))
+        return dispatch.perform(
+            self.fleet, entries, operation, task, record, hold, in_pieces=in_pieces
+        )
 
     async def load(self, model: str, record: Record) -> None:
         async with dispatch.leased(self.fleet, self._route(model, record)[1], record):
@@ -170,6 +205,10 @@ class Gateway:
     async def server_of(self, model: str, record: Record) -> AsyncIterator[ServerAddress]:
         """Load a model's server, and hold a lease on it within the block."""
         _, entries = self._route(model, record)
+        has_price = any(entry.config.price.highest for entry in entries)
+        if record.caller.tokens_per_day or (has_price and has_allowance(record.caller)):
+            cause = "This key has an allowance, and /upstream cannot count tokens."
+            raise Forbidden(cause, "Use the gateway's own routes.")
         if servers := [entry for entry in entries if may_be_server(entry)]:
             async with dispatch.leased(self.fleet, servers, record) as loaded:
                 if loaded.address:
@@ -219,6 +258,8 @@ class Gateway:
         now = time.monotonic()
         report = RequestReport.of(record, now, cache_miss=self.misses.note(record))
         self.metrics.ended(record, now)
+        self.usage.add(record, now)
+        self._allowances.release(record)
         if listed:
             self.activity.ended(record, report, now)
         if self._tracer and record.api != "refused":

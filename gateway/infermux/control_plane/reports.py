@@ -24,7 +24,7 @@ from infermux.fleet.inventory import Inventory
 from infermux.observability.activity import RunningRequest
 from infermux.scheduling.decision import windows
 from infermux.scheduling.sizing import estimated_base
-from infermux.scheduling.state import Instance, Ticket
+from infermux.scheduling.state import LOAN, Instance, Ticket
 from infermux.weights.sources.progress import Progress
 
 
@@ -38,6 +38,15 @@ class DeviceReport(Struct):
     refusals: dict[str, str]
 
 
+class PeerReport(Struct):
+    """A gateway that this one borrows devices from."""
+
+    name: str
+    # Why its devices cannot be borrowed now, if they cannot.
+    problem: str | None
+    round_trip_seconds: float | None
+
+
 class Devices(Struct):
     devices: list[DeviceReport]
     probe_errors: dict[str, str]
@@ -45,6 +54,7 @@ class Devices(Struct):
     advice: str | None = None
     # Why hardware that is there is not listed, by probe.
     probe_notes: dict[str, list[str]] = {}
+    peers: list[PeerReport] = []
 
 
 class EngineReport(Struct):
@@ -138,8 +148,20 @@ def devices(gateway: Gateway) -> Devices:
             reports.append(
                 DeviceReport(known.device, known.budget, pool.reserved, free, able, known.refusals)
             )
+    for name, one in gateway.fleet.peers.devices.items():
+        budget, reserved = one.budget, pools[name].reserved if name in pools else 0
+        free, refusals = max(budget.capacity - one.held - reserved, 0), dict(budget.refusals)
+        reports.append(
+            DeviceReport(one.device, budget.budget, reserved, free, one.engines, refusals)
+        )
+    peers = [
+        PeerReport(name, str(peer.problem), None)
+        if peer.problem
+        else PeerReport(name, None, round(peer.round_trip_seconds, 4))
+        for name, peer in gateway.fleet.peers.by_name.items()
+    ]
     advice, notes = for_idle_cards(inventory), gateway.plugins.probe_notes()
-    return Devices(reports, inventory.errors, str(advice) if advice else None, notes)
+    return Devices(reports, inventory.errors, str(advice) if advice else None, notes, peers)
 
 
 async def engines(gateway: Gateway) -> Engines:
@@ -239,10 +261,11 @@ def _placement_error(gateway: Gateway, entry: CatalogEntry) -> InfermuxError | N
 
 
 def instance(gateway: Gateway, item: Instance) -> InstanceReport:
-    entry = gateway.fleet.entry_of(item.variant)
+    """For a loan to another gateway, `model` says whose it is, and `variant` is empty."""
+    entry = None if item.kind == LOAN else gateway.fleet.entry_of(item.variant)
     return InstanceReport(
-        model=entry.model,
-        variant=entry.name,
+        model=entry.model if entry else item.variant.name,
+        variant=entry.name if entry else "",
         engine=item.variant.spec.engine,
         devices=list(item.devices),
         state="draining" if item.leaving and item.state == "ready" else item.state,

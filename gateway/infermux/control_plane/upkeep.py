@@ -39,6 +39,8 @@ class Upkeep:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self._fleet.probe()
+        # Otherwise the first request for a model that needs a peer would be refused.
+        await self._fleet.probe_peers()
         self._warn_of_unused_devices()
         if not (self._catalog.models or self._catalog.config.remotes):
             log.warning("the config has no models", config=self._catalog.config.origin)

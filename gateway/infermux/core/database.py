@@ -27,6 +27,14 @@ _MIGRATIONS = (
         "CREATE INDEX responses_by_age ON responses (created) WHERE response IS NOT NULL",
         "CREATE TABLE response_sizes (owner BLOB PRIMARY KEY, size INTEGER NOT NULL)",
     ),
+    (
+        """CREATE TABLE usage (
+            day TEXT, key TEXT, model TEXT, variant TEXT,
+            requests INTEGER NOT NULL, input_tokens INTEGER NOT NULL,
+            cached_tokens INTEGER NOT NULL, output_tokens INTEGER NOT NULL,
+            reasoning_tokens INTEGER NOT NULL, seconds REAL NOT NULL, cost REAL NOT NULL,
+            PRIMARY KEY (day, key, model, variant)) WITHOUT ROWID""",
+    ),
 )
 # Another gateway may share the state folder.
 _LOCK_WAIT_SECONDS = 10

@@ -8,10 +8,16 @@ CPU = "cpu"
 DEVICE_KINDS = (CPU, "cuda", "rocm", "intel-gpu", "npu", "metal", "vulkan", "adb")
 
 
+def peer_of(device_id: str) -> str:
+    """Return the remote that lends a device such as attic/cuda:0, or "" if it is ours."""
+    return device_id.rpartition("/")[0]
+
+
 class Device(Struct, frozen=True, kw_only=True):
     """Somewhere that a model can run. Sizes are in bytes."""
 
-    # `cpu`, or a kind and a number: `cuda:0`, `intel-gpu:1`, `npu:0`.
+    # `cpu`, or a kind and a number: `cuda:0`, `intel-gpu:1`, `npu:0`. A borrowed device's id
+    # begins with its remote's name: `attic/cuda:0`.
     id: str
     name: str = ""
     memory: int = 0
@@ -40,7 +46,11 @@ class Device(Struct, frozen=True, kw_only=True):
 
     @property
     def kind(self) -> str:
-        return self.id.partition(":")[0]
+        return self.id.rpartition("/")[2].partition(":")[0]
+
+    @property
+    def peer(self) -> str:
+        return peer_of(self.id)
 
 
 class DeviceProbe(Protocol):

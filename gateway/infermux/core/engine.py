@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from infermux.core.builds import Build, BuildMaker, BuildReport
+from infermux.core.device_sharing import DeviceSharing
 from infermux.core.devices import CPU, Device
 from infermux.core.model import Model
 from infermux.core.placement import Placement
@@ -106,6 +107,11 @@ class Engine:
     @property
     def build_maker(self) -> BuildMaker | None:
         """What installs the engine, if `builds` is not enough. Its type is in `sdk.unstable`."""
+        return None
+
+    @property
+    def device_sharing(self) -> DeviceSharing | None:
+        """What lets gateways lend each other devices, if it can. Its type is in `sdk.unstable`."""
         return None
 
     async def describe_build(self) -> BuildReport | None:

@@ -188,6 +188,10 @@ class RateLimited(InfermuxError):
     is_lasting = False
 
 
+class AllowanceSpent(InfermuxError):
+    code, status = "insufficient_quota", 429
+
+
 class Cancelled(InfermuxError):
     code, status = "cancelled", 499
 

@@ -46,6 +46,8 @@ class Started(Struct, frozen=True, tag="started"):
     limits_thinking: bool = False
     # True if the engine itself ends a reply that loops. If not, the gateway does.
     ends_loops: bool = False
+    # The prompt's length, if it is known by now. It is counted for a reply that is cancelled.
+    prompt_tokens: int = 0
 
 
 class TextDelta(Struct, frozen=True, tag="text"):

@@ -45,6 +45,9 @@ class Split(Struct, frozen=True, kw_only=True):
     # How many of the first layers stay in system memory, and how many leave only experts there.
     cpu_layers: int = 0
     cpu_experts: int = 0
+    # Only with borrowed devices: the output layer stays in this machine's system memory, although
+    # `gpu_layers` counts it as the last device's.
+    output_in_ram: bool = False
 
     @property
     def partial(self) -> bool:

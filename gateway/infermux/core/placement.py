@@ -1,8 +1,8 @@
 """What the scheduler grants to one load."""
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from infermux.core.devices import Device
+from infermux.core.devices import CPU, Device
 from infermux.core.offload import Split
 from infermux.core.snapshot_room import SnapshotRoom
 
@@ -42,3 +42,14 @@ class Placement(Struct, frozen=True, kw_only=True):
     snapshots: SnapshotBudget = SnapshotBudget()
     # Set for a variant with an `Offload`, unless the whole model is on one device.
     split: Split | None = None
+    # For each peer that lends some of `devices`, the address on this machine of its device server.
+    # That server lists the peer's devices in their order here, where they follow our own.
+    peer_addresses: dict[str, str] = {}
+
+    @property
+    def local(self) -> "Placement":
+        """This placement without any borrowed devices, for a part such as a projector."""
+        if not self.peer_addresses:
+            return self
+        devices = tuple(device for device in self.devices if not device.peer) or (Device(id=CPU),)
+        return structs.replace(self, devices=devices, split=None, peer_addresses={})

@@ -12,6 +12,7 @@ from msgspec import Struct, field
 
 from infermux.core.errors import InfermuxError, InvalidRequest
 from infermux.core.events import LoopOutcome, Usage
+from infermux.core.prices import Price
 from infermux.core.request import Priority
 
 Phase = Literal["media", "download", "conversion", "load", "queue", "prefill", "decode"]
@@ -54,6 +55,12 @@ class Caller(Struct, frozen=True):
     has_rivals: bool = False
     # True for a key with no limits, and for one that may use no model, as Prometheus's is.
     reads_all_metrics: bool = True
+    # What the key's usage is stored under, and the limits on that usage.
+    account: str = ""
+    tokens_per_day: int | None = None
+    spend_per_month: float | None = None
+    # True for another gateway whose key has `lend_devices`.
+    may_borrow: bool = False
 
     def told(self, error: InfermuxError, request_id: str = "") -> InfermuxError:
         """Return as much of an error as this caller may see."""
@@ -100,8 +107,11 @@ class Record(Struct, kw_only=True):
     outcome: str = "ok"
     message: str = ""
     usage: Usage = Usage()
-    # The prompts of a searching reply's earlier rounds, which `usage` leaves out.
-    earlier_usage: Usage = Usage()
+    # What the client is not told of: a searching reply's earlier prompts, or a cancelled reply.
+    unreported_usage: Usage = Usage()
+    # The serving variant's price, and what the request has cost so far on any variant.
+    price: Price = Price()
+    cost: float = 0
     loop: LoopOutcome | None = None
     choices: int = 1
     audio_seconds: float = 0
@@ -176,7 +186,10 @@ class Record(Struct, kw_only=True):
     def ruled_out(self, variant: str, error: InfermuxError) -> None:
         self.passed_over[variant] = error.code
 
-    def got_lease(self, variant: str, engine: str, device: str, *, rerouted: bool) -> None:
+    def got_lease(
+        self, variant: str, engine: str, device: str, price: Price, *, rerouted: bool
+    ) -> None:
+        self.price = price
         self.variant, self.engine, self.device, self.rerouted = variant, engine, device, rerouted
         self.leased = self.leased or time.monotonic()
 
@@ -189,8 +202,11 @@ class Record(Struct, kw_only=True):
     def used(self, usage: Usage) -> None:
         self.usage += usage
 
-    def used_in_earlier_round(self, usage: Usage) -> None:
-        self.earlier_usage += usage
+    def used_unreported(self, usage: Usage) -> None:
+        self.unreported_usage += usage
+
+    def billed(self, cost: float) -> None:
+        self.cost += cost
 
     def looped(self, outcome: LoopOutcome) -> None:
         self.loop = outcome
@@ -220,6 +236,10 @@ class Record(Struct, kw_only=True):
             cause = _redact(cause, keep_names=self.leased is None)
             remedy = _redact(remedy, keep_names=True)
         return InfermuxError(cause, remedy).message[:_MAX_MESSAGE_CHARACTERS]
+
+    @property
+    def total_usage(self) -> Usage:
+        return self.usage + self.unreported_usage
 
     @property
     def has_failed(self) -> bool:

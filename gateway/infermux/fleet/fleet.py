@@ -27,6 +27,10 @@ from infermux.fleet.idle_time import share_idle_time
 from infermux.fleet.inventory import Inventory
 from infermux.fleet.measurements import Measurements, variant_key
 from infermux.fleet.meter import MemoryMeter
+from infermux.fleet.pool.borrower import Borrower, Loans
+from infermux.fleet.pool.contention import Contenders
+from infermux.fleet.pool.lender import Lender
+from infermux.fleet.pool.peers import Peers
 from infermux.fleet.shortfalls import Shortfalls
 from infermux.fleet.snapshot_memory import SnapshotMemory
 from infermux.fleet.specs import policy_of, spec_of
@@ -41,6 +45,9 @@ from infermux.scheduling.scheduler import Scheduler
 from infermux.scheduling.scheduler_loop import Outdated, SchedulerLoop
 from infermux.scheduling.state import (
     ANY_ENGINE,
+    BORROWED,
+    LOAN,
+    DeviceBudget,
     Instance,
     LoadSpec,
     ScheduledVariant,
@@ -68,9 +75,12 @@ class Fleet:
         self.journal = Journal()
         self.inventory = Inventory(plugins)
         self.scheduler = Scheduler()
-        self.scheduler_loop = SchedulerLoop(
-            self.scheduler, lambda one: self._open(one, self.entry_of(one.variant))
-        )
+        self.scheduler_loop = SchedulerLoop(self.scheduler, self._opening)
+        loop, contenders = self.scheduler_loop, Contenders()
+        self.lender = Lender(self.inventory, loop, self.journal, contenders)
+        self.peers = Peers(self.inventory, self.lender.id)
+        self._borrower = Borrower(self.peers, loop, contenders, metrics, self._send_devices)
+        self._own_devices: list[DeviceBudget] = []
         self.cores = Cores(self.scheduler_loop.models)
         self.snapshot_memory = SnapshotMemory(self.scheduler.ledger, self.scheduler_loop.models)
         self._snapshot_budget = SnapshotBudget()
@@ -103,12 +113,18 @@ class Fleet:
         self._device_settings = config.devices
         self._best_kinds = best_kinds
         self._snapshot_budget = config.snapshots.budget
+        self.peers.configure(config)
+        self._borrower.timeout, self.lender.cache.budget = config.pool.timeout, config.pool.cache
         self.scheduler.queue_limit = config.limits.waiting
         self.scheduler.grace = config.server.swap_grace
         self.scheduler.starvation_guard.patience = config.server.priority_patience
 
     def entry_of(self, scheduled: ScheduledVariant) -> CatalogEntry:
         return self._entries[scheduled.id]
+
+    def model_instances(self) -> list[Instance]:
+        """Return every instance but the loans to other gateways, which have no catalog entry."""
+        return [instance for instance in self.scheduler.instances if instance.kind != LOAN]
 
     def scheduled(self, entry: CatalogEntry) -> ScheduledVariant | None:
         """Return the scheduler's view of a variant, or None until `register` has been called."""
@@ -192,21 +208,31 @@ class Fleet:
 
     async def probe(self) -> None:
         """Probe the devices again, and tell the scheduler."""
-        budgets = await self._budgets.probe(self._device_settings)
+        self._own_devices = await self._budgets.probe(self._device_settings)
         if cpu := self.inventory.known.get(CPU):
             self.cores.count = max(cpu.device.cores, 1)
-        self.scheduler_loop.send(messages.Probed(budgets))
+        self._send_devices()
         await self.snapshot_memory.share()
 
-    def memory(self) -> Iterator[tuple[str, str, int]]:
-        """Yield the samples of the memory metric: a device's id, a kind of figure, and bytes."""
-        for name, known in self.inventory.known.items():
-            pool = self.scheduler.ledger.pools.get(name)
-            yield name, "total", known.device.memory
-            yield name, "budget", known.budget
-            yield name, "reserved", pool.reserved if pool else 0
-            if known.device.used is not None:
-                yield name, "used", known.device.used
+    async def probe_peers(self) -> None:
+        """Ask other gateways what they can lend. If one is back, what needed it may load again."""
+        if not self.peers.by_name:
+            return
+        has_returned = await self.peers.refresh()
+        self._send_devices()
+        for entry, scheduled in list(self._scheduled.items()) if has_returned else ():
+            if BORROWED in scheduled.backoff:
+                self.clear_backoff(entry)
+
+    def _send_devices(self) -> None:
+        devices = [*self._own_devices, *(one.budget for one in self.peers.devices.values())]
+        self.scheduler_loop.send(messages.Probed(devices, self.peers.problems()))
+
+    def _opening(self, instance: Instance) -> contextlib.AbstractAsyncContextManager[Model]:
+        if instance.kind != LOAN:
+            return self._open(instance, self.entry_of(instance.variant))
+        self._meter.note_activity(instance)
+        return self.lender.open(instance, self.cores.count)
 
     @contextlib.asynccontextmanager
     async def _open(self, instance: Instance, entry: CatalogEntry) -> AsyncIterator[Model]:
@@ -217,7 +243,7 @@ class Fleet:
         if (spec := self._spec(entry, variant)) != scheduled.spec:
             self.scheduler_loop.send(messages.Configured(scheduled, spec, scheduled.policy))
             raise Outdated
-        if not self.inventory.known.keys() >= set(instance.devices):
+        if not self.inventory.known.keys() | self.peers.devices.keys() >= set(instance.devices):
             raise NoDevice("Its device has just vanished.", "Retry.")
         placement = self._placement(instance, entry)
         await self.snapshot_memory.share()
@@ -227,11 +253,16 @@ class Fleet:
         try:
             async with contextlib.AsyncExitStack() as stack:
                 stack.callback(self._failures_in_a_row.pop, instance, None)
-                with (
-                    entry.resolver.progress.stage("load"),
-                    self._guarded(scheduled, variant, entry.resolver.engine_of(variant)) as engine,
-                ):
-                    opened = await stack.enter_async_context(engine.open(variant, placement))
+                engine, loans = entry.resolver.engine_of(variant), Loans()
+                with entry.resolver.progress.stage("load"):
+                    if instance.kind == BORROWED:
+                        engine = self._in_own_process(engine)
+                        borrowing = self._borrower.loans_for(instance, engine)
+                        loans = await stack.enter_async_context(borrowing)
+                        placement = structs.replace(placement, peer_addresses=loans.addresses)
+                    with self._guarded(scheduled, variant, engine) as engine:
+                        opened = await stack.enter_async_context(engine.open(variant, placement))
+                loans.end_loading()
                 model = checked_model(engine, opened)
                 seconds = round(time.monotonic() - began, 3)
                 self.metrics.load_time.labels(*labels).observe(seconds)
@@ -248,6 +279,8 @@ class Fleet:
                     await asyncio.to_thread(self._save_shortfalls, entry, variant, placement)
                 yield model
                 self._meter.note_activity(instance)
+        except Outdated:
+            raise
         except Exception as error:
             self.journal.note(f"{scheduled.name} failed: {error}")
             if isinstance(error, OutOfMemory):
@@ -262,9 +295,9 @@ class Fleet:
         log.info("unloaded", variant=scheduled.name, device=where, reason=instance.leaving)
 
     def _placement(self, instance: Instance, entry: CatalogEntry) -> Placement:
-        budget = self._snapshot_budget
+        budget, known = self._snapshot_budget, self.inventory.known | self.peers.devices
         return Placement(
-            devices=tuple(self.inventory.known[name].device for name in instance.devices),
+            devices=tuple(known[name].device for name in instance.devices),
             memory=tuple(instance.claims[name] for name in instance.devices),
             context=instance.context,
             slots=instance.variant.spec.slots,
@@ -283,6 +316,12 @@ class Fleet:
         for device in placement.devices:
             if device.id in scheduled.caps:
                 self._shortfalls.note(key, device, scheduled.caps[device.id])
+
+    def _in_own_process(self, engine: Engine) -> Engine:
+        """A lost peer may abort the engine, which must not take the gateway with it."""
+        return (
+            Isolated(engine, self._origins[engine.name]) if engine.hosting == "thread" else engine
+        )
 
     @contextlib.contextmanager
     def _guarded(

@@ -57,6 +57,7 @@ class Reloads:
         return changed
 
     async def discover(self) -> None:
+        await self._fleet.probe_peers()
         if await self._catalog.remotes.refresh(self._catalog.written):
             log.info("the remotes' models changed", changed=self._configure(self._catalog.written))
 

@@ -2,6 +2,7 @@
 
 from infermux.catalog.entry import CatalogEntry
 from infermux.config.schema import VariantConfig
+from infermux.core.offload import Offload
 from infermux.core.variant import MemoryEstimate, Variant
 from infermux.scheduling.state import LoadSpec, Policy
 
@@ -32,6 +33,9 @@ def spec_of(
     memory = capabilities.memory
     if config.memory is not None:
         memory = MemoryEstimate(fixed=int(config.memory))
+    offload = capabilities.offload if config.memory is None else None
+    is_placed_by_user = named or config.device_count or entry.resolver.own_program
+    can_borrow = engine.device_sharing and capabilities.spread != "none" and _is_free(offload)
     return LoadSpec(
         engine=engine.name,
         devices=tuple(d for d in devices if d.partition(":")[0] not in capabilities.refusals),
@@ -47,7 +51,15 @@ def spec_of(
         sleep=capabilities.sleep,
         own_program=entry.resolver.own_program,
         saves_state=snapshots and capabilities.saves_state,
-        offload=capabilities.offload if config.memory is None else None,
+        offload=offload,
         ordered=bool(named or best_kind),
         parallel=capabilities.parallel,
+        may_borrow=bool(can_borrow and not is_placed_by_user),
     )
+
+
+def _is_free(offload: Offload | None) -> bool:
+    """Whether the model can be split, and none of the user's options says how."""
+    if offload is None or offload.manual or offload.shares:
+        return False
+    return offload.gpu_layers is None and offload.cpu_experts is None

@@ -13,6 +13,7 @@ from msgspec import structs
 
 from infermux import __version__
 from infermux.core.builds import OWN_PYTHON
+from infermux.core.device_sharing import DeviceSharing
 from infermux.core.devices import Device
 from infermux.core.engine import Engine
 from infermux.core.errors import EngineFailed, InfermuxError, InvalidModel
@@ -90,6 +91,10 @@ class Isolated(Engine):
     @property
     def is_installable(self) -> bool:
         return self._engine.is_installable
+
+    @property
+    def device_sharing(self) -> DeviceSharing | None:
+        return self._engine.device_sharing
 
     def unavailable(self) -> str | None:
         return self._engine.unavailable()

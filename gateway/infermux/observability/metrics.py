@@ -30,8 +30,8 @@ _SENSORS = {
     "power": ("watts", "What a device draws."),
 }
 
-# Gives a gauge's samples, each as two label values and a number.
-Readings = Callable[[], Iterable[tuple[str, str, int]]]
+# Gives a gauge's samples, each as its labels' values and then a number.
+Readings = Callable[[], Iterable[tuple[Any, ...]]]
 
 
 class _CallerSeries(Collector):
@@ -83,8 +83,12 @@ class Metrics:
         )
         self._key_requests = self._counter("key_requests", "Requests by key.", "key", "outcome")
         self._key_tokens = self._counter("key_tokens", "Tokens by key.", "key", "kind")
+        self._cost = self._counter("cost", "What tokens cost.", "key", "model", "variant")
+        self._allowances = self._gauge("allowance_left", "What a key has left.", "key", "kind")
         self._fetches = self._counter("media_fetches", "Links to media.", "outcome")
         self._memory = self._gauge("device_memory_bytes", "A device's memory.", "device", "kind")
+        self._peers = self._gauge("peer_up", "1 if a gateway's devices can be borrowed.", "peer")
+        self.peer_bytes = self._counter("peer_bytes", "Traffic of loans.", "peer", "kind")
         self._sensors = {
             name: self._gauge(f"device_{name}_{unit}", meaning, "device")
             for name, (unit, meaning) in _SENSORS.items()
@@ -111,10 +115,18 @@ class Metrics:
         )
 
     def watch(
-        self, *, memory: Readings, loaded: Readings, devices: Callable[[], Iterable[Device]]
+        self,
+        *,
+        memory: Readings,
+        loaded: Readings,
+        peers: Readings,
+        allowances: Readings,
+        devices: Callable[[], Iterable[Device]],
     ) -> None:
         """Set the callbacks of the gauges that are read at each scrape."""
-        self._watched, self._devices = {self._memory: memory, self._loaded: loaded}, devices
+        self._watched = {self._memory: memory, self._loaded: loaded, self._allowances: allowances}
+        self._watched[self._peers] = peers
+        self._devices = devices
 
     def fetched(self, outcome: str) -> None:
         self._fetches.labels(outcome).inc()
@@ -133,8 +145,8 @@ class Metrics:
         """Render the metrics. A restricted key sees only its own series, and its models'."""
         for gauge, read in self._watched.items():
             gauge.clear()
-            for first, second, value in read():
-                gauge.labels(first, second).inc(value)
+            for *labels, value in read():
+                gauge.labels(*labels).inc(value)
         for name, gauge in self._sensors.items():
             gauge.clear()
             for device in self._devices():
@@ -144,7 +156,7 @@ class Metrics:
         return generate_latest(self.registry if sees_all else _CallerSeries(self.registry, caller))
 
     def ended(self, record: Record, now: float) -> None:
-        usage, key, series = record.usage + record.earlier_usage, record.caller.name, self.series
+        usage, key, series = record.total_usage, record.caller.name, self.series
         route = record.model, record.variant, record.engine
         series(self.requests, *route, record.api, record.outcome).inc()
         if key:
@@ -154,6 +166,8 @@ class Metrics:
                 series(self.tokens, *route, kind).inc(count)
                 if key:
                     series(self._key_tokens, key, kind).inc(count)
+        if record.cost:
+            series(self._cost, key, record.model, record.variant).inc(record.cost)
         # A request that was abandoned in the queue counts too, since its wait was the worst.
         if record.leased is not None or (record.model and record.outcome == "cancelled"):
             series(self.queue_wait, *route).observe((record.leased or now) - record.arrived)

@@ -31,6 +31,7 @@ from infermux.core.record import Record
 from infermux.core.request import NO_THINKING_BUDGET, Modality, Request
 from infermux.fleet.fleet import Fleet
 from infermux.request_path import media, retrieval, tool_calls
+from infermux.request_path.allowances import Hold
 from infermux.request_path.checks import checked_answer, checked_events, checked_pieces
 from infermux.request_path.counting import Counter
 from infermux.request_path.demands import Demands, check_size
@@ -55,12 +56,13 @@ def generate(
     counter: Counter,
     entries: Sequence[CatalogEntry],
     record: Record,
+    hold: Hold | None,
     request: Request,
 ) -> AsyncGenerator[Event, None]:
     """Return the events of one generation."""
 
     def search_for(asked: Request) -> VariantSearch:
-        return VariantSearch(fleet, entries, Demands.of(asked), (asked, counter), record)
+        return VariantSearch(fleet, entries, Demands.of(asked), (asked, counter), record, hold)
 
     if not request.media():
         return _generate(fleet, counter, search_for(request), request, record)
@@ -161,12 +163,13 @@ def perform(
     operation: OperationSpec,
     task: Task,
     record: Record,
+    hold: Hold | None,
     *,
     in_pieces: bool,
 ) -> AsyncGenerator[object, None]:
     """Return a stream of the task's one answer, or of its pieces."""
     demands = Demands(operation=None if type(task) in BY_TASK else operation.name)
-    search = VariantSearch(fleet, entries, demands, record=record)
+    search = VariantSearch(fleet, entries, demands, record=record, hold=hold)
 
     def run(model: Model, entry: CatalogEntry) -> AsyncGenerator[object, None]:
         assert entry.variant
@@ -236,22 +239,23 @@ async def _dispatch(
                 search.restarts -= 1
                 search.since = ticket.arrived if search.since is None else search.since
                 metrics.series(metrics.preemptions, record.model).inc()
-            except ContextLengthExceeded as error:
+            except ContextLengthExceeded as overflow:
                 if committed:
                     raise
-                if instance.devices and error.tokens > search.tokens.get(entry, 0):
+                if instance.devices and overflow.tokens > search.tokens.get(entry, 0):
                     # The same variant may have a larger window on another device.
-                    search.tokens[entry] = error.tokens
+                    search.tokens[entry] = overflow.tokens
                 else:
-                    search.ruled_out[entry] = error.fresh()
+                    search.ruled_out[entry] = overflow.fresh()
             except InvalidRequest:
                 raise
-            except InfermuxError as error:
+            except InfermuxError as raised:
+                error = fleet.scheduler_loop.failures.get(instance, raised).fresh()
                 search.failed(entry, error)
                 if isinstance(error, EngineFailed):
                     await fleet.failed(instance)
                 if committed:
-                    raise
+                    raise error.fresh() from None
                 reason = record.redacted(error)
                 log.warning("variant failed", variant=instance.variant.name, reason=reason)
                 if instance.leaving == "died" and instance.devices and not retried:
@@ -262,6 +266,7 @@ async def _dispatch(
 
 def _finished(fleet: Fleet, entry: CatalogEntry, finish: Finish, record: Record) -> Finish:
     """Count a reply's statistics, and hide a cache hit that may be on another tenant's prompt."""
+    record.billed(entry.config.price.cost_of(finish.usage))
     if finish.shortcuts:
         fleet.metrics.generated(record, finish.shortcuts)
     if finish.loop:
@@ -335,7 +340,9 @@ async def _lease(fleet: Fleet, search: VariantSearch, record: Record) -> tuple[T
     earlier = itertools.takewhile(lambda entry: entry is not chosen, search.entries)
     rerouted = any(entry.name in record.passed_over for entry in earlier)
     device = ",".join(instance.devices) or "remote"
-    record.got_lease(chosen.name, instance.variant.spec.engine, device, rerouted=rerouted)
+    record.got_lease(
+        chosen.name, instance.variant.spec.engine, device, chosen.config.price, rerouted=rerouted
+    )
     return ticket, instance
 
 

@@ -113,7 +113,7 @@ class SearchingReply:
         cached = max(usage.cached - (before.prompt - before.cached), 0)
         total = structs.replace(usage + before, prompt=usage.prompt, cached=cached)
         uncounted = usage.cached + before.cached - cached
-        self._record.used_in_earlier_round(Usage(before.prompt, cached=uncounted))
+        self._record.used_unreported(Usage(before.prompt, cached=uncounted))
         self._finish, self._round_tokens = structs.replace(finish, usage=total), usage.completion
 
     def _next_request(

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from infermux.core.errors import ContextLengthExceeded, InfermuxError
+from infermux.core.errors import AllowanceSpent, ContextLengthExceeded, InfermuxError
 
 
 def combined(model: str, reasons: Mapping[str, InfermuxError]) -> InfermuxError:
@@ -28,11 +28,14 @@ def _listed(model: str, lead: InfermuxError, reasons: Mapping[str, InfermuxError
 
 def _order(error: InfermuxError) -> int:
     """Rank errors that a retry may cure, a full queue or a fault, before a short window."""
+    if isinstance(error, AllowanceSpent):
+        # The key may still use a free variant, if that one's fault can be cured.
+        return 4
     if error.status == 429:
         return 0
     if error.status >= 500 and error.code != "no_device":
         return 1
-    return 2 if isinstance(error, ContextLengthExceeded) else 3 if error.status >= 500 else 4
+    return 2 if isinstance(error, ContextLengthExceeded) else 3 if error.status >= 500 else 5
 
 
 def _brief(error: InfermuxError) -> str:

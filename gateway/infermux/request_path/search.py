@@ -21,6 +21,7 @@ from infermux.core.request import RANKS, Request
 from infermux.core.variant import Capabilities, Variant
 from infermux.fleet.advice import for_idle_cards
 from infermux.fleet.fleet import Fleet
+from infermux.request_path.allowances import Hold
 from infermux.request_path.counting import Counter
 from infermux.request_path.demands import Demands, conversation_key, max_prompt_tokens, unmet_demand
 from infermux.request_path.refusal import combined
@@ -39,11 +40,13 @@ class VariantSearch:
         demands: Demands,
         prompt: tuple[Request, Counter] | None = None,
         record: Record | None = None,
+        hold: Hold | None = None,
     ) -> None:
         """With a `prompt`, tokens are counted before a load if they may not fit the window."""
         self._fleet = fleet
         self._demands = demands
         self._prompt = prompt
+        self._hold = hold
         self._record = record or Record(api="")
         # How many more times the request may be preempted, and its first arrival if it has been.
         self.restarts = 0
@@ -83,6 +86,9 @@ class VariantSearch:
             for entry in self.entries:
                 could_serve |= entry in self._busy
                 if entry in self.ruled_out or entry.is_backing_off(now) != cooling:
+                    continue
+                if self._hold and (spent := self._hold.refusal(entry)):
+                    self.ruled_out[entry] = spent
                     continue
                 if (variant := entry.variant) is None:
                     if self._rule_out_unfetched(entry):
@@ -132,7 +138,13 @@ class VariantSearch:
             entries = [self._fleet.entry_of(scheduled) for scheduled, _ in ticket.candidates]
             try:
                 with self._waiting("queue", entries):
-                    return ticket, await scheduler_loop.acquire(ticket)
+                    instance = await scheduler_loop.acquire(ticket)
+                hold = self._hold
+                if not hold or hold.take_money(self._fleet.entry_of(instance.variant)):
+                    return ticket, instance
+                # The key's other requests may spend the rest of its money, so this one waits.
+                scheduler_loop.release(ticket)
+                await hold.wait_for_money()
             except Refused as refusal:
                 for scheduled, reason in refusal.reasons.items():
                     self.ruled_out[self._fleet.entry_of(scheduled)] = reason

@@ -6,6 +6,7 @@ from typing import Literal
 
 from infermux.core.devices import CPU
 from infermux.core.errors import ContextLengthExceeded, InfermuxError, ModelTooLarge, NoDevice
+from infermux.scheduling.borrowing import plan_borrowing, plan_loan, pool_divisions
 from infermux.scheduling.ledger import Ledger, Tier
 from infermux.scheduling.offload import can_split, find_division, place_split
 from infermux.scheduling.placement import Promises, place, plan_wake, still_works
@@ -115,9 +116,13 @@ def _plan_for(
     variant: ScheduledVariant, tokens: int, ticket: Ticket, ledger: Ledger, promises: Promises
 ) -> Plan | InfermuxError | None:
     """Plan a new instance. Returns None to wait behind older requests, or an error to refuse."""
+    if variant.spec.loan_claims:
+        return plan_loan(variant, ticket, ledger, promises)
     tiers = ledger.tiers_of(variant.spec)
     if isinstance(tiers, NoDevice):
         return tiers
+    if variant.is_paused:
+        return None
     if older := promises.plans.get(variant):
         return older if tokens < variant.spec.window(older.context) else None
     for sleeper in variant.instances:
@@ -128,12 +133,13 @@ def _plan_for(
                 return woken
     failures: list[InfermuxError] = []
     too_small = [variant.spec.window(i.context) for i in variant.instances if not i.holds(tokens)]
-    blocked, possible, previous = None, False, ticket.plan
+    blocked, possible, previous, may_fit_here = None, False, ticket.plan, False
     for tier, mode in _attempts(variant, tiers):
         # Compare with the arrival, not the present. Otherwise, once the backoff ended, a request
         # would evict its own fallback to retry this tier.
         if (backoff := variant.backoff.get(tier.kind)) and ticket.arrived < backoff.until:
             failures = [backoff.error, *(e for e in failures if e is not backoff.error)]
+            may_fit_here = True
             continue
         plan = _attempt(variant, tier, mode, tokens, ledger, promises)
         if isinstance(plan, Plan) and not plan.blocked:
@@ -146,6 +152,7 @@ def _plan_for(
                 failures.append(plan)
         elif isinstance(plan, int | float):
             too_small.append(plan)
+            may_fit_here = True
         else:
             ours = previous and previous.variant is variant and previous.kind == tier.kind
             if previous and ours and still_works(previous, tier, ledger, promises):
@@ -157,6 +164,14 @@ def _plan_for(
         return blocked
     # A 5xx error may be temporary. Put it first, so that the client retries.
     failures.sort(key=lambda error: error.status < 500)
+    if failures and variant.spec.may_borrow and ledger.has_peers and not may_fit_here:
+        plan = plan_borrowing(variant, tiers, tokens, ticket, ledger, promises, failures[0])
+        if isinstance(plan, InfermuxError):
+            failures = [plan]
+        elif isinstance(plan, int | float):
+            return ContextLengthExceeded.of(tokens, int(max((plan, *too_small))))
+        elif plan or promises.plans:
+            return plan
     if too_small and not (failures and failures[0].status >= 500):
         return ContextLengthExceeded.of(tokens, int(max(too_small)))
     if not failures:
@@ -218,13 +233,17 @@ def _attempt(
 def windows(variant: ScheduledVariant, ledger: Ledger) -> list[int]:
     """The windows of the variant's instances, and the largest that each tier allows."""
     spec, tiers = variant.spec, ledger.tiers_of(variant.spec)
-    found = [instance.context for instance in variant.live_instances()]
+    found: list[int | None] = []
     for tier, mode in () if isinstance(tiers, NoDevice) else _attempts(variant, tiers):
         if mode == "whole" and (layout := lay_out(variant, tier, ledger)):
             found.append(layout.context)
         elif mode == "split":
             divisions = (find_division(variant, tier, ledger, n) for n in (0, spec.context or 0))
             found += [one.context for one in divisions if one]
+    if not (found or isinstance(tiers, NoDevice)):
+        pooled = (pool_divisions(variant, tiers, ledger, n) for n in (0, spec.context or 0))
+        found += [one.division.context for divisions in pooled for one in divisions]
+    found += [instance.context for instance in variant.live_instances()]
     return [int(spec.window(context)) for context in found if context]
 
 

@@ -1,13 +1,13 @@
 """The memory reserved on each device, across all engines."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from infermux.core.devices import CPU
-from infermux.core.errors import NoDevice
-from infermux.scheduling.state import DeviceBudget, Instance, LoadSpec
+from infermux.core.errors import InfermuxError, NoDevice
+from infermux.scheduling.state import BORROWED, DeviceBudget, Instance, LoadSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +53,12 @@ class Ledger:
         self._tiers: dict[object, list[Tier] | NoDevice] = {}
         # A cache for `sizing.lay_out`, cleared when the devices or the pinned instances change.
         self.rooms: dict[object, list[Room]] = {}
+        # Why each gateway that should lend devices does not.
+        self.peer_problems: Mapping[str, InfermuxError] = {}
+
+    @property
+    def has_peers(self) -> bool:
+        return bool(self.peer_problems) or any(d.kind == BORROWED for d in self.devices.values())
 
     def set_devices(self, devices: Iterable[DeviceBudget]) -> None:
         self.devices = {device.id: device for device in devices}

@@ -1,6 +1,6 @@
 """The events that the scheduler takes, and the commands that it gives."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
@@ -62,6 +62,19 @@ class Measured(Struct):
 
 class Probed(Struct):
     devices: Sequence[DeviceBudget]
+    # Why each gateway that should lend devices does not.
+    peer_problems: Mapping[str, InfermuxError] = {}
+
+
+class Recalled(Struct):
+    """A lender wants back the devices that the instance has borrowed."""
+
+    instance: Instance
+
+
+class Paused(Struct):
+    variant: ScheduledVariant
+    is_paused: bool
 
 
 class Configured(Struct):
@@ -98,6 +111,8 @@ Event = (
     | Exited
     | Measured
     | Probed
+    | Recalled
+    | Paused
     | Configured
     | Retired
     | Unload

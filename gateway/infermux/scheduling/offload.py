@@ -43,7 +43,7 @@ def find_division(
         return pool.capacity - sum(i.claims[name] for i in staying) - beside.incoming.get(name, 0)
 
     rooms = tuple(variant.capped(device.id, room(device.id)) for device in tier.devices)
-    needs = _needs(variant.spec, len(rooms), tokens)
+    needs = needs_of(variant.spec, len(rooms), tokens)
     if beside:
         # Otherwise the instance would keep a tiny window long after the busy ones had gone.
         useful = min(needs.max_context, USEFUL_CONTEXT)
@@ -58,7 +58,7 @@ def find_division(
     return found
 
 
-def _needs(spec: LoadSpec, cards: int, tokens: int) -> Needs:
+def needs_of(spec: LoadSpec, cards: int, tokens: int) -> Needs:
     assert spec.offload
     most = 1 if spec.spread == "none" else spec.device_count or len(spec.offload.shares) or cards
     counts = range(spec.device_count or 1, most + 1)
@@ -112,7 +112,7 @@ def is_cramped(instance: Instance, ledger: Ledger) -> bool:
     if not (offload := variant.spec.offload):
         return False
     rooms = tuple(map(room, instance.devices))
-    needs = _needs(variant.spec, len(rooms), 0)._replace(min_context=context, max_context=context)
+    needs = needs_of(variant.spec, len(rooms), 0)._replace(min_context=context, max_context=context)
     if not (found := divide(needs, rooms, room(CPU))):
         return False
     held = sum(instance.claims[name] for name in instance.devices)

@@ -14,7 +14,15 @@ from infermux.scheduling.ledger import Ledger
 from infermux.scheduling.offload import is_cramped, retry_with_less
 from infermux.scheduling.placement import Promises, sleeping_claims
 from infermux.scheduling.queue import Queue, Walk
-from infermux.scheduling.state import LOW, Instance, Plan, Reason, ScheduledVariant, Ticket
+from infermux.scheduling.state import (
+    BORROWED,
+    LOW,
+    Instance,
+    Plan,
+    Reason,
+    ScheduledVariant,
+    Ticket,
+)
 
 _MAX_CONVERSATIONS = 1024
 # A crash this soon after loading counts towards a backoff.
@@ -53,6 +61,10 @@ class Scheduler:
         ticket.arrived = now
         return decide(ticket, self.ledger, self._promises)
 
+    def is_to_leave(self, instance: Instance) -> bool:
+        """Whether an instance is leaving, or a request is waiting for its room."""
+        return bool(instance.leaving) or instance in self._promises.taken
+
     def _apply(self, event: m.Event) -> None:
         match event:
             case m.Arrived(ticket):
@@ -83,6 +95,10 @@ class Scheduler:
                 self._measured(instance, size)
             case m.Probed():
                 self._probed(event)
+            case m.Recalled(instance):
+                self._drain(instance, "evicted")
+            case m.Paused(variant, is_paused):
+                variant.is_paused = is_paused
             case m.Configured(variant, spec, policy):
                 variant.spec, variant.policy = spec, policy
                 self._update_pin(variant)
@@ -248,7 +264,7 @@ class Scheduler:
         )
         instance.split, instance.tier = plan.split, plan.tier
         self.instances[instance] = None
-        if plan.split and plan.split.partial:
+        if plan.split and plan.split.partial and plan.kind != BORROWED:
             self._splits[instance] = None
         variant.instances.append(instance)
         self.ledger.add(instance)
@@ -320,7 +336,7 @@ class Scheduler:
         """Whether to retry after running out of memory: with a smaller split, or else just once."""
         variant, devices = instance.variant, map(self.ledger.devices.get, instance.devices)
         discrete = all(d and d.kind != CPU and not d.shared for d in devices)
-        if variant.spec.offload and discrete:
+        if variant.spec.offload and discrete and instance.kind != BORROWED:
             retry = retry_with_less(instance, self.ledger)
             if retry is not None:
                 return retry
@@ -344,6 +360,7 @@ class Scheduler:
     def _probed(self, event: m.Probed) -> None:
         budgets = {name: pool.budget for name, pool in self.ledger.pools.items()}
         self.ledger.set_devices(event.devices)
+        self.ledger.peer_problems = event.peer_problems
         for instance in list(self.instances):
             devices = (self.ledger.devices.get(name) for name in instance.devices)
             build = instance.variant.spec.build

@@ -42,6 +42,8 @@ class SchedulerLoop:
     def __init__(self, scheduler: Scheduler, opener: Opener) -> None:
         self.scheduler = scheduler
         self.models: dict[Instance, Model] = {}
+        # The cause that `fail` gave, which explains the errors of the instance's requests.
+        self.failures: dict[Instance, InfermuxError] = {}
         self._open = opener
         self._answers: dict[Ticket, asyncio.Future[m.Grant | m.Refuse]] = {}
         self._orders: dict[Instance, asyncio.Queue[m.Stop | m.Doze | m.Wake]] = {}
@@ -81,6 +83,15 @@ class SchedulerLoop:
         """Cancel a load in progress. A request that is still waiting for it will start another."""
         if interrupt := self._loads.get(instance):
             interrupt(Cancelled.by_admin())
+
+    def fail(self, instance: Instance, error: InfermuxError) -> None:
+        """End an instance, or its load, for a cause that its engine cannot know."""
+        if interrupt := self._loads.get(instance):
+            interrupt(error)
+        elif instance.state == "ready" and instance not in self.failures:
+            log.error("model failed", variant=instance.variant.name, reason=str(error))
+            self.failures[instance] = error
+            self.send(m.Died(instance, str(error)))
 
     @contextlib.asynccontextmanager
     async def while_alive(self, instance: Instance) -> AsyncIterator[None]:
@@ -169,6 +180,7 @@ class SchedulerLoop:
                 log.exception("unload failed", variant=instance.variant.name)
         finally:
             self.models.pop(instance, None)
+            self.failures.pop(instance, None)
             del self._orders[instance], self._hosts[instance]
         self.send(m.Exited(instance, error))
 

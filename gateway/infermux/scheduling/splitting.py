@@ -4,10 +4,12 @@ import bisect
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from infermux.core.offload import Offload, Split
 
+T = TypeVar("T")
+U = TypeVar("U")
 CONTEXT_STEP = 256
 # When the weights don't all fit, the KV cache gets this share of the cards' memory, or enough for
 # `USEFUL_CONTEXT` tokens if that is more.
@@ -47,11 +49,10 @@ def divide(needs: Needs, rooms: tuple[int, ...], host_room: int) -> Division | N
     sets = [tuple(order(by_room[:count])) for count in needs.card_counts if count <= len(rooms)]
     if not sets:
         return None
-    for_prompt = _round_up(needs.prompt_tokens + _REPLY_TOKENS) if needs.prompt_tokens else 0
-    least = min(max(needs.min_context, for_prompt), needs.max_context)
+    least = least_context(needs)
     per_token = sum(layer.per_token for layer in (*offload.layers, offload.first_card))
     share = int(sum(rooms[card] for card in sets[-1]) * _CACHE_SHARE) // max(per_token, 1)
-    useful = max(share - share % CONTEXT_STEP, USEFUL_CONTEXT, _round_up(2 * needs.prompt_tokens))
+    useful = max(share - share % CONTEXT_STEP, USEFUL_CONTEXT, round_up(2 * needs.prompt_tokens))
     contexts = max(min(useful, needs.max_context), least), least
     attempts = itertools.chain(
         itertools.product([_pack_on_cards], contexts, sets),
@@ -66,6 +67,11 @@ def divide(needs: Needs, rooms: tuple[int, ...], host_room: int) -> Division | N
     return None
 
 
+def least_context(needs: Needs) -> int:
+    for_prompt = round_up(needs.prompt_tokens + _REPLY_TOKENS) if needs.prompt_tokens else 0
+    return min(max(needs.min_context, for_prompt), needs.max_context)
+
+
 def _pack_on_cards(packer: "_Packer", context: int) -> Split | None:
     """Pack with nothing in system memory but what the user's options put there."""
     offload = packer.offload
@@ -78,23 +84,23 @@ def _pack_with_offload(packer: "_Packer", context: int) -> Split | None:
     experts = offload.cpu_experts
     if experts is None:
         choices = [at + 1 for at, layer in enumerate(offload.layers) if layer.experts]
-        if split := _first_fit(choices, lambda count: packer.pack(layers, count, context)):
+        if split := first_fit(choices, lambda count: packer.pack(layers, count, context)):
             return split
         experts = max(choices, default=0)
     if offload.gpu_layers is not None:
         return None
     # The output layer alone would not be worth a card.
     fewer = range(layers - 1, len(packer.rooms), -1)
-    return _first_fit(fewer, lambda count: packer.pack(count, experts, context))
+    return first_fit(fewer, lambda count: packer.pack(count, experts, context))
 
 
-def _first_fit(choices: Sequence[int], attempt: Callable[[int], Split | None]) -> Split | None:
+def first_fit(choices: Sequence[T], attempt: Callable[[T], U | None]) -> U | None:
     """Binary-search for the first choice that works. Each must be easier than the one before."""
     at = bisect.bisect_left(choices, True, key=lambda choice: attempt(choice) is not None)
     return attempt(choices[at]) if at < len(choices) else None
 
 
-def _round_up(tokens: int) -> int:
+def round_up(tokens: int) -> int:
     return tokens + -tokens % CONTEXT_STEP
 
 
@@ -141,9 +147,7 @@ class _Packer:
         longer = [*range(context, most, CONTEXT_STEP), most]
         context = longer[bisect.bisect_left(longer, True, key=lambda n: not with_context(n)) - 1]
         steps = range(1, _BALANCE_STEPS + 1)
-        even = _first_fit(
-            steps, lambda n: self.pack(on_cards, experts, context, n / _BALANCE_STEPS)
-        )
+        even = first_fit(steps, lambda n: self.pack(on_cards, experts, context, n / _BALANCE_STEPS))
         assert even
         return even, context
 

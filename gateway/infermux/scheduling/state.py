@@ -18,6 +18,9 @@ _RELOAD_COST_WEIGHT = 10
 _MAX_COSTED_CONVERSATIONS = 4
 _MAX_PREFILL_SECONDS = 120
 ANY_ENGINE = ""
+# In place of a kind of device: for another gateway's device, or an instance that uses any; and for
+# an instance that is only a loan of our devices to another gateway.
+BORROWED, LOAN = "borrowed", "loan"
 LOW, NORMAL, HIGH = RANKS.values()
 
 
@@ -34,6 +37,9 @@ class DeviceBudget:
     shared: bool = False
     # The reason that an engine cannot use the device, by engine.
     refusals: Mapping[str, str] = field(default_factory=dict)
+    # Only for a borrowed device.
+    is_card: bool = False
+    round_trip_seconds: float = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +71,10 @@ class LoadSpec:
     ordered: bool = False
     # How many slots the engine serves at once, if not all of them.
     parallel: int | None = None
+    # True if the variant may be split over other gateways' devices, should it not fit here.
+    may_borrow: bool = False
+    # Only for a loan: the bytes to reserve, by pool.
+    loan_claims: tuple[tuple[str, int], ...] = ()
 
     @property
     def build(self) -> str:
@@ -98,6 +108,8 @@ class ScheduledVariant:
     instances: list["Instance"] = field(default_factory=list)
     # True once removed from the config. The variant still serves the requests that chose it.
     retired: bool = False
+    # True while the variant must leave its room to a senior borrower. Its requests wait.
+    is_paused: bool = False
     # Measured bytes by kind, in place of the estimate's `fixed` and `per_slot`.
     learned: dict[str, int] = field(default_factory=dict)
     backoff: dict[str, Backoff] = field(default_factory=dict)

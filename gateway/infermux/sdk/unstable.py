@@ -7,6 +7,7 @@ from infermux.core.builds import (
     BuildRequest,
     Installation,
 )
+from infermux.core.device_sharing import DeviceServer, DeviceSharing
 from infermux.core.errors import ConfigError, DownloadFailed, SourceUnavailable
 from infermux.core.extras import THINKING_BUDGET_FIELDS
 from infermux.core.prefixes import UNSTORED_SALT, is_unstored
@@ -15,10 +16,10 @@ from infermux.core.variant import PlannedGguf
 from infermux.core.web_search import SearchFailed, SearchProvider, SearchResult, SearchSettings
 from infermux.prompting.template import ChatTemplate
 from infermux.runtime.batching.lookup import DRAFT_INDEX_BYTES
-from infermux.runtime.process.supervisor import private_workspace, supervise
+from infermux.runtime.process.supervisor import Process, private_workspace, supervise
 from infermux.runtime.tokens.step import ReplyWriter
 from infermux.runtime.upstream.request import llama_server_budget
-from infermux.system.environment import for_our_python
+from infermux.system.environment import driver_variables, for_our_python
 from infermux.system.processes import PROGRAM_SUFFIX
 from infermux.weights.convert.conversion import Conversion, Converter
 from infermux.weights.convert.llama_cpp import CONVERTER_SCRIPT, copy_converter
@@ -51,10 +52,13 @@ __all__ = [
     "ConfigError",
     "Conversion",
     "Converter",
+    "DeviceServer",
+    "DeviceSharing",
     "DownloadFailed",
     "Installation",
     "OtherFormat",
     "PlannedGguf",
+    "Process",
     "ReplyWriter",
     "SearchFailed",
     "SearchProvider",
@@ -66,6 +70,7 @@ __all__ = [
     "converters_python",
     "copy_converter",
     "copy_side_files",
+    "driver_variables",
     "for_our_python",
     "has_plain_layers",
     "is_unstored",

@@ -3,16 +3,23 @@
 import os
 import re
 
-_INHERITED = re.compile(
-    r"PATH|HOME|USER|LOGNAME|LANG|LC_\w+|TZ|TMPDIR|XDG_\w+_(HOME|DIR)|(DY)?LD_LIBRARY_PATH"
-    r"|CUDA_(HOME|PATH)|ROCM_PATH|HSA_OVERRIDE_GFX_VERSION|ONEAPI_ROOT|OCL_ICD_\w+"
+# What a program needs to start, and to find its cards' drivers. Without SYSTEMROOT, a program on
+# Windows cannot even open a socket.
+_FOR_DRIVERS = re.compile(
+    r"(DY)?LD_LIBRARY_PATH|SYSTEMROOT|HSA_OVERRIDE_GFX_VERSION|OCL_ICD_\w+"
     r"|VK_(ICD_FILENAMES|DRIVER_FILES)|GGML_VK_VISIBLE_DEVICES"
-    r"|SSL_CERT_(FILE|DIR)|HF_HOME|HF_HUB_CACHE"
+)
+_INHERITED = re.compile(
+    rf"{_FOR_DRIVERS.pattern}|PATH|HOME|USER|LOGNAME|LANG|LC_\w+|TZ|TMPDIR|XDG_\w+_(HOME|DIR)"
+    r"|CUDA_(HOME|PATH)|ROCM_PATH|ONEAPI_ROOT|SSL_CERT_(FILE|DIR)|HF_HOME|HF_HUB_CACHE"
     r"|OMP_WAIT_POLICY|GOMP_SPINCOUNT|DOCKER_(HOST|CONTEXT|CONFIG)|CONTAINER_HOST"
-    # Without SYSTEMROOT, a program on Windows cannot even open a socket.
-    r"|SYSTEMROOT|SYSTEMDRIVE|WINDIR|COMSPEC|PATHEXT|TE?MP|USER(NAME|PROFILE)|HOME(DRIVE|PATH)"
+    r"|SYSTEMDRIVE|WINDIR|COMSPEC|PATHEXT|TE?MP|USER(NAME|PROFILE)|HOME(DRIVE|PATH)"
     r"|(LOCAL)?APPDATA|PROGRAM(DATA|FILES|FILES\(X86\)|W6432)|NUMBER_OF_PROCESSORS|PROCESSOR_\w+"
 )
+
+
+def driver_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _FOR_DRIVERS.fullmatch(name)}
 
 
 def inherited() -> dict[str, str]:

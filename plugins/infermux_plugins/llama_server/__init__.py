@@ -34,11 +34,18 @@ from infermux.sdk import (
     read_metadata,
 )
 from infermux.sdk.unstable import BuildReport, PlannedGguf
+from infermux_plugins.llama_builds.cards import device_names, needs_addresses
 from infermux_plugins.llama_builds.maker import LlamaBuildMaker
 from infermux_plugins.llama_builds.pins import INSTALL, NUMBER, UPDATE
 from infermux_plugins.llama_builds.program import ProgramInspector
-from infermux_plugins.llama_server.arguments import CHECKPOINTS, offload_flags, settings_of
-from infermux_plugins.llama_server.devices import CARD_KINDS, device_names, needs_addresses, refusal
+from infermux_plugins.llama_builds.rpc import CLIENT_ENVIRONMENT, LlamaRpc
+from infermux_plugins.llama_server.arguments import (
+    CHECKPOINTS,
+    offload_flags,
+    settings_of,
+    with_rpc_flags,
+)
+from infermux_plugins.llama_server.devices import CARD_KINDS, refusal
 from infermux_plugins.llama_server.model import LlamaServerModel
 from infermux_plugins.llama_server.options import Options
 from infermux_plugins.llama_server.slots import ServerSlots
@@ -64,7 +71,7 @@ _FORWARDED_FIELDS = (
 _SAMPLING_FLAGS = {"temperature": "--temp", "repetition_penalty": "--repeat-penalty"}
 
 
-class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
+class LlamaServerEngine(LlamaBuildMaker, LlamaRpc, ServerEngine):
     name = "llama-server"
     formats = ("gguf",)
     options = Options
@@ -197,7 +204,7 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
         build = program, Path(program[0]).stat().st_mtime_ns
         layout = (
             variant.options,
-            placement.devices[0].kind,
+            "borrowed" if placement.peer_addresses else placement.devices[0].kind,
             uses_long_rope(variant.weights, placement),
         )
         settings = self.name, build, variant.model, layout
@@ -211,7 +218,7 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
         assert variant.weights
         options: Options = variant.options
         metadata = await asyncio.to_thread(read_metadata, variant.weights)
-        masks = device_masks(placement.devices)
+        masks = device_masks(placement.local.devices)
         on_socket = UNIX_SOCKETS and options.listen != "port"
         flags: dict[str, Any] = {
             "--model": variant.weights.path,
@@ -236,7 +243,9 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
         switches = ["--kv-unified", "--jinja", "--offline"]
         if not _takes_placeholders(self.program(variant)):
             flags["--slot-save-path"] = workspace.folder
-        if speculates(variant):
+        # A head would have to be beside the last layer, where no memory is reserved for it.
+        has_head = placement.peer_addresses and draft_kind_of(variant) not in (None, "model")
+        if speculates(variant) and not has_head:
             flags |= await self._speculation_flags(variant)
         for name, value in msgspec.to_builtins(metadata.sampling.over(_NEUTRAL_SAMPLING)).items():
             flags[_SAMPLING_FLAGS.get(name, f"--{name.replace('_', '-')}")] = value
@@ -247,20 +256,25 @@ class LlamaServerEngine(LlamaBuildMaker, ServerEngine):
             flags |= dict.fromkeys(("--batch-size", "--ubatch-size"), placement.context)
             flags |= {"--parallel": 1, "--pooling": metadata.pooling if task == "embed" else "rank"}
             switches.append("--embeddings" if task == "embed" else "--reranking")
-        if placement.devices[0].kind == "cpu":
+        names = []
+        if placement.local.devices[0].kind == "cpu":
             flags |= {"--device": "none", "--gpu-layers": 0}
             switches.append("--no-mmproj-offload")
             # The server can stop between two batches of an image's tiles, and a CPU takes seconds
             # for each tile. As a variable, this does no harm to a build that lacks the flag.
             masks["LLAMA_ARG_MTMD_BATCH_MAX_TOKENS"] = "1"
         else:
-            names = await self._device_names(variant, placement, masks | variant.env)
+            names = await self._device_names(variant, placement.local, masks | variant.env)
             flags |= {"--device": ",".join(names) or None}
             flags |= offload_flags(settings_of(variant), placement)
             if names:
                 # Pin the projector and draft model to the first card, which is charged for them.
                 masks["MTMD_BACKEND_DEVICE"] = names[0]
                 flags["--device-draft"] = names[0] if flags.get("--model-draft") else None
+        if placement.peer_addresses:
+            flags = with_rpc_flags(flags, names, placement)
+            flags |= offload_flags(settings_of(variant), placement)
+            masks |= CLIENT_ENVIRONMENT
         return Launch(
             args=[*as_arguments(flags), *switches],
             env=masks | {"LLAMA_API_KEY": workspace.key},

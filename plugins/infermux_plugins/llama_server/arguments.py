@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from infermux.sdk import InvalidModel, Placement, Variant, quote
+from infermux_plugins.llama_builds.rpc import OUTPUT_TENSORS
 from infermux_plugins.llama_server.options import Options
 from infermux_plugins.llamacpp.memory import EXPERTS, KV_BITS, Settings
 
@@ -95,11 +96,24 @@ def offload_flags(settings: Settings, placement: Placement) -> dict[str, Any]:
             "--tensor-split": ",".join(map(str, shares)) if len(placement.devices) > 1 else None,
         }
     shares = split.gpu_layers
+    # Any override, even one that matches no tensor, stops each card from allocating buffers for
+    # four batches at once. The memory plan has no room for those.
+    override = "^$=CPU" if len(shares) > 1 and not split.partial else None
     return {
         "--gpu-layers": sum(shares) if split.cpu_layers else "all",
         "--tensor-split": ",".join(map(str, shares)) if len(shares) > 1 else None,
         "--n-cpu-moe": split.cpu_experts or None,
-        # Any override, even one that matches no tensor, stops each card from allocating buffers
-        # for four batches at once. The memory plan has no room for those.
-        "--override-tensor": "^$=CPU" if len(shares) > 1 and not split.partial else None,
+        "--override-tensor": f"{OUTPUT_TENSORS}=CPU" if split.output_in_ram else override,
+    }
+
+
+def with_rpc_flags(flags: dict[str, Any], cards: list[str], placement: Placement) -> dict[str, Any]:
+    """Add the borrowed devices after `cards`, which are the names of this machine's."""
+    borrowed = [f"RPC{n}" for n in range(sum(bool(device.peer) for device in placement.devices))]
+    # --rpc comes first, since the server checks the names in --device as it reads them.
+    return {
+        "--rpc": ",".join(placement.peer_addresses.values()),
+        **flags,
+        "--device": ",".join((*cards, *borrowed)),
+        "--device-draft": [*cards, "none"][0] if flags.get("--model-draft") else None,
     }

@@ -39,6 +39,7 @@ from infermux_plugins.llama_builds.binding import chosen_binding, needs_child, w
 from infermux_plugins.llama_builds.instructions import from_system_info
 from infermux_plugins.llama_builds.maker import LlamaBuildMaker
 from infermux_plugins.llama_builds.pins import INSTALL, SERVER_ENGINE, UPDATE
+from infermux_plugins.llama_builds.rpc import LlamaRpc
 from infermux_plugins.llamacpp.adapters import adapter_verdicts
 from infermux_plugins.llamacpp.backends import BUILD_FLAGS, Gpu, find_gpu, list_gpus, system_info
 from infermux_plugins.llamacpp.drafts import draft_kind, with_published_head
@@ -60,7 +61,7 @@ if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
-class LlamaCppEngine(LlamaBuildMaker, Engine):
+class LlamaCppEngine(LlamaBuildMaker, LlamaRpc, Engine):
     name = "llamacpp"
     formats = ("gguf",)
     options = Options
@@ -94,6 +95,11 @@ class LlamaCppEngine(LlamaBuildMaker, Engine):
             f"`CMAKE_ARGS=-DGGML_{BUILD_FLAGS[device.kind]}=on pip install --force-reinstall "
             f"--no-cache-dir --no-deps {PACKAGE}`."
         )
+
+    def sharing_build(self) -> str | None:
+        binding, own = chosen_binding(), installation(self.name)
+        is_installed = binding and own and binding.package.is_relative_to(own.folder)
+        return super().sharing_build() if is_installed else None
 
     async def describe_build(self) -> BuildReport:
         binding, own = chosen_binding(), installation(self.name)

@@ -1,11 +1,13 @@
 """The GPUs that this build of llama.cpp can use, and which of our devices each one is."""
 
 import ctypes
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from infermux.sdk import Device
+from infermux.sdk import Device, EngineFailed
 from infermux_plugins.llama_builds.binding import loaded
+from infermux_plugins.llama_builds.rpc import CLIENT_ENVIRONMENT
 
 _GPU_TYPES = (1, 2)  # Discrete and integrated.
 _BACKEND_PREFIXES = {"cuda": "CUDA", "rocm": "ROCm", "intel-gpu": "SYCL", "metal": "MTL"}
@@ -59,6 +61,25 @@ def list_gpus(types: Sequence[int] = _GPU_TYPES) -> list[Gpu]:
             pci = facts.device_id.decode().lower() if facts.device_id else None
             found.append(Gpu(position, facts.name.decode(), facts.description.decode(), pci))
     return found
+
+
+def add_rpc_devices(addresses: Sequence[str]) -> list[Gpu]:
+    """Connect to RPC servers, and return their devices in order. Call this once in a process."""
+    os.environ.update(CLIENT_ENVIRONMENT)
+    ggml, base = loaded().ggml, loaded().ggml_base
+    ggml.ggml_backend_reg_by_name.restype = ctypes.c_void_p
+    if not (backend := ggml.ggml_backend_reg_by_name(b"RPC")):
+        raise EngineFailed("This llama.cpp has no RPC backend.", "Build it with GGML_RPC=ON.")
+    base.ggml_backend_reg_get_proc_address.restype = ctypes.CFUNCTYPE(
+        ctypes.c_void_p, ctypes.c_char_p
+    )
+    name = b"ggml_backend_rpc_add_server"
+    add_server = base.ggml_backend_reg_get_proc_address(ctypes.c_void_p(backend), name)
+    for address in addresses:
+        if not (server := add_server(address.encode())):
+            raise EngineFailed("A lender's RPC server did not answer.", "See the lender's log.")
+        ggml.ggml_backend_register(ctypes.c_void_p(server))
+    return [gpu for gpu in list_gpus() if gpu.description in addresses]
 
 
 def system_info() -> str:

@@ -25,8 +25,16 @@ from infermux.sdk import (
     json_grammar,
     quote,
 )
+from infermux_plugins.llama_builds.rpc import OUTPUT_TENSORS
 from infermux_plugins.llamacpp.api import lib, mtmd
-from infermux_plugins.llamacpp.backends import Gpu, cpu_overrides, device_list, find_gpu, list_gpus
+from infermux_plugins.llamacpp.backends import (
+    Gpu,
+    add_rpc_devices,
+    cpu_overrides,
+    device_list,
+    find_gpu,
+    list_gpus,
+)
 from infermux_plugins.llamacpp.memory import EXPERTS
 from infermux_plugins.llamacpp.options import Options
 
@@ -138,7 +146,7 @@ def load_tokenizer(weights: Weights) -> LlamaTokenizer:
 
 
 def chosen_gpus(placement: Placement) -> list[Gpu]:
-    cards = [device for device in placement.devices if device.kind != "cpu"]
+    cards = [device for device in placement.local.devices if device.kind != "cpu"]
     listed = list_gpus() if cards else []
     gpus = [gpu for card in cards if (gpu := find_gpu(card, listed))]
     if len(gpus) < len(cards):
@@ -155,6 +163,8 @@ def load_model(
     mtp: bool = False,
 ) -> Any:
     gpus = chosen_gpus(placement)
+    if placement.peer_addresses:
+        gpus += add_rpc_devices(list(placement.peer_addresses.values()))
     params = lib.llama_model_default_params()
     params.load_mtp = mtp
     layers = -1 if options.gpu_layers is None else options.gpu_layers
@@ -165,8 +175,9 @@ def load_model(
     blocks = "|".join(map(str, range(planned.cpu_experts if planned else 0)))
     # Any override turns off pipeline parallelism, in which each card takes buffers for four batches
     # that we never send at once. `overrides` keeps the array alive during the load.
-    if blocks or len(gpus) > 1:
-        overrides = cpu_overrides(rf"^blk\.({blocks}){EXPERTS}".encode())
+    if blocks or len(gpus) > 1 or placement.peer_addresses:
+        output = f"|{OUTPUT_TENSORS}" if planned and planned.output_in_ram else ""
+        overrides = cpu_overrides(rf"^blk\.({blocks}){EXPERTS}{output}".encode())
         params.tensor_buft_overrides = ctypes.addressof(overrides)
     split = (ctypes.c_float * lib.llama_max_devices())(*shares)
     if len(gpus) > 1:

@@ -31,7 +31,8 @@ def load_batcher(variant: Variant, placement: Placement, snapshots: Snapshots) -
     assert variant.weights
     options: Options = variant.options
     weights = variant.weights
-    layout = options.kv_type, options.flash_attention, options.swa_full, placement.devices[0].kind
+    where = "borrowed" if placement.peer_addresses else placement.devices[0].kind
+    layout = options.kv_type, options.flash_attention, options.swa_full, where
     settings: tuple[object, ...]
     settings = "llamacpp", lib.__version__, layout, uses_long_rope(weights, placement)
     if (binding := loaded().binding).needs_child:
@@ -40,6 +41,9 @@ def load_batcher(variant: Variant, placement: Placement, snapshots: Snapshots) -
     saved = snapshots.for_model(weights, settings, placement.snapshots)
     drafting = with_published_head(variant)
     kind = draft_kind(drafting, unasked=True) if options.speculate else None
+    if placement.peer_addresses and kind != "model":
+        # A head would have to be beside the last layer, where no memory is reserved for it.
+        kind = None
     with contextlib.ExitStack() as undo:
         mtp = kind == "own-head"
         llama = Llama(weights, options, placement, mtp=mtp, adapters=variant.adapters)
@@ -71,7 +75,8 @@ def _load_draft(
     if not (kind and variant.draft):
         return None
     # The draft's memory is all charged to the first card.
-    first = structs.replace(placement, slots=1, devices=placement.devices[:1], split=None)
+    here = placement.local
+    first = structs.replace(here, slots=1, devices=here.devices[:1], split=None)
     whole = structs.replace(variant.options, gpu_layers=None)
     if kind == "head":
         return MtpHead(llama, variant.draft, whole, first)

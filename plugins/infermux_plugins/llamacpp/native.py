@@ -65,7 +65,7 @@ class Llama(Decoder):
             self._init_context(weights, options, cleanup)
             # Padding must be taken out again, which a state that needs checkpoints may not allow.
             self._attends_in_tiles = (
-                placement.devices[0].kind == "cpu"
+                placement.devices[0].id == "cpu"
                 and options.flash_attention is not False
                 and options.kv_type in ("f16", "f32")
                 and not self.checkpointed

@@ -80,6 +80,11 @@ class Access:
         if _needs_admin(path):
             what = "/admin" if path.startswith("/admin") else path
             keys.require_admin(caller, self._server, what)
+        if path.startswith("/pool") and not caller.may_borrow:
+            cause = "Only a key that has `lend_devices` may borrow this gateway's devices."
+            raise Forbidden(
+                cause, "Give the borrower's key `lend_devices = true`, if you trust it."
+            )
         if not (key or _is_open(path)):
             keys.check_keyless(scope, path, self._server)
         is_post = scope.get("method") == "POST"

@@ -20,9 +20,10 @@ from infermux.core.errors import (
     RequestTooLarge,
 )
 from infermux.core.limits import Limits
+from infermux.fleet.pool.protocol import LOAN_PATH
 from infermux.system.descriptors import connection_limit
 
-_WEBSOCKET_PATHS = (b"/upstream/", b"/v1/responses")
+_WEBSOCKET_PATHS = (b"/upstream/", b"/v1/responses", LOAN_PATH.encode())
 _MAX_HEAD_BYTES = 64 * 1024
 # uvicorn would queue any number of pipelined requests.
 _MAX_PIPELINED_REQUESTS = 64

@@ -10,7 +10,6 @@ import functools
 import inspect
 import re
 import time
-from collections import Counter
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from typing import Any, Protocol, runtime_checkable
@@ -38,10 +37,11 @@ from infermux.core.dialect import (
     Writer,
 )
 from infermux.core.errors import InfermuxError, ShuttingDown
-from infermux.core.events import Event, Finish, ReasoningDelta, Started, Usage
+from infermux.core.events import Event, Usage
 from infermux.core.operations import GenerateImage, Task
 from infermux.core.record import LEFT_OUT_HEADER, Caller, Record
 from infermux.request_path.priorities import PRIORITY_HEADER, priority_of, side_request_priority
+from infermux.request_path.tally import ReplyTally
 from infermux.request_path.tenants import SALT_HEADER, STORE_HEADER
 
 _JSON = "application/json"
@@ -132,6 +132,7 @@ class Exchange:
             case TaskCall():
                 (answer,) = [one async for one in await gateway.perform(call.task, record)]
                 record.used(Usage(answer.tokens if isinstance(answer, _CountsTokens) else 0))
+                record.billed(record.price.cost_of(record.usage))
                 return await asyncio.to_thread(call.render, answer)
             case StreamCall():
                 pieces = await gateway.perform(call.task, record, in_pieces=True)
@@ -154,21 +155,19 @@ class Exchange:
                 pinging.cancel()
 
     async def _encode(self, call: GenerateCall, events: AsyncGenerator[Event, None]) -> bytes:
-        kept, reasoning_deltas = [], Counter[int]()
-        async for event in events:
-            if isinstance(event, Finish):
-                # If a server does not count reasoning tokens, each delta is taken to be one.
-                estimate = min(reasoning_deltas[event.index], event.usage.completion)
-                reasoning = event.usage.reasoning or estimate
-                self._record.used(structs.replace(event.usage, reasoning=reasoning))
-            elif not isinstance(event, Started):
-                self._record.produced_piece()
-                if isinstance(event, ReasoningDelta):
-                    reasoning_deltas[event.index] += 1
-            if call.stream:
-                await self._write(call.writer, event)
-            else:
-                kept.append(event)
+        kept, tally = [], ReplyTally(self._record)
+        try:
+            async for event in events:
+                tally.note(event)
+                if call.stream:
+                    await self._write(call.writer, event)
+                else:
+                    kept.append(event)
+        except BaseException as error:
+            # An engine that failed before it wrote anything has used nothing.
+            if self._record.pieces or not isinstance(error, Exception):
+                tally.cut_short(call.requests)
+            raise
         last = call.writer.end() if call.stream else call.writer.whole(kept)
         if call.save:
             await call.save()

@@ -7,6 +7,7 @@ from litestar.types import Scope
 
 from infermux.api.http.body import header
 from infermux.api.http.sites import check_browser, is_local
+from infermux.config.access import account_of
 from infermux.config.schema import Key, Server
 from infermux.core.errors import Forbidden, InvalidApiKey
 from infermux.core.record import Caller
@@ -57,6 +58,7 @@ def caller_with(key: Key | None, scope: Scope, server: Server) -> Caller:
         # Without `allow_anonymous`, this caller reaches only the open routes and public metrics.
         models = ("*",) if server.allow_anonymous else ()
         return Caller(models=models, among_others=among_others, has_rivals=has_rivals)
+    limits = key.requests_per_minute, key.tokens_per_day, key.spend_per_month
     return Caller(
         name=key.name,
         models=key.models,
@@ -67,7 +69,11 @@ def caller_with(key: Key | None, scope: Scope, server: Server) -> Caller:
         among_others=among_others,
         is_admin=key in server.admin_keys,
         has_rivals=has_rivals,
-        reads_all_metrics=not key.models or ("*" in key.models and not key.requests_per_minute),
+        reads_all_metrics=not key.models or ("*" in key.models and limits == (None, None, None)),
+        account=account_of(key),
+        tokens_per_day=key.tokens_per_day,
+        spend_per_month=key.spend_per_month,
+        may_borrow=key.lend_devices,
     )
 
 

@@ -15,7 +15,7 @@ from infermux.core.errors import EngineFailed
 from infermux.core.model import ServerAddress
 from infermux.core.record import Record
 from infermux.system.http_client import CONNECT_SECONDS, AiohttpTransport, HttpClient
-from infermux.system.sockets import connect_protocol
+from infermux.system.websocket_client import open_websocket
 
 # In these lists, a name that ends in a dash stands for every header that begins with it.
 _HOP_BY_HOP = (
@@ -116,7 +116,7 @@ class Relay:
             )
             protocol = ClientProtocol(uri, subprotocols=offered or None, max_size=max_bytes)
             try:
-                return await _handshake(protocol, address, headers)
+                return await open_websocket(protocol, headers, address.socket)
             except InvalidStatus as error:
                 status = error.response.status_code
                 locations = error.response.headers.get_all("location")
@@ -158,28 +158,6 @@ class Relay:
 def _failed(reason: str) -> EngineFailed:
     cause = f"The request to the model's server failed ({reason})."
     return EngineFailed(cause, "Check the path, and see `infermux logs`.")
-
-
-async def _handshake(
-    protocol: ClientProtocol, address: ServerAddress, headers: list[tuple[str, str]]
-) -> ClientConnection:
-    """Connect and upgrade. `websockets.connect` cannot use a named pipe, and follows redirects."""
-    # With no queue, a slow client makes the server wait, and its messages do not pile up here.
-    server, uri = ClientConnection(protocol, ping_interval=None, max_queue=0), protocol.uri
-    # websockets writes a header as Latin-1, so this sends the bytes that the client sent.
-    headers = [(name, value.encode().decode("latin-1")) for name, value in headers]
-    async with asyncio.timeout(CONNECT_SECONDS):
-        if address.socket:
-            await connect_protocol(address.socket, server)
-        else:
-            loop = asyncio.get_running_loop()
-            await loop.create_connection(lambda: server, uri.host, uri.port, ssl=uri.secure or None)
-    try:
-        await server.handshake(headers, user_agent_header=None)
-    except BaseException:
-        server.transport.abort()
-        raise
-    return server
 
 
 async def _to_server(receive: Receive, server: ClientConnection) -> None:

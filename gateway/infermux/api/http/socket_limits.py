@@ -24,6 +24,7 @@ from infermux.core.errors import (
     ShuttingDown,
 )
 from infermux.core.interrupts import Interrupt, interruptible
+from infermux.fleet.pool.protocol import LOAN_PATH
 
 RESPONSES_PATH = "/v1/responses"
 _CHECK_SECONDS = 0.25
@@ -63,6 +64,11 @@ class SocketProtocol(WebSocketsSansIOProtocol):
             super().shutdown()
         else:
             self._state().is_draining = True
+
+    def start_keepalive(self) -> None:
+        # A loan has a heartbeat of its own. A ping's answer could wait behind its weights.
+        if not self.scope["path"].startswith(LOAN_PATH):
+            super().start_keepalive()
 
     def data_received(self, data: bytes) -> None:
         self._arriving_bytes += len(data)
@@ -115,7 +121,9 @@ class SocketLimits:
         path = self._scope["path"]
         try:
             # Litestar would refuse a socket that has no route with a bare 403.
-            if path.rstrip("/") != RESPONSES_PATH and not path.startswith("/upstream/"):
+            if path.rstrip("/") not in (RESPONSES_PATH, LOAN_PATH) and not path.startswith(
+                "/upstream/"
+            ):
                 raise RouteNotFound("There is no WebSocket here.", f"Use {RESPONSES_PATH}.")
             with self._bodies.account(caller, limits) as hold:
                 self._state.charge = lambda size: hold(size + self._state.held_bytes)
@@ -146,7 +154,10 @@ class SocketLimits:
         was = keys.caller_of(self._scope)
         key = keys.key_of(keys.given_keys(self._scope), self._server)
         now = keys.caller_with(key, self._scope, self._server)
-        rights = [(c.identity, c.models, c.is_admin, c.reads_all_metrics) for c in (was, now)]
+        rights = [
+            (c.identity, c.models, c.is_admin, c.reads_all_metrics, c.may_borrow)
+            for c in (was, now)
+        ]
         changed = rights[0] != rights[1]
         return InvalidApiKey("The key has been changed.", "Connect again.") if changed else None
 

@@ -3,6 +3,7 @@
 from typing import Annotated
 
 from litestar import Controller, get, post
+from litestar.params import FromQuery
 from msgspec import Meta, Struct
 
 from infermux.api.routes.dependencies import GatewayDep, Payload
@@ -10,6 +11,7 @@ from infermux.api.routes.listing import model_card
 from infermux.control_plane import cancelling, changes, reports
 from infermux.control_plane.agents import client_scripts
 from infermux.control_plane.explain import Explanation, Question, explain
+from infermux.control_plane.usage_report import UsageReport, usage_report
 from infermux.core.errors import InvalidRequest
 from infermux.observability.activity import ActivityReport, RequestReport, RunningRequest
 from infermux.observability.journal import Logs
@@ -86,6 +88,13 @@ class AdminController(Controller):
     async def activity(self, gateway: GatewayDep) -> ActivityReport:
         """Give the throughput and the latency of the last ten minutes."""
         return gateway.activity.report()
+
+    @get("/usage")
+    async def usage(
+        self, gateway: GatewayDep, since: FromQuery[str] = "", by: FromQuery[str] = ""
+    ) -> UsageReport:
+        """Add up the usage `since` a day, `by` key, model, variant or day."""
+        return await usage_report(gateway, since, by)
 
     @get("/logs")
     async def logs(self, gateway: GatewayDep) -> Logs:

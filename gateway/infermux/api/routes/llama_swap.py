@@ -28,7 +28,7 @@ class LlamaSwapController(Controller):
     async def running(self, gateway: GatewayDep) -> RunningModels:
         """List the models that are loaded or loading, as llama-swap does."""
         found = {}
-        for instance in gateway.fleet.scheduler.instances:
+        for instance in gateway.fleet.model_instances():
             if state := _STATES.get(instance.state):
                 model = gateway.fleet.entry_of(instance.variant).model
                 policy = instance.variant.policy

@@ -7,9 +7,10 @@ import * as logs from "./logs.js";
 import * as overview from "./overview.js";
 import * as playground from "./playground.js";
 import * as requests from "./requests.js";
+import * as usage from "./usage.js";
 import { data, failures, onChange, watch } from "./store.js";
 
-const VIEWS = new Map(Object.entries({ overview, requests, playground, connect, logs }));
+const VIEWS = new Map(Object.entries({ overview, requests, usage, playground, connect, logs }));
 const THEME = "infermux-theme";
 let access = "unknown";
 
@@ -108,6 +109,7 @@ addEventListener(
   { capture: true },
 );
 addEventListener("hashchange", follow);
+byId("view-usage").addEventListener("input", follow);
 document.addEventListener("visibilitychange", follow);
 applyTheme();
 follow();

@@ -6,9 +6,10 @@ import { clock } from "./format.js";
 const HEIGHT = 100;
 // The index of the selected point, by chart title.
 const cursors = new Map();
+const LAST_TEN_MINUTES = { name: "last minute", from: "10 min ago", to: "now", moment: clock };
 
 // A series with `apart` set is shown as a number but not plotted, since it would dwarf the others.
-export function chart({ title, format, bars, series, times }, redraw) {
+export function chart({ title, format, bars, series, times, period = LAST_TEN_MINUTES }, redraw) {
   const cursor = cursors.get(title) ?? null;
   const plotted = series.filter((one) => !one.apart);
   const top = ceiling(Math.max(...plotted.flatMap((one) => one.values)));
@@ -39,7 +40,7 @@ export function chart({ title, format, bars, series, times }, redraw) {
   );
   return h(
     "article.card.chart",
-    h("header", h("h3", title), h("span.muted", cursor === null ? "last minute" : clock(times[cursor]))),
+    h("header", h("h3", title), h("span.muted", cursor === null ? period.name : period.moment(times[cursor]))),
     h("div.figures", figures),
     h(
       "div.plot",
@@ -53,7 +54,7 @@ export function chart({ title, format, bars, series, times }, redraw) {
       ),
       h("span.scale", format(top)),
     ),
-    h("div.axis", h("span", "10 min ago"), h("span", "now")),
+    h("div.axis", h("span", period.from), h("span", period.to)),
   );
 }
 

@@ -1,14 +1,17 @@
 // Each device's memory, as a bar divided among its models.
 
-import { h, prose, swatch } from "./dom.js";
-import { bytes, dotted, percent } from "./format.js";
+import { h, pill, prose, swatch } from "./dom.js";
+import { bytes, dotted, duration, percent } from "./format.js";
 import { colourOf, data } from "./store.js";
 
 export function devices() {
   const problems = Object.entries(data.devices.probe_errors).map(([probe, reason]) =>
     h("article.card.device", h("h3", `The ${probe} probe failed`), h("p.error", prose(reason))),
   );
-  return [data.devices.devices.map(card), problems];
+  const lost = data.devices.peers.filter((peer) => peer.problem).map(({ name, problem }) =>
+    h("article.card.device", { "data-key": name, "aria-label": name }, h("header", h("h3", name), pill("Down", "bad")), h("p.error", prose(problem))),
+  );
+  return [data.devices.devices.map(card), lost, problems];
 }
 
 function card({ device, budget, reserved, free, engines, refusals }) {
@@ -21,9 +24,10 @@ function card({ device, budget, reserved, free, engines, refusals }) {
       size: memory[device.id],
       colour: colourOf(model),
     }));
+  const peer = data.devices.peers.find(({ name }) => device.id.startsWith(`${name}/`));
   const others = budget - reserved - free;
   if (others > budget / 200) {
-    parts.push({ key: "", name: "Other programs", size: others, colour: "var(--faint)" });
+    parts.push({ key: "", name: peer ? `In use on ${peer.name}` : "Other programs", size: others, colour: "var(--faint)" });
   }
   const whole = Math.max(budget, reserved, 1);
   const segments = parts.map(({ key, name, note, size, colour }) =>
@@ -44,6 +48,7 @@ function card({ device, budget, reserved, free, engines, refusals }) {
     h("p.readings", h("span", h("b", bytes(reserved)), ` of ${bytes(budget)}`), h("span", readings(device))),
     h("div.bar", { role: "img", "aria-label": `${summary} reserved` }, segments),
     h("ul", legend, h("li.muted", swatch("var(--track)"), "Free", h("span.amount", bytes(free)))),
+    peer && h("p.readings", pill("Up", "good"), `${peer.name} answers in ${duration(peer.round_trip_seconds)}`),
     !engines.length && h("p.warning", prose(dotted("No engine can use it", ...Object.values(refusals)))),
   );
 }

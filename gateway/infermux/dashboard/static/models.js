@@ -76,6 +76,7 @@ function split({ split, devices }) {
   const parts = split.gpu_layers.map((layers, at) => `${layers} layers on ${devices[at]}`);
   if (split.cpu_layers) parts.push(`${split.cpu_layers} layers in RAM`);
   if (split.cpu_experts) parts.push(`the experts of ${split.cpu_experts} in RAM`);
+  if (split.output_in_ram) parts.push("the output layer in RAM");
   return `Split: ${parts.join(", ")}.`;
 }
 

@@ -262,16 +262,17 @@ async def supervise(
     env: Mapping[str, str],
     stop_command: Sequence[str] = (),
     stop_timeout: float = 10,
+    inherits: bool = True,
 ) -> AsyncIterator[Process]:
-    """Run a command in a minimal environment plus `env`. Exits once every descendant is gone."""
+    """Run a command with `env` and, if it `inherits`, a minimal part of our own environment.
+
+    The context exits once every descendant is gone.
+    """
+    usual = inherited() | NO_TELEMETRY | _UTF8_LOG if inherits else {}
     orders = {
         "command": list(command),
         "stop_command": list(stop_command),
-        "env": inherited()
-        | NO_TELEMETRY
-        | _UTF8_LOG
-        | dict(env)
-        | {_MARKER_VARIABLE: workspace.name},
+        "env": usual | dict(env) | {_MARKER_VARIABLE: workspace.name},
         "folder": str(workspace.folder),
         "grace": stop_timeout,
     }

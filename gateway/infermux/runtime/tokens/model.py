@@ -182,7 +182,7 @@ class _TokenModel(Model):
                 await self._thread.call(lambda: self._backend.submit(job))
                 asked = structs.asdict(request.sampling)
                 ignored = tuple(name for name in job.ignored_settings if asked[name])
-                yield Started(0, ignored, job.limits_thinking, ends_loops=True)
+                yield Started(0, ignored, job.limits_thinking, ends_loops=True, prompt_tokens=size)
                 while isinstance(item := await job.results.get(), Token):
                     if item.id in request.stop_tokens:
                         item = "stop"

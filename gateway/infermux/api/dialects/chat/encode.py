@@ -11,13 +11,15 @@ from msgspec import UNSET, UnsetType
 from infermux.api.dialects.chat import wire
 from infermux.api.dialects.encoding import BaseWriter, join_reasoning, join_text
 from infermux.api.dialects.sse import DONE, plain_event
-from infermux.core.errors import InfermuxError
+from infermux.core.errors import AllowanceSpent, InfermuxError
 from infermux.core.events import Event, Finish, Logprob, ReasoningDelta, TextDelta, ToolCall
 from infermux.core.record import Record
 
 
 def error_body(error: InfermuxError) -> bytes:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
+    if isinstance(error, AllowanceSpent):
+        kind = error.code
     detail = wire.ErrorDetail(kind, error.code, error.message, error.param)
     return msgspec.json.encode(wire.ErrorBody(detail))
 

@@ -18,7 +18,7 @@ from infermux.catalog.entry import CatalogEntry
 from infermux.catalog.names import Route
 from infermux.config.importing.ollama import PARAMETERS
 from infermux.control_plane.gateway import Gateway
-from infermux.core.devices import CPU
+from infermux.core.devices import CPU, Device
 from infermux.core.record import Caller
 from infermux.request_path.infill import infill_tokens
 from infermux.scheduling.state import Instance
@@ -103,7 +103,7 @@ class OllamaListingsController(Controller):
         fleet, usable = gateway.fleet, gateway.catalog.routes(caller)
         # A key that may use only a preset sees that name.
         routes = {one.model: one for one in reversed(usable)}
-        ready = (i for i in fleet.scheduler.instances if i.state == "ready" and not i.leaving)
+        ready = (i for i in fleet.model_instances() if i.state == "ready" and not i.leaving)
         loaded = {fleet.entry_of(instance.variant).model: instance for instance in ready}
         shown = (_running(gateway, routes[m], i) for m, i in loaded.items() if m in routes)
         return Processes(await asyncio.gather(*shown))
@@ -139,7 +139,7 @@ async def _tag(gateway: Gateway, named: Route) -> Tag:
 
 async def _running(gateway: Gateway, named: Route, instance: Instance) -> Running:
     entry, claims = gateway.fleet.entry_of(instance.variant), instance.claims
-    on_cards = sum(size for device, size in claims.items() if device != CPU)
+    on_cards = sum(size for device, size in claims.items() if Device(id=device).kind != CPU)
     # A client takes any difference between the two sizes for layers on the CPU.
     whole = on_cards and not (instance.split and instance.split.partial)
     idle = 0 if instance.busy else time.monotonic() - instance.last_used

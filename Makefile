@@ -14,10 +14,10 @@ unexport PYTHONDONTWRITEBYTECODE
 WORKERS ?= 3
 ENGINE_WORKERS ?= 2
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadscope
-MAIN_SUITE := tests $(addprefix --ignore tests/,dashboard deploy engines gpu heavy real)
+MAIN_SUITE := tests $(addprefix --ignore tests/,dashboard deploy engines gpu heavy pool real)
 
 .PHONY: serve test test-quick test-engines test-operations test-heavy test-gpu test-real test-all
-.PHONY: test-windows wheels test-assets lint format llamacpp bench eval-agents soak clean
+.PHONY: test-pool test-windows wheels test-assets lint format llamacpp bench eval-agents soak clean
 
 serve: $(VENV)/.base
 	@exec $(BIN)/infermux serve --config config.toml $(ARGS)
@@ -44,10 +44,14 @@ test-gpu: llamacpp
 test-real: llamacpp
 	$(BIN)/pytest tests/real $(ARGS)
 
+# SmolLM3 over three gateways in network namespaces, which takes root, and every way to lose one.
+test-pool: llamacpp
+	$(BIN)/pytest tests/pool $(ARGS)
+
 test-windows: $(VENV)/.dev
 	$(BIN)/python -m tests.windows $(ARGS)
 
-test-all: test test-engines test-operations test-heavy test-gpu test-real test-windows
+test-all: test test-engines test-operations test-heavy test-gpu test-real test-pool test-windows
 
 # Without building anything, on each platform.
 wheels: $(VENV)/.dev

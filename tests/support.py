@@ -86,11 +86,11 @@ def error_of(response, status, code):
     return response.json()["error"]["message"]
 
 
-def openai_client(gateway):
+def openai_client(gateway, key="unused"):
     # It takes a second, and isolated engines import this module.
     import openai
 
-    return openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="unused", max_retries=0)
+    return openai.OpenAI(base_url=f"{gateway.url}/v1", api_key=key, max_retries=0)
 
 
 def raw_post(gateway, body, path="/v1/chat/completions"):

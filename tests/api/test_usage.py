@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
+import httpx
 import openai
 import pytest
 from msgspec import structs
@@ -189,7 +190,9 @@ def test_a_hundred_at_once_overshoot_by_at_most_one(limit, max_tokens, calendar)
         ThreadPoolExecutor(100) as pool,
     ):
         replies = [pool.submit(post, gateway, max_tokens=max_tokens) for _ in range(100)]
-        wait_until(lambda: len(ok(gateway.http.get("/admin/running", headers=bearer("a")))) > 98)
+        # The gateway's own client has only a hundred connections.
+        with httpx.Client(base_url=gateway.url, headers=bearer("a"), trust_env=False) as admin:
+            wait_until(lambda: len(ok(admin.get("/admin/running"))) == 100)
         gate.set()
         statuses = [reply.result().status_code for reply in replies]
     assert sorted(statuses) == [200] * 10 + [429] * 90

@@ -26,7 +26,7 @@ class Turn(NamedTuple):
     calls: list
 
 
-def through_openai(gateway, model, *, stream, thinking):
+def through_openai(gateway, model, *, stream, thinking, key="unused"):
     messages = [{"role": "user", "content": QUESTION}]
     asked = {"model": model, "messages": messages, "tools": [FUNCTION], "temperature": 0}
     asked |= {"max_tokens": MOST_TOKENS, "reasoning_effort": "medium" if thinking else "none"}
@@ -45,7 +45,7 @@ def through_openai(gateway, model, *, stream, thinking):
             message.content or "", getattr(message, "reasoning_content", None) or "", parsed
         )
 
-    with openai_client(gateway) as client:
+    with openai_client(gateway, key) as client:
         client.timeout = gateway.http.timeout.read
         return turn(client), turn(client)
 

@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from infermux.scheduling import messages as m
-from infermux.scheduling.state import Policy
+from infermux.scheduling.state import BORROWED, Policy
 from infermux.sdk import EngineFailed, Layer, Offload, OutOfMemory, Sleep
-from tests.scheduling.world import World, check_split, make_device, make_variant
+from tests.scheduling.world import World, check_split, make_device, make_loan, make_variant
 
 GRACE, QUEUE = 3, 12
 BUDGETS = {"cpu": 30, "cuda:0": 24, "cuda:1": 12, "intel-gpu:0": 16}
+BUDGETS |= {"attic/cuda:0": 10, "attic/cpu": 14, "cellar/cpu": 20}
 ANY = st.integers(0, 50)
 POLICIES = st.fixed_dictionaries(
     {
@@ -53,6 +54,19 @@ VARIANTS = st.builds(
     context=st.just(6),
     least_context=st.just(2),
     offload=st.none() | OFFLOADS,
+)
+# These are too large for this machine, or nearly so.
+BORROWERS = st.builds(
+    make_variant,
+    st.just("borrower"),
+    st.just(100),
+    st.sampled_from([("cpu",), ("cuda:1", "cpu"), ("intel-gpu", "cpu")]),
+    policy=POLICIES,
+    spread=st.just("any"),
+    context=st.just(6),
+    least_context=st.just(2),
+    may_borrow=st.just(True),
+    offload=st.lists(LAYERS, min_size=6, max_size=12).map(lambda row: Offload(layers=tuple(row))),
 )
 
 
@@ -101,6 +115,8 @@ class CheckedWorld(World):
                 self.ready_at.pop(instance, None)
                 if instance.split and isinstance(command, m.Load):
                     check_split(instance.variant.spec, instance)
+                if loan := instance.variant.spec.loan_claims:
+                    assert instance.claims == dict(loan)
                 before, self.held[instance] = self.held.get(instance, {}), dict(instance.claims)
                 for pool, size in instance.claims.items():
                     total = sum(claims.get(pool, 0) for claims in self.held.values())
@@ -144,9 +160,28 @@ def one_of(items, index):
 
 
 class Box(RuleBasedStateMachine):
-    @initialize(variants=st.lists(VARIANTS, min_size=3, max_size=6))
-    def start(self, variants):
-        self.world, self.variants = CheckedWorld(*devices()), variants
+    @initialize(
+        variants=st.lists(VARIANTS, min_size=3, max_size=6), more=st.lists(BORROWERS, max_size=2)
+    )
+    def start(self, variants, more):
+        self.world, self.variants = CheckedWorld(*devices()), variants + more
+
+    @rule(
+        claims=st.dictionaries(st.sampled_from(["cpu", "cuda:0"]), st.integers(1, 32), min_size=1)
+    )
+    def be_asked_for_a_loan(self, claims):
+        self.world.ask(make_loan(**claims))
+
+    @rule(index=ANY, gives_way=st.booleans())
+    def be_recalled_or_give_way(self, index, gives_way):
+        borrowing = [i for i in self.world.in_state("loading", "ready") if i.kind == BORROWED]
+        for instance in one_of(borrowing, index):
+            if gives_way and instance.state == "loading":
+                self.world.send(m.Paused(instance.variant, True))
+                self.world.send(m.Exited(instance))
+                self.world.send(m.Paused(instance.variant, False))
+            else:
+                self.world.send(m.Recalled(instance))
 
     @rule(picks=st.lists(st.lists(ANY, min_size=1, max_size=2), min_size=1, max_size=4), long=ANY)
     def arrive(self, picks, long):

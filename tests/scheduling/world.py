@@ -5,16 +5,30 @@ from collections import Counter
 
 from infermux.scheduling import messages as m
 from infermux.scheduling.scheduler import Scheduler
-from infermux.scheduling.state import DeviceBudget, LoadSpec, Policy, ScheduledVariant, Ticket
+from infermux.scheduling.state import (
+    BORROWED,
+    DeviceBudget,
+    LoadSpec,
+    Policy,
+    ScheduledVariant,
+    Ticket,
+)
 from infermux.sdk import MemoryEstimate
 
 _IDS = itertools.count()
 
 
 def make_device(name, size, capacity=None, **more):
-    return DeviceBudget(
-        name, name.partition(":")[0], size, size if capacity is None else capacity, **more
-    )
+    kind = name.partition(":")[0]
+    if "/" in name:
+        kind, more["is_card"] = BORROWED, ":" in name
+    return DeviceBudget(name, kind, size, size if capacity is None else capacity, **more)
+
+
+def make_loan(**claims):
+    loan = make_variant("loan", 0, claims, slots=1, loan_claims=(*claims.items(),))
+    loan.retired = True
+    return loan
 
 
 def make_variant(name, size, devices=("cpu",), *, policy=None, memory=None, **spec):
@@ -98,10 +112,12 @@ def check_split(spec, place):
     homes += [
         d for d, count in zip(place.devices, split.gpu_layers, strict=True) for _ in range(count)
     ]
+    homes[-1] = "cpu" if split.output_in_ram else homes[-1]
     held = Counter(dict.fromkeys(place.devices, offload.per_card), cpu=offload.host.fixed)
     for at, (layer, home) in enumerate(zip(offload.layers, homes, strict=True)):
         held[home] += layer.fixed + layer.per_slot * spec.slots + layer.per_token * place.context
         held["cpu" if at < split.cpu_experts else home] += layer.experts
+        assert not ("/" in home and at < split.cpu_experts), "the network parts it from its experts"
     assert min(split.gpu_layers) > 0
     assert spec.least_context <= place.context <= spec.context
     assert all(place.claims[name] >= size for name, size in held.items())

@@ -25,6 +25,8 @@ class Offload(Struct, frozen=True, kw_only=True, cache_hash=True):
     # The overhead on every card, and in system memory, whatever the split.
     per_card: int = 0
     host: Layer = Layer()
+    # The overhead on another machine's CPU, if that is not `per_card`.
+    per_borrowed_cpu: int | None = None
     # What the first card also holds, such as a projector. `staging` is the room into which a
     # prefill copies weights, and is needed only if the split leaves some in system memory.
     first_card: Layer = Layer()

@@ -4,11 +4,13 @@ from infermux.catalog.entry import CatalogEntry
 from infermux.config.schema import VariantConfig
 from infermux.core.offload import Offload
 from infermux.core.variant import MemoryEstimate, Variant
+from infermux.isolation.engine import CHILD_BYTES
 from infermux.scheduling.state import LoadSpec, Policy
 
 LOCAL_SLOTS, SERVER_SLOTS = 4, 64
 # With no `context` in the config, the window is the largest that fits between these.
 _MIN_CONTEXT, _MAX_CONTEXT = 4096, 65_536
+_TUNNEL_BYTES = 20 * 2**20
 
 
 def policy_of(config: VariantConfig) -> Policy:
@@ -55,6 +57,7 @@ def spec_of(
         ordered=bool(named or best_kind),
         parallel=capabilities.parallel,
         may_borrow=bool(can_borrow and not is_placed_by_user),
+        borrowing_bytes=_TUNNEL_BYTES + (0 if is_server else CHILD_BYTES),
     )
 
 

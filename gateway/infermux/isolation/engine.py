@@ -31,7 +31,7 @@ from infermux.system import sockets
 from infermux.system.processes import SIGNALS_ARE_RELIABLE
 
 # The memory of a second interpreter that has imported the sdk.
-_CHILD_BYTES = 70 * 2**20
+CHILD_BYTES = 70 * 2**20
 _START_SECONDS, _LOAD_SECONDS = 120, 900
 # A model may have gigabytes of state to save as it unloads.
 _STOP_SECONDS, _TRIM_SECONDS = 30, 5
@@ -48,7 +48,7 @@ main(socket)
 
 def with_child(found: Capabilities) -> Capabilities:
     """Add the memory that the child process itself takes."""
-    memory = structs.replace(found.memory, host=found.memory.host + _CHILD_BYTES)
+    memory = structs.replace(found.memory, host=found.memory.host + CHILD_BYTES)
     return structs.replace(found, memory=memory)
 
 

@@ -14,8 +14,6 @@ from infermux.scheduling.pool_splitting import BorrowedRoom, Rooms, divide_in_po
 from infermux.scheduling.splitting import Division
 from infermux.scheduling.state import BORROWED, LOAN, DeviceBudget, Plan, ScheduledVariant, Ticket
 
-# The process that such a model always runs in, and the buffers of its tunnels.
-_CHILD_BYTES = 90 * 2**20
 # Of the sets of peers of one size, this many are compared. Those with the largest peers come first.
 _MAX_PEER_SETS = 32
 
@@ -38,6 +36,7 @@ def pool_divisions(
     best = next((tier for tier in tiers if tier.kind != CPU), Tier(CPU, ()))
     cards = best.devices[:1] if best.shared else best.devices
     card_rooms = tuple(variant.capped(card.id, room(card.id)) for card in cards)
+    host_room = room(CPU) - variant.spec.borrowing_bytes
     peers = sorted(by_peer.values(), key=lambda devices: -sum(room(d.id) for d in devices))
     for count in range(1, len(peers) + 1):
         found = []
@@ -46,7 +45,7 @@ def pool_divisions(
             in_order = sorted(chosen, key=lambda devices: devices[-1].is_card)
             borrowed = tuple(itertools.chain(*in_order))
             theirs = tuple(BorrowedRoom(room(device.id), device.is_card) for device in borrowed)
-            rooms = Rooms(card_rooms, room(CPU) - _CHILD_BYTES, best.shared, theirs)
+            rooms = Rooms(card_rooms, host_room, best.shared, theirs)
             division = divide_in_pool(needs_of(variant.spec, len(cards), tokens), rooms)
             if division:
                 devices = (*cards, *borrowed)
@@ -92,7 +91,8 @@ def plan_borrowing(
     for division, devices in found:
         names = tuple(device.id for device in devices)
         claims = dict(zip(names, division.sizes, strict=True))
-        claims[CPU] = division.host + _CHILD_BYTES + sum(claims[d.id] for d in devices if d.shared)
+        claims[CPU] = division.host + variant.spec.borrowing_bytes
+        claims[CPU] += sum(claims[device.id] for device in devices if device.shared)
         victims = choose_victims(variant, BORROWED, names, claims, ledger, promises)
         if victims is not None and tokens < division.context:
             plan = Plan(variant, BORROWED, names, division.context, claims, victims)

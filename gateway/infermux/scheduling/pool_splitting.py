@@ -80,10 +80,11 @@ def _pack(
 ) -> Division | None:
     offload, output = needs.offload, needs.offload.layers[-1]
     left = list(offload.layers[:-1] if keeps_output else offload.layers)
-    # The output layer's bytes for each token are those of the attention mask, which all need.
-    overhead = offload.per_card + output.per_token * context
+    per_cpu = offload.per_card if offload.per_borrowed_cpu is None else offload.per_borrowed_cpu
     taken: dict[int, tuple[int, int]] = {}
     for index, room in reversed(list(enumerate(rooms.borrowed, len(rooms.cards)))):
+        # The output layer's bytes for each token are those of the attention mask, which all need.
+        overhead = (offload.per_card if room.is_card else per_cpu) + output.per_token * context
         limit = (room.size - overhead) * (attempt.card_share if room.is_card else attempt.cpu_share)
         count = size = 0
         while left and size + (more := _whole_size(left[-1:], needs.slots, context)) <= limit:
@@ -92,7 +93,8 @@ def _pack(
         if count:
             # An engine counts the output layer as the last device's, even if it stays in RAM.
             taken = {index: (count + (keeps_output and not taken), overhead + size)} | taken
-    host = structs.replace(offload.host, fixed=offload.host.fixed + output.fixed * keeps_output)
+    kept = _whole_size([output], needs.slots, context) * keeps_output
+    host = structs.replace(offload.host, fixed=offload.host.fixed + kept)
     rest = structs.replace(offload, layers=tuple(left), host=host)
     ours = _pack_here(needs, rest, rooms, context, may_use_ram=attempt.may_use_ram)
     if not (taken and ours):

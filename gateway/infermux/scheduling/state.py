@@ -73,6 +73,8 @@ class LoadSpec:
     parallel: int | None = None
     # True if the variant may be split over other gateways' devices, should it not fit here.
     may_borrow: bool = False
+    # The system memory that borrowing adds, for the tunnels and for a child process.
+    borrowing_bytes: int = 0
     # Only for a loan: the bytes to reserve, by pool.
     loan_claims: tuple[tuple[str, int], ...] = ()
 

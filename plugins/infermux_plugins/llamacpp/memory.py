@@ -22,6 +22,8 @@ from infermux_plugins.llamacpp.drafts import HEAD_BATCH, HEAD_CONTEXT, DraftKind
 _MIB = 2**20
 # A GPU runtime's own memory, which llama.cpp does not report.
 RUNTIME_BYTES = 300 * _MIB
+# An RPC server's own memory on a CPU: the program, and its buffer for arriving tensors.
+_RPC_SERVER_BYTES = 48 * _MIB
 # The buffers for encoding one image.
 _ENCODER_BYTES = 128 * _MIB
 KV_BITS = {"f32": 32, "f16": 16, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5}
@@ -149,6 +151,7 @@ def estimate(
     offload = Offload(
         layers=(*layers, structs.replace(output, fixed=output.fixed + last_card)),
         per_card=RUNTIME_BYTES + scratch,
+        per_borrowed_cpu=_RPC_SERVER_BYTES + scratch,
         host=_sum(moved),
         first_card=_sum([projector, drafting, Layer(fixed=draft_buffers)]),
         staging=tensors.largest,

@@ -33,14 +33,16 @@ class WeightCache:
         file = self._folder / sha256
         try:
             data = file.read_bytes()
-            if hashlib.sha256(data).hexdigest() != sha256:
-                return None
             os.utime(file)
         except OSError:
-            return None
-        with self._lock:
-            self._note_use(sha256, len(data))
-        return data
+            data = b""
+        is_whole = hashlib.sha256(data).hexdigest() == sha256
+        with self._lock, contextlib.suppress(OSError):
+            if is_whole:
+                self._note_use(sha256, len(data))
+            else:
+                self._delete(sha256)
+        return data if is_whole else None
 
     def store(self, data: bytes, in_use: set[str]) -> None:
         """Keep a block if there is room. The blocks of the same load, `in_use`, are not evicted.
@@ -67,8 +69,12 @@ class WeightCache:
         while sizes and self._total_bytes > most_bytes:
             if (oldest := next(iter(sizes))) in in_use:
                 return
-            self._total_bytes -= sizes.pop(oldest)
-            (self._folder / oldest).unlink(missing_ok=True)
+            self._delete(oldest)
+
+    def _delete(self, name: str) -> None:
+        size = self._index().pop(name, 0)
+        self._total_bytes -= size
+        (self._folder / name).unlink(missing_ok=True)
 
     def _note_use(self, name: str, size: int) -> None:
         sizes = self._index()

@@ -1,0 +1,3 @@
+from tests.assets import llama_cpp
+
+llama_cpp.use_home()

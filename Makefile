@@ -81,6 +81,7 @@ bench: llamacpp
 	$(BIN)/python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.prose
 	$(BIN)/python -m benchmarks.native
+	$(BIN)/python -m benchmarks.pool
 	$(BIN)/python -m benchmarks.hybrid
 	$(BIN)/python -m benchmarks.sampler
 	$(BIN)/python -m benchmarks.modalities

@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks.soak.run import soak
 from benchmarks.soak.scenarios import Real, Scripted
 from benchmarks.soak.sharing import beside_a_greedy_key, with_full_disks
+from benchmarks.soak.usage import a_year_of_usage, usage_over_restarts
 
 
 def listed(counts):
@@ -65,8 +66,8 @@ def main():
     # So that the gateway is stopped too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     common = {"rounds": max(flags.rounds, 1), "seed": flags.seed}
-    short_runs = (beside_a_greedy_key, with_full_disks) if flags.seconds else ()
-    passed = all([shares_well(run, flags.seconds) for run in short_runs])  # noqa: C419
+    short_runs = beside_a_greedy_key, with_full_disks, usage_over_restarts, a_year_of_usage
+    passed = all([shares_well(run, flags.seconds) for run in short_runs if flags.seconds])  # noqa: C419
     passed &= not flags.requests or passes(Scripted, requests=flags.requests, **common)
     passed &= not flags.minutes or passes(Real, seconds=flags.minutes * 60, **common)
     sys.exit(not passed)

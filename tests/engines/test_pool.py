@@ -1,9 +1,11 @@
 """A model that fits on none of three gateways is served across them. See also `make test-pool`."""
 
 import pytest
+import trustme
 
 from infermux.testing import run_gateway
 from tests.engines.variants import ENGINES
+from tests.pool.machines import Machine
 from tests.pool.small import check_losing_a_lender, small_pool, variant
 from tests.support import QUESTION, infermux, text_of
 
@@ -73,3 +75,18 @@ def test_the_commands_show_the_pool(pool):
 @pytest.mark.parametrize(("engine", "how"), [("llamacpp", "frozen"), ("llama-server", "killed")])
 def test_a_lender_that_is_lost_in_a_reply_costs_one_model(pool, engine, how):
     check_losing_a_lender(pool, engine, how, "reply")
+
+
+def test_a_lender_with_tls_is_used_only_if_its_certificate_is_trusted(tmp_path):
+    authority, pem, trusted = trustme.CA(), tmp_path / "attic.pem", tmp_path / "authority.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    authority.cert_pem.write_to_path(trusted)
+    attic = Machine(tmp_path / "attic", 1000, server={"tls_cert": str(pem)})
+    url = attic.url.replace("http", "https")
+    with attic:
+        for number, env in enumerate(({}, {"SSL_CERT_FILE": str(trusted)})):
+            desk = Machine(tmp_path / str(number), 340, {"m": variant("llamacpp")}, env=env)
+            desk.borrow_from(attic=url)
+            with desk:
+                reply = desk.gateway.chat(QUESTION, model="m", temperature=0, max_tokens=7)
+            assert ("Paris" if env else "Its certificate was refused") in reply.text

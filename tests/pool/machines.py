@@ -18,14 +18,18 @@ PEER_TIMEOUT_SECONDS = 8
 class Machine:
     """Beside any `models`, it serves `echo`, which needs no other machine."""
 
-    def __init__(self, folder, mebibytes, models=None, *, host="127.0.0.1", prefix=(), **tables):
+    def __init__(
+        self, folder, mebibytes, models=None, *, host="127.0.0.1", prefix=(), env=(), **tables
+    ):
         self.folder, self.host, self.port, self.prefix = folder, host, free_port(), prefix
         self.url = f"http://{host}:{self.port}"
         folder.mkdir(parents=True)
         llama_cpp.install_into(folder)
         keys = [{"name": "desk", "key": LENDING_KEY, "lend_devices": True}]
+        self._env = {"INFERMUX_HOME": str(folder), "A_SECRET": "secret", **dict(env)}
+        server = {"api_keys": keys, "admin_keys": [ADMIN_KEY], "probe_interval": 1}
         self._tables = {
-            "server": {"api_keys": keys, "admin_keys": [ADMIN_KEY], "probe_interval": 0.5},
+            "server": server | tables.pop("server", {}),
             "devices": {"cpu": {"memory": f"{mebibytes}MiB"}},
             "pool": {"timeout": PEER_TIMEOUT_SECONDS},
             "models": {"echo": echo_server() | {"memory": "1MiB"}, **(models or {})},
@@ -46,7 +50,7 @@ class Machine:
             serving(
                 *("--config", config, "--host", self.host, "--port", self.port),
                 command=(*self.prefix, sys.executable, "-m", "infermux"),
-                env={"INFERMUX_HOME": str(self.folder), "A_SECRET": "secret"},
+                env=self._env,
                 stderr=self._running.enter_context((self.folder / "log").open("a")),
             )
         )

@@ -157,7 +157,8 @@ VALID = {
     "/admin/unload": {"variant": None},
     "/admin/explain": {},
     "/admin/cancel": {"variant": None},
-    "/admin/clients": {"url": "http://box.lan:8080"},
+    "/admin/clients": {"url": "http://box.lan:8080", "context": 4096},
+    "/admin/updates": {},
 }
 VALID |= dict.fromkeys((f"{RESPONSES}/input_tokens", f"{RESPONSES}/compact"), VALID[RESPONSES])
 # This gateway has no config file to change, no search, and no model that fills in the middle.
@@ -165,6 +166,7 @@ REFUSED = {
     "/admin/preview": {"source": "a"},
     "/admin/add": {"source": "a", "name": "b"},
     "/admin/remove": {},
+    "/admin/update": {"source": "a", "commit": "c" * 40},
     "/api/web_search": {"query": "a", "max_results": 1},
     "/api/experimental/web_search": {"query": "a", "maxResults": 1},
     "/api/pull": {"name": "a", "stream": False},

@@ -345,3 +345,7 @@ def llama_server():
     from tests.assets import llama_cpp
 
     return llama_cpp.cpu_build() / "llama-server"
+
+
+def axe_core():
+    return from_npm("axe-core-1", "axe-core@4.14.1") / "node_modules/axe-core/axe.min.js"

@@ -20,7 +20,7 @@ MODELS = (
 PROGRAMS = (
     *(programs.compose, programs.kubernetes),
     *(programs.chromium, programs.systemd_analyze, programs.prometheus),
-    *(assets.ollama_js, assets.langchain, lambda: peers.installed("ollama")),
+    *(assets.axe_core, assets.ollama_js, assets.langchain, lambda: peers.installed("ollama")),
 )
 
 with ThreadPoolExecutor() as pool:

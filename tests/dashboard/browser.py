@@ -4,6 +4,7 @@ import contextlib
 
 from playwright.sync_api import expect, sync_playwright
 
+from tests import assets
 from tests.assets import programs
 
 # It only keeps a failing test from hanging.
@@ -13,11 +14,17 @@ _LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 
 
 @contextlib.contextmanager
-def chromium():
+def chromium(*more_flags):
     program, environment = programs.chromium()
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
-        flags = [_LOOPBACK_ONLY, "--disable-gpu", "--disable-quic", "--no-proxy-server"]
+        flags = [
+            _LOOPBACK_ONLY,
+            "--disable-gpu",
+            "--disable-quic",
+            "--no-proxy-server",
+            *more_flags,
+        ]
         browser = playwright.chromium.launch(executable_path=program, env=environment, args=flags)
         with contextlib.closing(browser):
             yield browser
@@ -47,3 +54,20 @@ def dashboard(browser, gateway, view="", **options):
             yield page
         finally:
             assert not problems
+
+
+def check_accessibility(page):
+    """axe-core must find no serious fault at a phone's width or a desktop's, in either theme."""
+    page.evaluate(assets.axe_core().read_text())
+    for width, theme in ((320, "light"), (1280, "dark"), (1280, "light")):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.emulate_media(color_scheme=theme, reduced_motion="reduce")
+        found = page.evaluate("axe.run({preload: false, resultTypes: ['violations']})")
+        faults = [
+            (fault["id"], node["html"][:200], node["failureSummary"])
+            for fault in found["violations"]
+            if fault["impact"] in ("serious", "critical")
+            for node in fault["nodes"]
+        ]
+        assert not faults, (width, theme, faults)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -274,7 +274,7 @@ def test_on_a_phone_in_the_dark(browser):
 
 def test_only_its_files_are_open_and_each_has_the_policy():
     with scripted(config=KEYS) as (gateway, _):
-        for file in STATIC.iterdir():
+        for file in (*STATIC.iterdir(), *STATIC.parent.glob("vendor/*.js")):
             response = gateway.http.get(f"/ui/{file.name}")
             assert response.content == file.read_bytes()
             policy = response.headers["content-security-policy"]
@@ -289,6 +289,7 @@ def test_the_wheel_has_its_files(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
     assert names >= {f"infermux/dashboard/static/{file.name}" for file in STATIC.iterdir()}
+    assert names >= {f"infermux/dashboard/vendor/{n}" for n in ("dompurify.js", "LICENSES.txt")}
 
 
 def test_a_split_is_shown(browser):

@@ -104,6 +104,7 @@ def test_requests_in_progress_are_listed_and_can_be_cancelled(browser):
         for phases in (["Decode", "Queue"], ["Decode"]):
             expect(states).to_have_text(phases)
             page.get_by_role("button", name="Cancel request").last.click()
+            expect(page.locator("#feedback")).to_contain_text("was cancelled")
         for reply in replies:
             error_of(reply.result(), 499, "cancelled")
         expect(page.locator("#running")).to_be_hidden()
@@ -227,10 +228,10 @@ def test_adding_a_model_stopping_its_download_and_removing_it(browser, hub, tmp_
         row = page.get_by_role("group", name="big/default")
         expect(row.get_by_role("progressbar")).to_be_visible()
         assert 'source = "org/big"' in config.read_text()
-        with page.expect_response("**/admin/cancel"):
-            row.get_by_role("button", name="Cancel").click()
-        flowing.set()
+        row.get_by_role("button", name="Cancel").click()
+        expect(page.locator("#feedback")).to_contain_text("big/default was cancelled")
         expect(row).to_contain_text("Not fetched")
+        flowing.set()
         row.get_by_role("button", name="Load").click()
         expect(row).to_contain_text("Loaded")
 
@@ -258,7 +259,7 @@ def test_copying_an_agents_settings(browser):
         expect(page.locator("#script")).to_contain_text("CLAUDE_CODE_MAX_OUTPUT_TOKENS=1024")
         page.get_by_label("Agent or client").select_option("OpenAI SDK")
         page.get_by_role("button", name="Copy").click()
-        expect(page.locator("#copied")).to_have_text("Copied.")
+        expect(page.locator("#feedback")).to_have_text("Copied.")
         assert f"OPENAI_BASE_URL={gateway.url}/v1" in page.evaluate(
             "navigator.clipboard.readText()"
         )

@@ -8,7 +8,7 @@ import tomli
 from click.testing import CliRunner
 
 from infermux.cli import cli
-from infermux.config.load import sources_config
+from infermux.config.command_line import sources_config
 from infermux.core.errors import InvalidModel
 from infermux.registry import Plugins
 from infermux.sdk import Capabilities

@@ -24,6 +24,7 @@ from infermux.core.errors import (
 from infermux.core.record import Caller
 from infermux.core.variant import VariantId
 from infermux.registry import Plugins
+from infermux.weights.sources.source import HubSource
 
 
 class Catalog:
@@ -33,7 +34,9 @@ class Catalog:
         plugins: Plugins,
         devices: Devices = tuple,
         has_card: HasCard | None = None,
+        on_problem: Callable[[str], object] = len,
     ) -> None:
+        self._on_problem = on_problem
         self._has_card = has_card
         self._plugins = plugins
         self._devices = devices
@@ -81,6 +84,13 @@ class Catalog:
         for entry in entries:
             entry.retired = True
         return entries
+
+    def successor_of(self, entry: CatalogEntry, source: HubSource, commit: str) -> CatalogEntry:
+        """Give an entry a `successor`, in which `source` is at a commit, and return that."""
+        resolver = entry.resolver.at_commit(source, commit)
+        entry.successor = CatalogEntry(next(self._ids), resolver, self._on_problem)
+        entry.successor.retired = True
+        return entry.successor
 
     def entries(self) -> list[CatalogEntry]:
         return list(itertools.chain(*self.models.values()))
@@ -141,7 +151,7 @@ class Catalog:
         """Remove and return the matching entry of `old_entries`, or else make a new entry."""
         config = resolver.config
         if not (same := [entry for entry in old_entries if entry.can_reuse_for(resolver)]):
-            return CatalogEntry(next(self._ids), resolver)
+            return CatalogEntry(next(self._ids), resolver, self._on_problem)
         entry = min(same, key=lambda entry: entry.name != config.name)
         old_entries.remove(entry)
         entry.resolver.config = config

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Callable
 
 import structlog
 from msgspec import structs
@@ -11,9 +12,10 @@ from infermux.catalog.resolver import Resolver
 from infermux.config.schema import VariantConfig
 from infermux.core.backoff import Backoff, backed_off
 from infermux.core.errors import Cancelled, InfermuxError, InvalidModel, quote
+from infermux.core.interrupts import Interrupt, interruptible
 from infermux.core.variant import Variant, VariantId
 from infermux.prompting.infill import InfillTokens
-from infermux.weights.sources.progress import Progress
+from infermux.weights.sources.progress import Progress, ProgressTracker
 
 # An inspection that fails slowly, as one in a child process does, is not repeated for a while.
 _SLOW_SECONDS, _RETRY_DELAY_SECONDS = 0.5, 30
@@ -29,7 +31,11 @@ log = structlog.get_logger()
 class CatalogEntry:
     """A request holds the entries that it may use, so an entry may outlive its config table."""
 
-    def __init__(self, variant_id: VariantId, resolver: Resolver) -> None:
+    def __init__(
+        self, variant_id: VariantId, resolver: Resolver, on_problem: Callable[[str], object] = len
+    ) -> None:
+        """`on_problem` is told why the variant's weights cannot be fetched or used."""
+        self._on_problem = on_problem
         self.id = variant_id
         self.model = resolver.model
         self.resolver = resolver
@@ -44,6 +50,9 @@ class CatalogEntry:
         # True if the last instance crashed or lost its device, and no other has loaded since.
         self.lost = False
         self._unreplaced_deaths = 0
+        # During an update: the same variant with newer weights, which no request can reach.
+        self.successor: CatalogEntry | None = None
+        self._interrupt_fetch: Interrupt | None = None
         # The fill-in-the-middle tokens of the variant's server, cached after the first lookup.
         self.infill_tokens: InfillTokens | None = None
         self._retry_after = 0.0
@@ -64,9 +73,30 @@ class CatalogEntry:
 
     @property
     def download(self) -> Progress | None:
+        if self.successor:
+            return self.successor.download
         progress = self.resolver.progress
         partial = self.fetching and progress.done < progress.total
         return Progress(progress.done, progress.total) if partial else None
+
+    @property
+    def is_cancelling(self) -> bool:
+        return self.fetching and self.resolver.progress.cancelled
+
+    def cancel_fetch(self) -> None:
+        """End a download at once. A conversion ends at its next step."""
+        if self.successor:
+            self.successor.cancel_fetch()
+        if not self.fetching:
+            return
+        (progress := self.resolver.progress).cancel()
+        if progress.current() == "download" and self._interrupt_fetch:
+            # The download's thread may be waiting for the hub. It keeps the cancelled tracker.
+            self.resolver.progress = ProgressTracker()
+            self._interrupt_fetch(Cancelled.by_admin())
+
+    def forget_successor(self) -> None:
+        self.successor = None
 
     def is_backing_off(self, now: float) -> bool:
         return self.backoff is not None and now < self.backoff.until
@@ -124,10 +154,12 @@ class CatalogEntry:
     async def _resolve_and_record(self, *, fetch: bool) -> Variant | None:
         began = time.monotonic()
         try:
-            variant = await self.resolver.resolve(fetch=fetch)
+            variant = await (self._fetch() if fetch else self.resolver.resolve(fetch=False))
         except Cancelled:
             raise
         except InfermuxError as error:
+            if str(error) != str(self.problem):
+                self._on_problem(f"{self.model}/{self.name} cannot be used: {error}")
             self.problem = error.fresh()
             if not fetch and time.monotonic() - began >= _SLOW_SECONDS:
                 self._retry_after = time.monotonic() + _RETRY_DELAY_SECONDS
@@ -138,5 +170,14 @@ class CatalogEntry:
             self.problem = InvalidModel(cause, "Fetch them again, and see the gateway's log.")
             raise self.problem.fresh() from None
         if variant:
+            if self.problem:
+                self.clear_backoff()
             self.variant, self.problem, self.infill_tokens = variant, None, None
         return variant
+
+    async def _fetch(self) -> Variant | None:
+        async with interruptible() as self._interrupt_fetch:
+            try:
+                return await self.resolver.resolve(fetch=True)
+            finally:
+                self._interrupt_fetch = None

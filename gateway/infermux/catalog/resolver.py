@@ -72,6 +72,22 @@ class Resolver:
         config = self.config
         return bool(config.python or config.options.get("command") or "PATH" in config.env)
 
+    @property
+    def hub_sources(self) -> dict[HubSource, str]:
+        """Those of the variant's `source` and `draft` that are on the hub, each as written."""
+        parsed, config = self._candidates, self.config
+        pairs = (parsed.source, config.source), (parsed.draft, config.draft or "")
+        return {source: text for source, text in pairs if isinstance(source, HubSource)}
+
+    def at_commit(self, source: HubSource, commit: str) -> "Resolver":
+        """Return a resolver for this variant as it would be with `source` at a commit."""
+        candidates, exact = self._candidates, structs.replace(source, revision=commit)
+        fields = (name for name in ("source", "draft") if getattr(candidates, name) == source)
+        candidates = structs.replace(candidates, **dict.fromkeys(fields, exact))
+        return Resolver(
+            self.model, self.config, candidates, self._plugins, self._has_card, self.adapters
+        )
+
     def unavailable(self, engine: Engine) -> str | None:
         return None if self.own_program else unavailable(engine)
 

@@ -1,23 +1,12 @@
 """What `infermux serve` prints once it is ready."""
 
-import json
 from dataclasses import dataclass, field
 
 from infermux.catalog.entry import CatalogEntry
 from infermux.control_plane import reports
+from infermux.control_plane.client_scripts import EXAMPLES, curl_command
 from infermux.control_plane.gateway import Gateway
 from infermux.system.processes import SHELL_VARIABLE, shell_word
-
-_QUESTION = "What is the capital of France?"
-# The route and the fields of an example request for each operation, in order of preference.
-_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
-    "generate": ("chat/completions", {"messages": [{"role": "user", "content": _QUESTION}]}),
-    "embed": ("embeddings", {"input": _QUESTION}),
-    "rerank": ("rerank", {"query": _QUESTION, "documents": ["Rome is old.", "It is Paris."]}),
-    "speak": ("audio/speech", {"input": _QUESTION}),
-    "generate_image": ("images/generations", {"prompt": "A lighthouse at dusk"}),
-    "transcribe": ("audio/transcriptions", {}),
-}
 
 
 @dataclass
@@ -56,7 +45,7 @@ def _is_local(entry: CatalogEntry) -> bool:
 
 
 def render(gateway: Gateway, url: str, found: ModelStatus) -> str:
-    lines = ["", "infermux is ready.", f"  base_url: {url}/v1"]
+    lines = ["", "infermux is ready.", f"  base_url: {url}/v1", f"  dashboard: {url}/ui"]
     routes = gateway.catalog.names.routes
     for label, models in (("models:  ", found.working), ("untried: ", found.untried)):
         if names := [name for name, route in routes.items() if route.model in models]:
@@ -64,22 +53,13 @@ def render(gateway: Gateway, url: str, found: ModelStatus) -> str:
     able = found.working | {name: {"generate"} for name in found.untried}
     config = gateway.config
     preloaded_first = sorted(able, key=lambda name: not config.models[name].preload)
-    tries = ((name, kind) for name in preloaded_first for kind in _EXAMPLES if kind in able[name])
+    tries = ((name, kind) for name in preloaded_first for kind in EXAMPLES if kind in able[name])
     if example := next(tries, None):
         settings = config.server
         needs_key = bool(settings.api_keys or settings.admin_keys) and not settings.allow_anonymous
-        lines += ["", _curl(url, *example, needs_key=needs_key)]
+        key = SHELL_VARIABLE.format("INFERMUX_API_KEY")
+        lines += [
+            "",
+            curl_command(url, *example, key=key if needs_key else None, quoted=shell_word),
+        ]
     return "\n".join([*lines, ""])
-
-
-def _curl(url: str, model: str, operation: str, *, needs_key: bool) -> str:
-    route, fields = _EXAMPLES[operation]
-    words = ["curl", shell_word(f"{url}/v1/{route}")]
-    words += ["-H", shell_word("Content-Type: application/json")] * bool(fields)
-    if needs_key:
-        words.append(f'-H "Authorization: Bearer {SHELL_VARIABLE.format("INFERMUX_API_KEY")}"')
-    if fields:
-        words += ["-d", shell_word(json.dumps({"model": model, **fields}))]
-    else:
-        words += ["--form-string", shell_word(f"model={model}"), "-F file=@clip.wav"]
-    return " ".join(words + ["-o speech.mp3"] * (operation == "speak"))

@@ -1,10 +1,9 @@
-"""`infermux chat`."""
+"""`infermux chat`, and the conversation that `infermux run` holds too."""
 
 import base64
 import contextlib
-import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,81 +11,96 @@ import rich_click as click
 
 from infermux.cli.client import Client, client_options
 from infermux.cli.display import plain
-from infermux.cli.launch import model_card
+from infermux.cli.progress import model_card
 from infermux.core.errors import ConfigError, InfermuxError
 
-_HELP = (
-    "/image FILE and /audio FILE attach one to your next message. /new starts over, and /quit ends."
-)
-# Control characters, except for tab and newline.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_HELP = '''\
+Enter sends. For more lines, press Alt+Enter, or put the message between """ and """.
+Ctrl-C stops a reply. Up recalls an earlier message.
+/image FILE and /audio FILE attach one to your next message.
+/new starts over. /quit, or Ctrl-D, ends the chat.'''
 
 Json = dict[str, Any]
+
+
+def chat_options(function: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that `talk` takes."""
+    for option in (
+        click.option("--no-history", is_flag=True, help="Do not save what you type."),
+        click.option("--think/--no-think", default=None, help="Default: as the model does."),
+        click.option("--audio", "sounds", multiple=True, metavar="FILE", help="Attach a sound."),
+        click.option("--image", "images", multiple=True, metavar="FILE", help="Attach an image."),
+        click.option("--system", help="A system message."),
+    ):
+        function = option(function)
+    return function
 
 
 @click.command()
 @click.argument("prompt", required=False)
 @click.option("--model", help="Default: the gateway's default model.")
-@click.option("--system", help="A system message.")
-@click.option("--image", "images", multiple=True, metavar="FILE", help="Attach an image.")
-@click.option("--audio", "sounds", multiple=True, metavar="FILE", help="Attach a sound.")
+@chat_options
 @client_options
-def chat(
+def chat(client: Client, prompt: str | None, model: str | None, **settings: Any) -> None:
+    """Talk to a model on the running gateway. With a PROMPT, answer it and any piped input."""
+    name = model_card(client, model)["id"]
+    if prompt is not None:
+        prompt = "\n\n".join(filter(None, (prompt, read_piped())))
+    talk(client, name, prompt, **settings)
+
+
+def talk(
     client: Client,
+    model: str,
     prompt: str | None,
-    model: str | None,
+    *,
     system: str | None,
     images: tuple[str, ...],
     sounds: tuple[str, ...],
+    think: bool | None,
+    no_history: bool,
 ) -> None:
-    """Talk to a model on the running gateway. With a PROMPT, answer it and any piped input."""
+    """Answer one `prompt`, or else hold a conversation."""
+    from infermux.cli.typed_messages import typed_messages
+
     preamble: list[Json] = [{"role": "system", "content": system}] if system else []
     attached = [_attachment("image", name) for name in images]
     attached += [_attachment("audio", name) for name in sounds]
-    name = model_card(client, model)["id"]
+    request: Json = {"model": model} | ({} if think is None else {"enable_thinking": think})
     if prompt is not None:
-        if sys.stdin and not sys.stdin.isatty() and (piped := _read_piped()):
-            prompt = f"{prompt}\n\n{piped}".lstrip("\n")
-        _stream_reply(client, name, [*preamble, _message(prompt, attached)])
+        _stream_reply(client, request | {"messages": [*preamble, _message(prompt, attached)]}, {})
         return
     if sys.stdin.isatty():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  Importing it gives `input` line editing and history.
-        click.echo(f"Talking to {plain(name)}. {_HELP}", err=True)
+        click.echo(f"Talking to {plain(model)}. /help lists the keys, and /quit ends.", err=True)
     history = preamble
-    for line in _input_lines():
-        command, _, argument = line.partition(" ")
+    for text in typed_messages(keeps_history=not no_history):
+        command, _, argument = text.partition(" ")
         try:
-            if command == "/quit":
+            # The second of each pair is Ollama's word.
+            if command in ("/quit", "/bye"):
                 return
-            if command == "/new":
+            if command in ("/new", "/clear"):
                 history, attached = preamble, []
+            elif command in ("/help", "/?"):
+                click.echo(_HELP, err=True)
             elif command in ("/image", "/audio"):
                 attached.append(_attachment(command[1:], argument.strip().strip("'\"")))
-            elif command == "/help":
-                click.echo(_HELP, err=True)
-            elif line:
+            elif text:
                 # A turn that fails is not added to the history, so the conversation can go on.
-                asked, attached = [*history, _message(line, attached)], []
-                history = [*asked, _stream_reply(client, name, asked)]
+                asked, attached = [*history, _message(text, attached)], []
+                history = [*asked, _reply_until_interrupted(client, request | {"messages": asked})]
         except InfermuxError as error:
             click.echo(f"error: {plain(error)}", err=True)
-        except KeyboardInterrupt:
-            click.echo()
 
 
-def _read_piped() -> str:
+def read_piped() -> str:
+    if not sys.stdin or sys.stdin.isatty():
+        return ""
     try:
         return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").rstrip()
     except UnicodeDecodeError:
         cause = "The piped input is not UTF-8 text."
         raise ConfigError(cause, "Convert it, or attach a file with --image or --audio.") from None
-
-
-def _input_lines() -> Iterator[str]:
-    with contextlib.suppress(EOFError, KeyboardInterrupt):
-        while True:
-            yield input("> " * sys.stdin.isatty()).strip()
 
 
 def _attachment(kind: str, name: str) -> Json:
@@ -104,23 +118,36 @@ def _message(text: str, attached: list[Json]) -> Json:
     return {"role": "user", "content": [*attached, {"type": "text", "text": text}]}
 
 
-def _stream_reply(client: Client, model: str, messages: list[Json]) -> Json:
-    """Print the reply as it comes. Reasoning goes to standard error, so that a pipe gets none."""
-    reply, reason = {"reasoning_content": "", "content": ""}, None
-    for chunk in client.stream("/v1/chat/completions", {"model": model, "messages": messages}):
-        for choice in chunk["choices"]:
+def _reply_until_interrupted(client: Client, request: Json) -> Json:
+    """Return the assistant's message. After Ctrl-C, that has what was written until then."""
+    reply: dict[str, str] = {}
+    try:
+        _stream_reply(client, request, reply)
+    except KeyboardInterrupt:
+        click.echo("(The reply was stopped.)", err=True)
+        reply.setdefault("content", "[Stopped before any answer.]")
+    return {"role": "assistant", "content": ""} | reply
+
+
+def _stream_reply(client: Client, request: Json, reply: dict[str, str]) -> None:
+    """Print the reply as it comes, and add each piece to its field of `reply`."""
+    from infermux.cli.reply_printer import ReplyPrinter
+
+    reason = None
+    with (
+        contextlib.closing(ReplyPrinter()) as printer,
+        contextlib.closing(client.stream("/v1/chat/completions", request)) as chunks,
+    ):
+        for choice in (choice for chunk in chunks for choice in chunk["choices"]):
             reason = choice["finish_reason"] or reason
-            for field in reply:
+            for field, show in (
+                ("reasoning_content", printer.reasoning),
+                ("content", printer.text),
+            ):
                 if text := choice["delta"].get(field):
-                    is_reasoning = field != "content"
-                    if not (is_reasoning or reply[field]) and reply["reasoning_content"]:
-                        click.echo(err=True)
-                    reply[field] += text
-                    safe = _CONTROL.sub(lambda found: plain(found[0]), text)
-                    click.secho(safe, nl=False, err=is_reasoning, dim=is_reasoning or None)
-    click.echo()
+                    reply[field] = reply.get(field, "") + text
+                    show(text)
     if reason is None:
         raise InfermuxError("The reply ended early.", "Retry.")
     if reason == "length":
-        click.echo("(The reply filled the model's window.)", err=True)
-    return {"role": "assistant", **reply}
+        click.echo("(The reply reached its limit, or fell into a loop.)", err=True)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import json
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Generator
 from typing import TYPE_CHECKING, Any
 
 import rich_click as click
@@ -23,23 +23,27 @@ LocalQuery = Callable[["Gateway"], Awaitable[object]]
 
 
 class Client:
-    def __init__(self, url: str | None, api_key: str | None, config_file: str | None) -> None:
+    def __init__(
+        self, url: str | None, api_key: str | None, config_file: str | None, *, is_own: bool = False
+    ) -> None:
         self._url = url
         self._api_key = api_key
-        self._config_file = config_file
+        self.config_file = config_file
+        # Whether the gateway runs inside this process, and whether it runs on this machine.
+        self.is_own, self.is_local = is_own, is_own or not url
 
     @functools.cached_property
     def config(self) -> "Config":
         from infermux.config.load import find_config, load_config
 
-        return load_config(find_config(self._config_file))
+        return load_config(find_config(self.config_file))
 
     @functools.cached_property
     def _server(self) -> "Server | None":
         """The config's `[server]` table, or None if --url names another gateway."""
         from infermux.config.load import find_config, load_server
 
-        return None if self._url else load_server(find_config(self._config_file))
+        return None if self._url else load_server(find_config(self.config_file))
 
     @property
     def url(self) -> str:
@@ -57,6 +61,22 @@ class Client:
         # INFERMUX_API_KEY often holds an agent's ordinary key, which cannot open /admin.
         ordinary = self._server and any(k.key == self._api_key for k in self._server.api_keys)
         return own if own and admin and ordinary else self._api_key or own
+
+    def with_admin_key(self) -> "Client":
+        """Return a client that sends the admin key, if there is one, to the other routes too."""
+        return Client(self._url, self.key(admin=True), self.config_file)
+
+    def finds_gateway(self) -> bool:
+        """Whether --url names a gateway, or one answers at the config's address."""
+        import httpx
+
+        if self._url:
+            return True
+        try:
+            with self.http(admin=False) as http:
+                return http.get("/", timeout=10).headers.get("request-id") is not None
+        except httpx.HTTPError:
+            return False
 
     def http(self, *, admin: bool) -> "httpx.Client":
         import ssl
@@ -95,7 +115,9 @@ class Client:
             answer = response.json()
             if response.status_code != 200:
                 kind = ConfigError if response.status_code in (400, 404) else InfermuxError
-                raise kind(answer["error"]["message"])
+                # In Ollama's API, an error is only its message.
+                error = answer["error"]
+                raise kind(error if isinstance(error, str) else error["message"])
         except httpx.ConnectError:
             if self._url or otherwise is None:
                 raise InfermuxError(
@@ -109,7 +131,7 @@ class Client:
             ) from None
         return answer
 
-    def stream(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
+    def stream(self, path: str, body: dict[str, Any]) -> Generator[Any, None, None]:
         """Yield the chunks of a streamed reply."""
         import httpx
 

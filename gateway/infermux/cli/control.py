@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from infermux.control_plane.gateway import Gateway
 
 
-async def _devices(gateway: "Gateway") -> object:
+async def local_devices(gateway: "Gateway") -> object:
     from infermux.control_plane import reports
 
     return reports.devices(gateway)
@@ -28,7 +28,7 @@ async def _models(gateway: "Gateway") -> object:
 @client_command(display.devices)
 def devices(client: Client) -> Any:
     """List the devices, their budgets, and the engines that can use each."""
-    return client.call("devices", otherwise=_devices)
+    return client.call("devices", otherwise=local_devices)
 
 
 @client_command(display.models)
@@ -91,9 +91,11 @@ def explain(client: Client, **question: Any) -> Any:
     """Say where a request would go, what it would evict, and why other variants lose."""
 
     async def locally(gateway: "Gateway") -> object:
+        from infermux.control_plane.changes import configured_or_candidate
         from infermux.control_plane.explain import Question, explain
 
-        return await explain(gateway, Question(**question))
+        entries = configured_or_candidate(gateway, question["model"])
+        return await explain(gateway, Question(**question), entries)
 
     return client.call("explain", question, otherwise=locally)
 
@@ -129,4 +131,12 @@ def check(config_file: str | None) -> None:
     display.say(f"{client.config.origin} is valid, with {count} model{'s' * (count != 1)}.")
 
 
-COMMANDS = (check, devices, models, show, ps, load, unload, explain)
+def _renamed(command: click.Command, name: str, summary: str) -> click.Command:
+    return click.RichCommand(
+        name=name, params=command.params, callback=command.callback, help=summary
+    )
+
+
+# Ollama's words.
+list_models = _renamed(models, "list", "List the models. This is another name for `models`.")
+stop = _renamed(unload, "stop", "Unload a model. This is another name for `unload`.")

@@ -164,16 +164,19 @@ def _say_what_is_installed(names: tuple[str, ...], inventory: "Inventory") -> No
         display.say(note)
 
 
-def offer_install(name: str | None, problem: str = "") -> bool:
+def offer_install(name: str | None, problem: str = "", *, is_agreed: bool = False) -> bool:
     """On a terminal, show `problem` and offer to install an engine. Return True if it was done."""
-    if not (name and sys.stdin.isatty() and sys.stderr.isatty()):
+    if not (name and (is_agreed or (sys.stdin.isatty() and sys.stderr.isatty()))):
         return False
     if problem:
         click.echo(display.plain(problem), err=True)
     try:
-        if not click.confirm(f"Run `infermux engines install {name}` now?", default=True, err=True):
+        question = f"Run `infermux engines install {name}` now?"
+        if not (is_agreed or click.confirm(question, default=True, err=True)):
             return False
-        install_engine(name)
+        # The command's own output, such as a model's answer, may be going to a pipe.
+        with contextlib.redirect_stdout(sys.stderr):
+            install_engine(name)
     except click.Abort:
         return False
     except InfermuxError as error:

@@ -3,22 +3,18 @@
 import os
 import random
 import string
-import sys
 import time
-from concurrent.futures import Future, wait
 from pathlib import Path
-from threading import Thread
 from typing import Any
-from urllib.parse import quote
 
 import rich_click as click
 
 from infermux.cli.client import Client, client_options
 from infermux.cli.display import plain
+from infermux.cli.progress import model_card, with_progress
 from infermux.control_plane.agents import AGENTS, DEFAULT_CONTEXT, Target
 from infermux.core.errors import ConfigError, DiskError, InfermuxError, did_you_mean
 from infermux.core.paths import state_dir
-from infermux.core.units import format_size
 from infermux.system import files
 from infermux.system.processes import find_program, replace_with
 
@@ -74,45 +70,13 @@ def launch(
         raise ConfigError(f"`{name}` could not be started: {error}.") from None
 
 
-def model_card(client: Client, model: str | None) -> Any:
-    if model:
-        return client.call(f"/v1/models/{quote(model, safe='')}")
-    cards = client.call("/v1/models")["data"]
-    if len(chosen := [card for card in cards if card["default"]] or cards) != 1:
-        names = did_you_mean("", (card["id"] for card in cards))
-        raise ConfigError("The gateway has no default model.", f"Give --model. {names}")
-    return chosen[0]
-
-
 def _load(client: Client, model: str) -> None:
     """Load the model and show the progress, since agents give up on a slow first reply.
 
     This sends a one-token request, which unlike /admin/load needs no admin key.
     """
-    from rich.console import Console
-    from rich.text import Text
-
-    done: Future[object] = Future()
-
-    def ask() -> None:
-        body = {"model": model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-        try:
-            done.set_result(client.call("/v1/chat/completions", body))
-        except Exception as error:
-            done.set_exception(error)
-
-    Thread(target=ask, daemon=True).start()
-    console, said = Console(stderr=True), ""
-    with console.status("") as status:
-        while not wait([done], 0.5).done:
-            line = f"Loading {plain(model)}"
-            if progress := model_card(client, model)["download"]:
-                sizes = " of ".join(format_size(progress[key]) for key in ("done", "total"))
-                line = f"Downloading {plain(model)}: {sizes}"
-            status.update(Text(line))
-            if not sys.stderr.isatty() and line != said:
-                click.echo(said := line, err=True)
-    done.result()
+    body = {"model": model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    with_progress(client, model, lambda: client.call("/v1/chat/completions", body))
 
 
 def _prefill_speed(client: Client, model: str) -> float | None:

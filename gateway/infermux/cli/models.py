@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 import rich_click as click
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from infermux.config.editing import ConfigEdit
     from infermux.control_plane.storage import Stored
 
+T = TypeVar("T")
 _yes_option = click.option("--yes", "-y", is_flag=True, help="Delete without asking.")
 
 
@@ -33,8 +34,12 @@ _yes_option = click.option("--yes", "-y", is_flag=True, help="Delete without ask
 @click.option("--alias", "aliases", multiple=True, help="Another name for it.")
 @config_option
 def add(source: str, name: str | None, config_file: str | None, **keys: object) -> None:
-    """Add SOURCE to the config: a hub id or link, a path or a URL. A model's name adds a preset."""
+    """Add SOURCE to the config: a short name, a hub id or link, a path or a URL.
+
+    The name of a model that the config has adds a preset of it.
+    """
     from infermux.config.load import literal
+    from infermux.config.recommended import nearest_names, source_of_short_name
     from infermux.weights.sources.source import normalize_source, parse_source, short_name
 
     table = {key: value for key, value in keys.items() if value}
@@ -45,9 +50,13 @@ def add(source: str, name: str | None, config_file: str | None, **keys: object) 
                 raise ConfigError(f"The config already has {base}.", "Give a preset its --name.")
             edit.add(name, literal({"from": base} | table))
             return name
+        if not Path(source).is_file() and (short := source_of_short_name(source)):
+            chosen = name or source.removesuffix(":latest")
+            edit.add(chosen, literal({"source": short} | table))
+            return chosen
         if isinstance(parsed := parse_source(source, Path.cwd()), Path) and not parsed.exists():
             cause = f"{source} is not a model of the config's, a hub id or a file."
-            raise ConfigError(cause, 'Check it. A hub id is like "org/name:Q4_K_M".')
+            raise ConfigError(cause, f'A hub id is like "org/name:Q4_K_M". {nearest_names(source)}')
         given = str(parsed) if isinstance(parsed, Path) else source
         written = normalize_source(given, _config_path(config_file).absolute().parent)
         edit.add(chosen := name or short_name(parsed), literal({"source": written} | table))
@@ -64,12 +73,11 @@ def add(source: str, name: str | None, config_file: str | None, **keys: object) 
 @config_option
 def rm(model: str, keep_weights: bool, yes: bool, config_file: str | None) -> None:
     """Take MODEL out of the config, and offer to delete what infermux fetched or made for it."""
-    used = set() if keep_weights else {one.path for one in _stored(config_file) if one.used_by}
+    used = set() if keep_weights else paths_in_use(config_file)
     name = _edit(config_file, lambda edit: edit.remove(model))
     say(f"Removed {name} from {_config_path(config_file)}. {_reload(config_file)}")
     if used:
-        freed = [one for one in _stored(config_file) if one.prunable and one.path in used]
-        _offer_to_delete(freed, yes, config_file)
+        delete_newly_unused(config_file, used, is_agreed=yes)
 
 
 @click.command()
@@ -97,6 +105,28 @@ def disk(prune: bool, yes: bool, as_json: bool, config_file: str | None) -> None
         say(f"{_total_size(found)} in all.{spare}")
 
 
+def add_to_config(config_file: str | None, name: str, table: dict[str, str]) -> Path:
+    from infermux.config.load import literal
+
+    _edit(config_file, lambda edit: edit.add(name, literal(table)))
+    return _config_path(config_file)
+
+
+def paths_in_use(config_file: str | None) -> set[str]:
+    return {one.path for one in _stored(config_file) if one.used_by}
+
+
+def delete_newly_unused(
+    config_file: str | None, used_before: set[str], *, is_agreed: bool, may_skip: bool = False
+) -> None:
+    """If it `may_skip`, a gateway that serves another config stops this without an error."""
+    freed = [one for one in _stored(config_file) if one.prunable and one.path in used_before]
+    if may_skip and _other_config(config_file):
+        say("The old weights stay on disk, until `infermux disk --prune` deletes them.")
+    else:
+        _offer_to_delete(freed, is_agreed, config_file)
+
+
 def _config_path(config_file: str | None) -> Path:
     from infermux.config.load import find_config
 
@@ -112,7 +142,7 @@ def _other_config(config_file: str | None) -> str | None:
     return None
 
 
-def _edit(config_file: str | None, change: Callable[["ConfigEdit"], str]) -> str:
+def _edit(config_file: str | None, change: Callable[["ConfigEdit"], T]) -> T:
     from infermux.catalog.catalog import Catalog
     from infermux.config.load import ANY_HOST
     from infermux.config.saving import edit_config

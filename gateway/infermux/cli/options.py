@@ -22,23 +22,25 @@ def variant_configs(config_file: str | None, model: str, variant: str | None) ->
     """Return a one-variant config for each variant of `model`: a configured name, or a source."""
     from infermux.catalog.names import Names
     from infermux.config import load
+    from infermux.config.command_line import named_source
+    from infermux.config.recommended import source_of_short_name
     from infermux.observability.logs import configure_logging
 
     configure_logging()
     config = load.load_config(load.find_config(config_file), load.ANY_HOST)
+    names = Names(config)
     is_source = names_a_path(model) or os.path.exists(model)  # noqa: PTH110
     try:
-        name = Names(config).find(model, wildcards=not is_source).model
-    except ModelNotFound as error:
-        if not is_source:
-            raise ConfigError(error.cause, error.remedy) from None
-        tables = {"models": load.sources_config([model])}
+        name = names.find(model, wildcards=not (is_source or source_of_short_name(model))).model
+    except ModelNotFound:
+        name, source = named_source(model, names.routes)
+        tables = {"models": {name: {"source": load.literal(source)}}}
         models = load.parse_config(tables, "the command line").models
-        config, name = structs.replace(config, models=models, base=Path.cwd()), next(iter(models))
+        config = structs.replace(config, models=models, base=Path.cwd())
     variants = config.models[name].variants
     if not (keys := [key for key, one in variants.items() if variant in (None, one.name)]):
-        names = (one.name for one in variants.values())
-        raise ConfigError(f"{name} has no variant {variant!r}.", did_you_mean(variant or "", names))
+        known = (one.name for one in variants.values())
+        raise ConfigError(f"{name} has no variant {variant!r}.", did_you_mean(variant or "", known))
     server = structs.replace(config.server, default_model=None)
     bare = structs.replace(config, presets={}, remotes={}, path=None, server=server)
     singles = (

@@ -33,7 +33,7 @@ def serve(
     api_keys: tuple[str, ...],
     **given: object,
 ) -> None:
-    """Serve the models of a config, or each SOURCE: a hub id, a file, a folder or a URL."""
+    """Serve the models of a config, or each SOURCE: a short name, a hub id, a path or a URL."""
     import structlog
 
     from infermux.http_server import Server
@@ -43,7 +43,7 @@ def serve(
     from infermux.system.lossy_output import ignore_failed_writes
 
     ignore_failed_writes()
-    configure_logging()
+    warnings = configure_logging()
     log = structlog.get_logger()
     given["api_keys"] = list(api_keys) or None
     flags: Flags = {"server": {key: value for key, value in given.items() if value is not None}}
@@ -54,6 +54,7 @@ def serve(
     for name, reason in plugins.broken.items():
         log.warning("a plugin did not load", plugin=name, reason=reason)
     server = Server(config, plugins)
+    warnings.listener = server.gateway.fleet.journal.note_warning
     tune_for_serving()
     failure = loop.run(_run(server, needs_a_model=bool(sources)))
     if failure and offer_install(failure.engine_to_install):
@@ -66,7 +67,8 @@ def serve(
 
 
 def _config(sources: tuple[str, ...], config_file: str | None, flags: "Flags") -> "Config":
-    from infermux.config.load import find_config, load_config, parse_config, sources_config
+    from infermux.config.command_line import sources_config
+    from infermux.config.load import find_config, load_config, parse_config
 
     if not sources:
         return load_config(find_config(config_file), flags)

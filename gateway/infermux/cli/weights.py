@@ -29,7 +29,7 @@ _GGUF_TYPES = {"int4": "Q4_0", "int8": "Q8_0", "fp16": "F16", "fp32": "F32"}
 @config_option
 @variant_option
 def pull(model: str, config_file: str | None, variant: str | None) -> None:
-    """Fetch and check MODEL, a name in the config or a source. An interrupted pull resumes."""
+    """Fetch and check MODEL: a name in the config, a short name or a source."""
     failed = ready = False
     for config in variant_configs(config_file, model, variant):
         name, one = only_variant(config)

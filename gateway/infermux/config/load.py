@@ -28,11 +28,10 @@ from infermux.config.schema import (
 from infermux.config.tables import Table, child_key, convert, key_error, without
 from infermux.config.watch import stamp_of
 from infermux.core.devices import CPU
-from infermux.core.errors import ConfigError, InvalidModel, did_you_mean
+from infermux.core.errors import ConfigError, did_you_mean
 from infermux.core.paths import user_config
 from infermux.media.policy import MediaPolicy
 from infermux.system.processes import names_a_path, split_command
-from infermux.weights.sources.source import parse_source, short_name
 
 Flags = dict[str, Table]
 # Flags for a command that listens on no port, so that a public `host` needs no API key.
@@ -97,18 +96,6 @@ def load_server(path: Path | None) -> Server:
         return parse_config(
             {"server": connection}, str(path), path.absolute().parent, ANY_HOST
         ).server
-
-
-def sources_config(sources: Iterable[str]) -> Table:
-    """The `models` table that serves each source under a short name."""
-    models: Table = {}
-    for text in sources:
-        try:
-            name = short_name(parse_source(text, Path.cwd()))
-        except InvalidModel as error:
-            raise ConfigError(error.cause, error.remedy) from None
-        models[unused_name(name, models)] = {"source": literal(text), "preload": True}
-    return models
 
 
 def parse_config(

@@ -274,24 +274,3 @@ AGENTS = {
     "opencode": Agent("npm install -g opencode-ai", 24_000, _opencode),
     "pi": Agent("npm install -g @earendil-works/pi-coding-agent", 16_000, _pi),
 }
-
-
-def client_scripts(url: str, model: str, context: int | None, *, sees: bool) -> dict[str, str]:
-    """Return, for each agent and client, a shell script that points it at a gateway."""
-    scripts = {}
-    for name, agent in AGENTS.items():
-        folder = Path(".infermux", name)
-        setup = agent.setup(Target(url, model, context or DEFAULT_CONTEXT, sees, folder))
-        scripts[name] = setup.script([name, *setup.args])
-    for vendor, base in (("OpenAI", f"{url}/v1"), ("Anthropic", url)):
-        prefix = vendor.upper()
-        setup = Setup(env={f"{prefix}_BASE_URL": base}, key_variables=(f"{prefix}_API_KEY",))
-        scripts[f"{vendor} SDK"] = setup.script([])
-    ollama = Setup(env={"OLLAMA_HOST": url}, key_variables=())
-    scripts["ollama"] = ollama.script(["ollama", "run", model])
-    body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello."}]})
-    scripts["curl"] = (
-        f"curl {shlex.quote(f'{url}/v1/chat/completions')} --json {shlex.quote(body)}"
-        f' -H "Authorization: Bearer ${{{KEY_VARIABLE}:-none}}"'
-    )
-    return scripts

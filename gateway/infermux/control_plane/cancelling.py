@@ -22,7 +22,7 @@ async def cancel_load(gateway: Gateway, entries: Sequence[CatalogEntry]) -> None
     """Cancel a download or a load, and the requests waiting for it, which would restart it."""
     fleet = gateway.fleet
     loading = [i for entry in entries for i in fleet.instances_of(entry) if i.state == "loading"]
-    if not (loading or any(entry.fetching for entry in entries)):
+    if not (loading or any(entry.fetching or entry.successor for entry in entries)):
         return
     if not any(map(fleet.model_of, gateway.catalog.models.get(entries[0].model, entries))):
         routes = gateway.catalog.names.routes.values()
@@ -35,7 +35,7 @@ async def cancel_load(gateway: Gateway, entries: Sequence[CatalogEntry]) -> None
         if not set(wanted).isdisjoint(entries):
             interrupt(Cancelled.by_admin())
     for entry in entries:
-        entry.resolver.progress.cancelled = entry.fetching
+        entry.cancel_fetch()
     for _ in range(_LEAVE_QUEUE_ITERATIONS):
         await asyncio.sleep(0)
     for instance in loading:

@@ -48,6 +48,8 @@ class Explanation(Struct, kw_only=True):
     evicts: list[reports.InstanceReport] = []
     # Why each other variant lost.
     others: dict[str, str] = {}
+    # An engine that would let a refused model run.
+    engine_to_install: str | None = None
 
 
 async def explain(
@@ -95,6 +97,9 @@ async def explain(
     answer.others = {
         entry.name: _why_not(entry, search, decision) for entry in entries if entry is not winner
     }
+    if not winner:
+        needed = (error.engine_to_install for error in search.ruled_out.values())
+        answer.engine_to_install = next(filter(None, needed), None)
     return answer
 
 

@@ -27,6 +27,7 @@ from infermux.core.record import Record
 from infermux.core.request import Request
 from infermux.fleet.fleet import Fleet
 from infermux.fleet.reloads import Reloads
+from infermux.fleet.remote_status import RemoteStatuses
 from infermux.media.arrays import duration_seconds
 from infermux.media.loader import MediaLoader
 from infermux.observability.activity import Activity, RequestReport
@@ -71,7 +72,9 @@ class Gateway:
             allowances=lambda: gauges.allowances_left(self.config.server, self.usage),
             devices=inventory.devices,
         )
-        self.catalog = Catalog(config, plugins, inventory.devices, inventory.has_card_for)
+        self.catalog = Catalog(
+            config, plugins, inventory.devices, inventory.has_card_for, fleet.journal.note
+        )
         self.media = MediaLoader(config.media, config.limits, on_fetch=self.metrics.fetched)
         self._tracer: Tracer | None = None
         self._is_running = False
@@ -79,6 +82,7 @@ class Gateway:
         self.upkeep = Upkeep(self.catalog, fleet, self.reloads)
         self.activity = Activity()
         self.misses = Misses()
+        self.remote_statuses = RemoteStatuses()
         self.usage = UsageLog()
         self._allowances = Allowances(self.usage)
         self.started = int(time.time())
@@ -262,6 +266,8 @@ class Gateway:
         self._allowances.release(record)
         if listed:
             self.activity.ended(record, report, now)
+            if record.has_failed:
+                self.fleet.journal.note_failed_request(report)
         if self._tracer and record.api != "refused":
             self._tracer.end(record, now)
         facts = structs.asdict(report) | {"time": None, "left_out": record.left_out}

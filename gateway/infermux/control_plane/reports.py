@@ -55,6 +55,8 @@ class Devices(Struct):
     # Why hardware that is there is not listed, by probe.
     probe_notes: dict[str, list[str]] = {}
     peers: list[PeerReport] = []
+    # The engine that `advice` names.
+    engine_to_install: str | None = None
 
 
 class EngineReport(Struct):
@@ -80,7 +82,11 @@ class VariantReport(Struct, kw_only=True):
     source: str
     state: Literal["loaded", "loading", "available", "absent", "failed", "unplaceable"]
     problem: str | None = None
+    # The engine that would fix the problem.
+    engine_to_install: str | None = None
     download: Progress | None = None
+    # What a variant in the state "loading" is doing.
+    phase: Phase | Literal["cancelling"] | None = None
     engine: str | None = None
     modalities: list[Modality] = []
     features: list[str] = []
@@ -137,6 +143,8 @@ class Instances(Struct):
     # Changes when the gateway restarts, and when it reloads its config.
     edition: str = ""
     config_error: str | None = None
+    # The variants that are being downloaded or converted.
+    fetching: list[str] = []
 
 
 def devices(gateway: Gateway) -> Devices:
@@ -161,7 +169,8 @@ def devices(gateway: Gateway) -> Devices:
         for name, peer in gateway.fleet.peers.by_name.items()
     ]
     advice, notes = for_idle_cards(inventory), gateway.plugins.probe_notes()
-    return Devices(reports, inventory.errors, str(advice) if advice else None, notes, peers)
+    text, engine = (str(advice), advice.engine) if advice else (None, None)
+    return Devices(reports, inventory.errors, text, notes, peers, engine)
 
 
 async def engines(gateway: Gateway) -> Engines:
@@ -245,11 +254,13 @@ def variant(gateway: Gateway, entry: CatalogEntry) -> VariantReport:
         report.state = "loaded"
     elif "loading" in states or entry.fetching:
         report.state = "loading"
+        report.phase = "cancelling" if entry.is_cancelling else entry.resolver.progress.current()
     elif problem:
         report.state = "failed"
     elif problem := _placement_error(gateway, entry):
         report.state = "unplaceable"
     report.problem = str(problem) if problem else None
+    report.engine_to_install = problem.engine_to_install if problem else None
     return report
 
 
@@ -282,7 +293,9 @@ def instance(gateway: Gateway, item: Instance) -> InstanceReport:
 def instances(gateway: Gateway) -> Instances:
     scheduler = gateway.fleet.scheduler
     loaded = [instance(gateway, i) for i in scheduler.instances]
-    return Instances(loaded, len(scheduler.waiting), gateway.reloads.edition, gateway.reloads.error)
+    entries, reloads = gateway.catalog.entries(), gateway.reloads
+    fetching = [f"{one.model}/{one.name}" for one in entries if one.fetching or one.successor]
+    return Instances(loaded, len(scheduler.waiting), reloads.edition, reloads.error, fetching)
 
 
 def running(gateway: Gateway) -> list[RunningRequest]:

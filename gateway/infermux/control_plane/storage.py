@@ -18,6 +18,7 @@ from infermux.weights.convert.tools import is_converter
 from infermux.weights.disk import remove
 from infermux.weights.library import CONVERTED_VERSION, converted_label
 from infermux.weights.sources.fetched import delete_fetched, fetched_files
+from infermux.weights.sources.revisions import commit_of, commits_in_use
 from infermux.weights.sources.source import HubSource, Source, parse_source, short_name
 
 
@@ -70,9 +71,9 @@ async def stored(gateway: Gateway) -> list[Stored]:
         files |= {file for file, facts in fetched.items() if facts.repo.casefold() in words}
         files |= {file for file in (*fetched, *converted) if file.name.casefold() in words}
         # A repository's model is not whole without its projector, even one that is not loaded.
-        repos = {facts.repo for file, facts in fetched.items() if file in files}
+        commits = {(fetched[file].repo, commit_of(file)) for file in fetched.keys() & files}
         projectors = (file for file in fetched if "mmproj" in file.name.lower())
-        files |= {file for file in projectors if fetched[file].repo in repos}
+        files |= {file for file in projectors if (fetched[file].repo, commit_of(file)) in commits}
         models = [f.name.rpartition("-")[0] for f in files if f.parent == folder]
         files |= {folder / f"{model}-{PROJECTOR_ENDING}" for model in models} & set(converted)
         files |= {tool for tool in tools if _may_need_tool(entry, tool, files, base)}
@@ -119,7 +120,9 @@ def _is_from(source: Source, file: Path, repo: str) -> bool:
     if isinstance(source, Path):
         # The other shards, and a projector, lie beside it.
         return file.is_relative_to(source if source.is_dir() else source.parent)
-    return isinstance(source, HubSource) and source.repo.casefold() == repo.casefold()
+    if not (isinstance(source, HubSource) and source.repo.casefold() == repo.casefold()):
+        return False
+    return not (commits := commits_in_use(source)) or commit_of(file) in commits
 
 
 def _size(path: Path) -> int:

@@ -81,7 +81,7 @@ class Upkeep:
         await self._fleet.scheduler_loop.unload(filter(None, map(self._fleet.scheduled, entries)))
 
     async def reload(self) -> None:
-        self._spawn(self._preload(await self._reloads.reload()))
+        self.preload_soon(await self._reloads.reload())
         self._spawn(self._reloads.discover())
 
     def fetch_soon(self, entry: CatalogEntry) -> None:
@@ -91,6 +91,9 @@ class Upkeep:
                 await entry.resolve()
 
         self._spawn(fetch())
+
+    def preload_soon(self, models: Sequence[str]) -> None:
+        self._spawn(self._preload(models))
 
     def reload_soon(self) -> None:
         self._spawn(self._try_reload())
@@ -159,7 +162,7 @@ class Upkeep:
     async def _check_devices(self) -> None:
         await self._fleet.probe()
         if models := self._reloads.notice_installs():
-            self._spawn(self._preload(models))
+            self.preload_soon(models)
         for entry in self._catalog.entries():
             if entry.lost and entry.config.pinned and entry not in self._restoring:
                 self._restoring.add(entry)

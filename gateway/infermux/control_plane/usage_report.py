@@ -3,7 +3,7 @@
 import datetime
 import functools
 import re
-from typing import get_args
+from typing import Any, get_args
 
 from msgspec import Struct
 
@@ -78,7 +78,8 @@ def allowances(gateway: Gateway) -> list[AllowanceReport]:
 
 def _row(amounts: Amounts, labels: dict[str, str]) -> UsageRow:
     rounded = amounts._replace(seconds=round(amounts.seconds, 3), cost=round(amounts.cost, 9))
-    return UsageRow(**(rounded._asdict() | labels))
+    fields: dict[str, Any] = rounded._asdict() | labels
+    return UsageRow(**fields)
 
 
 def _first_day(since: str) -> datetime.date:

@@ -22,13 +22,14 @@ _CONTENT_SECURITY_POLICY = (
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
-    # With no Trusted Types policy, not even our own scripts can parse a string as markup.
+    # Only the sanitizer can parse a string as markup.
     "require-trusted-types-for 'script'",
-    "trusted-types 'none'",
+    "trusted-types dompurify",
 )
 _HEADERS = {
     "content-security-policy": "; ".join(_CONTENT_SECURITY_POLICY),
     "x-content-type-options": "nosniff",
+    "x-dns-prefetch-control": "off",
     "referrer-policy": "no-referrer",
     "cross-origin-resource-policy": "same-origin",
     "cache-control": "no-cache",
@@ -43,7 +44,8 @@ class DashboardController(Controller):
         # Read once, so that no request names a path on disk.
         self._files = {
             file.name: (file.read_bytes(), media_type)
-            for file in (files(__name__) / "static").iterdir()
+            for folder in ("static", "vendor")
+            for file in (files(__name__) / folder).iterdir()
             if (media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]))
         }
 

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Collection
 
 import structlog
+from msgspec import structs
 
 from infermux.catalog.catalog import Catalog
 from infermux.catalog.entry import CatalogEntry
@@ -26,7 +27,7 @@ class Reloads:
         self._catalog, self._fleet, self._on_configured = catalog, fleet, on_configured
         # Why the last reload failed, if it did.
         self.error: str | None = None
-        # Changes with each start and each attempt to reload, so that the dashboard can tell.
+        # Changes with each start, attempt to reload, and change to the catalog, for the dashboard.
         self.edition = secrets.token_hex(4)
         self._installed = self._installations()
         self._apply()
@@ -45,11 +46,11 @@ class Reloads:
             changed = self._configure(await self._read())
         except ConfigError as error:
             self.error, self.edition = str(error), secrets.token_hex(4)
-            log.error("the config was not reloaded", reason=self.error)
             fleet.journal.note(f"The config was not reloaded: {error}")
+            log.error("the config was not reloaded", reason=self.error)
             fleet.metrics.reloads.labels("failed").inc()
             raise
-        self.error, self.edition = None, secrets.token_hex(4)
+        self.error = None
         await fleet.probe()
         log.info("the config was reloaded", changed=changed)
         fleet.journal.note("The config was reloaded.")
@@ -75,8 +76,17 @@ class Reloads:
             or weights.format in engine.formats
         ]
         if stale:
-            self._configure(self._catalog.written, stale)
+            self.renew(stale)
         return list(dict.fromkeys(entry.model for entry in stale))
+
+    def renew(self, stale: Collection[CatalogEntry]) -> None:
+        """Replace these variants with new ones, which find their weights and engines again."""
+        self._configure(self._catalog.written, stale)
+
+    def add_unsaved(self, added: Config) -> None:
+        """Serve another config's models too. This is for a gateway that has no file to reload."""
+        written = self._catalog.written
+        self._configure(structs.replace(written, models=written.models | added.models))
 
     def _installations(self) -> dict[str, Installation | None]:
         return {name: installation(name) for name in self._fleet.inventory.plugins.engines}
@@ -100,6 +110,7 @@ class Reloads:
         for entry in sorted(entries, key=lambda entry: entry.retired):
             fleet.reconfigure(entry)
         self._apply()
+        self.edition = secrets.token_hex(4)
         return [name for name, model in catalog.config.models.items() if model != before.get(name)]
 
     def _apply(self) -> None:

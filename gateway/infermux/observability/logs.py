@@ -3,10 +3,12 @@
 import json
 import logging
 import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 import structlog
+from structlog.typing import EventDict
 
 
 def _as_json(entry: Any, **options: Any) -> str:
@@ -16,8 +18,21 @@ def _as_json(entry: Any, **options: Any) -> str:
         return json.dumps(entry, **options)
 
 
-def configure_logging(*, quiet: bool = False) -> None:
-    steps: list[structlog.typing.Processor] = [structlog.processors.add_log_level]
+class WarningCopier:
+    """A step of the log that gives each warning and error to its `listener` too."""
+
+    def __init__(self) -> None:
+        self.listener: Callable[[Mapping[str, Any]], object] = len
+
+    def __call__(self, _logger: object, _method: str, entry: EventDict) -> EventDict:
+        if entry["level"] != "info":
+            self.listener(entry)
+        return entry
+
+
+def configure_logging(*, quiet: bool = False) -> WarningCopier:
+    copier = WarningCopier()
+    steps: list[structlog.typing.Processor] = [structlog.processors.add_log_level, copier]
     if sys.stderr.isatty():
         steps += [
             structlog.processors.TimeStamper("%H:%M:%S", utc=False),
@@ -42,3 +57,4 @@ def configure_logging(*, quiet: bool = False) -> None:
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
         cache_logger_on_first_use=True,
     )
+    return copier

@@ -107,7 +107,9 @@ def obtain(
             weights = hub.cached_weights(source, finder)
             if weights is None and (fetch or check_preview):
                 with progress.stage("download"):
-                    weights = hub.download(source, finder, check_side_files, progress, on_preview)
+                    weights = hub.download(
+                        source, finder, check_side_files, progress, on_preview, is_dry_run=not fetch
+                    )
         if weights and sha256:
             check_sha256(weights, sha256)
         if weights and fetch:

@@ -8,11 +8,13 @@ from msgspec import Meta, Struct
 
 from infermux.api.routes.dependencies import GatewayDep, Payload
 from infermux.api.routes.listing import model_card
-from infermux.control_plane import cancelling, changes, reports
-from infermux.control_plane.agents import client_scripts
+from infermux.control_plane import cancelling, changes, reports, updating
+from infermux.control_plane.client_scripts import client_scripts
 from infermux.control_plane.explain import Explanation, Question, explain
+from infermux.control_plane.updating import Updates
 from infermux.control_plane.usage_report import UsageReport, usage_report
 from infermux.core.errors import InvalidRequest
+from infermux.fleet.remote_status import RemoteStatus
 from infermux.observability.activity import ActivityReport, RequestReport, RunningRequest
 from infermux.observability.journal import Logs
 from infermux.observability.misses import Miss
@@ -34,6 +36,17 @@ class Cancellation(Struct, forbid_unknown_fields=True):
 class Addition(Struct, forbid_unknown_fields=True):
     source: str
     name: str | None = None
+    # True to have a gateway that has no config file serve the model until it stops.
+    may_be_unsaved: bool = False
+
+
+class UpdateQuestion(Struct, forbid_unknown_fields=True):
+    model: str | None = None
+
+
+class NewCommit(Struct, forbid_unknown_fields=True):
+    source: str
+    commit: Annotated[str, Meta(pattern=r"^[0-9a-f]{40}\Z")]
 
 
 class Removal(Struct, forbid_unknown_fields=True):
@@ -44,6 +57,8 @@ class ClientQuestion(Struct, forbid_unknown_fields=True):
     model: str
     # The gateway's URL, as the client would reach it.
     url: Annotated[str, Meta(pattern=r"^https?://[!-~]+\Z")]
+    # The window to tell agents of, if the gateway does not know the model's.
+    context: Annotated[int, Meta(ge=1024, le=2**30)] | None = None
 
 
 class AdminController(Controller):
@@ -53,6 +68,11 @@ class AdminController(Controller):
     async def devices(self, gateway: GatewayDep) -> reports.Devices:
         """List the devices, their budgets, and the engines that can use each."""
         return reports.devices(gateway)
+
+    @get("/remotes")
+    async def remotes(self, gateway: GatewayDep) -> list[RemoteStatus]:
+        """Ask each remote server whether it is up and, if it is a gateway, for its devices."""
+        return await gateway.remote_statuses.ask(gateway.config, gateway.catalog.entries())
 
     @get("/engines")
     async def engines(self, gateway: GatewayDep) -> reports.Engines:
@@ -118,7 +138,8 @@ class AdminController(Controller):
     @post("/explain", status_code=200)
     async def dry_run(self, gateway: GatewayDep, payload: Payload[Question]) -> Explanation:
         """Say where a request would go, without doing anything."""
-        return await explain(gateway, payload)
+        entries = changes.configured_or_candidate(gateway, payload.model)
+        return await explain(gateway, payload, entries)
 
     @post("/reload", status_code=200)
     async def reload(self, gateway: GatewayDep) -> reports.Models:
@@ -147,8 +168,20 @@ class AdminController(Controller):
     @post("/add", status_code=200)
     async def add(self, gateway: GatewayDep, payload: Payload[Addition]) -> reports.Models:
         """Add a hub id to the config file, and begin to fetch it."""
-        await changes.add(gateway, payload.source.strip(), payload.name and payload.name.strip())
+        source, name = payload.source.strip(), payload.name and payload.name.strip()
+        await changes.add(gateway, source, name, may_be_unsaved=payload.may_be_unsaved)
         return await reports.models(gateway)
+
+    @post("/updates", status_code=200)
+    async def updates(self, gateway: GatewayDep, payload: Payload[UpdateQuestion]) -> Updates:
+        """Say which of a model's files, or of all models', have changed on the hub."""
+        return await updating.check(gateway, payload.model)
+
+    @post("/update", status_code=200)
+    async def update(self, gateway: GatewayDep, payload: Payload[NewCommit]) -> dict[str, str]:
+        """Fetch a source at a commit, and switch to that once it has loaded."""
+        await updating.apply(gateway, payload.source, payload.commit)
+        return {"status": "updated"}
 
     @post("/remove", status_code=200)
     async def remove(self, gateway: GatewayDep, payload: Payload[Removal]) -> reports.Models:
@@ -163,4 +196,5 @@ class AdminController(Controller):
         """Give the shell commands that point each agent and client at a model."""
         card = await model_card(gateway, gateway.catalog.names.find(payload.model))
         url, sees = payload.url.rstrip("/"), "image" in card.modalities
-        return client_scripts(url, card.id, card.context_length, sees=sees)
+        context = card.context_length or payload.context
+        return client_scripts(url, card.id, card.operations, context, sees=sees)

@@ -1,7 +1,8 @@
-// The form that adds a model by its hub id or link, after saying whether it would fit.
+// The form that adds a model by its short name, hub id or link, after saying whether it would fit.
 
 import { call } from "./api.js";
 import { byId, h, patch, pill, prose } from "./dom.js";
+import { announce } from "./feedback.js";
 import { bytes, count, sum } from "./format.js";
 import { data, refresh } from "./store.js";
 
@@ -38,6 +39,7 @@ function verdict({ action, fits, files, memory, context, split, evicts, others }
 async function submit(source) {
   if (checked === source) {
     await call("/admin/add", { body: { source, name: byId("new-name").value.trim() || null } });
+    announce(`${source} was added, and its download has begun.`);
     byId("adding").reset();
     checked = null;
     refresh();

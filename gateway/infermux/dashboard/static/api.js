@@ -28,12 +28,19 @@ function lost(error) {
 // Send a GET, or a POST if there is a body. An error status throws, with the gateway's message.
 export async function call(path, { body, signal, secret = key.get() } = {}) {
   const headers = secret ? { authorization: `Bearer ${secret}` } : {};
-  if (body) headers["content-type"] = "application/json";
-  const sent = { method: body ? "POST" : "GET", body: body && JSON.stringify(body), cache: "no-store" };
+  const isJson = body && !(body instanceof FormData);
+  if (isJson) headers["content-type"] = "application/json";
+  const sent = { method: body ? "POST" : "GET", body: isJson ? JSON.stringify(body) : body, cache: "no-store" };
   const response = await fetch(path, { ...sent, headers, signal }).catch(lost);
   if (response.ok) return response;
   const reply = await response.json().catch(() => null);
   throw new Refusal(response.status, reply?.error?.message ?? `HTTP ${response.status}`);
+}
+
+// Say which variant and device made a reply, and what it was made without.
+export function origin(response) {
+  const header = (name) => decodeURIComponent(response.headers.get(`x-infermux-${name}`) ?? "");
+  return { variant: header("variant"), device: header("device"), leftOut: header("left-out") };
 }
 
 // Yield the chunks of a streamed chat. An error event throws, and so does a stream that is cut short.

@@ -1,7 +1,7 @@
 // The app's shell: signing in, moving between pages, and saying when the gateway cannot be reached.
 
 import { Unreachable, call, key } from "./api.js";
-import { byId, h, patch, pill, prose } from "./dom.js";
+import { byId, h, keepingFocus, patch, pill, prose } from "./dom.js";
 import * as connect from "./connect.js";
 import * as logs from "./logs.js";
 import * as overview from "./overview.js";
@@ -13,15 +13,18 @@ import { data, failures, onChange, watch } from "./store.js";
 const VIEWS = new Map(Object.entries({ overview, requests, usage, playground, connect, logs }));
 const THEME = "infermux-theme";
 let access = "unknown";
+let wasOffline = false;
 
 const current = () => (VIEWS.has(location.hash.slice(1)) ? location.hash.slice(1) : "overview");
 
 // Poll the reports that the current page needs. Until we know whether a key is needed, poll only `ps`.
 function follow() {
-  const needs = { unknown: ["ps"], refused: [], granted: ["ps", ...VIEWS.get(current()).needs] };
+  const needs = { unknown: ["ps"], refused: ["health"], granted: ["ps", ...VIEWS.get(current()).needs] };
   watch(document.hidden ? [] : needs[access]);
-  draw();
+  keepingFocus(draw);
 }
+
+const isOffline = () => failures.has("ps") || failures.has("health");
 
 function draw() {
   const granted = access === "granted";
@@ -32,8 +35,7 @@ function draw() {
     byId(`view-${name}`).hidden = !granted || name !== current();
     document.querySelector(`nav [href="#${name}"]`).ariaCurrent = name === current() ? "page" : null;
   }
-  const offline = failures.has("ps");
-  patch(byId("connection"), offline ? pill("Reconnecting", "warn") : granted && pill("Live", "good"));
+  patch(byId("connection"), isOffline() ? pill("Reconnecting", "warn") : granted && pill("Live", "good"));
   patch(byId("notices"), access !== "refused" && notices().map(notice));
   if (granted) VIEWS.get(current()).draw();
 }
@@ -52,7 +54,14 @@ function notices() {
 
 onChange(() => {
   const refusal = [...failures.values()].find((error) => [401, 403].includes(error.status));
-  if (refusal) {
+  const isBack = wasOffline && !isOffline();
+  wasOffline = isOffline();
+  if (isBack && access === "refused") {
+    // The gateway may have restarted with other keys, or with none.
+    access = "unknown";
+    delete data.ps;
+    showRefusal(null);
+  } else if (refusal) {
     access = "refused";
     showRefusal(key.get() || refusal.status === 403 ? refusal : null);
     key.forget();
@@ -77,8 +86,10 @@ byId("sign-in").onsubmit = async (event) => {
   }
   key.set(secret);
   event.target.reset();
+  showRefusal(null);
   access = "granted";
   follow();
+  document.querySelector("nav [aria-current]").focus();
 };
 
 byId("sign-out").onclick = () => {

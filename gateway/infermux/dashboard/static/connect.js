@@ -1,51 +1,54 @@
 // The page of settings that point an agent or a client at the gateway.
 
 import { call } from "./api.js";
-import { byId, h, patch, prose } from "./dom.js";
+import { byId, options, patch, prose } from "./dom.js";
+import { copy } from "./feedback.js";
+import { count } from "./format.js";
 import { data } from "./store.js";
 
 export const needs = ["models"];
 
-// The cache key of `scripts`: the model, the config's edition and the context windows.
+// All that the scripts depend on, as it was when they were last asked for.
 let asked = "";
 let scripts = {};
 
-const options = (names) => names.map((name) => h("option", { value: name, "data-key": name }, name));
-
 export function draw() {
   if (!data.models) return;
-  const names = data.models.models.flatMap((model) => [model, ...model.presets].map(({ name }) => name));
-  patch(byId("client-model"), options(names));
+  const named = new Map(data.models.models.flatMap((model) => [model, ...model.presets].map(({ name }) => [name, model])));
+  patch(byId("client-model"), options([...named.keys()]));
   const model = byId("client-model").value;
-  const windows = data.models.models.map(({ variants }) => variants.map((variant) => variant.context));
-  const wanted = JSON.stringify([model, data.ps?.edition, windows]);
-  if (model && wanted !== asked) ask(model, (asked = wanted));
+  const variants = named.get(model)?.variants ?? [];
+  const operations = [...new Set(variants.flatMap((variant) => variant.operations))];
+  const window = Math.max(0, ...variants.map((variant) => variant.context ?? 0));
+  const chats = Boolean(model) && (!operations.length || operations.includes("generate"));
+  const typed = byId("client-window");
+  typed.parentElement.hidden = !chats || window > 0;
+  patch(byId("client-facts"), model ? facts(operations, chats, window) : "The config has no models yet.");
+  const context = (typed.checkValidity() && typed.valueAsNumber) || null;
+  const wanted = JSON.stringify([model, data.ps?.edition, operations, window, context]);
+  if (model && wanted !== asked) ask(model, context, (asked = wanted));
   const own = Object.hasOwn(scripts, model) ? scripts[model] : null;
   if (own) patch(byId("client"), options(Object.keys(own)));
   patch(byId("script"), own?.[byId("client").value] ?? "");
 }
 
-async function ask(model, wanted) {
+function facts(operations, chats, window) {
+  const unfetched = operations.length ? "" : "It has not been fetched or reached, so these settings assume that it chats. ";
+  return unfetched + (chats ? `Its window is ${window ? `${count(window)} tokens` : "unknown"}.` : "It does not chat, so no agent can use it.");
+}
+
+async function ask(model, context, wanted) {
   try {
-    const found = await (await call("/admin/clients", { body: { model, url: location.origin } })).json();
+    const found = await (await call("/admin/clients", { body: { model, context, url: location.origin } })).json();
     if (wanted !== asked) return;
     scripts = { [model]: found };
-    patch(byId("copied"));
+    patch(byId("client-error"));
     draw();
   } catch (error) {
     asked = "";
-    patch(byId("copied"), prose(error.message));
+    patch(byId("client-error"), prose(error.message));
   }
 }
 
-byId("view-connect").oninput = () => {
-  patch(byId("copied"));
-  draw();
-};
-
-byId("copy").onclick = async () => {
-  // A page has no clipboard over plain HTTP, unless it is on this machine.
-  getSelection().selectAllChildren(byId("script"));
-  const copied = await navigator.clipboard?.writeText(byId("script").textContent).then(() => true, () => false);
-  patch(byId("copied"), copied ? "Copied." : "It is selected. Copy it with the keyboard.");
-};
+byId("view-connect").oninput = draw;
+byId("copy").onclick = () => copy(byId("script").textContent, byId("script"));

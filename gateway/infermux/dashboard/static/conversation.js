@@ -1,6 +1,6 @@
 // A chat with the gateway. It lives in this page's memory, and nowhere else.
 
-import { call, chunks } from "./api.js";
+import { call, chunks, origin } from "./api.js";
 
 export class Conversation {
   // Each has the user's `text` and `media`, and the `reply` so far.
@@ -24,20 +24,28 @@ export class Conversation {
     for (const turn of this.turns.splice(0)) turn.media.forEach((item) => item.release());
   }
 
+  remove(turn) {
+    this.turns = this.turns.filter((other) => other !== turn);
+    turn.media.forEach((item) => item.release());
+  }
+
+  // Ask again for the last reply.
+  retry(settings) {
+    const { text, media } = this.turns.pop();
+    this.send(text, media, settings);
+  }
+
   async send(text, media, { system, ...settings }) {
     const reply = { model: settings.model, text: "", reasoning: "", began: performance.now() };
-    // A turn that was refused is left out, or one bad attachment would fail every later turn.
-    const turns = [...this.turns.filter((turn) => turn.reply.text || !turn.reply.error), { text, media, reply }];
-    this.turns.push(turns.at(-1));
+    this.turns.push({ text, media, reply });
     const { signal } = (this.#running = new AbortController());
     this.changed();
     try {
-      const messages = (await Promise.all(turns.map(asMessages))).flat();
+      const messages = (await Promise.all(this.turns.map(asMessages))).flat();
       if (system) messages.unshift({ role: "system", content: system });
       const body = { ...settings, messages, stream: true, stream_options: { include_usage: true } };
       const response = await call("/v1/chat/completions", { body, signal });
-      const header = (name) => decodeURIComponent(response.headers.get(`x-infermux-${name}`) ?? "");
-      Object.assign(reply, { variant: header("variant"), device: header("device") });
+      Object.assign(reply, origin(response));
       for await (const chunk of chunks(response)) {
         take(reply, chunk);
         this.changed();
@@ -55,7 +63,9 @@ export class Conversation {
 async function asMessages({ text, media, reply }) {
   const parts = await Promise.all(media.map((item) => item.asPart()));
   if (text) parts.push({ type: "text", text });
-  const answer = { role: "assistant", content: reply.text || "[Stopped before any answer.]", reasoning_content: reply.reasoning || undefined };
+  // With an answer after it, a message that failed is history, in which a bad attachment fails nothing.
+  const missing = reply.error ? "[The request failed before any answer.]" : "[Stopped before any answer.]";
+  const answer = { role: "assistant", content: reply.text || missing, reasoning_content: reply.reasoning || undefined };
   return [{ role: "user", content: media.length ? parts : text }, ...(reply.ended ? [answer] : [])];
 }
 

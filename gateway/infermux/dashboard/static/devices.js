@@ -11,7 +11,25 @@ export function devices() {
   const lost = data.devices.peers.filter((peer) => peer.problem).map(({ name, problem }) =>
     h("article.card.device", { "data-key": name, "aria-label": name }, h("header", h("h3", name), pill("Down", "bad")), h("p.error", prose(problem))),
   );
-  return [data.devices.devices.map(card), lost, problems];
+  // A peer's health and devices are shown already.
+  const servers = (data.remotes ?? []).filter(({ name }) => !data.devices.peers.some((peer) => peer.name === name));
+  return [data.devices.devices.map(card), lost, servers.map(server), problems];
+}
+
+function server({ name, source, problem, is_gateway: isGateway, devices }) {
+  const row = ({ device, budget, reserved }) => [
+    h("p.readings", h("span", h("b", device.id), ` ${device.name}`), h("span", dotted(`${bytes(reserved)} of ${bytes(budget)}`, readings(device)))),
+    h("div.bar", { "aria-hidden": "true" }, reserved > 0 && h("i", { style: { width: `${(100 * reserved) / Math.max(budget, reserved)}%`, "--colour": "var(--faint)" } })),
+  ];
+  const unlisted = isGateway && !devices && !problem;
+  return h(
+    "article.card.device.server",
+    { "data-key": source, "aria-label": name },
+    h("header", h("h3.clip", { title: source }, name), problem ? pill("Down", "bad") : pill("Up", "good")),
+    problem && h("p.error", prose(problem)),
+    devices?.map(row),
+    unlisted && h("p.muted", prose("Its devices are shown if `options.api_key` is one of its admin keys, or has `lend_devices`.")),
+  );
 }
 
 function card({ device, budget, reserved, free, engines, refusals }) {

@@ -35,6 +35,22 @@ function nodes(children) {
 // Update `parent` to hold `children`. Existing nodes are reused, which keeps the focus, the
 // selection and whatever is open. Siblings are matched by `data-key`, or else in order.
 export function patch(parent, ...children) {
+  keepingFocus(() => reconcile(parent, children));
+}
+
+// Make a change. If that removes or hides the element with the focus, focus the nearest box that is left around it.
+export function keepingFocus(change) {
+  const chain = [];
+  for (let node = document.activeElement; node && node !== document.body; node = node.parentElement) chain.push(node);
+  change();
+  const hasMoved = ![chain[0], document.body].includes(document.activeElement);
+  const nearest = chain.find((node) => node.isConnected && !node.closest("[hidden]"));
+  if (hasMoved || !nearest || nearest === document.activeElement) return;
+  if (nearest.tabIndex < 0) nearest.tabIndex = -1;
+  nearest.focus({ preventScroll: true });
+}
+
+function reconcile(parent, children) {
   const spare = Map.groupBy(parent.childNodes, identity);
   const wanted = nodes(children).map((fresh) => {
     const old = spare.get(identity(fresh))?.shift();
@@ -58,14 +74,14 @@ function update(old, fresh) {
   }
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
-    if (name === "open" || value === old.getAttribute(name)) continue;
+    if (name === "open" || (name === "tabindex" && value === null) || value === old.getAttribute(name)) continue;
     // The content security policy forbids setting the attribute itself.
     if (name === "style") old.style.cssText = fresh.style.cssText;
     else if (value === null) old.removeAttribute(name);
     else old.setAttribute(name, value);
   }
   for (const name of HANDLERS) old[name] = fresh[name];
-  patch(old, [...fresh.childNodes]);
+  reconcile(old, [...fresh.childNodes]);
   return old;
 }
 
@@ -78,6 +94,7 @@ export function patchFollowing(box, ...children) {
 
 export const pill = (text, tone = "plain") => h(`span.pill.${tone}`, text);
 export const swatch = (colour) => h("i.swatch", { style: { "--colour": colour } });
+export const options = (values, label = String) => values.map((value) => h("option", { value, "data-key": value }, label(value)));
 export const empty = (text) => h("p.empty", text);
 
 // The gateway's messages mark settings and commands with backticks.

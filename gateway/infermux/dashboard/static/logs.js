@@ -35,7 +35,7 @@ function drawLines() {
 }
 
 function logLine(text) {
-  const tone = /\b(error|fatal|traceback|died|failed)\b/i.test(text) ? ".error" : /\bwarn(ing)?\b/i.test(text) ? ".warning" : "";
+  const tone = /\b(error|fatal|traceback|died|failed|cannot be used)\b/i.test(text) ? ".error" : /\bwarn(ing)?\b/i.test(text) ? ".warning" : "";
   return h(`div${tone}`, { "data-key": text }, text);
 }
 

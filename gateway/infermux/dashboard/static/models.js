@@ -2,7 +2,8 @@
 
 import { Unreachable, call } from "./api.js";
 import { byId, empty, h, patch, pill, prose, swatch } from "./dom.js";
-import { NONE, bytes, count, dotted, duration, percent } from "./format.js";
+import { announce } from "./feedback.js";
+import { NONE, bytes, clock, count, dotted, duration, percent } from "./format.js";
 import { colourOf, data, refresh } from "./store.js";
 
 const STATES = {
@@ -16,6 +17,10 @@ const STATES = {
   stopping: ["Unloading", "busy"],
   dozing: ["Asleep", "plain"],
   asleep: ["Asleep", "plain"],
+  conversion: ["Converting", "busy"],
+  download: ["Fetching", "busy"],
+  cancelling: ["Cancelling", "warn"],
+  down: ["Down", "bad"],
 };
 const CANCELLED = 499;
 const HEADINGS = ["Model", "Variant", "State", "Where", "Memory", "Context", "", ""];
@@ -42,8 +47,11 @@ function row(model, variant) {
   const estimate = variant.memory && `${variant.measured ? "" : "~"}${bytes(variant.memory)}`;
   const context = instance?.context ?? variant.context;
   const devices = [...new Set(instances.flatMap((one) => one.devices))];
-  if (variant.state === "loaded" && errors.get(id)?.action === "load") errors.delete(id);
-  const problem = errors.get(id)?.message ?? variant.problem;
+  const outage = data.remotes?.find(({ source }) => source === variant.source)?.problem;
+  // The gateway itself follows a fault in a model's files or engine, and knows when that is mended.
+  const isFollowed = variant.problem && (!variant.operations.length || variant.state === "unplaceable");
+  if (errors.get(id)?.action === "load" && (instance || isFollowed)) errors.delete(id);
+  const problem = outage ?? errors.get(id)?.message ?? variant.problem;
   const media = variant.modalities.filter((modality) => modality !== "text");
   const engine = variant.engine !== variant.name && variant.engine;
   return h(
@@ -56,11 +64,11 @@ function row(model, variant) {
       variant.name,
       h("span.muted", [engine, ...media].filter(Boolean).map((word) => ` · ${word}`)),
     ),
-    h("span.state", state(variant, instances)),
+    h("span.state", outage ? pill(...STATES.down) : state(variant, instances)),
     h(
       "span.where.clip",
       instance && (devices.join(", ") || "remote"),
-      instance && h("span.muted", ` · ${activity(instances)}`),
+      instance && !outage && h("span.muted", ` · ${activity(instances)}`),
     ),
     h("span.amount", reserved ? bytes(reserved) : estimate || NONE),
     h("span.amount", context ? count(context) : NONE),
@@ -80,14 +88,14 @@ function split({ split, devices }) {
   return `Split: ${parts.join(", ")}.`;
 }
 
-function state({ state, download }, instances) {
-  if (download) {
+function state({ state, phase, download }, instances) {
+  if (download && phase !== "cancelling") {
     const label = `Downloaded ${bytes(download.done)} of ${bytes(download.total)}`;
     const bar = h("progress", { max: download.total, value: download.done, "aria-label": label, title: label });
     return [bar, percent(download.done / download.total)];
   }
   const states = instances.map((instance) => instance.state);
-  const shown = states.includes("ready") ? "loaded" : (states[0] ?? state);
+  const shown = states.includes("ready") ? "loaded" : (states[0] ?? (phase in STATES ? phase : state));
   return pill(...(STATES[shown] ?? [shown]));
 }
 
@@ -101,7 +109,7 @@ function activity(instances) {
 }
 
 function button(id, target, instance, variant) {
-  const loading = variant.state === "loading" && (pending.get(id) ?? "load") === "load";
+  const loading = (variant.state === "loading" || variant.download) && (pending.get(id) ?? "load") === "load";
   const action = loading ? "cancel" : (pending.get(id) ?? (instance ? "unload" : "load"));
   const waiting = pending.has(id) && !loading;
   const label = action[0].toUpperCase() + action.slice(1);
@@ -111,8 +119,10 @@ function button(id, target, instance, variant) {
 }
 
 function ask(name) {
+  const row = document.activeElement.closest(".variant");
   doomed = name;
   drawModels();
+  row?.querySelector(name ? ".confirm .quiet" : ".remove button").focus();
 }
 
 function removeButton(name) {
@@ -140,9 +150,12 @@ async function act(id, action, body) {
   setTimeout(refresh, 300);
   try {
     await call(`/admin/${action}`, { body });
+    if (action === "cancel") announce(`The load of ${id} was cancelled. What it had downloaded is kept.`);
+    if (action === "remove") announce(`${body.model} was taken out of the config.`);
   } catch (error) {
     const expected = error instanceof Unreachable || error.status === CANCELLED;
-    if (!expected) errors.set(id, { action, message: error.message, edition: data.ps.edition });
+    const message = `At ${clock(Date.now() / 1000)}, it failed to ${action}: ${error.message}`;
+    if (!expected) errors.set(id, { action, message, edition: data.ps.edition });
   }
   if (pending.get(id) === action) pending.delete(id);
   refresh();

@@ -9,7 +9,7 @@ import { requestRows } from "./request-rows.js";
 import { runningRows } from "./running.js";
 import { data } from "./store.js";
 
-export const needs = ["models", "devices", "activity", "requests", "running"];
+export const needs = ["models", "devices", "remotes", "activity", "requests", "running"];
 
 export function draw() {
   if (data.activity) drawActivity();

@@ -1,132 +1,38 @@
-// The page for trying a model.
+// The page for trying a model, at whichever of its tasks the user chooses.
 
-import { Attachment } from "./attachment.js";
-import { Conversation } from "./conversation.js";
-import { byId, h, patch, patchFollowing, prose, swatch } from "./dom.js";
-import { compact, dotted, duration, plural } from "./format.js";
-import { colourOf, data } from "./store.js";
+import * as chat from "./chat.js";
+import { byId, options, patch } from "./dom.js";
+import { data } from "./store.js";
+import * as tasks from "./tasks.js";
 
 export const needs = ["models"];
 
-const ENDINGS = { length: "reached its token limit", stopped: "stopped" };
-let frame = 0;
-// Draw at most once a frame, since tokens can arrive faster than that.
-const conversation = new Conversation(() => (frame ||= requestAnimationFrame(draw)));
-let attached = [];
-let complaint = "";
+const TASKS = { generate: "Chat", embed: "Similarity", rerank: "Ranking", transcribe: "Transcription", speak: "Speech", generate_image: "Images" };
 
 export function draw() {
-  frame = 0;
   if (data.models) drawChoices();
-  const welcome = h(
-    "div.welcome",
-    h("h2", "Try a model"),
-    h("p.muted", "Write a message, and paste or drop an image or a recording. Nothing here is saved."),
-  );
-  byId("transcript").ariaBusy = conversation.busy;
-  patchFollowing(byId("transcript"), conversation.turns.length ? conversation.turns.map(turn) : welcome);
-  patch(byId("attachments"), attached.map(chip), complaint && h("p.error", { role: "alert" }, complaint));
-  patch(byId("send"), conversation.busy ? "Stop" : "Send");
+  const task = byId("task").value || "generate";
+  for (const part of byId("view-playground").querySelectorAll("[data-tasks]")) {
+    part.hidden = !part.dataset.tasks.split(" ").includes(task);
+  }
+  if (task === "generate") chat.draw();
+  tasks.draw(task, byId("model").value);
 }
 
 function drawChoices() {
-  // A model's operations are unknown until it has been fetched, so assume that it can chat.
-  const chats = ({ operations }) => !operations.length || operations.includes("generate");
-  const models = data.models.models.filter((model) => model.variants.some(chats));
+  const { models } = data.models;
+  const named = new Map(models.flatMap((model) => [model, ...model.presets].map(({ name }) => [name, model])));
   const untouched = !byId("model").value;
-  patch(byId("model"), models.map(({ name }) => h("option", { value: name, "data-key": name }, name)));
+  patch(byId("model"), options([...named.keys()]));
   const warm = models.find((model) => model.variants.some((variant) => variant.state === "loaded"));
   if (untouched && warm) byId("model").value = warm.name;
+  const known = named.get(byId("model").value)?.variants.flatMap((variant) => variant.operations) ?? [];
+  // What a model does is unknown until it has been fetched, so every task is offered.
+  const offered = Object.keys(TASKS).filter((task) => !known.length || known.includes(task));
+  patch(byId("task"), options(offered, (task) => TASKS[task]));
+  byId("task").parentElement.hidden = offered.length < 2;
+  byId("unfetched").hidden = known.length > 0 || !models.length;
 }
 
-function turn({ text, media, reply }) {
-  const waiting = !reply.ended && !reply.first;
-  return [
-    h("div.said", media.map((item) => item.preview()), text && h("p", text)),
-    h(
-      "div.reply",
-      h("header", swatch(colourOf(reply.model)), h("b", reply.model), h("span.muted", dotted(reply.variant, reply.device))),
-      reply.reasoning && h("details.reasoning", { open: "" }, h("summary", "Reasoning"), h("p", reply.reasoning)),
-      h(reply.ended ? "p.text" : "p.text.writing", reply.text, waiting && h("span.muted", "Waiting for the model")),
-      reply.error && h("p.notice", { role: "alert" }, prose(reply.error)),
-      reply.ended && h("footer.muted", figures(reply)),
-    ),
-  ];
-}
-
-function figures({ began, first, ended, usage, finish }) {
-  const tokens = usage?.completion_tokens;
-  return dotted(
-    first && `first token in ${duration((first - began) / 1000)}`,
-    tokens && plural(tokens, "token"),
-    tokens > 1 && ended - first > 50 && `${compact((1000 * (tokens - 1)) / (ended - first))} a second`,
-    ENDINGS[finish],
-  );
-}
-
-function chip(item) {
-  function onclick() {
-    attached = attached.filter((other) => other !== item);
-    item.release();
-    draw();
-    byId("message").focus();
-  }
-  const remove = h("button.quiet", { type: "button", "aria-label": `Remove ${item.name}`, onclick }, "×");
-  return h("span.chip", { "data-key": item.url }, item.kind === "image" && item.preview(), h("span.clip", item.name), remove);
-}
-
-function attach(files) {
-  const refused = [...files].find((file) => !Attachment.accepts(file));
-  complaint = refused ? `${refused.name} is not an image or a recording.` : "";
-  attached.push(...[...files].filter(Attachment.accepts).map((file) => new Attachment(file)));
-  draw();
-}
-
-function settings() {
-  const number = (id) => (byId(id).value === "" ? undefined : byId(id).valueAsNumber);
-  const thinking = byId("thinking").value;
-  return {
-    model: byId("model").value,
-    system: byId("system").value.trim(),
-    temperature: number("temperature"),
-    max_tokens: number("max-tokens"),
-    chat_template_kwargs: thinking ? { enable_thinking: thinking === "on" } : undefined,
-  };
-}
-
-function send() {
-  const text = byId("message").value.trim();
-  if (conversation.busy || !(text || attached.length) || !byId("settings").reportValidity()) return;
-  conversation.send(text, attached.splice(0), settings());
-  byId("message").value = complaint = "";
-  byId("transcript").scrollTop = byId("transcript").scrollHeight;
-}
-
-byId("composer").onsubmit = (event) => {
-  event.preventDefault();
-  if (conversation.busy) conversation.stop();
-  else send();
-};
-byId("message").onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  send();
-};
-byId("message").onpaste = (event) => attach(event.clipboardData.files);
-byId("chat").ondragover = (event) => event.preventDefault();
-byId("chat").ondrop = (event) => {
-  if (!event.dataTransfer.files.length) return;
-  event.preventDefault();
-  attach(event.dataTransfer.files);
-};
-byId("attach").onclick = () => byId("files").click();
-byId("files").onchange = (event) => {
-  attach(event.target.files);
-  event.target.value = "";
-};
+byId("model").onchange = byId("task").onchange = draw;
 byId("settings").onsubmit = (event) => event.preventDefault();
-byId("clear").onclick = () => {
-  conversation.clear();
-  draw();
-  byId("message").focus();
-};

@@ -2,6 +2,7 @@
 
 import { call } from "./api.js";
 import { h, pill, swatch } from "./dom.js";
+import { announce } from "./feedback.js";
 import { dotted, duration, plural } from "./format.js";
 import { colourOf, data, refresh } from "./store.js";
 
@@ -19,5 +20,12 @@ export function runningRows(most) {
   );
 }
 
-// A failure is ignored: either the request has ended, or the page is about to say that it is reconnecting.
-const cancel = (request) => call("/admin/cancel", { body: { request } }).then(refresh, refresh);
+async function cancel(request) {
+  try {
+    await call("/admin/cancel", { body: { request } });
+    announce(`Request ${request} was cancelled.`);
+  } catch (error) {
+    announce(error.message);
+  }
+  refresh();
+}

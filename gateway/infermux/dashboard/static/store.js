@@ -4,7 +4,7 @@ import { call } from "./api.js";
 
 const TIMEOUT = 15_000;
 // Each report is polled by itself, so that a slow one holds up no other.
-const INTERVALS = { ps: 1000, running: 1000, requests: 2000, activity: 2000, devices: 2000, logs: 2000 };
+const INTERVALS = { health: 2000, ps: 1000, running: 1000, requests: 2000, activity: 2000, devices: 2000, logs: 2000, models: 3000, remotes: 5000 };
 const RARELY = 10_000;
 
 // The reports, by their name under /admin.
@@ -41,7 +41,8 @@ async function poll(name) {
   polls.set(name, turn);
   try {
     const signal = AbortSignal.any([turn.signal, AbortSignal.timeout(TIMEOUT)]);
-    const report = await (await call(`/admin/${name}`, { signal })).json();
+    // `health` needs no key, so the page can follow the gateway while nobody is signed in.
+    const report = await (await call(name === "health" ? "/health" : `/admin/${name}`, { signal })).json();
     const moved = name === "ps" && data.ps && placements(report) !== placements(data.ps);
     const back = name === "ps" && failures.has(name);
     data[name] = report;
@@ -56,11 +57,11 @@ async function poll(name) {
   changed();
 }
 
-const placements = (ps) => JSON.stringify([ps.edition, ps.instances.map((i) => [i.model, i.variant, i.state])]);
+const placements = (ps) => JSON.stringify([ps.edition, ps.fetching, ps.instances.map((i) => [i.model, i.variant, i.state])]);
 
-// Listing the models re-inspects any that are broken, so that report is polled often only during a load.
+// Listing the models re-inspects any that are broken, so that report is polled every second only during a load.
 function interval(name) {
-  const loading = (model) => model.variants.some((variant) => variant.state === "loading");
+  const loading = (model) => model.variants.some((variant) => variant.state === "loading" || variant.download);
   if (failures.has(name)) return 2000;
   if (name === "models" && data.models.models.some(loading)) return 1000;
   return INTERVALS[name] ?? RARELY;

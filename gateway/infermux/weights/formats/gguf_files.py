@@ -66,10 +66,15 @@ def models_among(names: Iterable[str], sizes: Mapping[str, int]) -> list[str]:
     return [name for name in found if name not in hinted or size[name] >= min_size]
 
 
+def quant_of(name: str) -> str | None:
+    """Return the quantization that a name has, in lower case."""
+    found = _QUANT.findall(name.lower())
+    return str(found[-1]) if found else None
+
+
 def pick_quant(names: list[str], tag: str | None, where: str) -> str:
     def label(name: str) -> str:
-        found = _QUANT.findall(name.lower())
-        return str(found[-1]) if found else PurePosixPath(name).stem.lower()
+        return quant_of(name) or PurePosixPath(name).stem.lower()
 
     if not tag:
         ranks = {quant: rank for rank, quant in enumerate(_PREFERRED_QUANTS)}

@@ -3,6 +3,7 @@
 huggingface_hub discards a partial file, and checks only the size of a complete one.
 """
 
+import functools
 import hashlib
 import re
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import filelock
 from infermux.core.errors import DownloadFailed, InfermuxError
 from infermux.system import files
 from infermux.weights.disk import file_size
+from infermux.weights.sources.progress import ProgressTracker
 from infermux.weights.sources.retries import http_status, retry_if_rate_limited, retry_until_stalled
 
 # The hub serves files of this size or more only through its own protocol, not over plain HTTP.
@@ -47,13 +49,22 @@ def _lock(blob: Path) -> filelock.BaseFileLock:
 
 
 def fetch_prefix(
-    url: str, partial: Path, size: int, on_progress: Callable[[int], object] = int, *, up_to: int
+    url: str,
+    partial: Path,
+    size: int,
+    on_progress: Callable[[int], object] = int,
+    tracker: ProgressTracker | None = None,
+    *,
+    up_to: int,
 ) -> None:
     """Append to `partial` until it has at least the first `up_to` of a file's `size` bytes."""
+    append = functools.partial(
+        _append, url, partial, size, on_progress, tracker or ProgressTracker(), up_to
+    )
 
     def resume() -> None:
         while (before := file_size(partial)) < min(up_to, size):
-            retry_if_rate_limited(lambda: _append(url, partial, size, on_progress, up_to))
+            retry_if_rate_limited(append)
             if file_size(partial) <= before:
                 return
 
@@ -74,13 +85,16 @@ def seed_download(blob: Path, start: Path, count: int) -> None:
             _partial_path(blob).write_bytes(source.read(count))
 
 
-def fetch_blob(url: str, blob: Path, size: int, on_progress: Callable[[int], object]) -> None:
+def fetch_blob(
+    url: str, blob: Path, size: int, on_progress: Callable[[int], object], tracker: ProgressTracker
+) -> None:
     """Download `blob`, whose name is its SHA-256. `on_progress` gets each change in its size."""
     partial = _partial_path(blob)
     with _lock(blob):
         if blob.exists():
             return
-        fetch_prefix(url, partial, size, on_progress, up_to=size)
+        fetch_prefix(url, partial, size, on_progress, tracker, up_to=size)
+        tracker.check()
         partial.touch()
         if sha256_of(partial) != blob.name:
             partial.unlink()
@@ -93,16 +107,25 @@ def damaged_download(name: str) -> DownloadFailed:
 
 
 def _append(
-    url: str, partial: Path, size: int, on_progress: Callable[[int], object], up_to: int
+    url: str,
+    partial: Path,
+    size: int,
+    on_progress: Callable[[int], object],
+    tracker: ProgressTracker,
+    up_to: int,
 ) -> None:
     from huggingface_hub import get_session
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
+    tracker.check()
     start = file_size(partial)
     byte_range = f"{start}-{up_to - 1 if size >= MAX_HTTP_BYTES else ''}"
     headers = build_hf_headers() | {"range": f"bytes={byte_range}", "accept-encoding": "identity"}
     # This is the httpx2 client that hub.py configures. `hf_raise_for_status` needs its responses.
-    with get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT_SECONDS) as response:
+    with (
+        get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT_SECONDS) as response,
+        tracker.reading(response.extensions["network_stream"].get_extra_info("socket")),
+    ):
         hf_raise_for_status(response)
         if response.status_code != 206:
             on_progress(-start)

@@ -1,13 +1,15 @@
 """Fetching from the Hugging Face hub, into its standard cache."""
 
+import contextlib
 import functools
 import glob
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import httpx2
+from msgspec import structs
 
 from infermux.core.errors import DownloadFailed, InfermuxError, InvalidModel, quote
 from infermux.core.variant import Weights
@@ -15,8 +17,8 @@ from infermux.system.files import replace
 from infermux.weights.disk import disk_errors, require_space
 from infermux.weights.formats.finder import ModelFinder
 from infermux.weights.formats.types import Selection
-from infermux.weights.sources import blobs, previews, selecting
-from infermux.weights.sources.fetched import note_fetched
+from infermux.weights.sources import blobs, previews, revisions, selecting
+from infermux.weights.sources.fetched import fetched_files, note_fetched
 from infermux.weights.sources.progress import ProgressTracker, redraw_interval_seconds
 from infermux.weights.sources.proxies import ProxyRouter, UnusableProxy
 from infermux.weights.sources.retries import http_status, retry_if_rate_limited
@@ -46,12 +48,21 @@ _DISK_BAR_PREFIX = "Reconstruct"
 
 def cached_weights(source: HubSource, finder: ModelFinder) -> Weights | None:
     """Return the model if the cache has all of its files. Uses no network."""
-    selection, folder = _select_from_cached_tree(source, finder), _snapshot(source)
-    if not (selection and folder):
+    if not (found := find_cached(source, finder)):
         return None
-    needed = {*selection.large_files, *selection.side_files} - {selection.mtp_head}
-    is_whole = all((folder / name).is_file() for name in needed)
-    return selecting.checked(source, finder, folder, selection) if is_whole else None
+    revisions.note_in_use(source, revisions.commit_of(found[0]))
+    return selecting.checked(source, finder, *found)
+
+
+def find_cached(source: HubSource, finder: ModelFinder) -> tuple[Path, Selection] | None:
+    """Return a snapshot that has all of the model's files, and those files."""
+    for revision in (*revisions.commits_in_use(source), source.revision):
+        exact = structs.replace(source, revision=revision)
+        if (folder := _snapshot(exact)) and (selection := _select_from_cached_tree(exact, finder)):
+            needed = {*selection.large_files, *selection.side_files} - {selection.mtp_head}
+            if all((folder / name).is_file() for name in needed):
+                return folder, selection
+    return None
 
 
 def _select_from_cached_tree(source: HubSource, finder: ModelFinder) -> Selection | None:
@@ -85,17 +96,25 @@ def download(
     check_side_files: Callable[[Path], object],
     progress: ProgressTracker,
     check_preview: Callable[[previews.Preview], object] | None = None,
+    *,
+    is_dry_run: bool = False,
 ) -> Weights:
     """Download the files that the model needs, and no others.
 
     Either callback may raise to stop it. `check_preview` runs before anything is downloaded.
-    `check_side_files` gets a safetensors model's folder, once that has all but the weights.
+    `check_side_files` gets a safetensors model's folder, once that has all but the weights. In a
+    dry run, which `check_preview` is to stop, it first gets a temporary one.
     """
     try:
         with disk_errors(Path(constants.HF_HUB_CACHE)):
             repo = _Repository(source, progress)
             selection = previews.select_by_headers(
-                source, finder, repo.sizes, repo.blob_paths, check_preview
+                source,
+                finder,
+                repo.sizes,
+                repo.blob_paths,
+                check_preview,
+                check_side_files if is_dry_run else None,
             )
             return _download_selection(repo, finder, selection, check_side_files)
     except UnusableProxy:
@@ -111,14 +130,32 @@ def download(
         raise _explain(source, error) from error
 
 
+@contextlib.contextmanager
+def explained_errors(source: HubSource | None) -> Iterator[None]:
+    """Give a cause and a remedy to a failure to ask the hub, about a source or in general."""
+    try:
+        yield
+    except InfermuxError:
+        raise
+    except Exception as error:
+        if source:
+            raise _explain(source, error) from error
+        cause = f"The hub could not be asked: {quote(str(error) or type(error).__name__)}."
+        raise DownloadFailed(cause, "Check the network, and retry.") from error
+
+
+def list_files(source: HubSource) -> list[hub.RepoFile]:
+    list_tree = functools.partial(hub.HfApi().list_repo_tree, revision=source.revision)
+    tree = retry_if_rate_limited(lambda: list(list_tree(source.repo, recursive=True)))
+    return [file for file in tree if isinstance(file, hub.RepoFile)]
+
+
 class _Repository:
     """Lists a repository's files on the hub, and downloads them into the cache."""
 
     def __init__(self, source: HubSource, progress: ProgressTracker) -> None:
         self.source, self._progress = source, progress
-        list_tree = functools.partial(hub.HfApi().list_repo_tree, revision=source.revision)
-        tree = retry_if_rate_limited(lambda: list(list_tree(source.repo, recursive=True)))
-        files = [file for file in tree if isinstance(file, hub.RepoFile)]
+        files = list_files(source)
         self.sizes = {file.path: file.size for file in files}
         self._lfs = {file.path: file.lfs for file in files if file.lfs}
         # The files that `blobs` downloads. huggingface_hub downloads the rest.
@@ -135,7 +172,10 @@ class _Repository:
         cached = _snapshot(source)
         missing = [name for name in names if not (cached and (cached / name).is_file())]
         large = {name: self.blob_paths[name] for name in missing if name in self.blob_paths}
-        new = [name for name in missing if not (name in large and large[name].exists())]
+        # A blob that is there is another program's, unless we fetched it for an older commit.
+        ours = {file.resolve() for file in fetched_files()}
+        theirs = {n for n, blob in large.items() if blob.exists() and blob.resolve() not in ours}
+        new = [name for name in missing if name not in theirs]
         progress.total = sum(self.sizes.get(name, 0) for name in missing)
         progress.done = sum(map(blobs.fetched_bytes, large.values()))
         require_space(Path(constants.HF_HUB_CACHE), progress.total - progress.done)
@@ -158,7 +198,7 @@ class _Repository:
         with bar_class(desc=_DISK_BAR_PREFIX, unit="B", **counts) as bar:
             for name, blob in large.items():
                 url = hub.hf_hub_url(source.repo, name, revision=source.revision)
-                blobs.fetch_blob(url, blob, self.sizes[name], bar.update)
+                blobs.fetch_blob(url, blob, self.sizes[name], bar.update, progress)
 
     def _fill_snapshot(
         self, names: Sequence[str], large: dict[str, Path], *, show_bar: bool
@@ -202,6 +242,7 @@ def _download_selection(
         if selection.format == "safetensors":
             check_side_files(folder / selecting.folder_of(source, selection))
     folder = repo.fetch(selection.large_files, are_weights=True)
+    revisions.note_in_use(source, revisions.commit_of(folder))
     return selecting.checked(source, finder, folder, selection)
 
 
@@ -257,8 +298,9 @@ def cached_repos() -> list[tuple[str, Path]]:
 
 def drop_damaged(source: HubSource) -> list[str]:
     """Delete the cached files whose SHA-256 is wrong, and return their names."""
-    folder, damaged = _snapshot(source), []
-    for file in folder.rglob("*") if folder else ():
+    commits, damaged = (*revisions.commits_in_use(source), source.revision), []
+    folders = {_snapshot(structs.replace(source, revision=commit)) for commit in commits}
+    for file in (file for folder in folders if folder for file in folder.rglob("*")):
         name = file.readlink().name if file.is_symlink() and file.is_file() else ""
         if blobs.is_digest(name) and blobs.sha256_of(file) != name:
             for path in (file.resolve(), _repo_folder(source) / "blobs" / name, file):

@@ -40,12 +40,20 @@ def select_by_headers(
     sizes: Mapping[str, int],
     blob_paths: Mapping[str, Path],
     check_preview: Callable[[Preview], object] | None,
+    check_side_files: Callable[[Path], object] | None = None,
 ) -> Selection:
-    """Select the files to download, and pass a preview of them to `check_preview`. Blocks."""
+    """Select the files to download, and pass a preview of them to `check_preview`. Blocks.
+
+    Before that, `check_side_files` gets a folder with the small files of a model in safetensors.
+    """
     with tempfile.TemporaryDirectory() as folder:
         copy = _SparseCopy(source, sizes, Path(folder))
         try:
             selection, weights = copy.select(finder)
+            if check_side_files and selection.format == "safetensors":
+                for name in selection.side_files:
+                    copy.fetch_whole(name)
+                check_side_files(copy.folder / selecting.folder_of(source, selection))
             if check_preview:
                 files = {name: sizes.get(name, 0) for name in selection.large_files}
                 check_preview(Preview(files, weights))
@@ -111,16 +119,25 @@ class _SparseCopy:
             marker.parent.mkdir(parents=True, exist_ok=True)
             marker.touch()
 
-    def _fetch_header(self, name: str) -> Path:
+    def fetch_whole(self, name: str) -> None:
+        url, target = self._prepare(name)
+        blobs.fetch_prefix(url, target, self._sizes[name], up_to=self._sizes[name])
+
+    def _prepare(self, name: str) -> tuple[str, Path]:
+        """Create a file's copy, if there is none. Return its URL and its path."""
         from huggingface_hub import hf_hub_url
 
         source, target = self._source, self.folder / name
         if name not in self._sizes or not target.resolve().is_relative_to(self.folder.resolve()):
             raise InvalidModel(f"{source.repo} has no {name}.", "Choose another quantisation.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.touch()
+        return hf_hub_url(source.repo, name, revision=source.revision), target
+
+    def _fetch_header(self, name: str) -> Path:
+        url, target = self._prepare(name)
         if name not in self.fetched_bytes:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.touch()
-            url, size = hf_hub_url(source.repo, name, revision=source.revision), self._sizes[name]
+            size = self._sizes[name]
             for up_to in _HEADER_FETCH_BYTES:
                 blobs.fetch_prefix(url, target, size, up_to=up_to)
                 if has_whole_header(target):

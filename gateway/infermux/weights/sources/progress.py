@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import socket
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn
@@ -29,6 +30,25 @@ class ProgressTracker(Progress):
     # Each phase's latest start and end, on the monotonic clock. A running one ends at infinity.
     stages: dict[Phase, tuple[float, float]] = {}
     cancelled: bool = False
+    # The socket that a download is reading from now.
+    connection: socket.socket | None = None
+
+    def cancel(self) -> None:
+        """Make the work stop at its next `check`. A read that has stalled ends at once."""
+        self.cancelled = True
+        if connection := self.connection:
+            with contextlib.suppress(OSError):
+                # The base class's method, since a TLS socket's own would break its reader's state.
+                socket.socket.shutdown(connection, socket.SHUT_RDWR)
+
+    @contextlib.contextmanager
+    def reading(self, connection: socket.socket | None) -> Iterator[None]:
+        self.connection = connection
+        try:
+            self.check()
+            yield
+        finally:
+            self.connection = None
 
     @contextlib.contextmanager
     def stage(self, name: Phase) -> Iterator[None]:

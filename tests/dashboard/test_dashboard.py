@@ -152,8 +152,10 @@ def test_markup_stays_text(browser):
         dashboard(browser, gateway, "playground") as page,
     ):
         say(page, MARKUP)
-        for part in (".said p", ".reasoning p", ".text", ".reply .notice"):
+        for part in (".said p", ".reasoning p", ".reply .notice"):
             expect(page.locator(part)).to_have_text(MARKUP)
+        # In Markdown, an entity stands for its character.
+        expect(page.locator(".text")).to_have_text(MARKUP.replace("&amp;", "&"))
         expect(page.locator(".reply header b")).to_have_text(name)
         expect(page.locator("#transcript :is(img, script, p b)")).to_have_count(0)
 

@@ -70,6 +70,26 @@ def test_it_makes_room_for_an_in_process_model_and_comes_back():
             assert name == "big" or (before and not any(map(alive, before)))
 
 
+def test_a_second_node_holds_half_of_the_layers():
+    port = free_port()
+    variant = vllm(nodes=2, head=f"127.0.0.1:{port}") | {"context": 1024}
+    del variant["env"]["VLLM_ENABLE_V1_MULTIPROCESSING"]
+    command = [assets.vllm_env() / "vllm", "serve", assets.smol_folder(), "--headless"]
+    command += ["--nnodes=2", "--node-rank=1", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command += ["--pipeline-parallel-size=2", "--distributed-executor-backend=mp"]
+    command += ["--max-model-len=1024", "--max-num-seqs=64", "--dtype=float32", "--enforce-eager"]
+    command += [f"--kv-cache-memory-bytes={2**28}"]
+    env = os.environ | {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    env |= {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    env["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+    with subprocess.Popen(command, env=env, start_new_session=True) as second:
+        try:
+            with run_gateway({"models": {"m": variant}}) as gateway:
+                assert "Paris" in text_of(gateway.chat(QUESTION, **GREEDY))
+        finally:
+            os.killpg(second.pid, signal.SIGKILL)
+
+
 @contextlib.contextmanager
 def ray_cluster():
     port = free_port()

@@ -1,4 +1,4 @@
-"""The `vllm` engine: safetensors models, on CUDA, ROCm, XPU or the CPU, or on a Ray cluster."""
+"""The `vllm` engine: safetensors models, on CUDA, ROCm, XPU or the CPU, on one machine or more."""
 
 import asyncio
 import json

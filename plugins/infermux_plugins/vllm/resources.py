@@ -3,8 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
+import psutil
+
 from infermux.sdk import (
     LOOPBACK_INTERFACE,
+    InvalidModel,
     MemoryEstimate,
     Metadata,
     Placement,
@@ -36,6 +39,8 @@ _MIN_SEQUENCES = 4
 # With prefix caching, each sequence holds two states.
 _STATES_PER_SEQUENCE = 2
 _MIN_CACHE_BYTES = 64 * _MIB
+# The first machine of several holds the embeddings, and may hold a layer more than the others.
+_UNEVEN_SHARE = 0.1
 
 
 class _Cache(NamedTuple):
@@ -50,8 +55,11 @@ class _Cache(NamedTuple):
 
 
 def weights_size(variant: Variant, metadata: Metadata) -> int:
+    """Return the bytes of the weights that are on this machine."""
     assert variant.weights
     size = sum(file.stat().st_size for file in variant.weights.files)
+    if variant.options.head:
+        size = math.ceil(size * min(1 / variant.options.nodes + _UNEVEN_SHARE, 1))
     return size * 2 if variant.options.dtype == "float32" else size
 
 
@@ -60,7 +68,7 @@ def _cache(variant: Variant, metadata: Metadata) -> _Cache:
     value_bytes = 4 if options.dtype == "float32" else 2
     batch = _SLIDING_MEDIA_BATCH_TOKENS if len(metadata.modalities) > 1 else _SLIDING_BATCH_TOKENS
     # A batch is in flight for each stage of the pipeline, and another is being scheduled.
-    held = metadata.window + batch * ((options.pipeline_parallel or 1) + 1)
+    held = metadata.window + batch * ((options.stages or 1) + 1)
     full, sliding = metadata.kv_full, metadata.kv_sliding
     if full:
         sliding = math.ceil(sliding * _GROUP_PADDING)
@@ -93,7 +101,7 @@ def resources(
     flags: dict[str, Any] = {
         "--dtype": options.dtype,
         "--tensor-parallel-size": options.tensor_parallel or cards,
-        "--pipeline-parallel-size": options.pipeline_parallel,
+        "--pipeline-parallel-size": options.stages,
         "--max-num-seqs": placement.slots,
     }
     if options.ray:
@@ -102,6 +110,11 @@ def resources(
     # vLLM's workers talk to each other on ports that would otherwise be open to the network.
     env = device_masks(placement.devices) | {"VLLM_HOST_IP": "127.0.0.1"}
     env["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
+    if options.head:
+        address, _, port = options.head.partition(":")
+        flags |= {"--nnodes": options.nodes, "--master-addr": address, "--master-port": port}
+        flags["--distributed-executor-backend"] = "mp"
+        env |= {"VLLM_HOST_IP": address, "GLOO_SOCKET_IFNAME": _interface_with(address)}
     cache, sizes = _cache(variant, metadata), estimate(variant, metadata)
     overhead = sizes.host if device.kind == "cpu" else sizes.per_device
     # What the reservation leaves for the cache, and what the context needs.
@@ -132,13 +145,21 @@ def resources(
     return flags, env
 
 
+def _interface_with(address: str) -> str:
+    for name, assigned in psutil.net_if_addrs().items():
+        if any(one.address == address for one in assigned):
+            return name
+    cause = f"{address} is not an address of this machine."
+    raise InvalidModel(cause, "Set `options.head` to the one that the other nodes reach it by.")
+
+
 def _cache_is_predictable(variant: Variant, metadata: Metadata, cards: int) -> bool:
     """Whether each card holds an equal part of the cache that was estimated."""
     assert variant.weights
     options: Options = variant.options
     if any(word.replace("_", "-").startswith("--gpu-memory-util") for word in options.args):
         return False
-    if (options.tensor_parallel or cards) != cards or (options.pipeline_parallel or 1) > 1:
+    if (options.tensor_parallel or cards) != cards or (options.stages or 1) > 1:
         return False
     if cards == 1:
         return True

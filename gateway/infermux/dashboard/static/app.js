@@ -24,7 +24,8 @@ function follow() {
   keepingFocus(draw);
 }
 
-const isOffline = () => failures.has("ps") || failures.has("health");
+const refusesKey = (error) => [401, 403].includes(error.status);
+const isOffline = () => ["ps", "health"].some((name) => failures.has(name) && !refusesKey(failures.get(name)));
 
 function draw() {
   const granted = access === "granted";
@@ -53,9 +54,9 @@ function notices() {
 }
 
 onChange(() => {
-  const refusal = [...failures.values()].find((error) => [401, 403].includes(error.status));
+  const refusal = [...failures.values()].find(refusesKey);
   const isBack = wasOffline && !isOffline();
-  wasOffline = isOffline();
+  wasOffline = !refusal && isOffline();
   if (isBack && access === "refused") {
     // The gateway may have restarted with other keys, or with none.
     access = "unknown";

@@ -289,7 +289,11 @@ class Scheduler:
     def _died(self, instance: Instance) -> None:
         """Drain a crashed instance. Repeated early crashes on a kind of device start a backoff."""
         variant, kind = instance.variant, instance.kind
-        error = EngineFailed(f"It keeps crashing on {kind or 'its server'}.", "See the log.")
+        if instance.leaving == "device_lost":
+            # The fault is not the variant's, which may load again as soon as the device is back.
+            return
+        where = "borrowed devices" if kind == BORROWED else kind or "its server"
+        error = EngineFailed(f"It keeps crashing on {where}.", "See the log.")
         early = self._now - instance.ready_at < _EARLY_CRASH_SECONDS
         earlier = variant.crashes.get(kind) if early else None
         start = max(self._now, earlier.until if earlier else 0)

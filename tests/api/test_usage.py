@@ -300,3 +300,54 @@ def test_the_command_prints_a_table_and_csv_that_is_safe_in_a_spreadsheet(tmp_pa
 def test_a_wrong_amount_is_refused(wrong):
     with pytest.raises(ConfigError, match=r"spend_per_month|tokens_per_day|price\."):
         parse_config(wrong)
+
+
+def test_a_reply_whose_server_counts_nothing_is_estimated():
+    with gateway_with(["one ", "two ", "six ", Finish("stop", Usage())]) as (gateway, _):
+        ok(post(gateway))
+        total = ended(gateway, 1)
+    assert (total["output_tokens"], total["input_tokens"] > 0, total["cost"] > 0) == (3, True, True)
+
+
+@pytest.mark.parametrize(("priority", "choices"), [("low", 1), ("normal", 3)])
+def test_what_a_cancelled_request_had_not_yet_sent_is_counted(priority, choices):
+    def script(_):
+        yield from (Started(prompt_tokens=100), "one ", "two ")
+        written.append(True)
+        yield threading.Event()
+
+    written, keys = [], [{"name": "guest", "key": "g", "priority": priority}]
+    with gateway_with(script, keys) as (gateway, _), ThreadPoolExecutor() as pool:
+        pool.submit(post, gateway, n=choices)
+        wait_until(lambda: len(written) == choices)
+        (running,) = gateway.http.get("/admin/running", headers=bearer("a")).json()
+        ok(gateway.http.post("/admin/cancel", json={"request": running["id"]}, headers=bearer("a")))
+        total = ended(gateway, 1)
+    assert (total["input_tokens"], total["output_tokens"]) == (100 * choices, 2 * choices)
+    assert total["cost"] == pytest.approx(choices * (100 * 2 + 2 * 10) / 1e6)
+
+
+def test_a_key_with_money_cannot_use_a_priced_operation_that_has_no_tokens():
+    body = {"model": "m", "input": "Hello.", "voice": "alloy"}
+    with gateway_with(spend_per_month=5) as (gateway, _):
+        refused = gateway.http.post("/v1/audio/speech", json=body)
+        assert "no tokens to price" in error_of(refused, 403, "forbidden")
+        assert gateway.http.post("/v1/audio/speech", json=body, headers=bearer("o")).is_success
+
+
+def test_a_fallback_with_no_known_window_does_not_make_a_key_wait_for_itself():
+    variants = [{"engine": "scripted"}, {"source": "http://127.0.0.1:1/v1"}]
+    go_on, models = threading.Event(), {"m": {"variants": variants}}
+    with (
+        gateway_with([go_on, *TEN_TOKENS], models=models, tokens_per_day=10**6) as (
+            gateway,
+            engine,
+        ),
+        ThreadPoolExecutor() as pool,
+    ):
+        replies = [pool.submit(post, gateway) for _ in range(3)]
+        try:
+            wait_until(lambda: len(engine.requests) == 3)
+        finally:
+            go_on.set()
+        assert all(reply.result().is_success for reply in replies)

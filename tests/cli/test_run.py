@@ -21,7 +21,7 @@ on_posix = pytest.mark.skipif(OS == "windows", reason="It needs a pseudo-termina
 
 def gguf_reader():
     able = structs.replace(EVERYTHING, memory=MemoryEstimate(fixed=2**30))
-    engine = ScriptedEngine(["Four."], capabilities=able)
+    engine = ScriptedEngine(["Four."], capabilities=able, device_kinds=("cuda", "cpu"))
     engine.formats = ("gguf",)
     return [engine, ScriptedProbe(Device(id="cpu", memory=2**33))]
 
@@ -177,3 +177,13 @@ def test_on_a_terminal_markdown_is_rendered_and_nothing_of_it_is_lost():
     assert all(
         part in shown for part in ("Hm.", "<div>", "\nverse", "• a (http://b.example)", *code)
     )
+
+
+@pytest.mark.slow
+def test_a_wildcard_alias_does_not_stand_in_for_a_real_model(hub):
+    tables = {
+        "models": {"other": {"engine": "scripted", "source": "org/ggufs:Q8_0", "aliases": ["*"]}}
+    }
+    with run_gateway(tables, gguf_reader(), installed=False) as gateway:
+        assert infermux("run", "org/ggufs", "Hi", "--url", gateway.url, input="").returncode == 0
+        assert list(instances(gateway)) == ["ggufs"]

@@ -127,3 +127,14 @@ def test_cancelling_ends_a_read_that_has_stalled(hub, tmp_path, monkeypatch):
         wait_until(lambda: 4 in read)
         tracker.cancel()
         assert fetching.exception().code == "cancelled"
+
+
+def test_a_variant_for_another_machine_does_not_stop_an_update(hub):
+    with served(variants=[{"name": "here"}, {"devices": ["cuda"], "name": "there"}]) as (
+        gateway,
+        loaded,
+    ):
+        publish(hub, "second")
+        body = {"source": "org/ggufs", "commit": hub.commits[0][0]}
+        gateway.http.post("/admin/update", json=body).raise_for_status()
+        assert loaded == [None, "second"]

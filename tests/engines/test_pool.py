@@ -1,5 +1,9 @@
 """A model that fits on none of three gateways is served across them. See also `make test-pool`."""
 
+import contextlib
+import socket
+
+import psutil
 import pytest
 import trustme
 
@@ -55,6 +59,18 @@ def test_the_rpc_server_has_no_environment_and_listens_only_on_loopback(pool):
     listening = [one.laddr.ip for one in server.net_connections() if one.status == "LISTEN"]
     assert listening == ["127.0.0.1"]
     assert server.memory_info().rss < pool.attic.reserved()["cpu"]
+
+
+def test_no_other_program_can_use_the_borrowers_end_of_a_tunnel(pool):
+    pool.desk.admin("load", model="llamacpp")
+    connections = psutil.Process(pool.desk.process.pid).net_connections()
+    ports = {one.laddr.port for one in connections if one.status == "LISTEN"} - {pool.desk.port}
+    assert len(ports) == 2
+    for port in ports:
+        stranger = socket.create_connection(("127.0.0.1", port), 300)
+        with stranger, contextlib.suppress(ConnectionResetError):
+            assert stranger.recv(1) == b""
+    assert "Paris" in text_of(pool.answer("llamacpp"))
 
 
 def test_the_commands_show_the_pool(pool):

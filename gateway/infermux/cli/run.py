@@ -1,6 +1,7 @@
 """`infermux run`, which goes from a model's name to a chat."""
 
 import contextlib
+import fnmatch
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -57,7 +58,7 @@ def configured_or_added(client: Client, model: str) -> tuple[str, dict[str, str]
     try:
         name, source = _name_and_source(model, names.routes)
     except ConfigError:
-        if config.remotes or names.has(model):
+        if config.remotes:
             # A remote may list it, which only the gateway can find out.
             return model, {}
         raise
@@ -106,8 +107,18 @@ def _on_running_gateway(client: Client, model: str, yes: bool) -> Iterator[tuple
 
 
 def _served_name(client: Client, model: str) -> str | None:
+    """Return the gateway's name for a model. An alias such as gpt-* stands for no real one."""
+    from infermux.config.presets import spellings
+
     with contextlib.suppress(ConfigError):
-        return str(model_card(client, model)["id"])
+        card = model_card(client, model)
+        asked, own = (
+            set(spellings(model)),
+            {name.casefold() for name in (card["id"], *card["aliases"])},
+        )
+        patterns = (alias.replace("[", "[[]") for alias in own if "*" in alias or "?" in alias)
+        if asked & own or not any(fnmatch.filter(asked, pattern) for pattern in patterns):
+            return str(card["id"])
     return None
 
 

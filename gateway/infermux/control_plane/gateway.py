@@ -141,8 +141,8 @@ class Gateway:
         record.prepared(fingerprint=fingerprint(requests[0]), choices=len(requests) * n)
         hold = None
         if has_allowance(record.caller):
-            most_tokens = most_tokens_of_replies(requests, n, max(map(self._window, entries)))
-            hold = await self._allowances.admit(record, most_tokens)
+            bound = partial(most_tokens_of_replies, requests, n)
+            hold = await self._allowances.admit(record, bound, max(map(self._window, entries)))
         generate = partial(dispatch.generate, self.fleet, self._counter, entries, record, hold)
         if web and (tool := requests[0].web_search):
             tool.domains.check()
@@ -180,7 +180,7 @@ class Gateway:
         )
         hold = None
         if has_allowance(record.caller) and type(task) not in BY_TASK:
-            hold = await self._allowances.admit(record, most_tokens_of_task(task))
+            hold = await self._allowances.admit(record, lambda _: most_tokens_of_task(task))
         return dispatch.perform(
             self.fleet, entries, operation, task, record, hold, in_pieces=in_pieces
         )

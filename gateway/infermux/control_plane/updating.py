@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from msgspec import Struct, to_builtins
 
 from infermux.catalog.entry import CatalogEntry
+from infermux.control_plane import reports
 from infermux.control_plane.gateway import Gateway
 from infermux.core.errors import InfermuxError, InvalidRequest, quote
 from infermux.runtime.threads import in_background
@@ -86,7 +87,7 @@ def _fetched_format(entry: CatalogEntry, text: str) -> str | None:
 
 
 async def apply(gateway: Gateway, text: str, commit: str) -> None:
-    """Fetch a source at a commit, and load it as each of its users would. Then switch to it.
+    """Fetch a source at a commit, and load it as each variant that can use it here. Then switch.
 
     Until then the old weights serve, and after any failure they stay in use.
     """
@@ -94,11 +95,13 @@ async def apply(gateway: Gateway, text: str, commit: str) -> None:
     if not (isinstance(source, HubSource) and (users := _users(gateway, source))):
         cause = f"No model has {quote(text)} as a source on the hub."
         raise InvalidRequest(cause, "/admin/updates lists the sources.", param="source")
+    await gateway.fleet.resolve_local(users)
     if any(entry.successor for entry in users):
         raise InvalidRequest(f"{text} is being updated already.", "Wait for that to end.")
     try:
-        successors = [gateway.catalog.successor_of(entry, source, commit) for entry in users]
-        for entry, successor in zip(users, successors, strict=True):
+        tried = [entry for entry in users if _can_serve(gateway, entry)] or users[:1]
+        successors = [gateway.catalog.successor_of(entry, source, commit) for entry in tried]
+        for entry, successor in zip(tried, successors, strict=True):
             await successor.resolve()
             if entry.config.pinned:
                 # A pinned instance would never make room for its successor.
@@ -112,3 +115,8 @@ async def apply(gateway: Gateway, text: str, commit: str) -> None:
         for entry in users:
             entry.forget_successor()
         gateway.upkeep.preload_soon([entry.model for entry in users])
+
+
+def _can_serve(gateway: Gateway, entry: CatalogEntry) -> bool:
+    """A config may have variants for other machines, whose cards or engines are not here."""
+    return bool(entry.variant) and reports.variant(gateway, entry).state != "unplaceable"

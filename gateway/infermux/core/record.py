@@ -107,8 +107,12 @@ class Record(Struct, kw_only=True):
     outcome: str = "ok"
     message: str = ""
     usage: Usage = Usage()
-    # What the client is not told of: a searching reply's earlier prompts, or a cancelled reply.
+    # What the client is not told of: a searching reply's earlier prompts.
     unreported_usage: Usage = Usage()
+    # What engines reported, which counts if the request ends before the client is told of it.
+    engines_usage: Usage = Usage()
+    # What no engine reported, as for a cancelled reply.
+    estimated_usage: Usage = Usage()
     # The serving variant's price, and what the request has cost so far on any variant.
     price: Price = Price()
     cost: float = 0
@@ -205,6 +209,12 @@ class Record(Struct, kw_only=True):
     def used_unreported(self, usage: Usage) -> None:
         self.unreported_usage += usage
 
+    def used_by_engine(self, usage: Usage) -> None:
+        self.engines_usage += usage
+
+    def used_by_estimate(self, usage: Usage) -> None:
+        self.estimated_usage += usage
+
     def billed(self, cost: float) -> None:
         self.cost += cost
 
@@ -239,7 +249,9 @@ class Record(Struct, kw_only=True):
 
     @property
     def total_usage(self) -> Usage:
-        return self.usage + self.unreported_usage
+        told = self.usage + self.unreported_usage
+        is_cut_short = self.outcome != "ok" and self.engines_usage != Usage()
+        return (self.engines_usage if is_cut_short else told) + self.estimated_usage
 
     @property
     def has_failed(self) -> bool:

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from infermux.system.http_client import HttpClient
 
 _TIMEOUT_SECONDS = 4
-# A server that refused to list its devices is not asked again for this long.
-_REFUSAL_SECONDS = 300
+# A server that refused to list its devices is not asked again for this long, since it logs that.
+_REFUSAL_SECONDS = 3600
 _MAX_BODY_BYTES = 2**20
 
 
@@ -45,8 +45,8 @@ class RemoteStatus(Struct, kw_only=True):
 
 class RemoteStatuses:
     def __init__(self) -> None:
-        # When each server last refused each key.
-        self._refused_at: dict[tuple[str, str], float] = {}
+        # By URL and key.
+        self._refused_until: dict[tuple[str, str], float] = {}
 
     async def ask(self, config: Config, entries: Iterable[CatalogEntry]) -> list[RemoteStatus]:
         """Ask every server that the config names, once each. No prompt is sent."""
@@ -80,24 +80,30 @@ class RemoteStatuses:
         if code >= 500 or code in (401, 403):
             status.problem = f"It answered HTTP {code}."
         status.is_gateway = b'"owned_by":"infermux"' in start
-        refused_at = self._refused_at.get((base, key))
-        if status.is_gateway and not (
-            refused_at and time.monotonic() - refused_at < _REFUSAL_SECONDS
-        ):
+        if status.is_gateway:
             with contextlib.suppress(httpx.HTTPError, TimeoutError, msgspec.DecodeError):
-                status.devices = await _devices(client, base.removesuffix("/v1"), key)
-                if status.devices is None:
-                    self._refused_at[base, key] = time.monotonic()
+                status.devices = await self._devices(client, base.removesuffix("/v1"), key)
         return status
 
+    async def _devices(self, client: "HttpClient", url: str, key: str) -> list[RemoteDevice] | None:
+        """An admin key may list a gateway's devices, and so may one with `lend_devices`."""
+        if body := await self._unless_refused(client, f"{url}/admin/devices", key):
+            return msgspec.json.decode(body, type=_Devices).devices
+        if body := await self._unless_refused(client, url + protocol.OFFER_PATH, key):
+            offered = msgspec.json.decode(body, type=protocol.Offer).devices
+            return [
+                RemoteDevice(o.device, o.budget, o.budget - o.capacity + o.held) for o in offered
+            ]
+        return None
 
-async def _devices(client: "HttpClient", url: str, key: str) -> list[RemoteDevice] | None:
-    """An admin key may list a gateway's devices, and so may one with `lend_devices`."""
-    code, body = await _get(client, url + protocol.OFFER_PATH, key, _MAX_BODY_BYTES)
-    if code == 200 and (offered := msgspec.json.decode(body, type=protocol.Offer).devices):
-        return [RemoteDevice(o.device, o.budget, o.budget - o.capacity + o.held) for o in offered]
-    code, body = await _get(client, f"{url}/admin/devices", key, _MAX_BODY_BYTES)
-    return msgspec.json.decode(body, type=_Devices).devices if code == 200 else None
+    async def _unless_refused(self, client: "HttpClient", url: str, key: str) -> bytes | None:
+        if time.monotonic() < self._refused_until.get((url, key), 0):
+            return None
+        code, body = await _get(client, url, key, _MAX_BODY_BYTES)
+        if code == 200:
+            return body
+        self._refused_until[url, key] = time.monotonic() + _REFUSAL_SECONDS
+        return None
 
 
 async def _get(client: "HttpClient", url: str, key: str, most_bytes: int) -> tuple[int, bytes]:

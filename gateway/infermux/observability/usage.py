@@ -46,7 +46,7 @@ class _Row(NamedTuple):
 
 _ADD = (
     f"INSERT INTO usage VALUES ({', '.join('?' * len(_Row._fields + Amounts._fields))})"
-    " ON CONFLICT DO UPDATE SET "
+    f" ON CONFLICT ({', '.join(_Row._fields)}) DO UPDATE SET "
     + ", ".join(f"{name} = {name} + excluded.{name}" for name in Amounts._fields)
 )
 

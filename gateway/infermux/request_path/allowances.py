@@ -8,10 +8,10 @@ import asyncio
 import datetime
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from infermux.catalog.entry import CatalogEntry
-from infermux.core.errors import AllowanceSpent
+from infermux.core.errors import AllowanceSpent, Forbidden, InfermuxError
 from infermux.core.operations import Embed, Rerank, Task
 from infermux.core.record import Caller, Record
 from infermux.core.request import Request
@@ -20,6 +20,8 @@ from infermux.request_path.demands import max_prompt_tokens
 
 # The most tokens that a model's own prompt and special tokens add to a text that it embeds.
 _TASK_OVERHEAD_TOKENS = 128
+# Takes a window, and gives the most tokens that a request can use with it.
+TokenBound = Callable[[float], float]
 
 
 class _InFlight:
@@ -28,16 +30,36 @@ class _InFlight:
     def __init__(self) -> None:
         self.tokens: dict[str, float] = {}
         self.money: dict[str, float] = {}
-        # Set, and then replaced, whenever one of the requests ends.
+        # Set, and then replaced, whenever one of the requests ends or holds less.
+        self.released = asyncio.Event()
+
+    def wake(self) -> None:
+        self.released.set()
         self.released = asyncio.Event()
 
 
 class Hold:
     """One request's claim on its key's allowances."""
 
-    def __init__(self, usage: UsageLog, in_flight: _InFlight, record: Record, tokens: float):
-        self._usage, self._in_flight, self._most_tokens = usage, in_flight, tokens
+    def __init__(
+        self,
+        usage: UsageLog,
+        in_flight: _InFlight,
+        record: Record,
+        bound: TokenBound,
+        window: float,
+    ) -> None:
+        self._usage, self._in_flight, self._bound = usage, in_flight, bound
+        self._most_tokens = bound(window)
         self._caller, self._id = record.caller, record.id
+
+    def note_window(self, window: int | None) -> None:
+        """Hold only what the request can use in the instance that it was given."""
+        if self._id in (held := self._in_flight.tokens):
+            before = held[self._id]
+            held[self._id] = min(self._bound(window or math.inf), self._most_tokens)
+            if held[self._id] < before:
+                self._in_flight.wake()
 
     async def take_tokens(self) -> None:
         """Wait until the request may start. Raises if the day's tokens are spent."""
@@ -52,9 +74,14 @@ class Hold:
         tomorrow = today() + datetime.timedelta(days=1)
         raise _spent(f"its {limit:,} tokens for today", tomorrow, "tokens_per_day")
 
-    def refusal(self, entry: CatalogEntry) -> AllowanceSpent | None:
-        """Return an error if the variant has a price, and the month's money is spent."""
-        if not entry.config.price.highest or self._money_left() > 0:
+    def refusal(self, entry: CatalogEntry) -> InfermuxError | None:
+        """Return an error if the variant has a price that this key's money may not pay."""
+        if not entry.config.price.highest or self._caller.spend_per_month is None:
+            return None
+        if not self._most_tokens:
+            cause = "This key has a `spend_per_month`, and this operation has no tokens to price."
+            return Forbidden(cause, "Use a model that has no price, or another key.")
+        if self._money_left() > 0:
             return None
         next_month = (today().replace(day=1) + datetime.timedelta(days=31)).replace(day=1)
         amount = f"its {self._caller.spend_per_month:g} for this month on variants with a price"
@@ -90,10 +117,10 @@ class Allowances:
         self._usage = usage
         self._in_flight: defaultdict[str, _InFlight] = defaultdict(_InFlight)
 
-    async def admit(self, record: Record, most_tokens: float) -> Hold:
+    async def admit(self, record: Record, bound: TokenBound, window: float = math.inf) -> Hold:
         """Wait until a request of a key with an allowance may start. `release` must follow."""
         await self._usage.restored.wait()
-        hold = Hold(self._usage, self._in_flight[record.caller.account], record, most_tokens)
+        hold = Hold(self._usage, self._in_flight[record.caller.account], record, bound, window)
         await hold.take_tokens()
         return hold
 
@@ -102,8 +129,7 @@ class Allowances:
         if in_flight := self._in_flight.get(record.caller.account):
             held = in_flight.tokens.pop(record.id, None), in_flight.money.pop(record.id, None)
             if held != (None, None):
-                in_flight.released.set()
-                in_flight.released = asyncio.Event()
+                in_flight.wake()
 
 
 def has_allowance(caller: Caller) -> bool:

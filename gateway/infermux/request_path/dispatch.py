@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import structlog
 from msgspec import structs
@@ -39,6 +39,7 @@ from infermux.request_path.infill import as_tokens
 from infermux.request_path.loops import ending_loops
 from infermux.request_path.priorities import MAX_RESTARTS, held_back
 from infermux.request_path.search import VariantSearch
+from infermux.request_path.tally import AttemptTally
 from infermux.request_path.tokenizing import BY_TASK
 from infermux.request_path.turn_markers import may_ban_openers, without_turn_openers
 from infermux.scheduling.scheduler_loop import Preempted
@@ -144,7 +145,7 @@ def _generate(
             async for event in events:
                 yield event
 
-    return _dispatch(fleet, search, run, record)
+    return _dispatch(fleet, search, run, record, request)
 
 
 async def _noting_unkept_budget(
@@ -200,6 +201,7 @@ async def _dispatch(
     search: VariantSearch,
     run: Callable[[Model, CatalogEntry], AsyncGenerator[T, None]],
     record: Record,
+    generation: Request | None = None,
 ) -> AsyncGenerator[T, None]:
     """Lease an instance and run on it. Until there is content, a failure tries the next variant."""
     started = committed = retried = False
@@ -207,9 +209,16 @@ async def _dispatch(
     while True:
         ticket, instance = await _lease(fleet, search, record)
         entry, leased = fleet.entry_of(instance.variant), time.monotonic()
+        tally, was_preempted = None, False
+        if search.hold:
+            search.hold.note_window(instance.context)
         with _using(fleet, ticket, instance, record) as model:
             try:
-                items = watched = written = run(model, entry)
+                written: AsyncGenerator[Any, None] = run(model, entry)
+                if generation:
+                    tally = AttemptTally(generation, entry.config.price, record)
+                    written = tally.counting(written)
+                items = watched = written
                 if not instance.devices and len(search.entries) - len(search.ruled_out) > 1:
                     items = watched = _unless_dead(written, instance, fleet)
                 if ticket.preemptible:
@@ -228,7 +237,8 @@ async def _dispatch(
                             if isinstance(item, TextDelta | ReasoningDelta | ToolCall):
                                 record.produced_token(now)
                                 ticket.prefill_seconds = now - leased
-                        if isinstance(item, Finish):
+                        if isinstance(item, Finish) and tally:
+                            tally.note_delivered(item)
                             yield cast(T, _finished(fleet, entry, item, record))
                         else:
                             yield item
@@ -236,6 +246,7 @@ async def _dispatch(
                 fleet.answered(instance)
                 return
             except Preempted:
+                was_preempted = True
                 search.restarts -= 1
                 search.since = ticket.arrived if search.since is None else search.since
                 metrics.series(metrics.preemptions, record.model).inc()
@@ -262,6 +273,9 @@ async def _dispatch(
                     # The instance is started again, if no other variant will do.
                     retried = True
                     del search.ruled_out[entry]
+            finally:
+                if tally:
+                    tally.end(was_preempted=was_preempted)
 
 
 def _finished(fleet: Fleet, entry: CatalogEntry, finish: Finish, record: Record) -> Finish:
@@ -272,11 +286,12 @@ def _finished(fleet: Fleet, entry: CatalogEntry, finish: Finish, record: Record)
     if finish.loop:
         record.looped(finish.loop)
         fleet.metrics.loops.labels(record.model, record.variant, record.engine, finish.loop).inc()
-    if not record.cache_is_contested or (entry.variant and entry.variant.capabilities.salts_cache):
-        return finish
-    # With no cached tokens, every turn would be reported as a cache miss.
-    record.prepared(fingerprint=(), choices=record.choices)
-    return structs.replace(finish, usage=structs.replace(finish.usage, cached=0))
+    if record.cache_is_contested and not (entry.variant and entry.variant.capabilities.salts_cache):
+        # With no cached tokens, every turn would be reported as a cache miss.
+        record.prepared(fingerprint=(), choices=record.choices)
+        finish = structs.replace(finish, usage=structs.replace(finish.usage, cached=0))
+    record.used_by_engine(finish.usage)
+    return finish
 
 
 async def _unless_dead(

@@ -46,7 +46,7 @@ class VariantSearch:
         self._fleet = fleet
         self._demands = demands
         self._prompt = prompt
-        self._hold = hold
+        self.hold = hold
         self._record = record or Record(api="")
         # How many more times the request may be preempted, and its first arrival if it has been.
         self.restarts = 0
@@ -87,7 +87,7 @@ class VariantSearch:
                 could_serve |= entry in self._busy
                 if entry in self.ruled_out or entry.is_backing_off(now) != cooling:
                     continue
-                if self._hold and (spent := self._hold.refusal(entry)):
+                if self.hold and (spent := self.hold.refusal(entry)):
                     self.ruled_out[entry] = spent
                     continue
                 if (variant := entry.variant) is None:
@@ -139,7 +139,7 @@ class VariantSearch:
             try:
                 with self._waiting("queue", entries):
                     instance = await scheduler_loop.acquire(ticket)
-                hold = self._hold
+                hold = self.hold
                 if not hold or hold.take_money(self._fleet.entry_of(instance.variant)):
                     return ticket, instance
                 # The key's other requests may spend the rest of its money, so this one waits.

@@ -1,12 +1,14 @@
-"""Counting the tokens of a request's replies, including one that is cut short."""
+"""Counting the tokens of a request's replies, including those that no engine reports on."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 
 from msgspec import structs
 
 from infermux.core.events import Event, Finish, ReasoningDelta, Started, TextDelta, ToolCall, Usage
+from infermux.core.operations import Embed, Rerank, Task
+from infermux.core.prices import Price
 from infermux.core.record import Record
 from infermux.core.request import Request
 from infermux.request_path.counting import MEDIA_TOKENS
@@ -15,59 +17,69 @@ from infermux.request_path.demands import likely_tokens, max_prompt_tokens
 _CHARACTERS_PER_TOKEN = 4
 
 
-@dataclass(slots=True)
-class _Written:
-    deltas: int = 0
-    reasoning_deltas: int = 0
-    characters: int = 0
-
-    @property
-    def tokens(self) -> int:
-        """Most engines send a delta for each token, but some servers send several in one."""
-        return max(self.deltas, self.characters // _CHARACTERS_PER_TOKEN)
-
-
 class ReplyTally:
+    """Counts what the client is told of."""
+
     def __init__(self, record: Record) -> None:
         self._record = record
-        # What each unfinished choice has written so far, by its index.
-        self._unfinished: defaultdict[int, _Written] = defaultdict(_Written)
-        self._prompt_tokens = 0
+        # By the index of each choice.
+        self._reasoning_deltas = Counter[int]()
 
     def note(self, event: Event) -> None:
-        if isinstance(event, Started):
-            self._prompt_tokens = event.prompt_tokens
-        elif isinstance(event, Finish):
-            written = self._unfinished.pop(event.index, None) or _Written()
+        if isinstance(event, Finish):
             # If a server does not count reasoning tokens, each delta is taken to be one.
-            estimate = min(written.reasoning_deltas, event.usage.completion)
+            estimate = min(self._reasoning_deltas[event.index], event.usage.completion)
             reasoning = event.usage.reasoning or estimate
             self._record.used(structs.replace(event.usage, reasoning=reasoning))
-        else:
+        elif not isinstance(event, Started):
             self._record.produced_piece()
-            written = self._unfinished[event.index]
-            written.deltas += 1
-            if isinstance(event, TextDelta):
-                written.characters += len(event.text)
-            elif isinstance(event, ReasoningDelta):
-                written.characters += len(event.text)
-                written.reasoning_deltas += 1
-            elif isinstance(event, ToolCall):
-                written.characters += len(event.arguments)
+            self._reasoning_deltas[event.index] += isinstance(event, ReasoningDelta)
 
-    def cut_short(self, requests: Sequence[Request]) -> None:
-        """Count what an engine has used for replies that it will now never report on."""
-        record, unfinished = self._record, self._unfinished.values()
-        if record.leased is None:
+
+class AttemptTally:
+    """Estimates what one try on one instance used, if its engine never says."""
+
+    def __init__(self, request: Request, price: Price, record: Record) -> None:
+        self._request, self._price, self._record = request, price, record
+        self._prompt_tokens = self._deltas = self._reasoning_deltas = self._characters = 0
+        self._is_reported = self._has_failed = False
+
+    async def counting(self, events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    self._note(event)
+                    yield event
+        except Exception:
+            self._has_failed = True
+            raise
+
+    def _note(self, event: Event) -> None:
+        if isinstance(event, Started):
+            self._prompt_tokens = event.prompt_tokens
+        elif isinstance(event, TextDelta | ReasoningDelta | ToolCall):
+            self._deltas += 1
+            self._reasoning_deltas += isinstance(event, ReasoningDelta)
+            self._characters += len(event.arguments if isinstance(event, ToolCall) else event.text)
+
+    def note_delivered(self, finish: Finish) -> None:
+        """Some servers end a reply with no counts."""
+        self._is_reported = bool(finish.usage.prompt or finish.usage.completion)
+
+    def end(self, *, was_preempted: bool) -> None:
+        # An engine that failed before it wrote anything has used nothing.
+        if self._is_reported or (self._has_failed and not self._deltas):
             return
-        prompt = self._prompt_tokens or sum(map(_estimated_prompt_tokens, requests))
         usage = Usage(
-            prompt=max(prompt - record.usage.prompt, 0) * (bool(unfinished) or not record.pieces),
-            completion=sum(written.tokens for written in unfinished),
-            reasoning=sum(written.reasoning_deltas for written in unfinished),
+            prompt=self._prompt_tokens or _estimated_prompt_tokens(self._request),
+            # Most engines send a delta for each token, but some servers send several in one.
+            completion=max(self._deltas, self._characters // _CHARACTERS_PER_TOKEN),
+            reasoning=self._reasoning_deltas,
         )
-        record.used_unreported(usage)
-        record.billed(record.price.cost_of(usage))
+        self._record.billed(self._price.cost_of(usage))
+        # A preemption is the gateway's choice. It costs money, but none of the key's tokens.
+        if not was_preempted:
+            self._record.used_by_estimate(usage)
 
 
 def _estimated_prompt_tokens(request: Request) -> int:
@@ -75,3 +87,15 @@ def _estimated_prompt_tokens(request: Request) -> int:
         return likely_tokens(request) + MEDIA_TOKENS * len(request.media())
     is_text = isinstance(request.prompt, str)
     return max_prompt_tokens(request) // 2 if is_text else len(request.prompt)
+
+
+def count_task(task: Task, tokens: int, record: Record) -> None:
+    """Count an answered task. If its server counted no `tokens`, estimate them."""
+    record.used(Usage(tokens))
+    if not tokens and isinstance(task, Embed | Rerank):
+        texts = task.inputs if isinstance(task, Embed) else [task.query + d for d in task.documents]
+        sizes = (
+            len(t) // _CHARACTERS_PER_TOKEN + 1 if isinstance(t, str) else len(t) for t in texts
+        )
+        record.used_by_estimate(Usage(sum(sizes)))
+    record.billed(record.price.cost_of(record.total_usage))

@@ -37,11 +37,11 @@ from infermux.core.dialect import (
     Writer,
 )
 from infermux.core.errors import InfermuxError, ShuttingDown
-from infermux.core.events import Event, Usage
+from infermux.core.events import Event
 from infermux.core.operations import GenerateImage, Task
 from infermux.core.record import LEFT_OUT_HEADER, Caller, Record
 from infermux.request_path.priorities import PRIORITY_HEADER, priority_of, side_request_priority
-from infermux.request_path.tally import ReplyTally
+from infermux.request_path.tally import ReplyTally, count_task
 from infermux.request_path.tenants import SALT_HEADER, STORE_HEADER
 
 _JSON = "application/json"
@@ -131,8 +131,8 @@ class Exchange:
                 return call.render()
             case TaskCall():
                 (answer,) = [one async for one in await gateway.perform(call.task, record)]
-                record.used(Usage(answer.tokens if isinstance(answer, _CountsTokens) else 0))
-                record.billed(record.price.cost_of(record.usage))
+                tokens = answer.tokens if isinstance(answer, _CountsTokens) else 0
+                count_task(call.task, tokens, record)
                 return await asyncio.to_thread(call.render, answer)
             case StreamCall():
                 pieces = await gateway.perform(call.task, record, in_pieces=True)
@@ -156,18 +156,12 @@ class Exchange:
 
     async def _encode(self, call: GenerateCall, events: AsyncGenerator[Event, None]) -> bytes:
         kept, tally = [], ReplyTally(self._record)
-        try:
-            async for event in events:
-                tally.note(event)
-                if call.stream:
-                    await self._write(call.writer, event)
-                else:
-                    kept.append(event)
-        except BaseException as error:
-            # An engine that failed before it wrote anything has used nothing.
-            if self._record.pieces or not isinstance(error, Exception):
-                tally.cut_short(call.requests)
-            raise
+        async for event in events:
+            tally.note(event)
+            if call.stream:
+                await self._write(call.writer, event)
+            else:
+                kept.append(event)
         last = call.writer.end() if call.stream else call.writer.whole(kept)
         if call.save:
             await call.save()

@@ -6,6 +6,8 @@ import hashlib
 from collections.abc import Callable
 from typing import NoReturn
 
+import psutil
+
 from infermux.core.device_sharing import DeviceSharing
 from infermux.fleet.pool import protocol
 from infermux.fleet.pool.protocol import Link, LinkLost
@@ -72,6 +74,9 @@ class BorrowerTunnel:
             task.cancel()
 
     async def _carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # The port leads to the lender with our key, so no other program on this machine may use it.
+        if not await asyncio.to_thread(_is_from_our_processes, writer.get_extra_info("peername")):
+            return
         # `receive` meets the loss of the link too, and reports it.
         with contextlib.suppress(LinkLost):
             async with self._one_connection:
@@ -108,3 +113,13 @@ class BorrowerTunnel:
     async def _send(self, data: bytes) -> None:
         self._count("sent", len(data))
         await self._link.send(data)
+
+
+def _is_from_our_processes(address: tuple[str, int] | None) -> bool:
+    """Whether a loopback connection comes from the gateway or one of its descendants. Blocks."""
+    gateway = psutil.Process()
+    for process in (*reversed(gateway.children(recursive=True)), gateway):
+        with contextlib.suppress(psutil.Error):
+            if any(one.laddr == address for one in process.net_connections("tcp4")):
+                return True
+    return False

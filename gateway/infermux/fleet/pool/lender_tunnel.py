@@ -8,6 +8,8 @@ from infermux.fleet.pool import protocol
 from infermux.fleet.pool.protocol import Link, LinkLost
 from infermux.fleet.pool.weight_cache import WeightCache
 
+_DEATH_NOTICE_SECONDS = 3
+
 
 class LenderTunnel:
     def __init__(self, link: Link, cache: WeightCache) -> None:
@@ -16,6 +18,7 @@ class LenderTunnel:
         self.port: int | None = None
         # True once the borrower's engine has connected, which it does when it has all its loans.
         self.has_opened = False
+        self._is_closing_as_asked = False
         self._server: asyncio.StreamWriter | None = None
         self._returning: asyncio.Task[None] | None = None
         self._storing: asyncio.Task[None] | None = None
@@ -32,6 +35,7 @@ class LenderTunnel:
                 elif isinstance(message, protocol.Block) and self._server:
                     await self._pass_block(message)
                 elif isinstance(message, protocol.Close) and self._server:
+                    self._is_closing_as_asked = True
                     self._server.close()
                 else:
                     raise protocol.out_of_turn(message)
@@ -40,7 +44,7 @@ class LenderTunnel:
 
     async def _open(self, port: int) -> None:
         self._disconnect()
-        self.has_opened = True
+        self.has_opened, self._is_closing_as_asked = True, False
         try:
             limit = protocol.MAX_MESSAGE_BYTES
             reader, self._server = await asyncio.open_connection("127.0.0.1", port, limit=limit)
@@ -66,6 +70,9 @@ class LenderTunnel:
             with contextlib.suppress(OSError):
                 while data := await reader.read(protocol.MAX_MESSAGE_BYTES):
                     await self._link.send(data)
+            if not self._is_closing_as_asked:
+                # If the server has died, the borrower must hear that before its engine aborts.
+                await asyncio.sleep(_DEATH_NOTICE_SECONDS)
             await self._link.send(protocol.Closed())
 
     async def _pass_block(self, block: protocol.Block) -> None:

@@ -14,10 +14,10 @@ unexport PYTHONDONTWRITEBYTECODE
 WORKERS ?= 3
 ENGINE_WORKERS ?= 2
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadscope
-MAIN_SUITE := tests $(addprefix --ignore tests/,dashboard deploy engines gpu heavy pool real)
+MAIN_SUITE := tests $(addprefix --ignore tests/,dashboard deploy engines gpu heavy image pool real)
 
 .PHONY: serve test test-quick test-engines test-operations test-heavy test-gpu test-real test-all
-.PHONY: test-pool test-windows wheels test-assets lint format llamacpp bench eval-agents soak clean
+.PHONY: test-pool test-image test-windows wheels test-assets lint format llamacpp bench eval-agents soak clean
 
 serve: $(VENV)/.base
 	@exec $(BIN)/infermux serve --config config.toml $(ARGS)
@@ -48,10 +48,14 @@ test-real: llamacpp
 test-pool: llamacpp
 	$(BIN)/pytest tests/pool $(ARGS)
 
+# The container image, built and run with podman, as root.
+test-image: llamacpp
+	$(BIN)/pytest tests/image $(ARGS)
+
 test-windows: $(VENV)/.dev
 	$(BIN)/python -m tests.windows $(ARGS)
 
-test-all: test test-engines test-operations test-heavy test-gpu test-real test-pool test-windows
+test-all: test test-engines test-operations test-heavy test-gpu test-real test-pool test-image test-windows
 
 # Without building anything, on each platform.
 wheels: $(VENV)/.dev

@@ -5,28 +5,30 @@
 #   cuda   the same, with llama.cpp built for CUDA, and vLLM in /opt/vllm
 #
 # Every base is Ubuntu 24.04, so an environment that is built on one runs on the others.
-ARG INTEL_BASE=openvino/ubuntu24_runtime:2026.4.0
-ARG CUDA_BASE=nvidia/cuda:13.0.2-devel-ubuntu24.04
+ARG BASE=docker.io/library/ubuntu:24.04
+ARG INTEL_BASE=docker.io/openvino/ubuntu24_runtime:2026.4.0
+ARG CUDA_BASE=docker.io/nvidia/cuda:13.0.2-devel-ubuntu24.04
 
 
-FROM ubuntu:24.04 AS source
+FROM ${BASE} AS source
 WORKDIR /src
 COPY LICENSE README.md constraints.txt pyproject.toml ./
 COPY gateway gateway
 COPY plugins plugins
 
 
-FROM ubuntu:24.04 AS build
+FROM ${BASE} AS build
+# The flags of `infermux engines install llamacpp`, for a mirror or an archive of your own.
+ARG LLAMA_CPP="--from release"
 RUN apt-get update \
- && apt-get install --yes --no-install-recommends build-essential ca-certificates python3-venv \
+ && apt-get install --yes --no-install-recommends ca-certificates libgomp1 python3-venv \
  && rm -rf /var/lib/apt/lists/*
-ENV PIP_CONSTRAINT=/constraints.txt PIP_NO_CACHE_DIR=1
-COPY constraints.txt /
-# llama.cpp compiles for minutes, so it has a layer that an edit of the source leaves alone.
-RUN python3 -m venv /opt/infermux \
- && CMAKE_ARGS="-DGGML_NATIVE=OFF" /opt/infermux/bin/pip install llama-cpp-python
+ENV PIP_NO_CACHE_DIR=1 XDG_DATA_HOME=/opt/infermux/share
 COPY --from=source /src /src
-RUN /opt/infermux/bin/pip install "/src[llamacpp]"
+RUN python3 -m venv /opt/infermux \
+ && /opt/infermux/bin/pip install --constraint /src/constraints.txt /src
+RUN /opt/infermux/bin/infermux engines install llamacpp ${LLAMA_CPP} \
+ && chmod -R a+rX /opt/infermux/share
 
 
 # It stays a development image, because vLLM compiles kernels when it loads a model.
@@ -59,7 +61,7 @@ CMD ["serve", "--host", "0.0.0.0"]
 FROM ${INTEL_BASE} AS intel
 USER root
 RUN apt-get update \
- && apt-get install --yes --no-install-recommends ca-certificates libgomp1 python3 tini \
+ && apt-get install --yes --no-install-recommends ca-certificates libgomp1 python3-venv tini \
  && rm -rf /var/lib/apt/lists/* \
  && useradd --uid 10001 --user-group --create-home --home-dir /data infermux
 COPY --from=build /opt/infermux /opt/infermux
@@ -67,6 +69,7 @@ COPY deploy/config /etc/infermux
 # The base is here for its drivers. Its own OpenVINO must not shadow the one that is pinned.
 ENV PYTHONPATH="" LD_LIBRARY_PATH=""
 ENV PATH=/opt/infermux/bin:$PATH HOME=/data INFERMUX_CONFIG=/etc/infermux/intel-laptop.toml
+ENV XDG_DATA_HOME=/opt/infermux/share
 USER 10001:10001
 WORKDIR /data
 VOLUME /data
@@ -77,14 +80,15 @@ CMD ["serve", "--host", "0.0.0.0"]
 
 
 # Last, so that it is the default.
-FROM ubuntu:24.04 AS cpu
+FROM ${BASE} AS cpu
 RUN apt-get update \
- && apt-get install --yes --no-install-recommends ca-certificates libgomp1 python3 tini \
+ && apt-get install --yes --no-install-recommends ca-certificates libgomp1 python3-venv tini \
  && rm -rf /var/lib/apt/lists/* \
  && useradd --uid 10001 --user-group --create-home --home-dir /data infermux
 COPY --from=build /opt/infermux /opt/infermux
 COPY deploy/config /etc/infermux
 ENV PATH=/opt/infermux/bin:$PATH HOME=/data INFERMUX_CONFIG=/etc/infermux/cpu.toml
+ENV XDG_DATA_HOME=/opt/infermux/share
 USER 10001:10001
 WORKDIR /data
 VOLUME /data

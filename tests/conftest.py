@@ -24,7 +24,7 @@ os.environ["INFERMUX_GITHUB_URL"] = "http://127.0.0.1:1"
 os.environ.pop("INFERMUX_CONFIG", None)
 
 # The folders that `make test` leaves to other targets. All their tests may download.
-SLOW_SUITES = {"dashboard", "deploy", "engines", "gpu", "heavy", "pool", "real"}
+SLOW_SUITES = {"dashboard", "deploy", "engines", "gpu", "heavy", "image", "pool", "real"}
 
 
 def pytest_addoption(parser):

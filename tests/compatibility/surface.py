@@ -100,7 +100,7 @@ def python_names():
 
 def documented(names, checkout):
     """Cut `python_names()` down to what the checkout's docs and example plugin show."""
-    pages = "".join(page.read_text() for page in sorted(checkout.glob("docs/*.md")))
+    pages = "".join(page.read_text() for page in sorted(checkout.glob("docs/**/*.md")))
     spans = re.findall(r"```python.*?```|```.*?```|`[^`]+`", pages, re.DOTALL)
     code = " ".join(span for span in spans if not re.match(r"```(?!python)", span))
     code += "".join(file.read_text() for file in sorted(checkout.glob("examples/plugin/**/*.py")))

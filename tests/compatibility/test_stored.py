@@ -21,6 +21,8 @@ from infermux.registry import Plugins
 from infermux.sdk import MemoryEstimate, Variant, read_header, read_metadata
 from infermux.testing import ScriptedEngine, run_gateway
 from infermux.weights.sources.fetched import fetched_files
+from infermux.weights.sources.revisions import commits_in_use
+from infermux.weights.sources.source import HubSource
 from tests.compatibility import scenes
 from tests.compatibility.scenes import GIB
 
@@ -189,3 +191,10 @@ def test_an_installed_engine(later_release, home):
     (folder / "env").mkdir()
     found = installation("scripted")
     assert (found.build, found.folder) == (scenes.BUILD, folder / "env")
+
+
+def test_version_1_of_a_sources_commits(home):
+    (home / "state/revisions").mkdir(parents=True)
+    stored = {"version": 1, "commits": {"org/tiny": ["a" * 40]}}
+    (home / "state/revisions/9d28e13784736558cbefd38163de36a5.json").write_text(json.dumps(stored))
+    assert commits_in_use(HubSource("org/tiny", "Q8_0")) == ["a" * 40]

@@ -1,7 +1,6 @@
 """A first run outside the checkout, from a wheel and from git, with none of the extras."""
 
-import re
-import shlex
+import json
 import shutil
 import sys
 
@@ -45,10 +44,9 @@ def base_install(folder, package):
     return programs
 
 
-def readme_request(model):
-    """The body of the README's curl line for that model."""
-    readme = (assets.ROOT / "README.md").read_text().replace("\\\n", "")
-    return shlex.split(re.search(f'^curl .*"{model}".*', readme, re.MULTILINE)[0])[-1]
+def first_request(model):
+    """The body of a first request, as `serve` prints it."""
+    return json.dumps({"model": model, "messages": [{"role": "user", "content": QUESTION}]})
 
 
 def serve_a_gguf_with_no_compiler(programs, homes):
@@ -89,11 +87,11 @@ def every_modality(programs, homes):
 
 
 @pytest.mark.parametrize("package", [from_wheel, from_git])
-def test_the_readmes_first_run(tmp_path, package):
+def test_a_first_run(tmp_path, package):
     programs = base_install(tmp_path, package)
     homes = {"INFERMUX_HOME": str(tmp_path / "home"), "XDG_CONFIG_HOME": str(tmp_path / "config")}
     with serving(command=[programs / "infermux"], cwd=tmp_path, env=homes) as (gateway, _):
-        response = gateway.http.post("/v1/chat/completions", content=readme_request("smol"))
+        response = gateway.http.post("/v1/chat/completions", content=first_request("smol"))
     assert "Paris" in text_of(response)
     assert response.headers["x-infermux-engine"] == "openvino"
     if package is from_wheel:

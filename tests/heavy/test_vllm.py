@@ -74,15 +74,16 @@ def test_a_second_node_holds_half_of_the_layers():
     port = free_port()
     variant = vllm(nodes=2, head=f"127.0.0.1:{port}") | {"context": 1024}
     # With --enforce-eager, the CPU build's later stages never make their buffers, and fail. This
-    # variable avoids a long compilation instead.
-    variant["env"], variant["options"]["args"] = {"VLLM_CPU_CI_ENV": "1"}, []
+    # avoids a long compilation instead.
+    traced_only = '--compilation-config={"mode": 2, "backend": "eager"}'
+    variant["env"], variant["options"]["args"] = {"OMP_NUM_THREADS": "1"}, [traced_only]
     command = [assets.vllm_env() / "vllm", "serve", assets.smol_folder(), "--headless"]
     command += ["--nnodes=2", "--node-rank=1", "--master-addr=127.0.0.1", f"--master-port={port}"]
     command += ["--pipeline-parallel-size=2", "--distributed-executor-backend=mp"]
     command += ["--max-model-len=1024", "--max-num-seqs=64", "--dtype=float32"]
-    command += [f"--kv-cache-memory-bytes={2**28}"]
+    command += [f"--kv-cache-memory-bytes={2**28}", traced_only]
     env = os.environ | {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    env |= {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    env |= {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
     env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", **variant["env"]}
     with subprocess.Popen(command, env=env, start_new_session=True) as second:
         try:

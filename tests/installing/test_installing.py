@@ -205,5 +205,5 @@ def test_the_recommended_model(card, ram, name):
 
 
 def test_the_docs_have_the_same_recommendations():
-    text = (ROOT / "docs/models.md").read_text()
+    text = (ROOT / "docs/reference/sources.md").read_text()
     assert [row.name for row in table() if f"`{row.source}` | `{row.file}`" not in text] == []

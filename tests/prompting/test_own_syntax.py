@@ -25,7 +25,7 @@ from tests.prompting.test_round_trip import BAR, exactly
 
 pytestmark = pytest.mark.downloads
 
-# These templates mark a call with ordinary text alone. See docs/tools.md.
+# These templates mark a call with ordinary text alone. See docs/reference/tools.md.
 GENERIC = re.compile(r"command-r-plus|firefunction|functionary-medium-v3\.2")
 WITH_TOOLS = [
     name

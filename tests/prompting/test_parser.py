@@ -1,4 +1,4 @@
-"""The rules in docs/tools.md, and the faults that other servers shipped."""
+"""The rules in docs/reference/tools.md, and the faults that other servers shipped."""
 
 import pytest
 from hypothesis import given, settings

@@ -70,7 +70,7 @@ GENERATIONS = {
     "google-gemma-2-2b-it": ("<tool_call>", "<end_of_turn>"),
 }
 ONE_CALL = {"meta-llama-Llama-3.1-8B-Instruct", GPT_OSS}
-# Strings that a syntax without escapes cannot tell from its own markup. See docs/tools.md.
+# Strings that a syntax without escapes cannot tell from its own markup. See reference/tools.md.
 AMBIGUOUS = re.compile(
     r'<\|"\|>\s*[,}\])]'
     r"|</parameter>\s*(<parameter[= ]|</function>|</tool_call>|</invoke>)"

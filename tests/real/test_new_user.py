@@ -1,4 +1,4 @@
-"""The README's commands in a fresh environment with no compiler, and SmolLM3 calling tools."""
+"""A first run in a fresh environment with no compiler, and SmolLM3 calling tools."""
 
 import itertools
 import json
@@ -10,7 +10,7 @@ import pytest
 
 from tests import assets
 from tests.assets import llama_cpp
-from tests.engines.test_install import base_install, from_wheel, readme_request
+from tests.engines.test_install import base_install, first_request, from_wheel
 from tests.engines.variants import ENGINES
 from tests.real import tool_loops
 from tests.servers.releases import serving_releases
@@ -69,10 +69,10 @@ def loops(gateway):
         return {case: pool.submit(run, *case) for case in sorted(CASES, key=lambda case: case[2])}
 
 
-def test_the_readmes_question(gateway):
-    body = json.loads(readme_request(MODEL))
+def test_a_first_question(gateway):
+    body = json.loads(first_request(MODEL))
     if instances(gateway)[MODEL]["engine"] != "llamacpp":
-        # The README gives the other engine, and a thought takes a minute on a CPU.
+        # A thought takes a minute on a CPU, so only the default engine has one.
         body["reasoning_effort"] = "none"
     reply = gateway.http.post("/v1/chat/completions", json=body)
     assert "Paris" in text_of(reply)

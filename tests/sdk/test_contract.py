@@ -162,7 +162,7 @@ def test_an_engine_that_is_passed_as_a_plugin_is_told_that_it_has_no_hook():
 
 @pytest.mark.parametrize("base", [sdk.Engine, sdk.Model])
 def test_every_method_has_a_docstring_and_a_place_in_the_guide(base):
-    guide = (ROOT / "docs/plugins.md").read_text()
+    guide = (ROOT / "docs/reference/plugins.md").read_text()
     methods = inspect.getmembers(base, inspect.isfunction)
     assert len(methods) > 8
     assert [name for name, method in methods if not (method.__doc__ and name in guide)] == []

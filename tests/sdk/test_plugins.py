@@ -10,7 +10,7 @@ from tests import assets
 from tests.sdk.support import install
 from tests.support import error_of, serving, text_of
 
-GUIDE = (assets.ROOT / "docs/plugins.md").read_text()
+GUIDE = (assets.ROOT / "docs/guides/plugin.md").read_text()
 
 
 @pytest.mark.slow

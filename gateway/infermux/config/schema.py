@@ -1,4 +1,4 @@
-"""Every config key. docs/configuration.md describes them."""
+"""Every config key. docs/reference/configuration.md describes them."""
 
 import dataclasses
 from pathlib import Path

@@ -83,7 +83,7 @@ async def add(gateway: Gateway, source: str, name: str | None, *, may_be_unsaved
     usual, table = _hub_table(gateway, source)
     name = name or usual
     if may_be_unsaved and gateway.config.path is None:
-        if gateway.catalog.names.has(name):
+        if unused_name(name, gateway.catalog.names.routes) != name:
             raise ConfigError(f"The gateway already has {quote(name)}.", "Give another name.")
         gateway.reloads.add_unsaved(parse_config({"models": {name: table}}))
     else:

@@ -1,7 +1,6 @@
 """Downloading an engine's archive, checking its SHA-256, and unpacking it. These block."""
 
 import functools
-import tarfile
 import tempfile
 import zipfile
 import zlib
@@ -12,6 +11,7 @@ import httpx
 from infermux.core.builds import Archive
 from infermux.core.errors import DownloadFailed, SourceUnavailable, quote
 from infermux.system import files
+from infermux.system.tar import tarfile
 from infermux.weights.disk import file_size, remove, require_space
 from infermux.weights.sources.blobs import sha256_of
 from infermux.weights.sources.progress import progress_bar

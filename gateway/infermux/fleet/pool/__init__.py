@@ -1,1 +1,1 @@
-"""Borrowing other gateways' devices, and lending this one's. docs/machines.md has the rules."""
+"""Borrowing other gateways' devices, and lending this one's."""

@@ -3,12 +3,12 @@
 import functools
 import os
 import sys
-import tarfile
 import tempfile
 from pathlib import Path, PurePosixPath
 
 from infermux.core.errors import DownloadFailed
 from infermux.system.processes import venv_program
+from infermux.system.tar import tarfile
 from infermux.weights.convert import tools
 from infermux.weights.sources.blobs import sha256_of
 

@@ -126,5 +126,5 @@ def test_example_configs(page, monkeypatch):
     for example in re.findall(r"```toml\n(.*?)```", text, re.DOTALL):
         if "[project]" not in example:
             for variable in re.findall(r"\$\{(\w+)", example):
-                monkeypatch.setenv(variable, "value")
+                monkeypatch.setenv(variable, variable)
             assert parse_config(tomli.loads(example))

@@ -1,6 +1,7 @@
 """`run` and `update` with no gateway running, on a real engine and a stand-in for the hub."""
 
 import json
+from pathlib import Path
 
 import psutil
 import tomli
@@ -13,7 +14,9 @@ from tests.support import config_file, infermux
 def test_a_link_is_run_and_updated_and_its_old_weights_are_deleted(hub, tmp_path):
     def files():
         listed = json.loads(infermux("disk", "--json", env=env).stdout)["files"]
-        return {one["path"] for one in listed if one["kind"] in ("fetched", "converted")}
+        return {
+            Path(one["path"]).resolve() for one in listed if one["kind"] in ("fetched", "converted")
+        }
 
     def run():
         before = set(psutil.Process().children(recursive=True))
@@ -42,7 +45,8 @@ def test_a_link_is_run_and_updated_and_its_old_weights_are_deleted(hub, tmp_path
     assert (done.returncode, "tiny now uses them" in done.stdout) == (0, True), done.stderr
     assert hub.fetched.count("model.safetensors") == 0
     new = files()
-    assert (len(old), len(new), old & new) == (2, 2, set())
+    # The safetensors are the same, and the GGUF is new.
+    assert (len(old), len(new), len(old & new)) == (2, 2, 1)
     hub.requests.clear()
     run()
     assert (files(), hub.requests) == (new, [])

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import AsyncIterator, Callable
+from typing import cast
 
 import structlog
 
@@ -119,8 +120,7 @@ class Lender:
             if not (instance := await self._acquire(ticket, ask)):
                 await link.send(protocol.GiveWay())
                 return
-            server = self._loop.models[instance]
-            assert isinstance(server, DeviceServer)
+            server = cast(DeviceServer, self._loop.models[instance])
             tunnel.port, is_recalled = server.port, False
             await link.send(protocol.Granted())
             while instance.leaving != "died":

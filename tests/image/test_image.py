@@ -52,10 +52,11 @@ def image():
             "--target=cpu",
             f"--tag={IMAGE}",
         )
+        flags += ("--layers=false",)
         flags += tuple(f"--build-arg={argument}" for argument in arguments)
         podman("build", *flags, "--file", assets.ROOT / "deploy/Dockerfile", assets.ROOT)
     yield IMAGE
-    podman("rmi", IMAGE, BASE)
+    podman("rmi", "--force", IMAGE, BASE)
 
 
 def test_the_image_serves_its_starter_model_and_a_gguf(image, tmp_path):
@@ -64,7 +65,8 @@ def test_the_image_serves_its_starter_model_and_a_gguf(image, tmp_path):
     config += f'[models.gguf]\nsource = "{assets.SMOL}"\n'
     (tmp_path / "cpu.toml").write_text(config)
     flags = "--network=host", "--read-only", "--cap-drop=ALL"
-    flags += "--ulimit=host", f"--volume={tmp_path}/cpu.toml:/etc/infermux/cpu.toml:ro"
+    flags += "--no-healthcheck", "--ulimit=nofile=4096:4096", "--ulimit=nproc=4096:4096"
+    flags += (f"--volume={tmp_path}/cpu.toml:/etc/infermux/cpu.toml:ro",)
     hub = {key: value for key, value in os.environ.items() if key.startswith("HF_HUB_D")}
     flags += tuple(f"--env={key}={value}" for key, value in (KEYS | hub).items())
     podman("run", "--detach", f"--name={name}", *flags, image, "serve", "--port", port)

@@ -351,3 +351,12 @@ def test_a_fallback_with_no_known_window_does_not_make_a_key_wait_for_itself():
         finally:
             go_on.set()
         assert all(reply.result().is_success for reply in replies)
+
+
+def test_a_plugins_tests_leave_the_users_own_usage_alone(tmp_path, monkeypatch):
+    monkeypatch.delenv("INFERMUX_HOME")
+    monkeypatch.setattr("platformdirs.user_state_path", lambda *_, **__: tmp_path / "state")
+    with gateway_with() as (gateway, _):
+        ok(post(gateway))
+        assert ended(gateway, 1)["output_tokens"] == 4
+    assert not list(tmp_path.rglob("state.sqlite"))

@@ -81,7 +81,7 @@ def test_the_logs_have_every_kind_of_failure(browser, hub, tmp_path):
             "damaged/default cannot be used",
             "far/default cannot be used",
             "exits/command failed: .*status 1",
-            r"for no model failed \(model_not_found\)",
+            r"for 'unknown' failed \(model_not_found\)",
             "Warning: a remote's models were not all listed. remote=attic",
             "The config was not reloaded: .*modles",
         ):

@@ -122,7 +122,7 @@ def test_the_page_leads_from_a_git_url_to_a_coding_agent(user):
 @pytest.fixture(scope="module")
 def from_a_wheel(user):
     folder, env = user
-    pipx = assets.from_pip("pipx-1", "pipx") / "bin/pipx"
+    pipx = assets.from_pip("pipx-1", "pipx") / "pipx"
     assets.run(pipx, "install", from_wheel(folder / "wheel"), env=env)
     trust_the_stand_ins_archive(folder / "pipx")
     return folder / "pipx/bin/infermux"

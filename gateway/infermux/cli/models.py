@@ -121,7 +121,9 @@ def delete_newly_unused(
 ) -> None:
     """If it `may_skip`, a gateway that serves another config stops this without an error."""
     freed = [one for one in _stored(config_file) if one.prunable and one.path in used_before]
-    if may_skip and _other_config(config_file):
+    if not (freed or may_skip):
+        say("No weights were deleted. They are in use, or are not infermux's: see `infermux disk`.")
+    elif may_skip and _other_config(config_file):
         say("The old weights stay on disk, until `infermux disk --prune` deletes them.")
     else:
         _offer_to_delete(freed, is_agreed, config_file)

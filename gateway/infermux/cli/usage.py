@@ -47,7 +47,7 @@ def _print_table(report: Any) -> None:
         return [*counts, f"{row['seconds']:,.0f}", f"{row['cost']:,.4f}"]
 
     by = report["by"]
-    rows = [[*(row[name] for name in by), *amounts(row)] for row in report["rows"]]
+    rows = [[*(row[name] or "(no key)" for name in by), *amounts(row)] for row in report["rows"]]
     rows.append(["total", *[" "] * (len(by) - 1), *amounts(report["total"])])
     display.say(f"From {report['since']} to {report['today']}:")
     display.table([*by, *(name.removesuffix("_tokens") for name in _AMOUNTS)], rows)

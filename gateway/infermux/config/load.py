@@ -220,7 +220,8 @@ def _expand_variables(value: Any, key: str) -> Any:
         found = os.environ.get(name)
         if found is None and default is None:
             cause = f"the environment variable {name} is not set."
-            raise key_error(key, cause, f"Set it, or give a default: ${{{name}:-value}}.")
+            default_too = f", or give a default: ${{{name}:-value}}" * (not _SECRET.search(name))
+            raise key_error(key, cause, f"Set it{default_too}.")
         return found or default or ""
 
     if isinstance(value, dict):

@@ -6,6 +6,7 @@ import os
 import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TypeVar
 
 from infermux.core.errors import DiskError
@@ -43,8 +44,8 @@ _LOCK_WAIT_SECONDS = 10
 class StateDatabase:
     """Opens the file for each transaction, so a damaged file can be replaced without a restart."""
 
-    def __init__(self) -> None:
-        self._path = state_dir("database", "state.sqlite")
+    def __init__(self, folder: Path | None = None) -> None:
+        self._path = (folder or state_dir("database")) / "state.sqlite"
         self._thread = ThreadPoolExecutor(1, "infermux-database")
 
     def exists(self) -> bool:

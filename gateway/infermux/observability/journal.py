@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from infermux.core.errors import quote
 from infermux.observability.activity import RequestReport
 
 _MAX_EVENTS = 200
@@ -40,7 +41,9 @@ class Journal:
         self._events.append((time.time(), text))
 
     def note_failed_request(self, request: RequestReport) -> None:
-        route = f"{request.model}/{request.variant or '*'}" if request.model else "no model"
+        route = (
+            f"{request.model}/{request.variant or '*'}" if request.model else quote(request.asked)
+        )
         text = f"Request {request.id} for {route} failed ({request.outcome}): {request.message}"
         self._failed_requests.append((time.time(), text))
 

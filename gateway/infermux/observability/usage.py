@@ -7,6 +7,7 @@ import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Sequence
 from datetime import date
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import structlog
@@ -68,6 +69,10 @@ class UsageLog:
         self._spend: defaultdict[tuple[str, date], float] = defaultdict(float)
         # Set once those two include what earlier runs of the gateway recorded.
         self.restored = asyncio.Event()
+
+    def keep_in(self, folder: Path) -> None:
+        """Use a database in this folder, and not the user's own. Call this before `running`."""
+        self._database = StateDatabase(folder)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

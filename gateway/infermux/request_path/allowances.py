@@ -84,7 +84,9 @@ class Hold:
         if self._money_left() > 0:
             return None
         next_month = (today().replace(day=1) + datetime.timedelta(days=31)).replace(day=1)
-        amount = f"its {self._caller.spend_per_month:g} for this month on variants with a price"
+        amount = (
+            f"this month's allowance of {self._caller.spend_per_month:g} on variants with a price"
+        )
         return _spent(amount, next_month, "spend_per_month")
 
     def take_money(self, entry: CatalogEntry) -> bool:

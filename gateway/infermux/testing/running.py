@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import json
+import os
 import ssl
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -76,6 +78,7 @@ def run_gateway(
     """Serve a config file, or its tables, with `plugins` and by default the installed ones too.
 
     Unless the tables say otherwise, no snapshot goes to disk, where a later test would find it.
+    Unless INFERMUX_HOME is set, usage goes to a temporary folder, and not to the user's records.
     """
     if isinstance(config, Path):
         parsed = load_config(config)
@@ -84,6 +87,9 @@ def run_gateway(
     listening = structs.replace(parsed.server, port=0, drain_timeout=Duration(1))
     parsed = structs.replace(parsed, server=listening)
     server = Server(parsed, Plugins(plugins, installed=installed))
+    scratch = tempfile.TemporaryDirectory()
+    if not os.environ.get("INFERMUX_HOME"):
+        server.gateway.usage.keep_in(Path(scratch.name))
     thread = threading.Thread(target=lambda: loop.run(server.run_until_stopped()), daemon=True)
     thread.start()
     try:
@@ -95,4 +101,5 @@ def run_gateway(
     finally:
         server.should_exit = True
         thread.join(_TIMEOUT_SECONDS)
+        scratch.cleanup()
         assert not thread.is_alive(), "the gateway did not shut down"

@@ -102,7 +102,7 @@ async def _traffic(url, seconds, end_gateway):
 
 
 def a_year_of_usage(folder, _):
-    """Each of 50 keys has used 5 models on every day. The dashboard asks for these three at once."""
+    """Each of 50 keys has used 5 models on every day. The dashboard asks for the first three."""
     keys = [f"key-{number}" for number in range(50)]
     with _started(folder, echo_environment(folder), keys) as (gateway, _):
         gateway.chat("tag 1 0 finish").raise_for_status()

@@ -60,7 +60,7 @@ def test_an_unknown_name_gets_the_nearest(typed, offered):
 @pytest.mark.slow
 def test_help_groups_every_command_and_a_mistyped_one_gets_a_suggestion():
     shown = infermux("--help").stdout
-    assert shown.index("Use a model") < shown.index(" run ") < shown.index("Get and keep models")
+    assert shown.index("Use a model") < shown.rindex(" run ") < shown.index("Get and keep models")
     assert "Commands" not in shown
     assert all(f" {name} " in shown for name in cli.commands)
     for typed, meant in (("serach", "'search'"), ("ls", "`infermux list`")):

@@ -60,7 +60,8 @@ def test_the_ready_message_lists_only_models_that_work(tmp_path):
     }
     config = config_file(tmp_path, models)
     with serving("--config", config, stderr=subprocess.PIPE) as (gateway, process):
-        working, untried, _, curl = (next(process.stdout) for _ in range(4))
+        working, untried, dashboard, _, curl = (next(process.stdout) for _ in range(5))
+        assert dashboard.split() == ["dashboard:", f"{gateway.url}/ui"]
         assert (working.split(), untried.split()) == (
             ["models:", "embedder"],
             ["untried:", "later"],

@@ -45,11 +45,12 @@ def _is_local(entry: CatalogEntry) -> bool:
 
 
 def render(gateway: Gateway, url: str, found: ModelStatus) -> str:
-    lines = ["", "infermux is ready.", f"  base_url: {url}/v1", f"  dashboard: {url}/ui"]
+    lines = ["", "infermux is ready.", f"  base_url: {url}/v1"]
     routes = gateway.catalog.names.routes
     for label, models in (("models:  ", found.working), ("untried: ", found.untried)):
         if names := [name for name, route in routes.items() if route.model in models]:
             lines.append(f"  {label} {', '.join(names)}")
+    lines.append(f"  dashboard: {url}/ui")
     able = found.working | {name: {"generate"} for name in found.untried}
     config = gateway.config
     preloaded_first = sorted(able, key=lambda name: not config.models[name].preload)

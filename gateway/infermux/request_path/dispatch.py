@@ -261,6 +261,8 @@ async def _dispatch(
             except InvalidRequest:
                 raise
             except InfermuxError as raised:
+                # An engine's frames often hold its error, a cycle that would keep the request.
+                raised.with_traceback(None)
                 error = fleet.scheduler_loop.failures.get(instance, raised).fresh()
                 search.failed(entry, error)
                 if isinstance(error, EngineFailed):

@@ -76,7 +76,7 @@ def test_a_template_that_lists_tools_and_writes_no_calls_gets_them_as_text(serve
     assert [tool.name for tool in sent.tools] == ["read", "write"]
     assert sent.messages[1].parts == (Text(TAGGED_CALL),)
     (result,) = sent.messages[2].parts
-    assert (sent.messages[2].role, result.content) == ("tool", (Text("Hello."),))
+    assert (sent.messages[2].role, result.parts) == ("tool", (Text("Hello."),))
     with server(QWEN3, ["Done."]) as (gateway, engine):
         outcome(gateway, messages=messages)
     assert [type(m.parts[-1]) for m in engine.requests[0].messages] == [Text, ToolUse, ToolResult]

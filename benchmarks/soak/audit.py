@@ -86,10 +86,9 @@ async def counters(subject, tally):
     for outcome, count in tally.outcomes().items():
         exactly(count, "key_requests_total", key=STAYS, outcome=outcome)
     for kind, count in tally.tokens.items():
-        exactly(count, "key_tokens_total", key=STAYS, kind=kind)
-        exactly(
-            count + metric("key_tokens_total", key=LEAVES, kind=kind), "tokens_total", kind=kind
-        )
+        expect(count, count + tally.untold[kind], "key_tokens_total", key=STAYS, kind=kind)
+        by_key = (metric("key_tokens_total", key=key, kind=kind) for key in (STAYS, LEAVES))
+        exactly(sum(by_key), "tokens_total", kind=kind)
     for api in PATHS:
         ended = {outcome: count for (its, outcome), count in tally.ended.items() if its == api}
         exactly(sum(ended.values()) + tally.left[api], "requests_total", api=api)

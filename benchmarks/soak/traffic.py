@@ -24,6 +24,8 @@ class Tally:
     ended: Counter = field(default_factory=Counter)
     left: Counter = field(default_factory=Counter)
     tokens: Counter = field(default_factory=Counter)
+    # The most tokens of replies that failed midway, which the gateway counts and no client is told.
+    untold: Counter = field(default_factory=Counter)
     manners: Counter = field(default_factory=Counter)
     # Whole replies, by model.
     answered: Counter = field(default_factory=Counter)
@@ -126,6 +128,8 @@ class Client:
         else:
             tally.ended[api, reply.outcome] += 1
             tally.tokens.update(prompt=reply.prompt, completion=reply.completion)
+            if reply.outcome == "engine_failed":
+                tally.untold.update(prompt=len(question.prompt) + 64, completion=4 * question.limit)
             tally.answered[question.model] += whole
         if reply.outcome not in question.outcomes and not (leaves and reply.outcome is None):
             raise ValueError(f"it ended as {reply.outcome}: {reply.message}")

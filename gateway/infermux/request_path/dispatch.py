@@ -277,7 +277,7 @@ async def _dispatch(
                     del search.ruled_out[entry]
             finally:
                 if tally:
-                    tally.end(was_preempted=was_preempted)
+                    tally.end(was_preempted=was_preempted, was_delivered=committed)
 
 
 def _finished(fleet: Fleet, entry: CatalogEntry, finish: Finish, record: Record) -> Finish:

@@ -66,7 +66,7 @@ class AttemptTally:
         """Some servers end a reply with no counts."""
         self._is_reported = bool(finish.usage.prompt or finish.usage.completion)
 
-    def end(self, *, was_preempted: bool) -> None:
+    def end(self, *, was_preempted: bool, was_delivered: bool) -> None:
         # An engine that failed before it wrote anything has used nothing.
         if self._is_reported or (self._has_failed and not self._deltas):
             return
@@ -77,8 +77,8 @@ class AttemptTally:
             reasoning=self._reasoning_deltas,
         )
         self._record.billed(self._price.cost_of(usage))
-        # A preemption is the gateway's choice. It costs money, but none of the key's tokens.
-        if not was_preempted:
+        # A try that the gateway discards costs money, but none of the key's tokens.
+        if was_delivered or not (was_preempted or self._has_failed):
             self._record.used_by_estimate(usage)
 
 

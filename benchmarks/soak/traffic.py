@@ -93,7 +93,7 @@ class Client:
                 self._judge(api, question, dialects.reply_of(api, response, stream), leaves)
         except (OSError, ValueError, KeyError, httptools.HttpParserError) as error:
             self._tally.problems.append(f"{manner} {api} {body[:400]}: {error!r}")
-        if manner != "plain" or not response.complete:
+        if manner != "plain" or not response.complete or response.is_followed:
             self._hang_up()
 
     async def _connect(self, narrow):

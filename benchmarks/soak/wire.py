@@ -11,16 +11,22 @@ class Response:
         self.status = None
         self.body = bytearray()
         self.complete = False
+        # True if more followed in the same read: the 429 with which an idle connection is closed.
+        self.is_followed = False
         self._parser = httptools.HttpResponseParser(self)
 
     def feed(self, data):
         self._parser.feed_data(data)
 
+    def on_message_begin(self):
+        self.is_followed = self.complete
+
     def on_headers_complete(self):
-        self.status = self._parser.get_status_code()
+        self.status = self.status or self._parser.get_status_code()
 
     def on_body(self, data):
-        self.body += data
+        if not self.complete:
+            self.body += data
 
     def on_message_complete(self):
         self.complete = True
@@ -46,7 +52,7 @@ class Connection:
             await self.read(response := Response())
         except ConnectionError:
             return False
-        return response.status == 200
+        return response.status == 200 and not response.is_followed
 
     async def send(self, path, data, kind, key, priority):
         head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {key}\r\n"

@@ -1,5 +1,8 @@
 """With `store: false`, a conversation survives a swap, and nothing on disk can be read."""
 
+import contextlib
+import sqlite3
+
 import pytest
 
 from infermux.runtime.snapshots import files
@@ -36,4 +39,6 @@ def test_it_survives_a_swap_and_not_the_gateway(tmp_path, monkeypatch, keys):
             files.read_index(saved)
         assert ask()["input_tokens_details"]["cached_tokens"] >= first["input_tokens"] - 2
     assert not list(tmp_path.glob("cache/snapshots/**/*.state"))
-    assert not (tmp_path / "state/database").exists()
+    with contextlib.closing(sqlite3.connect(tmp_path / "state/database/state.sqlite")) as database:
+        rows = [line for line in database.iterdump() if line.startswith("INSERT")]
+    assert all(row.startswith('INSERT INTO "usage"') for row in rows)

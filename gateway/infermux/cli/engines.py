@@ -174,9 +174,7 @@ def offer_install(name: str | None, problem: str = "", *, is_agreed: bool = Fals
         question = f"Run `infermux engines install {name}` now?"
         if not (is_agreed or click.confirm(question, default=True, err=True)):
             return False
-        # The command's own output, such as a model's answer, may be going to a pipe.
-        with contextlib.redirect_stdout(sys.stderr):
-            install_engine(name)
+        install_engine(name)
     except click.Abort:
         return False
     except InfermuxError as error:

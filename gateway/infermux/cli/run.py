@@ -190,8 +190,10 @@ def _install_or_raise(client: Client, error: InfermuxError, yes: bool) -> None:
 
 def _install(client: Client, engine: str | None, problem: str, yes: bool) -> bool:
     """Offer to install an engine, and wait for the gateway to see it. Return True if agreed."""
-    if not (client.is_local and offer_install(engine, problem, is_agreed=yes)):
-        return False
+    # Standard output is for the model's answer alone.
+    with contextlib.redirect_stdout(sys.stderr):
+        if not (client.is_local and offer_install(engine, problem, is_agreed=yes)):
+            return False
 
     def is_usable() -> bool:
         listed = client.call("engines")["engines"]

@@ -187,3 +187,18 @@ def test_a_wildcard_alias_does_not_stand_in_for_a_real_model(hub):
     with run_gateway(tables, gguf_reader(), installed=False) as gateway:
         assert infermux("run", "org/ggufs", "Hi", "--url", gateway.url, input="").returncode == 0
         assert list(instances(gateway)) == ["ggufs"]
+
+
+@pytest.mark.slow
+def test_add_explain_and_ollamas_pull_take_a_short_name(hub, tmp_path):
+    write_gguf(hub.root / "ggml-org/gpt-oss-20b-GGUF/gpt-oss-20b-MXFP4.gguf")
+    (config := tmp_path / "config.toml").write_text("[server]\nport = 1\n[models]\n")
+    with run_gateway(config, gguf_reader(), installed=False) as gateway:
+        explained = infermux("explain", "gpt-oss:20b", "--url", gateway.url).stdout
+        assert "gpt-oss-20b-MXFP4.gguf" in explained
+        for name in ("gpt-oss:20b", "gpt-oss"):
+            gateway.http.post("/api/pull", json={"model": name, "stream": False}).raise_for_status()
+            assert gateway.chat(model=name).is_success
+        assert list(instances(gateway)) == ["gpt-oss:20b"]
+    assert infermux("add", "smollm3", "--config", config).returncode == 0
+    assert tomli.loads(config.read_text())["models"]["smollm3"] == {"source": f"{SMOLLM3}:Q4_K_M"}

@@ -63,14 +63,16 @@ async def _round(subject, result, random, until_requests, seconds):
     def finished():
         elapsed = time.monotonic() - began
         enough = tally.requests >= until_requests and elapsed >= seconds
-        covered = enough and (elapsed > _COVERAGE_SECONDS or not _missing(subject, tally))
+        # A kill that meets an engine during its load is a failed load, and no death.
+        is_whole = result.events["deaths"] > 0 and not _missing(subject, tally)
+        covered = enough and (elapsed > _COVERAGE_SECONDS or is_whole)
         return covered or bool(tally.problems)
 
     async def watch():
         """Do as Prometheus and an open dashboard do."""
         while not finished():
             tally.problems += await audit.over_budget(subject)
-            (await subject.ask("GET", "/metrics")).raise_for_status()
+            result.events = _events(await subject.scrape())
             await subject.get(f"/admin/{random.choice(_WATCHED)}")
             subject.children()
             await asyncio.sleep(0.5)

@@ -38,8 +38,9 @@ def add(source: str, name: str | None, config_file: str | None, **keys: object) 
 
     The name of a model that the config has adds a preset of it.
     """
+    from infermux.config.command_line import recommended_source
     from infermux.config.load import literal
-    from infermux.config.recommended import nearest_names, source_of_short_name
+    from infermux.config.recommended import nearest_names
     from infermux.weights.sources.source import normalize_source, parse_source, short_name
 
     table = {key: value for key, value in keys.items() if value}
@@ -50,9 +51,9 @@ def add(source: str, name: str | None, config_file: str | None, **keys: object) 
                 raise ConfigError(f"The config already has {base}.", "Give a preset its --name.")
             edit.add(name, literal({"from": base} | table))
             return name
-        if not Path(source).is_file() and (short := source_of_short_name(source)):
-            chosen = name or source.removesuffix(":latest")
-            edit.add(chosen, literal({"source": short} | table))
+        if recommended := recommended_source(source):
+            default_name, short = recommended
+            edit.add(chosen := name or default_name, literal({"source": short} | table))
             return chosen
         if isinstance(parsed := parse_source(source, Path.cwd()), Path) and not parsed.exists():
             cause = f"{source} is not a model of the config's, a hub id or a file."

@@ -12,13 +12,20 @@ from infermux.system.processes import names_a_path, shell_word
 from infermux.weights.sources.source import model_suffixes, parse_source, short_name
 
 
+def recommended_source(text: str) -> tuple[str, str] | None:
+    """Return a short name's default name and its source. A file that exists beats a short name."""
+    if not os.path.isfile(text) and (source := source_of_short_name(text)):  # noqa: PTH113
+        return text.removesuffix(":latest"), source
+    return None
+
+
 def named_source(text: str, configured: Iterable[str] = ()) -> tuple[str, str]:
-    """Return a model's default name and its source. A file that exists beats a short name.
+    """Return a model's default name and its source.
 
     The error for an unknown word suggests the nearest of the short names and of `configured`.
     """
-    if not os.path.isfile(text) and (source := source_of_short_name(text)):  # noqa: PTH113
-        return text.removesuffix(":latest"), source
+    if recommended := recommended_source(text):
+        return recommended
     if not (names_a_path(text) or os.path.exists(text) or text.endswith(model_suffixes())):  # noqa: PTH110
         words = shell_word(text.partition(":")[0])
         raise ConfigError(

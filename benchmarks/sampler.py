@@ -13,7 +13,7 @@ WORDS, PROMPT = 262_144, 20_000
 PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.1}
 SETTINGS = {
     "Temperature 1": {},
-    "top_p 0.95": {"temperature": 0.7, "top_p": 0.95},
+    "top_p 0.95, at temperature 0.7": {"temperature": 0.7, "top_p": 0.95},
     "top_p 0.5": {"top_p": 0.5},
     "top_k 64, top_p 0.95": {"top_k": 64, "top_p": 0.95},
     "min_p 0.05": {"min_p": 0.05},

@@ -165,6 +165,24 @@ def test_disk_lists_and_prunes(shelf):
     assert present(shelf) == {"b", "own"}
 
 
+def test_a_file_that_two_commits_share_is_listed_once_and_deleted_whole(shelf, hub):
+    (hub.root / "org/a/README.md").write_text("Better words.")
+    hub.commit("Edit the model card")
+    newer = obtain(HubSource("org/a", revision=hub.commits[0][0]), ["gguf"], fetch=True).path
+    snapshots = newer.parents[1]
+    assert len(list(snapshots.rglob("m.gguf"))) == 2
+    fetched = [f for f in json.loads(run("disk", "--json"))["files"] if f["kind"] == "fetched"]
+    sizes = [(f["size"], f["used_by"]) for f in fetched if f["path"].endswith(".gguf")]
+    is_linked = newer.is_symlink()
+    assert sizes[0] == (newer.stat().st_size, ["a"])
+    # Without links, as on Windows, the hub's cache really holds two copies.
+    assert len(sizes) == (1 if is_linked else 2)
+    run("rm", "a", "--yes")
+    run("disk", "--prune", "--yes")
+    assert not [file for file in snapshots.rglob("*") if file.name == "m.gguf"]
+    assert present(shelf) == {"b", "own"}
+
+
 def test_ollamas_pull_fetches_a_hub_id_and_adds_it(shelf, hub, config):
     write_gguf(hub.root / "org/c/c-Q8_0.gguf", tensors=3)
     with run_gateway(config) as gateway:

@@ -28,6 +28,8 @@ class Stored(Struct, frozen=True):
     # "yours" is whatever infermux did not fetch or make.
     kind: Literal["fetched", "converted", "yours", "converter", "cache", "engine"]
     used_by: tuple[str, ...] = ()
+    # Other names for the same bytes, as when an update has left a repository's file unchanged.
+    other_paths: tuple[str, ...] = ()
 
     @property
     def prunable(self) -> bool:
@@ -35,7 +37,8 @@ class Stored(Struct, frozen=True):
 
     def delete(self) -> None:
         assert self.prunable
-        (delete_fetched if self.kind == "fetched" else remove)(Path(self.path))
+        for path in (*self.other_paths, self.path):
+            (delete_fetched if self.kind == "fetched" else remove)(Path(path))
 
 
 async def stored(gateway: Gateway) -> list[Stored]:
@@ -82,10 +85,13 @@ async def stored(gateway: Gateway) -> list[Stored]:
     kinds = dict.fromkeys(fetched, "fetched") | dict.fromkeys(converted, "converted")
     kinds |= dict.fromkeys(tools, "converter")
     kinds |= dict.fromkeys(sorted(users.keys() - {file.resolve() for file in kinds}), "yours")
-    found = []
+    links: dict[tuple[Path, str], list[Path]] = {}
     for file, kind in kinds.items():
-        names = tuple(dict.fromkeys(users.get(file.resolve(), ())))
-        found.append(Stored(str(file), _size(file), kind, names))  # type: ignore[arg-type]
+        links.setdefault((file.resolve(), kind), []).append(file)
+    found = []
+    for (real, kind), (*older, file) in links.items():
+        names, others = tuple(dict.fromkeys(users.get(real, ()))), tuple(map(str, older))
+        found.append(Stored(str(file), _size(file), kind, names, others))  # type: ignore[arg-type]
     for path in sorted(cache_dir().glob("*")):
         if path.name not in ("converted", "converters"):
             found.append(Stored(str(path), _size(path), "cache"))

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import datetime
 import io
+import json
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -17,11 +18,14 @@ from msgspec import structs
 from infermux.config.load import parse_config
 from infermux.core.errors import ConfigError
 from infermux.core.paths import state_dir
+from infermux.core.request import ReplyProgress
 from infermux.observability import usage
 from infermux.sdk import EngineFailed, Finish, ReasoningDelta, Started, Usage
 from infermux.testing import ScriptedEngine, run_gateway, wait_until
-from tests.api.support import CHAT, HELLO, MESSAGES, RESPONSES, bearer, ok, post
-from tests.support import EVERYTHING, error_of, infermux
+from tests.api.support import CHAT, HELLO, MESSAGES, RESPONSES, bearer, function, ok, post
+from tests.servers import unfinished_call
+from tests.servers.raw import raw_variant
+from tests.support import EVERYTHING, error_of, http_server, infermux
 
 PRICE = {"input": 2, "cached_input": 0.5, "output": 10}
 # It costs (600,000 x 2 + 400,000 x 0.5 + 100,000 x 10) / 1,000,000 = 2.4.
@@ -68,6 +72,11 @@ def report(gateway, **question):
 def ended(gateway, count):
     wait_until(lambda: report(gateway)["total"]["requests"] == count)
     return report(gateway)["total"]
+
+
+def cancel_the_request(gateway):
+    (running,) = gateway.http.get("/admin/running", headers=bearer("a")).json()
+    ok(gateway.http.post("/admin/cancel", json={"request": running["id"]}, headers=bearer("a")))
 
 
 def test_tokens_and_cost_are_added_up_by_key_model_variant_and_day(calendar):
@@ -320,11 +329,53 @@ def test_what_a_cancelled_request_had_not_yet_sent_is_counted(priority, choices)
     with gateway_with(script, keys) as (gateway, _), ThreadPoolExecutor() as pool:
         pool.submit(post, gateway, n=choices)
         wait_until(lambda: len(written) == choices)
-        (running,) = gateway.http.get("/admin/running", headers=bearer("a")).json()
-        ok(gateway.http.post("/admin/cancel", json={"request": running["id"]}, headers=bearer("a")))
+        cancel_the_request(gateway)
         total = ended(gateway, 1)
     assert (total["input_tokens"], total["output_tokens"]) == (100 * choices, 2 * choices)
     assert total["cost"] == pytest.approx(choices * (100 * 2 + 2 * 10) / 1e6)
+
+
+@pytest.mark.parametrize("isolation", ["none", pytest.param("process", marks=pytest.mark.slow)])
+def test_a_tool_call_that_is_cancelled_half_written_is_counted(isolation, tmp_path, monkeypatch):
+    progress, written = ReplyProgress(), len(unfinished_call.TOKENS)
+    monkeypatch.setattr("infermux.request_path.dispatch.ReplyProgress", lambda: progress)
+    variant = raw_variant(tmp_path, "{{ messages[-1].content }}{{ tools | length }}", 1024)
+    models = {"m": variant | {"parser": "gemma4", "isolation": isolation}}
+    with (
+        ThreadPoolExecutor() as pool,
+        run_gateway({"models": models}, [unfinished_call]) as gateway,
+    ):
+        pool.submit(post, gateway, tools=[function("save")])
+        wait_until(lambda: progress.tokens == written)
+        cancel_the_request(gateway)
+        assert ended(gateway, 1)["output_tokens"] == written
+
+
+def test_a_tool_call_that_a_paid_server_breaks_off_is_billed():
+    def break_off(request):
+        if request.command == "GET":
+            request.answer(200, {"data": [{"id": "m"}]})
+            return
+        request.rfile.read(int(request.headers["content-length"]))
+        functions = [{"name": "save"}, *({"arguments": piece} for piece in ('{"a', '":', '"b'))]
+        chunks = ({"choices": [{"delta": {"tool_calls": [{"function": f}]}}]} for f in functions)
+        body = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+        request.answer(200, body.encode(), {"content-type": "text/event-stream"})
+
+    with http_server(break_off) as url:
+        models = {"m": {"source": f"{url}/v1", "price": {"output": 10}}}
+        with gateway_with(models=models) as (gateway, _):
+            error_of(post(gateway, tools=[function("save")]), 502, "engine_failed")
+            assert ended(gateway, 1)["cost"] == pytest.approx(3 * 10 / 1e6)
+
+
+def test_an_embedding_that_is_cancelled_is_estimated():
+    with gateway_with([threading.Event()]) as (gateway, engine), ThreadPoolExecutor() as pool:
+        pool.submit(post, gateway, "/v1/embeddings", input=[[1, 2, 3], [4, 5]])
+        wait_until(lambda: engine.active)
+        cancel_the_request(gateway)
+        total = ended(gateway, 1)
+    assert (total["input_tokens"], total["cost"]) == (5, 10e-6)
 
 
 def test_a_key_with_money_cannot_use_a_priced_operation_that_has_no_tokens():

@@ -66,7 +66,7 @@ class Backend:
 class RawEngine(sdk.Engine):
     """`write` takes a job, and gives the model's text."""
 
-    name, formats = "raw", ("gguf",)
+    name, formats, backend = "raw", ("gguf",), Backend
 
     def __init__(self, write, tokenizer=None):
         self.write, self.jobs, self.tokenizer = write, [], tokenizer or Bytes()
@@ -80,7 +80,8 @@ class RawEngine(sdk.Engine):
 
     @contextlib.asynccontextmanager
     async def open(self, variant, placement):
-        async with sdk.open_token_model(lambda: Backend(self), variant, placement.context) as model:
+        opening = sdk.open_token_model(lambda: self.backend(self), variant, placement.context)
+        async with opening as model:
             yield model
 
 

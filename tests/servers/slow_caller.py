@@ -1,6 +1,5 @@
 """A plugin whose token-level engine takes three seconds to write a Gemma 4 tool call."""
 
-import contextlib
 import time
 
 from infermux import sdk
@@ -21,11 +20,7 @@ class SlowBackend(Backend):
 
 
 class SlowEngine(RawEngine):
-    @contextlib.asynccontextmanager
-    async def open(self, variant, placement):
-        opening = sdk.open_token_model(lambda: SlowBackend(self), variant, placement.context)
-        async with opening as model:
-            yield model
+    backend = SlowBackend
 
 
 @sdk.hookimpl

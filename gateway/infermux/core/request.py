@@ -134,6 +134,13 @@ class Infill(Struct, frozen=True):
     files: tuple[tuple[str, str], ...] = ()
 
 
+class ReplyProgress(Struct):
+    """How much an engine has generated so far, including a tool call that has no event yet."""
+
+    tokens: int = 0
+    characters: int = 0
+
+
 class Request(Struct, frozen=True, kw_only=True):
     """One generation. The gateway turns `n` choices into `n` requests."""
 
@@ -179,6 +186,8 @@ class Request(Struct, frozen=True, kw_only=True):
     web_search: WebSearchTool | None = None
     # True for an agent's title or permission check, whose KV cache is the first to be given up.
     is_side_request: bool = False
+    # The runtime adds to this as it generates. The gateway reads it if the reply is cut short.
+    progress: ReplyProgress | None = None
 
     def media(self) -> list[Media]:
         """Return every image and sound, in order."""

@@ -18,10 +18,10 @@ from infermux.core.errors import EngineFailed, InfermuxError, InvalidModel, OutO
 from infermux.core.model import Model
 from infermux.core.operations import Task
 from infermux.core.placement import Placement
-from infermux.core.request import Request
+from infermux.core.request import ReplyProgress, Request
 from infermux.core.snapshot_room import SnapshotRoom
 from infermux.core.variant import Capabilities, Variant
-from infermux.isolation.frames import PULSE, Call, receive, send
+from infermux.isolation.frames import Call, receive, send
 from infermux.registry import GROUP, Plugins
 from infermux.registry.engine_check import checked_capabilities, checked_model
 from infermux.registry.operations import run_operation, stream_operation
@@ -85,7 +85,7 @@ class Child:
         await send(writer, answer)
 
     async def _generate(self, writer: asyncio.StreamWriter, request: Request) -> None:
-        pulsing = asyncio.create_task(self._pulse(writer))
+        pulsing = asyncio.create_task(self._pulse(writer, request.progress or ReplyProgress()))
         try:
             async with contextlib.aclosing(self._model.generate(request)) as events:
                 async for event in events:
@@ -98,13 +98,13 @@ class Child:
             async for piece in pieces:
                 await send(writer, piece)
 
-    async def _pulse(self, writer: asyncio.StreamWriter) -> None:
+    async def _pulse(self, writer: asyncio.StreamWriter, progress: ReplyProgress) -> None:
         """Report progress that makes no event, as in a long prefill, so that it is not a hang."""
         with contextlib.suppress(ConnectionError):
             while (before := self._model.tokens_written) is not None:
                 await asyncio.sleep(_PULSE_SECONDS)
                 if self._model.tokens_written != before:
-                    await send(writer, PULSE)
+                    await send(writer, progress)
 
     async def _choose(self, version: str, origin: str, name: str) -> None:
         if version != __version__:

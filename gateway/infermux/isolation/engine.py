@@ -22,9 +22,9 @@ from infermux.core.model import Model
 from infermux.core.operations import DETOKENIZE, TOKENIZE, Task
 from infermux.core.paths import cache_dir
 from infermux.core.placement import Placement
-from infermux.core.request import Request
+from infermux.core.request import ReplyProgress, Request
 from infermux.core.variant import Capabilities, Variant
-from infermux.isolation.frames import PULSE, Call, receive, send
+from infermux.isolation.frames import Call, receive, send
 from infermux.runtime.process.environment import our_masks
 from infermux.runtime.process.supervisor import Process, Workspace, private_workspace, supervise
 from infermux.system import sockets
@@ -257,8 +257,10 @@ class _ChildModel(Model):
             while (event := await anext(replies)) is not None:
                 if not isinstance(event, Started):
                     self.process.progressed()
-                if event != PULSE:
+                if not isinstance(event, ReplyProgress):
                     yield event
+                elif request.progress:
+                    request.progress.tokens = event.tokens
 
     async def _stream_operation(self, name: str, task: Task) -> AsyncGenerator[Any, None]:
         replies = self._replies("stream_operation", name, task)

@@ -27,8 +27,6 @@ Call = Literal[
     "limit_snapshots",
     "quit",
 ]
-# The child sends this between a reply's events, to show that the model is making progress.
-PULSE = "pulse"
 
 
 async def send(writer: asyncio.StreamWriter, message: object) -> None:

@@ -28,7 +28,7 @@ from infermux.core.extras import SAMPLER_HINTS, forwarded
 from infermux.core.model import Model
 from infermux.core.operations import Embed, GenerateImage, Rerank, Task, Transcript
 from infermux.core.record import Record
-from infermux.core.request import NO_THINKING_BUDGET, Modality, Request
+from infermux.core.request import NO_THINKING_BUDGET, Modality, ReplyProgress, Request
 from infermux.fleet.fleet import Fleet
 from infermux.request_path import media, retrieval, tool_calls
 from infermux.request_path.allowances import Hold
@@ -102,7 +102,9 @@ def _generate(
     # With this header, a load balancer can keep a conversation on one of its servers.
     relay = record.relay | {"x-infermux-conversation": f"{search.conversation:08x}"}
 
-    def run(model: Model, entry: CatalogEntry) -> AsyncGenerator[Event, None]:
+    def run(
+        model: Model, entry: CatalogEntry, progress: ReplyProgress
+    ) -> AsyncGenerator[Event, None]:
         variant = entry.variant
         assert variant
         window = entry.config.context or variant.capabilities.context
@@ -115,6 +117,7 @@ def _generate(
             adapter=request.adapter or entry.config.adapter,
             priority=record.priority,
             cache_salt=record.cache_salt,
+            progress=progress,
         )
         dropped = request.extra.keys() - prepared.extra.keys()
         for name in sorted(dropped.intersection(SAMPLER_HINTS)):
@@ -172,7 +175,7 @@ def perform(
     demands = Demands(operation=None if type(task) in BY_TASK else operation.name)
     search = VariantSearch(fleet, entries, demands, record=record, hold=hold)
 
-    def run(model: Model, entry: CatalogEntry) -> AsyncGenerator[object, None]:
+    def run(model: Model, entry: CatalogEntry, _: ReplyProgress) -> AsyncGenerator[object, None]:
         assert entry.variant
         extra = forwarded(task.extra, entry.variant.capabilities.forward)
         for name in task.extra.keys() - extra.keys() - _METADATA_FIELDS:
@@ -199,7 +202,7 @@ def perform(
 async def _dispatch(
     fleet: Fleet,
     search: VariantSearch,
-    run: Callable[[Model, CatalogEntry], AsyncGenerator[T, None]],
+    run: Callable[[Model, CatalogEntry, ReplyProgress], AsyncGenerator[T, None]],
     record: Record,
     generation: Request | None = None,
 ) -> AsyncGenerator[T, None]:
@@ -209,14 +212,14 @@ async def _dispatch(
     while True:
         ticket, instance = await _lease(fleet, search, record)
         entry, leased = fleet.entry_of(instance.variant), time.monotonic()
-        tally, was_preempted = None, False
+        tally, progress, was_preempted = None, ReplyProgress(), False
         if search.hold:
             search.hold.note_window(instance.context)
         with _using(fleet, ticket, instance, record) as model:
             try:
-                written: AsyncGenerator[Any, None] = run(model, entry)
+                written: AsyncGenerator[Any, None] = run(model, entry, progress)
                 if generation:
-                    tally = AttemptTally(generation, entry.config.price, record)
+                    tally = AttemptTally(generation, progress, entry.config.price, record)
                     written = tally.counting(written)
                 items = watched = written
                 if not instance.devices and len(search.entries) - len(search.ruled_out) > 1:

@@ -10,7 +10,7 @@ from infermux.core.events import Event, Finish, ReasoningDelta, Started, TextDel
 from infermux.core.operations import Embed, Rerank, Task
 from infermux.core.prices import Price
 from infermux.core.record import Record
-from infermux.core.request import Request
+from infermux.core.request import ReplyProgress, Request
 from infermux.request_path.counting import MEDIA_TOKENS
 from infermux.request_path.demands import likely_tokens, max_prompt_tokens
 
@@ -39,8 +39,10 @@ class ReplyTally:
 class AttemptTally:
     """Estimates what one try on one instance used, if its engine never says."""
 
-    def __init__(self, request: Request, price: Price, record: Record) -> None:
-        self._request, self._price, self._record = request, price, record
+    def __init__(
+        self, request: Request, progress: ReplyProgress, price: Price, record: Record
+    ) -> None:
+        self._request, self._progress, self._price, self._record = request, progress, price, record
         self._prompt_tokens = self._deltas = self._reasoning_deltas = self._characters = 0
         self._is_reported = self._has_failed = False
 
@@ -67,13 +69,16 @@ class AttemptTally:
         self._is_reported = bool(finish.usage.prompt or finish.usage.completion)
 
     def end(self, *, was_preempted: bool, was_delivered: bool) -> None:
+        # An engine that does not use our runtime reports no progress, and is known by its events.
+        tokens = max(self._deltas, self._progress.tokens)
+        characters = max(self._characters, self._progress.characters)
         # An engine that failed before it wrote anything has used nothing.
-        if self._is_reported or (self._has_failed and not self._deltas):
+        if self._is_reported or (self._has_failed and not tokens):
             return
         usage = Usage(
             prompt=self._prompt_tokens or _estimated_prompt_tokens(self._request),
             # Most engines send a delta for each token, but some servers send several in one.
-            completion=max(self._deltas, self._characters // _CHARACTERS_PER_TOKEN),
+            completion=max(tokens, characters // _CHARACTERS_PER_TOKEN),
             reasoning=self._reasoning_deltas,
         )
         self._record.billed(self._price.cost_of(usage))
@@ -90,7 +95,7 @@ def _estimated_prompt_tokens(request: Request) -> int:
 
 
 def count_task(task: Task, tokens: int, record: Record) -> None:
-    """Count an answered task. If its server counted no `tokens`, estimate them."""
+    """Count a task that reached an engine. If that reported no `tokens`, estimate them."""
     record.used(Usage(tokens))
     if not tokens and isinstance(task, Embed | Rerank):
         texts = task.inputs if isinstance(task, Embed) else [task.query + d for d in task.documents]

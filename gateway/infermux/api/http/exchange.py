@@ -130,7 +130,12 @@ class Exchange:
                 await (gateway.unload if call.unload else gateway.load)(call.model, record)
                 return call.render()
             case TaskCall():
-                (answer,) = [one async for one in await gateway.perform(call.task, record)]
+                try:
+                    (answer,) = [one async for one in await gateway.perform(call.task, record)]
+                except asyncio.CancelledError:
+                    if record.leased is not None:
+                        count_task(call.task, 0, record)
+                    raise
                 tokens = answer.tokens if isinstance(answer, _CountsTokens) else 0
                 count_task(call.task, tokens, record)
                 return await asyncio.to_thread(call.render, answer)

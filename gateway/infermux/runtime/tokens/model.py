@@ -188,6 +188,8 @@ class _TokenModel(Model):
                         item = "stop"
                         break
                     self._tokens_written += 1
+                    if request.progress:
+                        request.progress.tokens += 1
                     yield item
             if isinstance(item, Exception):
                 raise item

@@ -29,7 +29,7 @@ from infermux.core.events import (
     Usage,
     new_call_id,
 )
-from infermux.core.request import Request
+from infermux.core.request import ReplyProgress, Request
 from infermux.runtime.repetition import LoopDetector
 
 
@@ -117,6 +117,7 @@ class ReplyReader:
     def __init__(self, request: Request, error: Callable[[int, bytes], InfermuxError]) -> None:
         self._top_logprobs = request.logprobs
         self._stops = request.stop
+        self._progress = request.progress or ReplyProgress()
         self._error = error
         self._stop_string: str | None = None
         self._calls: list[_Call] = []
@@ -163,12 +164,14 @@ class ReplyReader:
                     reasoning = "".join(_text_of(block.thinking) for block in content)
                 text = _text_of(content or "")
                 if reasoning := reasoning or delta.reasoning:
+                    self._count(reasoning)
                     events.append(ReasoningDelta(reasoning))
                 for call in delta.tool_calls or ():
                     self._add_to_call(call)
             logprobs = self._logprobs(choice.logprobs) if choice.logprobs else ()
             if text or logprobs:
                 self._any_text = True
+                self._count(text or "")
                 self._watch_for_loop(text or "")
                 events.append(TextDelta(text or "", logprobs))
         return events
@@ -196,6 +199,10 @@ class ReplyReader:
         finish = Finish(reason, self._usage, self._stop_string, shortcuts=stats)
         return [*events, structs.replace(finish, loop="ended") if self.is_looping else finish]
 
+    def _count(self, text: str) -> None:
+        self._progress.tokens += 1
+        self._progress.characters += len(text)
+
     def _watch_for_loop(self, text: str) -> None:
         self.is_looping |= self._loops.feed(text) is not None
 
@@ -210,8 +217,10 @@ class ReplyReader:
         call.name = call.name or function.name or ""
         if isinstance(function.arguments, dict):
             call.arguments.append(msgspec.json.encode(function.arguments).decode())
+            self._count(call.arguments[-1])
         elif function.arguments:
             call.arguments.append(function.arguments)
+            self._count(function.arguments)
             self._watch_for_loop(function.arguments)
 
     def _logprobs(self, given: _Logprobs) -> tuple[Logprob, ...]:

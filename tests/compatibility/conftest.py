@@ -15,3 +15,9 @@ def release(request):
 def later_release(request):
     """For a format that the first release did not have."""
     return request.param
+
+
+@pytest.fixture(params=[r for r in RELEASES if (r / "state.sqlite").exists()], ids=lambda f: f.name)
+def release_with_database(request):
+    """For a format that 0.3.0 added."""
+    return request.param

@@ -19,8 +19,11 @@ import numpy as np
 from msgspec.structs import replace
 from safetensors.numpy import save_file
 
+from infermux.config.load import parse_config
+from infermux.control_plane.served_configs import note_served
 from infermux.core.builds import Installation
 from infermux.fleet.shortfalls import Shortfalls
+from infermux.registry import Plugins
 from infermux.sdk import byte_alphabet
 from infermux.testing import wait_until
 from infermux.weights.sources.fetched import note_fetched
@@ -57,6 +60,21 @@ def write_source(folder):
     random = np.random.default_rng(0)
     tensors = {f"model.{k}.weight": random.normal(size=v).astype("f2") for k, v in shapes.items()}
     save_file(tensors, folder / "model.safetensors")
+
+
+def record_database(home, target):
+    with scenes.with_a_key() as (gateway, _):
+        made = gateway.http.post("/v1/responses", json={"input": "One."}).raise_for_status()
+    (target / "response-id.txt").write_text(made.json()["id"])
+    shutil.copyfile(home / "state/database/state.sqlite", target / "state.sqlite")
+
+
+def record_served_config(home, target):
+    """Its file cannot be read, so only the record says which weights it uses."""
+    config = parse_config({"models": {"m": {"source": "org/tiny:Q8_0"}}}, base=Path())
+    note_served(replace(config, path=Path("served.toml"), base=Path()))
+    (file,) = (home / "state/served").glob("*.json")
+    shutil.copyfile(file, target / "served.json")
 
 
 def record_state(home, target):
@@ -111,9 +129,14 @@ def main(name):
     target.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as home:
         os.environ["INFERMUX_HOME"] = home
+        record_served_config(Path(home), target)
+        record_database(Path(home), target)
         for part, describe in surface.PARTS.items():
             found = surface.documented(describe(), ROOT) if part == "python_names" else describe()
             write_table(target / f"{part}.json", found)
+        engines = (*Plugins().engines, "isolated llamacpp")
+        keys = {engine: scenes.default_variant_key(engine).current for engine in engines}
+        write_table(target / "variant_keys.json", keys)
         record_state(Path(home), target)
         record_cache(Path(home), target)
         record_installation(target)

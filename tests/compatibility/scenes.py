@@ -4,15 +4,23 @@ import contextlib
 import hashlib
 import os
 import shutil
+from types import SimpleNamespace
 
-from infermux.fleet.measurements import VariantKey
+from msgspec import structs
+
+from infermux.fleet.measurements import VariantKey, variant_key
+from infermux.isolation.engine import Isolated
+from infermux.registry import Plugins
 from infermux.sdk import (
     Build,
     Capabilities,
     Device,
+    Finish,
     MemoryEstimate,
     SnapshotBudget,
     Snapshots,
+    Usage,
+    Variant,
     Weights,
 )
 from infermux.testing import ScriptedEngine, ScriptedProbe, run_gateway
@@ -41,14 +49,33 @@ def box(loading=()):
         yield gateway, engine, probe
 
 
-def cache_salt():
-    """The one that an engine is given for a key's request."""
-    engine = ScriptedEngine()
-    config = {"server": {"api_keys": ["k"]}, "models": {"m": {"engine": "scripted"}}}
+@contextlib.contextmanager
+def with_a_key():
+    """A gateway whose requests have the key `k`. Its admin's key is `a`."""
+    reply = "Hi.", Finish("stop", Usage(6, 4, cached=2, reasoning=1))
+    engine = ScriptedEngine(reply, capabilities=Capabilities(salts_cache=True))
+    model = {"engine": "scripted", "price": {"output": 250_000}}
+    config = {"server": {"api_keys": ["k"], "admin_keys": ["a"]}, "models": {"m": model}}
     with run_gateway(config, [engine, ScriptedProbe(CPU)], installed=False) as gateway:
         gateway.http.headers["authorization"] = "Bearer k"
+        yield gateway, engine
+
+
+def cache_salt():
+    """The one that an engine is given for a key's request."""
+    with with_a_key() as (gateway, engine):
         gateway.chat().raise_for_status()
     return engine.requests[0].cache_salt
+
+
+def default_variant_key(name):
+    """The key of a variant with an engine's default options. `name` may begin with "isolated "."""
+    engine = Plugins().engines[name.removeprefix("isolated ")]
+    required = [field.name for field in structs.fields(engine.options) if field.required]
+    options = engine.options(**dict.fromkeys(required))
+    variant = Variant(model="m", name="v", source="s", options=options)
+    spec = SimpleNamespace(engine=engine.name, slots=4, memory=MemoryEstimate(fixed=5, host=6))
+    return variant_key(variant, engine if name == engine.name else Isolated(engine, ""), spec)
 
 
 def dated_copy(source, target):

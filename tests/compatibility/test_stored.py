@@ -9,20 +9,20 @@ from types import SimpleNamespace
 
 import pytest
 import tomli
-from msgspec import defstruct, structs
+from msgspec import defstruct
 
 from infermux.config.load import parse_config
+from infermux.control_plane.served_configs import other_configs
 from infermux.core.builds import installation
 from infermux.core.errors import ConfigError
 from infermux.fleet import shortfalls
 from infermux.fleet.measurements import variant_key
-from infermux.isolation.engine import Isolated
-from infermux.registry import Plugins
 from infermux.sdk import MemoryEstimate, Variant, read_header, read_metadata
 from infermux.testing import ScriptedEngine, run_gateway
 from infermux.weights.sources.fetched import fetched_files
 from infermux.weights.sources.revisions import commits_in_use
 from infermux.weights.sources.source import HubSource
+from tests.api.test_stored_responses import texts
 from tests.compatibility import scenes
 from tests.compatibility.scenes import GIB
 
@@ -93,24 +93,15 @@ def test_no_key_of_the_config_is_ignored(release, monkeypatch):
     complete = parsed()
     assert complete
     paths = [path for path, _ in settings(tomli.loads(text))]
-    at_their_defaults = [("version",), ("remotes", "attic", "engine")]
-    assert [path for path in paths if parsed(without=path) == complete] == at_their_defaults
+    at_their_defaults = {("version",), ("remotes", "attic", "engine"), ("search", "provider")}
+    assert {path for path in paths if parsed(without=path) == complete} <= at_their_defaults
 
 
-def test_the_built_in_engines_find_their_version_1_measurements(release):
-    """The keys were made by that release, for each engine with its default options."""
+def test_the_built_in_engines_find_their_measurements(release):
     keys = json.loads((release / "variant_keys.json").read_text())
-    engines, found = Plugins().engines, {}
-    for name in keys:
-        engine = engines[name.removeprefix("isolated ")]
-        required = [field.name for field in structs.fields(engine.options) if field.required]
-        variant = Variant(
-            model="m", name="v", source="s", options=engine.options(**dict.fromkeys(required))
-        )
-        spec = SimpleNamespace(engine=engine.name, slots=4, memory=MemoryEstimate(fixed=5, host=6))
-        opener = engine if name == engine.name else Isolated(engine, "")
-        found[name] = variant_key(variant, opener, spec).v1
-    assert found == keys
+    is_v1 = json.loads((release / "measurements.json").read_text())["version"] == 1
+    found = {name: scenes.default_variant_key(name) for name in keys}
+    assert {name: key.v1 if is_v1 else key.current for name, key in found.items()} == keys
 
 
 def test_a_key_outlasts_a_renamed_class_and_a_new_option():
@@ -198,3 +189,28 @@ def test_version_1_of_a_sources_commits(home):
     stored = {"version": 1, "commits": {"org/tiny": ["a" * 40]}}
     (home / "state/revisions/9d28e13784736558cbefd38163de36a5.json").write_text(json.dumps(stored))
     assert commits_in_use(HubSource("org/tiny", "Q8_0")) == ["a" * 40]
+
+
+def test_stored_responses_and_usage(release_with_database, home, monkeypatch):
+    put(release_with_database / "state.sqlite", home / "state/database")
+    shutil.copytree(release_with_database / "cache-secret", home / "state/cache-secret")
+    # Responses expire.
+    monkeypatch.setattr("infermux.api.dialects.responses.store.KEPT_DAYS", 10**5)
+    earlier = (release_with_database / "response-id.txt").read_text()
+    with scenes.with_a_key() as (gateway, engine):
+        asked = {"params": {"since": "2020-01"}, "headers": {"authorization": "Bearer a"}}
+        (row,) = gateway.http.get("/admin/usage", **asked).json()["rows"]
+        body = {"input": "Two.", "previous_response_id": earlier}
+        gateway.http.post("/v1/responses", json=body).raise_for_status()
+    tokens = [row[f"{kind}_tokens"] for kind in ("input", "cached", "output", "reasoning")]
+    assert (row["key"], row["requests"], tokens, row["cost"]) == ("api_keys[0]", 1, [6, 2, 4, 1], 1)
+    assert texts(engine.requests[0]) == ["One.", "Hi.", "Two."]
+
+
+def test_the_record_of_a_served_config(release_with_database, home, monkeypatch):
+    put(release_with_database / "served.json", home / "state/served")
+    monkeypatch.chdir(home)
+    (home / "served.toml").write_text("not TOML")
+    (config,) = other_configs(None)
+    sources = [one.source for model in config.models.values() for one in model.variants.values()]
+    assert sources == ["org/tiny:Q8_0"]

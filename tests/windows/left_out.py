@@ -5,7 +5,7 @@ from pathlib import Path
 
 TESTS = Path(__file__).parent.parent
 # These need a compiler, or Linux's programs.
-SUITES = ("dashboard", "deploy", "engines", "gpu", "heavy", "real")
+SUITES = ("dashboard", "deploy", "engines", "gpu", "heavy", "image", "pool", "real")
 MODULES = {
     "installing/test_installing.py": "its packages are shell scripts",
     "plugins/test_phone.py": "the stand-in phone is this machine's own shell",

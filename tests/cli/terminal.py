@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import sys
 
 import pexpect
@@ -10,11 +11,18 @@ import pexpect
 _STYLES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]| +(?=\r)")
 
 
+def _heed_ctrl_c():
+    """A shell's background job ignores SIGINT, and the tests' children would inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @contextlib.contextmanager
 def on_terminal(*arguments, command=(sys.executable, "-m", "infermux"), env=(), seconds=300):
     variables = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"} | dict(env)
     words = [*map(str, (*command, *arguments))]
-    child = pexpect.spawn(words[0], words[1:], seconds, env=variables, encoding="utf-8")
+    child = pexpect.spawn(
+        words[0], words[1:], seconds, env=variables, encoding="utf-8", preexec_fn=_heed_ctrl_c
+    )
     child.delaybeforesend = None
     with child:
         yield child

@@ -44,9 +44,7 @@ def chat_options(function: Callable[..., None]) -> Callable[..., None]:
 def chat(client: Client, prompt: str | None, model: str | None, **settings: Any) -> None:
     """Talk to a model on the running gateway. With a PROMPT, answer it and any piped input."""
     name = model_card(client, model)["id"]
-    if prompt is not None:
-        prompt = "\n\n".join(filter(None, (prompt, read_piped())))
-    talk(client, name, prompt, **settings)
+    talk(client, name, None if prompt is None else with_piped_input(prompt), **settings)
 
 
 def talk(
@@ -61,8 +59,6 @@ def talk(
     no_history: bool,
 ) -> None:
     """Answer one `prompt`, or else hold a conversation."""
-    from infermux.cli.typed_messages import typed_messages
-
     preamble: list[Json] = [{"role": "system", "content": system}] if system else []
     attached = [_attachment("image", name) for name in images]
     attached += [_attachment("audio", name) for name in sounds]
@@ -70,6 +66,9 @@ def talk(
     if prompt is not None:
         _stream_reply(client, request | {"messages": [*preamble, _message(prompt, attached)]}, {})
         return
+    # The line editor is slow to import, and a single prompt does not need it.
+    from infermux.cli.typed_messages import typed_messages
+
     if sys.stdin.isatty():
         click.echo(f"Talking to {plain(model)}. /help lists the keys, and /quit ends.", err=True)
     history = preamble
@@ -93,14 +92,15 @@ def talk(
             click.echo(f"error: {plain(error)}", err=True)
 
 
-def read_piped() -> str:
+def with_piped_input(prompt: str) -> str:
     if not sys.stdin or sys.stdin.isatty():
-        return ""
+        return prompt
     try:
-        return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").rstrip()
+        piped = sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").rstrip()
     except UnicodeDecodeError:
         cause = "The piped input is not UTF-8 text."
         raise ConfigError(cause, "Convert it, or attach a file with --image or --audio.") from None
+    return "\n\n".join(filter(None, (prompt, piped)))
 
 
 def _attachment(kind: str, name: str) -> Json:

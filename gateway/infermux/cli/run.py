@@ -10,7 +10,7 @@ from typing import Any
 
 import rich_click as click
 
-from infermux.cli.chat import chat_options, read_piped, talk
+from infermux.cli.chat import chat_options, talk, with_piped_input
 from infermux.cli.client import Client, client_options
 from infermux.cli.display import plain
 from infermux.cli.engines import offer_install
@@ -34,8 +34,8 @@ def run(client: Client, model: str, words: tuple[str, ...], yes: bool, **setting
 
     MODEL is a name in the config, a short name such as smollm3, a hub id or link, or a path.
     """
-    prompt = " ".join(words) if words or not sys.stdin.isatty() else None
-    if prompt is not None and not (prompt := "\n\n".join(filter(None, (prompt, read_piped())))):
+    prompt = with_piped_input(" ".join(words)) if words or not sys.stdin.isatty() else None
+    if prompt == "":
         raise ConfigError("There is no prompt, and no terminal to chat in.", "Give a PROMPT.")
     serving = _on_running_gateway if client.finds_gateway() else _on_own_gateway
     with serving(client, model, yes) as (client, name):

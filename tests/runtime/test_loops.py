@@ -115,6 +115,18 @@ def test_repetition_that_may_be_wanted_runs(request_):
     assert stops_at(LOOP, request_) is None
 
 
+@pytest.mark.parametrize("row", ['    "[?] ",\n', "#  .  #\n", "[] {} ", "+--+\\n"])
+def test_a_thought_may_copy_rows_that_have_no_words(row):
+    copying = asking(Message("tool", (ToolResult("1", (Text(row * 50),)),)))
+    assert stops_at(row * 900, copying, in_thought=True) is None
+    assert stops_at(row * 900, in_thought=True)
+
+
+@pytest.mark.parametrize("blank", ["\n", "\\n", " \\n"])
+def test_line_breaks_in_the_prompt_do_not_excuse_a_loop_of_them(blank):
+    assert stops_at(blank * 9000, asking(f"One{blank}two{blank}three{blank}four"))
+
+
 def test_what_an_agent_adds_to_a_request_does_not_ask_for_repetition():
     note = "<system-reminder>Never repeat yourself. Lines have 100 columns.</system-reminder>"
     system = Message("system", (Text("Do not repeat the 50 rules."),))

@@ -138,8 +138,13 @@ def _is_prose_or_blank(unit: str) -> bool:
 
 
 def _longest_phrase(unit: str) -> str:
-    """Return words of the unit that escapes, quotes or line numbers around it would leave alone."""
-    phrases = _NOT_WORDS.split(unit * 3)[1:-1] or (unit * 3).split()[1:-1] or [unit]
+    """Return words of the unit that escapes, quotes or line numbers around it would leave alone.
+
+    A unit with no words gives its longest run of symbols, and a blank unit gives "".
+    """
+    text = unit.replace("\\n", "\n")
+    worded = [phrase for phrase in _NOT_WORDS.split(unit * 3)[1:-1] if phrase.strip()]
+    phrases = worded or (text * 3).split()[1:-1] or [text]
     return max((phrase.strip() for phrase in phrases), key=len).casefold()
 
 

@@ -56,10 +56,11 @@ def proxy_for(url: str) -> Proxy | None:
     if kind is None or any(_is_exempt(target, entry) for entry in exceptions):
         return None
     value = settings[kind]
-    variables = (name for name in (f"{kind}_proxy", *os.environ) if name.lower() == f"{kind}_proxy")
-    setting = next(
-        (name for name in variables if os.environ.get(name) == value), "the system's settings"
-    )
+    variables = [
+        name for name in os.environ if name.lower() == f"{kind}_proxy" and os.environ[name] == value
+    ]
+    # `getproxies` prefers the name in lower case, which sorts last.
+    setting = max(variables, default="the system's settings")
     return Proxy(setting, _proxy_url(setting, value, target.host))
 
 

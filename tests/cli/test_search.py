@@ -1,12 +1,12 @@
 """`infermux search`, against a stand-in for the hub's API."""
 
 import json
-import os
 
 import pytest
 
 from infermux.cli.search import Room, choose
 from infermux.sdk import Device
+from infermux.system.files import resize_sparsely
 from infermux.testing import ScriptedProbe, run_gateway
 from tests.support import config_file, infermux, write_gguf
 
@@ -49,7 +49,7 @@ def test_search_lists_what_can_run_with_what_fits(hub):
     files = {"big-Q8_0.gguf": 30, "mmproj-F16.gguf": 1, "mtp-big-Q4_0.gguf": 9}
     files |= {f"Q4_K_M/big-Q4_K_M-0000{part}-of-00002.gguf": 8 for part in (1, 2)}
     for name, size in files.items():
-        os.truncate(write_gguf(hub.root / "org/Owl-30B-GGUF" / name), size * GIB)
+        resize_sparsely(write_gguf(hub.root / "org/Owl-30B-GGUF" / name), size * GIB)
     model("org/Owl-30B-GGUF", 900, tags=["gguf"])
     model("org/Owl-3B", 950, weights=3 * 10**9, gated="manual")
     model("org/owl-embed", 5, "sentence-similarity", weights=10**8)

@@ -107,7 +107,10 @@ class LlamaServerModel(ServerModel):
         return {}
 
     def _budget_fields(self, request: Request) -> dict[str, Any]:
-        if request.thinking_budget is None and (request.thinking is False or self._has_own_budget):
+        is_off = request.thinking is False or (
+            request.thinking is None and request.reasoning_effort == "none"
+        )
+        if request.thinking_budget is None and (is_off or self._has_own_budget):
             return {}
         template = self.chat_template or ""
         limit = thinking_limit(request, request.max_tokens, template)

@@ -160,8 +160,10 @@ class Upkeep:
                 last = time.monotonic()
 
     async def _check_devices(self) -> None:
+        # Read before the probe, so that no engine is chosen before its devices are known.
+        installed = self._reloads.installations()
         await self._fleet.probe()
-        if models := self._reloads.notice_installs():
+        if models := self._reloads.notice_installs(installed):
             self.preload_soon(models)
         for entry in self._catalog.entries():
             if entry.lost and entry.config.pinned and entry not in self._restoring:

@@ -29,7 +29,7 @@ class Reloads:
         self.error: str | None = None
         # Changes with each start, attempt to reload, and change to the catalog, for the dashboard.
         self.edition = secrets.token_hex(4)
-        self._installed = self._installations()
+        self._installed = self.installations()
         self._apply()
 
     @property
@@ -62,9 +62,9 @@ class Reloads:
         if await self._catalog.remotes.refresh(self._catalog.written):
             log.info("the remotes' models changed", changed=self._configure(self._catalog.written))
 
-    def notice_installs(self) -> list[str]:
+    def notice_installs(self, installed: dict[str, Installation | None]) -> list[str]:
         """Reset the variants that an installed or removed engine affects. Return their models."""
-        before, self._installed = self._installed, self._installations()
+        before, self._installed = self._installed, installed
         engines = self._fleet.inventory.plugins.engines
         changed = [engines[name] for name, one in self._installed.items() if one != before[name]]
         stale = [
@@ -88,7 +88,7 @@ class Reloads:
         written = self._catalog.written
         self._configure(structs.replace(written, models=written.models | added.models))
 
-    def _installations(self) -> dict[str, Installation | None]:
+    def installations(self) -> dict[str, Installation | None]:
         return {name: installation(name) for name in self._fleet.inventory.plugins.engines}
 
     async def _read(self) -> Config:

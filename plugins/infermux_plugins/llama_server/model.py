@@ -107,10 +107,7 @@ class LlamaServerModel(ServerModel):
         return {}
 
     def _budget_fields(self, request: Request) -> dict[str, Any]:
-        is_off = request.thinking is False or (
-            request.thinking is None and request.reasoning_effort == "none"
-        )
-        if request.thinking_budget is None and (is_off or self._has_own_budget):
+        if request.thinking_budget is None and self._has_own_budget:
             return {}
         template = self.chat_template or ""
         limit = thinking_limit(request, request.max_tokens, template)

@@ -70,6 +70,8 @@ def request_body(request: Request, model: str) -> dict[str, Any]:
 
 def llama_server_budget(request: Request, limit: int | None, template: str) -> dict[str, Any]:
     """Return the fields that make llama-server close a thought by the reply's token `limit`."""
+    if request.thinking_budget is None and _thinking(request).get("thinking") is False:
+        return {}
     if limit is None:
         # The server would take -1 to mean its own setting.
         return {"reasoning_budget_tokens": 2**31 - 1} if request.thinking_budget else {}
